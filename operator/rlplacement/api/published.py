@@ -1,0 +1,86 @@
+"""What a placement publishes inside Ray, where drivers read it with no Kubernetes credentials.
+
+It is one JSON value in Ray's internal key-value store. Drivers may be older than the operator, so
+fields are only ever added, and readers ignore those that they don't know.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.packing import pack, unpack
+
+FORMAT = 1
+KV_NAMESPACE = "rlplacement"
+
+
+def published_key(name: str) -> str:
+    return f"placement/{name}"
+
+
+class PublishedNode(NamedTuple):
+    """A live Ray node."""
+
+    # The host's name, as in the plan.
+    name: str
+    ray_node_id: str
+    address: str
+    domains: tuple[str | None, ...]
+    # All of its GPUs, in use or not.
+    gpus: int
+    head: bool
+    # The Ray label, with its value, that selects this node alone and outlives it best.
+    pin: tuple[str, str]
+
+
+def encode_nodes(nodes: Iterable[PublishedNode]) -> str:
+    return pack(list(nodes))
+
+
+def decode_nodes(text: str) -> tuple[PublishedNode, ...]:
+    return tuple(
+        PublishedNode(name, ray_node_id, address, tuple(domains), gpus, head, (pin[0], pin[1]))
+        for name, ray_node_id, address, domains, gpus, head, pin, *_ in unpack(text)
+    )
+
+
+class Published(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    name: str
+    uid: str
+    # Rises with every change to this value; the script refuses a lower one.
+    sequence: int
+    # The plan below is reserved and checked. It stays true while a later edit is refused.
+    ready: bool
+    # The `Ready` condition, which judges `observed_generation`.
+    reason: str
+    message: str = ""
+    observed_generation: int
+    # The generation that the plan was made for, and the plan's revision; 0 with no plan.
+    generation: int = 0
+    revision: int = 0
+    # From `encode_plan`.
+    plan: str | None = None
+    # From `encode_nodes`: every live node in node-rank order, the head first.
+    nodes: str | None = None
+    # Placement group ids in hex, by group key. The script fills them in.
+    groups: dict[str, str] = {}
+    # The keys of groups that have lost a host.
+    broken: tuple[str, ...] = ()
+
+
+def read_published(raw: bytes) -> Published:
+    try:
+        data = json.loads(raw)
+        if data["format"] != FORMAT:
+            raise UnreadableFormat(
+                f"the placement is published in format {data['format']}; upgrade rlplacement"
+            )
+        return Published.model_validate(data)
+    except (json.JSONDecodeError, KeyError, TypeError, ValidationError) as error:
+        raise UnreadableFormat(f"the published placement cannot be read: {error}") from None

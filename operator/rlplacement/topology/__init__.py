@@ -1,0 +1,1 @@
+"""Levels, the label keys behind them, and the inventory of hosts."""
