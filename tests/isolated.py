@@ -81,8 +81,10 @@ def _act_as_init(command, outer):
     libc("prctl", PR_SET_PDEATHSIG, signal.SIGKILL)
     libc("mount", None, b"/", None, MS_REC | MS_SLAVE, None)
     libc("mount", b"proc", b"/proc", b"proc", 0, None)
+    # Ray 2.61 wants a token by default, also of a driver. Nobody else can reach this network.
+    env = {"RAY_AUTH_MODE": "disabled", **os.environ, OUTER_NETWORK: f"/proc/1/fd/{outer}"}
     try:
-        child = subprocess.Popen(command, env={**os.environ, OUTER_NETWORK: f"/proc/1/fd/{outer}"})
+        child = subprocess.Popen(command, env=env)
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127

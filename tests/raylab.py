@@ -33,6 +33,7 @@ OBJECT_STORE_BYTES = 80 * 2**20
 
 # Many nodes share few cores: no idle workers, no metrics, slow periodic reports.
 FRUGAL = {
+    "RAY_AUTH_MODE": "disabled",
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray reports even that reporting is off. This is no URL, so nothing is sent.
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",
@@ -69,15 +70,18 @@ class Node:
 class RayLab:
     """A head, with dashboard and jobs API, and the nodes added to it.
 
-    `env` goes to every node. `head` takes the arguments of `add_node`; by default it has no CPUs.
+    `token` turns on token authentication. `env` goes to every node.
+    `head` takes the arguments of `add_node`; by default it has no CPUs.
     """
 
-    def __init__(self, python=sys.executable, *, fast_failure=False, env=None, head=None):
+    def __init__(self, python=sys.executable, *, fast_failure=False, token=None, env=None, head=None):
         self.python = str(python)
         self.nodes = []
         self.head = None
         self._head_shape = {"cpus": 0, **(head or {})}
         self._env = {**FRUGAL, **(FAST_FAILURE if fast_failure else {}), **(env or {})}
+        if token:
+            self._env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
         self._sessions = []
         self._used_ips = {ADDRESSES[0]}
 
