@@ -1,5 +1,8 @@
 """The names that users and other programs see: API group, annotations and Ray labels."""
 
+from collections.abc import Mapping
+from typing import Any
+
 GROUP = "rlplacement.io"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
@@ -15,12 +18,19 @@ HOST_LEVEL = "host"
 INJECT = f"{GROUP}/inject"
 STEER = f"{GROUP}/steer"
 REPLICA_WITHIN = f"{GROUP}/replica-within"
+NODE_RANK_VARIABLE = f"{GROUP}/node-rank-variable"
 
 # What we write on pods.
 RAY_LABELS_ANNOTATION = f"{GROUP}/ray-labels"
+# For a command that can't be rewritten: the labels as JSON members, and the keys to leave to the user.
+OVERRIDE_LABELS_ANNOTATION = f"{GROUP}/override-labels"
+USER_LABELS_ANNOTATION = f"{GROUP}/user-labels"
 SLOT_ANNOTATION = f"{GROUP}/slot"
 NODE_RANK_ANNOTATION = f"{GROUP}/node-rank"
 STEERING_GATE = f"{GROUP}/steering"
+
+# On the webhook's Secret: asks for a new certificate now.
+RENEW_ANNOTATION = f"{GROUP}/renew"
 
 # Ray node labels, beside one `<level>-id` for each level.
 HOST_ID = "host-id"
@@ -28,6 +38,8 @@ SLOT_ID = "slot-id"
 NODE_RANK = "node-rank"
 REPLICA_INDEX = "replica-index"
 HOST_INDEX = "host-index"
+# Stands in for the node's labels on a pod that was bound without the webhook.
+TOPOLOGY_UNKNOWN = f"{GROUP}/topology-unknown"
 RAY_NODE_ID = "ray.io/node-id"
 RAY_ZONE = "ray.io/availability-zone"
 RAY_GPU_DOMAIN = "ray.io/gpu-domain"
@@ -44,3 +56,8 @@ KUBERAY_HOST_INDEX = "ray.io/replica-host-index"
 def level_label(level: str) -> str:
     """The Ray label that names a node's domain at this level."""
     return f"{level}-id"
+
+
+def requested(metadata: Mapping[str, Any], key: str) -> str | None:
+    """What a pod asks for under this key: its annotation, or else its label."""
+    return (metadata.get("annotations") or {}).get(key) or (metadata.get("labels") or {}).get(key) or None
