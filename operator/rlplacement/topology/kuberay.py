@@ -1,0 +1,169 @@
+"""The pods that KubeRay makes of a RayCluster or RayJob, and the Ray resources that each starts with."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from rlplacement.api.quantity import parse_quantity
+from rlplacement.topology.node_rules import NodeRules, node_rules
+from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES, is_gpu_resource
+from rlplacement.topology.pods import Amounts, amounts_of, pod_requests
+
+HEAD_GROUP = "headgroup"
+
+_ACCELERATORS = {"aws.amazon.com/neuroncore": "neuron_cores", "google.com/tpu": "TPU"}
+_MIG_SLICE = re.compile(r"nvidia\.com/mig-\d+g\.\d+gb$")
+# A flag with a plain number, or with JSON in single quotes. What a shell would expand can't be known.
+_START_FLAG = re.compile(r"--(num-cpus|num-gpus|memory|resources)[= ]+(?:['\"]?(\d+)\b|'(\{[^']*\})')")
+
+
+@dataclass(frozen=True)
+class RayResources:
+    gpus: int = 0
+    # None where nothing sets it. Ray then takes what it sees of the node.
+    cpu: float | None = None
+    memory: int | None = None
+    custom: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PodShape:
+    """Identical pods of one KubeRay group."""
+
+    group: str
+    # Pods, not replicas.
+    count: int
+    requests: Amounts
+    ray: RayResources
+    rules: NodeRules = field(default_factory=NodeRules)
+    # KubeRay's `numOfHosts`.
+    hosts_per_replica: int = 1
+    head: bool = False
+
+
+def cluster_spec(owner: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The RayCluster spec of a RayCluster or RayJob; empty for a RayJob that selects a running cluster."""
+    spec = owner.get("spec") or {}
+    return (spec.get("rayClusterSpec") or {}) if owner.get("kind") == "RayJob" else spec
+
+
+def desired_pods(group: Mapping[str, Any]) -> int:
+    """How many pods KubeRay keeps for a worker group."""
+    if group.get("suspend"):
+        return 0
+    replicas: int = max(group.get("replicas") or 0, group.get("minReplicas") or 0)
+    if group.get("maxReplicas") is not None:
+        replicas = min(replicas, group["maxReplicas"])
+    return replicas * int(group.get("numOfHosts") or 1)
+
+
+def worker_shapes(
+    owner: Mapping[str, Any], gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES
+) -> tuple[PodShape, ...]:
+    """Raises ValueError for a quantity or a start parameter that can't be read."""
+    return tuple(
+        _shape(group, group["groupName"], desired_pods(group), gpu_resources, head=False)
+        for group in cluster_spec(owner).get("workerGroupSpecs") or ()
+    )
+
+
+def head_shape(
+    owner: Mapping[str, Any], gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES
+) -> PodShape | None:
+    group = cluster_spec(owner).get("headGroupSpec")
+    return _shape(group, HEAD_GROUP, 1, gpu_resources, head=True) if group else None
+
+
+def shape_of_pod(
+    pod_spec: Mapping[str, Any], group: str, count: int, gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES
+) -> PodShape:
+    """The shape of a pod that KubeRay has created, with what admission added to its template."""
+    return _shape({"template": {"spec": pod_spec}}, group, count, gpu_resources, head=False)
+
+
+def _shape(
+    group: Mapping[str, Any], name: str, count: int, gpu_resources: Sequence[str], *, head: bool
+) -> PodShape:
+    pod_spec = (group.get("template") or {}).get("spec") or {}
+    container = (pod_spec.get("containers") or [{}])[0]
+    return PodShape(
+        group=name,
+        count=count,
+        requests=pod_requests(pod_spec),
+        ray=_ray_resources(group, container, gpu_resources),
+        rules=node_rules(pod_spec),
+        hosts_per_replica=group.get("numOfHosts") or 1,
+        head=head,
+    )
+
+
+def _ray_resources(
+    group: Mapping[str, Any], container: Mapping[str, Any], gpu_resources: Sequence[str]
+) -> RayResources:
+    resources = container.get("resources") or {}
+    limits = {name: amount for name, amount in amounts_of(resources.get("limits")).items() if amount}
+    # Weakest first, as KubeRay and then `ray start` merge them.
+    flags: dict[str, Any] = {
+        "num-cpus": limits.get("cpu") or amounts_of(resources.get("requests")).get("cpu") or None,
+        "num-gpus": next((limits[name] for name in sorted(limits) if _is_gpu(name, gpu_resources)), 0),
+        "memory": limits.get("memory"),
+        **(group.get("rayStartParams") or {}),
+        **_group_flags(group.get("resources") or {}, gpu_resources),
+        **_command_flags(container),
+    }
+    custom = {ray_name: float(limits[name]) for name, ray_name in _ACCELERATORS.items() if name in limits}
+    cpu, memory = (_whole(flags, name) for name in ("num-cpus", "memory"))
+    return RayResources(
+        gpus=_whole(flags, "num-gpus") or 0,
+        cpu=None if cpu is None else float(cpu),
+        memory=memory,
+        custom=custom | _custom(flags.get("resources")),
+    )
+
+
+def _is_gpu(name: str, gpu_resources: Sequence[str]) -> bool:
+    return name.endswith("gpu") or is_gpu_resource(name, gpu_resources) or bool(_MIG_SLICE.search(name))
+
+
+def _group_flags(resources: Mapping[str, Any], gpu_resources: Sequence[str]) -> dict[str, Any]:
+    flags: dict[str, Any] = {}
+    custom = {}
+    for name, amount in amounts_of(resources).items():
+        if flag := {"cpu": "num-cpus", "memory": "memory"}.get(name.lower()):
+            flags[flag] = amount
+        elif _is_gpu(name.lower(), gpu_resources):
+            flags["num-gpus"] = amount
+        else:
+            custom[name] = float(amount)
+    return flags | ({"resources": json.dumps(custom)} if custom else {})
+
+
+def _command_flags(container: Mapping[str, Any]) -> dict[str, str]:
+    command = " ".join([*(container.get("command") or ()), *(container.get("args") or ())])
+    _, _, flags = command.partition("ray start")
+    return {name: number or text for name, number, text in _START_FLAG.findall(flags)}
+
+
+def _whole(flags: Mapping[str, Any], name: str) -> int | None:
+    value = flags[name]
+    if value is None or isinstance(value, Decimal):
+        return None if value is None else math.ceil(value)
+    try:
+        return max(0, math.ceil(parse_quantity(str(value).strip("'\" "))))
+    except ValueError:
+        raise ValueError(f"rayStartParams.{name} is {str(value)[:40]!r}, not a number") from None
+
+
+def _custom(text: object) -> dict[str, float]:
+    if not text:
+        return {}
+    # People write both '{"a": 1}' and "{\"a\": 1}", with the quotes, since a shell reads it.
+    try:
+        amounts = json.loads(str(text).strip("'\"` ").replace('\\"', '"'))
+        return {name: float(parse_quantity(amount)) for name, amount in amounts.items()}
+    except (ValueError, AttributeError, RecursionError):
+        raise ValueError(f"rayStartParams.resources is {str(text)[:60]!r}, not JSON of numbers") from None
