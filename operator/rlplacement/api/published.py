@@ -6,7 +6,7 @@ fields are only ever added, and readers ignore those that they don't know.
 
 import json
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -64,6 +64,8 @@ class Published(BaseModel):
     # The generation that the plan was made for, and the plan's revision; 0 with no plan.
     generation: int = 0
     revision: int = 0
+    # The spec that the plan was made for, as plain data.
+    spec: dict[str, Any] | None = None
     # From `encode_plan`.
     plan: str | None = None
     # From `encode_nodes`: every live node in node-rank order, the head first.

@@ -1,0 +1,101 @@
+"""The stored plan, with what the controller must remember beside it.
+
+It is the spec of the RLPlan that has the placement's name and is owned by it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from rlplacement.api.errors import InvalidSpec, UnreadableFormat
+from rlplacement.api.packing import pack, unpack
+from rlplacement.api.parsing import dump_spec, parse_spec
+from rlplacement.api.plan import Plan
+from rlplacement.api.plan_codec import decode_plan, encode_plan
+from rlplacement.api.spec import PlacementSpec
+
+FORMAT = 1
+
+# A Ray label, with its value, that selects one Ray node.
+Pin = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """A plan that is tied to Ray nodes."""
+
+    revision: int
+    # The spec that the plan was made for. Repairs go on with it while a later edit is refused.
+    generation: int
+    spec: PlacementSpec
+    plan: Plan
+    # One for each of the plan's hosts.
+    pins: tuple[Pin, ...]
+    # By group key, the names of groups that were made under other pins than today's.
+    inherited_names: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def encoded_plan(self) -> str:
+        return encode_plan(self.plan)
+
+
+@dataclass(frozen=True)
+class Record:
+    # The RayCluster that the rest is about.
+    cluster_uid: str = ""
+    reservation: Reservation | None = None
+    # The highest revision so far, and the sequence number of the last job. Neither ever falls.
+    revision: int = 0
+    sequence: int = 0
+    # Identifies what Ray is known to publish; empty while a job's outcome is open.
+    announced: str = ""
+    # When each broken group was first seen broken, in seconds since the epoch.
+    broken_since: Mapping[str, float] = field(default_factory=dict)
+
+
+def encode_record(record: Record) -> dict[str, Any]:
+    held = record.reservation
+    data = {
+        "clusterUid": record.cluster_uid,
+        "sequence": record.sequence,
+        "announced": record.announced,
+        "brokenSince": dict(record.broken_since),
+        "reservation": held
+        and {
+            "revision": held.revision,
+            "generation": held.generation,
+            "spec": dump_spec(held.spec),
+            "plan": held.encoded_plan,
+            "pins": held.pins,
+            "inheritedNames": dict(held.inherited_names),
+        },
+    }
+    return {"format": FORMAT, "revision": record.revision, "data": pack(data)}
+
+
+def decode_record(spec: Mapping[str, Any]) -> Record:
+    """Reads the `spec` of an RLPlan."""
+    if spec.get("format") != FORMAT:
+        raise UnreadableFormat(f"the plan is stored in format {spec.get('format')}; upgrade rlplacement")
+    try:
+        data = unpack(spec["data"])
+        held = data["reservation"]
+        return Record(
+            cluster_uid=data["clusterUid"],
+            revision=spec["revision"],
+            sequence=data["sequence"],
+            announced=data["announced"],
+            broken_since=data["brokenSince"],
+            reservation=held
+            and Reservation(
+                revision=held["revision"],
+                generation=held["generation"],
+                spec=parse_spec(held["spec"]),
+                plan=decode_plan(held["plan"]),
+                pins=tuple((label, value) for label, value in held["pins"]),
+                inherited_names=held["inheritedNames"],
+            ),
+        )
+    except (KeyError, TypeError, InvalidSpec) as error:
+        raise UnreadableFormat(f"the stored plan is damaged: {error}") from None

@@ -1,0 +1,1 @@
+"""Turns a plan into Ray placement groups, and reads back what Ray holds."""

@@ -1,0 +1,198 @@
+"""Calls to the Kubernetes API, as plain JSON.
+
+The `kubernetes` package finds the credentials. Its typed models are not used: they cost too much time
+and memory for lists of thousands of objects.
+"""
+
+import json
+import os
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+import kubernetes.client
+import kubernetes.config
+
+from rlplacement.api import names
+
+Json = dict[str, Any]
+
+_REQUEST_SECONDS = 20
+_WATCH_SECONDS = 300
+_PAGE = 250
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    plural: str
+
+    def path(self, namespace: str | None = None, name: str | None = None) -> str:
+        root = "/api/v1" if self.api_version == "v1" else f"/apis/{self.api_version}"
+        scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+        return f"{root}{scope}/{self.plural}" + (f"/{quote(name, safe='')}" if name else "")
+
+
+NODES = Kind("v1", "nodes")
+PODS = Kind("v1", "pods")
+SECRETS = Kind("v1", "secrets")
+EVENTS = Kind("v1", "events")
+DEPLOYMENTS = Kind("apps/v1", "deployments")
+LEASES = Kind("coordination.k8s.io/v1", "leases")
+RAY_CLUSTERS = Kind("ray.io/v1", "rayclusters")
+RAY_JOBS = Kind("ray.io/v1", "rayjobs")
+PLACEMENTS = Kind(names.API_VERSION, names.PLURAL)
+PLANS = Kind(names.API_VERSION, names.PLAN_PLURAL)
+
+
+class KubeError(Exception):
+    """A call that failed. `status` is the HTTP status, or 0 if there was no usable answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def load_credentials() -> Any:
+    """The pod's service account, or the kubeconfig outside a cluster."""
+    configuration = kubernetes.client.Configuration()
+    if os.environ.get("KUBERNETES_SERVICE_HOST"):
+        kubernetes.config.load_incluster_config(configuration)
+    else:
+        kubernetes.config.load_kube_config(client_configuration=configuration)
+    return configuration
+
+
+def authorization(credentials: Any) -> str | None:
+    """The Authorization header, from a token that is reread as it rotates."""
+    setting = credentials.auth_settings().get("BearerToken")
+    return str(setting["value"]) if setting and setting["value"] else None
+
+
+class Kube:
+    """Use as `async with Kube() as kube`. Every call has a timeout and raises only KubeError."""
+
+    def __init__(self, credentials: Any = None) -> None:
+        self._credentials = credentials or load_credentials()
+        context = ssl.create_default_context(cafile=self._credentials.ssl_ca_cert)
+        if self._credentials.cert_file:
+            context.load_cert_chain(self._credentials.cert_file, self._credentials.key_file)
+        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=context), read_bufsize=2**21)
+
+    async def __aenter__(self) -> "Kube":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def get(self, path: str) -> Json | None:
+        try:
+            return await self.request("GET", path)
+        except KubeError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def create(self, path: str, body: Json) -> Json:
+        return await self.request("POST", path, body=body)
+
+    async def replace(self, path: str, body: Json) -> Json:
+        return await self.request("PUT", path, body=body)
+
+    async def patch(self, path: str, patch: Json | list[Json]) -> Json:
+        """A dict is a merge patch, and a list is a JSON patch."""
+        kind = "json-patch" if isinstance(patch, list) else "merge-patch"
+        return await self.request(
+            "PATCH", path, body=patch, headers={"Content-Type": f"application/{kind}+json"}
+        )
+
+    async def delete(self, path: str, *, uid: str) -> None:
+        """Deletes the object if it is still the one with this UID."""
+        try:
+            await self.request("DELETE", path, body={"preconditions": {"uid": uid}})
+        except KubeError as error:
+            if error.status not in (404, 409):
+                raise
+
+    async def pages(
+        self, path: str, params: Mapping[str, str] | None = None, *, metadata_only: bool = False
+    ) -> AsyncIterator[Json]:
+        query = {**(params or {}), "limit": str(_PAGE)}
+        headers = {"Accept": _METADATA_ONLY} if metadata_only else {}
+        while True:
+            page = await self.request("GET", path, params=query, headers=headers)
+            if "items" not in page or "metadata" not in page:
+                raise KubeError(0, f"GET {path}: the answer is not a list")
+            yield page
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]
+
+    async def items(
+        self, path: str, params: Mapping[str, str] | None = None, *, metadata_only: bool = False
+    ) -> AsyncIterator[Json]:
+        async for page in self.pages(path, params, metadata_only=metadata_only):
+            for item in page["items"] or ():
+                yield item
+
+    async def watch(
+        self, path: str, since: str, params: Mapping[str, str] | None = None
+    ) -> AsyncIterator[Json]:
+        """Events after a resource version, for some minutes. Status 410 means: list again."""
+        query = {**(params or {}), "watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
+        try:
+            async with self._session.get(
+                self._credentials.host + path,
+                params={**query, "timeoutSeconds": str(_WATCH_SECONDS)},
+                headers=self._headers({}),
+                timeout=aiohttp.ClientTimeout(total=_WATCH_SECONDS + 10, sock_connect=_REQUEST_SECONDS),
+            ) as response:
+                if response.status != 200:
+                    raise KubeError(response.status, f"watching {path}: HTTP {response.status}")
+                async for line in response.content:
+                    event = json.loads(line)
+                    if event["type"] == "ERROR":
+                        raise KubeError(event["object"].get("code", 0), event["object"].get("message", ""))
+                    yield event
+        except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError) as error:
+            raise KubeError(0, f"watching {path}: {_describe(error)}") from None
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        body: object = None,
+        params: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Json:
+        try:
+            async with self._session.request(
+                method,
+                self._credentials.host + path,
+                json=body,
+                params=params,
+                headers=self._headers(headers or {}),
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS),
+            ) as response:
+                answer = json.loads(await response.read())
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise KubeError(0, f"{method} {path}: {_describe(error)}") from None
+        if not isinstance(answer, dict):
+            raise KubeError(0, f"{method} {path}: the answer is not an object")
+        if response.status >= 300:
+            raise KubeError(response.status, f"{method} {path}: {answer.get('message', response.status)}")
+        return answer
+
+    def _headers(self, headers: Mapping[str, str]) -> dict[str, str]:
+        token = authorization(self._credentials)
+        return {"User-Agent": "rlplacement", **headers, **({"Authorization": token} if token else {})}
+
+
+def _describe(error: Exception) -> str:
+    return str(error) or type(error).__name__

@@ -1,0 +1,20 @@
+"""Logs as one JSON object a line. What a call passes as `extra` becomes fields."""
+
+import logging
+
+from pythonjsonlogger.json import JsonFormatter
+
+
+def configure(level: str = "INFO") -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        JsonFormatter(
+            "%(levelname)s %(name)s %(message)s",
+            rename_fields={"levelname": "level", "name": "logger"},
+            timestamp="time",
+        )
+    )
+    # Libraries stay at WARNING whatever is asked: their debug output can hold objects and headers.
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("rlplacement").setLevel(level)
+    logging.captureWarnings(True)

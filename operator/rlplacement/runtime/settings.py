@@ -1,0 +1,89 @@
+"""The installation's settings, which the chart passes as environment variables."""
+
+import json
+import os
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import PositiveFloat, TypeAdapter
+
+from rlplacement.topology.levels import DEFAULT_LEVELS, Level, check_levels
+from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
+
+
+@dataclass(frozen=True)
+class Settings:
+    pod_name: str = "rlplacement"
+    pod_namespace: str = "default"
+    levels: tuple[Level, ...] = DEFAULT_LEVELS
+    gpu_resources: tuple[str, ...] = DEFAULT_GPU_RESOURCES
+    # Empty means all.
+    namespaces: tuple[str, ...] = ()
+    excluded_namespaces: tuple[str, ...] = ()
+    steering: bool = True
+    log_level: str = "INFO"
+    # How long the number of workers must stand still before we plan without the missing ones.
+    settle_seconds: float = 120
+    # How long groups may stay pending before they are rolled back.
+    reserve_seconds: float = 120
+    # How long a deleted placement waits for an unreachable cluster.
+    release_seconds: float = 120
+    poll_seconds: float = 5
+
+    @property
+    def level_names(self) -> tuple[str, ...]:
+        return tuple(level.name for level in self.levels)
+
+    def serves(self, namespace: str) -> bool:
+        return namespace not in self.excluded_namespaces and (
+            not self.namespaces or namespace in self.namespaces
+        )
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
+        """Raises ValueError, naming the variable, for a value that makes no sense."""
+        values: dict[str, Any] = {"pod_name": socket.gethostname()}
+        for name, parse in _PARSERS.items():
+            variable = name.upper() if name.startswith("pod_") else f"RLPLACEMENT_{name.upper()}"
+            if text := environment.get(variable):
+                try:
+                    values[name] = parse(text)
+                except (ValueError, KeyError, TypeError) as error:
+                    raise ValueError(f"{variable}={text!r} is not valid: {error}") from None
+        return cls(**values)
+
+
+_STRINGS = TypeAdapter(tuple[str, ...])
+_seconds = TypeAdapter[float](PositiveFloat).validate_strings
+
+
+def _levels(text: str) -> tuple[Level, ...]:
+    levels = tuple(
+        Level(each["name"], _STRINGS.validate_python(each["nodeLabels"])) for each in json.loads(text)
+    )
+    check_levels(levels)
+    return levels or DEFAULT_LEVELS
+
+
+def _log_level(text: str) -> str:
+    if text.upper() not in ("DEBUG", "INFO", "WARNING", "ERROR"):
+        raise ValueError("expected debug, info, warning or error")
+    return text.upper()
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "pod_name": str,
+    "pod_namespace": str,
+    "levels": _levels,
+    "gpu_resources": lambda text: _STRINGS.validate_json(text) or DEFAULT_GPU_RESOURCES,
+    "namespaces": _STRINGS.validate_json,
+    "excluded_namespaces": _STRINGS.validate_json,
+    "steering": TypeAdapter(bool).validate_strings,
+    "log_level": _log_level,
+    "settle_seconds": _seconds,
+    "reserve_seconds": _seconds,
+    "release_seconds": _seconds,
+    "poll_seconds": _seconds,
+}
