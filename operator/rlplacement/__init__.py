@@ -1,0 +1,59 @@
+"""Topology-aware placement of reinforcement learning jobs on Ray.
+
+The driver's API loads on first use: the operator and the command line run where there is no `ray`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from rlplacement.version import __version__
+
+if TYPE_CHECKING:
+    from rlplacement.api.errors import InvalidSpec
+    from rlplacement.client.changes import Change
+    from rlplacement.client.component import Component, Replica
+    from rlplacement.client.connection import connect
+    from rlplacement.client.errors import NotReady, PlacementError, Refused
+    from rlplacement.client.nodes import Node
+    from rlplacement.client.placement import Placement
+    from rlplacement.client.worker import Worker
+
+__all__ = [
+    "Change",
+    "Component",
+    "InvalidSpec",
+    "Node",
+    "NotReady",
+    "Placement",
+    "PlacementError",
+    "Refused",
+    "Replica",
+    "Worker",
+    "__version__",
+    "connect",
+]
+
+_MODULE_OF = {
+    "Change": "client.changes",
+    "Component": "client.component",
+    "InvalidSpec": "api.errors",
+    "Node": "client.nodes",
+    "NotReady": "client.errors",
+    "Placement": "client.placement",
+    "PlacementError": "client.errors",
+    "Refused": "client.errors",
+    "Replica": "client.component",
+    "Worker": "client.worker",
+    "connect": "client.connection",
+}
+
+if not TYPE_CHECKING:
+    # Hidden from type checkers, which would otherwise accept any misspelt name.
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,160 @@
+"""A component's workers, and the settings that they start with."""
+
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Literal, overload
+
+import ray
+
+from rlplacement.api.spec import Role
+from rlplacement.client import probes
+from rlplacement.client.environment import PATH_LIKE, join_paths, merge_runtime_envs, wrapped_interpreter
+from rlplacement.client.errors import PlacementError
+from rlplacement.client.nodes import Node
+from rlplacement.client.worker import Worker
+
+
+class _Workers(Sequence[Worker]):
+    workers: tuple[Worker, ...]
+
+    @overload
+    def __getitem__(self, index: int) -> Worker: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Worker]: ...
+    def __getitem__(self, index: int | slice) -> Worker | Sequence[Worker]:
+        return self.workers[index]
+
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(self.workers)
+
+    def __len__(self) -> int:
+        return len(self.workers)
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """The nodes that the workers are on, in the order of their first workers."""
+        return tuple(dict.fromkeys(worker.node for worker in self.workers if worker.node))
+
+
+@dataclass(frozen=True, repr=False)
+class Replica(_Workers):
+    """The workers of one replica, in rank order."""
+
+    number: int
+    workers: tuple[Worker, ...]
+
+    def __repr__(self) -> str:
+        return f"<Replica {self.number} of {self[0].component}: {len(self)} workers>"
+
+
+@dataclass(frozen=True, repr=False)
+class Component(_Workers):
+    """The workers of a component, in replica, then rank order.
+
+    Each `with_` method returns a copy whose workers have more in their `options()`.
+    """
+
+    name: str
+    role: Role
+    pool: str | None
+    workers: tuple[Worker, ...]
+
+    def __repr__(self) -> str:
+        return f"<Component {self.name}: {len(self.replicas)} replicas, {len(self)} workers>"
+
+    @cached_property
+    def replicas(self) -> tuple[Replica, ...]:
+        by_replica = groupby(self.workers, lambda worker: worker.replica)
+        return tuple(Replica(index, tuple(workers)) for index, workers in by_replica)
+
+    def with_env(
+        self, variables: Mapping[str, str], *, paths: Literal["append", "override"] = "append"
+    ) -> "Component":
+        """Sets variables. With `append`, a path-like one keeps the entries that it had, after the new."""
+        if paths not in ("append", "override"):
+            raise ValueError(f"paths must be 'append' or 'override', not {paths!r}")
+        for name, value in variables.items():
+            if not isinstance(value, str):
+                raise TypeError(f"the value of {name} must be a string, not {value!r}")
+        appended = sorted(PATH_LIKE.intersection(variables)) if paths == "append" else []
+        found = probes.processes(self._node_ids(), variables=appended) if appended else {}
+
+        def merged(worker: Worker) -> dict[str, Any]:
+            before = {**_starting_values(worker, found, appended), **worker.runtime_env.get("env_vars", {})}
+            joined = {name: join_paths(variables[name], before.get(name, "")) for name in appended}
+            return {"env_vars": {**variables, **joined}}
+
+        return self._with(merged)
+
+    def with_torch_distributed(self) -> "Component":
+        """Sets what `init_process_group` reads, so that each replica is a process group of its own."""
+        masters = {replica.number: replica[0].node for replica in self.replicas if replica[0].node}
+        if len(masters) < len(self.replicas):
+            raise PlacementError(f"{self.name} has no MASTER_ADDR: under RayDefault, Ray chooses the hosts")
+        ports = probes.free_ports(Counter(node.node_id for node in masters.values()))
+        port_of = {index: ports[node.node_id].pop() for index, node in masters.items()}
+        on_host = Counter((worker.replica, worker.host) for worker in self)
+        size = len(self.replicas[0])
+
+        def variables(worker: Worker) -> dict[str, Any]:
+            values = {
+                "RANK": worker.rank,
+                "LOCAL_RANK": worker.local_rank,
+                "WORLD_SIZE": size,
+                "LOCAL_WORLD_SIZE": on_host[worker.replica, worker.host],
+                "MASTER_ADDR": masters[worker.replica].address,
+                "MASTER_PORT": port_of[worker.replica],
+            }
+            return {"env_vars": {name: str(value) for name, value in values.items()}}
+
+        return self._with(variables)
+
+    def with_profiler(
+        self, command: str | Sequence[str], *, where: Callable[[Worker], bool] | None = None
+    ) -> "Component":
+        """Starts the chosen workers' Python under a command, such as `nsys profile -o /tmp/{rank}`."""
+        words = shlex.split(command) if isinstance(command, str) else list(command)
+        if not words:
+            raise ValueError("the profiler's command is empty")
+        chosen = {worker for worker in self if where is None or where(worker)}
+        found = probes.processes(self._node_ids(chosen), program=words[0])
+        for node in self.nodes:
+            # Ray would keep trying to start the worker, and say little.
+            if node.node_id in found and not found[node.node_id].has_program:
+                raise PlacementError(f"the profiler {words[0]!r} is not installed on {node.host}")
+        of_job = ray.get_runtime_context().runtime_env.get("py_executable")
+
+        def wrapped(worker: Worker) -> dict[str, Any]:
+            if worker not in chosen:
+                return {}
+            python = found[worker.node_id].python if worker.node_id else sys.executable
+            interpreter = worker.runtime_env.get("py_executable") or of_job or shlex.quote(python)
+            names = {"component": worker.component, "replica": worker.replica, "rank": worker.rank}
+            return {"py_executable": wrapped_interpreter(words, interpreter, names)}
+
+        return self._with(wrapped)
+
+    def _node_ids(self, workers: Iterable[Worker] | None = None) -> set[str]:
+        return {worker.node_id for worker in (self if workers is None else workers) if worker.node_id}
+
+    def _with(self, runtime_env_of: Callable[[Worker], Mapping[str, Any]]) -> "Component":
+        workers = tuple(
+            replace(worker, runtime_env=merge_runtime_envs(worker.runtime_env, runtime_env_of(worker)))
+            for worker in self
+        )
+        return replace(self, workers=workers)
+
+
+def _starting_values(
+    worker: Worker, found: Mapping[str, probes.Process], names: Sequence[str]
+) -> Mapping[str, str]:
+    if worker.node_id in found:
+        return found[worker.node_id].variables
+    # There is no node to ask, but Ray expands these on the one that it chooses.
+    of_job = ray.get_runtime_context().runtime_env.get("env_vars", {}) if names else {}
+    return {name: of_job.get(name, f"${{{name}}}") for name in names}

@@ -1,0 +1,28 @@
+"""What goes wrong for a driver."""
+
+
+class PlacementError(Exception):
+    """A placement cannot be used in the way that was asked."""
+
+
+class NotReady(PlacementError):
+    """The placement was not Ready in time. `reason` and `message` are those of its `Ready` condition."""
+
+    def __init__(self, name: str, reason: str, message: str) -> None:
+        super().__init__(name, reason, message)
+        self.name = name
+        self.reason = reason
+        self.message = message
+
+    def __str__(self) -> str:
+        detail = f"{self.reason}: {self.message}" if self.message else self.reason
+        return f"placement {self.name!r} is not ready: {detail}"
+
+
+class Refused(NotReady):
+    """The placement does not fit, or its spec is invalid."""
+
+
+def not_ready(name: str, reason: str, message: str) -> NotReady:
+    kind = Refused if reason in ("DoesNotFit", "InvalidSpec") else NotReady
+    return kind(name, reason, message)

@@ -1,0 +1,47 @@
+"""The cluster as a job sees it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rlplacement.api.names import HOST_LEVEL
+from rlplacement.api.published import PublishedNode
+
+
+@dataclass(frozen=True)
+class Node:
+    """A Ray node."""
+
+    # The head is 0; the others follow the topology.
+    rank: int
+    host: str
+    node_id: str
+    address: str
+    # By level, wide to narrow, down to `host`; None where it is unknown.
+    domains: Mapping[str, str | None] = field(hash=False)
+    # All of the node's GPUs, numbered on through the nodes in rank order.
+    gpu_ranks: range
+    head: bool
+    # Selects this node, and its replacement where that can be told.
+    label_selector: Mapping[str, str] = field(hash=False, repr=False)
+
+
+def rank_nodes(published: Sequence[PublishedNode], levels: Sequence[str]) -> tuple[Node, ...]:
+    nodes = []
+    gpus_before = 0
+    for rank, node in enumerate(published):
+        domains = {**dict(zip(levels, node.domains, strict=False)), HOST_LEVEL: node.name}
+        gpu_ranks = range(gpus_before, gpus_before + node.gpus)
+        gpus_before = gpu_ranks.stop
+        nodes.append(
+            Node(
+                rank,
+                node.name,
+                node.ray_node_id,
+                node.address,
+                domains,
+                gpu_ranks,
+                node.head,
+                dict([node.pin]),
+            )
+        )
+    return tuple(nodes)

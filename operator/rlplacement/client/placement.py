@@ -1,0 +1,175 @@
+"""A placement, as its driver sees it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import cycle
+from typing import NamedTuple
+
+from rlplacement.api.plan import Plan
+from rlplacement.api.spec import Role
+from rlplacement.api.summary import summarise
+from rlplacement.client import probes, ray_state, waiting
+from rlplacement.client.changes import Change, compare
+from rlplacement.client.component import Component
+from rlplacement.client.nodes import Node
+from rlplacement.client.ray_state import Actor
+from rlplacement.client.snapshot import Snapshot
+from rlplacement.client.worker import Worker, bundles_with_gpus
+
+
+class Occupants(NamedTuple):
+    """What Ray reports on one host."""
+
+    # Those whose bundle is there.
+    workers: tuple[Worker, ...]
+    actors: tuple[Actor, ...]
+
+
+class Placement(Mapping[str, Component]):
+    """The components by name, as they were when connected. It can be pickled and sent to actors."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def __getitem__(self, name: str) -> Component:
+        if name not in self._snapshot.planned:
+            raise KeyError(f"placement {self.name!r} has no component {name!r}; it has {', '.join(self)}")
+        return self._snapshot.component(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._snapshot.planned)
+
+    def __len__(self) -> int:
+        return len(self._snapshot.planned)
+
+    def __repr__(self) -> str:
+        return f"<Placement {self.name}, generation {self.generation}: {', '.join(self)}>"
+
+    @property
+    def name(self) -> str:
+        return self._snapshot.published.name
+
+    @property
+    def generation(self) -> int:
+        """The generation of the spec that is in force."""
+        return waiting.generation_in_force(self._snapshot.published)
+
+    @property
+    def revision(self) -> int:
+        """Rises with each new plan, repairs included."""
+        return self._snapshot.published.revision
+
+    @property
+    def plan(self) -> Plan:
+        return self._snapshot.plan
+
+    @property
+    def workers(self) -> tuple[Worker, ...]:
+        return tuple(worker for component in self.values() for worker in component)
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every Ray node in rank order, the head first, whether or not the job uses it."""
+        return self._snapshot.nodes
+
+    @property
+    def pools(self) -> dict[str, tuple[Node, ...]]:
+        """The nodes of each pool, in rank order."""
+        pools = defaultdict(set)
+        for component in self.values():
+            if component.pool:
+                pools[component.pool].update(component.nodes)
+        return {name: tuple(sorted(nodes, key=lambda node: node.rank)) for name, nodes in pools.items()}
+
+    def with_role(self, role: Role) -> tuple[Component, ...]:
+        return tuple(self[name] for name, each in self._snapshot.planned.items() if each.role == role)
+
+    def gpu_ids(self) -> dict[str, tuple[str, ...]]:
+        """The physical GPUs that the placement holds on each host. The nodes are asked once."""
+        bundles = list(dict.fromkeys(bundles_with_gpus(self.workers)))
+        on_node = defaultdict(list)
+        for bundle, devices in zip(bundles, probes.devices(bundles), strict=True):
+            on_node[bundle.node_id] += devices.ids
+        return {node.host: tuple(on_node[node.node_id]) for node in self.nodes if node.node_id in on_node}
+
+    def served_by(self, buffer: str = "buffer", train: str = "train") -> dict[Worker, tuple[Worker, ...]]:
+        """The train workers of each buffer worker: those on its host, and its turn of any others."""
+        served: dict[Worker, list[Worker]] = {worker: [] for worker in self[buffer]}
+        on_host = defaultdict(list)
+        for worker in served:
+            on_host[worker.host].append(worker)
+        turns = {host: cycle(workers) for host, workers in on_host.items()}
+        anywhere = cycle(served)
+        for worker in self[train]:
+            served[next(turns.get(worker.host, anywhere))].append(worker)
+        return {worker: tuple(workers) for worker, workers in served.items()}
+
+    def planned(self) -> dict[str, tuple[Worker, ...]]:
+        """The workers that the plan puts on each host."""
+        on_host = defaultdict(list)
+        for worker in self.workers:
+            on_host[worker.host].append(worker)
+        return {node.host: tuple(on_host[node.host]) for node in self.nodes if node.host in on_host}
+
+    def actual(self) -> dict[str, Occupants]:
+        """What is on each host now. A node that joined since `connect` goes by its Ray node id."""
+        workers = defaultdict(list)
+        for worker, node_id in self._whereabouts():
+            workers[node_id].append(worker)
+        actors = defaultdict(list)
+        for actor in ray_state.live_actors():
+            actors[actor.node_id].append(actor)
+        hosts = {node.node_id: node.host for node in self.nodes}
+        hosts |= {node_id: node_id for node_id in (*workers, *actors) if node_id and node_id not in hosts}
+        return {
+            host: Occupants(tuple(workers[node_id]), tuple(actors[node_id]))
+            for node_id, host in hosts.items()
+            if node_id in workers or node_id in actors
+        }
+
+    def lost(self) -> tuple[Worker, ...]:
+        """The workers whose bundle is on no node now."""
+        return tuple(worker for worker, node_id in self._whereabouts() if node_id is None)
+
+    def changes_since(self, earlier: "Placement") -> Change:
+        return compare(earlier, self)
+
+    def wait_for_change(self, timeout: float | None = None) -> Change | None:
+        """Waits until the placement is Ready again after a repair or an edit. None if time runs out."""
+        ray_state.require_ray()
+        settled = self._snapshot.published
+        for _ in waiting.attempts(timeout):
+            published = ray_state.published(self.name)
+            found = None if published == settled else waiting.check(self.name, published)
+            if isinstance(found, Snapshot):
+                change = compare(self, Placement(found))
+                edited = change.placement.generation != self.generation
+                if edited or change.added or change.removed or change.rebuilt or change.healed:
+                    return change
+                settled = found.published
+        return None
+
+    def summary(self) -> str:
+        """A few lines for a log: the workers of each component, and the domains that they span."""
+        status = summarise(self.plan, self.generation, self.revision)
+        rows = [("component", "workers", *(f"{level}s" for level in status.domains))]
+        rows += [
+            (each.name, str(each.workers), *map(str, each.domains.values())) for each in status.components
+        ]
+        rows += [("total", str(status.workers), *map(str, status.domains.values()))]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        title = f"{self.name}: generation {self.generation}, {status.gpus} GPUs in {status.groups} groups"
+        return "\n".join([title, *table, *self.plan.broken_preferences])
+
+    def _whereabouts(self) -> Iterator[tuple[Worker, str | None]]:
+        ray_state.require_ray()
+        groups = ray_state.group_states(self._snapshot.group_ids)
+        live = ray_state.live_nodes()
+        for worker in self.workers:
+            node_id = worker.node_id
+            if worker.group_id and worker.bundle_index is not None:
+                node_ids = groups[worker.group_id].node_ids
+                node_id = node_ids[worker.bundle_index] if node_ids else None
+            if worker.node:
+                yield worker, node_id if node_id in live else None

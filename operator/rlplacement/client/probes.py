@@ -1,0 +1,187 @@
+"""Short Ray tasks that find out what only a node itself knows.
+
+The tasks are nested functions, which Ray ships by value, so nodes need no rlplacement installed.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from rlplacement.api.fields import RAY_PRECISION
+from rlplacement.client import ray_state
+from rlplacement.client.errors import PlacementError
+
+_TIMEOUT_SECONDS = 300
+_PATIENCE_SECONDS = 2
+
+
+class BundleAt(NamedTuple):
+    group_id: str
+    index: int
+    node_id: str
+
+
+class Devices(NamedTuple):
+    # What makes GPUs visible on that node, such as CUDA_VISIBLE_DEVICES.
+    variable: str
+    ids: tuple[str, ...]
+
+
+class Process(NamedTuple):
+    """What a worker process of this job starts with on a node."""
+
+    python: str
+    variables: dict[str, str]
+    has_program: bool
+
+
+# A bundle keeps its GPUs for as long as it is on that Ray node.
+_known_devices: dict[BundleAt, Devices] = {}
+
+
+def devices(bundles: Sequence[BundleAt], *, along_with: Iterable[BundleAt] = ()) -> list[Devices]:
+    """The GPUs of each bundle. If a probe is needed at all, it covers `along_with` too."""
+    if any(bundle not in _known_devices for bundle in bundles):
+        _probe_devices({*bundles, *along_with} - _known_devices.keys(), needed=bundles)
+    return [_known_devices[bundle] for bundle in bundles]
+
+
+def _probe_devices(bundles: Iterable[BundleAt], needed: Sequence[BundleAt]) -> None:
+    def own_devices() -> tuple[str, list[str]]:
+        from ray._private.accelerators import get_accelerator_manager_for_resource
+
+        variable = get_accelerator_manager_for_resource("GPU").get_visible_accelerator_ids_env_var()
+        return variable, [str(gpu) for gpu in ray.get_gpu_ids()]
+
+    # Without max_calls=0, Ray starts a new process for each task that asks for a GPU.
+    task = ray.remote(num_cpus=0, max_calls=0)(own_devices)
+    bundles = list(bundles)
+    _require_in_place(needed)
+    waiting = {_start_in(bundle, task): bundle for bundle in bundles}
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    try:
+        while missing := [bundle for bundle in needed if bundle not in _known_devices]:
+            _require_in_place(missing)
+            if time.monotonic() > deadline:
+                raise PlacementError(f"the GPUs of {len(missing)} bundles could not be probed in time")
+            done, _ = ray.wait(list(waiting), num_returns=len(waiting), timeout=_PATIENCE_SECONDS)
+            for reference in done:
+                bundle = waiting.pop(reference)
+                if bundle in missing or _succeeded(reference):
+                    _remember(bundle, *_results([reference])[0])
+            _read_devices_in_use([bundle for bundle in missing if bundle not in _known_devices])
+    finally:
+        for reference in waiting:
+            ray.cancel(reference)
+
+
+def _succeeded(reference: Any) -> bool:
+    try:
+        ray.get(reference)
+    except ray.exceptions.RayError:
+        return False
+    return True
+
+
+def _require_in_place(bundles: Sequence[BundleAt]) -> None:
+    states = ray_state.group_states({bundle.group_id for bundle in bundles})
+    for group_id, index, node_id in bundles:
+        if states[group_id].node_ids[index : index + 1] != (node_id,):
+            raise PlacementError("a bundle is no longer where the placement says: connect again")
+
+
+def _start_in(bundle: BundleAt, task: Any) -> Any:
+    group = ray_state.group_handle(bundle.group_id)
+    gpus = group.bundle_specs[bundle.index]["GPU"]
+    return task.options(
+        num_gpus=gpus if gpus > 1 else float(RAY_PRECISION),
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle.index),
+    ).remote()
+
+
+def _read_devices_in_use(bundles: Sequence[BundleAt]) -> None:
+    """No task gets into a bundle that actors fill, but its node knows which GPUs it gave them."""
+
+    def devices_in_use(address: str, port: int) -> tuple[str, dict[str, list[str]]]:
+        from ray._private.accelerators import get_accelerator_manager_for_resource
+        from ray._private.internal_api import node_stats
+
+        variable = get_accelerator_manager_for_resource("GPU").get_visible_accelerator_ids_env_var()
+        # A node that was started with some GPUs only numbers those.
+        visible = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
+        return variable, {
+            resource: [str(visible[each.slot] if visible else each.slot) for each in held.resource_slots]
+            for process in node_stats(address, port, include_memory_info=False).core_workers_stats
+            for resource, held in process.used_resources.items()
+            if resource.startswith("GPU_group_")
+        }
+
+    on_node = defaultdict(list)
+    for bundle in bundles:
+        on_node[bundle.node_id].append(bundle)
+    nodes = ray_state.live_nodes() if bundles else {}
+    arguments = {
+        node_id: (nodes[node_id]["NodeManagerAddress"], nodes[node_id]["NodeManagerPort"])
+        for node_id in on_node.keys() & nodes.keys()
+    }
+    for node_id, (variable, in_use) in _on_nodes(devices_in_use, arguments).items():
+        for bundle in on_node[node_id]:
+            ids = in_use.get(f"GPU_group_{bundle.index}_{bundle.group_id}", ())
+            if len(ids) == ray_state.group_handle(bundle.group_id).bundle_specs[bundle.index]["GPU"]:
+                _remember(bundle, variable, ids)
+
+
+def _remember(bundle: BundleAt, variable: str, ids: Iterable[str]) -> None:
+    _known_devices[bundle] = Devices(variable, tuple(sorted(ids, key=lambda gpu: (len(gpu), gpu))))
+
+
+def free_ports(counts: Mapping[str, int]) -> dict[str, list[int]]:
+    """So many different TCP ports on each node, free at this moment."""
+
+    def bind(count: int) -> list[int]:
+        import contextlib
+        import socket
+
+        family = socket.AF_INET6 if ":" in ray.util.get_node_ip_address() else socket.AF_INET
+        with contextlib.ExitStack() as stack:
+            sockets = [stack.enter_context(socket.socket(family)) for _ in range(count)]
+            for each in sockets:
+                each.bind(("", 0))
+            return [each.getsockname()[1] for each in sockets]
+
+    return _on_nodes(bind, {node_id: (count,) for node_id, count in counts.items()})
+
+
+def processes(
+    node_ids: Iterable[str], *, variables: Sequence[str] = (), program: str | None = None
+) -> dict[str, Process]:
+    def describe(names: Sequence[str], program: str | None) -> tuple[str, dict[str, str], bool]:
+        import os
+        import shutil
+        import sys
+
+        values = {name: os.environ[name] for name in names if name in os.environ}
+        return sys.executable, values, bool(program and shutil.which(program))
+
+    found = _on_nodes(describe, dict.fromkeys(node_ids, (variables, program)))
+    return {node_id: Process(*process) for node_id, process in found.items()}
+
+
+def _on_nodes(function: Any, arguments: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    task = ray.remote(num_cpus=0)(function)
+    references = [
+        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False)).remote(*each)
+        for node_id, each in arguments.items()
+    ]
+    return dict(zip(arguments, _results(references), strict=True))
+
+
+def _results(references: list[Any]) -> list[Any]:
+    try:
+        return list(ray.get(references, timeout=_TIMEOUT_SECONDS))
+    except ray.exceptions.RayError as error:
+        raise PlacementError(f"a node could not be probed: {error}") from error

@@ -1,0 +1,85 @@
+"""Reads Ray's own tables. Nothing here schedules work or changes anything."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import ray
+from ray.experimental import internal_kv
+from ray.util.placement_group import PlacementGroup
+
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.published import KV_NAMESPACE, Published, published_key, read_published
+from rlplacement.client.errors import PlacementError
+
+
+class GroupState(NamedTuple):
+    # Ray's word: PENDING, CREATED, RESCHEDULING or REMOVED.
+    state: str
+    # By bundle index; None where the bundle is on no node.
+    node_ids: tuple[str | None, ...]
+
+
+class Actor(NamedTuple):
+    """A live actor, of whatever job."""
+
+    id: str
+    name: str
+    class_name: str
+    node_id: str
+    pid: int
+
+
+def require_ray() -> None:
+    if not ray.is_initialized():
+        raise PlacementError("this process is not connected to Ray: call ray.init() first")
+
+
+def published(name: str) -> Published | None:
+    raw = internal_kv._internal_kv_get(published_key(name), namespace=KV_NAMESPACE)
+    try:
+        return read_published(raw) if raw else None
+    except UnreadableFormat as error:
+        raise PlacementError(f"placement {name!r}: {error}") from None
+
+
+def published_names() -> list[str]:
+    prefix = published_key("")
+    keys = internal_kv._internal_kv_list(prefix, namespace=KV_NAMESPACE)
+    return sorted(key.decode().removeprefix(prefix) for key in keys)
+
+
+# One handle for each group, because a handle fetches all of its bundles on first use.
+@lru_cache(maxsize=2**16)
+def group_handle(group_id: str) -> Any:
+    """Unlike a look-up by name, this works from any namespace."""
+    return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id)))
+
+
+def group_states(group_ids: Iterable[str]) -> dict[str, GroupState]:
+    return {group_id: _group_state(group_id) for group_id in group_ids}
+
+
+def _group_state(group_id: str) -> GroupState:
+    table = ray.util.placement_group_table(group_handle(group_id))
+    if not table or table["state"] == "REMOVED":
+        return GroupState("REMOVED", ())
+    nodes = table["bundles_to_node_id"]
+    return GroupState(table["state"], tuple(nodes[index] or None for index in range(len(nodes))))
+
+
+def live_nodes() -> dict[str, dict[str, Any]]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def live_actors() -> list[Actor]:
+    # The public listing needs the dashboard, and is cut off in a large cluster.
+    rows = ray._private.state.actors(actor_state_name="ALIVE").values()
+    return [
+        Actor(row["ActorID"], row["Name"], row["ActorClassName"], row["Address"]["NodeID"], row["Pid"])
+        for row in rows
+    ]
+
+
+def ray_version() -> tuple[int, ...]:
+    return tuple(int(part) for part in ray.__version__.split(".")[:2])

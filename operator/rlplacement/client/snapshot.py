@@ -1,0 +1,87 @@
+"""A published placement, decoded: its nodes and its workers."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any
+
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.plan import PlannedComponent
+from rlplacement.api.plan_codec import decode_plan
+from rlplacement.api.published import Published, decode_nodes
+from rlplacement.client.component import Component
+from rlplacement.client.errors import PlacementError
+from rlplacement.client.nodes import rank_nodes
+from rlplacement.client.ray_state import GroupState
+from rlplacement.client.shares import GpuShares
+from rlplacement.client.worker import ProbeBatch, Worker, bundles_with_gpus
+
+
+class Snapshot:
+    """Builds each component on first use, as an actor that connects often wants just one."""
+
+    def __init__(self, published: Published) -> None:
+        self.published = published
+        try:
+            self.plan = decode_plan(published.plan or "")
+            self.nodes = rank_nodes(decode_nodes(published.nodes or ""), self.plan.levels)
+        except UnreadableFormat as error:
+            raise PlacementError(f"placement {published.name!r}: {error}") from None
+        self.planned = {component.name: component for component in self.plan.components}
+        self.group_ids = [published.groups.get(group.key, "") for group in self.plan.groups]
+        by_name = {node.host: node for node in self.nodes}
+        self._node_of_host = [by_name.get(host.name) for host in self.plan.hosts]
+        self._components: dict[str, Component] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Snapshot, (self.published,)
+
+    def mismatch(self, groups: Mapping[str, GroupState], live_node_ids: Collection[str]) -> str | None:
+        """The first way in which Ray differs from what is published, if there is one."""
+        for host, node in zip(self.plan.hosts, self._node_of_host, strict=True):
+            if node is None or node.node_id not in live_node_ids:
+                return f"the host {host.name} is lost"
+        node_ids = [node and node.node_id for node in self._node_of_host]
+        for group, group_id in zip(self.plan.groups, self.group_ids, strict=True):
+            state, where = groups.get(group_id) or GroupState("REMOVED", ())
+            if state != "CREATED":
+                return f"the group {group.key} is {state} in Ray"
+            if where != tuple(node_ids[bundle.host] for bundle in group.bundles):
+                return f"the group {group.key} is not on its planned hosts"
+        return None
+
+    def component(self, name: str) -> Component:
+        if name not in self._components:
+            planned = self.planned[name]
+            self._components[name] = Component(name, planned.role, planned.pool, self._workers(planned))
+        return self._components[name]
+
+    @cached_property
+    def _shares(self) -> GpuShares:
+        return GpuShares(self.plan)
+
+    def _workers(self, component: PlannedComponent) -> tuple[Worker, ...]:
+        peers = self.component(component.peer_component).workers if component.peer_component else ()
+        on_host: Counter[tuple[int, int | None]] = Counter()
+        batch = ProbeBatch()
+        workers = []
+        for planned in component.workers:
+            workers.append(
+                Worker(
+                    component=component.name,
+                    replica=planned.replica,
+                    rank=planned.rank,
+                    local_rank=0 if planned.host is None else on_host[planned.replica, planned.host],
+                    node=None if planned.host is None else self._node_of_host[planned.host],
+                    group_id=None if planned.group is None else self.group_ids[planned.group],
+                    bundle_index=planned.bundle_index,
+                    resources=component.resources,
+                    peers=tuple(peers[position] for position in planned.peers),
+                    num_gpus=self._shares.num_gpus(planned, component.resources.gpu),
+                    gpu_bundles=self._shares.bundles(planned),
+                    _batch=batch,
+                )
+            )
+            on_host[planned.replica, planned.host] += 1
+        batch.extend(dict.fromkeys(bundles_with_gpus(workers)))
+        return tuple(workers)

@@ -1,0 +1,78 @@
+"""Waits until a published placement is Ready, and Ray agrees."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+
+from rlplacement.api.published import Published
+from rlplacement.client import ray_state
+from rlplacement.client.errors import NotReady, Refused, not_ready
+from rlplacement.client.snapshot import Snapshot
+
+logger = logging.getLogger("rlplacement")
+
+# A RayJob's driver nearly always starts first, which is not worth a warning.
+_QUIET_SECONDS = 5
+_LONGEST_PAUSE_SECONDS = 1
+
+
+def generation_in_force(published: Published) -> int:
+    """An edit that leaves the plan as it is takes effect too."""
+    return published.observed_generation if published.reason == "Reserved" else published.generation
+
+
+def check(name: str, published: Published | None, min_generation: int = 0) -> Snapshot | NotReady:
+    """The placement if it can be used now, or else why not."""
+    if published is None:
+        others = ray_state.published_names()
+        hint = f"it has {', '.join(others)}" if others else f"see `kubectl describe rlp {name}`"
+        return NotReady(name, "NotPublished", f"this Ray cluster has no such placement yet; {hint}")
+    if published.observed_generation < min_generation:
+        seen = published.observed_generation
+        return NotReady(
+            name, "WaitingForGeneration", f"the operator is at generation {seen}, not {min_generation}"
+        )
+    if not published.ready or generation_in_force(published) < min_generation:
+        return not_ready(name, published.reason, published.message)
+    snapshot = Snapshot(published)
+    groups = ray_state.group_states(published.groups.values())
+    if mismatch := snapshot.mismatch(groups, ray_state.live_nodes()):
+        return NotReady(name, "Repairing", mismatch)
+    return snapshot
+
+
+def wait_for_ready(name: str, timeout: float | None, min_generation: int, fail_fast: bool) -> Snapshot:
+    logged = None
+    for waited in attempts(timeout):
+        found = check(name, ray_state.published(name), min_generation)
+        if isinstance(found, Snapshot):
+            if (published := found.published).reason != "Reserved":
+                logger.warning(
+                    "placement %r runs generation %d; generation %d is %s: %s",
+                    *(name, published.generation, published.observed_generation),
+                    *(published.reason, published.message),
+                )
+            return found
+        problem = found
+        if fail_fast and isinstance(problem, Refused):
+            break
+        if problem.args != logged and (isinstance(problem, Refused) or waited >= _QUIET_SECONDS):
+            # A warning, because Python shows those with no logging set up.
+            logger.warning("%s; waiting", problem)
+            logged = problem.args
+    raise problem
+
+
+def attempts(timeout: float | None) -> Iterator[float]:
+    """Yields the seconds waited: at once, after ever longer pauses, and last at the deadline."""
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout must be None or at least 0, not {timeout}")
+    start = time.monotonic()
+    deadline = math.inf if timeout is None else start + timeout
+    pause = 0.05
+    yield 0
+    while (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(pause, left))
+        pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
+        yield time.monotonic() - start

@@ -1,0 +1,115 @@
+"""One worker of a placement, and the options that put an actor in its place."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rlplacement.api.spec import Resources
+from rlplacement.client import probes, ray_state
+from rlplacement.client.environment import merge_runtime_envs
+from rlplacement.client.errors import PlacementError
+from rlplacement.client.nodes import Node
+from rlplacement.client.probes import BundleAt
+
+# Before this, an actor crashes at start if it holds a GPU and is also told its devices.
+_RAY_THAT_ALLOWS_BOTH = (2, 61)
+
+
+class ProbeBatch(list[BundleAt]):
+    """The bundles to probe in one go. It is left behind by a worker that is sent to an actor."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ProbeBatch, ()
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One rank of one replica. It is small when pickled, so it can be handed to its actor."""
+
+    component: str
+    replica: int
+    rank: int
+    # Among the ranks of its replica on its host.
+    local_rank: int
+    # None under RayDefault, where Ray chooses.
+    node: Node | None = field(repr=False)
+    group_id: str | None = field(repr=False)
+    bundle_index: int | None
+    # Its footprint, as in the spec.
+    resources: Resources = field(compare=False, repr=False)
+    # From `near` and `perHostOf`.
+    peers: tuple["Worker", ...] = field(compare=False, repr=False)
+    # What Ray is asked for, which is less than the footprint on a time-shared GPU.
+    num_gpus: float = field(compare=False, repr=False)
+    # The bundles that hold its GPUs: several, if it has several GPUs and time-shares them.
+    gpu_bundles: tuple[int, ...] = field(compare=False, repr=False)
+    runtime_env: Mapping[str, Any] = field(compare=False, repr=False, default_factory=dict)
+    _batch: ProbeBatch = field(compare=False, repr=False, default_factory=ProbeBatch)
+
+    def __str__(self) -> str:
+        return f"{self.component} replica {self.replica} rank {self.rank}"
+
+    @property
+    def host(self) -> str | None:
+        return self.node.host if self.node else None
+
+    @property
+    def address(self) -> str | None:
+        return self.node.address if self.node else None
+
+    @property
+    def node_id(self) -> str | None:
+        return self.node.node_id if self.node else None
+
+    @property
+    def domains(self) -> Mapping[str, str | None]:
+        return self.node.domains if self.node else {}
+
+    @property
+    def group(self) -> Any:
+        """Ray's `PlacementGroup`, or None under RayDefault."""
+        return ray_state.group_handle(self.group_id) if self.group_id else None
+
+    def options(self, **overrides: Any) -> dict[str, Any]:
+        """Arguments for `Actor.options`. A `runtime_env` is merged; any other override replaces ours."""
+        options: dict[str, Any] = {"num_cpus": self.resources.cpu, "num_gpus": self.num_gpus}
+        if self.resources.memory:
+            options["memory"] = self.resources.memory
+        if self.resources.custom:
+            options["resources"] = dict(self.resources.custom)
+        if self.group_id:
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self.group, self.bundle_index)
+        elif self.node:
+            options["label_selector"] = dict(self.node.label_selector)
+        runtime_env = self.runtime_env
+        if len(self.gpu_bundles) > 1:
+            runtime_env = merge_runtime_envs({"env_vars": self._device_variables()}, runtime_env)
+            if ray_state.ray_version() < _RAY_THAT_ALLOWS_BOTH:
+                options["num_gpus"] = 0
+        if runtime_env := merge_runtime_envs(runtime_env, overrides.pop("runtime_env", None)):
+            options["runtime_env"] = runtime_env
+        return options | overrides
+
+    def gpu_ids(self) -> tuple[str, ...]:
+        """The worker's physical GPUs, as `CUDA_VISIBLE_DEVICES` names them. The node is asked once."""
+        return tuple(gpu for devices in self._devices() for gpu in devices.ids)
+
+    def _devices(self) -> list[probes.Devices]:
+        if self.resources.gpu and not self.group_id:
+            raise PlacementError(f"{self} has no GPUs of its own: under RayDefault, Ray chooses them")
+        return probes.devices(bundles_with_gpus([self]), along_with=self._batch)
+
+    def _device_variables(self) -> dict[str, str]:
+        variable = self._devices()[0].variable
+        return {variable: ",".join(self.gpu_ids()), f"RAY_EXPERIMENTAL_NOSET_{variable}": "1"}
+
+
+def bundles_with_gpus(workers: Iterable[Worker]) -> list[BundleAt]:
+    return [
+        BundleAt(worker.group_id, index, worker.node.node_id)
+        for worker in workers
+        if worker.group_id and worker.node
+        for index in worker.gpu_bundles
+    ]
