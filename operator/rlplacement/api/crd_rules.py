@@ -1,0 +1,100 @@
+"""What the API server checks by itself, beyond the models' types and bounds.
+
+Nothing here may refuse a spec that `parse_spec` and `planner.validate` accept. What depends on the
+installation's levels, or on the value of a quantity, is left to the validating webhook.
+Both tables are keyed by the name of a model.
+"""
+
+from typing import Any
+
+from rlplacement.api.fields import MAX_WORKERS
+
+_QUANTITY = {
+    # No type admits both 0.25 and "500m", so the field has none, and CEL can't read it.
+    "type": None,
+    "x-kubernetes-preserve-unknown-fields": True,
+    # Each of these applies only to values of its own type.
+    "pattern": r"^\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?([munk]|[KMGTPE]i|[MGTPE])?$",
+    "minimum": 0,
+    "maximum": 10**14,
+    "not": {"enum": [True, False]},
+}
+_WHOLE_OR_FRACTION = _QUANTITY | {"anyOf": [{"multipleOf": 1}, {"maximum": 1}]}
+_RANGE = " *[0-9]{1,7} *(- *[0-9]{1,7} *)?"
+
+
+def _keyed_by(key: str) -> dict[str, Any]:
+    return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
+
+
+def _rule(rule: str, message: str, field: str | None = None) -> dict[str, str]:
+    return {"rule": rule, "message": message} | ({"fieldPath": f".{field}"} if field else {})
+
+
+# Laid over a field's schema; None removes a key.
+FIELD_SCHEMAS: dict[str, dict[str, dict[str, Any]]] = {
+    "Resources": {
+        "gpu": _WHOLE_OR_FRACTION | {"maximum": 1024},
+        "cpu": _QUANTITY,
+        "memory": _QUANTITY,
+        "custom": {"additionalProperties": {k: v for k, v in _WHOLE_OR_FRACTION.items() if v is not None}},
+    },
+    "Component": {
+        "gpuRange": {
+            "type": None,
+            "x-kubernetes-int-or-string": True,
+            "pattern": f"^{_RANGE}(,{_RANGE})*$",
+            "minimum": 0,
+            "maximum": 9_999_999,
+        },
+    },
+    "PlacementSpec": {"components": _keyed_by("name"), "pools": _keyed_by("name")},
+    "PlacementStatus": {"conditions": _keyed_by("type")},
+}
+
+_NAMES_A_LEVEL = _rule("has(self.required) || has(self.preferred)", "set required, preferred or both")
+
+RULES: dict[str, list[dict[str, str]]] = {
+    "ClusterRef": [_rule("self == oldSelf", "clusterRef cannot be changed; create another RLPlacement")],
+    "Constraint": [_NAMES_A_LEVEL],
+    "Segment": [_NAMES_A_LEVEL],
+    "Near": [_NAMES_A_LEVEL],
+    "Requirement": [
+        _rule(
+            "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+            "In and NotIn need values; Exists and DoesNotExist take none",
+        )
+    ],
+    "Component": [
+        _rule(
+            "!has(self.segments) || self.segments.all(s, s.size < 1 || self.workers % s.size == 0)",
+            "each segment's size must divide workers",
+            "segments",
+        ),
+        _rule(
+            "!has(self.segments) || self.segments.all(a, self.segments.all(b,"
+            " a.size < 1 || a.size > b.size || b.size % a.size == 0))",
+            "each segment's size must divide the next wider one's",
+            "segments",
+        ),
+    ],
+    "PlacementSpec": [
+        _rule(
+            f"self.components.map(c, c.replicas * c.workers).sum() <= {MAX_WORKERS}",
+            f"a job has at most {MAX_WORKERS} workers",
+            "components",
+        ),
+        _rule(
+            "self.components.all(c, !has(c.near) ||"
+            " self.components.exists(o, o.name == c.near.component && o.name != c.name))",
+            "near.component must name another component",
+            "components",
+        ),
+        _rule(
+            "self.components.all(c, !has(c.perHostOf) ||"
+            " self.components.exists(o, o.name == c.perHostOf && o.name != c.name))",
+            "perHostOf must name another component",
+            "components",
+        ),
+    ],
+}
