@@ -1,20 +1,47 @@
 """Turns plain data into a spec, or into an error that names the field."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, get_args
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spelling import nearest, suggestion
+
+_REPORTED = 5
+# Deeper than any field of the spec.
+_MAX_DEPTH = 10
+_EXPECTED = {
+    "bool_type": "true or false",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+    "int_type": "a whole number",
+    "string_type": "text",
+    "tuple_type": "a list",
+}
+_LIMITS = {
+    "greater_than_equal": "must be at least {ge}, not {input}",
+    "less_than_equal": "must be at most {le}, not {input}",
+    "string_too_long": "must be at most {max_length} characters long",
+    "string_too_short": "must not be empty",
+    "too_long": "must have at most {max_length} entries",
+    "too_short": "must not be empty",
+    "missing": "is required",
+}
 
 
 def parse_spec(data: object) -> PlacementSpec:
+    """Raises InvalidSpec for the first mistake; its text goes on to the next few."""
     try:
-        return PlacementSpec.model_validate(data)
+        return PlacementSpec.model_validate(_as_stored(data))
     except ValidationError as error:
-        first = error.errors()[0]
-        raise InvalidSpec(_path(first["loc"]), first["msg"].removeprefix("Value error, ")) from None
+        errors = _causes(error.errors(include_url=False))
+    first, *others = errors[:_REPORTED]
+    parts = [_problem(first), *(f"also {_path(each['loc'])}: {_problem(each)}" for each in others)]
+    if len(errors) > _REPORTED:
+        parts.append(f"and {len(errors) - _REPORTED} more")
+    raise InvalidSpec(_path(first["loc"]), "; ".join(parts).replace("?; ", "? "))
 
 
 def dump_spec(spec: PlacementSpec) -> dict[str, Any]:
@@ -22,5 +49,110 @@ def dump_spec(spec: PlacementSpec) -> dict[str, Any]:
     return spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 
+def described(value: object) -> str:
+    """A short name for a value that a user gave, in the words of YAML."""
+    if isinstance(value, Mapping | list | tuple):
+        return "a mapping" if isinstance(value, Mapping) else "a list"
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    return f"the text {value[:40]!r}" if isinstance(value, str) else str(value)[:40]
+
+
+def _as_stored(data: object, depth: int = 0) -> object:
+    """The API server drops a field that is null, and has no 4.0 apart from 4."""
+    if isinstance(data, float) and data.is_integer() and abs(data) < 2**63:
+        return int(data)
+    if isinstance(data, Mapping) and depth < _MAX_DEPTH:
+        return {key: _as_stored(value, depth + 1) for key, value in data.items() if value is not None}
+    if isinstance(data, list | tuple) and depth < _MAX_DEPTH:
+        return [_as_stored(item, depth + 1) for item in data]
+    return data
+
+
+def _causes(errors: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Mistyped names first, without the errors that only follow from another."""
+    unknown = [each for each in errors if each["type"] == "extra_forbidden"]
+    meant = {
+        (*each["loc"][:-1], nearest(each["loc"][-1], _fields(_model_at(each["loc"][:-1]))))
+        for each in unknown[:_REPORTED]
+    }
+    return unknown + [
+        each
+        for each in errors
+        if each["type"] != "extra_forbidden"
+        and not (each["type"] == "missing" and each["loc"] in meant)
+        and not (each["type"] == "too_short" and each["input"])
+    ]
+
+
+def _problem(error: Mapping[str, Any]) -> str:
+    kind, value, context = error["type"], error["input"], error.get("ctx", {})
+    if kind == "extra_forbidden":
+        return f"unknown field; {_field_hint(error['loc'])}"
+    if kind == "literal_error":
+        choices = context["expected"].split("'")[1::2]
+        shown = repr(value[:40]) if isinstance(value, str) else described(value)
+        return f"{shown} is not a valid value; {suggestion(shown, choices)}"
+    if kind in _EXPECTED:
+        return f"expected {_EXPECTED[kind]}, not {described(value)}{_quoting_hint(kind, value)}"
+    if kind == "string_pattern_mismatch":
+        letters = "letters" if "A-Z" in context["pattern"] else "lower-case letters"
+        return f"{value!r} is not a valid name: use {letters}, digits and inner dashes ({context['pattern']})"
+    if kind in _LIMITS:
+        return _LIMITS[kind].format(**context, input=described(value))
+    return str(error["msg"]).removeprefix("Value error, ")
+
+
+def _quoting_hint(kind: str, value: object) -> str:
+    if kind == "string_type" and isinstance(value, bool | int | float):
+        return " (put it in quotes)"
+    quoted = isinstance(value, str) and (value.isdigit() or value.lower() in ("true", "false"))
+    return " (remove the quotes)" if quoted and kind in ("int_type", "bool_type") else ""
+
+
+def _field_hint(location: Sequence[Any]) -> str:
+    word, fields = location[-1], _fields(_model_at(location[:-1]))
+    # A field that is written one level too high or too low, such as `gpu` beside `resources`.
+    below: dict[str, str] = {}
+    for name, model in fields.items():
+        for inner in _fields(model):
+            below.setdefault(inner, f"{name}.{inner}")
+    if nearest(word, fields) is None:
+        if len(location) > 1 and word in _fields(_model_at(_parent(location[:-1]))):
+            return f"it belongs one level up, in {_path(_parent(location[:-1]))}"
+        if best := nearest(word, below):
+            return f"did you mean {below[best]!r}?"
+    return suggestion(word, fields)
+
+
+def _parent(location: Sequence[Any]) -> Sequence[Any]:
+    return location[:-2] if isinstance(location[-1], int) else location[:-1]
+
+
+def _model_at(location: Iterable[int | str]) -> type[BaseModel] | None:
+    model: type[BaseModel] | None = PlacementSpec
+    for part in location:
+        if isinstance(part, str):
+            model = _fields(model).get(part)
+    return model
+
+
+def _fields(model: type[BaseModel] | None) -> dict[str, type[BaseModel] | None]:
+    """By the name that users write, the model that each field holds."""
+    fields = model.model_fields if model else {}
+    return {field.alias or name: next(_models(field.annotation), None) for name, field in fields.items()}
+
+
+def _models(annotation: object) -> Iterator[type[BaseModel]]:
+    if arguments := get_args(annotation):
+        for argument in arguments:
+            yield from _models(argument)
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+
+
 def _path(location: Iterable[int | str]) -> str:
-    return "spec" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    parts = (
+        f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in location if part != "[key]"
+    )
+    return "spec" + "".join(parts)

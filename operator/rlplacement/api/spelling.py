@@ -1,0 +1,29 @@
+"""The nearest valid name to a mistyped one."""
+
+import difflib
+from collections.abc import Iterable
+
+_LISTED = 16
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_letters = {_letters(choice): choice for choice in choices}
+    letters = _letters(word[:100])
+    close = difflib.get_close_matches(letters, by_letters, n=1, cutoff=0.65)
+    # For `nvidia.com/gpu` or `numWorkers`.
+    within = [choice for choice in by_letters if len(choice) > 2 and choice in letters]
+    best = close or sorted(within, key=len, reverse=True)
+    return by_letters[best[0]] if best else None
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Words that end an error about `word`: the nearest choice, or else all of them."""
+    choices = list(choices)
+    if best := nearest(word, choices):
+        return f"did you mean {best!r}?"
+    more = ", ..." if len(choices) > _LISTED else ""
+    return f"expected one of: {', '.join(choices[:_LISTED])}{more}" if choices else "there is none"
+
+
+def _letters(word: str) -> str:
+    return "".join(filter(str.isalnum, word.lower()))
