@@ -12,6 +12,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -245,11 +246,12 @@ def python_with_ray(version):
     home.parent.mkdir(parents=True, exist_ok=True)
     with (home.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (home / "complete").exists() or not python.exists():
+        stamp, wanted = home / "complete", ray_requirements(version)
+        if not (python.exists() and stamp.exists() and stamp.read_text() == repr(wanted)):
             subprocess.run([uv, "venv", "-q", "--clear", "--python", sys.executable, home], check=True)
             install = [uv, "pip", "install", "-q", "--compile-bytecode", "--python", python]
-            subprocess.run(online([*install, *ray_requirements(version)]), check=True)
-            (home / "complete").touch()
+            subprocess.run(online([*install, *wanted]), check=True)
+            stamp.write_text(repr(wanted))
         next(home.glob("lib/*/site-packages")).joinpath("checkout.pth").write_text(
             f"{ROOT}/operator\n{ROOT}\n"
         )
@@ -258,9 +260,10 @@ def python_with_ray(version):
 
 def ray_requirements(version):
     """What a driver's environment holds: Ray, and the dependencies of the base install."""
+    base = re.search(r"^dependencies = \[(.*?)\]$", (ROOT / "pyproject.toml").read_text(), re.M | re.S)
     # Ray 2.49's command line fails to import under click 8.3 and later.
-    click = "click<8.3" if version == OLDEST_RAY else "click"
-    return [f"ray[default]=={version}", click, "pydantic", "pyyaml", "rich"]
+    pins = ["click<8.3"] if version == OLDEST_RAY else []
+    return [f"ray[default]=={version}", *re.findall(r'"(.+?)"', base[1]), *pins]
 
 
 def _free_port():

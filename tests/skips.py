@@ -5,7 +5,7 @@ import os
 import pytest
 
 
-def _fail_if_skipped(report):
+def fail_if_skipped(report):
     if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
         report.outcome = "failed"
         report.longrepr = f"A skip is a failure in CI. {report.longrepr[2]}"
@@ -14,9 +14,9 @@ def _fail_if_skipped(report):
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport():
-    return _fail_if_skipped((yield))
+    return fail_if_skipped((yield))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
-    return _fail_if_skipped((yield))
+    return fail_if_skipped((yield))

@@ -1,0 +1,1 @@
+"""The test cluster: real Kubernetes and real KubeRay, on either of two back ends. See docs/development.md."""

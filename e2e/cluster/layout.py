@@ -1,0 +1,44 @@
+"""What the test cluster looks like, whichever back end runs it.
+
+zone-1
+├── rack-1: gpu-1 gpu-2
+├── rack-2: gpu-3 gpu-4
+├── rack-3: gpu-5 gpu-6
+└── system (no rack, no GPUs): KubeRay, our operator and Ray heads, so that any GPU node may be killed
+"""
+
+from tests.raylab import CACHE, OLDEST_RAY
+
+KUBERNETES_VERSION = "1.34.3"
+KUBERAY_VERSION = "v1.5.0"
+NEWEST_RAY = "2.61.0"
+RAY_VERSIONS = (NEWEST_RAY, OLDEST_RAY)
+
+STATE = CACHE / "cluster"
+KUBECONFIG = STATE / "admin.kubeconfig"
+
+ZONE_KEY = "topology.kubernetes.io/zone"
+RACK_KEY = "nvidia.com/gpu.clique"
+ROLE_KEY = "e2e.rlplacement.io/role"
+FAKE_KEY = "e2e.rlplacement.io/fake"
+GPU = "nvidia.com/gpu"
+GPUS_PER_NODE = 4
+
+SYSTEM_NODE = "system"
+RACK_OF = {f"gpu-{number}": f"rack-{(number + 1) // 2}" for number in range(1, 7)}
+GPU_NODES = tuple(RACK_OF)
+NODES = (SYSTEM_NODE, *GPU_NODES)
+ON_SYSTEM_NODE = {ROLE_KEY: "system"}
+ON_GPU_NODES = {ROLE_KEY: "gpu"}
+
+# Long enough for a starved kubelet, short enough for a test that kills one.
+NODE_GRACE_SECONDS = 25
+
+
+def node_labels(node):
+    role = {**ON_GPU_NODES, RACK_KEY: RACK_OF[node]} if node in RACK_OF else ON_SYSTEM_NODE
+    return {ZONE_KEY: "zone-1", **role}
+
+
+def ray_image(version=NEWEST_RAY):
+    return f"localhost/ray:{version}"

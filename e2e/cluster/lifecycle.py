@@ -1,0 +1,132 @@
+"""Bring the cluster up and down, and add what both back ends share: labels, fake GPUs and KubeRay."""
+
+import functools
+import os
+
+from e2e import kube
+from e2e.cluster import kind, layout, local, programs
+from e2e.cluster.layout import GPU, GPU_NODES, GPUS_PER_NODE, KUBECONFIG, NODES, STATE
+from e2e.cluster.programs import say
+
+BACKENDS = {"local": local, "kind": kind}
+# By default kind where a Docker engine runs, else local.
+BACKEND_VARIABLE = "RLPLACEMENT_TEST_BACKEND"
+COMPLETE = STATE / "complete"
+KUBERAY_NAMESPACE = "kuberay-system"
+
+
+@functools.cache
+def backend():
+    name = os.environ.get(BACKEND_VARIABLE) or (
+        "kind" if not local.is_running() and kind.docker_runs() else "local"
+    )
+    if name not in BACKENDS:
+        raise programs.MissingPrerequisite(f"{BACKEND_VARIABLE} is {name!r}; it must be local or kind")
+    if name == "kind" and not kind.docker_runs():
+        raise programs.MissingPrerequisite("the kind back end needs a Docker engine, and `docker ps` fails")
+    os.environ[BACKEND_VARIABLE] = name
+    return BACKENDS[name]
+
+
+def is_up():
+    return COMPLETE.exists() and backend().is_running()
+
+
+def is_connected():
+    return os.environ.get("KUBECONFIG") == str(KUBECONFIG)
+
+
+def connect():
+    """Point this process, and those that it starts, at the cluster."""
+    backend().enter()
+    _set_environment()
+
+
+def up():
+    """Start the cluster unless it is up, and connect. Return whether it had to be started."""
+    with programs.locked("cluster"):
+        if is_up():
+            connect()
+            return False
+        backend().destroy()
+        say(f"starting the {os.environ[BACKEND_VARIABLE]} cluster; its state and logs are in {STATE}")
+        _set_environment()
+        try:
+            backend().create()
+            for node in NODES:
+                equip(node)
+            _install_kuberay()
+        except BaseException:
+            for log in sorted(STATE.glob("logs/*.log")):
+                say("\n".join([f"end of {log.name}:", *log.read_text(errors="replace").splitlines()[-5:]]))
+            backend().destroy()
+            raise
+        COMPLETE.touch()
+        say("up")
+        return True
+
+
+def down():
+    with programs.locked("cluster"):
+        backend().destroy()
+
+
+def mend():
+    """Undo what an interrupted test may have left: stopped parts, changed labels, taints, fake nodes."""
+    backend().resume()
+    kube.kubectl("delete", "--raw", f"/api/v1/nodes?labelSelector={layout.FAKE_KEY}")
+    for node in NODES:
+        equip(node)
+
+
+def equip(node):
+    """Wait until a node is ready, and give it its labels and fake GPUs."""
+
+    def ready():
+        found = kube.get("node", node)
+        return found if kube.is_true(found, "Ready") and not found["spec"].get("taints") else None
+
+    kube.wait_until(lambda: kube.get("node", node), f"node {node} to register", timeout=300)
+    kube.patch(
+        "node",
+        node,
+        {"metadata": {"labels": layout.node_labels(node)}, "spec": {"unschedulable": None, "taints": None}},
+    )
+    kube.wait_until(ready, f"node {node} to be ready and untainted", timeout=300)
+    if node in GPU_NODES:
+        gpus = {GPU: str(GPUS_PER_NODE)}
+        kube.patch("node", node, {"status": {"capacity": gpus, "allocatable": gpus}}, subresource="status")
+
+
+def _set_environment():
+    os.environ["KUBECONFIG"] = str(KUBECONFIG)
+    os.environ["KUBECACHEDIR"] = str(STATE / "kubectl")
+    os.environ["PATH"] = f"{programs.client('kubectl').parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def _install_kuberay():
+    kube.kubectl("apply", "--server-side", "-f", programs.kuberay_config())
+    name, namespace = "kuberay-operator", KUBERAY_NAMESPACE
+    labels = {"app.kubernetes.io/name": name, "app.kubernetes.io/component": name}
+    container = {
+        "name": name,
+        "image": backend().KUBERAY_IMAGE,
+        "args": ["--enable-leader-election=false", "--feature-gates=RayMultiHostIndexing=true"],
+        "resources": {"requests": {"cpu": "100m"}},
+        "readinessProbe": {"httpGet": {"path": "/readyz", "port": 8082}, "periodSeconds": 3},
+    }
+    pod = {"serviceAccountName": name, "nodeSelector": layout.ON_SYSTEM_NODE, "containers": [container]}
+    template = {"metadata": {"labels": labels}, "spec": pod}
+    kube.create_namespace(namespace)
+    kube.kubectl("create", "serviceaccount", name, "-n", namespace)
+    kube.kubectl(
+        "create", "clusterrolebinding", name, "--clusterrole", name, "--serviceaccount", f"{namespace}:{name}"
+    )
+    deployment = {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": name, "labels": labels},
+        "spec": {"selector": {"matchLabels": labels}, "template": template},
+    }
+    kube.apply(deployment, namespace=namespace)
+    kube.kubectl("rollout", "status", f"deployment/{name}", "-n", namespace, "--timeout=300s")

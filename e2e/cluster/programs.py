@@ -1,0 +1,146 @@
+"""Install the programs that the test cluster is made of, once, under the user's cache folder."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from e2e.cluster.layout import KUBERAY_VERSION, KUBERNETES_VERSION
+from tests.isolated import online
+from tests.raylab import CACHE
+
+KUBERAY_MODULE = f"github.com/ray-project/kuberay/ray-operator@{KUBERAY_VERSION}"
+CLIENTS = (f"kubernetes-client={KUBERNETES_VERSION}", "kubernetes-helm=4.2")
+SERVERS = (
+    f"kubernetes-server={KUBERNETES_VERSION}",
+    f"kubernetes-node={KUBERNETES_VERSION}",
+    "etcd",
+    "cni-plugins",
+)
+DEBIAN_PACKAGE_OF = {
+    "buildah": "buildah",
+    "catatonit": "catatonit",
+    "conntrack": "conntrack",
+    "containerd": "containerd",
+    "ip": "iproute2",
+    "iptables": "iptables",
+    "mmdebstrap": "mmdebstrap",
+    "nft": "nftables",
+    "openssl": "openssl",
+    "runc": "runc",
+}
+
+
+class MissingPrerequisite(Exception):
+    """Something that the user has to install."""
+
+
+def say(text):
+    print(f"[cluster] {text}", file=sys.stderr, flush=True)
+
+
+def call(*command, **options):
+    """Run a command and return its output; on failure, raise with all that it printed."""
+    words = [str(word) for word in command]
+    done = subprocess.run(words, capture_output=True, text=True, **options)
+    if done.returncode:
+        raise CommandFailed(
+            f"`{' '.join(words)[:500]}` exited with {done.returncode}:\n{done.stdout}{done.stderr}"
+        )
+    return done.stdout
+
+
+class CommandFailed(RuntimeError):
+    pass
+
+
+def digest(*inputs):
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def locked(name):
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f"{name}.lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def cached(name, inputs, make):
+    """Return the folder that `make(folder)` fills, made again if `inputs` changed or it was cut short."""
+    folder, stamp = CACHE / name, CACHE / f"{name}.stamp"
+    with locked(name):
+        if not (folder.exists() and stamp.exists() and stamp.read_text() == digest(inputs)):
+            say(f"installing {name} in {folder}")
+            stamp.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            make(folder)
+            stamp.write_text(digest(inputs))
+    return folder
+
+
+def need(program, advice):
+    if not shutil.which(program):
+        raise MissingPrerequisite(f"`{program}` is not on the PATH: {advice}")
+
+
+def conda(name, packages):
+    def make(folder):
+        need("micromamba", f"install it (https://mamba.readthedocs.io); it fetches {', '.join(packages)}")
+        call(*online(["micromamba", "create", "-q", "-y", "-p", folder, "-c", "conda-forge", *packages]))
+
+    return cached(name, packages, make)
+
+
+def client(name):
+    """Return the path of `kubectl` or `helm`: the pinned one, or without micromamba the user's own."""
+    if not shutil.which("micromamba") and (own := shutil.which(name)):
+        return Path(own)
+    return conda("clients", CLIENTS) / "bin" / name
+
+
+def servers():
+    return conda("servers", SERVERS)
+
+
+def coredns():
+    # Apart from the servers, whose libraries it conflicts with.
+    return conda("dns", ("coredns",)) / "bin" / "coredns"
+
+
+def go(*arguments, **variables):
+    need("go", "install Go 1.24 or later (https://go.dev/dl); it builds KubeRay")
+    return call(*online(["go", *arguments]), env={**os.environ, **variables}, cwd=CACHE)
+
+
+def go_program(name, module):
+    return cached(name, module, lambda folder: go("install", module, GOBIN=str(folder))) / name
+
+
+def kuberay_config():
+    """Return KubeRay's own folder of CRDs and roles."""
+
+    def make(folder):
+        source = Path(json.loads(go("mod", "download", "-json", KUBERAY_MODULE))["Dir"]) / "config"
+        folder.mkdir()
+        for file in (*source.glob("crd/bases/*.yaml"), source / "rbac" / "role.yaml"):
+            shutil.copyfile(file, folder / file.name)
+
+    return cached("kuberay-config", KUBERAY_MODULE, make)
+
+
+def install_debian_packages():
+    missing = sorted(package for program, package in DEBIAN_PACKAGE_OF.items() if not shutil.which(program))
+    if not missing:
+        return
+    need("apt-get", f"install these with your package manager: {' '.join(missing)}")
+    say(f"installing {' '.join(missing)}")
+    quiet = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    # One broken third-party source fails the update; the install then says whether that matters.
+    subprocess.run(online(["apt-get", "update", "-qq"]), env=quiet, capture_output=True)
+    call(*online(["apt-get", "install", "-y", "-qq", *missing]), env=quiet)

@@ -1,0 +1,51 @@
+"""Install this checkout's operator on the test cluster."""
+
+import json
+
+from e2e import kube
+from e2e.cluster import images, lifecycle
+from e2e.cluster.layout import KUBECONFIG, ON_SYSTEM_NODE
+from e2e.cluster.programs import call
+from tests.raylab import ROOT
+
+CHART = ROOT / "charts" / "rlplacement"
+RELEASE = "rlplacement"
+NAMESPACE = "rlplacement-system"
+PARTS = ("webhook", "controller")
+
+
+def helm(*arguments, values=None):
+    """Run helm in the operator's namespace; `values` go in as a values file."""
+    flags = ["--values", "-"] if values else []
+    scope = ["--kubeconfig", KUBECONFIG, "--namespace", NAMESPACE]
+    return call("helm", *arguments, *scope, *flags, input=json.dumps(values))
+
+
+def cluster_values(values=None):
+    """Build and load the image, and return the values that run it here, with `values` laid over them."""
+    tag = images.operator_tag()
+    lifecycle.backend().load_operator_image(f"{images.OPERATOR_REPOSITORY}:{tag}")
+    image = {"repository": images.OPERATOR_REPOSITORY, "tag": tag, "pullPolicy": "Never"}
+    return {"image": image, "nodeSelector": ON_SYSTEM_NODE, **(values or {})}
+
+
+def install_operator(values=None, *, chart=CHART, wait_for=PARTS, flags=()):
+    """`helm upgrade --install`. Values that are not given go back to their defaults."""
+    options = ["--create-namespace", "--reset-values", "--force-conflicts", "--history-max=3", *flags]
+    helm("upgrade", "--install", RELEASE, chart, *options, values=cluster_values(values))
+    for part in wait_for:
+        wait_for_rollout(part)
+
+
+def operator_pods(part):
+    """The pods of the `webhook` or the `controller`."""
+    return kube.items("pods", NAMESPACE, f"app.kubernetes.io/component={part}")
+
+
+def wait_for_rollout(part):
+    """Wait until only new pods are left: an old one that is on its way out may still hold the Lease."""
+    kube.kubectl("rollout", "status", f"deployment/{RELEASE}-{part}", "--timeout=300s", namespace=NAMESPACE)
+    kube.wait_until(
+        lambda: not any("deletionTimestamp" in pod["metadata"] for pod in operator_pods(part)),
+        f"the old {part} pods to end",
+    )
