@@ -1,0 +1,87 @@
+"""Checks that each host may be used, and has room for what the plan puts on it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+
+from rlplacement.api.plan import Plan
+from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner.checker.columns import STEPS, Part, runs
+from rlplacement.planner.outcome import Previous
+from rlplacement.topology.inventory import Host
+
+
+def faults(spec: PlacementSpec, hosts: Sequence[Host], parts: Mapping[str, Part]) -> Iterator[str]:
+    workers = Counter(chain.from_iterable(part.hosts for part in parts.values()))
+    most = spec.max_workers_per_host if spec.strategy != "RayDefault" else None
+    for position, host in enumerate(hosts):
+        if position not in workers:
+            yield f"host {host.name} is listed, and runs no worker"
+        elif host.head and not spec.use_head:
+            yield f"host {host.name} is the head, and useHead is not set"
+        elif most and workers[position] > most:
+            yield f"host {host.name} runs {workers[position]} workers, and maxWorkersPerHost allows {most}"
+    for part in parts.values():
+        if selector := part.asked.node_selector:
+            for position in sorted(set(part.hosts) - {None}):
+                if not selector.matches(hosts[position].labels):
+                    yield f"host {hosts[position].name} does not match the nodeSelector of {part.name}"
+
+
+def capacity_faults(plan: Plan, hosts: Sequence[Host], previous: Previous | None) -> Iterator[str]:
+    gpus: list[list[int]] = [[] for _ in hosts]
+    cpus, memories = [0.0] * len(hosts), [0] * len(hosts)
+    customs: dict[tuple[int, str], float] = defaultdict(float)
+    for group in plan.groups:
+        for position, numbers, cpu, memory, custom in group.bundles:
+            gpus[position] += numbers
+            cpus[position] += cpu
+            memories[position] += memory
+            for name, amount in custom:
+                customs[position, name] += amount
+    kept = _gpus_held(previous.plan) if previous else set()
+    for host, taken, cpu, memory in zip(hosts, gpus, cpus, memories, strict=True):
+        if len(set(taken)) < len(taken):
+            yield f"a GPU of host {host.name} is in two bundles"
+        if len(taken) > host.gpus or cpu > host.cpu or memory > host.memory:
+            yield from _shortages(host, {"GPU": len(taken), "CPU": cpu, "memory": memory})
+        for gpu in taken:
+            if not 0 <= gpu < host.gpus and (host.name, gpu) not in kept:
+                yield f"host {host.name} has {host.gpus} free GPUs, so none has the number {gpu}"
+    for (position, name), amount in customs.items():
+        yield from _shortages(hosts[position], {name: amount})
+
+
+def unreserved_faults(hosts: Sequence[Host], parts: Mapping[str, Part]) -> Iterator[str]:
+    """Under RayDefault, where only buffers have hosts."""
+    needs: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for part in parts.values():
+        if part.planned.role != "Buffer":
+            continue
+        replicas = [set(run) for run in runs(part.hosts, part.asked.workers)]
+        if sum(map(len, replicas)) > len(set(part.hosts)):
+            yield f"the replicas of {part.name} do not have a host each"
+        asked = part.asked.resources
+        for name, amount in {
+            "GPU": asked.gpu,
+            "CPU": asked.cpu,
+            "memory": asked.memory,
+            **asked.custom,
+        }.items():
+            for position in part.hosts:
+                needs[position][name] += amount
+    for position, need in needs.items():
+        yield from _shortages(hosts[position], need)
+
+
+def _shortages(host: Host, needs: Mapping[str, float]) -> Iterator[str]:
+    free = {**host.custom, "GPU": host.gpus, "CPU": host.cpu, "memory": host.memory}
+    for name, amount in needs.items():
+        # Half of Ray's step absorbs the error of adding floats.
+        if (amount - free.get(name, 0)) * STEPS > 0.5:
+            yield f"host {host.name} has {free.get(name, 0):g} {name} free, and the plan takes {amount:g}"
+
+
+def _gpus_held(plan: Plan) -> set[tuple[str, int]]:
+    bundles = chain.from_iterable(group.bundles for group in plan.groups)
+    return {(plan.hosts[bundle.host].name, gpu) for bundle in bundles for gpu in bundle.gpus}
