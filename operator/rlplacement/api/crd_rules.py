@@ -9,12 +9,13 @@ from typing import Any
 
 from rlplacement.api.fields import MAX_WORKERS
 
-_QUANTITY = {
+_NUMBER = r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?"
+_QUANTITY: dict[str, Any] = {
     # No type admits both 0.25 and "500m", so the field has none, and CEL can't read it.
     "type": None,
     "x-kubernetes-preserve-unknown-fields": True,
     # Each of these applies only to values of its own type.
-    "pattern": r"^\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?([munk]|[KMGTPE]i|[MGTPE])?$",
+    "pattern": f"^{_NUMBER}([munkMGTPE]|[KMGTPE]i)?$",
     "minimum": 0,
     "maximum": 10**14,
     "not": {"enum": [True, False]},
@@ -77,6 +78,12 @@ RULES: dict[str, list[dict[str, str]]] = {
             "each segment's size must divide the next wider one's",
             "segments",
         ),
+        _rule(
+            "!has(self.perHostOf) ||"
+            " self.replicas == 1 && !has(self.spread) && !has(self.near) && !has(self.gpuRange)",
+            "a component with perHostOf takes no replicas, spread, near or gpuRange",
+            "perHostOf",
+        ),
     ],
     "PlacementSpec": [
         _rule(
@@ -86,8 +93,9 @@ RULES: dict[str, list[dict[str, str]]] = {
         ),
         _rule(
             "self.components.all(c, !has(c.near) ||"
-            " self.components.exists(o, o.name == c.near.component && o.name != c.name))",
-            "near.component must name another component",
+            " self.components.exists(o,"
+            " o.name == c.near.component && o.name != c.name && !has(o.perHostOf)))",
+            "near.component must name another component, one without perHostOf",
             "components",
         ),
         _rule(
@@ -95,6 +103,23 @@ RULES: dict[str, list[dict[str, str]]] = {
             " self.components.exists(o, o.name == c.perHostOf && o.name != c.name))",
             "perHostOf must name another component",
             "components",
+        ),
+        _rule(
+            "self.strategy == 'Manual' || self.components.all(c, !has(c.pool) && !has(c.gpuRange))",
+            "pool and gpuRange need the Manual strategy",
+            "components",
+        ),
+        _rule(
+            "!has(self.pools) || size(self.pools) == 0 ||"
+            " self.components.all(c, !has(c.pool) || self.pools.exists(p, p.name == c.pool))",
+            "a component's pool must be one of spec.pools",
+            "components",
+        ),
+        _rule(
+            "!has(self.pools) || self.pools.all(p, self.strategy == 'Disaggregate' ?"
+            " p.name in ['train', 'rollout'] : self.strategy != 'Colocate' || p.name == 'main')",
+            "the pools are train and rollout under Disaggregate, and main under Colocate",
+            "pools",
         ),
     ],
 }

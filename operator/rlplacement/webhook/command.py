@@ -1,0 +1,184 @@
+"""Merges our variable into the one `--labels` of a container's `ray start`.
+
+Ray keeps only the last `--labels`, and within it the last value of a key, so ours come first and the
+user's follow. In a script the shell expands the variable, which keeps its value from ever being read
+as code; elsewhere Kubernetes does.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from rlplacement.webhook.flags import FLAG, LABELS_VARIABLE, UserLabels, user_labels
+from rlplacement.webhook.shell import KEYWORDS, Uncertain, Word, simple_commands
+
+GENERATED_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"
+
+_BY_SHELL = f'"${{{LABELS_VARIABLE}}}"'
+_BY_KUBERNETES = f"$({LABELS_VARIABLE})"
+_SHELLS = frozenset({"ash", "bash", "dash", "sh", "zsh"})
+# Each runs the words after it as a command, unchanged.
+_WRAPPER = re.compile(r"--|command|dumb-init|env|exec|nohup|setsid|sudo|tini|uv|run")
+_ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
+_GENERATED = re.compile(rf"\$(?:{GENERATED_VARIABLE}|\{{{GENERATED_VARIABLE}\}}|\({GENERATED_VARIABLE}\))")
+_MENTION = re.compile(rf"\bray\W+start\b|{GENERATED_VARIABLE}")
+
+# The text from one position to another, and what takes its place.
+_Edit = tuple[int, int, str]
+
+
+class Command(NamedTuple):
+    # A container's command and args, joined.
+    argv: tuple[str, ...]
+    # The value of KubeRay's variable, if the container has it.
+    generated: str | None = None
+
+
+class _Start(NamedTuple):
+    """One place where Ray is started."""
+
+    # The word after which the arguments begin.
+    anchor: Word
+    labels: UserLabels
+    runs_generated: bool
+
+
+def with_labels(command: Command) -> Command:
+    """Raises `Uncertain` unless every `ray start` in sight can be rewritten safely."""
+    words = [_argument(index, text) for index, text in enumerate(command.argv)]
+    program = _without_wrappers(words)
+    if _is_ray_start(program):
+        return command._replace(argv=_merged_argv(command.argv, program))
+    index = _script_index(program)
+    script, generated = _merged_script(command.argv[index], command.generated)
+    return Command((*command.argv[:index], script, *command.argv[index + 1 :]), generated)
+
+
+def _argument(index: int, text: str) -> Word:
+    known, reference, _ = text.partition("$(")
+    return Word(index, index + 1, text, known, literal=not reference)
+
+
+def _without_wrappers(words: Sequence[Word]) -> Sequence[Word]:
+    for index, word in enumerate(words):
+        wraps = word.literal and _WRAPPER.fullmatch(_basename(word))
+        if not (wraps or word.source in KEYWORDS or _ASSIGNMENT.match(word.source)):
+            return words[index:]
+    return ()
+
+
+def _basename(word: Word) -> str:
+    return word.known.rpartition("/")[2] if word.literal else ""
+
+
+def _is_ray_start(words: Sequence[Word]) -> bool:
+    return len(words) > 1 and _basename(words[0]) == "ray" and words[1].says("start")
+
+
+def _script_index(words: Sequence[Word]) -> int:
+    if words and _basename(words[0]) in _SHELLS:
+        inline = False
+        rest = iter(words[1:])
+        for word in rest:
+            if not re.fullmatch(r"[-+][-A-Za-z]+", word.source):
+                if inline:
+                    return word.start
+                break
+            if not word.source.startswith("--"):
+                inline |= "c" in word.source
+                if word.source[-1] in "oO":
+                    next(rest, None)
+    raise Uncertain("it runs a program that we can't see into")
+
+
+def _flag(reference: str, parts: Sequence[str]) -> str:
+    return f"{FLAG}=" + ",".join([reference, *parts])
+
+
+def _merged_argv(argv: tuple[str, ...], program: Sequence[Word]) -> tuple[str, ...]:
+    labels = user_labels(program[2:])
+    if labels.merged:
+        return argv
+    dropped = {word.start for flag in labels.flags for word in flag}
+    place = max(dropped, default=program[1].start)
+    merged = []
+    for index, text in enumerate(argv):
+        if index not in dropped:
+            merged.append(text)
+        if index == place:
+            merged.append(_flag(_BY_KUBERNETES, labels.parts))
+    return tuple(merged)
+
+
+# The pods of a worker group all have the same script.
+@lru_cache(maxsize=64)
+def _merged_script(script: str, generated: str | None) -> tuple[str, str | None]:
+    starts = [start for words in simple_commands(script) if (start := _start_in(words))]
+    if not starts:
+        raise Uncertain("it has no `ray start`")
+    inherited: tuple[str, ...] = ()
+    if runs := [start for start in starts if start.runs_generated]:
+        generated, inherited = _merged_generated(generated, all(start.labels.flags for start in runs))
+    edits = []
+    for anchor, labels, runs_generated in starts:
+        if labels.merged or (runs_generated and not labels.flags):
+            continue
+        flag = _flag(_BY_SHELL, (inherited if runs_generated else ()) + labels.parts)
+        edits += _removals(labels) or [(anchor.end, anchor.end, " ")]
+        start, end, gap = edits[-1]
+        edits[-1] = (start, end, gap + flag)
+    return _edited(script, edits), generated
+
+
+def _merged_generated(generated: str | None, always_replaced: bool) -> tuple[str, tuple[str, ...]]:
+    """KubeRay's command rewritten, and the labels that it had.
+
+    If a second flag follows wherever it is run, that flag takes its labels over.
+    """
+    commands = simple_commands(generated or "")
+    if generated is None or len(commands) != 1 or not _is_ray_start(commands[0]):
+        raise Uncertain(f"{GENERATED_VARIABLE} is not one `ray start`")
+    _, anchor, *arguments = commands[0]
+    labels = user_labels(arguments)
+    if labels.merged:
+        return generated, ()
+    if not labels.literal:
+        raise Uncertain(f"the labels in {GENERATED_VARIABLE} have an expansion")
+    flag = "" if always_replaced else " " + _flag(_BY_KUBERNETES, labels.parts)
+    return _edited(generated, [(anchor.end, anchor.end, flag), *_removals(labels)]), labels.parts
+
+
+def _start_in(command: Sequence[Word]) -> _Start | None:
+    words = _without_wrappers(command)
+    if _is_ray_start(words):
+        return _Start(words[1], user_labels(words[2:]), runs_generated=False)
+    if (index := _generated_index(words)) is not None:
+        return _Start(words[index], user_labels(words[index + 1 :]), runs_generated=True)
+    prints = words and _basename(words[0]) in ("echo", "printf")
+    if not prints and _MENTION.search(" ".join(word.source for word in command)):
+        raise Uncertain("it starts Ray through another program")
+    return None
+
+
+def _generated_index(words: Sequence[Word]) -> int | None:
+    """Where the variable stands, in a command that runs it."""
+    references = [bool(_GENERATED.fullmatch(word.source.strip('"'))) for word in words[:3]]
+    if references[:1] == [True]:
+        return 0
+    if references[1:2] == [True] and words[0].says("eval"):
+        return 1
+    inline_shell = len(words) == 3 and _basename(words[0]) in _SHELLS and words[1].known in ("-c", "-lc")
+    return 2 if inline_shell and references[2] else None
+
+
+def _removals(labels: UserLabels) -> list[_Edit]:
+    return [(word.start, word.end, "") for flag in labels.flags for word in flag]
+
+
+def _edited(text: str, edits: Sequence[_Edit]) -> str:
+    pieces, at = [], 0
+    for start, end, replacement in edits:
+        pieces += [text[at:start], replacement]
+        at = end
+    return "".join([*pieces, text[at:]])

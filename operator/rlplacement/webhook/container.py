@@ -1,0 +1,86 @@
+"""Changes to the Ray container. Each function returns a new container and leaves its input alone."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rlplacement.api import names
+from rlplacement.webhook.command import GENERATED_VARIABLE, Command, with_labels
+from rlplacement.webhook.shell import Uncertain
+
+Container = Mapping[str, Any]
+
+OVERRIDE_VARIABLE = "RAY_OVERRIDE_LABELS"
+MEMBERS_VARIABLE = "RLPLACEMENT_OVERRIDE_LABELS"
+
+# Releases before this one may take only JSON in `--labels`.
+_FIRST_MINOR_WITH_PAIRS = 47
+_RAY_2_TAG = re.compile(r":2\.([0-9]{1,3})\.[0-9][^/:]*(?:@.*)?$")
+_OUR_KEY = re.compile(
+    rf"(?<![-\w./])([a-z][-a-z0-9]{{0,31}}-id|{names.REPLICA_INDEX}|{names.HOST_INDEX}|{names.NODE_RANK}"
+    rf"""|{re.escape(names.RAY_ZONE)}|{re.escape(names.RAY_GPU_DOMAIN)})["'\\ ]{{0,8}}[=:]"""
+)
+
+
+def ray_container_index(containers: Sequence[Container]) -> int:
+    # KubeRay puts it first, but another webhook may have put a sidecar in front.
+    return next((i for i, each in enumerate(containers) if _variable(each, GENERATED_VARIABLE)), 0)
+
+
+def with_annotation_variable(container: Container, name: str, annotation: str) -> Container:
+    """Defines the variable from the pod's annotation, first, so that it expands inside the others."""
+    field = {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{annotation}']"}
+    variable = {"name": name, "valueFrom": {"fieldRef": field}}
+    if _variable(container, name) == variable:
+        return container
+    others = (each for each in container.get("env") or () if each["name"] != name)
+    return {**container, "env": [variable, *others]}
+
+
+def with_flag(container: Container) -> Container:
+    """Merges our labels into the command line, or raises `Uncertain`."""
+    tag = _RAY_2_TAG.search(container.get("image") or "")
+    if tag and int(tag[1]) < _FIRST_MINOR_WITH_PAIRS:
+        raise Uncertain("its image's tag names an old Ray")
+    command, args = container.get("command") or [], container.get("args") or []
+    before = Command((*command, *args), _variable(container, GENERATED_VARIABLE).get("value"))
+    after = with_labels(before)
+    if after.generated is not None and after.generated != before.generated:
+        container = _with_value(container, GENERATED_VARIABLE, after.generated)
+    if after.argv == before.argv:
+        return container
+    # The two lists run as one, so any cut is right that leaves an empty `command` empty.
+    cut = len(command) if args else len(after.argv)
+    parts = {"command": list(after.argv[:cut]), "args": list(after.argv[cut:])}
+    return {**container, **{key: value for key, value in parts.items() if container.get(key)}}
+
+
+def with_override(container: Container) -> Container:
+    """Merges our labels into RAY_OVERRIDE_LABELS, or raises `Uncertain`. In JSON the last key wins."""
+    theirs = _variable(container, OVERRIDE_VARIABLE)
+    value = (theirs.get("value") or "").strip() or "{}"
+    ours = f"{{$({MEMBERS_VARIABLE})"
+    if "valueFrom" in theirs or not value.startswith("{"):
+        raise Uncertain(f"{OVERRIDE_VARIABLE} has a value that we can't add to")
+    if not value.startswith(ours):
+        rest = value[1:].lstrip()
+        container = _with_value(container, OVERRIDE_VARIABLE, ours + ("" if rest == "}" else ",") + rest)
+    return with_annotation_variable(container, MEMBERS_VARIABLE, names.OVERRIDE_LABELS_ANNOTATION)
+
+
+def keys_in_sight(container: Container) -> list[str]:
+    """The keys of our kind that the command or a variable seems to give a value."""
+    values = (each.get("value") or "" for each in container.get("env") or ())
+    texts = [*(container.get("command") or ()), *(container.get("args") or ()), *values]
+    return sorted(set(_OUR_KEY.findall("\n".join(texts))))
+
+
+def _variable(container: Container, name: str) -> Mapping[str, Any]:
+    # Of two definitions, the last counts.
+    return next((each for each in reversed(container.get("env") or ()) if each["name"] == name), {})
+
+
+def _with_value(container: Container, name: str, value: str) -> Container:
+    old, new = _variable(container, name), {"name": name, "value": value}
+    env = container.get("env") or []
+    return {**container, "env": [new if each is old else each for each in env] if old else [*env, new]}

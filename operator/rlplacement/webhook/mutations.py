@@ -1,0 +1,124 @@
+"""What happens to a pod when it is created and when it is bound. Objects in, JSON patches out."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rlplacement.api import names
+from rlplacement.topology.levels import Level
+from rlplacement.webhook.container import (
+    Container,
+    keys_in_sight,
+    ray_container_index,
+    with_annotation_variable,
+    with_flag,
+    with_override,
+)
+from rlplacement.webhook.flags import LABELS_VARIABLE
+from rlplacement.webhook.labels import (
+    Metadata,
+    Node,
+    asks_for_steering,
+    is_ray_pod,
+    label_annotations,
+    opts_out,
+)
+from rlplacement.webhook.shell import Uncertain
+from rlplacement.webhook.verdict import Outcome, Patch, Verdict
+
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+_STEERING_ANNOTATIONS = (names.SLOT_ANNOTATION, names.NODE_RANK_ANNOTATION)
+
+
+def mutate_pod(
+    pod: Mapping[str, Any], node: Node | None, levels: Sequence[Level], *, steering: bool
+) -> Verdict:
+    """`node` is the one that the pod names, if it does: such a pod never has a binding."""
+    metadata, spec = pod["metadata"], pod["spec"]
+    if not is_ray_pod(metadata):
+        return Verdict("ignored")
+    index = ray_container_index(spec["containers"])
+    container = spec["containers"][index]
+    annotations = dict(metadata.get("annotations") or {})
+    patch: Patch = []
+    warnings: list[str] = []
+
+    if asks_for_steering(metadata):
+        # Those of a template would give every pod the same slot.
+        annotations = {key: text for key, text in annotations.items() if key not in _STEERING_ANNOTATIONS}
+        if not steering:
+            warnings.append("steering is turned off in this installation of rlplacement")
+        elif metadata["labels"][names.KUBERAY_NODE_TYPE] == "worker":
+            patch += _gate(spec)
+        elif names.requested(metadata, names.STEER):
+            annotations[names.NODE_RANK_ANNOTATION] = "0"
+
+    if variable := names.requested(metadata, names.NODE_RANK_VARIABLE):
+        if _VARIABLE_NAME.fullmatch(variable) and not variable.startswith("RLPLACEMENT_"):
+            container = with_annotation_variable(container, variable, names.NODE_RANK_ANNOTATION)
+        else:
+            warnings.append(f"{names.NODE_RANK_VARIABLE} is not a name that a variable can have")
+
+    outcome: Outcome = "opted_out"
+    if not opts_out(metadata):
+        try:
+            outcome, container, markers = _deliver_labels(container)
+        except Uncertain as why:
+            outcome = "unlabelled"
+            warnings.append(f"the Ray node will have no topology labels: {why}")
+        else:
+            annotations |= markers
+            annotations |= label_annotations({**metadata, "annotations": annotations}, node, levels)
+
+    patch += _container_patch(f"/spec/containers/{index}", spec["containers"][index], container)
+    return Verdict(outcome, patch + _annotations_patch(metadata, annotations), tuple(warnings))
+
+
+def awaits_labels(pod: Metadata) -> bool:
+    """Whether the pod was prepared at its creation, so that an annotation would reach Ray."""
+    return is_ray_pod(pod) and not opts_out(pod) and names.RAY_LABELS_ANNOTATION in pod.get("annotations", ())
+
+
+def mutate_binding(binding: Mapping[str, Any], pod: Metadata, node: Node, levels: Sequence[Level]) -> Verdict:
+    """The API server copies a binding's annotations to its pod, before the pod starts."""
+    metadata = binding["metadata"]
+    annotations = (metadata.get("annotations") or {}) | label_annotations(pod, node, levels)
+    return Verdict("labelled", _annotations_patch(metadata, annotations))
+
+
+def _deliver_labels(container: Container) -> tuple[Outcome, Container, dict[str, str]]:
+    container = with_annotation_variable(container, LABELS_VARIABLE, names.RAY_LABELS_ANNOTATION)
+    try:
+        return "flag", with_flag(container), {}
+    except Uncertain:
+        markers = {names.OVERRIDE_LABELS_ANNOTATION: ""}
+        if theirs := keys_in_sight(container):
+            markers[names.USER_LABELS_ANNOTATION] = ",".join(theirs)
+        return "override", with_override(container), markers
+
+
+def _gate(spec: Mapping[str, Any]) -> Patch:
+    gates, ours = spec.get("schedulingGates") or [], {"name": names.STEERING_GATE}
+    if spec.get("nodeName") or ours in gates:
+        return []
+    return [_add("/spec/schedulingGates", [*gates, ours])]
+
+
+def _container_patch(path: str, old: Container, new: Container) -> Patch:
+    patch = [_add(f"{path}/{key}", new[key]) for key in ("command", "args") if new.get(key) != old.get(key)]
+    before, after = old.get("env") or [], new.get("env") or []
+    if before and after[1:] == before:
+        # The usual case, without sending KubeRay's variables back.
+        patch.append(_add(f"{path}/env/0", after[0]))
+    elif after != before:
+        patch.append(_add(f"{path}/env", after))
+    return patch
+
+
+def _annotations_patch(metadata: Metadata, new: Mapping[str, str]) -> Patch:
+    return [] if new == (metadata.get("annotations") or {}) else [_add("/metadata/annotations", new)]
+
+
+def _add(path: str, value: object) -> dict[str, Any]:
+    # On a member of an object, `add` also replaces.
+    return {"op": "add", "path": path, "value": value}

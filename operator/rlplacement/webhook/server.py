@@ -1,0 +1,93 @@
+"""The two HTTP applications: admission over TLS, and probes and metrics in plain text.
+
+This is aiohttp and not kopf's admission server, which denies a pod when a handler raises and can't
+take a certificate that is not a file.
+"""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from rlplacement.runtime.kube import Json
+from rlplacement.webhook import metrics
+from rlplacement.webhook.admission import Hooks
+from rlplacement.webhook.verdict import Verdict, review
+
+# A review holds two objects, each as large as the API server allows.
+_MAX_REQUEST_BYTES = 8 * 2**20
+
+_log = logging.getLogger(__name__)
+
+
+def admission_app(hooks: Hooks, stopping: asyncio.Event) -> web.Application:
+    app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
+    app.router.add_post("/mutate-pods", _handler("pods", hooks.pods, stopping))
+    app.router.add_post("/mutate-bindings", _handler("bindings", hooks.bindings, stopping))
+    app.router.add_post("/validate-placements", _handler("placements", hooks.placements, stopping))
+    return app
+
+
+def _handler(hook: str, decide: Callable[[Json], Awaitable[Verdict]], stopping: asyncio.Event) -> Handler:
+    duration = metrics.DURATION.labels(hook)
+
+    async def handle(call: web.Request) -> web.Response:
+        started = time.perf_counter()
+        request = _request_in(await call.read())
+        try:
+            verdict = await decide(request)
+        except Exception:
+            # Denying one pod of a replica would make KubeRay delete and recreate it without end.
+            _log.exception("allowed a request unchanged after an error", extra=_about(hook, request))
+            verdict = Verdict("error")
+        for warning in verdict.warnings:
+            _log.warning(warning, extra=_about(hook, request))
+        _log.debug(verdict.outcome, extra=_about(hook, request))
+        response = web.json_response(review(request, verdict))
+        if stopping.is_set():
+            # The API server's next call then goes to a replica that stays.
+            response.force_close()
+        metrics.REQUESTS.labels(hook, verdict.outcome).inc()
+        duration.observe(time.perf_counter() - started)
+        return response
+
+    return handle
+
+
+def _request_in(body: bytes) -> Json:
+    try:
+        request: Json = json.loads(body)["request"]
+        if isinstance(request["uid"], str):
+            return request
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise web.HTTPBadRequest(text="expected an AdmissionReview")
+
+
+def _about(hook: str, request: Json) -> dict[str, object]:
+    item = request.get("object")
+    metadata = item.get("metadata") if isinstance(item, dict) else None
+    # A pod has only the start of its name when it is admitted.
+    name = request.get("name") or (metadata.get("generateName") if isinstance(metadata, dict) else None)
+    return {"hook": hook, "namespace": request.get("namespace"), "object": name}
+
+
+def health_app(ready: Callable[[], bool]) -> web.Application:
+    async def healthz(_: web.Request) -> web.Response:
+        # An answer shows that the loop turns; a background task that dies ends the process.
+        return web.Response(text="ok")
+
+    async def readyz(_: web.Request) -> web.Response:
+        return web.Response(text="ok") if ready() else web.Response(status=503, text="not ready")
+
+    async def scrape(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", scrape)])
+    return app

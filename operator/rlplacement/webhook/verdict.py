@@ -1,0 +1,37 @@
+"""What a hook decided, and how the API server is told."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from rlplacement.api import names
+from rlplacement.api.errors import InvalidSpec
+
+Patch = list[dict[str, Any]]
+Outcome = Literal[
+    "flag", "override", "labelled", "unlabelled", "opted_out", "accepted", "refused", "ignored", "error"
+]
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    patch: Sequence[Mapping[str, Any]] = ()
+    # What the object's author should know.
+    warnings: tuple[str, ...] = ()
+    refusal: InvalidSpec | None = None
+
+
+def review(request: Mapping[str, Any], verdict: Verdict) -> dict[str, Any]:
+    response = {"uid": request["uid"], "allowed": verdict.refusal is None}
+    if verdict.patch:
+        response["patchType"] = "JSONPatch"
+        response["patch"] = base64.b64encode(json.dumps(verdict.patch).encode()).decode()
+    if verdict.warnings:
+        response["warnings"] = verdict.warnings
+    if refusal := verdict.refusal:
+        # With these details, kubectl prints it as it does the API server's own refusals.
+        cause = {"reason": "FieldValueInvalid", "field": refusal.path, "message": refusal.problem}
+        details = {"group": names.GROUP, "kind": names.KIND, "name": request.get("name"), "causes": [cause]}
+        response["status"] = {"code": 422, "reason": "Invalid", "message": str(refusal), "details": details}
+    return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
