@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.ranges import parse_ranges
@@ -19,18 +18,20 @@ def faults(spec: PlacementSpec, plan: Plan, parts: Mapping[str, Part]) -> Iterat
     for part in parts.values():
         if (expected := _pool_of(spec, part)) not in (None, part.planned.pool):
             yield f"{part.name} is in pool {part.planned.pool}, not {expected}"
-        if not part.asked.resources.gpu:
-            if part.planned.gpu_range is not None:
-                yield f"{part.name} uses no GPU, yet has a range"
-            continue
         devices = _devices(part)
+        yield from _fraction_faults(part)
+        if part.asked.per_host_of or not devices:
+            if part.planned.gpu_range is not None:
+                yield f"{part.name} takes no GPU of its pool, yet has a range"
+            # GPUs that follow another component's hosts are in no pool, so nothing may overlap them.
+            pools[f"/{part.name}"] = dict(enumerate(devices))
+            continue
         numbers = filled[part] = _numbers(part.planned.gpu_range, len(devices))
         if len(numbers) < len(devices):
             yield f"{part.name} fills {len(devices)} GPUs, and its range has {len(numbers)}"
             return
         if part.asked.gpu_range and numbers != _numbers(part.asked.gpu_range, len(devices)):
             yield f"{part.name} fills GPUs {part.planned.gpu_range}, not {part.asked.gpu_range}"
-        yield from _fraction_faults(part, devices)
         pool = pools[part.planned.pool]
         for at in differences(devices, list(map(pool.setdefault, numbers, devices))):
             yield f"{part.name} has GPU {numbers[at]} of pool {part.planned.pool} elsewhere than others do"
@@ -59,21 +60,28 @@ def _numbers(gpu_range: str | None, most: int) -> list[int]:
     return numbers
 
 
-def _workers_per_gpu(part: Part) -> int:
-    return max(1, STEPS // steps(part.asked.resources.gpu))
+def _first_on_gpu(part: Part) -> Sequence[int]:
+    """For each worker, the position of the first one on the same GPU."""
+    asked = part.asked
+    if not 0 < asked.resources.gpu <= 0.5:
+        return range(len(part))
+    sharing = STEPS // steps(asked.resources.gpu)
+    # Replicas that can never be on one host cannot share a GPU either, so each starts a new one.
+    if asked.per_host_of or (asked.spread and asked.spread.required and not asked.gpu_range):
+        return [position - rank % sharing for position, rank in enumerate(part.ranks)]
+    return [position - position % sharing for position in range(len(part))]
 
 
 def _devices(part: Part) -> list[Device]:
     """The GPUs that the component fills, in order."""
-    stride = _workers_per_gpu(part)
-    rows = zip(part.hosts[::stride], part.gpus[::stride], strict=True)
-    return [(host, gpu) for host, gpus in rows for gpu in gpus]
+    firsts = dict.fromkeys(_first_on_gpu(part))
+    return [(part.hosts[first], gpu) for first in firsts for gpu in part.gpus[first]]
 
 
-def _fraction_faults(part: Part, devices: Sequence[Device]) -> Iterator[str]:
-    if (sharing := _workers_per_gpu(part)) > 1:
-        found = list(zip(part.hosts, chain.from_iterable(part.gpus), strict=True))
-        for position in differences(found, [devices[each // sharing] for each in range(len(part))]):
+def _fraction_faults(part: Part) -> Iterator[str]:
+    if 0 < part.asked.resources.gpu < 1:
+        found = list(zip(part.hosts, part.gpus, strict=True))
+        for position in differences(found, [found[first] for first in _first_on_gpu(part)]):
             yield f"{part.worker(position)} is not on the GPU that it shares with the worker before it"
 
 

@@ -1,0 +1,1 @@
+"""What judges the planner in tests and benchmarks. None of it shares logic with the search."""

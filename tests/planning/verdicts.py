@@ -1,0 +1,52 @@
+"""Holds what the planner says against what is known to be best."""
+
+from collections import Counter
+
+from rlplacement.planner import plan
+from rlplacement.planner.outcome import Refusal
+from tests.planning.brute_force import best_cost, is_valid
+from tests.planning.cost import cost_of_plan, placement_of
+from tests.planning.ranges import pool_gpus
+
+OPTIMAL, WORSE, REFUSED, IMPOSSIBLE = "optimal", "worse", "refused", "impossible"
+
+
+def verdict(spec, outcome, best):
+    """How an outcome compares with the least cost, `best`. An untrue claim is an AssertionError."""
+    if isinstance(outcome, Refusal):
+        assert outcome.reason
+        assert best is None or not outcome.proved, f"called impossible, yet {best} exists: {outcome.reason}"
+        return IMPOSSIBLE if best is None else REFUSED
+    found = cost_of_plan(spec, outcome)
+    assert best is not None, f"found {found} where no plan should exist"
+    assert found >= best, f"{found} beats the supposed optimum {best}"
+    assert found == best or not outcome.optimal, f"{found} is called optimal, yet {best} exists"
+    bounds = tuple(outcome.fewest_domains[level] for level in (*outcome.levels, "host"))
+    assert all(bound <= used for bound, used in zip(bounds, best.job_domains, strict=True)), (bounds, best)
+    return OPTIMAL if found == best else WORSE
+
+
+def brute_force_verdict(spec, inventory):
+    outcome = plan(spec, inventory)
+    refused = isinstance(outcome, Refusal)
+    assert refused or is_valid(spec, inventory.levels, placement_of(outcome), pool_gpus(spec))
+    claimed = outcome.proved if refused else outcome.optimal
+    if claimed and any(each.near or each.per_host_of for each in spec.components):
+        _, best = best_cost(spec, inventory, widely=True) or ((), None)
+        found = None if refused else cost_of_plan(spec, outcome, count_followers=True)
+        assert found == best, f"{found} is called final, yet on a wider reading {best} exists"
+    _, best = best_cost(spec, inventory) or ((), None)
+    return verdict(spec, outcome, best)
+
+
+def tally(judge, seeds):
+    """The number of seeds with each verdict, and the seeds whose verdict falls short."""
+    verdicts = {}
+    for seed in seeds:
+        try:
+            verdicts[seed] = judge(seed)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error}") from error
+    return Counter(verdicts.values()), {
+        seed: each for seed, each in verdicts.items() if each in (WORSE, REFUSED)
+    }
