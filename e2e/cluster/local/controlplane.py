@@ -42,6 +42,8 @@ API_SERVER_FLAGS = {
     # Dial a webhook's pods, not its Service: no kube-proxy runs beside the API server.
     "enable-aggregator-routing": "true",
     "allow-privileged": "true",
+    # Both need a newer etcd than conda-forge has, and fill the log without one.
+    "feature-gates": "SizeBasedListCostEstimate=false,DetectCacheInconsistency=false",
 }
 
 

@@ -21,7 +21,9 @@ def identity(pid):
     except OSError:
         return None
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return None if fields[0] == "Z" else f"{pid} {boot} {fields[19]}"
+    state, threads, started = fields[0], fields[17], fields[19]
+    # The first thread shows as a zombie while the others still hold the ports.
+    return None if (state, threads) == ("Z", "1") else f"{pid} {boot} {started}"
 
 
 @dataclass(frozen=True)

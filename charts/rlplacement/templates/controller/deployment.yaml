@@ -1,0 +1,28 @@
+{{- $part := list $ "controller" -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "rlplacement.metadata" $part | nindent 2 }}
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  revisionHistoryLimit: 3
+  selector:
+    matchLabels: {{- include "rlplacement.selector" $part | nindent 6 }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 100%}
+  template:
+    metadata: {{- include "rlplacement.podMetadata" $part | nindent 6 }}
+    spec:
+      {{- include "rlplacement.podSpec" $part | nindent 6 }}
+      {{- include "rlplacement.spread" $part | nindent 6 }}
+      containers:
+        - name: controller
+          command: [python, -m, rlplacement.controller]
+          ports:
+            - {name: http, containerPort: 8080}
+          resources: {{- toYaml .Values.controller.resources | nindent 12 }}
+          {{- include "rlplacement.probes" . | nindent 10 }}
+          {{- include "rlplacement.container" . | nindent 10 }}
+            {{- range list "settle" "reserve" "release" "poll" }}
+            - name: RLPLACEMENT_{{ upper . }}_SECONDS
+              value: {{ get $.Values.controller (printf "%sSeconds" .) | toJson | quote }}
+            {{- end }}

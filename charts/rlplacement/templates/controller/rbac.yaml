@@ -1,0 +1,75 @@
+{{- $part := list $ "controller" -}}
+{{- $name := include "rlplacement.partName" $part -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "rlplacement.metadata" $part | nindent 2 }}
+---
+# Across the cluster.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "rlplacement.clusterMetadata" $part | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  {{- if .Values.steering.enabled }}
+  # Pods of any namespace take up room on the nodes that steering chooses from.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  {{- end }}
+{{- include "rlplacement.bind" (dict "part" $part "role" $name) }}
+---
+# In the served namespaces.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-served
+  labels: {{- include "rlplacement.labels" $part | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch{{ if .Values.steering.enabled }}, patch, delete{{ end }}]
+  - apiGroups: [ray.io]
+    resources: [rayclusters, rayjobs]
+    verbs: [get, list, watch]
+  - apiGroups: [rlplacement.io]
+    resources: [rlplacements]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [rlplacement.io]
+    resources: [rlplacements/status]
+    verbs: [patch]
+  # To make a placement the blocking owner of its plan.
+  - apiGroups: [rlplacement.io]
+    resources: [rlplacements/finalizers]
+    verbs: [update]
+  - apiGroups: [rlplacement.io]
+    resources: [rlplans]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  {{- if .Values.rayTokens.enabled }}
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+    {{- with .Values.rayTokens.secretNames }}
+    resourceNames: {{ toJson . }}
+    {{- end }}
+  {{- end }}
+{{- include "rlplacement.bind" (dict "part" $part "role" (print $name "-served") "namespaces" .Values.namespaces) }}
+---
+# In its own namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "rlplacement.metadata" $part | nindent 2 }}
+rules:
+  # Kubernetes can't limit `create` by name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [rlplacement-controller]
+    verbs: [get, update, patch]
+{{- include "rlplacement.bind" (dict "part" $part "role" $name "kind" "Role" "namespaces" (list .Release.Namespace)) }}

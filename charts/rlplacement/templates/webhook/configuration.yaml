@@ -1,0 +1,63 @@
+{{- define "rlplacement.configurationMetadata" -}}
+{{- $part := list $ "webhook" -}}
+{{ include "rlplacement.clusterMetadata" $part }}
+{{- if .Values.webhook.certManager.enabled }}
+annotations:
+  cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ include "rlplacement.partName" $part }}
+{{- end }}
+{{- end -}}
+
+{{/* Takes (list $ PATH). No caBundle: the webhook or cert-manager writes it, and an upgrade leaves it alone. */}}
+{{- define "rlplacement.webhook" -}}
+{{- $ := first . -}}
+admissionReviewVersions: [v1]
+sideEffects: None
+failurePolicy: Ignore
+timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
+clientConfig:
+  service:
+    name: {{ include "rlplacement.partName" (list $ "webhook") }}
+    namespace: {{ quote $.Release.Namespace }}
+    path: {{ last . }}
+namespaceSelector:
+  matchExpressions:
+    - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ include "rlplacement.excludedNamespaces" $ }}}
+    {{- with $.Values.namespaces }}
+    - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
+    {{- end }}
+{{- end -}}
+
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata: {{- include "rlplacement.configurationMetadata" . | nindent 2 }}
+webhooks:
+  - name: pods.rlplacement.io
+    {{- include "rlplacement.webhook" (list $ "/mutate-pods") | nindent 4 }}
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+    objectSelector:
+      matchExpressions:
+        - {key: ray.io/cluster, operator: Exists}
+        - {key: ray.io/node-type, operator: In, values: [head, worker]}
+  - name: bindings.rlplacement.io
+    {{- include "rlplacement.webhook" (list $ "/mutate-bindings") | nindent 4 }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/binding, bindings], scope: Namespaced}
+    # A Binding has no labels to select by, only the pod's name.
+    matchConditions:
+      - name: kuberay-pod-name
+        expression: object.metadata.name.matches('-(head|worker)(-|$)')
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata: {{- include "rlplacement.configurationMetadata" . | nindent 2 }}
+webhooks:
+  - name: rlplacements.rlplacement.io
+    {{- include "rlplacement.webhook" (list $ "/validate-placements") | nindent 4 }}
+    rules:
+      - {apiGroups: [rlplacement.io], apiVersions: [v1alpha1], operations: [CREATE, UPDATE], resources: [rlplacements], scope: Namespaced}
+    # A finalizer can always be removed, also from a placement that is no longer valid.
+    matchConditions:
+      - name: spec-changed
+        expression: oldObject == null || object.spec != oldObject.spec

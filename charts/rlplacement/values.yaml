@@ -1,0 +1,143 @@
+# The comment above a value is its documentation, and `@schema` adds to the type that its default implies.
+# `make generate` writes values.schema.json and docs/reference/values.md from this file.
+
+image:
+  # Where you pushed the image that you built from the Dockerfile. No image is published.
+  # @schema {minLength: 1}
+  repository: localhost/rlplacement
+  # Empty means the chart's version.
+  tag: ""
+  # Pins the image, as `sha256:...`. It wins over the tag.
+  # @schema {pattern: "^(sha256:[0-9a-f]{64})?$"}
+  digest: ""
+  # When the kubelet pulls the image.
+  # @schema {enum: [Always, IfNotPresent, Never]}
+  pullPolicy: IfNotPresent
+  # Names of Secrets to pull it with.
+  # @schema {items: {type: string}}
+  pullSecrets: []
+
+# The levels, wide to narrow, such as `[{name: rack, nodeLabels: [example.com/rack]}]`. The first of a level's
+# labels that a node has wins. Empty means `zone`, `block` and `rack` with the labels of the known clouds.
+# @schema maxItems: 7
+# @schema items:
+# @schema   type: object
+# @schema   additionalProperties: false
+# @schema   required: [name, nodeLabels]
+# @schema   properties:
+# @schema     name: {type: string, pattern: "^[a-z]([-a-z0-9]{0,30}[a-z0-9])?$", not: {enum: [host, slot]}}
+# @schema     nodeLabels: {type: array, minItems: 1, items: {type: string, minLength: 1}}
+levels: []
+
+# The Kubernetes resources that count as GPUs. Empty means those of the known vendors.
+# @schema {items: {type: string, minLength: 1}}
+gpuResources: []
+
+# The namespaces to serve, which must exist. The operator gets rights in these only. Empty means all.
+# @schema {uniqueItems: true, items: {type: string, pattern: "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}}
+namespaces: []
+
+# Namespaces to leave alone. The operator's own is always left alone.
+# @schema {items: {type: string, pattern: "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}}
+excludedNamespaces: [kube-system]
+
+# The least severe messages that are logged.
+# @schema {enum: [debug, info, warning, error]}
+logLevel: info
+
+steering:
+  # Send pods that ask for it to their planned nodes. Off, the operator can neither patch nor delete a pod.
+  enabled: true
+
+rayTokens:
+  # Let the controller read Secrets by name, to reach Ray clusters that ask for a token. It can never list them.
+  enabled: true
+  # The only Secrets that it may read. Empty means any in the served namespaces.
+  # @schema {items: {type: string, minLength: 1}}
+  secretNames: []
+
+controller:
+  # One leads and the others stand by.
+  # @schema {minimum: 0}
+  replicas: 2
+  # How long the number of workers must stand still before the first plan is made without the missing ones.
+  # @schema {type: number, exclusiveMinimum: 0}
+  settleSeconds: 120
+  # How long groups may stay pending before they are rolled back.
+  # @schema {type: number, exclusiveMinimum: 0}
+  reserveSeconds: 120
+  # How long a deleted placement waits for a Ray cluster that can't be reached.
+  # @schema {type: number, exclusiveMinimum: 0}
+  releaseSeconds: 120
+  # How often Ray is asked for the state of the groups.
+  # @schema {type: number, exclusiveMinimum: 0}
+  pollSeconds: 5
+  # The container's resources. A CPU limit would slow down planning.
+  # @schema {type: object}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 2Gi}
+
+webhook:
+  # A Ray pod that starts while no replica answers gets no topology labels.
+  # @schema {minimum: 0}
+  replicas: 2
+  # How long the API server waits for an answer before it goes on without one.
+  # @schema {minimum: 1, maximum: 30}
+  timeoutSeconds: 10
+  # The container's resources. A CPU limit would slow down bursts of pods.
+  # @schema {type: object}
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  certManager:
+    # Have cert-manager issue the certificate. Off, the webhook issues and renews its own.
+    enabled: false
+    # The issuer, such as `{kind: ClusterIssuer, name: internal}`; it must fill in `ca.crt`. Empty makes an
+    # authority for this release.
+    issuerRef: {}
+
+crds:
+  # Install and upgrade the CRDs with the chart. An uninstall always leaves them, and so your placements.
+  install: true
+
+rbac:
+  # Let the built-in `view`, `edit` and `admin` roles cover placements.
+  aggregate: true
+
+serviceMonitor:
+  # Create a ServiceMonitor for the Prometheus operator.
+  enabled: false
+  # How often to scrape.
+  interval: 30s
+  # Labels by which your Prometheus selects it.
+  # @schema {additionalProperties: {type: string}}
+  labels: {}
+
+# Where the operator's pods may run. Keep them off the GPU nodes whose loss they are to repair.
+# @schema {additionalProperties: {type: string}}
+nodeSelector: {}
+# Tolerations of the operator's pods.
+# @schema {items: {type: object}}
+tolerations: []
+# Affinity of the operator's pods. Replicas spread over nodes and zones in any case.
+affinity: {}
+# Priority class of the operator's pods.
+priorityClassName: ""
+# More labels for the operator's pods.
+# @schema {additionalProperties: {type: string}}
+podLabels: {}
+# Annotations for the operator's pods.
+# @schema {additionalProperties: {type: string}}
+podAnnotations: {}
+# The pods' security context. The user, 65532, comes from the image, so OpenShift may choose another.
+# @schema {type: object}
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+# The containers' security context.
+# @schema {type: object}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
