@@ -22,6 +22,7 @@ _SHELLS = frozenset({"ash", "bash", "dash", "sh", "zsh"})
 _WRAPPER = re.compile(r"--|command|dumb-init|env|exec|nohup|setsid|sudo|tini|uv|run")
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _GENERATED = re.compile(rf"\$(?:{GENERATED_VARIABLE}|\{{{GENERATED_VARIABLE}\}}|\({GENERATED_VARIABLE}\))")
+_SAME_WHEN_READ_TWICE = re.compile(r'[-\w=,./:"${}]+')
 _MENTION = re.compile(rf"\bray\W+start\b|{GENERATED_VARIABLE}")
 
 # The text from one position to another, and what takes its place.
@@ -167,7 +168,7 @@ def _generated_index(words: Sequence[Word]) -> int | None:
     if references[:1] == [True]:
         return 0
     if references[1:2] == [True] and words[0].says("eval"):
-        return 1
+        return 1 if all(_SAME_WHEN_READ_TWICE.fullmatch(word.source) for word in words[2:]) else None
     inline_shell = len(words) == 3 and _basename(words[0]) in _SHELLS and words[1].known in ("-c", "-lc")
     return 2 if inline_shell and references[2] else None
 

@@ -1,0 +1,168 @@
+"""Each command is mutated, bound and then run by a real shell."""
+
+import pytest
+
+from rlplacement.api import names
+from tests.unit.webhook.forms import GENERATED, forms
+from tests.unit.webhook.pods import (
+    FLAGS,
+    NODE_LABELS,
+    admitted,
+    annotated,
+    bound,
+    pod_running,
+    ray_pod,
+    run,
+    verdict_on,
+)
+from tests.unit.webhook.ray_flags import labels_of, split_labels
+
+FORMS = forms(FLAGS)
+ROLE = {"role": "train"}
+
+
+def only_call(pod, home):
+    code, (call,) = run(pod, home)
+    assert code == 0
+    return call
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_gets_one_flag_that_keeps_the_users_labels(name, home):
+    form = FORMS[name]
+    pod = ray_pod(form)
+    override, arguments = only_call(bound(admitted(pod)), home)
+
+    assert verdict_on(pod).outcome == form.outcome
+    # Only Ray itself reads the file.
+    assert labels_of(override, arguments) == NODE_LABELS | {
+        key: value for key, value in form.expected.items() if key != "from-file"
+    }
+    values, others = split_labels(arguments)
+    assert len(values) == 1
+    assert others == split_labels(only_call(pod, home)[1])[1]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_mutating_twice_changes_nothing(name):
+    assert not verdict_on(admitted(ray_pod(FORMS[name]))).patch
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_ray_starts_when_the_binding_call_was_missed(name, home):
+    labels = labels_of(*only_call(admitted(ray_pod(FORMS[name])), home))
+
+    assert labels.pop(names.TOPOLOGY_UNKNOWN) == "true"
+    assert labels.items() <= FORMS[name].expected.items()
+
+
+@pytest.mark.parametrize(
+    ("script", "outcome", "theirs"),
+    [
+        ("ray start --labels=a=1 --head --labels b=2,a=3", "flag", {"a": "3", "b": "2"}),
+        ("ray start '--labels=a=1'", "flag", {"a": "1"}),
+        ('ray start "--labels=a=$ONE"', "flag", {"a": "1"}),
+        ("ray start --labels=a=$(ONE)", "flag", {"a": "1"}),
+        ("ray start --labels='a=$(ONE)'", "flag", {"a": "1"}),
+        ('ray start --labels="a=$(echo ")" | wc -l)"', "flag", {"a": "1"}),
+        ("ray start --labels='\"a = 1\"'", "flag", {"a": "1"}),
+        ("ray start --labels=''", "flag", {}),
+        ("ray start --labels='{}'", "flag", {}),
+        ("ray start --labels=a= # --labels=b=2", "flag", {"a": ""}),
+        ("ray start>/dev/null", "flag", {}),
+        ('ray start --address "$ONE" --port=${PORT:-1}', "flag", {}),
+        ("set -u; if false; then ray start --head; else X=1 ~/ray start; fi", "override", {}),
+        ("if false; then ray start --head; else X=1 env Y=2 ./ray start; fi", "flag", {}),
+        ("(ray start &) | cat", "flag", {}),
+        (f'eval "${GENERATED}"', "flag", ROLE),
+        (f'bash -c "${{{GENERATED}}}"', "flag", ROLE),
+        (f"$({GENERATED}) --labels a=1", "flag", ROLE | {"a": "1"}),
+        (f"eval ${GENERATED} --labels=role=mine", "flag", {"role": "mine"}),
+        (f"if false; then ${GENERATED} --labels=a=1; else ${GENERATED}; fi", "flag", ROLE),
+        (f"if true; then ${GENERATED} --labels=a=1; else ${GENERATED}; fi", "flag", ROLE | {"a": "1"}),
+        ('ray start --labels="$NONE"', "override", {}),
+        ("MORE=--labels=rack-id=mine; ray start $MORE", "override", {"rack-id": "mine"}),
+        ('ray start --labels=\'{"a": "not a label"}\'', "override", {"a": "not a label"}),
+        ("bash -c 'ray start --labels=a=1'", "override", {"a": "1"}),
+        ("bash <<EOF\nray start\nEOF", "override", {}),
+        ('words=(ray start --head); "${words[@]}"', "override", {}),
+        ('up() { ray start "$@"; }; up --labels=host-id=mine', "override", {"host-id": "mine"}),
+        ("false && ray start; timeout 60 ray start", "override", {}),
+        (f'eval "${GENERATED} --labels=zone-id=$ONE"', "override", {"zone-id": "1"}),
+    ],
+)
+def test_scripts(script, outcome, theirs, home):
+    pod = pod_running("bash", "-c", script, env={"ONE": "1"}, group_labels=ROLE)
+    mutated = admitted(pod)
+
+    assert verdict_on(pod).outcome == outcome
+    assert labels_of(*only_call(bound(mutated), home)) == NODE_LABELS | theirs
+    assert not verdict_on(mutated).patch
+    if outcome == "override":
+        assert mutated["spec"]["containers"][0]["command"] == ["bash", "-c", script]
+
+
+@pytest.mark.parametrize(
+    ("command", "args", "outcome", "theirs"),
+    [
+        (["ray"], ["start"], "flag", {}),
+        (["ray", "start", "--labels"], ["a=1"], "flag", {"a": "1"}),
+        (["ray", "start", "--labels=a=1", "--labels=b=$(ONE)"], [], "flag", {"a": "1", "b": "1"}),
+        ([], ["env", "A=1", "ray", "start", '--labels={"a": "1"}'], "flag", {"a": "1"}),
+        (["ray", "start", "$(MORE)"], [], "override", {"a": "2"}),
+        (["ray", "--logging-level=info", "start"], [], "override", {}),
+        (["sh", "-c", 'ray start "$@"'], ["sh", "--labels=a=1"], "override", {"a": "1"}),
+    ],
+)
+def test_exec_forms(command, args, outcome, theirs, home):
+    pod = pod_running(*command, args=args, env={"ONE": "1", "MORE": "--labels=a=2"})
+
+    assert verdict_on(pod).outcome == outcome
+    assert labels_of(*only_call(bound(admitted(pod)), home)) == NODE_LABELS | theirs
+    assert ("command" in admitted(pod)["spec"]["containers"][0]) == bool(command)
+
+
+@pytest.mark.parametrize(
+    ("image", "outcome"),
+    [
+        ("rayproject/ray:2.9.3-py310", "override"),
+        ("host:5000/ray:2.44.1@sha256:00", "override"),
+        ("rayproject/ray:2.49.2-gpu", "flag"),
+        ("rayproject/ray:2.100.0", "flag"),
+        ("rayproject/ray", "flag"),
+    ],
+)
+def test_an_old_ray_gets_no_flag_that_it_could_not_read(image, outcome):
+    pod = ray_pod()
+    pod["spec"]["containers"][0]["image"] = image
+    assert verdict_on(pod).outcome == outcome
+
+
+@pytest.mark.parametrize("theirs", ["", "{}", " { } ", '\n{"a": "$(ONE)"}'])
+def test_a_users_override_is_added_to(theirs, home):
+    pod = pod_running("sh", "-c", "$RAY", env={"RAY": "ray start", "ONE": "1", "RAY_OVERRIDE_LABELS": theirs})
+    expected = NODE_LABELS | ({"a": "1"} if "a" in theirs else {})
+    assert labels_of(*only_call(bound(admitted(pod)), home)) == expected
+
+
+def test_an_override_that_cannot_be_seen_is_left_alone_with_a_warning():
+    pod = pod_running("./start.sh")
+    source = {"configMapKeyRef": {"name": "labels", "key": "json"}}
+    pod["spec"]["containers"][0]["env"].append({"name": "RAY_OVERRIDE_LABELS", "valueFrom": source})
+    verdict = verdict_on(pod)
+
+    assert (verdict.outcome, verdict.patch) == ("unlabelled", [])
+    assert "RAY_OVERRIDE_LABELS" in verdict.warnings[0]
+
+
+def test_a_script_never_runs_the_annotation(home):
+    hostile = 'a=b"; touch ran; `touch ran` $(touch ran) "'
+    pod = annotated(admitted(ray_pod()), {names.RAY_LABELS_ANNOTATION: hostile})
+
+    assert split_labels(only_call(pod, home)[1])[0] == [hostile]
+    assert not (home / "ran").exists()
+
+
+@pytest.mark.parametrize("piece", ["$(", '"$(', "${", "(", "'", "\\\n", "a[", "a-id "])
+def test_a_huge_command_is_answered(piece):
+    assert verdict_on(pod_running("sh", "-c", piece * 50_001)).outcome == "override"
