@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.packing import pack, unpack
@@ -41,10 +41,14 @@ def encode_nodes(nodes: Iterable[PublishedNode]) -> str:
 
 
 def decode_nodes(text: str) -> tuple[PublishedNode, ...]:
-    return tuple(
-        PublishedNode(name, ray_node_id, address, tuple(domains), gpus, head, (pin[0], pin[1]))
-        for name, ray_node_id, address, domains, gpus, head, pin, *_ in unpack(text)
-    )
+    rows = unpack(text)
+    try:
+        return tuple(
+            PublishedNode(name, ray_node_id, address, tuple(domains), gpus, head, (pin[0], pin[1]))
+            for name, ray_node_id, address, domains, gpus, head, pin, *_ in rows
+        )
+    except (ValueError, LookupError, TypeError) as error:
+        raise UnreadableFormat(f"the published nodes cannot be read: {error}") from None
 
 
 class Published(BaseModel):
@@ -84,5 +88,7 @@ def read_published(raw: bytes) -> Published:
                 f"the placement is published in format {data['format']}; upgrade rlplacement"
             )
         return Published.model_validate(data)
-    except (json.JSONDecodeError, KeyError, TypeError, ValidationError) as error:
+    except UnreadableFormat:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UnreadableFormat(f"the published placement cannot be read: {error}") from None

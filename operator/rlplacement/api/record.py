@@ -14,6 +14,8 @@ from rlplacement.api.parsing import dump_spec, parse_spec
 from rlplacement.api.plan import Plan
 from rlplacement.api.plan_codec import decode_plan, encode_plan
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.status import PlanStatus
+from rlplacement.api.summary import summarise
 
 FORMAT = 1
 
@@ -38,6 +40,10 @@ class Reservation:
     @cached_property
     def encoded_plan(self) -> str:
         return encode_plan(self.plan)
+
+    @cached_property
+    def summary(self) -> PlanStatus:
+        return summarise(self.plan, self.generation, self.revision)
 
 
 @dataclass(frozen=True)

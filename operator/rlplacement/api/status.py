@@ -14,6 +14,8 @@ Reason = Literal[
     "RayUnreachable",
     "InvalidSpec",
     "Released",
+    "UnsupportedRay",
+    "UnreadablePlan",
 ]
 
 

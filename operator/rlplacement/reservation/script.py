@@ -47,6 +47,8 @@ def main(argument: str) -> None:
         argument = zipfile.ZipFile(io.BytesIO(package)).read("order").decode()
     result = run(json.loads(zlib.decompress(base64.b64decode(argument))))
     print(RESULT_MARK + base64.b64encode(zlib.compress(json.dumps(result).encode())).decode(), flush=True)
+    # Left to the interpreter's exit, this would first sleep for half a second.
+    ray.shutdown()
 
 
 def _survey(order: dict[str, Any]) -> dict[str, Any]:

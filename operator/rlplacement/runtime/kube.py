@@ -140,7 +140,7 @@ class Kube:
                 yield item
 
     async def watch(
-        self, path: str, since: str, params: Mapping[str, str] | None = None
+        self, path: str, since: str, params: Mapping[str, str] | None = None, *, metadata_only: bool = False
     ) -> AsyncIterator[Json]:
         """Events after a resource version, for some minutes. Status 410 means: list again."""
         query = {**(params or {}), "watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
@@ -148,7 +148,9 @@ class Kube:
             async with self._session.get(
                 self._credentials.host + path,
                 params={**query, "timeoutSeconds": str(_WATCH_SECONDS)},
-                headers=self._headers({}),
+                headers=self._headers(
+                    {"Accept": _METADATA_ONLY.replace("List", "")} if metadata_only else {}
+                ),
                 timeout=aiohttp.ClientTimeout(total=_WATCH_SECONDS + 10, sock_connect=_REQUEST_SECONDS),
             ) as response:
                 if response.status != 200:

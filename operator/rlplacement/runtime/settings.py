@@ -36,6 +36,11 @@ class Settings:
     def level_names(self) -> tuple[str, ...]:
         return tuple(level.name for level in self.levels)
 
+    @property
+    def scopes(self) -> tuple[str | None, ...]:
+        """The namespaces to list one by one, as our rights end there; None stands for all at once."""
+        return self.namespaces or (None,)
+
     def serves(self, namespace: str) -> bool:
         return namespace not in self.excluded_namespaces and (
             not self.namespaces or namespace in self.namespaces

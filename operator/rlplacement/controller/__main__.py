@@ -1,0 +1,20 @@
+"""`python -m rlplacement.controller`"""
+
+import argparse
+import asyncio
+
+from rlplacement.controller.app import serve
+from rlplacement.runtime import logs
+from rlplacement.runtime.settings import Settings
+
+parser = argparse.ArgumentParser(
+    description="The rlplacement controller. It is set up by RLPLACEMENT_* variables."
+)
+parser.add_argument("--port", type=int, default=8080, help="for probes and metrics")
+arguments = parser.parse_args()
+try:
+    settings = Settings.from_environment()
+except ValueError as error:
+    parser.error(str(error))
+logs.configure(settings.log_level)
+asyncio.run(serve(settings, arguments.port))

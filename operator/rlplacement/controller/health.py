@@ -1,0 +1,162 @@
+"""Compares a reservation with what Ray really holds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from rlplacement.api import names
+from rlplacement.api.errors import InvalidSpec
+from rlplacement.api.plan import Group, Plan, PlannedHost
+from rlplacement.api.ranges import format_ranges
+from rlplacement.api.record import Reservation
+from rlplacement.planner import validate
+from rlplacement.planner.checker import misplaced_groups
+from rlplacement.reservation.groups import group_names
+from rlplacement.reservation.hosts import LiveHost
+from rlplacement.reservation.survey import RayGroup
+
+_MOST_LISTED = 12
+_MISSING = "it is not in Ray"
+
+
+@dataclass(frozen=True)
+class Health:
+    # With its hosts as they are now: Ray may have healed a group onto another pod or node.
+    reservation: Reservation
+    # By group key, what is wrong. Under RayDefault, which has no groups, by component name.
+    broken: Mapping[str, str]
+    # The broken groups that Ray does not hold, and so will never heal.
+    missing: frozenset[str]
+    # Positions among the plan's hosts.
+    lost_hosts: frozenset[int]
+
+    @property
+    def holds_nothing(self) -> bool:
+        return 0 < len(self.missing) == len(self.reservation.plan.groups)
+
+    @cached_property
+    def damage(self) -> str:
+        """Which ranks are affected, for the Degraded condition."""
+        if self.holds_nothing:
+            return "Ray holds none of the groups"
+        plan = self.reservation.plan
+        ranks: dict[tuple[str, str, int], list[int]] = defaultdict(list)
+        hit = {group.key for group in plan.groups if any(b.host in self.lost_hosts for b in group.bundles)}
+        for component in plan.components:
+            for worker in component.workers:
+                key = component.name if worker.group is None else plan.groups[worker.group].key
+                whole_group = worker.group is not None and key not in hit
+                if key in self.broken and (whole_group or worker.host in self.lost_hosts):
+                    ranks[key, component.name, worker.replica].append(worker.rank)
+        return _listed(
+            [
+                f"{name} replica {replica} ranks {format_ranges(found)} (group {key}: {self.broken[key]})"
+                for (key, name, replica), found in ranks.items()
+            ],
+            "; ",
+        )
+
+
+def assess(
+    uid: str,
+    reservation: Reservation,
+    groups: Sequence[RayGroup],
+    hosts: Sequence[LiveHost],
+    levels: tuple[str, ...],
+) -> Health:
+    plan = reservation.plan
+    by_name = {group.name: group for group in groups}
+    in_ray = {key: by_name.get(name) for key, name in group_names(uid, reservation).items()}
+    located = _locate(reservation, in_ray, hosts)
+
+    faults = {group.key: _fault(group, in_ray[group.key], located, plan) for group in plan.groups}
+    broken = {key: fault for key, fault in faults.items() if fault}
+    missing = frozenset(key for key, fault in broken.items() if fault == _MISSING)
+    for component in plan.components:
+        if any(w.group is None and w.host is not None and w.host not in located for w in component.workers):
+            broken[component.name] = "a host is lost"
+
+    # The check blames the groups whose hosts have changed domains, so it needs the old ones.
+    renamed = _rehosted(plan, located, levels, keep_domains=plan.levels == levels)
+    misplaced = _misplaced(reservation, renamed, located)
+    current = renamed if misplaced else _rehosted(plan, located, levels, keep_domains=False)
+    return Health(
+        reservation=reservation
+        if current.hosts == plan.hosts and levels == plan.levels
+        else replace(reservation, plan=current),
+        broken=misplaced | broken,
+        missing=missing,
+        lost_hosts=frozenset(range(len(plan.hosts))).difference(located),
+    )
+
+
+def _locate(
+    reservation: Reservation, in_ray: Mapping[str, RayGroup | None], hosts: Sequence[LiveHost]
+) -> dict[int, LiveHost]:
+    """The live host behind each of the plan's: where its bundles are, or else what its pin selects."""
+    unclaimed = {host.ray.id: host for host in hosts}
+    votes = Counter(
+        (bundle.host, node)
+        for group in reservation.plan.groups
+        if (found := in_ray[group.key])
+        for bundle, node in zip(group.bundles, found.nodes, strict=False)
+    )
+    located: dict[int, LiveHost] = {}
+    for (position, node), _ in votes.most_common():
+        if position not in located and node in unclaimed:
+            located[position] = unclaimed.pop(node)
+    selected = {
+        (label, host.ray.labels.get(label)): node
+        for node, host in unclaimed.items()
+        for label in (names.SLOT_ID, names.HOST_ID, names.RAY_NODE_ID)
+    }
+    for position, pin in enumerate(reservation.pins):
+        if position not in located and selected.get(pin) in unclaimed:
+            located[position] = unclaimed.pop(selected[pin])
+    return located
+
+
+def _fault(group: Group, found: RayGroup | None, located: Mapping[int, LiveHost], plan: Plan) -> str | None:
+    if found is None or (found.state in ("PENDING", "PREPARED") and not any(found.nodes)):
+        return _MISSING
+    if lost := sorted(
+        {plan.hosts[bundle.host].name for bundle in group.bundles if bundle.host not in located}
+    ):
+        return f"lost {_listed(lost, ', ')}"
+    if found.state != "CREATED":
+        return "Ray is rescheduling it"
+    if found.nodes != tuple(located[bundle.host].ray.id for bundle in group.bundles):
+        return "its bundles are not on the planned hosts"
+    return None
+
+
+def _rehosted(
+    plan: Plan, located: Mapping[int, LiveHost], levels: tuple[str, ...], *, keep_domains: bool
+) -> Plan:
+    taken = {host.name for host in located.values()}
+    hosts = []
+    for position, old in enumerate(plan.hosts):
+        if live := located.get(position):
+            hosts.append(PlannedHost(live.name, live.node, old.domains if keep_domains else live.domains))
+        else:
+            name = f"{old.name}~{position}" if old.name in taken else old.name
+            hosts.append(
+                PlannedHost(name, old.node, old.domains if plan.levels == levels else (None,) * len(levels))
+            )
+    return replace(plan, levels=levels, hosts=tuple(hosts))
+
+
+def _misplaced(reservation: Reservation, plan: Plan, located: Mapping[int, LiveHost]) -> dict[str, str]:
+    try:
+        validate(reservation.spec, plan.levels)
+    except InvalidSpec:
+        # The installation has lost a level that the spec names. Ready says so; no group is rebuilt for it.
+        return {}
+    hosts = {host.name: host.with_resources({}) for host in located.values()}
+    return dict(misplaced_groups(reservation.spec, hosts, plan))
+
+
+def _listed(items: Sequence[str], separator: str) -> str:
+    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return separator.join(items[:_MOST_LISTED]) + more

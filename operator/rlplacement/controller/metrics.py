@@ -1,0 +1,50 @@
+"""The controller's Prometheus metrics."""
+
+from collections import Counter as Tally
+from collections.abc import Iterator
+
+from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from rlplacement.api import names
+from rlplacement.controller.cache import Cache
+from rlplacement.controller.objects import Pod
+
+PLANS = Counter("rlplacement_plans", "Plans that were reserved for a new or edited spec.")
+REPAIRS = Counter("rlplacement_repairs", "Plans that were reserved in place of broken groups.")
+REFUSALS = Counter("rlplacement_refusals", "Times that no plan was found.")
+ROLLBACKS = Counter("rlplacement_rollbacks", "Plans whose groups stayed pending and were removed.")
+RAY_JOBS = Counter("rlplacement_ray_jobs", "Jobs submitted to Ray clusters.", ["action"])
+ERRORS = Counter("rlplacement_errors", "Passes that failed and will be tried again.")
+LEADER = Gauge("rlplacement_leader", "1 on the replica that holds the Lease.")
+PLANNING_SECONDS = Histogram("rlplacement_planning_seconds", "Time in the planner.")
+TIME_TO_READY = Histogram(
+    "rlplacement_time_to_ready_seconds",
+    "Time from a placement's creation, or from when it stopped being Ready, until it is Ready.",
+    buckets=(2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600),
+)
+
+
+class CacheCollector(Collector):
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        placements = GaugeMetricFamily(
+            "rlplacement_placements", "Placements by Ready reason.", labels=["reason"]
+        )
+        conditions = (each for one in self._cache.placements for each in one.status.get("conditions") or ())
+        for reason, count in Tally(each["reason"] for each in conditions if each["type"] == "Ready").items():
+            placements.add_metric([reason], count)
+        yield placements
+        yield GaugeMetricFamily(
+            "rlplacement_unlabelled_pods",
+            "Ray pods that were bound to a node without getting its topology.",
+            value=sum(map(_is_unlabelled, self._cache.pods)),
+        )
+
+
+def _is_unlabelled(pod: Pod) -> bool:
+    labelled = f"{names.HOST_ID}=" in pod.annotations.get(names.RAY_LABELS_ANNOTATION, "")
+    return pod.node is not None and not labelled and pod.requested(names.INJECT) != "false"

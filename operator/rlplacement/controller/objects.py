@@ -1,0 +1,267 @@
+"""Kubernetes objects, cut down to what the controller reads, so that thousands stay small.
+
+Two values are equal when nothing that matters has changed, whatever their resource versions.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+from rlplacement.api import names
+from rlplacement.api.errors import InvalidSpec, UnreadableFormat
+from rlplacement.api.parsing import parse_spec
+from rlplacement.api.record import Record, decode_record
+from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner import validate
+from rlplacement.runtime.kube import Json
+from rlplacement.topology.kuberay import PodShape, desired_pods, worker_shapes
+from rlplacement.topology.pods import pod_requests
+
+_DEFAULT_DASHBOARD_PORT = 8265
+_OUR_KEYS = ("ray.io/", f"{names.GROUP}/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Object:
+    namespace: str
+    name: str
+    uid: str
+    version: int = field(default=0, compare=False)
+    # In seconds since the epoch.
+    created: float = 0
+    deleted: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node(Object):
+    # Shaped like the original, for the functions of `topology`.
+    body: Json
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self.body["metadata"]["labels"]  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class TokenSource:
+    """Where the head pod itself gets RAY_AUTH_TOKEN from."""
+
+    secret: str = ""
+    key: str = ""
+    literal: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod(Object):
+    # KubeRay's and ours.
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    owner_uid: str | None = None
+    node: str | None = None
+    address: str | None = None
+    phase: str = "Running"
+    ready: bool = True
+    gates: tuple[str, ...] = ()
+    requests: Mapping[str, Decimal] = field(default_factory=dict)
+    token: TokenSource | None = None
+
+    @property
+    def cluster(self) -> str:
+        return self.labels.get(names.KUBERAY_CLUSTER, "")
+
+    @property
+    def head(self) -> bool:
+        return self.labels.get(names.KUBERAY_NODE_TYPE) == "head"
+
+    def requested(self, key: str) -> str | None:
+        return names.requested({"annotations": self.annotations, "labels": self.labels}, key)
+
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    shape: PodShape
+    min_replicas: int
+    max_replicas: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RayCluster(Object):
+    suspended: bool = False
+    autoscaling: bool = False
+    desired_workers: int = 0
+    dashboard_port: int = _DEFAULT_DASHBOARD_PORT
+    # None if a group's resources can't be read.
+    groups: tuple[WorkerGroup, ...] | None = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RayJob(Object):
+    cluster: str | None
+    # KubeRay's jobDeploymentStatus.
+    state: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement(Object):
+    generation: int
+    raw_spec: Json
+    levels: tuple[str, ...]
+    finalizers: tuple[str, ...] = ()
+    status: Json = field(default_factory=dict)
+
+    @cached_property
+    def spec(self) -> PlacementSpec | InvalidSpec:
+        try:
+            spec = parse_spec(self.raw_spec)
+            validate(spec, self.levels)
+        except InvalidSpec as error:
+            return error.with_traceback(None)
+        return spec
+
+    @property
+    def target(self) -> tuple[str, str]:
+        """The kind and name in `clusterRef`, which is read even from a spec that is otherwise invalid."""
+        reference = self.raw_spec.get("clusterRef") or {}
+        return reference.get("kind") or "RayCluster", reference.get("name") or ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredPlan(Object):
+    owner_uid: str | None
+    raw_spec: Json
+    # What we wrote ourselves needs no decoding.
+    written: Record | None = field(default=None, compare=False)
+
+    @cached_property
+    def record(self) -> Record | UnreadableFormat:
+        try:
+            return self.written or decode_record(self.raw_spec)
+        except UnreadableFormat as error:
+            return error.with_traceback(None)
+
+
+def read_node(body: Json) -> Node:
+    spec, status = body.get("spec") or {}, body.get("status") or {}
+    ready = [{"type": "Ready", "status": "True"}] if _is_ready(status) else []
+    slim = {
+        "metadata": {"name": body["metadata"]["name"], "labels": _interned(body["metadata"].get("labels"))},
+        "spec": {key: spec[key] for key in ("unschedulable", "taints") if spec.get(key)},
+        "status": {"allocatable": _interned(status.get("allocatable")), "conditions": ready},
+    }
+    return Node(**_identity(body), body=slim)
+
+
+def read_pod(body: Json) -> Pod:
+    metadata, spec, status = body["metadata"], body["spec"], body.get("status") or {}
+    labels = _interned(metadata.get("labels"), _OUR_KEYS)
+    return Pod(
+        **_identity(body),
+        labels=labels,
+        annotations=_interned(metadata.get("annotations"), _OUR_KEYS),
+        owner_uid=_controller_uid(body),
+        node=spec.get("nodeName"),
+        address=status.get("podIP"),
+        phase=status.get("phase", "Pending"),
+        ready=_is_ready(status),
+        gates=tuple(gate["name"] for gate in spec.get("schedulingGates") or ()),
+        requests=pod_requests(spec),
+        token=_token_source(spec["containers"][0]) if labels.get(names.KUBERAY_NODE_TYPE) == "head" else None,
+    )
+
+
+def read_cluster(body: Json, gpu_resources: Sequence[str]) -> RayCluster:
+    spec = body.get("spec") or {}
+    listed = spec.get("workerGroupSpecs") or ()
+    try:
+        groups = tuple(
+            WorkerGroup(shape, group.get("minReplicas") or 0, group.get("maxReplicas", 2**31 - 1))
+            for group, shape in zip(listed, worker_shapes(body, gpu_resources), strict=True)
+        )
+    except ValueError:
+        groups = None
+    return RayCluster(
+        **_identity(body),
+        suspended=bool(spec.get("suspend")),
+        autoscaling=bool(spec.get("enableInTreeAutoscaling")),
+        desired_workers=sum(map(desired_pods, listed)),
+        dashboard_port=_dashboard_port(spec.get("headGroupSpec") or {}),
+        groups=groups,
+    )
+
+
+def read_job(body: Json) -> RayJob:
+    status = body.get("status") or {}
+    return RayJob(
+        **_identity(body),
+        cluster=status.get("rayClusterName") or None,
+        state=status.get("jobDeploymentStatus", ""),
+    )
+
+
+def read_placement(body: Json, levels: tuple[str, ...]) -> Placement:
+    return Placement(
+        **_identity(body),
+        generation=body["metadata"]["generation"],
+        raw_spec=body.get("spec") or {},
+        levels=levels,
+        finalizers=tuple(body["metadata"].get("finalizers") or ()),
+        status=body.get("status") or {},
+    )
+
+
+def read_stored_plan(body: Json, written: Record | None = None) -> StoredPlan:
+    return StoredPlan(
+        **_identity(body), owner_uid=_controller_uid(body), raw_spec=body.get("spec") or {}, written=written
+    )
+
+
+def _identity(body: Json) -> dict[str, Any]:
+    metadata = body["metadata"]
+    deleted = metadata.get("deletionTimestamp")
+    return {
+        "namespace": sys.intern(metadata.get("namespace", "")),
+        "name": metadata["name"],
+        "uid": metadata["uid"],
+        "version": int(metadata["resourceVersion"]),
+        "created": datetime.fromisoformat(metadata["creationTimestamp"]).timestamp(),
+        "deleted": datetime.fromisoformat(deleted).timestamp() if deleted else None,
+    }
+
+
+def _controller_uid(body: Json) -> str | None:
+    owners = body["metadata"].get("ownerReferences") or ()
+    return next((sys.intern(owner["uid"]) for owner in owners if owner.get("controller")), None)
+
+
+def _interned(pairs: Mapping[str, str] | None, prefixes: tuple[str, ...] = ("",)) -> dict[str, str]:
+    return {
+        sys.intern(key): sys.intern(value) for key, value in (pairs or {}).items() if key.startswith(prefixes)
+    }
+
+
+def _is_ready(status: Json) -> bool:
+    return any(
+        each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions") or ()
+    )
+
+
+def _token_source(container: Json) -> TokenSource | None:
+    for variable in reversed(container.get("env") or ()):
+        if variable["name"] == "RAY_AUTH_TOKEN":
+            reference = (variable.get("valueFrom") or {}).get("secretKeyRef") or {}
+            return TokenSource(reference.get("name", ""), reference.get("key", ""), variable.get("value", ""))
+    return None
+
+
+def _dashboard_port(head: Json) -> int:
+    containers = ((head.get("template") or {}).get("spec") or {}).get("containers") or [{}]
+    named = [
+        port["containerPort"] for port in containers[0].get("ports") or () if port.get("name") == "dashboard"
+    ]
+    flag = str((head.get("rayStartParams") or {}).get("dashboard-port", "")).strip("'\" ")
+    candidates = [int(flag)] if flag.isascii() and flag.isdigit() and len(flag) <= 5 else []
+    return next((port for port in (*candidates, *named) if 0 < port < 65536), _DEFAULT_DASHBOARD_PORT)

@@ -1,0 +1,101 @@
+"""Builds a placement's status, and the Events that a change to it deserves. Pure."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+from rlplacement.api.record import Reservation
+from rlplacement.api.status import Condition, PlacementStatus, PlanStatus
+from rlplacement.controller.objects import Placement
+from rlplacement.controller.verdict import Verdict
+from rlplacement.runtime.kube import Json
+
+_MAX_MESSAGE = 8192
+_WARNINGS = ("DoesNotFit", "InvalidSpec", "RayUnreachable", "UnsupportedRay", "UnreadablePlan")
+
+
+@dataclass(frozen=True)
+class Event:
+    type: Literal["Normal", "Warning"]
+    reason: str
+    message: str
+
+
+def build_status(
+    placement: Placement,
+    verdict: Verdict,
+    *,
+    cluster: str | None,
+    reservation: Reservation | None,
+    damage: str | None,
+    now: float,
+) -> Json:
+    """`damage` is empty if no group is broken, and None if Ray can't be asked."""
+    summary = reservation.summary if reservation else None
+    message = verdict.message
+    if verdict.reason == "Reserved" and reservation:
+        message = _describe(reservation.summary, reservation.plan.broken_preferences)
+    ready = ("True" if verdict.reason == "Reserved" else "False", verdict.reason, message)
+    if summary is None:
+        degraded = ("False", "NothingReserved", "")
+    elif damage is None:
+        degraded = ("Unknown", "RayUnreachable", "")
+    else:
+        degraded = ("True", "GroupsBroken", damage) if damage else ("False", "Healthy", "")
+    status = PlacementStatus.model_validate(
+        {
+            "observedGeneration": placement.generation,
+            "conditions": [
+                _condition(placement, "Ready", *ready, now),
+                _condition(placement, "Degraded", *degraded, now),
+            ],
+            "cluster": cluster,
+            "plan": summary,
+        }
+    )
+    return status.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def condition_of(status: Json, kind: str) -> Json:
+    return next((each for each in status.get("conditions") or () if each["type"] == kind), {})
+
+
+def events_for(old: Json, new: Json) -> list[Event]:
+    events = []
+    before, after = condition_of(old, "Degraded"), condition_of(new, "Degraded")
+    if after["status"] == "True" and before.get("message") != after["message"]:
+        events.append(Event("Warning", after["reason"], after["message"]))
+    before, after = condition_of(old, "Ready"), condition_of(new, "Ready")
+    reason = after["reason"]
+    new_refusal = reason in ("DoesNotFit", "InvalidSpec") and before.get("message") != after["message"]
+    if before.get("reason") != reason or new_refusal:
+        events.append(Event("Warning" if reason in _WARNINGS else "Normal", reason, after["message"]))
+    return events
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _condition(
+    placement: Placement, kind: str, status: str, reason: str, message: str, now: float
+) -> Condition:
+    old = condition_of(placement.status, kind)
+    return Condition.model_validate(
+        {
+            "type": kind,
+            "status": status,
+            "reason": reason,
+            "message": message[:_MAX_MESSAGE],
+            "observedGeneration": placement.generation,
+            "lastTransitionTime": old["lastTransitionTime"]
+            if old.get("status") == status
+            else timestamp(now),
+        }
+    )
+
+
+def _describe(summary: PlanStatus, broken_preferences: tuple[str, ...]) -> str:
+    spans = ", ".join(f"{level} {count}" for level, count in summary.domains.items())
+    text = f"workers {summary.workers}, GPUs {summary.gpus}, groups {summary.groups}; spanning {spans}"
+    return "; ".join([text, *broken_preferences])

@@ -1,0 +1,197 @@
+"""Fills the cache through kopf, and audits it.
+
+kopf does not report what was deleted while a watch was down, nor when its first listing is over, nor
+that a watch has stalled. Comparing the cache with a list of names and versions shows all three.
+"""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import kopf
+
+from rlplacement.api import names
+from rlplacement.controller import objects
+from rlplacement.controller.cache import Cache, Shelf
+from rlplacement.runtime import kube as api
+from rlplacement.runtime.kube import Json, Kind, Kube, KubeError
+from rlplacement.runtime.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_AUDIT_SECONDS = 60
+# Audits in a row that must find the same event missing before the watches count as stalled.
+_STALLED_AFTER = 3
+
+# Namespace, name, UID and resource version.
+_Sighting = tuple[str, str, str, int]
+
+
+@dataclass
+class _Watch:
+    kind: Kind
+    shelf: Shelf[Any]
+    read: Callable[[Json], objects.Object]
+    params: Mapping[str, str] = field(default_factory=dict)
+    # What the last audit saw and the cache did not have yet.
+    awaited: list[_Sighting] | None = None
+
+    def lacks(self, sighting: _Sighting) -> bool:
+        namespace, name, uid, version = sighting
+        cached = self.shelf.get(namespace, name)
+        return cached is None or cached.uid != uid or cached.version < version
+
+
+class Watches:
+    def __init__(self, cache: Cache, kube: Kube, settings: Settings) -> None:
+        self._kube, self._settings = kube, settings
+        ray_pods = {"labelSelector": f"{names.KUBERAY_CLUSTER},{names.KUBERAY_NODE_TYPE} in (head,worker)"}
+        self._watches = (
+            _Watch(api.NODES, cache.nodes, objects.read_node),
+            _Watch(api.PODS, cache.pods, objects.read_pod, ray_pods),
+            _Watch(
+                api.RAY_CLUSTERS,
+                cache.clusters,
+                partial(objects.read_cluster, gpu_resources=settings.gpu_resources),
+            ),
+            _Watch(api.RAY_JOBS, cache.jobs, objects.read_job),
+            _Watch(
+                api.PLACEMENTS, cache.placements, partial(objects.read_placement, levels=settings.level_names)
+            ),
+            _Watch(api.PLANS, cache.plans, objects.read_stored_plan),
+        )
+        self.synced = asyncio.Event()
+        self._overdue_audits = 0
+
+    @property
+    def stalled(self) -> bool:
+        return self._overdue_audits >= _STALLED_AFTER
+
+    async def run(self) -> None:
+        await self._await_kinds()
+        stop, restarted = threading.Event(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        # kopf takes over the signals of the main thread, and cancels all of its loop's tasks when it ends.
+        threading.Thread(target=self._keep_kopf_running, args=(loop, stop, restarted), daemon=True).start()
+        try:
+            while True:
+                await self._audit()
+                try:
+                    await asyncio.wait_for(restarted.wait(), _AUDIT_SECONDS if self.synced.is_set() else 1)
+                except TimeoutError:
+                    continue
+                restarted.clear()
+        finally:
+            stop.set()
+
+    async def _await_kinds(self) -> None:
+        """kopf looks for the kinds only once, and KubeRay may be installed after us."""
+        for watch in self._watches:
+            while True:
+                try:
+                    await self._kube.request("GET", self._paths(watch)[0], params={"limit": "1"})
+                    break
+                except KubeError as error:
+                    log.warning("waiting until %s can be listed: %s", watch.kind.plural, error)
+                    await asyncio.sleep(5)
+
+    async def _audit(self) -> None:
+        try:
+            overdue = [watch.kind.plural for watch in self._watches if await self._is_overdue(watch)]
+        except KubeError as error:
+            log.warning("the cache could not be audited: %s", error)
+            return
+        if not overdue:
+            self._overdue_audits = 0
+            self.synced.set()
+        elif self.synced.is_set():
+            self._overdue_audits += 1
+            log.warning("events are overdue", extra={"kinds": overdue})
+
+    async def _is_overdue(self, watch: _Watch) -> bool:
+        """Drops what no longer exists. True if the cache still lacks what the last audit saw."""
+        before = list(watch.shelf)
+        listed: list[_Sighting] = []
+        for path in self._paths(watch):
+            async for item in self._kube.items(path, watch.params, metadata_only=True):
+                metadata = item["metadata"]
+                if self._in_scope(metadata):
+                    version = int(metadata["resourceVersion"])
+                    listed.append((metadata.get("namespace", ""), metadata["name"], metadata["uid"], version))
+        existing = {uid for _, _, uid, _ in listed}
+        for cached in before:
+            if cached.uid not in existing:
+                watch.shelf.drop(cached)
+        awaited = listed if watch.awaited is None else watch.awaited
+        overdue = any(each[2] in existing and watch.lacks(each) for each in awaited)
+        watch.awaited = [each for each in listed if watch.lacks(each)]
+        return overdue
+
+    def _paths(self, watch: _Watch) -> list[str]:
+        return [
+            watch.kind.path(scope) for scope in ([None] if watch.kind == api.NODES else self._settings.scopes)
+        ]
+
+    def _in_scope(self, metadata: Json) -> bool:
+        return "namespace" not in metadata or self._settings.serves(metadata["namespace"])
+
+    def _keep_kopf_running(
+        self, loop: asyncio.AbstractEventLoop, stop: threading.Event, restarted: asyncio.Event
+    ) -> None:
+        while not stop.is_set():
+            try:
+                asyncio.run(self._operator(loop))
+            except Exception as error:
+                log.warning("the watches ended and will start again: %r", error)
+            if not stop.wait(2):
+                loop.call_soon_threadsafe(restarted.set)
+
+    async def _operator(self, loop: asyncio.AbstractEventLoop) -> None:
+        registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+        settings.posting.enabled = False
+        settings.scanning.disabled = True
+        settings.watching.server_timeout = 300
+        settings.watching.client_timeout = 330
+        settings.watching.connect_timeout = 10
+        settings.watching.reconnect_backoff = 1
+        settings.watching.chunk_size = 250
+        settings.networking.request_timeout = 60
+        settings.networking.error_backoffs = (1, 2, 3)
+        # kopf keeps a task and a whole body for each object that has had an event lately.
+        settings.queueing.idle_timeout = 0.1
+        kopf.on.login(registry=registry)(_login)
+        for watch in self._watches:
+            group, _, version = watch.kind.api_version.rpartition("/")
+            resource = (group, version, watch.kind.plural)
+            if watch.params:
+                settings.watching.label_selectors[resource] = watch.params["labelSelector"]
+            kopf.on.event(*resource, id=watch.kind.plural, registry=registry)(self._handler(watch, loop))
+        only = self._settings.namespaces
+        await kopf.operator(
+            registry=registry, settings=settings, clusterwide=not only, namespaces=only, standalone=True
+        )
+
+    def _handler(self, watch: _Watch, loop: asyncio.AbstractEventLoop) -> Callable[..., Any]:
+        async def on_event(event: Json, **_: Any) -> None:
+            if self._in_scope(event["object"]["metadata"]):
+                store = watch.shelf.drop if event["type"] == "DELETED" else watch.shelf.put
+                loop.call_soon_threadsafe(store, watch.read(event["object"]))
+
+        return on_event
+
+
+def _login(**_: Any) -> kopf.ConnectionInfo:
+    credentials = api.load_credentials()
+    scheme, _space, token = (api.authorization(credentials) or "").partition(" ")
+    return kopf.ConnectionInfo(
+        server=credentials.host,
+        ca_path=credentials.ssl_ca_cert,
+        certificate_path=credentials.cert_file,
+        private_key_path=credentials.key_file,
+        scheme=scheme.capitalize() or None,
+        token=token or None,
+    )

@@ -1,0 +1,154 @@
+"""Ray's HTTP API, the only way in which the operator reaches a Ray cluster.
+
+Whoever owns the cluster controls what answers here. So no redirect is followed, replies are capped and
+validated, and an error repeats no reply but the last line of a failed job.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import aiohttp
+
+from rlplacement.reservation.survey import RayActor, RayGroup, RayNode
+
+_MAX_REPLY_BYTES = 48 * 2**20
+_MAX_ROWS = 10_000
+_REQUEST_SECONDS = 20
+
+T = TypeVar("T")
+
+
+class RayError(Exception):
+    """Ray did not answer, or not sensibly. `status` is the HTTP status, if there was one."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Listing(Generic[T]):
+    rows: tuple[T, ...]
+    # If Ray cut the list off, what is not in it may exist all the same.
+    complete: bool
+
+
+def open_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        headers={"Accept-Encoding": "identity", "User-Agent": "rlplacement"},
+        timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS, sock_connect=5),
+    )
+
+
+@dataclass(frozen=True)
+class Dashboard:
+    session: aiohttp.ClientSession
+    url: str
+    token: str | None = field(default=None, repr=False)
+
+    async def identity(self) -> tuple[str, str]:
+        """Ray's version, and a name that changes when the head starts with empty storage."""
+        return await self.call(
+            "GET",
+            "/api/version",
+            lambda reply: (reply["ray_version"][:40] + "", str(reply.get("session_name"))),
+        )
+
+    async def nodes(self) -> Listing[RayNode]:
+        return await self._list("nodes", ("state", "=", "ALIVE"), _node, detail=True)
+
+    async def groups(self, *, detail: bool) -> Listing[RayGroup]:
+        return await self._list("placement_groups", ("state", "!=", "REMOVED"), _group, detail=detail)
+
+    async def actors(self) -> Listing[RayActor]:
+        return await self._list("actors", ("state", "=", "ALIVE"), _actor, detail=True)
+
+    async def pod_names(self) -> dict[str, str]:
+        """By Ray node id. KubeRay gives each node its pod's name as the instance id."""
+
+        def read(reply: Any) -> dict[str, str]:
+            raylets = (node["raylet"] for node in reply["data"]["summary"])
+            return {str(each["nodeId"]): str(each.get("instanceId") or "") for each in raylets}
+
+        return await self.call("GET", "/nodes", read, params={"view": "summary"})
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        read: Callable[[Any], T],
+        *,
+        params: Mapping[str, str] | None = None,
+        body: object = None,
+    ) -> T:
+        """`read` picks the reply apart; whatever it trips over is reported as nonsense."""
+        payload: dict[str, Any] = {"data": body} if isinstance(body, bytes) else {"json": body}
+        headers = {"X-Ray-Authorization": f"Bearer {self.token}"} if self.token else {}
+        try:
+            async with self.session.request(
+                method, self.url + path, params=params, headers=headers, allow_redirects=False, **payload
+            ) as response:
+                if response.status != 200:
+                    raise RayError(
+                        f"the dashboard answered {path} with HTTP {response.status}", response.status
+                    )
+                reply = bytearray()
+                async for chunk in response.content.iter_any():
+                    reply += chunk
+                    if len(reply) > _MAX_REPLY_BYTES:
+                        raise RayError(f"the dashboard's answer to {path} is too large")
+            return read(json.loads(reply) if reply else None)
+        except TimeoutError:
+            raise RayError(f"the dashboard at {self.url} did not answer in time") from None
+        except aiohttp.ClientError:
+            raise RayError(f"the dashboard at {self.url} cannot be reached") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise RayError(f"the dashboard's answer to {path} makes no sense") from None
+
+    async def _list(
+        self, kind: str, test: tuple[str, str, str], read_row: Callable[[Any], T | None], *, detail: bool
+    ) -> Listing[T]:
+        def read(reply: Any) -> Listing[T]:
+            page = reply["data"]["result"]
+            rows = page["result"]
+            complete = (
+                page["num_after_truncation"] >= page["total"]
+                and len(rows) >= page["num_filtered"]
+                and not page.get("partial_failure_warning")
+            )
+            return Listing(tuple(row for row in map(read_row, rows) if row is not None), complete)
+
+        params = dict(zip(("filter_keys", "filter_predicates", "filter_values"), test, strict=True))
+        params |= {"limit": str(_MAX_ROWS), "detail": str(int(detail))}
+        return await self.call("GET", f"/api/v0/{kind}", read, params=params)
+
+
+def _node(row: Any) -> RayNode:
+    return RayNode(
+        id=row["node_id"], address=row["node_ip"], labels=row["labels"], total=row["resources_total"]
+    )
+
+
+def _group(row: Any) -> RayGroup:
+    bundles = sorted(row.get("bundles") or (), key=lambda bundle: bundle["bundle_id"].get("bundle_index", 0))
+    return RayGroup(
+        id=row["placement_group_id"],
+        name=row["name"],
+        state=row["state"],
+        bundles=tuple(bundle["unit_resources"] for bundle in bundles),
+        nodes=tuple(bundle.get("node_id") or "" for bundle in bundles),
+    )
+
+
+def _actor(row: Any) -> RayActor | None:
+    resources = row.get("required_resources") or {}
+    if not resources or any("_group_" in name for name in resources):
+        return None
+    if all(name.startswith("node:") for name in resources):
+        return None
+    return RayActor(id=row["actor_id"], node=row["node_id"] or "", resources=resources)
