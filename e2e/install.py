@@ -31,7 +31,11 @@ def cluster_values(values=None):
 
 def install_operator(values=None, *, chart=CHART, wait_for=PARTS, flags=()):
     """`helm upgrade --install`. Values that are not given go back to their defaults."""
-    options = ["--create-namespace", "--reset-values", "--force-conflicts", "--history-max=3", *flags]
+    # Every run shows that the chart meets the restricted standard.
+    metadata = {"name": NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+    kube.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+    # Take back whatever a test changed or applied with kubectl.
+    options = ["--reset-values", "--force-conflicts", "--take-ownership", "--history-max=3", *flags]
     helm("upgrade", "--install", RELEASE, chart, *options, values=cluster_values(values))
     for part in wait_for:
         wait_for_rollout(part)

@@ -240,7 +240,10 @@ def last_json(output):
 
 
 def python_with_ray(version):
-    """Return the interpreter of a cached environment that has this Ray and imports this checkout."""
+    """Return the interpreter of a cached environment that has this Ray and imports this checkout.
+
+    Only root can install it from inside `tests.isolated`; others run `python -m tests.raylab` once first.
+    """
     home = CACHE / "ray" / f"{version}-py{sys.version_info.major}.{sys.version_info.minor}"
     python, uv = home / "bin" / "python", str(ROOT / ".venv" / "bin" / "uv")
     home.parent.mkdir(parents=True, exist_ok=True)
@@ -295,3 +298,7 @@ def _kill_session(session):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
         time.sleep(0.05)
+
+
+if __name__ == "__main__":
+    print(python_with_ray(OLDEST_RAY))

@@ -43,6 +43,11 @@ env:
   - name: POD_NAMESPACE
     valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
   {{- with .Values.levels }}
+  {{- $seen := list }}
+  {{- range . }}
+  {{- if has .name $seen }}{{ fail (printf "levels: %q is given twice" .name) }}{{ end }}
+  {{- $seen = append $seen .name }}
+  {{- end }}
   - name: RLPLACEMENT_LEVELS
     value: {{ toJson . | quote }}
   {{- end }}
