@@ -1,0 +1,242 @@
+"""Finds the ways in which a spec contradicts itself, whatever the cluster."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+from rlplacement.api.errors import InvalidSpec
+from rlplacement.api.fields import MAX_WORKERS
+from rlplacement.api.names import HOST_LEVEL
+from rlplacement.api.spec import Component, Levels, PlacementSpec, Pool
+from rlplacement.api.spelling import suggestion
+from rlplacement.planner.pools import GENERATED_POOLS, Share, gpus_filled, shares_of, workers_per_gpu
+
+
+def validate(spec: PlacementSpec, levels: Sequence[str]) -> None:
+    """Raises InvalidSpec for the first problem. `levels` run from wide to narrow."""
+    levels = [*(level for level in levels if level != HOST_LEVEL), HOST_LEVEL]
+    _check_unique("components", [each.name for each in spec.components])
+    _check_unique("pools", [each.name for each in spec.pools])
+    total = sum(each.replicas * each.workers for each in spec.components)
+    if total > MAX_WORKERS:
+        raise InvalidSpec("spec.components", f"{total:,} workers are more than the limit of {MAX_WORKERS:,}")
+    if spec.topology:
+        _check_constraint("spec.topology", spec.topology, levels)
+        for level in spec.topology.max_hosts_per:
+            _check_level(f"spec.topology.maxHostsPer.{level}", level, levels)
+    by_name = {each.name: each for each in spec.components}
+    for path, component in _components(spec):
+        _check_constraints(path, component, levels)
+        _check_segments(path, component)
+        _check_peer(path, component, by_name)
+        _check_pool_fields(path, component, spec)
+    for index, pool in enumerate(spec.pools):
+        _check_level(f"spec.pools[{index}].exclusive", pool.exclusive, levels)
+    if spec.strategy != "RayDefault":
+        _check_pools(spec)
+
+
+def _components(spec: PlacementSpec) -> Iterator[tuple[str, Component]]:
+    return ((f"spec.components[{index}]", each) for index, each in enumerate(spec.components))
+
+
+def _check_unique(field: str, names: Sequence[str]) -> None:
+    for index, name in enumerate(names):
+        if name in names[:index]:
+            raise InvalidSpec(f"spec.{field}[{index}].name", f"the name {name!r} is used twice")
+
+
+def _check_level(path: str, level: str | None, levels: Sequence[str]) -> None:
+    if level is not None and level not in levels:
+        raise InvalidSpec(path, f"there is no level {level!r}; {suggestion(level, levels)}")
+
+
+def _check_constraint(path: str, constraint: Levels, levels: Sequence[str], *, apart: bool = False) -> None:
+    required, preferred = constraint.required, constraint.preferred
+    _check_level(f"{path}.required", required, levels)
+    _check_level(f"{path}.preferred", preferred, levels)
+    if required and preferred:
+        narrower_by = levels.index(preferred) - levels.index(required)
+        if narrower_by > 0 if apart else narrower_by < 0:
+            raise InvalidSpec(
+                f"{path}.preferred",
+                f"{preferred} is {'narrower' if apart else 'wider'} than the required {required}, "
+                "but the preferred level is the first choice and the required one the fallback",
+            )
+
+
+def _check_constraints(path: str, component: Component, levels: Sequence[str]) -> None:
+    for index, segment in enumerate(component.segments):
+        _check_constraint(f"{path}.segments[{index}]", segment, levels)
+    if component.topology:
+        _check_constraint(f"{path}.topology", component.topology, levels)
+    if component.near:
+        _check_constraint(f"{path}.near", component.near, levels)
+    if component.spread:
+        _check_constraint(f"{path}.spread", component.spread, levels, apart=True)
+
+
+def _check_segments(path: str, component: Component) -> None:
+    sizes = sorted((segment.size, index) for index, segment in enumerate(component.segments))
+    for size, index in sizes:
+        if component.workers % size:
+            raise InvalidSpec(
+                f"{path}.segments[{index}].size", f"{size} does not divide the {component.workers} workers"
+            )
+    for (size, index), (wider, _) in pairwise(sizes):
+        if wider % size:
+            raise InvalidSpec(
+                f"{path}.segments[{index}].size", f"{size} does not divide the next wider segment's {wider}"
+            )
+
+
+def peer_of(component: Component) -> str | None:
+    return component.near.component if component.near else component.per_host_of
+
+
+def _check_peer(path: str, component: Component, by_name: Mapping[str, Component]) -> None:
+    peer = peer_of(component)
+    if peer is None:
+        return
+    if component.per_host_of:
+        conflicts = {
+            "replicas": component.replicas != 1,
+            "near": component.near,
+            "spread": component.spread,
+            "gpuRange": component.gpu_range,
+        }
+        for field, given in conflicts.items():
+            if given:
+                raise InvalidSpec(
+                    f"{path}.{field}", "cannot be set with perHostOf: one replica runs per host"
+                )
+    path += ".near.component" if component.near else ".perHostOf"
+    if peer not in by_name:
+        others = [name for name in by_name if name != component.name]
+        raise InvalidSpec(path, f"there is no component {peer!r}; {suggestion(peer, others)}")
+    chain = [component.name]
+    while peer in by_name and peer not in chain:
+        chain.append(peer)
+        peer = peer_of(by_name[peer])
+    if peer == component.name:
+        raise InvalidSpec(path, f"components follow each other in a cycle: {' -> '.join([*chain, peer])}")
+    if component.near and (target := by_name[component.near.component]).per_host_of:
+        raise InvalidSpec(
+            path, f"{target.name} has no fixed number of workers to share out over; use {target.per_host_of}"
+        )
+
+
+def _check_pool_fields(path: str, component: Component, spec: PlacementSpec) -> None:
+    if spec.strategy != "Manual":
+        if component.pool or component.gpu_range:
+            field = "pool" if component.pool else "gpuRange"
+            raise InvalidSpec(
+                f"{path}.{field}",
+                f"needs strategy: Manual; {spec.strategy} writes the pools and ranges itself",
+            )
+        return
+    names = [pool.name for pool in spec.pools]
+    if component.pool and names and component.pool not in names:
+        problem = f"there is no pool {component.pool!r}; {suggestion(component.pool, names)}"
+        raise InvalidSpec(f"{path}.pool", problem)
+    if component.resources.gpu and not component.pool and len(names) != 1:
+        raise InvalidSpec(f"{path}.pool", "a component with GPUs needs a pool under the Manual strategy")
+    if component.gpu_range and not component.resources.gpu:
+        raise InvalidSpec(f"{path}.gpuRange", "a component with no GPU takes a pool and no range")
+
+
+def _check_pools(spec: PlacementSpec) -> None:
+    generated = GENERATED_POOLS.get(spec.strategy)
+    for index, entry in enumerate(spec.pools):
+        if generated and entry.name not in generated:
+            raise InvalidSpec(
+                f"spec.pools[{index}].name",
+                f"{spec.strategy} has no pool {entry.name!r}; {suggestion(entry.name, generated)}",
+            )
+    shares = shares_of(spec)
+    pools = {pool.name: pool for pool in spec.pools}
+    for path, component in _components(spec):
+        share = shares[component.name]
+        named = sum(map(len, share.ranges))
+        if component.gpu_range and named != gpus_filled(component):
+            raise InvalidSpec(
+                f"{path}.gpuRange",
+                f"names {named} GPUs, but {component.replicas * component.workers} workers "
+                f"of {component.resources.gpu:g} GPU fill {gpus_filled(component)}",
+            )
+        if share.ranges and (pool := pools.get(share.pool or "")):
+            _check_shape(path, component, share, pool)
+        _check_worker_cap(path, component, spec)
+        _check_exclusive_peer(path, component, shares, pools)
+
+
+def _check_shape(path: str, component: Component, share: Share, pool: Pool) -> None:
+    per_host = pool.gpus_per_host
+    if per_host is None:
+        return
+    where = f"{path}.gpuRange" if component.gpu_range else path
+    if pool.hosts and share.end > pool.hosts * per_host:
+        raise InvalidSpec(
+            where,
+            f"{component.name} reaches GPU {share.end - 1}, past the end of the pool {pool.name}, "
+            f"whose {pool.hosts} hosts of {per_host} GPUs end at GPU {pool.hosts * per_host - 1}",
+        )
+    together = _workers_on_one_host(component)
+    if component.resources.gpu >= 1:
+        run = together * int(component.resources.gpu)
+    else:
+        run = math.ceil(together / workers_per_gpu(component))
+    if run > per_host or (component.resources.gpu >= 1 and _straddles(share.ranges, run, per_host)):
+        raise InvalidSpec(
+            where,
+            f"{component.name} needs runs of {run} GPUs on one host, "
+            f"which the {per_host} gpusPerHost of the pool {pool.name} cut in two",
+        )
+
+
+def _straddles(ranges: Sequence[range], run: int, per_host: int) -> bool:
+    """Whether the pool's host changes inside some run of the range."""
+    done, host = 0, None
+    for part in ranges:
+        if done % run and part.start // per_host != host:
+            return True
+        # If two boundaries in a row fall between runs, so do all the later ones.
+        boundaries = range((part.start // per_host + 1) * per_host, part.stop, per_host)
+        if any((done + boundary - part.start) % run for boundary in boundaries[:2]):
+            return True
+        done, host = done + len(part), part[-1] // per_host
+    return False
+
+
+def _workers_on_one_host(component: Component) -> int:
+    if component.per_host_of or (component.topology and component.topology.required == HOST_LEVEL):
+        return component.workers
+    return max((each.size for each in component.segments if each.required == HOST_LEVEL), default=1)
+
+
+def _check_worker_cap(path: str, component: Component, spec: PlacementSpec) -> None:
+    together = _workers_on_one_host(component)
+    if spec.max_workers_per_host and together > spec.max_workers_per_host:
+        raise InvalidSpec(
+            path,
+            f"{component.name} needs {together} workers on one host, "
+            f"but spec.maxWorkersPerHost is {spec.max_workers_per_host}",
+        )
+
+
+def _check_exclusive_peer(
+    path: str, component: Component, shares: Mapping[str, Share], pools: Mapping[str, Pool]
+) -> None:
+    peer = peer_of(component)
+    if peer is None or (component.near and component.near.required != HOST_LEVEL):
+        return
+    own, other = shares[component.name].pool, shares[peer].pool
+    if own is None or other is None or own == other:
+        return
+    for name in (own, other):
+        if name in pools and pools[name].exclusive:
+            raise InvalidSpec(
+                f"{path}.near" if component.near else f"{path}.perHostOf",
+                f"{component.name} of the pool {own} must share hosts with {peer} of the pool {other}, "
+                f"but {name} is exclusive",
+            )
