@@ -47,9 +47,24 @@ def operator_pods(part):
 
 
 def wait_for_rollout(part):
-    """Wait until only new pods are left: an old one that is on its way out may still hold the Lease."""
-    kube.kubectl("rollout", "status", f"deployment/{RELEASE}-{part}", "--timeout=300s", namespace=NAMESPACE)
-    kube.wait_until(
-        lambda: not any("deletionTimestamp" in pod["metadata"] for pod in operator_pods(part)),
-        f"the old {part} pods to end",
-    )
+    """Wait until only new, ready pods are left: one that is on its way out may still hold the Lease."""
+    deployment = kube.get("deployment", f"{RELEASE}-{part}", NAMESPACE)
+    restarts_before = {}
+
+    def done():
+        pods = operator_pods(part)
+        for pod in pods:
+            name, restarts = pod["metadata"]["name"], _restarts(pod)
+            if restarts >= restarts_before.setdefault(name, restarts) + 3:
+                log = kube.kubectl("logs", name, "--tail=30", namespace=NAMESPACE)
+                raise RuntimeError(f"{name} keeps crashing:\n{log}")
+        status = kube.get("deployment", f"{RELEASE}-{part}", NAMESPACE)["status"]
+        counts = {status.get(count, 0) for count in ("replicas", "updatedReplicas", "readyReplicas")}
+        observed = status.get("observedGeneration", 0) >= deployment["metadata"]["generation"]
+        return observed and counts == {len(pods)} == {deployment["spec"]["replicas"]}
+
+    kube.wait_until(done, f"the {part} to roll out", timeout=300)
+
+
+def _restarts(pod):
+    return sum(container["restartCount"] for container in pod["status"].get("containerStatuses", []))
