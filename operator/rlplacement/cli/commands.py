@@ -1,0 +1,257 @@
+"""The commands and their flags. Each imports its work when it runs, so that help and completion are quick."""
+
+import gc
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+from click.shell_completion import ShellComplete, get_completion_class
+
+from rlplacement.cli.kubectl import Kubectl
+from rlplacement.cli.messages import BadInput
+from rlplacement.version import __version__
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+# Apart from 1, which says that a job does not fit.
+EXIT_BUG = 3
+EXIT_INTERRUPTED = 130
+EXIT_BROKEN_PIPE = 141
+_KUBECTL_FLAGS = "rlplacement.kubectl"
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except KeyboardInterrupt:
+            ctx.exit(EXIT_INTERRUPTED)
+        except BrokenPipeError:
+            # Or Python would complain again as it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(EXIT_BROKEN_PIPE)
+        except Exception as error:
+            if os.environ.get("RLPLACEMENT_DEBUG"):
+                raise
+            click.echo(f"Error: rlplacement failed: {error!r}. RLPLACEMENT_DEBUG=1 shows where.", err=True)
+            ctx.exit(EXIT_BUG)
+
+
+def _remember(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        ctx.meta.setdefault(_KUBECTL_FLAGS, {})[parameter.name] = value
+
+
+def _kubectl(ctx: click.Context) -> Kubectl:
+    return Kubectl(**ctx.meta.get(_KUBECTL_FLAGS, {}))
+
+
+def _cluster_flags(command: _Command) -> _Command:
+    """As with kubectl, they may stand before or after the command's name."""
+    for flags, text in (
+        (["--kubeconfig"], "The kubeconfig file to use."),
+        (["--context"], "The kubeconfig context to use."),
+        (["-n", "--namespace"], "The namespace; by default the context's."),
+    ):
+        command = click.option(*flags, help=text, expose_value=False, callback=_remember)(command)
+    return command
+
+
+def _output(*formats: str) -> Callable[[_Command], _Command]:
+    choice = click.Choice(formats)
+    return click.option(
+        "-o", "--output", type=choice, default=formats[0], show_default=True, help="The format."
+    )
+
+
+def _topology_flags(command: _Command) -> _Command:
+    command = click.option(
+        "--gpu-resource",
+        "gpu_resources",
+        metavar="NAME",
+        multiple=True,
+        help="A node resource to count as GPUs, beside those of NVIDIA, AMD and Intel.",
+    )(command)
+    command = click.option(
+        "--level",
+        "levels",
+        metavar="NAME=KEY",
+        multiple=True,
+        help="A level and its node label, wide to narrow. Replaces the default levels. "
+        "Repeat a name to add keys.",
+    )(command)
+    return click.option(
+        "--nodes",
+        type=click.Path(allow_dash=True, readable=False),
+        metavar="FILE|SHAPE",
+        help="The output of `kubectl get nodes -o json`, or racks x hosts x GPUs such as 4x18x4. "
+        "Without it, the live cluster.",
+    )(command)
+
+
+def _placement_names(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
+    try:
+        found = _kubectl(ctx).run(
+            "get", "rlplacements", "-o", "jsonpath={.items[*].metadata.name}", seconds=5
+        )
+    except BadInput:
+        return []
+    return [name for name in found.decode().split() if name.startswith(start)]
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(__version__, message="rlplacement %(version)s")
+@_cluster_flags
+def rlplacement() -> None:
+    """Plan and inspect the placement of RL jobs on KubeRay, from the rack to the rank."""
+
+
+@rlplacement.command()
+@click.argument("name", required=False)
+@click.option(
+    "-f",
+    "--filename",
+    "files",
+    type=click.Path(allow_dash=True, readable=False),
+    metavar="FILE",
+    multiple=True,
+    required=True,
+    help="A file or folder with the RLPlacement, and perhaps its RayCluster or RayJob; - is standard input.",
+)
+@_topology_flags
+@click.option(
+    "--whole-nodes", is_flag=True, help="Take each node as one host, whatever pods the files describe."
+)
+@_output("text", "wide", "json", "yaml", "svg", "manual")
+@_cluster_flags
+@click.pass_context
+def plan(ctx: click.Context, /, **options: Any) -> None:
+    """Show where a job would go, and change nothing.
+
+    NAME chooses among several placements. Exits with 0 for a plan, 1 if the job does not fit, and 2 for
+    bad input.
+
+    \b
+      rlplacement plan -f placement.yaml --nodes 4x18x4
+      rlplacement plan -f placement.yaml --nodes nodes.json -o json
+    """
+    from rlplacement.cli.plan import run
+
+    ctx.exit(run(_kubectl(ctx), **options))
+
+
+@rlplacement.command()
+@click.argument("name", shell_complete=_placement_names)
+@_output("text", "wide", "json", "yaml", "svg")
+@_cluster_flags
+@click.pass_context
+def status(ctx: click.Context, name: str, output: str) -> None:
+    """Draw a live placement, with what is broken or awaited."""
+    from rlplacement.cli.status import run
+
+    run(_kubectl(ctx), name, output)
+
+
+@rlplacement.command()
+@_topology_flags
+@_output("text", "wide", "json", "yaml")
+@_cluster_flags
+@click.pass_context
+def topology(ctx: click.Context, /, **options: Any) -> None:
+    """Show the levels, their labels and the nodes that lack one."""
+    from rlplacement.cli.topology import run
+
+    run(_kubectl(ctx), **options)
+
+
+@rlplacement.command()
+@click.option("-A", "--all-namespaces", is_flag=True, help="Check the Ray clusters of every namespace.")
+@_output("text", "json", "yaml")
+@_cluster_flags
+@click.pass_context
+def doctor(ctx: click.Context, all_namespaces: bool, output: str) -> None:
+    """Check the installation and say how to mend it.
+
+    Exits with 1 if a check fails. It changes nothing.
+    """
+    from rlplacement.cli.doctor import run
+
+    ctx.exit(run(_kubectl(ctx), all_namespaces, output))
+
+
+@rlplacement.command("import")
+@click.argument("paths", metavar="FILE...", nargs=-1, type=click.Path(allow_dash=True, readable=False))
+@click.option(
+    "-f", "--filename", "files", type=click.Path(allow_dash=True), multiple=True, help="Same as FILE."
+)
+@click.option(
+    "--from",
+    "framework",
+    type=click.Choice(["rlightning", "rlinf"], case_sensitive=False),
+    help="The framework; by default told from the config.",
+)
+@click.option("--name", help="The placement's name; by default from the file's.")
+@click.option("--cluster", help="The RayCluster's name; by default the placement's.")
+@click.option(
+    "--gpus-per-host",
+    type=click.IntRange(1, 1024),
+    help="The GPUs on a node, which an RLinf config does not say; 8 by default.",
+)
+@_output("yaml", "json")
+@_cluster_flags
+@click.pass_context
+def import_config(
+    ctx: click.Context, /, paths: tuple[str, ...], files: tuple[str, ...], **options: Any
+) -> None:
+    """Turn an RLightning or RLinf config into an RLPlacement.
+
+    Hydra's `defaults` are followed, and later files are laid over earlier ones. What can't be carried over
+    is named on standard error.
+    """
+    from rlplacement.cli.importing import run
+
+    if not paths + files:
+        raise click.UsageError("Missing argument 'FILE'.")
+    run(paths + files, namespace=_kubectl(ctx).namespace, **options)
+
+
+@rlplacement.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the completion script for a shell.
+
+    \b
+      source <(rlplacement completion bash)
+    """
+    completer = get_completion_class(shell)
+    assert completer is not None
+    click.echo(completer(rlplacement, {}, "rlplacement", "_RLPLACEMENT_COMPLETE").source())
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Large inputs make millions of objects that live on. At its usual pace the collector would dominate.
+    gc.set_threshold(200_000, 50, 100)
+    rlplacement(
+        prog_name="kubectl rlplacement" if "kubectl-" in sys.argv[0].rpartition("/")[2] else "rlplacement"
+    )
+
+
+def complete_for_kubectl() -> None:
+    """kubectl runs this with the words so far. It reads one choice a line, and last a directive."""
+    *words, start = sys.argv[1:] or [""]
+    items = ShellComplete(rlplacement, {}, "rlplacement", "").get_completions(words, start)
+    for item in items:
+        if item.type == "plain":
+            click.echo(f"{item.value}\t{item.help}" if item.help else item.value)
+    # 0 lets the shell offer file names, and 4 forbids it.
+    click.echo(":0" if any(item.type == "file" for item in items) else ":4")

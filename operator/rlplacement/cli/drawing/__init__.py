@@ -1,0 +1,1 @@
+"""A plan as a picture: `picture` says what is where, and `terminal` and `svg` draw it."""

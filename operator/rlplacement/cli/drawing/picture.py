@@ -1,0 +1,272 @@
+"""What a drawing of a plan shows, apart from how."""
+
+import re
+import string
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rlplacement.api.names import HOST_LEVEL
+from rlplacement.api.plan import Plan, PlannedComponent
+from rlplacement.api.ranges import format_ranges
+from rlplacement.api.summary import closest_domain, domains_spanned
+from rlplacement.cli.messages import counted, printable
+from rlplacement.topology.inventory import Inventory
+
+# Okabe and Ito's colours, which stay apart under colour blindness, and then some more.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8E6BBF", "#999933")
+# Past this many, domains that the plan does not use are only counted.
+_MAX_UNUSED_ROWS = 8
+_UNLABELLED = "(no label)"
+
+
+class Gpu(NamedTuple):
+    # Positions in the plan's components; none if the GPU is free, several if they time-share it.
+    components: tuple[int, ...] = ()
+    # Of the first component.
+    replica: int = 0
+    broken: bool = False
+
+
+@dataclass(slots=True)
+class Box:
+    """A host."""
+
+    name: str
+    gpus: list[Gpu]
+    # By component, the (replica, rank) of its workers here.
+    workers: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    broken: bool = False
+
+
+class Row(NamedTuple):
+    """A domain of the narrowest level."""
+
+    # The wider domains, such as "zone a, block 3".
+    heading: str
+    label: str
+    boxes: list[Box]
+
+
+@dataclass(frozen=True)
+class Picture:
+    title: str
+    components: tuple[PlannedComponent, ...]
+    # For each component, and each set of them that shares a GPU, one character.
+    symbols: dict[tuple[int, ...], str]
+    # What a row is, such as "rack".
+    row_level: str
+    rows: list[Row]
+    # The rows that are left out, in words.
+    unused: str
+    # The first line is the header, then one for each component, then those of the job.
+    table: list[list[str]]
+    remarks: list[str]
+
+    def name_of(self, components: Iterable[int]) -> str:
+        return " + ".join(self.components[index].name for index in components)
+
+    def has_broken(self) -> bool:
+        return any(box.broken for row in self.rows for box in row.boxes)
+
+    def contents(self, box: Box) -> str:
+        return ", ".join(
+            f"{self.components[index].name} {ranks_in_words(workers, self.components[index])}"
+            for index, workers in box.workers.items()
+        )
+
+    def without_gpus(self, row: Row) -> str:
+        """The row's workers that no GPU shows."""
+        counts: Counter[int] = Counter()
+        for box in row.boxes:
+            for index, workers in box.workers.items():
+                if not self.components[index].resources.gpu:
+                    counts[index] += len(workers)
+        return ", ".join(f"{count} {self.components[index].name}" for index, count in sorted(counts.items()))
+
+
+def colour_of(component: int) -> str:
+    return COLOURS[component % len(COLOURS)]
+
+
+def picture_of(
+    name: str, plan: Plan, inventory: Inventory | None = None, broken: Collection[str] = ()
+) -> Picture:
+    """Without an inventory, only the plan's own hosts and GPUs are shown."""
+    places = {host.name: host.domains for host in (inventory.hosts if inventory else ())}
+    places |= {host.name: host.domains for host in plan.hosts}
+    boxes = _boxes(plan, inventory, broken)
+    known = [depth for depth in range(len(plan.levels)) if any(each[depth] for each in places.values())]
+    row_level = plan.levels[known[-1]] if known else ""
+
+    members: dict[tuple[str | None, ...], list[Box]] = defaultdict(list)
+    for host in sorted(boxes, key=_natural):
+        members[places[host]].append(boxes[host])
+    order = sorted(members, key=lambda domains: [(not each, _natural(each or "")) for each in domains])
+    rows = [_row(plan.levels, known, domains, members[domains]) for domains in order]
+    idle = [row for row in rows if not any(box.workers for box in row.boxes)]
+    unused = ""
+    if len(idle) > _MAX_UNUSED_ROWS:
+        rows = [row for row in rows if any(box.workers for box in row.boxes)]
+        hosts = [box for row in idle for box in row.boxes]
+        gpus = counted(sum(len(box.gpus) for box in hosts), "GPU")
+        unused = f"{counted(len(idle), f'unused {row_level}')}: {counted(len(hosts), 'host')}, {gpus}"
+
+    shared = sorted({gpu.components for box in boxes.values() for gpu in box.gpus if len(gpu.components) > 1})
+    levels = [*(plan.levels[depth] for depth in known), HOST_LEVEL]
+    return Picture(
+        title=_title(name, plan, levels),
+        components=plan.components,
+        symbols=_symbols(plan.components, shared),
+        row_level=row_level,
+        rows=rows,
+        unused=unused,
+        table=_table(plan, levels),
+        remarks=_remarks(plan, levels, inventory),
+    )
+
+
+def ranks_in_words(workers: Sequence[tuple[int, int]], component: PlannedComponent) -> str:
+    """Such as `0-3` for ranks of the only replica, `#2 4-7` for ranks of one, `#0-#3` for whole ones."""
+    last = component.workers[-1]
+    by_replica: dict[int, list[int]] = defaultdict(list)
+    for replica, rank in workers:
+        by_replica[replica].append(rank)
+    if not last.replica:
+        return _runs(by_replica[0], "")
+    whole = [replica for replica, ranks in by_replica.items() if len(ranks) == last.rank + 1]
+    parts = [
+        f"#{replica} {_runs(ranks, '')}" for replica, ranks in by_replica.items() if len(ranks) <= last.rank
+    ]
+    return " ".join(filter(None, [_runs(whole, "#"), *parts]))
+
+
+def _runs(numbers: Sequence[int], mark: str) -> str:
+    return re.sub(r"\d+", rf"{mark}\g<0>", format_ranges(numbers))
+
+
+def _natural(text: str) -> list[str]:
+    """Sorts node-2 before node-10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)]
+
+
+def _boxes(plan: Plan, inventory: Inventory | None, broken: Collection[str]) -> dict[str, Box]:
+    boxes = {
+        host.name: Box(printable(host.name), [Gpu()] * host.gpus)
+        for host in (inventory.hosts if inventory else ())
+    }
+    used = [boxes.setdefault(host.name, Box(printable(host.name), [])) for host in plan.hosts]
+    for index, component in enumerate(plan.components):
+        for worker in component.workers:
+            if worker.host is None:
+                continue
+            box = used[worker.host]
+            box.workers.setdefault(index, []).append((worker.replica, worker.rank))
+            lost = worker.group is not None and plan.groups[worker.group].key in broken
+            box.broken |= lost
+            for number in worker.gpus:
+                box.gpus += [Gpu()] * (number + 1 - len(box.gpus))
+                before = box.gpus[number]
+                if index not in before.components:
+                    replica = before.replica if before.components else worker.replica
+                    box.gpus[number] = Gpu((*before.components, index), replica, lost)
+    return boxes
+
+
+def _row(levels: Sequence[str], known: Sequence[int], domains: Sequence[str | None], boxes: list[Box]) -> Row:
+    parts = []
+    parent = ""
+    for depth in known:
+        domain = domains[depth]
+        # An id starts with that of the wider domain, which is shown beside it.
+        own = domain.removeprefix(f"{parent}_").lstrip("_") if domain else _UNLABELLED
+        parts.append(f"{levels[depth]} {printable(own)}")
+        parent = domain or parent
+    return Row(", ".join(parts[:-1]), parts[-1] if parts else "", boxes)
+
+
+def _symbols(
+    components: Sequence[PlannedComponent], shared: Sequence[tuple[int, ...]]
+) -> dict[tuple[int, ...], str]:
+    symbols: dict[tuple[int, ...], str] = {}
+    for index, component in enumerate(components):
+        if component.resources.gpu:
+            # The name's initial, else that of a later word, else any letter.
+            initials = "".join(re.findall(r"(?<![A-Za-z])[A-Za-z]", component.name))
+            letters = (initials + component.name + string.ascii_letters).upper()
+            free = (letter for letter in letters if letter.isalpha() and letter not in symbols.values())
+            symbols[(index,)] = next(free, "?")
+    marks = "#%@&$=123456789"
+    return symbols | {each: marks[position : position + 1] or "*" for position, each in enumerate(shared)}
+
+
+def _gpus_of(components: Iterable[PlannedComponent]) -> int:
+    return len({(worker.host, gpu) for each in components for worker in each.workers for gpu in worker.gpus})
+
+
+def _title(name: str, plan: Plan, levels: Sequence[str]) -> str:
+    workers = counted(sum(len(each.workers) for each in plan.components), "worker")
+    if not plan.groups:
+        return f"{name}: {workers}, scheduled by Ray"
+    spanned = domains_spanned(plan)
+    where = " in ".join(counted(spanned[level], level) for level in reversed(levels[-2:]))
+    return f"{name}: {workers} on {counted(_gpus_of(plan.components), 'GPU')}, {where}"
+
+
+def _table(plan: Plan, levels: Sequence[str]) -> list[list[str]]:
+    def line(name: str, workers: str, components: Sequence[PlannedComponent], only: str | None) -> list[str]:
+        spanned = domains_spanned(plan, only)
+        counts = [_gpus_of(components), *(spanned[level] for level in levels)]
+        return [name, workers, *(f"{count:,}" if count else "-" for count in counts)]
+
+    # The level by which replicas are judged.
+    level = levels[-2] if len(levels) > 1 else HOST_LEVEL
+    table = [["component", "workers", "GPUs", *(f"{each}s" for each in levels), f"{level}s per replica"]]
+    for each in plan.components:
+        last = each.workers[-1]
+        size = (
+            f"{last.replica + 1:,} x {last.rank + 1:,}"
+            if last.replica and last.rank
+            else f"{len(each.workers):,}"
+        )
+        table.append([*line(each.name, size, [each], each.name), _per_replica(plan, each, level)])
+    workers = sum(len(each.workers) for each in plan.components)
+    table.append([*line("whole job", f"{workers:,}", plan.components, None), ""])
+    if plan.groups:
+        table.append(
+            ["lower bound", "", "", *(f"{plan.fewest_domains.get(each, 1):,}" for each in levels), ""]
+        )
+    return table
+
+
+def _per_replica(plan: Plan, component: PlannedComponent, level: str) -> str:
+    depth = (*plan.levels, HOST_LEVEL).index(level)
+    hosts = {
+        (worker.replica, plan.hosts[worker.host]) for worker in component.workers if worker.host is not None
+    }
+    pairs = {(replica, closest_domain(host.name, host.domains, depth)) for replica, host in hosts}
+    counts = Counter(replica for replica, _ in pairs).values()
+    return " to ".join(map(str, sorted({min(counts), max(counts)}))) if counts else "-"
+
+
+def _remarks(plan: Plan, levels: Sequence[str], inventory: Inventory | None) -> list[str]:
+    remarks = [f"Preference not met: {printable(text)}" for text in plan.broken_preferences]
+    if inventory and inventory.left_out:
+        causes = ", ".join(
+            f"{count:,} {printable(cause)}" for cause, count in sorted(inventory.left_out.items())
+        )
+        remarks.append(f"Nodes left out: {causes}.")
+    if not plan.groups:
+        return remarks
+    spanned = domains_spanned(plan)
+    above = [
+        counted(extra, level)
+        for level in levels
+        if (extra := spanned[level] - plan.fewest_domains.get(level, 1)) > 0
+    ]
+    distance = (
+        f"{' and '.join(above)} above the lower bound" if above else "at the lower bound on every level"
+    )
+    verdict = "Proved optimal" if plan.optimal else "Not proved optimal"
+    return [*remarks, f"{verdict}; {distance}."]

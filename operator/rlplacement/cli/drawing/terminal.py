@@ -1,0 +1,155 @@
+"""Draws a picture as text. Letters carry all of the meaning, so it needs no colour, and is ASCII."""
+
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from rich.console import Console
+from rich.text import Text
+
+from rlplacement.cli.drawing.picture import Box, Gpu, Picture, Row, colour_of
+from rlplacement.cli.messages import counted
+
+_FREE, _BROKEN, _BUSY_HOST, _IDLE_HOST = ".", "!", "+", "-"
+# Up to this many hosts, each gets a line that names its ranks.
+_MAX_LISTED_HOSTS = 16
+# Past this many rows, a run of like ones is drawn once.
+_MAX_ROWS = 40
+_PIPE_WIDTH = 140
+_MAX_LABEL = 32
+
+
+def print_picture(picture: Picture, *, wide: bool) -> None:
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_WIDTH
+    print_lines(picture_lines(picture, width, wide=wide))
+
+
+def print_lines(lines: Sequence[Text]) -> None:
+    console = Console(soft_wrap=True, highlight=False)
+    for line in lines:
+        line.rstrip()
+    if console.is_terminal:
+        with console.capture() as captured:
+            console.print(Text("\n").join(lines))
+        sys.stdout.write(captured.get())
+    else:
+        sys.stdout.writelines(f"{line.plain}\n" for line in lines)
+    sys.stdout.flush()
+
+
+def table_lines(table: Sequence[Sequence[str]], numeric: range) -> list[Text]:
+    """The first row is the header. The columns in `numeric` are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        Text(
+            "  ".join(
+                cell.rjust(widths[i]) if i in numeric else cell.ljust(widths[i]) for i, cell in enumerate(row)
+            )
+        )
+        for row in table
+    ]
+    lines[0].stylize("dim")
+    return lines
+
+
+def picture_lines(picture: Picture, width: int, *, wide: bool) -> list[Text]:
+    listed = wide or sum(len(row.boxes) for row in picture.rows) <= _MAX_LISTED_HOSTS
+    lines = [Text(picture.title, "bold"), Text()]
+    if any(box.workers for row in picture.rows for box in row.boxes):
+        for heading, rows in groupby(picture.rows, key=lambda row: row.heading):
+            lines += [Text(heading, "dim")] if heading else []
+            section = list(rows)
+            lines += _listed(picture, section) if listed else _packed(picture, section, width)
+        lines += [Text(f"and {picture.unused}", "dim")] if picture.unused else []
+        lines += [Text(), *_key(picture, listed), Text()]
+    for index, line in enumerate(table_lines(picture.table, range(1, len(picture.table[0]))), -1):
+        symbol = picture.symbols.get((index,), " ")
+        lines.append(Text.assemble((symbol, _style((index,)) if symbol != " " else ""), " ", line))
+    return [*lines, *([Text()] if picture.remarks else []), *map(Text, picture.remarks)]
+
+
+def _style(components: Sequence[int]) -> str:
+    return f"bold {colour_of(components[0])}" + (f" on {colour_of(components[-1])}" if components[1:] else "")
+
+
+def _cell(picture: Picture, gpu: Gpu) -> tuple[str, str]:
+    if gpu.broken:
+        return _BROKEN, "bold white on red"
+    if not gpu.components:
+        return _FREE, "dim"
+    symbol = picture.symbols[gpu.components]
+    return symbol.lower() if gpu.replica % 2 else symbol, _style(gpu.components)
+
+
+def _host(picture: Picture, box: Box) -> Text:
+    if not box.gpus:
+        return (
+            Text(_BROKEN, "bold red")
+            if box.broken
+            else Text(_BUSY_HOST)
+            if box.workers
+            else Text(_IDLE_HOST, "dim")
+        )
+    cells = groupby(_cell(picture, gpu) for gpu in box.gpus)
+    return Text.assemble(*((symbol * len(list(run)), style) for (symbol, style), run in cells))
+
+
+def _listed(picture: Picture, rows: Sequence[Row]) -> Iterator[Text]:
+    boxes = [box for row in picture.rows for box in row.boxes]
+    name_width = max(len(box.name) for box in boxes)
+    gpu_width = max(len(box.gpus) or 1 for box in boxes)
+    for row in rows:
+        if row.label:
+            yield Text(f"  {row.label}")
+        for box in row.boxes:
+            cells = _host(picture, box)
+            cells.pad_right(gpu_width - len(cells))
+            yield Text.assemble(f"    {box.name:{name_width}}  ", cells, f"  {picture.contents(box)}")
+
+
+def _packed(picture: Picture, rows: Sequence[Row], width: int) -> Iterator[Text]:
+    label_width = min(_MAX_LABEL, max(len(row.label) for row in picture.rows))
+    drawn = [(row, [_host(picture, box) for box in row.boxes], picture.without_gpus(row)) for row in rows]
+    for _, run in groupby(drawn, key=lambda each: ([host.plain.upper() for host in each[1]], each[2])):
+        alike = list(run)
+        folded = len(picture.rows) > _MAX_ROWS and len(alike) > 2
+        for row, hosts, others in alike[:1] if folded else alike:
+            pieces = [*hosts, *([Text(f" + {others}", "dim")] if others else [])]
+            yield from _wrapped(f"  {_shortened(row.label):{label_width}} ", pieces, width)
+        if folded:
+            more = counted(len(alike) - 1, f"more {picture.row_level}")
+            yield Text(f"  {'':{label_width}}  and {more} like it, to {alike[-1][0].label}", "dim")
+
+
+def _shortened(label: str) -> str:
+    # Long ids, such as NVLink cliques, differ at their start or at their very end.
+    return label if len(label) <= _MAX_LABEL else f"{label[: _MAX_LABEL - 11]}...{label[-8:]}"
+
+
+def _wrapped(label: str, pieces: Sequence[Text], width: int) -> Iterator[Text]:
+    line = Text(label)
+    for piece in pieces:
+        if len(line) > len(label) and len(line) + 1 + len(piece) > width:
+            yield line
+            line = Text(" " * len(label))
+        line.append(" ")
+        line.append_text(piece)
+    yield line
+
+
+def _key(picture: Picture, listed: bool) -> Iterator[Text]:
+    boxes = [box for row in picture.rows for box in row.boxes]
+    gpus = {gpu for box in boxes for gpu in box.gpus}
+    entries = {
+        "each word is a host, each character a GPU": not listed and bool(gpus),
+        f"{_FREE} free": Gpu() in gpus,
+        "lower case: odd replicas": any(gpu.replica % 2 and len(gpu.components) == 1 for gpu in gpus),
+        f"{_BROKEN} broken": picture.has_broken(),
+        f"{_BUSY_HOST} used and {_IDLE_HOST} unused host without GPUs": any(not box.gpus for box in boxes),
+        "#N replica N": listed and any(each.workers[-1].replica for each in picture.components),
+    }
+    yield Text("; ".join(text for text, applies in entries.items() if applies), "dim")
+    for components, symbol in picture.symbols.items():
+        if components[1:]:
+            yield Text.assemble((symbol, _style(components)), f" shared by {picture.name_of(components)}")

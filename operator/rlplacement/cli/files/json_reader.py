@@ -1,0 +1,65 @@
+"""Reads one or more JSON values, and refuses duplicate keys."""
+
+import json
+import re
+from collections import Counter
+from typing import Any, NoReturn
+
+from rlplacement.cli.files.yaml_reader import Malformed, Trim
+
+_SPACE = re.compile(r"\s*")
+
+
+class NotJson(Malformed):
+    """It may still be YAML."""
+
+
+def read_json(text: str, trim: Trim) -> list[Any]:
+    duplicates: list[tuple[dict[str, Any], str]] = []
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            duplicates.append((result, Counter(key for key, _ in pairs).most_common(1)[0][0]))
+        # Once there is a duplicate nothing is trimmed, so that its place can be found.
+        return result if duplicates else trim(result)
+
+    decoder = json.JSONDecoder(object_pairs_hook=mapping, parse_constant=_refuse_constant)
+    documents = []
+    position = _skip_space(text, 0)
+    try:
+        while position < len(text):
+            document, position = decoder.raw_decode(text, position)
+            if duplicates:
+                # The last one found can't be inside a value that another duplicate replaced.
+                holder, key = duplicates[-1]
+                path = f"{_path(document, holder)}.{key}".lstrip(".")
+                raise ValueError(f"{path[:200]}: duplicate key: it is already set in this object")
+            documents.append(document)
+            position = _skip_space(text, position)
+    except json.JSONDecodeError as error:
+        raise NotJson(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise Malformed("it is nested too deeply") from None
+    except ValueError as error:
+        raise Malformed(str(error)) from None
+    return documents
+
+
+def _skip_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number that Kubernetes takes")
+
+
+def _path(value: object, target: object) -> str | None:
+    if value is target:
+        return ""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if (rest := _path(item, target)) is not None:
+                return f"[{key}]{rest}" if isinstance(key, int) else f".{key}{rest}"
+    return None

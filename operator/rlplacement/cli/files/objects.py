@@ -1,0 +1,82 @@
+"""The Kubernetes objects in a file, with lists opened."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rlplacement.api.parsing import described
+from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents, read_bytes, source_name
+from rlplacement.cli.files.outlines import OUTLINES, Mismatch, conform
+from rlplacement.cli.messages import BadInput
+
+_MAX_LIST_DEPTH = 8
+
+
+class Found(NamedTuple):
+    """An object, and where it stands."""
+
+    kind: str
+    data: dict[str, Any]
+    # The file, with the document's number if there are several.
+    source: str
+    # Empty, or such as `items[3].`.
+    prefix: str
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        metadata = self.data.get("metadata")
+        return metadata if isinstance(metadata, dict) else {}
+
+    def mistake(self, path: str, problem: str) -> BadInput:
+        return BadInput(f"{self.source}: {self.prefix}{path}: {problem}")
+
+    def checked(self) -> dict[str, Any]:
+        """The fields in the outline of its kind."""
+        try:
+            fields: dict[str, Any] = conform(self.data, OUTLINES[self.kind])
+        except Mismatch as error:
+            raise self.mistake(error.path.lstrip("."), str(error)) from None
+        return fields
+
+
+def read_manifests(paths: Iterable[str]) -> list[Found]:
+    found: list[Found] = []
+    for path in chain.from_iterable(map(_files, paths)):
+        documents = parse_documents(read_bytes(path, MANIFEST_LIMIT), source_name(path))
+        found += objects_in(documents, source_name(path))
+    return found
+
+
+def objects_in(documents: list[Any], source: str, default_kind: str = "") -> Iterator[Found]:
+    for number, document in enumerate(documents, 1):
+        place = f"{source}, document {number}" if len(documents) > 1 else source
+        yield from _opened(document, place, "", default_kind, 0)
+
+
+def _files(path: str) -> list[str]:
+    try:
+        entries = sorted(Path(path).iterdir()) if path not in ("-", "") else None
+    except (OSError, ValueError):
+        entries = None
+    if entries is None:
+        return [path]
+    return [str(file) for file in entries if file.suffix in (".yaml", ".yml", ".json")]
+
+
+def _opened(value: object, source: str, path: str, default_kind: str, depth: int) -> Iterator[Found]:
+    if isinstance(value, list) and depth < _MAX_LIST_DEPTH:
+        for index, item in enumerate(value):
+            yield from _opened(item, source, f"{path}[{index}]", default_kind, depth + 1)
+        return
+    if not isinstance(value, dict):
+        place = f"{source}: {path}" if path else source
+        raise BadInput(f"{place}: expected a Kubernetes object in YAML or JSON, not {described(value)}")
+    kind = str(value.get("kind") or "")
+    prefix = f"{path}." if path else ""
+    if "items" in value and (kind.endswith("List") or not kind):
+        # The API server's own lists, such as a NodeList, leave the kind off their items.
+        item_kind = kind.removesuffix("List") or default_kind
+        yield from _opened(value["items"] or [], source, f"{prefix}items", item_kind, depth + 1)
+    else:
+        yield Found(kind or default_kind, value, source, prefix)

@@ -1,0 +1,149 @@
+"""Finds the RLPlacement among a file's objects, and holds it to what the API server would take."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlplacement.api import names
+from rlplacement.api.errors import InvalidSpec
+from rlplacement.api.parsing import described, dump_spec, parse_spec
+from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spelling import nearest, suggestion
+from rlplacement.cli.files.objects import Found
+from rlplacement.cli.messages import BadInput
+
+_OBJECT_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
+_METADATA_FIELDS = (
+    *("name", "namespace", "labels", "annotations", "generateName", "finalizers", "ownerReferences"),
+    *("uid", "resourceVersion", "generation", "creationTimestamp", "deletionTimestamp"),
+    *("deletionGracePeriodSeconds", "managedFields", "selfLink"),
+)
+_OBJECT_NAME = re.compile(r"(?=.{1,253}\Z)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+@dataclass(frozen=True)
+class Placement:
+    name: str
+    spec: PlacementSpec
+    found: Found
+    # The RayCluster or RayJob that it refers to, if the files hold that too.
+    cluster: Found | None
+
+
+def find_placement(objects: Sequence[Found], name: str | None, source: str) -> Placement:
+    found = _choose(objects, name, source)
+    _check_envelope(found)
+    try:
+        spec = parse_spec(found.data["spec"])
+    except InvalidSpec as error:
+        raise found.mistake(error.path, error.problem) from None
+    namespace = found.metadata.get("namespace")
+    clusters = (
+        each
+        for each in objects
+        if (each.kind, each.metadata.get("name")) == (spec.cluster_ref.kind, spec.cluster_ref.name)
+        and (not namespace or each.metadata.get("namespace") in (None, namespace))
+    )
+    name = found.metadata.get("name") or found.metadata["generateName"]
+    return Placement(name, spec, found, next(clusters, None))
+
+
+def is_object_name(name: object) -> bool:
+    return isinstance(name, str) and bool(_OBJECT_NAME.fullmatch(name))
+
+
+def manifest(metadata: Mapping[str, Any], spec: PlacementSpec) -> dict[str, Any]:
+    """An RLPlacement to apply, without the metadata that the API server writes."""
+    kept = {key: metadata.get(key) for key in ("name", "generateName", "namespace", "labels")}
+    annotations = metadata.get("annotations") or {}
+    kept["annotations"] = {key: value for key, value in annotations.items() if key != _LAST_APPLIED}
+    return {
+        "apiVersion": names.API_VERSION,
+        "kind": names.KIND,
+        "metadata": {key: value for key, value in kept.items() if value},
+        "spec": _tidied(dump_spec(spec)),
+    }
+
+
+def _tidied(value: Any, key: str = "") -> Any:
+    """Amounts as people write them: 1 for 1.0, and 64Gi for its bytes."""
+    if isinstance(value, dict):
+        return {name: _tidied(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_tidied(item) for item in value]
+    if key == "memory" and isinstance(value, int):
+        units = (("Ti", 2**40), ("Gi", 2**30), ("G", 10**9), ("Mi", 2**20), ("M", 10**6))
+        return next((f"{value // size}{unit}" for unit, size in units if value % size == 0), value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _choose(objects: Sequence[Found], name: str | None, source: str) -> Found:
+    placements = [each for each in objects if each.kind == names.KIND]
+    if not placements:
+        raise _no_placement(objects, source)
+    known = [str(each.metadata.get("name")) for each in placements]
+    chosen = [each for each, own in zip(placements, known, strict=True) if name in (None, own)]
+    if not chosen:
+        raise BadInput(f"{source}: no {names.KIND} is named {name!r}; {suggestion(str(name), known)}")
+    if name is None and len(set(known)) > 1:
+        raise BadInput(
+            f"{source}: holds {len(known)} placements ({', '.join(known[:10])}); "
+            f"name one, as in `rlplacement plan {known[0]} -f ...`"
+        )
+    if len(chosen) > 1:
+        raise chosen[1].mistake("metadata.name", f"a second {names.KIND} has the same name")
+    return chosen[0]
+
+
+def _no_placement(objects: Sequence[Found], source: str) -> BadInput:
+    for each in objects:
+        if not each.kind:
+            typed = nearest("kind", each.data)
+            if typed and typed != "kind":
+                return each.mistake(typed, "unknown field; did you mean 'kind'?")
+            return each.mistake("kind", f"is required; expected {names.KIND}")
+        if nearest(each.kind, [names.KIND]):
+            return each.mistake(
+                "kind", f"{each.kind[:40]!r} is not a known kind; did you mean {names.KIND!r}?"
+            )
+    kinds = ", ".join(sorted({each.kind for each in objects}))[:200]
+    return BadInput(f"{source}: holds no {names.KIND}" + (f", only {kinds}" if kinds else ""))
+
+
+def _check_envelope(found: Found) -> None:
+    _check_fields(found, "", found.data, _OBJECT_FIELDS)
+    for key in ("apiVersion", "metadata", "spec"):
+        if found.data.get(key) is None:
+            raise found.mistake(key, "is required")
+    if (version := found.data["apiVersion"]) != names.API_VERSION:
+        raise found.mistake(
+            "apiVersion", f"{described(version)} is not known; did you mean {names.API_VERSION!r}?"
+        )
+
+    metadata = _mapping(found, "metadata", found.data["metadata"])
+    _check_fields(found, "metadata.", metadata, _METADATA_FIELDS)
+    if not metadata.get("name") and not isinstance(metadata.get("generateName"), str):
+        raise found.mistake("metadata.name", "is required")
+    for key in ("name", "namespace"):
+        if metadata.get(key) and not is_object_name(metadata[key]):
+            problem = "is not a Kubernetes name: text of lower-case letters, digits and inner dashes"
+            raise found.mistake(f"metadata.{key}", f"{described(metadata[key])} {problem}")
+    for key in ("labels", "annotations"):
+        for label, value in _mapping(found, f"metadata.{key}", metadata.get(key) or {}).items():
+            if not isinstance(value, str | None):
+                problem = f"expected text, not {described(value)} (put it in quotes)"
+                raise found.mistake(f"metadata.{key}.{label}", problem)
+
+
+def _mapping(found: Found, path: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise found.mistake(path, f"expected a mapping, not {described(value)}")
+    return value
+
+
+def _check_fields(found: Found, prefix: str, data: Mapping[str, Any], known: Collection[str]) -> None:
+    for key in data:
+        if key not in known:
+            raise found.mistake(prefix + key[:80], f"unknown field; {suggestion(key, known)}")

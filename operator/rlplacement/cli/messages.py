@@ -1,0 +1,68 @@
+"""What goes to standard error: errors, notes and progress. Standard output holds only results."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+_QUIET_SECONDS = 1.0
+_LOG_SECONDS = 10.0
+
+
+class BadInput(click.ClickException):
+    """A mistake in a file or a flag, or a cluster that can't be read."""
+
+    exit_code = 2
+
+    def format_message(self) -> str:
+        return "\n".join(printable(line) for line in self.message.split("\n"))
+
+
+def printable(text: str) -> str:
+    """Users' text with nothing in it that a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def note(text: str) -> None:
+    click.echo(f"Note: {printable(text)}", err=True)
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """Says what is going on once it takes long: a spinner on a terminal, else a line now and then."""
+    done = threading.Event()
+    report = _spin if sys.stderr.isatty() else _log
+    thread = threading.Thread(target=report, args=(printable(activity), done), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _spin(activity: str, done: threading.Event) -> None:
+    started = time.monotonic()
+    if done.wait(_QUIET_SECONDS):
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status(Text(activity)) as status:
+        while not done.wait(0.5):
+            status.update(Text(f"{activity} ({time.monotonic() - started:.0f} s)"))
+
+
+def _log(activity: str, done: threading.Event) -> None:
+    started = time.monotonic()
+    while not done.wait(_LOG_SECONDS):
+        click.echo(f"{activity} ({time.monotonic() - started:.0f} s)", err=True)

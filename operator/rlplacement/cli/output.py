@@ -1,0 +1,63 @@
+"""Writes results to standard output."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import click
+
+from rlplacement.cli.drawing.picture import Picture
+from rlplacement.cli.files.yaml_dialect import dump_yaml
+from rlplacement.cli.messages import printable
+from rlplacement.planner.outcome import Refusal
+
+
+def write_data(
+    data: Mapping[str, Any], output: str, ranks: Iterable[Mapping[str, Any]] | None = None
+) -> None:
+    """`ranks` becomes the last field. It can be long, so it is streamed, one rank a line."""
+    text = json.dumps(data, indent=2) + "\n" if output == "json" else dump_yaml(data)
+    if ranks is None:
+        sys.stdout.write(text)
+    elif output == "json":
+        sys.stdout.write(text.removesuffix("\n}\n") + ',\n  "ranks": [')
+        sys.stdout.writelines(
+            f"{',' if index else ''}\n    {json.dumps(row)}" for index, row in enumerate(ranks)
+        )
+        sys.stdout.write("\n  ]\n}\n")
+    else:
+        sys.stdout.write(text + "ranks:\n")
+        sys.stdout.writelines(
+            "- {" + ", ".join(f"{key}: {_flow(value)}" for key, value in row.items()) + "}\n" for row in ranks
+        )
+    sys.stdout.flush()
+
+
+def draw(picture: Picture, output: str) -> None:
+    if output == "svg":
+        from rlplacement.cli.drawing.svg import as_svg
+
+        click.echo(as_svg(picture))
+    else:
+        from rlplacement.cli.drawing.terminal import print_picture
+
+        print_picture(picture, wide=output == "wide")
+
+
+def say_refusal(name: str, refusal: Refusal, *, to_stderr: bool) -> None:
+    verdict = (
+        f"{name} does not fit" if refusal.proved else f"No plan was found for {name}, though one may exist"
+    )
+    click.secho(f"{verdict}:", fg="red", bold=True, err=to_stderr)
+    click.echo(f"  {printable(refusal.reason)}", err=to_stderr)
+
+
+_quoted = lru_cache(maxsize=256)(json.dumps)
+
+
+def _flow(value: object) -> str:
+    if isinstance(value, str):
+        return _quoted(value)
+    return "null" if value is None else str(value).lower()

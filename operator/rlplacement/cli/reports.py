@@ -1,0 +1,72 @@
+"""A plan as plain data, for `-o json` and `-o yaml`."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from rlplacement.api.plan import Plan
+from rlplacement.api.summary import domains_spanned
+from rlplacement.topology.inventory import Inventory
+
+
+def plan_summary(plan: Plan) -> dict[str, Any]:
+    return {
+        "optimal": plan.optimal,
+        "domains": domains_spanned(plan),
+        "fewestDomains": dict(plan.fewest_domains),
+        "brokenPreferences": list(plan.broken_preferences),
+        "groups": len(plan.groups),
+        "components": [
+            {
+                "name": each.name,
+                "role": each.role,
+                "workers": len(each.workers),
+                "pool": each.pool,
+                "gpuRange": each.gpu_range,
+                "domains": domains_spanned(plan, each.name),
+            }
+            for each in plan.components
+        ],
+    }
+
+
+def rank_rows(
+    plan: Plan,
+    inventory: Inventory | None = None,
+    pod_groups: Mapping[str, str] | None = None,
+    broken: Collection[str] | None = None,
+) -> Iterator[dict[str, Any]]:
+    """`host` is always the node. Given an inventory, the GPUs of pods that share one are numbered on."""
+    offsets = _gpu_offsets(inventory) if inventory and pod_groups else {}
+    places: list[dict[str, Any]] = [{"host": host.node} for host in plan.hosts]
+    extras: list[dict[str, Any]] = [
+        {} if host.name == host.node else {"pod": host.name} for host in plan.hosts
+    ]
+    if pod_groups:
+        extras = [extra | {"workerGroup": pod_groups[extra["pod"]]} for extra in extras]
+    for component in plan.components:
+        for worker in component.workers:
+            row: dict[str, Any] = {
+                "component": component.name,
+                "replica": worker.replica,
+                "rank": worker.rank,
+            }
+            if worker.host is None:
+                row.update(host=None, gpus=[])
+            else:
+                offset = offsets.get(plan.hosts[worker.host].name, 0)
+                row.update(
+                    places[worker.host], gpus=[offset + gpu for gpu in worker.gpus], **extras[worker.host]
+                )
+            if broken is not None:
+                row["broken"] = worker.group is not None and plan.groups[worker.group].key in broken
+            yield row
+
+
+def _gpu_offsets(inventory: Inventory) -> dict[str, int]:
+    taken: Counter[str] = Counter()
+    offsets = {}
+    for host in inventory.hosts:
+        offsets[host.name] = taken[host.node]
+        taken[host.node] += host.gpus
+    return offsets

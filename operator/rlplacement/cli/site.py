@@ -1,0 +1,84 @@
+"""The nodes that a command works on, from a file, a shorthand or the live cluster, with their levels."""
+
+import os.path
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rlplacement.cli import shorthand
+from rlplacement.cli.files.documents import NODES_LIMIT, read_bytes, source_name
+from rlplacement.cli.files.nodes import parse_state
+from rlplacement.cli.installation import installed_settings
+from rlplacement.cli.kubectl import Kubectl, KubectlFailed
+from rlplacement.cli.messages import BadInput, note, progress
+from rlplacement.topology.levels import DEFAULT_LEVELS, Level, check_levels
+from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
+
+
+@dataclass(frozen=True)
+class Site:
+    origin: Literal["file", "shorthand", "live"]
+    levels: tuple[Level, ...]
+    gpu_resources: tuple[str, ...]
+    nodes: list[dict[str, Any]]
+    pods: list[dict[str, Any]]
+
+
+def parse_levels(flags: Sequence[str]) -> tuple[Level, ...]:
+    keys: dict[str, list[str]] = {}
+    for flag in flags:
+        name, _, key = (part.strip() for part in flag.partition("="))
+        if not name or not key:
+            raise BadInput(f"--level {flag}: expected NAME=KEY, such as rack=nvidia.com/gpu.clique")
+        keys.setdefault(name, []).extend(part.strip() for part in key.split(","))
+    levels = tuple(Level(name, tuple(labels)) for name, labels in keys.items())
+    try:
+        check_levels(levels)
+    except ValueError as error:
+        raise BadInput(f"--level: {error}") from None
+    return levels
+
+
+def load_site(
+    kubectl: Kubectl,
+    nodes: str | None,
+    level_flags: Sequence[str],
+    gpu_flags: Sequence[str],
+    *,
+    with_pods: bool,
+) -> Site:
+    levels = parse_levels(level_flags)
+    if nodes is None:
+        return _live(kubectl, levels, gpu_flags, with_pods)
+    levels = levels or DEFAULT_LEVELS
+    gpu_resources = (*DEFAULT_GPU_RESOURCES, *gpu_flags)
+    if nodes != "-" and not os.path.lexists(nodes):
+        if not shorthand.is_shorthand(nodes):
+            raise BadInput(f"--nodes {nodes}: no such file; expected a file of nodes, or {shorthand.EXAMPLE}")
+        return Site("shorthand", levels, gpu_resources, shorthand.nodes_of_shorthand(nodes, levels), [])
+    with progress(f"Reading {source_name(nodes)}"):
+        state = parse_state(read_bytes(nodes, NODES_LIMIT), source_name(nodes))
+    return Site("file", levels, gpu_resources, state.nodes, state.pods)
+
+
+def _live(kubectl: Kubectl, levels: tuple[Level, ...], gpu_flags: Sequence[str], with_pods: bool) -> Site:
+    with progress("Reading the cluster"):
+        try:
+            nodes = parse_state(kubectl.run("get", "nodes", "-o", "json"), "kubectl get nodes").nodes
+        except KubectlFailed as error:
+            raise BadInput(
+                f"{error}\nWithout a cluster, give --nodes a file or {shorthand.EXAMPLE}."
+            ) from None
+        settings = installed_settings(kubectl)
+        pods = _live_pods(kubectl) if with_pods else []
+    return Site("live", levels or settings.levels, (*settings.gpu_resources, *gpu_flags), nodes, pods)
+
+
+def _live_pods(kubectl: Kubectl) -> list[dict[str, Any]]:
+    running = "--field-selector=spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+    try:
+        output = kubectl.run("get", "pods", "--all-namespaces", running, "-o", "json")
+    except KubectlFailed as error:
+        note(f"what other pods use is not counted: {error}")
+        return []
+    return parse_state(output, "kubectl get pods").pods

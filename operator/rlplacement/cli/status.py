@@ -1,0 +1,161 @@
+"""`rlplacement status`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rich.text import Text
+
+from rlplacement.api import names
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.plan import Plan
+from rlplacement.api.record import Record, decode_record
+from rlplacement.api.spelling import suggestion
+from rlplacement.cli import reports
+from rlplacement.cli.drawing.picture import picture_of, ranks_in_words
+from rlplacement.cli.drawing.terminal import print_lines
+from rlplacement.cli.files.placements import is_object_name
+from rlplacement.cli.kubectl import Kubectl, KubectlFailed
+from rlplacement.cli.messages import BadInput, counted, note, printable
+from rlplacement.cli.output import draw, write_data
+
+_PLACEMENTS = f"{names.PLURAL}.{names.GROUP}"
+_LISTED = 5
+
+
+@dataclass(frozen=True)
+class _Awaited:
+    """Pods of the cluster that are not ready, for one reason."""
+
+    reason: str
+    pods: list[str]
+
+
+def run(kubectl: Kubectl, name: str, output: str) -> None:
+    placement = _get_placement(kubectl, name.rpartition("/")[2])
+    name, status = placement["metadata"]["name"], placement.get("status") or {}
+    record = _get_record(kubectl, placement)
+    plan = record.reservation.plan if record.reservation else None
+    awaited = _awaited(_get_pods(kubectl, status.get("cluster")))
+    broken = _broken(plan, record) if plan else {}
+
+    if output in ("json", "yaml"):
+        data = {
+            "name": name,
+            "namespace": placement["metadata"].get("namespace"),
+            "generation": placement["metadata"].get("generation"),
+            "cluster": status.get("cluster"),
+            "conditions": status.get("conditions") or [],
+            "awaited": [vars(each) for each in awaited],
+        }
+        if plan and record.reservation:
+            data |= {"planGeneration": record.reservation.generation, "revision": record.reservation.revision}
+            data |= reports.plan_summary(plan)
+        write_data(data, output, reports.rank_rows(plan, broken=record.broken_since) if plan else None)
+        return
+    lines = list(_state_lines(placement, record, awaited, broken))
+    picture = picture_of(name, plan, broken=record.broken_since) if plan else None
+    if output == "svg":
+        if picture is None:
+            raise BadInput(" ".join([f"{name} has no plan to draw.", *(line.plain for line in lines[1:])]))
+        draw(replace(picture, remarks=[*picture.remarks, *(line.plain[:160] for line in lines[1:])]), output)
+        return
+    print_lines([*lines, Text()] if picture else lines)
+    if picture:
+        draw(picture, output)
+
+
+def _get_placement(kubectl: Kubectl, name: str) -> dict[str, Any]:
+    if placement := is_object_name(name) and kubectl.get(_PLACEMENTS, name):
+        return placement
+    known = [each["metadata"]["name"] for each in kubectl.items(_PLACEMENTS)]
+    place = f"the namespace {kubectl.current_namespace()}"
+    raise BadInput(f"no {names.KIND} is named {name!r} in {place}; {suggestion(name, known)}")
+
+
+def _get_record(kubectl: Kubectl, placement: Mapping[str, Any]) -> Record:
+    try:
+        stored = kubectl.get(f"{names.PLAN_PLURAL}.{names.GROUP}", placement["metadata"]["name"])
+        owners = stored["metadata"].get("ownerReferences") or () if stored else ()
+        # An earlier placement of this name may have left one that is not collected yet.
+        if stored and any(owner["uid"] == placement["metadata"]["uid"] for owner in owners):
+            return decode_record(stored["spec"])
+    except (KubectlFailed, UnreadableFormat) as error:
+        note(f"the plan is not shown: {error}")
+    return Record()
+
+
+def _get_pods(kubectl: Kubectl, cluster: str | None) -> list[dict[str, Any]]:
+    try:
+        return kubectl.items("pods", f"--selector={names.KUBERAY_CLUSTER}={cluster}") if cluster else []
+    except KubectlFailed as error:
+        note(f"the cluster's pods are not shown: {error}")
+        return []
+
+
+def _awaited(pods: Sequence[Mapping[str, Any]]) -> list[_Awaited]:
+    by_reason: dict[str, list[str]] = {}
+    for pod in pods:
+        if reason := _why_not_ready(pod):
+            by_reason.setdefault(reason, []).append(pod["metadata"]["name"])
+    return [_Awaited(reason, sorted(each)) for reason, each in sorted(by_reason.items())]
+
+
+def _why_not_ready(pod: Mapping[str, Any]) -> str | None:
+    status = pod.get("status") or {}
+    conditions = {each["type"]: each for each in status.get("conditions") or ()}
+    if pod["metadata"].get("deletionTimestamp"):
+        return "being deleted"
+    if conditions.get("Ready", {}).get("status") == "True":
+        return None
+    if gates := pod["spec"].get("schedulingGates"):
+        return "held by " + ", ".join(gate["name"] for gate in gates)
+    if not pod["spec"].get("nodeName"):
+        return f"not scheduled: {conditions.get('PodScheduled', {}).get('message') or 'no reason yet'}"
+    containers = [*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())]
+    waits = (each.get("state", {}).get("waiting", {}).get("reason") for each in containers)
+    return f"not ready: {next(filter(None, waits), status.get('phase', 'Unknown'))}"
+
+
+def _broken(plan: Plan, record: Record) -> dict[str, str]:
+    """By component, its ranks in broken groups."""
+    groups = {index for index, group in enumerate(plan.groups) if group.key in record.broken_since}
+    found = {}
+    for component in plan.components:
+        if lost := [(worker.replica, worker.rank) for worker in component.workers if worker.group in groups]:
+            found[component.name] = ranks_in_words(lost, component)
+    return found
+
+
+def _state_lines(
+    placement: Mapping[str, Any], record: Record, awaited: Sequence[_Awaited], broken: Mapping[str, str]
+) -> Iterator[Text]:
+    metadata, status = placement["metadata"], placement.get("status") or {}
+    reference = placement["spec"]["clusterRef"]
+    cluster = f"{reference.get('kind', 'RayCluster')} {reference['name']}"
+    yield Text(f"{names.KIND} {metadata.get('namespace')}/{metadata['name']} on {cluster}", "bold")
+    for condition in status.get("conditions") or ():
+        well = (condition["status"] == "True") == (condition["type"] == "Ready")
+        if condition["type"] == "Ready" or not well:
+            state = condition["type"] if condition["status"] == "True" else f"Not {condition['type']}"
+            since = f" ({condition['reason']}, since {condition['lastTransitionTime']})"
+            message = f": {printable(condition['message'])}" if condition.get("message") else ""
+            yield Text.assemble((state, "bold green" if well else "bold red"), since, message)
+    if status.get("observedGeneration") != metadata.get("generation"):
+        yield Text(
+            f"The controller has not seen generation {metadata.get('generation')}; try `rlplacement doctor`."
+        )
+    elif record.reservation and record.reservation.generation != metadata.get("generation"):
+        yield Text(
+            f"The plan in force is that of generation {record.reservation.generation}, an earlier spec."
+        )
+    if metadata.get("deletionTimestamp"):
+        yield Text("It is being deleted, and waits for its groups to be released.")
+    for component, ranks in broken.items():
+        yield Text.assemble(("Broken", "bold red"), f": {component} {ranks}")
+    for each in awaited:
+        listed = ", ".join(each.pods[:_LISTED]) + (", ..." if len(each.pods) > _LISTED else "")
+        yield Text.assemble(
+            ("Awaited", "bold yellow"),
+            f": {counted(len(each.pods), 'pod')} {printable(each.reason)} ({listed})",
+        )

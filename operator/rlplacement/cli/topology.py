@@ -1,0 +1,105 @@
+"""`rlplacement topology`."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from rlplacement.cli.drawing.terminal import print_lines, table_lines
+from rlplacement.cli.kubectl import Kubectl
+from rlplacement.cli.messages import counted, printable
+from rlplacement.cli.output import write_data
+from rlplacement.cli.site import Site, load_site
+from rlplacement.topology.levels import domains_of
+from rlplacement.topology.nodes import inventory_of_nodes
+
+_LISTED = 8
+_SUGGESTIVE = re.compile(
+    r"rack|block|leaf|spine|switch|clique|nvl|fabric|tier|superpod|island|topology", re.I
+)
+
+
+def run(
+    kubectl: Kubectl, *, nodes: str | None, levels: Sequence[str], gpu_resources: Sequence[str], output: str
+) -> None:
+    found = survey(load_site(kubectl, nodes, levels, gpu_resources, with_pods=False))
+    if output in ("json", "yaml"):
+        write_data(found, output)
+    else:
+        print_lines(list(_lines(found, wide=output == "wide")))
+
+
+def survey(site: Site) -> dict[str, Any]:
+    labels = {node["metadata"]["name"]: node["metadata"].get("labels", {}) for node in site.nodes}
+    places = {name: domains_of(each, site.levels) for name, each in labels.items()}
+    inventory = inventory_of_nodes(site.nodes, site.levels, site.gpu_resources)
+    gpus = {host.name: host.gpus for host in inventory.hosts}
+    levels = []
+    for depth, level in enumerate(site.levels):
+        members: dict[str | None, list[str]] = defaultdict(list)
+        for name in sorted(places):
+            members[places[name][depth]].append(name)
+        lacking = members.pop(None, [])
+        domains = [
+            {"id": domain, "nodes": len(nodes), "gpus": sum(gpus.get(name, 0) for name in nodes)}
+            for domain, nodes in sorted(members.items(), key=lambda item: str(item[0]))
+        ]
+        keys = Counter(filter(None, map(level.key_on, labels.values())))
+        levels.append(
+            {"name": level.name, "labels": dict(keys.most_common()), "domains": domains, "lacking": lacking}
+        )
+    in_use = {key for level in site.levels for key in level.node_labels}
+    return {
+        "nodes": len(site.nodes),
+        "gpus": sum(gpus.values()),
+        "leftOut": dict(inventory.left_out),
+        "levels": levels,
+        "otherLabels": sorted(
+            filter(_SUGGESTIVE.search, {key for each in labels.values() for key in each} - in_use)
+        ),
+    }
+
+
+def _lines(found: Mapping[str, Any], *, wide: bool) -> Iterator[Text]:
+    left_out = "".join(f", {count:,} {cause}" for cause, count in sorted(found["leftOut"].items()))
+    yield Text(f"{counted(found['nodes'], 'node')}{left_out}; {counted(found['gpus'], 'usable GPU')}", "bold")
+    yield Text()
+    table = [["level", "domains", "nodes each", "GPUs each", "lacking", "label"]]
+    for level in found["levels"]:
+        several = len(level["labels"]) > 1
+        keys = ", ".join(f"{key} ({count:,})" if several else key for key, count in level["labels"].items())
+        spans = [_span([domain[field] for domain in level["domains"]]) for field in ("nodes", "gpus")]
+        table.append(
+            [
+                level["name"],
+                f"{len(level['domains']):,}",
+                *spans,
+                f"{len(level['lacking']):,}",
+                printable(keys) or "none found",
+            ]
+        )
+    yield from table_lines(table, range(1, 5))
+
+    for level in found["levels"]:
+        lacking = level["lacking"]
+        if lacking and level["domains"]:
+            shown = lacking if wide else lacking[:_LISTED]
+            more = f" and {len(lacking) - len(shown):,} more (-o wide lists all)" if shown != lacking else ""
+            yield Text()
+            yield Text.assemble(
+                (f"No {level['name']} label", "bold yellow"), f": {printable(', '.join(shown))}{more}"
+            )
+        if wide and level["domains"]:
+            rows = [[each["id"], f"{each['nodes']:,}", f"{each['gpus']:,}"] for each in level["domains"]]
+            yield Text()
+            yield from table_lines([[level["name"], "nodes", "GPUs"], *rows], range(1, 3))
+    if found["otherLabels"] and not all(level["domains"] for level in found["levels"]):
+        yield Text()
+        keys = printable(", ".join(found["otherLabels"]))
+        yield Text(f"Labels that may name a level (try --level NAME=KEY): {keys}")
+
+
+def _span(numbers: Sequence[int]) -> str:
+    return " to ".join(f"{number:,}" for number in sorted({min(numbers), max(numbers)})) if numbers else "-"
