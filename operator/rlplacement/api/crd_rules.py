@@ -9,13 +9,13 @@ from typing import Any
 
 from rlplacement.api.fields import MAX_WORKERS
 
-_NUMBER = r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?"
+_NUMBER = r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})"
 _QUANTITY: dict[str, Any] = {
     # No type admits both 0.25 and "500m", so the field has none, and CEL can't read it.
     "type": None,
     "x-kubernetes-preserve-unknown-fields": True,
     # Each of these applies only to values of its own type.
-    "pattern": f"^{_NUMBER}([munkMGTPE]|[KMGTPE]i)?$",
+    "pattern": f"^{_NUMBER}([eE][+-]?[0-9]{{1,2}}|[munkMGTPE]|[KMGTPE]i)?$",
     "minimum": 0,
     "maximum": 10**14,
     "not": {"enum": [True, False]},

@@ -22,7 +22,7 @@ _SHELLS = frozenset({"ash", "bash", "dash", "sh", "zsh"})
 _WRAPPER = re.compile(r"--|command|dumb-init|env|exec|nohup|setsid|sudo|tini|uv|run")
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _GENERATED = re.compile(rf"\$(?:{GENERATED_VARIABLE}|\{{{GENERATED_VARIABLE}\}}|\({GENERATED_VARIABLE}\))")
-_SAME_WHEN_READ_TWICE = re.compile(r'[-\w=,./:"${}]+')
+_SAME_WHEN_READ_TWICE = re.compile(r'"?[-\w$][-\w=,./:"${}]*')
 _MENTION = re.compile(rf"\bray\W+start\b|{GENERATED_VARIABLE}")
 
 # The text from one position to another, and what takes its place.

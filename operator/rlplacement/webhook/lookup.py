@@ -82,7 +82,7 @@ class Lookup:
         return version
 
     async def _watch(self, path: str, params: Mapping[str, str], version: str, watched: _Watched) -> str:
-        async for event in self._kube.watch(path, version, params):
+        async for event in self._kube.watch(path, version, params, metadata_only=True):
             item = event["object"]
             version = item["metadata"]["resourceVersion"]
             if event["type"] == "DELETED":

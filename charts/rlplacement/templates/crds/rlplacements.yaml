@@ -231,7 +231,7 @@ spec:
                           description: 'The worker''s footprint: a whole number of GPUs, or a fraction of one (0.25
                             is four to a GPU).'
                           x-kubernetes-preserve-unknown-fields: true
-                          pattern: ^\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?([munkMGTPE]|[KMGTPE]i)?$
+                          pattern: ^\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2}|[munkMGTPE]|[KMGTPE]i)?$
                           minimum: 0
                           maximum: 1024
                           not:
@@ -244,7 +244,7 @@ spec:
                         cpu:
                           description: CPUs, as a number or a quantity such as 500m.
                           x-kubernetes-preserve-unknown-fields: true
-                          pattern: ^\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?([munkMGTPE]|[KMGTPE]i)?$
+                          pattern: ^\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2}|[munkMGTPE]|[KMGTPE]i)?$
                           minimum: 0
                           maximum: 100000000000000
                           not:
@@ -254,7 +254,7 @@ spec:
                         memory:
                           description: Memory, in bytes or as a quantity such as 64Gi.
                           x-kubernetes-preserve-unknown-fields: true
-                          pattern: ^\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?([munkMGTPE]|[KMGTPE]i)?$
+                          pattern: ^\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2}|[munkMGTPE]|[KMGTPE]i)?$
                           minimum: 0
                           maximum: 100000000000000
                           not:
@@ -266,7 +266,7 @@ spec:
                           maxProperties: 16
                           additionalProperties:
                             x-kubernetes-preserve-unknown-fields: true
-                            pattern: ^\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?([munkMGTPE]|[KMGTPE]i)?$
+                            pattern: ^\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2}|[munkMGTPE]|[KMGTPE]i)?$
                             minimum: 0
                             maximum: 100000000000000
                             not:
