@@ -1,8 +1,9 @@
 """Seeded jobs with their clusters. Each generator maps a seed to `(spec, inventory)`."""
 
 import random
+from dataclasses import replace
 
-from tests.clusters import component, host, inventory, job
+from tests.clusters import LABEL_KEYS, component, host, inventory, job
 
 
 def fragmented(seed):
@@ -20,9 +21,45 @@ def fragmented(seed):
         if len(hosts) > 30 or left < target / 5 or (seed % 2 and left > target * 0.6):
             continue
         spec = job(_trainer(draw, size, cpu, left), rollout, **_job_fields(draw))
-        demand = sum(each.replicas * each.workers * each.resources.gpu for each in spec.components)
-        if free and 0.35 <= demand / free <= 0.9:
+        if _is_busy(spec, hosts):
             return spec, inventory(*hosts)
+
+
+def mixed(seed):
+    """Two to four components, any with replicas, on hosts of several sizes, some without a label."""
+    draw = random.Random(f"mixed {seed}")
+    while True:
+        size = draw.choice([4, 8])
+        hosts = [
+            _varied(draw, each) for each in _partly_used_hosts(draw, size, tight_cpu=draw.random() < 0.4)
+        ]
+        trainer = _trainer(draw, size, draw.choice([0, 1, 2]), draw.randint(8, 48))
+        components = [trainer | {"replicas": draw.choice([1, 1, 2, 3])}]
+        for name in ("rollout", "eval")[: draw.randint(1, 2)]:
+            components.append(_rollout(draw, size, draw.choice([0, 1, 3])) | {"name": name})
+            if draw.random() < 0.2:
+                components[-1]["nodeSelector"] = {"matchLabels": {"tier": "fast"}}
+            if components[-1].get("spread") == {"preferred": "rack"}:
+                components[-1]["spread"] = {"preferred": "block"}
+        if draw.random() < 0.3:
+            components.append(component("env", replicas=draw.randint(1, 24), cpu=draw.choice([1, 2, 4])))
+        spec = job(*components, maxWorkersPerHost=draw.choice([None] * 5 + [size]), **_job_fields(draw))
+        if len(hosts) <= 30 and _is_busy(spec, hosts):
+            return spec, inventory(*hosts)
+
+
+def _is_busy(spec, hosts):
+    demand = sum(each.replicas * each.workers * each.resources.gpu for each in spec.components)
+    free = sum(each.gpus for each in hosts)
+    return 0.35 * free <= demand <= 0.9 * free
+
+
+def _varied(draw, each):
+    domains = (*each.domains[:-1], None) if draw.random() < 0.05 else each.domains
+    labels = {**each.labels, "tier": draw.choice(["fast", "fast", "slow"])}
+    if domains[-1] is None:
+        del labels[LABEL_KEYS["rack"]]
+    return replace(each, gpus=each.gpus * draw.choice([1] * 9 + [2]), domains=domains, labels=labels)
 
 
 def _partly_used_hosts(draw, size, tight_cpu):

@@ -39,7 +39,7 @@ def _offsets(component):
     if 0 < gpu < 1:
         sharing = math.floor(1 / Fraction(str(gpu)))
         size = component.workers
-        if component.spread and component.spread.required and not component.gpu_range:
+        if component.spread and component.spread.required:
             return [(at // size * math.ceil(size / sharing) + at % size // sharing,) for at in workers]
         return [(worker // sharing,) for worker in workers]
     return [tuple(range(worker * int(gpu), (worker + 1) * int(gpu))) for worker in workers]

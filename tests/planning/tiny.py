@@ -1,9 +1,9 @@
 """Seeded jobs that use every feature, on clusters small enough for brute force."""
 
+import math
 import random
 from itertools import count
 
-from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.ranges import format_ranges
 from tests.clusters import GIB, component, host, inventory, job
 from tests.planning.brute_force import tied_workers
@@ -17,10 +17,7 @@ def tiny(seed, plain=False):
     for attempt in count():
         draw = random.Random(f"tiny {seed} {attempt}")
         hosts = [_host(draw, index, plain) for index in range(draw.randint(2, 5))]
-        try:
-            spec = _job(draw, plain)
-        except InvalidSpec:
-            continue
+        spec = _job(draw, plain)
         tied = tied_workers(spec)
         enough = sum(gpus for _, gpus in tied) <= sum(each.gpus for each in hosts)
         if enough and len(tied) > 1 and len(hosts) ** len(tied) <= _MOST_PLACEMENTS:
@@ -127,6 +124,7 @@ def _pool_fields(draw, components):
 
 def _range(draw, each):
     gpu, workers = each["resources"]["gpu"], each["workers"] * each["replicas"]
-    demand = workers * gpu if gpu >= 1 else -(-workers // int(1 / gpu))
+    run = each["workers"] if "required" in each.get("spread", ()) else workers
+    demand = workers * gpu if gpu >= 1 else workers // run * math.ceil(run / int(1 / gpu))
     start, gap_at, gap = draw.choice([0, 0, 1, 2]), draw.choice([2, 4]), draw.choice([0, 0, 2])
     return format_ranges(start + index + gap * (index >= gap_at) for index in range(demand))

@@ -2,11 +2,13 @@
 
 from collections import Counter
 
-from rlplacement.planner import plan
+from rlplacement.api.errors import InvalidSpec
+from rlplacement.planner import plan, validate
 from rlplacement.planner.outcome import Refusal
 from tests.planning.brute_force import best_cost, is_valid
 from tests.planning.cost import cost_of_plan, placement_of
 from tests.planning.ranges import pool_gpus
+from tests.planning.tiny import tiny
 
 OPTIMAL, WORSE, REFUSED, IMPOSSIBLE = "optimal", "worse", "refused", "impossible"
 
@@ -29,7 +31,10 @@ def verdict(spec, outcome, best):
 def brute_force_verdict(spec, inventory):
     outcome = plan(spec, inventory)
     refused = isinstance(outcome, Refusal)
-    assert refused or is_valid(spec, inventory.levels, placement_of(outcome), pool_gpus(spec))
+    if not refused:
+        hosts = {host.name: host for host in inventory.hosts}
+        placement = {name: [hosts[each.name] for each in own] for name, own in placement_of(outcome).items()}
+        assert is_valid(spec, inventory.levels, placement, pool_gpus(spec))
     claimed = outcome.proved if refused else outcome.optimal
     if claimed and any(each.near or each.per_host_of for each in spec.components):
         _, best = best_cost(spec, inventory, widely=True) or ((), None)
@@ -37,6 +42,17 @@ def brute_force_verdict(spec, inventory):
         assert found == best, f"{found} is called final, yet on a wider reading {best} exists"
     _, best = best_cost(spec, inventory) or ((), None)
     return verdict(spec, outcome, best)
+
+
+def consistent_tiny_cases(seeds, plain=False):
+    """`(seed, spec, inventory)` for each seed whose spec does not contradict itself."""
+    for seed in seeds:
+        spec, inventory = tiny(seed, plain)
+        try:
+            validate(spec, inventory.levels)
+        except InvalidSpec:
+            continue
+        yield seed, spec, inventory
 
 
 def tally(judge, seeds):

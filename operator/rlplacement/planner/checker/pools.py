@@ -67,7 +67,7 @@ def _first_on_gpu(part: Part) -> Sequence[int]:
         return range(len(part))
     sharing = STEPS // steps(asked.resources.gpu)
     # Replicas that can never be on one host cannot share a GPU either, so each starts a new one.
-    if asked.per_host_of or (asked.spread and asked.spread.required and not asked.gpu_range):
+    if asked.per_host_of or (asked.spread and asked.spread.required):
         return [position - rank % sharing for position, rank in enumerate(part.ranks)]
     return [position - position % sharing for position in range(len(part))]
 
