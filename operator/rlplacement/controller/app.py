@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import uuid
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from aiohttp import web
@@ -51,15 +52,6 @@ class Controller:
             await election.resign()
             await server.cleanup()
 
-    def stuck_because(self) -> str | None:
-        if self._watches.stalled:
-            return "the watches deliver no events"
-        # A look runs at most four jobs: to list groups, to sweep, to survey and to reserve.
-        limit = 4 * longest_job_seconds(self._settings.reserve_seconds)
-        if any(duty.queue.longest_look_seconds() > limit for duty in self._duties):
-            return f"a pass has been running for over {limit:.0f} s"
-        return None
-
     async def _lead(self) -> None:
         try:
             async with open_session() as session, asyncio.TaskGroup() as tasks:
@@ -71,7 +63,9 @@ class Controller:
 
     def _application(self) -> web.Application:
         async def probe(_: web.Request) -> web.Response:
-            problem = self.stuck_because()
+            # A pass runs at most four jobs: to list groups, to sweep, to survey and to reserve.
+            limit = 4 * longest_job_seconds(self._settings.reserve_seconds)
+            problem = stuck_because(self._watches, [duty.queue for duty in self._duties], limit)
             return web.Response(status=503 if problem else 200, text=problem or "ok")
 
         async def metrics(_: web.Request) -> web.Response:
@@ -82,6 +76,16 @@ class Controller:
             [web.get("/healthz", probe), web.get("/readyz", probe), web.get("/metrics", metrics)]
         )
         return application
+
+
+def stuck_because(
+    watches: Watches, queues: Iterable[WorkQueue[Any]], longest_pass_seconds: float
+) -> str | None:
+    if watches.stalled:
+        return "the watches deliver no events"
+    if any(queue.longest_look_seconds() > longest_pass_seconds for queue in queues):
+        return f"a pass has been running for over {longest_pass_seconds:.0f} s"
+    return None
 
 
 async def serve(settings: Settings, port: int) -> None:

@@ -79,7 +79,7 @@ class Watches:
         threading.Thread(target=self._keep_kopf_running, args=(loop, stop, restarted), daemon=True).start()
         try:
             while True:
-                await self._audit()
+                await self.audit()
                 try:
                     await asyncio.wait_for(restarted.wait(), _AUDIT_SECONDS if self.synced.is_set() else 1)
                 except TimeoutError:
@@ -99,7 +99,7 @@ class Watches:
                     log.warning("waiting until %s can be listed: %s", watch.kind.plural, error)
                     await asyncio.sleep(5)
 
-    async def _audit(self) -> None:
+    async def audit(self) -> None:
         try:
             overdue = [watch.kind.plural for watch in self._watches if await self._is_overdue(watch)]
         except KubeError as error:

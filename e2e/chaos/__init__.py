@@ -1,0 +1,1 @@
+"""A seeded run of faults against the real cluster: `make chaos`."""

@@ -1,0 +1,134 @@
+"""The status follows the cluster: restarts, suspension, RayJobs, the autoscaler and unusual heads."""
+
+import textwrap
+
+import pytest
+
+from e2e import install, kube, kuberay
+from e2e.placements import Ray, component, events, message, placement, wait_for
+from tests.raylab import OLDEST_RAY
+
+pytestmark = pytest.mark.usefixtures("operator")
+
+TRAIN = component("train")
+
+
+def is_whole(ray, found):
+    return [group["state"] for group in ray.groups(found).values()] == ["CREATED"]
+
+
+def test_groups_come_back_on_the_oldest_ray_whatever_happens_to_the_cluster(namespace):
+    cluster, ray = (
+        kuberay.ray_cluster("ray", kuberay.worker_group(), version=OLDEST_RAY),
+        Ray("ray", namespace),
+    )
+    kube.apply(placement("job", "ray", TRAIN), namespace=namespace)
+    assert message(wait_for("job", namespace, "WaitingForCluster")) == "RayCluster ray does not exist"
+    kube.apply(cluster, namespace=namespace)
+    found = wait_for("job", namespace)
+    first = ray.groups(found)["train-0"]["id"]
+
+    # A worker outlives its head by a minute, to no purpose.
+    kube.kubectl("delete", "pods", "--all", namespace=namespace)
+    kube.wait_until(lambda: is_whole(ray, found), "the group to come back", timeout=480, retry=OSError)
+    assert ray.groups(found)["train-0"]["id"] != first
+    wait_for("job", namespace)
+    ray.start_actors("job")
+
+    kube.patch("raycluster", "ray", {"spec": {"suspend": True}}, namespace)
+    suspended = wait_for("job", namespace, "WaitingForCluster")
+    assert message(suspended) == "RayCluster ray is suspended"
+    assert "plan" not in suspended["status"]
+    kube.wait_until(lambda: not kube.items("pods", namespace), "the pods to go")
+    kube.patch("raycluster", "ray", {"spec": {"suspend": False}}, namespace)
+    wait_for("job", namespace)
+    assert is_whole(ray, found)
+
+    kube.delete("raycluster", "ray", namespace)
+    wait_for("job", namespace, "WaitingForCluster")
+    kube.apply(cluster, namespace=namespace)
+    wait_for("job", namespace)
+    assert is_whole(ray, found)
+
+    kube.delete("raycluster", "ray", namespace)
+    kube.kubectl("delete", "rlp", "job", "--timeout=60s", namespace=namespace)
+
+
+def test_a_ray_job_is_planned_afresh_on_retry_and_released_when_it_finishes(namespace):
+    driver = textwrap.dedent("""
+        import pathlib, sys, time, ray, rlplacement
+        ray.init()
+        pathlib.Path('/tmp/host').write_text(rlplacement.connect('job')['train'][0].host)
+        while not pathlib.Path('/tmp/exit').exists(): time.sleep(0.5)
+        sys.exit(int(pathlib.Path('/tmp/exit').read_text() or 1))
+    """)
+    job = kuberay.ray_job("rl", f'python -c "{driver}"', kuberay.worker_group(), backoffLimit=1)
+    kube.apply(job, placement("job", "rl", TRAIN, kind="RayJob"), namespace=namespace)
+
+    def run_until_exit(code):
+        found = wait_for("job", namespace, timeout=480)
+        ray = Ray(found["status"]["cluster"], namespace)
+        host = kube.wait_until(lambda: kuberay.execute(ray.name, namespace, "cat", "/tmp/host"), "the driver")
+        assert [host] == ray.groups(found)["train-0"]["hosts"]
+        kuberay.execute(ray.name, namespace, "sh", "-c", f"echo {code} >/tmp/code; mv /tmp/code /tmp/exit")
+        return ray
+
+    first = run_until_exit(1)
+    kube.wait_until(
+        lambda: kube.get("rlp", "job", namespace)["status"].get("cluster") != first.name, "the retry"
+    )
+    second = run_until_exit(0)
+    assert second.name != first.name
+    assert message(wait_for("job", namespace, "Released")) == "RayJob rl has finished"
+    kube.wait_until(lambda: "plan" not in kube.get("rlp", "job", namespace)["status"], "the release")
+    assert second.all_groups() == []
+
+
+def test_a_head_with_a_token_another_port_another_service_and_the_host_network(namespace):
+    token = "0123456789abcdef-s3cret"
+    cluster = kuberay.ray_cluster(
+        "ray", kuberay.worker_group(), dashboard_port=8300, env={"RAY_AUTH_MODE": "token"}
+    )
+    cluster["spec"]["headGroupSpec"]["headService"] = {"metadata": {"name": "renamed"}}
+    for group in (cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]):
+        group["template"]["spec"] |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
+        source = {"secretKeyRef": {"name": "ray-token", "key": "auth_token"}}
+        kuberay.ray_container(group)["env"].append({"name": "RAY_AUTH_TOKEN", "valueFrom": source})
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "ray-token"}}
+    secret["stringData"] = {"auth_token": token}
+    kube.apply(secret, cluster, placement("job", "ray", TRAIN), namespace=namespace)
+
+    found = wait_for("job", namespace, timeout=480)
+    assert is_whole(Ray("ray", namespace, port=8300, token=token), found)
+    with pytest.raises(OSError, match="401"):
+        Ray("ray", namespace, port=8300).all_groups()
+    selector = "app.kubernetes.io/component=controller"
+    logs = kube.kubectl("logs", "-l", selector, "--tail=-1", namespace=install.NAMESPACE)
+    assert namespace in logs
+    assert token not in logs + str(events("job", namespace))
+
+
+def test_the_autoscaler_keeps_reserved_nodes_and_a_refusal_says_how_many_are_needed(namespace):
+    cluster = kuberay.ray_cluster("ray", {**kuberay.worker_group(), "minReplicas": 1, "maxReplicas": 5})
+    small = {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
+    cluster["spec"] |= {
+        "enableInTreeAutoscaling": True,
+        "autoscalerOptions": {"idleTimeoutSeconds": 1, "resources": small},
+    }
+    kube.apply(cluster, placement("job", "ray", component("rollout", replicas=2)), namespace=namespace)
+    assert "minReplicas: 2 on worker group gpu" in message(
+        wait_for("job", namespace, "DoesNotFit", timeout=480)
+    )
+
+    def set_min_replicas(count):
+        change = {"op": "replace", "path": "/spec/workerGroupSpecs/0/minReplicas", "value": count}
+        kube.patch("raycluster", "ray", [change], namespace)
+
+    ray = Ray("ray", namespace)
+    set_min_replicas(3)
+    ray.wait_for_workers(3)
+    found = wait_for("job", namespace)
+    groups = ray.groups(found)
+    set_min_replicas(0)
+    ray.wait_for_workers(2)
+    assert ray.groups(found) == groups

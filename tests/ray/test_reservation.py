@@ -1,0 +1,146 @@
+"""The reservation script, sent over HTTP as the controller sends it, to the oldest and the newest Ray."""
+
+import asyncio
+import secrets
+import sys
+import uuid
+
+import pytest
+
+from rlplacement.api.published import Published
+from rlplacement.controller.cache import Cache
+from rlplacement.controller.objects import Pod
+from rlplacement.controller.observer import Observer
+from rlplacement.planner import plan
+from rlplacement.reservation import dashboard as dashboard_module
+from rlplacement.reservation.dashboard import Dashboard, open_session
+from rlplacement.reservation.hosts import LiveHost, free_inventory
+from rlplacement.reservation.jobs import run_job
+from rlplacement.reservation.orders import apply_order, pinned, release_order, survey_order
+from rlplacement.reservation.survey import Applied, Survey
+from rlplacement.runtime.settings import Settings
+from tests.clusters import LEVELS, component, job
+from tests.raylab import OLDEST_RAY, RayLab, python_with_ray
+from tests.snapshots import cluster
+
+SPEC = job(component("rollout", replicas=2, gpu=2))
+
+
+@pytest.fixture(scope="module", params=["newest", OLDEST_RAY])
+def lab(request):
+    with RayLab(sys.executable if request.param == "newest" else python_with_ray(request.param)) as started:
+        for name in ("a", "b"):
+            started.add_node(gpus=2, labels={"host-id": name})
+        yield started
+
+
+class Sender:
+    """Sends one placement's orders, all made from its first plan."""
+
+    def __init__(self, dashboard):
+        self.dashboard, self.uid = dashboard, str(uuid.uuid4())
+
+    async def survey(self):
+        return await run_job(self.dashboard, survey_order("job", self.uid, deadline=120), Survey)
+
+    async def plan(self):
+        survey = await self.survey()
+        workers = {node.labels["host-id"]: node for node in survey.nodes if not node.head}
+        self.hosts = [
+            LiveHost(node, name, name, {}, (None,) * 3, ("host-id", name)) for name, node in workers.items()
+        ]
+        made = plan(SPEC, free_inventory(self.hosts, LEVELS, survey, self.uid))
+        self.reservation = pinned(made, self.hosts, SPEC, generation=1, revision=1)
+
+    async def apply(self, sequence, *, message="", deadline=120):
+        heading = Published(
+            name="job",
+            uid=self.uid,
+            sequence=sequence,
+            ready=True,
+            reason="Reserved",
+            message=message,
+            observed_generation=1,
+        )
+        order = apply_order(
+            heading, self.reservation, self.hosts, create={"rollout-0", "rollout-1"}, deadline=deadline
+        )
+        return await run_job(self.dashboard, order, Applied)
+
+    async def release(self):
+        await run_job(self.dashboard, release_order([self.uid], deadline=120), Applied)
+
+    async def groups(self):
+        return (await self.dashboard.groups(detail=True)).rows
+
+
+@pytest.fixture
+async def sender(lab):
+    async with open_session() as session:
+        made = Sender(Dashboard(session, lab.dashboard_url))
+        await made.plan()
+        yield made
+
+
+def observer_of(lab, session):
+    address, port = lab.dashboard_url.removeprefix("http://").split(":")
+    cache, labels = Cache(), {"ray.io/node-type": "head"}
+    cache.pods.put(
+        Pod(namespace="ns", name="head", uid="h", labels=labels, owner_uid="cluster-1", address=address)
+    )
+    return Observer(cache, None, session, Settings()), cluster(dashboard_port=int(port))
+
+
+async def test_orders_are_serial_adopted_once_and_refused_when_overtaken(lab, sender, tmp_path, monkeypatch):
+    # Too large for an entrypoint, and no part of it may reach a shell.
+    touch = f"touch {tmp_path}/ran"
+    text = f"'\"; {touch}; $({touch}) `{touch}`\n{secrets.token_hex(150_000)}"
+    both = await asyncio.gather(sender.apply(2, message=text), sender.apply(2, message=text))
+    assert [each.outcome for each in both] == ["done", "done"]
+    assert await sender.apply(1) == Applied(outcome="overtaken", sequence=2)
+
+    survey = await sender.survey()
+    assert [group.state for group in survey.groups] == ["CREATED"] * 2
+    assert set(survey.published["groups"].values()) == {group.id for group in survey.groups}
+    assert (survey.published["ready"], survey.published["message"]) == (True, text)
+    assert list(tmp_path.iterdir()) == []
+
+    # With Ray's list cut off, a look still finds every group.
+    with monkeypatch.context() as patch:
+        patch.setattr(dashboard_module, "_MAX_ROWS", 3)
+        lab.run("import ray; [ray.util.placement_group([{'x': 1}], lifetime='detached') for _ in range(9)]")
+        observer, seen = observer_of(lab, sender.dashboard.session)
+        view = await observer.look(seen, with_actors=False)
+        assert (view.complete, len(view.groups)) == (False, 11)
+
+    await sender.release()
+    assert await sender.apply(3) == Applied(outcome="overtaken", sequence=None)
+    assert [group.name for group in await sender.groups()] == [""] * 9
+    assert [each for each in lab.get("/api/jobs/") if each["submission_id"]] == []
+
+
+async def test_groups_that_stay_pending_are_all_rolled_back_even_after_a_dead_job_held_the_lock(lab, sender):
+    lab.run("""
+        import os, ray
+        from rlplacement.reservation import script
+        ray.init()
+        assert ray.util.placement_group([{"GPU": 1}], name="theirs", lifetime="detached").wait(120)
+        with script._locked(3600):
+            os._exit(0)
+    """)
+    result = await sender.apply(1, deadline=3)
+    assert (result.outcome, len(result.pending)) == ("rolledBack", 1)
+    survey = await sender.survey()
+    assert [group.name for group in survey.groups if group.name] == ["theirs"]
+    assert (survey.published["ready"], survey.published["plan"]) == (False, None)
+
+
+async def test_an_older_ray_gets_a_clear_condition():
+    with RayLab(python_with_ray("2.46.0")) as old:
+        async with open_session() as session:
+            observer, seen = observer_of(old, session)
+            verdict = (await observer.look(seen, with_actors=False)).verdict
+    assert (verdict.reason, verdict.message) == (
+        "UnsupportedRay",
+        "the cluster runs Ray 2.46; 2.49 or later is needed",
+    )

@@ -1,0 +1,57 @@
+from dataclasses import replace
+
+from rlplacement.controller.health import assess
+from tests.clusters import component
+from tests.snapshots import UID, groups_of, hosts, hosts_of, live, placement, reserved, snapshot
+
+
+def slotted(*names):
+    return tuple(live(name, pin=("slot-id", f"slot-{number}")) for number, name in enumerate(names))
+
+
+def test_a_whole_reservation_is_handed_back_as_it_is():
+    record = reserved()
+    health = snapshot(record=record).health
+    assert (health.broken, health.reservation is record.reservation) == ({}, True)
+
+
+def test_the_damage_names_the_ranks_on_the_lost_host():
+    wanted = placement(component("train", workers=8, gpu=1))
+    health = snapshot(wanted, record=reserved(wanted, hosts("a1 a2")), on=hosts("a1")).health
+    assert health.damage == "train replica 0 ranks 4-7 (group train-0: lost a2)"
+    assert not health.missing
+
+
+def test_a_slot_that_moved_within_its_rack_is_followed():
+    health = snapshot(record=reserved(on=slotted("a1", "a2", "c1")), on=slotted("a1", "a3", "c1")).health
+    assert (health.broken, hosts_of(health.reservation, "train-0")) == ({}, ["a1", "a3"])
+
+
+def test_a_group_that_healed_into_another_rack_is_broken_and_stays_so():
+    record, moved = reserved(on=slotted("a1", "a2", "c1")), slotted("a1", "b1", "c1")
+    health = snapshot(record=record, on=moved).health
+    assert list(health.broken) == ["train-0"]
+    assert (
+        snapshot(record=replace(record, reservation=health.reservation), on=moved).health.broken
+        == health.broken
+    )
+
+
+def test_a_lost_host_never_shares_its_name_with_one_that_moved_to_its_node():
+    record = reserved(on=slotted("a1", "a2", "c1"))
+    plan = snapshot(record=record, on=slotted("c1", "a2")).health.reservation.plan
+    assert len({host.name for host in plan.hosts}) == 3
+
+
+def test_an_installation_that_loses_a_level_breaks_no_group():
+    held = reserved().reservation
+    flat = tuple(replace(host, domains=("z",)) for host in hosts())
+    health = assess(UID, held, groups_of(held, hosts()), flat, ("zone",))
+    assert (health.broken, health.reservation.plan.levels) == ({}, ("zone",))
+
+
+def test_under_ray_default_a_buffer_without_its_host_is_broken():
+    wanted = placement(component("buffer", cpu=1), spec={"strategy": "RayDefault"})
+    assert list(snapshot(wanted, record=reserved(wanted, hosts("a1")), on=hosts("b1")).health.broken) == [
+        "buffer"
+    ]

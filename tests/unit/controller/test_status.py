@@ -1,0 +1,31 @@
+from rlplacement.controller.status import build_status, condition_of, events_for
+from rlplacement.controller.verdict import RESERVED, Verdict
+from tests.snapshots import placement, reserved
+
+
+def status(verdict, *, old=None, now=0, reservation=None, damage=""):
+    wanted = placement(status=old or {})
+    return build_status(wanted, verdict, cluster="ray", reservation=reservation, damage=damage, now=now)
+
+
+def test_a_conditions_time_changes_only_with_its_status():
+    first = status(Verdict("WaitingForWorkers"))
+    second = status(Verdict("Reserving"), old=first, now=60)
+    third = status(RESERVED, old=second, now=120, reservation=reserved().reservation)
+    times = [condition_of(each, "Ready")["lastTransitionTime"][-6:] for each in (first, second, third)]
+    assert times == ["00:00Z", "00:00Z", "02:00Z"]
+    assert status(RESERVED, old=third, now=999, reservation=reserved().reservation) == third
+
+
+def test_degraded_is_unknown_while_ray_cannot_be_asked():
+    held = reserved().reservation
+    found = [status(RESERVED, reservation=held, damage=damage) for damage in ("", "lost a1", None)]
+    assert [condition_of(each, "Degraded")["status"] for each in found] == ["False", "True", "Unknown"]
+
+
+def test_each_new_refusal_is_an_event_and_a_new_count_of_workers_is_not():
+    def events(reason):
+        return events_for(status(Verdict(reason, "before")), status(Verdict(reason, "after")))
+
+    assert [(event.type, event.message) for event in events("DoesNotFit")] == [("Warning", "after")]
+    assert events("WaitingForWorkers") == []

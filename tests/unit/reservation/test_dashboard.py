@@ -1,0 +1,73 @@
+"""A stand-in dashboard that misbehaves. The real one is in tests/ray."""
+
+import contextlib
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from rlplacement.reservation import dashboard
+from rlplacement.reservation.dashboard import Dashboard, RayError, open_session
+
+
+@contextlib.asynccontextmanager
+async def answering(**reply):
+    paths = []
+
+    async def handle(request):
+        paths.append(request.path)
+        return web.json_response(**reply) if "data" in reply else web.Response(**reply)
+
+    application = web.Application()
+    application.router.add_get("/{path:.*}", handle)
+    async with Server(application) as server, open_session() as session:
+        yield Dashboard(session, str(server.make_url("")).rstrip("/"), "s3cret"), paths
+
+
+def listing(**counts):
+    row = {"placement_group_id": "1", "name": "g", "state": "CREATED"}
+    return {
+        "data": {
+            "result": {"total": 1, "num_after_truncation": 1, "num_filtered": 1, "result": [row], **counts}
+        }
+    }
+
+
+@pytest.mark.parametrize(
+    ("counts", "complete"),
+    [
+        ({}, True),
+        ({"total": 9, "num_after_truncation": 9}, True),
+        ({"total": 9}, False),
+        ({"num_filtered": 2}, False),
+        ({"partial_failure_warning": "a source failed"}, False),
+    ],
+)
+async def test_a_list_that_was_cut_off_says_so(counts, complete):
+    async with answering(data=listing(**counts)) as (ray, _):
+        assert (await ray.groups(detail=False)).complete == complete
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"<p>private</p>", b'["private"]', b'{"data": "private"}', b"[" * 99_999]
+)
+async def test_nonsense_is_an_error_that_repeats_none_of_it(body):
+    async with answering(body=body) as (ray, _):
+        for call in (ray.identity, ray.nodes, ray.actors, ray.pod_names):
+            with pytest.raises(RayError, match=r"^the dashboard's answer to \S+ makes no sense$"):
+                await call()
+
+
+async def test_no_redirect_is_followed():
+    async with answering(status=307, headers={"Location": "/elsewhere"}) as (ray, paths):
+        with pytest.raises(RayError, match="HTTP 307"):
+            await ray.identity()
+    assert paths == ["/api/version"]
+
+
+async def test_replies_are_capped_and_the_token_is_never_shown(monkeypatch):
+    monkeypatch.setattr(dashboard, "_MAX_REPLY_BYTES", 1000)
+    async with answering(body=b" " * 1001) as (ray, _):
+        with pytest.raises(RayError, match="too large"):
+            await ray.identity()
+        assert "s3cret" not in repr(ray)
