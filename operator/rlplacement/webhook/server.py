@@ -1,7 +1,6 @@
 """The two HTTP applications: admission over TLS, and probes and metrics in plain text.
 
-This is aiohttp and not kopf's admission server, which denies a pod when a handler raises and can't
-take a certificate that is not a file.
+This is aiohttp and not kopf's admission server, which denies a pod when a handler raises.
 """
 
 import asyncio

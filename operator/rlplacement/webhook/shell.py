@@ -19,7 +19,7 @@ _SIMPLE_EXPANSION = re.compile(
     r"""
       \$\{ (?: [^{}()'"`\\$\n] | \$\w | \$\{\w+\} )* \}
     | \$\(\( [^()'"`\\]* \)\)
-    | \$ (?! [{(\[\\$'] )
+    | \$ (?! [{(\[\\'] )
     | ` [^`\\]* `
     """,
     re.VERBOSE,
@@ -45,6 +45,8 @@ class Word(NamedTuple):
 
 def simple_commands(script: str) -> list[list[Word]]:
     """The words of each command, without redirections. Commands inside `$(...)` are not listed."""
+    if "$$" in script:
+        raise Uncertain("it has a $$, which Kubernetes may halve")
     return _Scanner(script).commands(depth=0)
 
 
@@ -138,8 +140,8 @@ class _Scanner:
         return pieces
 
     def _escaped(self) -> str:
-        # Kubernetes sees no escape in `\$(NAME)` or `\$$`.
-        if self.at == len(self.text) or self._sees("$(") or self._sees("$$"):
+        # Kubernetes sees no escape in `\$(NAME)`.
+        if self.at == len(self.text) or self._sees("$("):
             raise Uncertain("a backslash comes last, or before a Kubernetes variable")
         self.at += 1
         return self.text[self.at - 1].replace("\n", "")

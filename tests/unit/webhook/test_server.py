@@ -51,7 +51,7 @@ class Api:
 
     async def send(self, kind, event):
         self.events[kind.path()].put_nowait(event)
-        while not self.events[kind.path()].empty():  # noqa: ASYNC110
+        while not self.events[kind.path()].empty():
             await asyncio.sleep(0)
 
 
