@@ -10,14 +10,17 @@ from rlplacement.planner.cover import Cover
 from rlplacement.planner.domains import Region
 from rlplacement.planner.greedy import Greedy
 from rlplacement.planner.history import NOWHERE
-from rlplacement.planner.nesting import Nest, Shape
+from rlplacement.planner.nesting import Nesting, Shape
 from rlplacement.planner.tidying import tidy
-from rlplacement.planner.units import Tie, Units
+from rlplacement.planner.units import Units
 
-# In units placed plus hosts looked at. Finding any placement is worth more than finding a better one.
+# In units placed plus hosts looked at. Most goes to finding any placement, then to keeping ranks in
+# place and preferences unbroken, and least to saving domains.
 _WORK_TO_IMPROVE = 12_000
+_WORK_TO_KEEP = 40_000
 _WORK_TO_FIND = 400_000
 _MOST_ATTEMPTS = 48
+_QUICK_ATTEMPTS = 4
 # The shortlist is the fewest domains that hold this much more than the job; with None there is none.
 _MARGINS = (1.0, None, 1.02, 1.05, 1.1, 1.2, 1.4)
 _ORDERS = 4
@@ -35,8 +38,8 @@ class _Attempt(NamedTuple):
 
 
 class Attempts:
-    def __init__(self, units: Units, root: Nest, loose: Sequence[Tie], bounds: Bounds) -> None:
-        self._units, self._root, self._loose, self._bounds = units, root, loose, bounds
+    def __init__(self, units: Units, nesting: Nesting, bounds: Bounds) -> None:
+        self._units, self._nesting, self._root, self._bounds = units, nesting, nesting.root, bounds
         self._request = units.request
         self._tree = units.request.tree
         self._order = self._hardest_first()
@@ -45,6 +48,10 @@ class Attempts:
         # The shape that last found no place.
         self.stuck: Shape | None = None
 
+    def first(self) -> Placement | None:
+        attempts = islice(self._attempts(), _QUICK_ATTEMPTS)
+        return next(filter(None, map(self._run, attempts)), None)
+
     def best(self) -> Placement | None:
         for attempt in islice(self._attempts(), _MOST_ATTEMPTS):
             found = self._run(attempt)
@@ -52,11 +59,14 @@ class Attempts:
                 self._best = found
             if self._best and self._bounds.reached_by(self._best.cost):
                 break
-            # A broken preference that could perhaps be kept is worth the longer search too.
-            content = self._best and self._bounds.reached_by(self._best.cost, BROKEN + 1)
-            if self._work > (_WORK_TO_IMPROVE if content else _WORK_TO_FIND):
+            if self._work > self._budget():
                 break
         return self._best
+
+    def _budget(self) -> int:
+        if self._best is None:
+            return _WORK_TO_FIND
+        return _WORK_TO_IMPROVE if self._bounds.reached_by(self._best.cost, BROKEN + 1) else _WORK_TO_KEEP
 
     def _hardest_first(self) -> list[Shape]:
         followers = {self._units.kinds[tie.units[0]] for tie in self._units.near}
@@ -162,7 +172,6 @@ class Attempts:
         if not placed:
             self.stuck = greedy.stuck
             return None
-        found = judge(
-            self._request, units.hosts_of_workers(tidy(units, self._root, self._loose, greedy.room.host_of))
-        )
+        hosts = tidy(units, self._nesting, greedy.room.host_of)
+        found = judge(self._request, units.hosts_of_workers(hosts))
         return None if self._request.repair and found.cost[REBUILT] else found

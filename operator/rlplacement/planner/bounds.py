@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
-from rlplacement.planner.cost import SPANS
 from rlplacement.planner.cover import nonzero, required_multiples, roll_up
 from rlplacement.planner.nesting import Nest, Nesting, Shape
+from rlplacement.planner.pools import gpus_reserved
+from rlplacement.planner.request import Request
 from rlplacement.planner.room import UNLIMITED, Room
 from rlplacement.planner.rules import Kind, Quota
+from rlplacement.planner.supply import GPU
 from rlplacement.planner.units import Units
 
 # For each depth, what each domain holds, the largest first.
@@ -162,10 +164,30 @@ class Bounds:
         """Whether a cost is at the bound, in all its terms or in the first few."""
         return tuple(cost[:terms]) == self.cost[:terms]
 
-    @property
-    def job_terms(self) -> int:
-        """The position in a cost of the first term about the whole job's domains."""
-        return SPANS + self._tree.host_depth
+
+def plain_domains(request: Request, member: str | None = None) -> list[int]:
+    """For each depth, the domains that the GPUs or CPUs of the job, or of one member, fill by themselves."""
+    tree, resource = request.tree, request.supply.resources[0]
+    members = [request.members[member]] if member else list(request.members.values())
+    if resource == GPU:
+        need = gpus_reserved(each.share for each in members)
+    else:
+        need = sum(resource.asked_by(each.component) * len(each.first_spots) for each in members)
+    before = [0, *accumulate(request.supply.free[0])]
+    layers = ([tree.members[domain] for domain in tree.at(depth)] for depth in range(tree.host_depth + 1))
+    return [
+        fewest(sorted([before[hosts.stop] - before[hosts.start] for hosts in layer], reverse=True), need)
+        for layer in layers
+    ]
+
+
+def unavoidably_broken(request: Request) -> int:
+    """The preferences of the job and of spreads that the size of the cluster alone breaks."""
+    broken = int(plain_domains(request)[request.depth(request.topology.preferred)] > 1)
+    for component in (member.component for member in request.members.values()):
+        if component.spread and (level := component.spread.preferred):
+            broken += max(0, component.replicas - len(set(request.tree.apart(request.depth(level)))))
+    return broken
 
 
 def _spans_of_copies(holdings: Sequence[int], need: int, copies: int) -> int:

@@ -2,12 +2,14 @@
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner import ray_default
 from rlplacement.planner.assembly import assemble
 from rlplacement.planner.checker import violations
-from rlplacement.planner.domains import DomainTree
 from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.request import Request
+from rlplacement.planner.refusal import refuse
+from rlplacement.planner.request import Request, usable_tree
 from rlplacement.planner.search import search
+from rlplacement.planner.shortage import Shortages
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 
@@ -15,13 +17,58 @@ from rlplacement.topology.inventory import Inventory
 def plan(spec: PlacementSpec, inventory: Inventory, previous: Previous | None = None) -> Plan | Refusal:
     """Raises InvalidSpec if the spec contradicts itself."""
     validate(spec, inventory.levels)
-    tree = DomainTree(inventory.levels, (host for host in inventory.hosts if spec.use_head or not host.head))
-    request = Request(spec, tree, previous)
-    found = search(request)
-    if found.placement is None:
-        return Refusal("the job does not fit", found.proved)
-    fewest = dict(zip(tree.levels, found.problem.bounds.job_domains[1:], strict=True))
-    result = assemble(request, found.placement, optimal=found.proved, fewest=fewest)
-    if problems := violations(spec, inventory, result, previous):
+    planner = _plan_for_ray if spec.strategy == "RayDefault" else _plan
+    outcome = planner(spec, inventory, previous)
+    if isinstance(outcome, Plan) and (problems := violations(spec, inventory, outcome, previous)):
         raise AssertionError(f"the planner made an invalid plan: {'; '.join(problems[:3])}")
+    return outcome
+
+
+def _plan(spec: PlacementSpec, inventory: Inventory, previous: Previous | None) -> Plan | Refusal:
+    tree = usable_tree(spec, inventory)
+    # This also keeps a job that is far too large from being laid out at all.
+    if Shortages(spec, tree).of_totals():
+        return refuse(spec, inventory, previous, proved=True)
+    request = Request(spec, tree, previous)
+    placement, proved, fewest = search(request)
+    if placement is None:
+        return refuse(spec, inventory, previous, proved=proved)
+    result = assemble(request, placement, optimal=proved, fewest=dict(zip(tree.levels, fewest, strict=True)))
+    if previous and previous.repair and (changed := _healthy_but_changed(spec, previous, result)):
+        return Refusal(
+            f"the healthy group {changed} cannot stay as it is, because one of its hosts is gone or the spec "
+            "has changed, and a repair rebuilds only broken groups.",
+            proved=False,
+        )
     return result
+
+
+def _healthy_but_changed(spec: PlacementSpec, previous: Previous, result: Plan) -> str | None:
+    """A `perHostOf` replica's own group may go, since it follows its target."""
+    followers = {each.name for each in spec.components if each.per_host_of}
+    before = previous.plan
+    needed = {
+        worker.group for each in before.components if each.name not in followers for worker in each.workers
+    }
+    old, new = _contents(before), _contents(result)
+    healthy = (group.key for at, group in enumerate(before.groups) if at in needed)
+    return next((key for key in healthy if key not in previous.broken and old[key] != new.get(key)), None)
+
+
+def _contents(of: Plan) -> dict[str, list[object]]:
+    return {
+        group.key: [(of.hosts[each.host].name, len(each.gpus), *each[2:]) for each in group.bundles]
+        for group in of.groups
+    }
+
+
+def _plan_for_ray(spec: PlacementSpec, inventory: Inventory, previous: Previous | None) -> Plan | Refusal:
+    bare = ray_default.unconstrained(spec)
+    if Shortages(bare, usable_tree(spec, inventory)).find():
+        return refuse(bare, inventory, None, proved=True)
+    if (buffers := ray_default.buffers_of(spec)) is None:
+        return ray_default.left_to_ray(spec, inventory.levels, None)
+    outcome = _plan(buffers, inventory, Previous(previous.plan) if previous else None)
+    if isinstance(outcome, Refusal):
+        return Refusal(outcome.reason, proved=False)
+    return ray_default.left_to_ray(spec, inventory.levels, outcome)

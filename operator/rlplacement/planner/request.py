@@ -9,6 +9,7 @@ from rlplacement.planner.footprint import Footprint, Member
 from rlplacement.planner.history import NOWHERE, History
 from rlplacement.planner.outcome import Previous
 from rlplacement.planner.supply import Supply
+from rlplacement.topology.inventory import Inventory
 
 _DEFAULT_JOB_LEVEL = "zone"
 
@@ -19,7 +20,7 @@ class Request:
         self.tree = tree
         self.footprint = Footprint(spec)
         self.members = self.footprint.members
-        self.supply = Supply(self.footprint, tree)
+        self.supply = Supply(spec, tree)
         self.history = History(previous, self.footprint, tree) if previous else None
         self.repair = bool(previous and previous.repair)
         self.topology = job_topology(spec, tree.levels)
@@ -56,6 +57,10 @@ class Request:
             if uneven or component.workers > 1 or bound_by_gpus or name in targets:
                 return False
         return True
+
+
+def usable_tree(spec: PlacementSpec, inventory: Inventory) -> DomainTree:
+    return DomainTree(inventory.levels, (host for host in inventory.hosts if spec.use_head or not host.head))
 
 
 def job_topology(spec: PlacementSpec, levels: Sequence[str]) -> Levels:

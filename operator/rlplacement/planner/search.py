@@ -1,48 +1,81 @@
 """Finds the best placement: greedily first, and exactly where that falls short of the bounds."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
+from rlplacement.planner import exact
 from rlplacement.planner.attempts import Attempts
-from rlplacement.planner.bounds import Bounds
+from rlplacement.planner.bounds import Bounds, plain_domains, unavoidably_broken
 from rlplacement.planner.cost import BROKEN, Placement
 from rlplacement.planner.nesting import Nesting
 from rlplacement.planner.request import Request
-from rlplacement.planner.units import Units
+from rlplacement.planner.units import Preferences, Units
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     placement: Placement | None
     # That the placement is the best or, if there is none, that none exists.
     proved: bool
-    problem: "Problem"
+    # For each level, the domains that no placement can go below.
+    fewest_domains: list[int]
 
 
-class Problem:
-    def __init__(self, request: Request, *, strict: bool) -> None:
-        self.units = Units(request, strict=strict)
+class _Problem:
+    def __init__(self, request: Request, preferences: Preferences) -> None:
+        self.units = Units(request, preferences)
         self.nesting = Nesting(self.units)
         self.bounds = Bounds(self.units, self.nesting)
 
-    @cached_property
-    def attempts(self) -> Attempts:
-        return Attempts(self.units, self.nesting.root, self.nesting.loose, self.bounds)
-
-    def solve(self, known: Placement | None) -> Found:
+    def best(self, known: Placement | None) -> Found:
+        fewest = self.bounds.job_domains[1:]
         if not self.bounds.possible:
-            return Found(None, True, self)
-        placements = [each for each in (known, self.attempts.best()) if each]
+            return Found(None, True, fewest)
+        placements = [
+            each for each in (known, Attempts(self.units, self.nesting, self.bounds).best()) if each
+        ]
         best = min(placements, key=lambda each: each.key, default=None)
-        return Found(best, bool(best and self.bounds.reached_by(best.cost)), self)
+        if best and self.bounds.reached_by(best.cost):
+            return Found(best, True, fewest)
+        return Found(*exact.improve(self.units, self.nesting, self.bounds, best), fewest)
+
+    def any(self) -> tuple[Placement | None, bool]:
+        if not self.bounds.possible:
+            return None, True
+        found = Attempts(self.units, self.nesting, self.bounds).first()
+        return (found, False) if found else exact.find_any(self.units, self.nesting, self.bounds)
+
+
+def has_placement(request: Request) -> bool:
+    """With little work, so False proves nothing."""
+    return _Problem(request, "ignored").any()[0] is not None
 
 
 def search(request: Request) -> Found:
+    found = _search(request)
+    if not request.peers_lose_nothing:
+        return Found(found.placement, False, plain_domains(request)[1:])
+    if found.placement and not _followers_are_fewest(request, found.placement):
+        return found._replace(proved=False)
+    return found
+
+
+def _search(request: Request) -> Found:
     # Most jobs can keep every preference, and taking them as required makes a far smaller problem.
-    strict = Problem(request, strict=True)
-    found = strict.solve(None)
-    if not strict.units.hardened:
+    strict = _Problem(request, "required")
+    found = strict.best(None)
+    if not strict.units.has_preferences:
         return found
-    if found.placement and not any(found.placement.cost[: BROKEN + 1]):
+    # No placement that breaks one of those preferences could then be as good.
+    if found.placement and found.placement.cost[: BROKEN + 1] == (0, 0, unavoidably_broken(request)):
+        return found._replace(fewest_domains=plain_domains(request)[1:])
+    found = _Problem(request, "preferred").best(found.placement)
+    if found.placement or found.proved:
         return found
-    return Problem(request, strict=False).solve(found.placement)
+    return Found(*_Problem(request, "ignored").any(), found.fewest_domains)
+
+
+def _followers_are_fewest(request: Request, placement: Placement) -> bool:
+    """The cost leaves `perHostOf` replicas out. If none could be saved, counting them changes nothing."""
+    return all(
+        len(set(placement.hosts[name])) <= plain_domains(request, name)[-1]
+        for name in {follower.target for follower in request.footprint.followers}
+    )

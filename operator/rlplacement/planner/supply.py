@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rlplacement.api.spec import Component
+from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.planner.domains import DomainTree
-from rlplacement.planner.footprint import Footprint
 from rlplacement.planner.pools import STEPS, gpus_filled, in_steps
 
 # One amount for each of the supply's resources.
@@ -40,8 +39,7 @@ GPU = Resource("gpu")
 
 
 class Supply:
-    def __init__(self, footprint: Footprint, tree: DomainTree) -> None:
-        spec = footprint.spec
+    def __init__(self, spec: PlacementSpec, tree: DomainTree) -> None:
         self._tree = tree
         self._worker_cap = spec.max_workers_per_host or 0
         customs = sorted({name for each in spec.components for name in each.resources.custom})

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from rlplacement.planner.nesting import Nest
-from rlplacement.planner.units import Tie, Units
+from rlplacement.planner.nesting import Nest, Nesting
+from rlplacement.planner.units import Units
 
 
-def tidy(units: Units, root: Nest, loose: Sequence[Tie], hosts: Sequence[int]) -> list[int]:
+def tidy(units: Units, nesting: Nesting, hosts: Sequence[int]) -> list[int]:
     """The host of each unit, at the same cost."""
     tidied = list(hosts)
     if not any(units.homes):
         marks: list[tuple[int, ...]] = [()] * units.count
-        for index, tie in enumerate(loose):
+        for index, tie in enumerate(nesting.loose):
             for unit in tie.units:
                 marks[unit] += (index,)
-        _sort_parts(root, marks if loose else None, tidied)
+        _sort_parts(nesting.root, marks if nesting.loose else None, tidied)
     return tidied
 
 

@@ -6,8 +6,8 @@ is a set of units that must, or should, lie in few domains. Every strategy and c
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from rlplacement.api.spec import Levels
 from rlplacement.planner.footprint import Member
@@ -19,6 +19,8 @@ from rlplacement.planner.supply import GPU, Resource
 
 # Counts are packed into one integer for each unit, which is far quicker than a tuple of them.
 _FIELD_BITS = 32
+
+Preferences = Literal["required", "preferred", "ignored"]
 
 
 class Tie(NamedTuple):
@@ -54,17 +56,17 @@ class _Together:
 
 
 class Units:
-    """If `strict`, each preferred level of a segment, a replica or `near` is taken as required."""
+    """`preferences` says how to take the preferred levels of segments, replicas and `near`."""
 
-    def __init__(self, request: Request, *, strict: bool) -> None:
+    def __init__(self, request: Request, preferences: Preferences) -> None:
         self.request = request
         self.rules = Rules(request)
         constraints = [each for member in request.members.values() for each in self._constraints(member)]
-        self.hardened = strict and any(each.preferred > each.required for each in constraints)
-        if strict:
-            constraints = [
-                _Together(each.runs, max(each.required, each.preferred), 0) for each in constraints
-            ]
+        self.has_preferences = any(each.preferred > each.required for each in constraints)
+        if preferences == "required":
+            constraints = [replace(each, required=max(each.required, each.preferred)) for each in constraints]
+        if preferences != "preferred":
+            constraints = [replace(each, preferred=0) for each in constraints]
         self.of_spot, self.count = self._join_spots(constraints)
         self.of_worker = {
             name: [self.of_spot[spot] for spot in member.first_spots]

@@ -1,0 +1,121 @@
+"""Single edits that make a spec easier to place."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from rlplacement.api.fields import Model
+from rlplacement.api.spec import Component, Levels, PlacementSpec
+
+_M = TypeVar("_M", bound=Model)
+_L = TypeVar("_L", bound=Levels)
+
+
+class Edit(NamedTuple):
+    text: str
+    spec: PlacementSpec
+
+
+# Edits of one field, from the mildest on. If one fits, so do all after it.
+class Scale(NamedTuple):
+    steps: int
+    at: Callable[[int], Edit]
+
+
+def changed(model: _M, **fields: object) -> _M:
+    return model.model_copy(update=fields)
+
+
+def _replaced(items: Sequence[_M], old: _M, new: _M) -> tuple[_M, ...]:
+    return tuple(new if each is old else each for each in items)
+
+
+def _of(edits: Sequence[Edit]) -> Scale:
+    return Scale(len(edits), edits.__getitem__)
+
+
+def _edited(spec: PlacementSpec, component: Component, **fields: object) -> PlacementSpec:
+    return changed(spec, components=_replaced(spec.components, component, changed(component, **fields)))
+
+
+def _looser(
+    what: str, constraint: _L | None, levels: Sequence[str], *, apart: bool = False
+) -> list[tuple[str, _L]]:
+    if constraint is None or (level := constraint.required) is None:
+        return []
+    at = levels.index(level)
+    others = levels[at + 1 :] if apart else levels[:at][::-1]
+    return [
+        *(
+            (f"require {other} in place of {level} for {what}", changed(constraint, required=other))
+            for other in others
+        ),
+        (
+            f"make {level} preferred, not required, for {what}",
+            changed(constraint, required=None, preferred=constraint.preferred or level),
+        ),
+    ]
+
+
+def looser_constraints(
+    spec: PlacementSpec, components: Sequence[Component], levels: Sequence[str]
+) -> Iterator[Scale]:
+    """`levels` are those worth naming, from wide to narrow."""
+    for each in components:
+        for field, what in (("spread", "the spread"), ("near", "the near"), ("topology", "the replicas")):
+            options = _looser(f"{what} of {each.name}", getattr(each, field), levels, apart=field == "spread")
+            yield _of([Edit(text, _edited(spec, each, **{field: new})) for text, new in options])
+        for segment in sorted(each.segments, key=lambda segment: -segment.size):
+            options = _looser(f"the segments of {segment.size} of {each.name}", segment, levels)
+            yield _of(
+                [
+                    Edit(text, _edited(spec, each, segments=_replaced(each.segments, segment, new)))
+                    for text, new in options
+                ]
+            )
+        if each.node_selector:
+            yield _of(
+                [Edit(f"drop the nodeSelector of {each.name}", _edited(spec, each, node_selector=None))]
+            )
+    yield _of(
+        [Edit(text, changed(spec, topology=new)) for text, new in _looser("the job", spec.topology, levels)]
+    )
+    for pool in spec.pools:
+        for field, name in (("exclusive", "exclusive"), ("gpus_per_host", "gpusPerHost"), ("hosts", "hosts")):
+            if getattr(pool, field):
+                pools = _replaced(spec.pools, pool, changed(pool, **{field: None}))
+                yield _of([Edit(f"drop {name} from the pool {pool.name}", changed(spec, pools=pools))])
+
+
+def higher_caps(spec: PlacementSpec, hosts: int) -> Iterator[Scale]:
+    def workers(step: int) -> Edit:
+        cap = (spec.max_workers_per_host or 0) + step + 1
+        return Edit(f"raise maxWorkersPerHost to {cap}", changed(spec, max_workers_per_host=cap))
+
+    def per_level(level: str) -> Callable[[int], Edit]:
+        def at(step: int) -> Edit:
+            assert spec.topology
+            caps = {**spec.topology.max_hosts_per, level: spec.topology.max_hosts_per[level] + step + 1}
+            topology = changed(spec.topology, max_hosts_per=caps)
+            return Edit(f"raise maxHostsPer.{level} to {caps[level]}", changed(spec, topology=topology))
+
+        return at
+
+    if spec.max_workers_per_host:
+        yield Scale(sum(each.replicas * each.workers for each in spec.components), workers)
+    for level in spec.topology.max_hosts_per if spec.topology else ():
+        yield Scale(hosts, per_level(level))
+
+
+def smaller_sizes(spec: PlacementSpec, components: Sequence[Component]) -> Iterator[Scale]:
+    def lowering(component: Component, field: str, by: int) -> Scale:
+        def at(step: int) -> Edit:
+            value = getattr(component, field) - (step + 1) * by
+            text = f"lower the {field} of {component.name} from {getattr(component, field)} to {value}"
+            return Edit(text, _edited(spec, component, **{field: value}))
+
+        return Scale(getattr(component, field) // by - 1, at)
+
+    # A range that the user wrote would have to change too.
+    free = [each for each in components if not each.gpu_range]
+    yield from (lowering(each, "replicas", 1) for each in free)
+    yield from (lowering(each, "workers", max((s.size for s in each.segments), default=1)) for each in free)

@@ -1,0 +1,121 @@
+"""An integer program, and the one place that calls HiGHS.
+
+HiGHS runs on one thread and is limited by nodes, never by time, so its answer depends on the input alone.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+# (variable, coefficient) pairs; a variable may come up more than once.
+Terms = list[tuple[int, int]]
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Answer(NamedTuple):
+    values: Sequence[int] | None
+    # That the values are the best or, if there are none, that none exist.
+    proved: bool
+    nodes: int
+
+
+def times(terms: Iterable[tuple[int, int]], factor: int) -> Terms:
+    return [(variable, coefficient * factor) for variable, coefficient in terms]
+
+
+def value_of(terms: Terms, values: Sequence[int]) -> int:
+    return sum(values[variable] * coefficient for variable, coefficient in terms)
+
+
+def _collect(terms: Terms) -> dict[int, int]:
+    total: dict[int, int] = {}
+    for variable, coefficient in terms:
+        total[variable] = total.get(variable, 0) + coefficient
+    return {variable: coefficient for variable, coefficient in total.items() if coefficient}
+
+
+class _Row(NamedTuple):
+    coefficients: dict[int, int]
+    least: float
+    most: float
+
+
+class Program:
+    def __init__(self, most_variables: int) -> None:
+        self._most_variables = most_variables
+        self._upper: list[int] = []
+        self._rows: list[_Row] = []
+        self.one = self.variable(1)
+        self.equal([(self.one, 1)], 1)
+
+    @property
+    def size(self) -> int:
+        return len(self._upper)
+
+    def variable(self, most: int) -> int:
+        """A whole number from 0 to `most`."""
+        if len(self._upper) >= self._most_variables:
+            raise TooLarge
+        self._upper.append(most)
+        return len(self._upper) - 1
+
+    def constant(self, value: int) -> Terms:
+        return [(self.one, value)]
+
+    def most_of(self, terms: Terms) -> int:
+        return sum(self._upper[variable] * max(0, coefficient) for variable, coefficient in terms)
+
+    def at_most(self, terms: Terms, most: int) -> None:
+        if self.most_of(terms) > most:
+            self._rows.append(_Row(_collect(terms), -math.inf, most))
+
+    def at_least(self, terms: Terms, least: int) -> None:
+        self.at_most(times(terms, -1), -least)
+
+    def equal(self, terms: Terms, value: int) -> None:
+        self._rows.append(_Row(_collect(terms), value, value))
+
+    def minimize(self, objective: Terms, below: int | None, nodes: int) -> Answer:
+        # Importing it takes longer than most plans do.
+        import highspy
+
+        rows = self._rows + ([] if below is None else [_Row(_collect(objective), -math.inf, below - 1)])
+        costs = _collect(objective)
+        model = highspy.HighsLp()
+        model.num_col_, model.num_row_ = self.size, len(rows)
+        model.col_cost_ = [float(costs.get(variable, 0)) for variable in range(self.size)]
+        model.col_lower_, model.col_upper_ = [0.0] * self.size, list(map(float, self._upper))
+        model.integrality_ = [highspy.HighsVarType.kInteger] * self.size
+        model.row_lower_, model.row_upper_ = [row.least for row in rows], [row.most for row in rows]
+        starts = [0]
+        for row in rows:
+            starts.append(starts[-1] + len(row.coefficients))
+        model.a_matrix_.format_ = highspy.MatrixFormat.kRowwise
+        model.a_matrix_.start_ = starts
+        model.a_matrix_.index_ = [variable for row in rows for variable in row.coefficients]
+        model.a_matrix_.value_ = [float(value) for row in rows for value in row.coefficients.values()]
+        solver = highspy.Highs()
+        for option, setting in {**_OPTIONS, "mip_max_nodes": nodes}.items():
+            solver.setOptionValue(option, setting)
+        solver.passModel(model)
+        solver.run()
+        status, info = solver.getModelStatus(), solver.getInfo()
+        used = max(1, info.mip_node_count)
+        if info.primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
+            return Answer(None, status == highspy.HighsModelStatus.kInfeasible, used)
+        values = [round(value) for value in solver.getSolution().col_value]
+        # The solver has tolerances and a host has none.
+        if not all(row.least <= value_of(list(row.coefficients.items()), values) <= row.most for row in rows):
+            return Answer(None, False, used)
+        return Answer(values, status == highspy.HighsModelStatus.kOptimal, used)
+
+
+_OPTIONS: dict[str, bool | int | float] = {
+    "output_flag": False,
+    "threads": 1,
+    "mip_rel_gap": 0.0,
+    "mip_abs_gap": 0.99,
+}

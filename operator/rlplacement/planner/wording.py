@@ -1,0 +1,46 @@
+"""Numbers and lists as a refusal spells them."""
+
+from collections.abc import Iterable, Sequence
+
+from rlplacement.planner.pools import STEPS
+from rlplacement.planner.supply import Resource
+
+_BEST_SHOWN = 5
+
+
+def listed(words: Iterable[str], last: str = "and") -> str:
+    *others, final = list(words) or ["none"]
+    return f"{', '.join(others)} {last} {final}" if others else final
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def number(resource: Resource, amount: int) -> str:
+    if resource.sort == "memory":
+        power = min(4, max(0, amount.bit_length() - 1) // 10)
+        return f"{round(amount / 1024**power, 2):g}{('', 'Ki', 'Mi', 'Gi', 'Ti')[power]}"
+    if resource.sort in ("cpu", "custom"):
+        return f"{amount / STEPS:.4f}".rstrip("0").rstrip(".")
+    return str(amount)
+
+
+def quantity(resource: Resource, amount: int, adjective: str = "") -> str:
+    """Such as "64 free GPUs" or "8Gi of memory"."""
+    text, before = number(resource, amount), f"{adjective} " if adjective else ""
+    if resource.sort in ("memory", "custom"):
+        return f"{text} of {before}{resource.name or 'memory'}"
+    noun = {"gpu": "GPU", "cpu": "CPU"}.get(resource.sort, "worker place")
+    limit = " under maxWorkersPerHost" if resource.sort == "workers" else ""
+    return f"{text} {before}{noun}{'' if text == '1' else 's'}{limit}"
+
+
+def the_best(resource: Resource, amounts: Sequence[int], wanted: int = 0) -> str:
+    """The largest amounts, with enough of them to show the first that falls short if that is few."""
+    shown = sorted(amounts, reverse=True)[: min(max(3, wanted + 1), 2 * _BEST_SHOWN)]
+    if not shown:
+        return "there is none"
+    return (
+        f"the best {'has' if len(shown) == 1 else 'have'} {listed(number(resource, each) for each in shown)}"
+    )
