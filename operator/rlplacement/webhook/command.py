@@ -19,7 +19,7 @@ _BY_SHELL = f'"${{{LABELS_VARIABLE}}}"'
 _BY_KUBERNETES = f"$({LABELS_VARIABLE})"
 _SHELLS = frozenset({"ash", "bash", "dash", "sh", "zsh"})
 # Each runs the words after it as a command, unchanged.
-_WRAPPER = re.compile(r"--|command|dumb-init|env|exec|nohup|setsid|sudo|tini|uv|run")
+_WRAPPER = re.compile(r"--|command|dumb-init|env|exec|nohup|setsid|sudo|tini")
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _GENERATED = re.compile(rf"\$(?:{GENERATED_VARIABLE}|\{{{GENERATED_VARIABLE}\}}|\({GENERATED_VARIABLE}\))")
 _SAME_WHEN_READ_TWICE = re.compile(r'"?[-\w$][-\w=,./:"${}]*')
@@ -62,11 +62,16 @@ def _argument(index: int, text: str) -> Word:
 
 
 def _without_wrappers(words: Sequence[Word]) -> Sequence[Word]:
-    for index, word in enumerate(words):
-        wraps = word.literal and _WRAPPER.fullmatch(_basename(word))
-        if not (wraps or word.source in KEYWORDS or _ASSIGNMENT.match(word.source)):
-            return words[index:]
-    return ()
+    at = 0
+    while at < len(words):
+        name, source = _basename(words[at]), words[at].source
+        if name == "uv" and at + 1 < len(words) and words[at + 1].says("run"):
+            at += 2
+        elif _WRAPPER.fullmatch(name) or source in KEYWORDS or _ASSIGNMENT.match(source):
+            at += 1
+        else:
+            break
+    return words[at:]
 
 
 def _basename(word: Word) -> str:
@@ -127,8 +132,8 @@ def _merged_script(script: str, generated: str | None) -> tuple[str, str | None]
             continue
         flag = _flag(_BY_SHELL, (inherited if runs_generated else ()) + labels.parts)
         edits += _removals(labels) or [(anchor.end, anchor.end, " ")]
-        start, end, gap = edits[-1]
-        edits[-1] = (start, end, gap + flag)
+        begin, end, gap = edits[-1]
+        edits[-1] = (begin, end, gap + flag)
     return _edited(script, edits), generated
 
 

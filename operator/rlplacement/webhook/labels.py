@@ -38,7 +38,9 @@ def asks_for_steering(pod: Metadata) -> bool:
 def ray_labels(pod: Metadata, node: Node | None, levels: Sequence[Level]) -> dict[str, str]:
     """Never empty, because Ray refuses the stray comma that an empty variable would leave."""
     labels, annotations = pod.get("labels") or {}, pod.get("annotations") or {}
-    found = _of_node(node, levels, replica_rack(labels)) if node else {names.TOPOLOGY_UNKNOWN: "true"}
+    found: dict[str, str | None] = (
+        _of_node(node, levels, replica_rack(labels)) if node else {names.TOPOLOGY_UNKNOWN: "true"}
+    )
     found[names.REPLICA_INDEX] = labels.get(names.KUBERAY_REPLICA_INDEX)
     found[names.HOST_INDEX] = labels.get(names.KUBERAY_HOST_INDEX)
     if asks_for_steering(pod):

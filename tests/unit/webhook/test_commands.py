@@ -123,6 +123,21 @@ def test_exec_forms(command, args, outcome, theirs, home):
 
 
 @pytest.mark.parametrize(
+    ("wrapper", "outcome"),
+    [
+        ("uv run", "flag"),
+        ("/usr/bin/tini --", "flag"),
+        ("sudo", "flag"),
+        ("./run", "override"),
+        ("ssh a", "override"),
+    ],
+)
+def test_only_known_wrappers_are_trusted_to_pass_arguments_on(wrapper, outcome):
+    assert verdict_on(pod_running(*wrapper.split(), "ray", "start")).outcome == outcome
+    assert verdict_on(pod_running("sh", "-c", f"{wrapper} ray start")).outcome == outcome
+
+
+@pytest.mark.parametrize(
     ("image", "outcome"),
     [
         ("rayproject/ray:2.9.3-py310", "override"),
