@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rlplacement.api.errors import InvalidSpec
     from rlplacement.client.changes import Change
     from rlplacement.client.component import Component, Replica
-    from rlplacement.client.connection import connect
+    from rlplacement.client.connection import connect, reserve
     from rlplacement.client.errors import NotReady, PlacementError, Refused
     from rlplacement.client.nodes import Node
     from rlplacement.client.placement import Placement
@@ -31,6 +31,7 @@ __all__ = [
     "Worker",
     "__version__",
     "connect",
+    "reserve",
 ]
 
 _MODULE_OF = {
@@ -45,6 +46,7 @@ _MODULE_OF = {
     "Replica": "client.component",
     "Worker": "client.worker",
     "connect": "client.connection",
+    "reserve": "client.connection",
 }
 
 if not TYPE_CHECKING:

@@ -153,7 +153,7 @@ class Component(_Workers):
 def _starting_values(
     worker: Worker, found: Mapping[str, probes.Process], names: Sequence[str]
 ) -> Mapping[str, str]:
-    if worker.node_id in found:
+    if worker.node_id and worker.node_id in found:
         return found[worker.node_id].variables
     # There is no node to ask, but Ray expands these on the one that it chooses.
     of_job = ray.get_runtime_context().runtime_env.get("env_vars", {}) if names else {}

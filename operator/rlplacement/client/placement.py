@@ -2,19 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import cycle
 from typing import NamedTuple
 
+from rlplacement.api.parsing import parse_spec
 from rlplacement.api.plan import Plan
-from rlplacement.api.spec import Role
+from rlplacement.api.spec import PlacementSpec, Role
 from rlplacement.api.summary import summarise
 from rlplacement.client import probes, ray_state, waiting
 from rlplacement.client.changes import Change, compare
 from rlplacement.client.component import Component
 from rlplacement.client.nodes import Node
 from rlplacement.client.ray_state import Actor
-from rlplacement.client.snapshot import Snapshot
-from rlplacement.client.worker import Worker, bundles_with_gpus
+from rlplacement.client.snapshot import Snapshot, owned_by_operator
+from rlplacement.client.worker import Worker, bundles_with_gpus, share_out
 
 
 class Occupants(NamedTuple):
@@ -28,8 +28,12 @@ class Occupants(NamedTuple):
 class Placement(Mapping[str, Component]):
     """The components by name, as they were when connected. It can be pickled and sent to actors."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, *, release_on_exit: bool = False) -> None:
         self._snapshot = snapshot
+        self._release_on_exit = release_on_exit
+
+    def __reduce__(self) -> tuple[type, tuple[Snapshot]]:
+        return Placement, (self._snapshot,)
 
     def __getitem__(self, name: str) -> Component:
         if name not in self._snapshot.planned:
@@ -64,6 +68,11 @@ class Placement(Mapping[str, Component]):
         return self._snapshot.plan
 
     @property
+    def spec(self) -> PlacementSpec:
+        """The spec that the plan was made for."""
+        return parse_spec(self._snapshot.published.spec)
+
+    @property
     def workers(self) -> tuple[Worker, ...]:
         return tuple(worker for component in self.values() for worker in component)
 
@@ -75,7 +84,7 @@ class Placement(Mapping[str, Component]):
     @property
     def pools(self) -> dict[str, tuple[Node, ...]]:
         """The nodes of each pool, in rank order."""
-        pools = defaultdict(set)
+        pools: dict[str, set[Node]] = defaultdict(set)
         for component in self.values():
             if component.pool:
                 pools[component.pool].update(component.nodes)
@@ -87,22 +96,14 @@ class Placement(Mapping[str, Component]):
     def gpu_ids(self) -> dict[str, tuple[str, ...]]:
         """The physical GPUs that the placement holds on each host. The nodes are asked once."""
         bundles = list(dict.fromkeys(bundles_with_gpus(self.workers)))
-        on_node = defaultdict(list)
+        on_node: dict[str, list[str]] = defaultdict(list)
         for bundle, devices in zip(bundles, probes.devices(bundles), strict=True):
             on_node[bundle.node_id] += devices.ids
         return {node.host: tuple(on_node[node.node_id]) for node in self.nodes if node.node_id in on_node}
 
     def served_by(self, buffer: str = "buffer", train: str = "train") -> dict[Worker, tuple[Worker, ...]]:
         """The train workers of each buffer worker: those on its host, and its turn of any others."""
-        served: dict[Worker, list[Worker]] = {worker: [] for worker in self[buffer]}
-        on_host = defaultdict(list)
-        for worker in served:
-            on_host[worker.host].append(worker)
-        turns = {host: cycle(workers) for host, workers in on_host.items()}
-        anywhere = cycle(served)
-        for worker in self[train]:
-            served[next(turns.get(worker.host, anywhere))].append(worker)
-        return {worker: tuple(workers) for worker, workers in served.items()}
+        return share_out(self[train], self[buffer])
 
     def planned(self) -> dict[str, tuple[Worker, ...]]:
         """The workers that the plan puts on each host."""
@@ -161,6 +162,22 @@ class Placement(Mapping[str, Component]):
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         title = f"{self.name}: generation {self.generation}, {status.gpus} GPUs in {status.groups} groups"
         return "\n".join([title, *table, *self.plan.broken_preferences])
+
+    def release(self) -> None:
+        """Frees what a driver reserved, and so kills its actors. The operator's groups are left alone."""
+        if not owned_by_operator(self._snapshot.published):
+            from rlplacement.client import plain_ray
+
+            ray_state.require_ray()
+            plain_ray.release(self._snapshot.published.uid)
+
+    def __enter__(self) -> "Placement":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Only the one who reserved releases: not an actor that connects, or is sent a copy."""
+        if self._release_on_exit:
+            self.release()
 
     def _whereabouts(self) -> Iterator[tuple[Worker, str | None]]:
         ray_state.require_ray()

@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 2
 
 class BundleAt(NamedTuple):
     group_id: str
-    index: int
+    bundle_index: int
     node_id: str
 
 
@@ -96,10 +96,10 @@ def _require_in_place(bundles: Sequence[BundleAt]) -> None:
 
 def _start_in(bundle: BundleAt, task: Any) -> Any:
     group = ray_state.group_handle(bundle.group_id)
-    gpus = group.bundle_specs[bundle.index]["GPU"]
+    gpus = group.bundle_specs[bundle.bundle_index]["GPU"]
     return task.options(
         num_gpus=gpus if gpus > 1 else float(RAY_PRECISION),
-        scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle.index),
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle.bundle_index),
     ).remote()
 
 
@@ -130,8 +130,8 @@ def _read_devices_in_use(bundles: Sequence[BundleAt]) -> None:
     }
     for node_id, (variable, in_use) in _on_nodes(devices_in_use, arguments).items():
         for bundle in on_node[node_id]:
-            ids = in_use.get(f"GPU_group_{bundle.index}_{bundle.group_id}", ())
-            if len(ids) == ray_state.group_handle(bundle.group_id).bundle_specs[bundle.index]["GPU"]:
+            ids = in_use.get(f"GPU_group_{bundle.bundle_index}_{bundle.group_id}", ())
+            if len(ids) == ray_state.group_handle(bundle.group_id).bundle_specs[bundle.bundle_index]["GPU"]:
                 _remember(bundle, variable, ids)
 
 

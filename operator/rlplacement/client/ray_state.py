@@ -1,5 +1,6 @@
 """Reads Ray's own tables. Nothing here schedules work or changes anything."""
 
+import contextlib
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -44,9 +45,15 @@ def published(name: str) -> Published | None:
 
 
 def published_names() -> list[str]:
+    """Of the placements that are not released."""
     prefix = published_key("")
-    keys = internal_kv._internal_kv_list(prefix, namespace=KV_NAMESPACE)
-    return sorted(key.decode().removeprefix(prefix) for key in keys)
+    names = []
+    for key in internal_kv._internal_kv_list(prefix, namespace=KV_NAMESPACE):
+        name = key.decode().removeprefix(prefix)
+        with contextlib.suppress(PlacementError):
+            if (found := published(name)) and found.reason != "Released":
+                names.append(name)
+    return sorted(names)
 
 
 # One handle for each group, because a handle fetches all of its bundles on first use.

@@ -16,6 +16,15 @@ from rlplacement.client.ray_state import GroupState
 from rlplacement.client.shares import GpuShares
 from rlplacement.client.worker import ProbeBatch, Worker, bundles_with_gpus
 
+# Marks a placement that a driver reserved itself.
+LOCAL_UID_PREFIX = "local-"
+
+
+def owned_by_operator(published: Published | None) -> bool:
+    return bool(
+        published and published.reason != "Released" and not published.uid.startswith(LOCAL_UID_PREFIX)
+    )
+
 
 class Snapshot:
     """Builds each component on first use, as an actor that connects often wants just one."""

@@ -1,7 +1,9 @@
 """One worker of a placement, and the options that put an actor in its place."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -113,3 +115,18 @@ def bundles_with_gpus(workers: Iterable[Worker]) -> list[BundleAt]:
         if worker.group_id and worker.node
         for index in worker.gpu_bundles
     ]
+
+
+def share_out(workers: Iterable[Worker], over: Iterable[Worker]) -> dict[Worker, tuple[Worker, ...]]:
+    """Gives each worker to one of `over` on its host, or where there is none, to each of them in turn."""
+    shares: dict[Worker, list[Worker]] = {owner: [] for owner in over}
+    if not shares:
+        return {}
+    on_host = defaultdict(list)
+    for owner in shares:
+        on_host[owner.host].append(owner)
+    turns = {host: cycle(owners) for host, owners in on_host.items()}
+    anywhere = cycle(shares)
+    for worker in workers:
+        shares[next(turns.get(worker.host, anywhere))].append(worker)
+    return {owner: tuple(share) for owner, share in shares.items()}

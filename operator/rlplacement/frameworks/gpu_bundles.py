@@ -1,0 +1,54 @@
+"""Most frameworks start one process for each GPU, each in a bundle of its own."""
+
+from typing import NamedTuple
+
+from rlplacement.api.spec import Role
+from rlplacement.client.component import Component
+from rlplacement.client.errors import PlacementError
+from rlplacement.client.nodes import Node
+from rlplacement.client.placement import Placement
+
+
+class GpuBundle(NamedTuple):
+    group_id: str
+    bundle_index: int
+    node: Node
+
+
+def gpu_bundles(component: Component) -> list[GpuBundle]:
+    """The bundle of each of the component's GPUs, in rank order."""
+    bundles = []
+    for worker in component:
+        if worker.group_id is None or worker.node is None:
+            raise PlacementError(f"{component.name} has no groups: the strategy is RayDefault")
+        if not worker.gpu_bundles or len(worker.gpu_bundles) < worker.resources.gpu:
+            raise PlacementError(
+                f"this framework needs a bundle for each GPU: give {component.name} `resources.gpu: 1`, "
+                "and a worker for each GPU"
+            )
+        bundles += [GpuBundle(worker.group_id, index, worker.node) for index in worker.gpu_bundles]
+    return list(dict.fromkeys(bundles))
+
+
+def only_group(component: Component) -> str:
+    groups = {bundle.group_id for bundle in gpu_bundles(component)}
+    if len(groups) > 1:
+        raise PlacementError(
+            f"this framework needs {component.name} in one group, and it is in {len(groups)}: "
+            "write it as one replica with segments, under `layout: PerReplica`"
+        )
+    return groups.pop()
+
+
+def component_for(placement: Placement, role: Role, *names: str) -> Component:
+    """The first component with one of the names, or else the only one with the role."""
+    for name in names:
+        if name in placement:
+            return placement[name]
+    with_role = placement.with_role(role)
+    if len(with_role) != 1:
+        raise PlacementError(
+            f"placement {placement.name!r} needs a component named {' or '.join(names)}, or just one "
+            f"with the role {role}; it has {', '.join(placement)}"
+        )
+    return with_role[0]

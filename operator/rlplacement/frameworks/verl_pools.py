@@ -1,0 +1,89 @@
+"""Which of a placement's GPUs each of verl's resource pools gets."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ray.util.placement_group import PlacementGroup
+
+from rlplacement.client import ray_state
+from rlplacement.client.component import Component
+from rlplacement.client.errors import PlacementError
+from rlplacement.client.placement import Placement
+from rlplacement.frameworks.gpu_bundles import GpuBundle, component_for, gpu_bundles
+
+_ENGINE_POOL = re.compile(r"rollout_pool_(?:(reward|teacher)_)?(\d+)(?:_.*)?")
+
+
+class NodeBundles(PlacementGroup):  # type: ignore[misc]
+    """What verl takes for the group of one node: some bundles of a group that may span many."""
+
+    def __init__(self, bundles: Sequence[GpuBundle], sharers: int) -> None:
+        self.bundles = tuple(bundles)
+        # The most worker groups that verl puts on these GPUs.
+        self.sharers = sharers
+        self.bundle_cache = [
+            ray_state.group_handle(each.group_id).bundle_specs[each.bundle_index] for each in bundles
+        ]
+
+    @property
+    def id(self) -> Any:
+        """Only code that bypasses the plugin asks, and it would use the wrong bundles of a larger group."""
+        first = self.bundles[0].group_id
+        if any((each.group_id, each.bundle_index) != (first, at) for at, each in enumerate(self.bundles)):
+            raise PlacementError("this part of verl needs a group for each node: set `layout: PerHost`")
+        return ray_state.group_handle(first).id
+
+
+class Pools:
+    """Hands out GPUs, and never the same ones of a component to two pools."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        # The first GPU and the number of GPUs, by component and pool.
+        self._given: dict[str, dict[str, range]] = {}
+
+    def bundles(self, pool: str, on_nodes: Sequence[int]) -> list[list[GpuBundle]]:
+        """The bundles for each of the pool's nodes, in rank order."""
+        component, engine = self._component(pool)
+        bundles = gpu_bundles(component)
+        span = self._free_span(component.name, len(bundles), pool, sum(on_nodes), engine)
+        rest = iter(bundles[span.start : span.stop])
+        by_node = [[next(rest) for _ in range(count)] for count in on_nodes]
+        for run in by_node:
+            if len({bundle.node for bundle in run}) > 1:
+                raise PlacementError(
+                    f"verl's pool {pool!r} needs {len(run)} GPUs on each node, and the plan splits them: "
+                    f"give {component.name} `segments: [{{size: {len(run)}, required: host}}]`"
+                )
+        self._given[component.name][pool] = span
+        return by_node
+
+    def _component(self, pool: str) -> tuple[Component, int]:
+        placement = self._placement
+        if pool in placement:
+            return placement[pool], 0
+        match = _ENGINE_POOL.fullmatch(pool)
+        engine = int(match[2]) if match else 0
+        model = match[1] if match else {"reward_pool": "reward", "teacher_pool": "teacher"}.get(pool)
+        if model and model not in placement:
+            raise PlacementError(
+                f"verl's pool {pool!r} needs a component named {model} in {placement.name!r}"
+            )
+        if model:
+            return placement[model], engine
+        if match:
+            return component_for(placement, "Rollout", "rollout"), engine
+        return component_for(placement, "Train", "train", "actor"), 0
+
+    def _free_span(self, component: str, gpus: int, pool: str, size: int, engine: int) -> range:
+        given = self._given.setdefault(component, {})
+        taken = {gpu for name, span in given.items() if name != pool for gpu in span}
+        spans = [range(start, start + size) for start in range(0, gpus - size + 1, size)]
+        # Engines beside hybrid ones are numbered on after those, so their numbers wrap around.
+        first = engine % len(spans) if spans else 0
+        for span in (*spans[first:], *spans[:first]):
+            if taken.isdisjoint(span):
+                return span
+        others = f", {len(taken)} of them given to other pools" if taken else ""
+        raise PlacementError(f"verl's pool {pool!r} needs {size} GPUs, and {component} has {gpus}{others}")

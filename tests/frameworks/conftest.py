@@ -1,0 +1,42 @@
+import contextlib
+import os
+
+import pytest
+import ray
+
+import rlplacement
+from tests.isolated import ADDRESSES, has_default_route
+from tests.raylab import ROOT, RayLab
+
+
+@pytest.fixture(scope="session")
+def lab():
+    """r1: a, b    r2: c. Each has 2 GPUs, and their addresses run against that order."""
+    if has_default_route():
+        pytest.exit("These tests start Ray, which must have no route out: run `make test-frameworks`.", 2)
+    path = os.pathsep.join([str(ROOT / "tests" / "frameworks" / "fake_gpus"), str(ROOT)])
+    env = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+    with RayLab(env=env, head={"cpus": 2, "env": {"RLINF_NODE_RANK": "0"}}) as lab:
+        for rank, (host, rack) in enumerate([("a", "r1"), ("b", "r1"), ("c", "r2")], start=1):
+            lab.add_node(
+                gpus=2,
+                cpus=12,
+                labels={"host-id": host, "rack-id": rack},
+                ip=ADDRESSES[8 - rank],
+                env={"RLINF_NODE_RANK": str(rank), "FAKE_GPUS": "2"},
+            )
+        ray.init(address=lab.address, log_to_driver=False)
+        yield lab
+        ray.shutdown()
+
+
+@pytest.fixture
+def reserve(lab):
+    """Reserves until the test ends: by default the example of that name."""
+    with contextlib.ExitStack() as stack:
+
+        def reserve(name, spec=None):
+            example = ROOT / "examples" / "frameworks" / f"{name}.yaml"
+            return stack.enter_context(rlplacement.reserve(name, spec or example))
+
+        yield reserve

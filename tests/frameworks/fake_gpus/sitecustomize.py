@@ -1,0 +1,16 @@
+"""RLinf counts a node's GPUs by NVML, not by Ray. In Ray's workers, NVML finds FAKE_GPUS of them."""
+
+import os
+import sys
+import types
+
+if "FAKE_GPUS" in os.environ and any(word.endswith("default_worker.py") for word in sys.orig_argv):
+    nvml = types.ModuleType("ray._private.thirdparty.pynvml")
+    nvml.NVMLError = type("NVMLError", (Exception,), {})
+    nvml.nvmlInit = nvml.nvmlShutdown = lambda: None
+    nvml.nvmlDeviceGetCount = lambda: int(os.environ["FAKE_GPUS"])
+    nvml.nvmlDeviceGetHandleByIndex = lambda index: index
+    nvml.nvmlDeviceGetName = lambda handle: "NVIDIA H100"
+    sys.modules[nvml.__name__] = nvml
+    sys.modules["ray._private.thirdparty"] = package = types.ModuleType("ray._private.thirdparty")
+    package.__path__, package.pynvml = [], nvml
