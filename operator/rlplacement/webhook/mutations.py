@@ -50,7 +50,7 @@ def mutate_pod(
             warnings.append("steering is turned off in this installation of rlplacement")
         elif metadata["labels"][names.KUBERAY_NODE_TYPE] == "worker":
             patch += _gate(spec)
-        elif names.requested(metadata, names.STEER):
+        else:
             annotations[names.NODE_RANK_ANNOTATION] = "0"
 
     if variable := names.requested(metadata, names.NODE_RANK_VARIABLE):

@@ -148,8 +148,9 @@ def test_the_slot_and_the_rank_reach_ray_and_the_variable():
     assert process_of(pod)[1]["RLINF_NODE_RANK"] == "4"
 
 
-def test_a_steered_head_has_rank_zero():
-    asks = STEER | {names.NODE_RANK_VARIABLE: "RLINF_NODE_RANK"}
+@pytest.mark.parametrize("key", [names.STEER, names.REPLICA_WITHIN])
+def test_a_steered_head_has_rank_zero(key):
+    asks = {key: "rack", names.NODE_RANK_VARIABLE: "RLINF_NODE_RANK"}
     pod = admitted(ray_pod(node_type="head", annotations=asks))
 
     assert not verdict_on(pod).patch
