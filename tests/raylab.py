@@ -265,7 +265,7 @@ def ray_requirements(version):
     """What a driver's environment holds: Ray, and the dependencies of the base install."""
     base = re.search(r"^dependencies = \[(.*?)\]$", (ROOT / "pyproject.toml").read_text(), re.M | re.S)
     # Ray 2.49's command line fails to import under click 8.3 and later.
-    pins = ["click<8.3"] if version == OLDEST_RAY else []
+    pins = ["click<8.3"] if version <= OLDEST_RAY else []
     return [f"ray[default]=={version}", *re.findall(r'"(.+?)"', base[1]), *pins]
 
 

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from e2e.cluster import programs
-from e2e.cluster.layout import NODES, STATE, SYSTEM_NODE
+from e2e.cluster.layout import GPU_NODES, NODES, STATE, SYSTEM_NODE
 from e2e.cluster.local import addresses, buildah
 from e2e.cluster.local.pki import PKI, kubeconfig
 from e2e.cluster.local.processes import Process
@@ -81,6 +81,9 @@ def _make_cgroups(node, record):
     record.write_text("".join(f"{group}\n" for group in groups))
     for group in groups:
         group.mkdir(exist_ok=True)
+        if node == SYSTEM_NODE and (group / "cpu.shares").exists():
+            # Every worker waits for its head, so this node weighs as much as the others together.
+            (group / "cpu.shares").write_text(str(1024 * len(GPU_NODES)))
         for setting in ("cpuset.cpus", "cpuset.mems"):
             if (group / setting).exists():
                 (group / setting).write_text((group.parent / setting).read_text())
