@@ -101,7 +101,7 @@ def _placement_names(ctx: click.Context, _: click.Parameter, start: str) -> list
         )
     except BadInput:
         return []
-    return [name for name in found.decode().split() if name.startswith(start)]
+    return [name for name in found.split() if name.startswith(start)]
 
 
 @click.group(

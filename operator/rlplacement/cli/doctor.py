@@ -55,7 +55,7 @@ def _gather(kubectl: Kubectl, all_namespaces: bool) -> Evidence:
     # First and alone: without a cluster there is nothing to check, and a login should be asked for once.
     kinds = json.loads(kubectl.run("get", "--raw=/apis"))
     scope = ["--all-namespaces"] if all_namespaces else []
-    trial = json.dumps(_TRIAL_POD).encode()
+    trial = json.dumps(_TRIAL_POD)
     questions: dict[str, Callable[[], Any]] = {
         "deployments": lambda: find_deployments(kubectl),
         "kuberay": lambda: _find_kuberay(kubectl),

@@ -10,14 +10,14 @@ from typing import Any
 from rlplacement import planner
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import parse_spec
-from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents, read_bytes, source_name
+from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents, read_text, source_name
 from rlplacement.cli.files.placements import is_object_name, manifest
 from rlplacement.cli.messages import BadInput, note
 from rlplacement.cli.output import write_data
 from rlplacement.frameworks.configs.conversion import convert, in_place
 from rlplacement.frameworks.configs.hydra import Composer, ConfigFile, merged
 
-_PACKAGE_LINE = re.compile(rb"^#\s*@package\s+([\w.]+)", re.MULTILINE)
+_PACKAGE_LINE = re.compile(r"^#\s*@package\s+([\w.]+)", re.MULTILINE)
 
 
 def run(
@@ -67,10 +67,10 @@ def _included(folder: Path, name: str) -> ConfigFile | None:
 
 
 def _read(path: str) -> ConfigFile:
-    content = read_bytes(path, MANIFEST_LIMIT)
+    text = read_text(path, MANIFEST_LIMIT)
     # As text, since RLinf's `1:0` and a node group `4090` are no numbers.
-    documents = parse_documents(content, source_name(path), as_text=True)
+    documents = parse_documents(text, source_name(path), as_text=True)
     if len(documents) > 1:
         raise BadInput(f"{source_name(path)}: holds {len(documents)} documents; a config is one")
-    package = _PACKAGE_LINE.search(content)
-    return ConfigFile(documents[0] if documents else {}, package[1].decode() if package else None)
+    package = _PACKAGE_LINE.search(text)
+    return ConfigFile(documents[0] if documents else {}, package[1] if package else None)

@@ -18,7 +18,7 @@ class Kubectl:
     context: str | None = None
     kubeconfig: str | None = None
 
-    def run(self, *arguments: str, stdin: bytes | None = None, seconds: float = 300) -> bytes:
+    def run(self, *arguments: str, stdin: str | None = None, seconds: float = 300) -> str:
         flags = [f"--{name}={value}" for name, value in vars(self).items() if value]
         action = " ".join(["kubectl", *arguments[:2]])
         try:
@@ -26,6 +26,8 @@ class Kubectl:
                 ["kubectl", *arguments, *flags],
                 input=stdin,
                 capture_output=True,
+                encoding="utf-8",
+                errors="replace",
                 timeout=seconds,
                 check=False,
             )
@@ -37,11 +39,11 @@ class Kubectl:
             raise KubectlFailed(f"`{action}` gave no answer in {seconds:.0f} s") from None
         if done.returncode:
             # The lines before the last are the log of its retries.
-            lines = done.stderr.decode(errors="replace").strip().splitlines() or ["no reason was given"]
+            lines = done.stderr.strip().splitlines() or ["no reason was given"]
             raise KubectlFailed(f"`{action}` failed: {lines[-1].removeprefix('error: ')[:500]}")
         return done.stdout
 
-    def json(self, *arguments: str, stdin: bytes | None = None) -> Any:
+    def json(self, *arguments: str, stdin: str | None = None) -> Any:
         output = self.run(*arguments, "-o", "json", stdin=stdin)
         try:
             return json.loads(output) if output.strip() else None
@@ -59,8 +61,6 @@ class Kubectl:
         if self.namespace:
             return self.namespace
         try:
-            return (
-                self.run("config", "view", "--minify", "-o", "jsonpath={..namespace}").decode() or "default"
-            )
+            return self.run("config", "view", "--minify", "-o", "jsonpath={..namespace}") or "default"
         except KubectlFailed:
             return "default"

@@ -2,8 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import click
@@ -23,16 +24,20 @@ def write_data(
         sys.stdout.write(text)
     elif output == "json":
         sys.stdout.write(text.removesuffix("\n}\n") + ',\n  "ranks": [')
-        sys.stdout.writelines(
-            f"{',' if index else ''}\n    {json.dumps(row)}" for index, row in enumerate(ranks)
-        )
+        _write_all(f"{',' if index else ''}\n    {json.dumps(row)}" for index, row in enumerate(ranks))
         sys.stdout.write("\n  ]\n}\n")
     else:
         sys.stdout.write(text + "ranks:\n")
-        sys.stdout.writelines(
+        _write_all(
             "- {" + ", ".join(f"{key}: {_flow(value)}" for key, value in row.items()) + "}\n" for row in ranks
         )
     sys.stdout.flush()
+
+
+def _write_all(pieces: Iterator[str]) -> None:
+    # In batches, since images often set PYTHONUNBUFFERED.
+    while batch := "".join(islice(pieces, 1000)):
+        sys.stdout.write(batch)
 
 
 def draw(picture: Picture, output: str) -> None:

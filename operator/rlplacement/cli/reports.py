@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from rlplacement.api.plan import Plan
+from rlplacement.api.plan import Plan, PlannedHost
 from rlplacement.api.summary import domains_spanned
 from rlplacement.topology.inventory import Inventory
 
@@ -38,12 +38,7 @@ def rank_rows(
 ) -> Iterator[dict[str, Any]]:
     """`host` is always the node. Given an inventory, the GPUs of pods that share one are numbered on."""
     offsets = _gpu_offsets(inventory) if inventory and pod_groups else {}
-    places: list[dict[str, Any]] = [{"host": host.node} for host in plan.hosts]
-    extras: list[dict[str, Any]] = [
-        {} if host.name == host.node else {"pod": host.name} for host in plan.hosts
-    ]
-    if pod_groups:
-        extras = [extra | {"workerGroup": pod_groups[extra["pod"]]} for extra in extras]
+    extras = [_about_pod(host, pod_groups or {}) for host in plan.hosts]
     for component in plan.components:
         for worker in component.workers:
             row: dict[str, Any] = {
@@ -54,13 +49,18 @@ def rank_rows(
             if worker.host is None:
                 row.update(host=None, gpus=[])
             else:
-                offset = offsets.get(plan.hosts[worker.host].name, 0)
-                row.update(
-                    places[worker.host], gpus=[offset + gpu for gpu in worker.gpus], **extras[worker.host]
-                )
+                host = plan.hosts[worker.host]
+                gpus = [offsets.get(host.name, 0) + gpu for gpu in worker.gpus]
+                row.update(host=host.node, gpus=gpus, **extras[worker.host])
             if broken is not None:
                 row["broken"] = worker.group is not None and plan.groups[worker.group].key in broken
             yield row
+
+
+def _about_pod(host: PlannedHost, pod_groups: Mapping[str, str]) -> dict[str, Any]:
+    if host.name in pod_groups:
+        return {"workerGroup": pod_groups[host.name], "podOnNode": int(host.name.rpartition("/")[2])}
+    return {} if host.name == host.node else {"pod": host.name}
 
 
 def _gpu_offsets(inventory: Inventory) -> dict[str, int]:

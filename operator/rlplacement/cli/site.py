@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rlplacement.cli import shorthand
-from rlplacement.cli.files.documents import NODES_LIMIT, read_bytes, source_name
+from rlplacement.cli.files.documents import NODES_LIMIT, read_text, source_name
 from rlplacement.cli.files.nodes import parse_state
 from rlplacement.cli.installation import installed_settings
 from rlplacement.cli.kubectl import Kubectl, KubectlFailed
@@ -57,7 +57,7 @@ def load_site(
             raise BadInput(f"--nodes {nodes}: no such file; expected a file of nodes, or {shorthand.EXAMPLE}")
         return Site("shorthand", levels, gpu_resources, shorthand.nodes_of_shorthand(nodes, levels), [])
     with progress(f"Reading {source_name(nodes)}"):
-        state = parse_state(read_bytes(nodes, NODES_LIMIT), source_name(nodes))
+        state = parse_state(read_text(nodes, NODES_LIMIT), source_name(nodes))
     return Site("file", levels, gpu_resources, state.nodes, state.pods)
 
 

@@ -16,11 +16,11 @@ def answers(monkeypatch):
     def run(self, *arguments, **_):
         matches = [key for key in table if key in " ".join(arguments)]
         if not matches:
-            return b""
+            return ""
         answer = table[max(matches, key=len)]
         if isinstance(answer, str):
             raise KubectlFailed(answer)
-        return json.dumps({"kind": "List", "items": answer} if isinstance(answer, list) else answer).encode()
+        return json.dumps({"kind": "List", "items": answer} if isinstance(answer, list) else answer)
 
     monkeypatch.setattr(Kubectl, "run", run)
     return table

@@ -167,6 +167,9 @@ BAD_SPECS = {
         "spec.components[1].workers: duplicate key",
     ),
     "tab": (CLEAN.replace("  name: job", "\tname: job"), "line 4: not valid YAML: indent with spaces"),
+    "no-break space": (CLEAN.replace(": ", ":\u00a0", 1), "line 1: not valid YAML: it has a no-break space"),
+    "markdown": (f"```yaml\n{CLEAN}```\n", "Markdown fence"),
+    "slashes": (f"// a job\n{CLEAN}", "line 1: not valid YAML: a comment starts with #"),
     "cut json": (json.dumps(DATA)[:-9], "not valid JSON"),
     "not a number": (json.dumps(DATA).replace("0.5", "NaN"), "NaN is not a number"),
     "infinity": (CLEAN.replace("0.5", ".inf"), "resources.cpu: .inf is not a number"),
@@ -223,7 +226,7 @@ def test_an_empty_cluster_is_no_mistake(plan):
 
 
 def test_a_merge_below_a_key_replaces_it_as_in_kubectl(capsys):
-    assert parse_documents(b"a: &a {x: 1}\nb: {x: 2, <<: *a}", "file")[0]["b"] == {"x": 1}
+    assert parse_documents("a: &a {x: 1}\nb: {x: 2, <<: *a}", "file")[0]["b"] == {"x": 1}
     assert "move << to the top" in capsys.readouterr().err
 
 
@@ -236,14 +239,14 @@ def test_text_in_an_error_cannot_drive_the_terminal(plan):
 )
 def test_text_is_written_so_that_it_stays_text(text):
     written = dump_yaml({"key": text})
-    assert parse_documents(written.encode(), "file") == [yaml.safe_load(written)] == [{"key": text}]
+    assert parse_documents(written, "file") == [yaml.safe_load(written)] == [{"key": text}]
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.text("{}[]:,-&*!<?|>#\"' \n\ta1", max_size=30))
 def test_any_text_is_read_or_refused(text):
     try:
-        documents = parse_documents(text.encode(), "file")
+        documents = parse_documents(text, "file")
     except BadInput:
         return
     assert json.loads(json.dumps(documents)) == documents

@@ -138,7 +138,7 @@ def test_what_other_pods_use_is_counted_but_not_the_jobs_own(files):
 
 def test_pod_shapes_cut_nodes_into_hosts(files):
     found = run_json(*files(placement(TRAIN), ray_cluster(worker_group(replicas=4, gpus=2)), nodes=NODES[2:]))
-    assert len({rank["pod"] for rank in found["ranks"]}) == 4
+    assert len({(rank["host"], rank["podOnNode"]) for rank in found["ranks"]}) == 4
     assert sorted((rank["host"], *rank["gpus"]) for rank in found["ranks"]) == [
         (h, g) for h in "cd" for g in range(4)
     ]

@@ -156,6 +156,10 @@ def _boxes(plan: Plan, inventory: Inventory | None, broken: Collection[str]) -> 
         host.name: Box(printable(host.name), [Gpu()] * host.gpus)
         for host in (inventory.hosts if inventory else ())
     }
+    for host in inventory.hosts if inventory else ():
+        # A pod that has its node to itself goes by the node's name.
+        if host.name == f"{host.node}/0" and f"{host.node}/1" not in boxes:
+            boxes[host.name].name = printable(host.node)
     used = [boxes.setdefault(host.name, Box(printable(host.name), [])) for host in plan.hosts]
     for index, component in enumerate(plan.components):
         for worker in component.workers:
@@ -197,7 +201,7 @@ def _symbols(
             letters = (initials + component.name + string.ascii_letters).upper()
             free = (letter for letter in letters if letter.isalpha() and letter not in symbols.values())
             symbols[(index,)] = next(free, "?")
-    marks = "#%@&$=123456789"
+    marks = "@%&$=123456789"
     return symbols | {each: marks[position : position + 1] or "*" for position, each in enumerate(shared)}
 
 

@@ -44,16 +44,32 @@ class _Canvas:
         self.parts.append(f'<circle cx="{x:g}" cy="{y:g}" r="3.5" fill="{fill}"/>')
 
     def gpu(self, x: float, y: float, gpu: Gpu) -> None:
-        fills = [_BROKEN] if gpu.broken else [colour_of(index) for index in gpu.components] or [_FREE]
         extra = _ODD_REPLICA if gpu.replica % 2 and not gpu.broken else ""
-        # Components that time-share it each get a stripe.
-        stripe = _CELL_HEIGHT / len(fills)
-        for position, fill in enumerate(fills):
-            self.rect(x, y + position * stripe, _CELL_WIDTH, stripe, fill, extra)
+        self.rect(x, y, _CELL_WIDTH, _CELL_HEIGHT, _BROKEN if gpu.broken else _fill(gpu.components), extra)
+
+
+def _fill(components: Sequence[int]) -> str:
+    if len(components) > 1:
+        return f"url(#{_stripes_id(components)})"
+    return colour_of(components[0]) if components else _FREE
+
+
+def _stripes_id(components: Sequence[int]) -> str:
+    return "shared-" + "-".join(map(str, components))
+
+
+def _stripes(components: Sequence[int]) -> str:
+    """A slanted stripe for each component that time-shares a GPU."""
+    stops = (
+        f'<stop offset="{edge / len(components):.3f}" stop-color="{colour_of(component)}"/>'
+        for position, component in enumerate(components)
+        for edge in (position, position + 1)
+    )
+    return f'<linearGradient id="{_stripes_id(components)}" x2="1" y2="1">{"".join(stops)}</linearGradient>'
 
 
 def as_svg(picture: Picture) -> str:
-    canvas = _Canvas()
+    canvas = _Canvas([_stripes(each) for each in picture.symbols if len(each) > 1])
     canvas.text(_MARGIN, _MARGIN + 14, picture.title, ' font-size="17" font-weight="600"', letter=9.5)
     y: float = _MARGIN + 30
     for heading, rows in groupby(picture.rows, key=lambda row: row.heading):

@@ -19,8 +19,8 @@ class _Trimmed(dict[str, Any]):
     """An object that has been held to its outline."""
 
 
-def parse_state(content: bytes, source: str) -> ClusterState:
-    documents = parse_documents(content, source, as_text=True, trim=_trim)
+def parse_state(text: str, source: str) -> ClusterState:
+    documents = parse_documents(text, source, as_text=True, trim=_trim)
     state = ClusterState([], [])
     names = set()
     for found in objects_in(documents, source, default_kind="Node"):

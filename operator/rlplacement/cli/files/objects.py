@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlplacement.api.parsing import described
-from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents, read_bytes, source_name
+from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents, read_text, source_name
 from rlplacement.cli.files.outlines import OUTLINES, Mismatch, conform
 from rlplacement.cli.messages import BadInput
 
@@ -43,7 +43,7 @@ class Found(NamedTuple):
 def read_manifests(paths: Iterable[str]) -> list[Found]:
     found: list[Found] = []
     for path in chain.from_iterable(map(_files, paths)):
-        documents = parse_documents(read_bytes(path, MANIFEST_LIMIT), source_name(path))
+        documents = parse_documents(read_text(path, MANIFEST_LIMIT), source_name(path))
         found += objects_in(documents, source_name(path))
     return found
 

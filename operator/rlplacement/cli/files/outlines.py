@@ -5,6 +5,7 @@ which `*` stands for any key and `!` marks a required one. Other fields, and nul
 """
 
 import sys
+from functools import lru_cache
 from typing import Any
 
 from rlplacement.api.parsing import described
@@ -25,6 +26,9 @@ def conform(value: Any, outline: Any) -> Any:
         raise Mismatch(f"expected {described(outline)}, not {described(value)}")
     if isinstance(outline, list):
         return [_conform_at(index, item, outline[0]) for index, item in enumerate(value)]
+    if outline is _TEXTS and set(map(type, value.values())) <= {str}:
+        # Most of a large file is labels, and most of those are the same on every node.
+        return dict(zip(map(sys.intern, value), map(sys.intern, value.values()), strict=True))
     if "*" in outline:
         return {key: _conform_at(key, item, outline["*"]) for key, item in value.items() if item is not None}
     fields = {}
@@ -78,9 +82,14 @@ def _count(value: object) -> int:
 
 
 def _quantity(value: object) -> str:
-    if not 0 <= parse_quantity(value) < 2**63:
-        raise Mismatch(f"must be from 0 to 8Ei, not {value}")
-    return sys.intern(str(value))
+    return _quantity_text(value if type(value) is str else _text(value))
+
+
+@lru_cache(maxsize=1024)
+def _quantity_text(text: str) -> str:
+    if not 0 <= parse_quantity(text) < 2**63:
+        raise Mismatch(f"must be from 0 to 8Ei, not {text}")
+    return text
 
 
 _TEXTS = {"*": _text}

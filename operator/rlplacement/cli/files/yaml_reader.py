@@ -5,6 +5,7 @@ the whole file that is many times the size of the data.
 """
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -20,6 +21,12 @@ _FREE_EXPANSION = 200_000
 _MAX_EXPANSION = 20_000_000
 _EXPANSION_RATIO = 100
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
+_SLIPS = {
+    r"^ *\t": "indent with spaces, not tabs",
+    r"^[^#]*\u00a0": "it has a no-break space; type a plain one",
+    r"^ *```": "remove the Markdown fence",
+    r"^ *//": "a comment starts with #, not //",
+}
 _MERGE = object()
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -200,9 +207,11 @@ def _key(value: object) -> object:
 
 def _syntax_error(error: yaml.MarkedYAMLError, content: bytes) -> str:
     mark = error.problem_mark or error.context_mark
-    number = mark.line if mark else 0
-    problem = f"{error.problem} {error.context or ''}".strip()
-    line = b"".join(content.split(b"\n", number + 1)[number : number + 1])
-    if b"\t" in line[: len(line) - len(line.lstrip())]:
-        problem = "indent with spaces, not tabs"
-    return f"line {number + 1}: not valid YAML: {problem}"
+    last = mark.line if mark else 0
+    lines = content.split(b"\n", last + 1)[: last + 1]
+    # The parser often stumbles a line after the cause.
+    for number in range(len(lines), max(0, len(lines) - 2), -1):
+        for pattern, cause in _SLIPS.items():
+            if re.search(pattern, lines[number - 1][:1000].decode(errors="replace")):
+                return f"line {number}: not valid YAML: {cause}"
+    return f"line {last + 1}: not valid YAML: {error.problem} {error.context or ''}".strip()

@@ -30,11 +30,12 @@ def convert(
     """Raises InvalidSpec, with the path in the config, for what the framework too would refuse."""
     root = Setting(config)
     fields = set(root["cluster"].fields())
-    if framework == "rlinf" or (framework is None and fields.intersection(rlinf.CLUSTER_FIELDS)):
+    is_rlinf = not fields.isdisjoint(rlinf.CLUSTER_FIELDS)
+    if framework == "rlinf" or (framework is None and is_rlinf):
         return rlinf.convert(root, gpus_per_host)
-    if fields.intersection(rlightning.CLUSTER_FIELDS) or (
-        framework and not fields.intersection(rlinf.CLUSTER_FIELDS)
-    ):
+    # Every one of RLightning's cluster fields has a default, but only it has a list of env groups.
+    is_rlightning = not fields.isdisjoint(rlightning.CLUSTER_FIELDS) or isinstance(config.get("env"), list)
+    if is_rlightning or (framework and not is_rlinf):
         return rlightning.convert(root)
     expected = "RLightning's train_worker_num" + ("" if framework else " or RLinf's component_placement")
     raise root["cluster"].mistake(f"expected a section with {expected}")

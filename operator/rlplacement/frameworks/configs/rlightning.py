@@ -116,17 +116,17 @@ def _on_pools(
     if not entries:
         raise section.mistake("is required when cluster.placement.mode is manual")
     pools = [_pool(entry, notes, alone=len(entries) == 1) for entry in entries]
+    if len({pool["name"] for pool in pools}) < len(pools):
+        raise section.mistake("two pools have the same name")
     components = []
     for kind in ("train", "eval", "env"):
         ranges = {pool["name"]: _gpus(entry[kind]) for pool, entry in zip(pools, entries, strict=True)}
         for each in workers:
             if each.kind == kind:
                 components += _fill(each, ranges, section, notes)
-        notes += [
-            f"{entry[kind].path}: no worker needs GPUs {format_ranges(ranges[pool['name']])}"
-            for pool, entry in zip(pools, entries, strict=True)
-            if ranges[pool["name"]]
-        ]
+        for entry, spare in zip(entries, ranges.values(), strict=True):
+            if spare:
+                notes.append(f"{entry[kind].path}: no worker needs GPUs {format_ranges(spare)}")
     return [pool for pool in pools if any(each["pool"] == pool["name"] for each in components)], components
 
 

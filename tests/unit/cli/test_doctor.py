@@ -1,0 +1,145 @@
+import pytest
+
+from rlplacement.api.names import INJECT, RAY_LABELS_ANNOTATION
+from tests.command_line import kube_node, kube_pod, placement, ray_cluster, run, run_json
+
+OURS = "get deployments --all-namespaces --selector=app.kubernetes.io/name=rlplacement"
+KUBERAY = "get deployments --all-namespaces --selector=app.kubernetes.io/name=kuberay-operator"
+
+
+def deployment(part, *, ready=1, replicas=1, **container):
+    return {
+        "metadata": {"name": part, "namespace": "ops", "labels": {"app.kubernetes.io/component": part}},
+        "spec": {"replicas": replicas, "template": {"spec": {"containers": [container]}}},
+        "status": {"readyReplicas": ready} if ready else {},
+    }
+
+
+def kuberay(tag, *arguments):
+    return [deployment("kuberay-operator", image=f"example.com:5000/kuberay/operator:{tag}", args=arguments)]
+
+
+def ray_pod(annotations):
+    pod = kube_pod("w", "a", labels={"ray.io/cluster": "ray", "ray.io/node-type": "worker"})
+    pod["metadata"]["annotations"] = annotations
+    return pod
+
+
+def with_image(image, **spec):
+    cluster = ray_cluster()
+    cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"][0]["image"] = image
+    cluster["spec"] |= spec
+    return [cluster]
+
+
+@pytest.fixture
+def healthy(answers):
+    answers |= {
+        "--raw=/apis": {"groups": [{"name": "ray.io"}, {"name": "rlplacement.io"}]},
+        OURS: [deployment("controller"), deployment("webhook")],
+        KUBERAY: kuberay("v1.6.0"),
+        "create --dry-run=server": ray_pod({RAY_LABELS_ANNOTATION: "x=y"}),
+        "get nodes": [kube_node("a"), kube_node("system", None, gpus=0)],
+        "get pods": [ray_pod({RAY_LABELS_ANNOTATION: "rack-id=r0,host-id=a"}), ray_pod({INJECT: "false"})],
+        "get rayclusters": [ray_cluster()],
+    }
+    return answers
+
+
+def test_a_healthy_cluster(healthy):
+    found = run_json("doctor")
+    assert found["healthy"]
+    assert {check["result"] for check in found["checks"]} == {"ok"}
+
+
+ELSEWHERE = {"name": "RLPLACEMENT_NAMESPACES", "value": '["other"]'}
+
+
+@pytest.mark.parametrize(
+    ("change", "check", "result", "words"),
+    [
+        ({"--raw=/apis": {"groups": [{"name": "ray.io"}]}}, "controller", "failed", "helm upgrade --install"),
+        (
+            {OURS: [deployment("controller", ready=0), deployment("webhook")]},
+            "controller",
+            "failed",
+            "0 of 1",
+        ),
+        ({OURS: [deployment("controller")]}, "webhook", "failed", "no webhook Deployment"),
+        (
+            {OURS: [deployment("controller"), deployment("webhook", replicas=2)]},
+            "webhook",
+            "warning",
+            "1 of 2",
+        ),
+        (
+            {OURS: [deployment("controller", env=[ELSEWHERE]), deployment("webhook")]},
+            "webhook",
+            "failed",
+            "scope",
+        ),
+        ({"create --dry-run=server": ray_pod({})}, "webhook", "failed", "caBundle"),
+        ({"create --dry-run=server": "forbidden"}, "webhook", "unknown", "forbidden"),
+        ({OURS: "forbidden"}, "controller", "unknown", "forbidden"),
+        (
+            {"--raw=/apis": {"groups": [{"name": "rlplacement.io"}]}},
+            "kuberay",
+            "failed",
+            "install KubeRay 1.5",
+        ),
+        (
+            {KUBERAY: kuberay("v1.4.2", "--feature-gates=RayMultiHostIndexing=true")},
+            "kuberay",
+            "failed",
+            "at 1.4",
+        ),
+        (
+            {KUBERAY: kuberay("nightly", "--feature-gates=RayMultiHostIndexing=true")},
+            "kuberay",
+            "unknown",
+            "nightly",
+        ),
+        ({KUBERAY: kuberay("v1.5.1")}, "feature-gate", "warning", "RayMultiHostIndexing=true"),
+        (
+            {KUBERAY: kuberay("v1.7.0", "--feature-gates=RayMultiHostIndexing=false")},
+            "feature-gate",
+            "warning",
+            "off",
+        ),
+        (
+            {"get rayclusters": with_image("rayproject/ray:2.9.0-gpu", rayVersion="2.50.0")},
+            "ray",
+            "failed",
+            "2.9",
+        ),
+        (
+            {"get rayclusters": with_image("team/trainer:3.0", rayVersion="2.46.0")},
+            "ray",
+            "failed",
+            "2.49 or later",
+        ),
+        ({"get rayclusters": with_image("team/trainer:1.0")}, "ray", "unknown", "rayVersion"),
+        ({"get nodes": [kube_node("a"), kube_node("b", None)]}, "node-labels", "warning", "1 GPU node: b"),
+        ({"get pods": [ray_pod({})]}, "pod-labels", "warning", "default/w"),
+        (
+            {"get pods": [ray_pod({RAY_LABELS_ANNOTATION: "replica-index=0"})]},
+            "pod-labels",
+            "warning",
+            "delete",
+        ),
+        ({"get rlplacements": [placement()]}, "placements", "warning", "rlplacement status"),
+    ],
+)
+def test_each_fault_is_found_by_its_check_alone(healthy, change, check, result, words):
+    healthy |= change
+    code = int(result == "failed")
+    checks = run_json("doctor", code=code)["checks"]
+    assert [(each["check"], each["result"]) for each in checks if each["result"] != "ok"] == [(check, result)]
+    text = run("doctor", code=code).stdout
+    assert words in text
+    assert ("To mend:" in text) == (result != "unknown")
+
+
+def test_no_cluster_is_an_error_and_not_a_list_of_findings(answers):
+    answers["--raw=/apis"] = "connection refused"
+    assert "connection refused" in run("doctor", code=2).stderr

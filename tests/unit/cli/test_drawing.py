@@ -1,0 +1,114 @@
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from rlplacement.cli.drawing.picture import COLOURS
+from tests.clusters import component
+from tests.command_line import kube_list, kube_node, placement, run, write
+
+TRAIN = component("train", workers=8, gpu=1, topology={"required": "rack"})
+ROLLOUT = component("rollout", replicas=2, workers=2, gpu=1, topology={"required": "host"})
+BUFFER = component("buffer", perHostOf="train")
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+@pytest.fixture
+def draw(tmp_path):
+    def draw(job, nodes, *flags, **options):
+        nodes = nodes if isinstance(nodes, str) else write(tmp_path / "nodes.json", kube_list(*nodes))
+        return run(
+            "plan", "-f", write(tmp_path / "job.yaml", job), "--nodes", nodes, *flags, **options
+        ).stdout
+
+    return draw
+
+
+def test_a_small_plan_names_each_host_and_its_ranks(draw):
+    nodes = [
+        kube_node("n10", "a"),
+        kube_node("n2", "a"),
+        kube_node("n3", "b", gpus=6),
+        kube_node("cpu", None, gpus=0),
+    ]
+    lines = [" ".join(line.split()) for line in draw(placement(TRAIN, ROLLOUT), nodes).splitlines()]
+    assert lines[0] == "job: 12 workers on 12 GPUs, 3 hosts in 2 racks"
+    assert [re.sub(r"train \d-\d", "train", line) for line in lines[2:9]] == [
+        "rack a",
+        "n2 TTTT train",
+        "n10 TTTT train",
+        "rack b",
+        "n3 RRrr.. rollout #0-#1",
+        "rack (no label)",
+        "cpu -",
+    ]
+    assert {"T train 8 8 1 2 1", "R rollout 2 x 2 4 1 1 1", "whole job 12 12 2 3", "lower bound 2 3"} <= set(
+        lines
+    )
+    assert lines[-1] == "Proved optimal; at the lower bound on every level."
+
+
+def test_the_distance_from_the_lower_bound_is_shown(draw):
+    apart = component("rollout", replicas=3, gpu=1, spread={"required": "rack"})
+    text = draw(placement(apart), "3x1x4")
+    bound = int(re.search(r"lower bound.* (\d+) +\d+$", text, re.MULTILINE)[1])
+    assert (f"{3 - bound} rack" if bound < 3 else "at the lower bound") in text.splitlines()[-1]
+
+
+def test_a_thousand_hosts_stay_readable_in_a_pipe(draw):
+    train = component("train", workers=2304, gpu=1, segments=[{"size": 72, "required": "rack"}])
+    rollout = component("rollout", replicas=144, workers=4, gpu=1, topology={"required": "host"})
+    text = draw(placement(train, rollout, BUFFER), "56x18x4")
+    assert text.isascii()
+    assert "\x1b" not in text
+    assert len(text.splitlines()) < 60
+    assert max(map(len, text.splitlines())) <= 140
+    assert "and 16 unused racks: 288 hosts, 1,152 GPUs" in text
+    assert "".join(re.findall(r"\bT{4}\b", text)).count("T") == 2304
+    assert text.count("+ 18 buffer") == 32
+
+
+def test_like_racks_of_a_large_plan_are_drawn_once(draw):
+    text = draw(placement(component("train", workers=400, gpu=1)), "50x2x4")
+    assert "and 49 more racks like it, to rack r49" in text
+    assert (
+        draw(placement(component("train", workers=400, gpu=1)), "50x2x4", "-o", "wide").count("TTTT") == 100
+    )
+
+
+def test_a_long_rack_wraps(draw):
+    lines = draw(placement(component("train", workers=400, gpu=1)), "100x4").splitlines()
+    assert sum(line.count("TTTT") for line in lines) == 100
+    assert max(map(len, lines)) <= 140
+
+
+def test_shared_gpus_and_like_initials_get_their_own_symbols(draw):
+    parts = component("ref", workers=2, gpu=1), component("rollout", workers=4, gpu=1)
+    text = draw(placement(*parts, strategy="Colocate"), "1x4")
+    assert "@@OO" in text
+    assert "@ shared by ref + rollout" in text
+
+
+def test_colour_only_adds_to_the_text(draw):
+    job = placement(TRAIN, ROLLOUT, BUFFER)
+    coloured = draw(job, "2x2x4", env={"FORCE_COLOR": "1", "TERM": "xterm-256color"})
+    assert "\x1b[" in coloured
+    assert re.sub(r"\x1b\[[\d;]*m", "", coloured) == draw(job, "2x2x4")
+
+
+def test_svg_has_a_cell_for_each_gpu_and_a_dot_for_each_buffer(draw):
+    root = ElementTree.fromstring(draw(placement(TRAIN, ROLLOUT, BUFFER), "2x2x4", "-o", "svg"))
+    fills = [cell.get("fill") for cell in root.findall(f"{SVG}g/{SVG}rect")]
+    assert (len(fills), fills.count(COLOURS[0]), fills.count(COLOURS[1])) == (16, 8, 4)
+    assert [dot.get("fill") for dot in root.findall(f"{SVG}g/{SVG}circle")] == [COLOURS[2]] * 2
+    for cell in root.iter(f"{SVG}rect"):
+        assert float(cell.get("x", 0)) + float(cell.get("width")) <= float(root.get("width"))
+        assert float(cell.get("y", 0)) + float(cell.get("height")) <= float(root.get("height"))
+
+
+def test_names_stay_text(draw):
+    nodes = [kube_node("<b>[red]&\x1b[2J", "<script>")]
+    job = placement(component("train", gpu=1))
+    assert "<b>[red]&\\x1b[2J" in draw(job, nodes, env={"FORCE_COLOR": "1"})
+    titles = [each.text for each in ElementTree.fromstring(draw(job, nodes, "-o", "svg")).iter(f"{SVG}title")]
+    assert "<b>[red]&\\x1b[2J: train 0" in titles
