@@ -1,0 +1,1 @@
+"""The jobs, baselines and plot of the planner's benchmarks."""
