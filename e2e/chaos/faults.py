@@ -9,7 +9,7 @@ from e2e.cluster.layout import RACK_KEY
 from e2e.placements import wait_for
 
 # The writes that each change makes, to the API server and to Ray's dashboard.
-WRITES = {"add_guest": (6, 4), "resize_job": (5, 4), "delete_guest": (1, 2)}
+WRITES = {"add_guest": (6, 2), "resize_job": (5, 2), "delete_guest": (1, 1)}
 OUTAGE_SECONDS = 5
 
 
@@ -24,15 +24,18 @@ def kill_controller_at(world, _, *, change, target, write, after):
 
 def deliver_a_job_late(world, _, *, change):
     """The job that would reserve reaches Ray only after its plan has been replaced, or deleted."""
-    _hold(world, change, world.dashboard, 2, after=False)
+    _hold(world, change, world.dashboard, 1, after=False)
     world.controller.kill()
     world.controller.start()
     world.delete_guest() if change == "add_guest" else world.resize_job()
     checks.settle(world)
     world.dashboard(deliver=True)
-    kube.wait_until(lambda: all(job["end_time"] for job in world.ray.our_jobs()), "the late job to end")
     world.dashboard(mode="well")
-    # A new leader clears the jobs that it finds.
+
+
+def kill_controller_some_time(world, random):
+    random.choice([world.toggle_guest, world.resize_job])()
+    time.sleep(random.uniform(0, 6))
     world.controller.kill()
     world.controller.start()
 
@@ -160,6 +163,7 @@ def _catalogue():
     kinds += [partial(deliver_a_job_late, change=change) for change in ("add_guest", "resize_job")] * 2
     kinds += [partial(stop_api_server, state=state) for state in ("paused", "stopped")]
     counts = {
+        kill_controller_some_time: 10,
         two_controllers: 8,
         delete_while_ray_is_unreachable: 3,
         kill_pod: 4,

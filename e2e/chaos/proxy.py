@@ -59,7 +59,9 @@ class Proxy:
             await asyncio.sleep(SLOW_SECONDS)
         headers = {name: request.headers[name] for name in FORWARDED if name in request.headers}
         call = (request.method, request.rel_url, headers, await request.read())
-        if request.method != "GET" and not any(kind in request.path for kind in ("/leases", "/events")):
+        if request.method not in ("GET", "DELETE") and not any(
+            kind in request.path for kind in ("/leases", "/events")
+        ):
             self.writes += 1
             if self.writes == self.hold_at:
                 return await self.hold(request, call)

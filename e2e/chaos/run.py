@@ -2,6 +2,7 @@
 
 import time
 
+from e2e import kube
 from e2e.chaos import checks
 from e2e.chaos.world import world
 
@@ -30,3 +31,6 @@ def run(faults, random):
                 after = checks.settle(built)
             before = after
             print(f"ok, {time.monotonic() - began:.0f} s", flush=True)
+        built.controller.kill()
+        built.controller.start()
+        kube.wait_until(lambda: not built.ray.our_jobs(), "a new leader to delete the jobs that are left")

@@ -5,7 +5,7 @@ from e2e.chaos import faults
 from e2e.chaos.run import run
 
 SHORT = [
-    partial(faults.kill_controller_at, change="add_guest", target="dashboard", write=2, after=True),
+    partial(faults.kill_controller_at, change="add_guest", target="dashboard", write=1, after=True),
     partial(faults.delete_while_ray_is_unreachable),
     partial(faults.kill_controller_at, change="resize_job", target="api", write=2, after=True),
     partial(faults.deliver_a_job_late, change="add_guest"),

@@ -32,8 +32,8 @@ class FaultSwitch:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
             return json.load(reply)
 
-    def is_up(self):
-        return kube.wait_until(self, "the proxy", retry=OSError)
+    def wait_until_up(self):
+        kube.wait_until(self, "the proxy", retry=OSError)
 
 
 @dataclass
@@ -77,6 +77,19 @@ class World:
 
 
 @contextlib.contextmanager
+def api_proxy(folder):
+    port = str(controllers.free_port())
+    command = [sys.executable, "-m", "e2e.chaos.proxy", "127.0.0.1", port, *controllers.api_server(folder)]
+    with subprocess.Popen(command) as process:
+        try:
+            switch = FaultSwitch(f"http://127.0.0.1:{port}")
+            switch.wait_until_up()
+            yield switch
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
 def world():
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -85,18 +98,7 @@ def world():
         elsewhere = stack.enter_context(kube.temporary_namespace("rival"))
         kube.apply(_cluster(), namespace=namespace)
 
-        port = controllers.free_port()
-        command = [
-            sys.executable,
-            "-m",
-            "e2e.chaos.proxy",
-            "127.0.0.1",
-            str(port),
-            *controllers.api_server(folder),
-        ]
-        stack.callback(stack.enter_context(subprocess.Popen(command)).kill)
-        api = FaultSwitch(f"http://127.0.0.1:{port}")
-        api.is_up()
+        api = stack.enter_context(api_proxy(folder))
         env = {**SETTINGS, "RLPLACEMENT_NAMESPACES": json.dumps([namespace])}
         controller = stack.enter_context(
             controllers.LocalController(folder, namespace, server=api.url, env=env)
@@ -106,7 +108,7 @@ def world():
         dashboard = FaultSwitch(
             f"http://{kuberay.head_pod('ray', namespace)['status']['podIP']}:{PROXY_PORT}"
         )
-        dashboard.is_up()
+        dashboard.wait_until_up()
         built = World(Ray("ray", namespace), controller, rival, api, dashboard)
         built.ray.wait_for_workers(len(GPU_NODES))
         controller.start()

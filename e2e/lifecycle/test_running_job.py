@@ -66,7 +66,7 @@ def test_groups_are_reserved_as_planned_and_freed_on_delete(ray):
         assert "rlplacement_plans_total 0.0" not in metrics
         assert 'rlplacement_placements{reason="Reserved"}' in metrics
     assert ray.all_groups() == []
-    assert ray.our_jobs() == []
+    kube.wait_until(lambda: not ray.our_jobs(), "our jobs to be deleted")
     kube.wait_until(lambda: not kube.get("rlplan", "job", ray.namespace), "the stored plan to go")
 
 

@@ -116,6 +116,9 @@ async def test_orders_are_serial_adopted_once_and_refused_when_overtaken(lab, se
     await sender.release()
     assert await sender.apply(3) == Applied(outcome="overtaken", sequence=None)
     assert [group.name for group in await sender.groups()] == [""] * 9
+    while observer.janitor.busy:
+        await asyncio.sleep(1)
+        await observer.janitor.tidy(sender.dashboard)
     assert [each for each in lab.get("/api/jobs/") if each["submission_id"]] == []
 
 

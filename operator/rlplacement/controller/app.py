@@ -14,6 +14,7 @@ from rlplacement.controller.lease import Election
 from rlplacement.controller.metrics import CacheCollector
 from rlplacement.controller.queue import WorkQueue
 from rlplacement.controller.reconciler import Reconciler
+from rlplacement.controller.steering import Steering
 from rlplacement.controller.watches import Watches
 from rlplacement.reservation.dashboard import open_session
 from rlplacement.reservation.jobs import longest_job_seconds
@@ -56,24 +57,31 @@ class Controller:
         try:
             async with open_session() as session, asyncio.TaskGroup() as tasks:
                 self._duties = [Reconciler(self._cache, self._kube, session, self._settings)]
+                if self._settings.steering:
+                    self._duties.append(Steering(self._cache, self._kube, self._settings))
                 for duty in self._duties:
                     tasks.create_task(duty.run())
         finally:
             self._duties = []
 
     def _application(self) -> web.Application:
-        async def probe(_: web.Request) -> web.Response:
+        async def live(_: web.Request) -> web.Response:
             # A pass runs at most four jobs: to list groups, to sweep, to survey and to reserve.
             limit = 4 * longest_job_seconds(self._settings.reserve_seconds)
             problem = stuck_because(self._watches, [duty.queue for duty in self._duties], limit)
             return web.Response(status=503 if problem else 200, text=problem or "ok")
+
+        async def ready(_: web.Request) -> web.Response:
+            # A standby is ready too, and so is one that waits for KubeRay: `helm --wait` must not hang.
+            able = self._watches.synced.is_set() or self._watches.awaiting_kuberay
+            return web.Response(status=200 if able else 503)
 
         async def metrics(_: web.Request) -> web.Response:
             return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
         application = web.Application()
         application.add_routes(
-            [web.get("/healthz", probe), web.get("/readyz", probe), web.get("/metrics", metrics)]
+            [web.get("/healthz", live), web.get("/readyz", ready), web.get("/metrics", metrics)]
         )
         return application
 

@@ -2,7 +2,6 @@
 
 import base64
 import ipaddress
-import logging
 import re
 import time
 from collections.abc import Sequence
@@ -16,13 +15,11 @@ from rlplacement.controller.objects import Pod, RayCluster
 from rlplacement.controller.verdict import Verdict
 from rlplacement.controller.view import Hosts, Outage, RayView
 from rlplacement.reservation.dashboard import Dashboard, Listing, RayError
-from rlplacement.reservation.jobs import Result, clear_jobs, run_job
+from rlplacement.reservation.jobs import Janitor, Result, run_job
 from rlplacement.reservation.orders import Order, survey_order
 from rlplacement.reservation.survey import RayActor, RayGroup, RayNode, Survey
 from rlplacement.runtime.kube import SECRETS, Kube, KubeError
 from rlplacement.runtime.settings import Settings
-
-log = logging.getLogger(__name__)
 
 OLDEST_RAY = (2, 49)
 _TOKEN = re.compile(r"[!-~]+")
@@ -39,8 +36,7 @@ class Observer:
         self._dashboard: Dashboard | None = None
         self._head_uid = ""
         self._failing_since: float | None = None
-        # An earlier controller may have left jobs behind.
-        self._jobs_left = True
+        self.janitor = Janitor()
         self._pod_names: dict[str, str] = {}
         self._members: tuple[Member, ...] = ()
         self._node_names: set[str] = set()
@@ -68,7 +64,8 @@ class Observer:
         """Only after a look that succeeded."""
         assert self._dashboard is not None
         metrics.RAY_JOBS.labels(order["action"]).inc()
-        self._jobs_left, self._groups_for = True, None
+        self.janitor.expect_jobs()
+        self._groups_for = None
         return await run_job(self._dashboard, order, result)
 
     def uses(self, node: str) -> bool:
@@ -89,21 +86,12 @@ class Observer:
         groups = await self._detailed_groups(dashboard, brief, nodes.rows)
         hosts = await self._live_hosts(dashboard, cluster, nodes.rows)
         actors = await dashboard.actors() if with_actors else Listing[RayActor]((), complete=True)
-        if self._jobs_left:
-            await self._clear_jobs(dashboard)
+        await self.janitor.tidy(dashboard)
         if self._workers != (hosts.workers, cluster.desired_workers):
             self._workers, self._settled_since = (hosts.workers, cluster.desired_workers), time.time()
         return RayView(
             session, hosts, groups, self._settled_since, actors.rows, brief.complete and actors.complete
         )
-
-    async def _clear_jobs(self, dashboard: Dashboard) -> None:
-        try:
-            self._jobs_left = not await clear_jobs(dashboard)
-        except RayError as error:
-            # Not worth an outage: on a busy cluster the list of jobs can be too long to fetch.
-            log.warning("could not clear finished jobs: %s", error)
-            self._jobs_left = False
 
     async def _detailed_groups(
         self, dashboard: Dashboard, brief: Listing[RayGroup], nodes: Sequence[RayNode]
@@ -141,6 +129,8 @@ class Observer:
         address = ipaddress.ip_address(head.address)
         url = f"http://{f'[{address}]' if address.version == 6 else address}:{cluster.dashboard_port}"
         if self._dashboard is None or (self._dashboard.url, self._head_uid) != (url, head.uid):
+            # An earlier controller may have left some.
+            self.janitor.expect_jobs()
             self._dashboard, self._head_uid = Dashboard(self._session, url, await self._token(head)), head.uid
         return self._dashboard
 

@@ -145,7 +145,9 @@ class Reconciler:
     def _needs_ray(self, key: Key, desk: _Desk) -> bool:
         placements = self._placements(key)
         vanished = desk.memories.keys() - {placement.uid for placement, _ in placements}
-        return any(not desk.memories[uid].released for uid in vanished) or any(
+        if desk.observer.janitor.busy or any(not desk.memories[uid].released for uid in vanished):
+            return True
+        return any(
             target.idle is None or self._record(placement, target)[0].reservation
             for placement, target in placements
         )

@@ -7,10 +7,11 @@ that a watch has stalled. Comparing the cache with a list of names and versions 
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import kopf
 
@@ -24,8 +25,8 @@ from rlplacement.runtime.settings import Settings
 log = logging.getLogger(__name__)
 
 _AUDIT_SECONDS = 60
-# Audits in a row that must find the same event missing before the watches count as stalled.
-_STALLED_AFTER = 3
+# How long audits must keep finding events missing before the watches count as stalled.
+_STALLED_SECONDS = 150
 
 # Namespace, name, UID and resource version.
 _Sighting = tuple[str, str, str, int]
@@ -65,11 +66,9 @@ class Watches:
             _Watch(api.PLANS, cache.plans, objects.read_stored_plan),
         )
         self.synced = asyncio.Event()
-        self._overdue_audits = 0
-
-    @property
-    def stalled(self) -> bool:
-        return self._overdue_audits >= _STALLED_AFTER
+        self.stalled = False
+        self.awaiting_kuberay = False
+        self._overdue_since: float | None = None
 
     async def run(self) -> None:
         await self._await_kinds()
@@ -96,8 +95,10 @@ class Watches:
                     await self._kube.request("GET", self._paths(watch)[0], params={"limit": "1"})
                     break
                 except KubeError as error:
+                    self.awaiting_kuberay = error.status == 404
                     log.warning("waiting until %s can be listed: %s", watch.kind.plural, error)
                     await asyncio.sleep(5)
+        self.awaiting_kuberay = False
 
     async def audit(self) -> None:
         try:
@@ -106,10 +107,12 @@ class Watches:
             log.warning("the cache could not be audited: %s", error)
             return
         if not overdue:
-            self._overdue_audits = 0
+            self._overdue_since, self.stalled = None, False
             self.synced.set()
-        elif self.synced.is_set():
-            self._overdue_audits += 1
+            return
+        self._overdue_since = self._overdue_since or time.monotonic()
+        self.stalled = time.monotonic() - self._overdue_since >= _STALLED_SECONDS
+        if self.synced.is_set() or self.stalled:
             log.warning("events are overdue", extra={"kinds": overdue})
 
     async def _is_overdue(self, watch: _Watch) -> bool:
@@ -172,7 +175,13 @@ class Watches:
             kopf.on.event(*resource, id=watch.kind.plural, registry=registry)(self._handler(watch, loop))
         only = self._settings.namespaces
         await kopf.operator(
-            registry=registry, settings=settings, clusterwide=not only, namespaces=only, standalone=True
+            registry=registry,
+            settings=settings,
+            clusterwide=not only,
+            namespaces=only,
+            standalone=True,
+            # Left to itself, kopf looks up the user's name, and the image's user has none.
+            identity=cast(Any, self._settings.pod_name),
         )
 
     def _handler(self, watch: _Watch, loop: asyncio.AbstractEventLoop) -> Callable[..., Any]:

@@ -1,9 +1,9 @@
-"""Runs an order as a Ray job, and leaves no job behind."""
+"""Runs an order as a Ray job, and clears such jobs away."""
 
 import asyncio
 import base64
-import contextlib
 import io
+import logging
 import re
 import time
 import uuid
@@ -20,12 +20,16 @@ from rlplacement.reservation import script
 from rlplacement.reservation.dashboard import Dashboard, RayError
 from rlplacement.reservation.orders import Order
 
+log = logging.getLogger(__name__)
+
 _JOB_ID = re.compile(r"rlplacement-[0-9a-f]{32}")
 _FINISHED = ("SUCCEEDED", "FAILED", "STOPPED")
 # An entrypoint of about 140 kB never starts, and stalls the cluster's later jobs too.
 _MAX_INLINE_BYTES = 60_000
 # For starting the job and for creating its groups.
 _SLACK_SECONDS = 90
+_MONITOR_SECONDS = 5
+_TIDY_RETRY_SECONDS = 30
 _LOADER = "import base64,sys,zlib;exec(zlib.decompress(base64.b64decode(sys.argv[1])));main(sys.argv[2])"
 
 Result = TypeVar("Result", bound=BaseModel)
@@ -49,27 +53,47 @@ async def run_job(dashboard: Dashboard, order: Order, result: type[Result]) -> R
     )
 
     status, message = await _wait(dashboard, path, longest_job_seconds(order["deadline"]))
-    try:
-        if status != "SUCCEEDED":
-            raise RayError(f"the {order['action']} job {status.lower()}: {_last_line(message)}")
-        return await dashboard.call("GET", f"{path}/logs", lambda reply: _read_result(reply["logs"], result))
-    finally:
-        with contextlib.suppress(RayError):
-            await dashboard.call("DELETE", path, _ignore)
+    if status != "SUCCEEDED":
+        raise RayError(f"the {order['action']} job {status.lower()}: {_last_line(message)}")
+    return await dashboard.call("GET", f"{path}/logs", lambda reply: _read_result(reply["logs"], result))
 
 
-async def clear_jobs(dashboard: Dashboard) -> bool:
-    """Deletes the finished jobs that an interrupted controller left. False if one is still running."""
-    jobs = await dashboard.call(
-        "GET",
-        "/api/jobs/",
-        lambda reply: {str(job.get("submission_id")): str(job["status"]) for job in reply},
-    )
-    ours = {job_id: status for job_id, status in jobs.items() if _JOB_ID.fullmatch(job_id)}
-    for job_id, status in ours.items():
-        if status in _FINISHED:
-            await dashboard.call("DELETE", f"/api/jobs/{job_id}", _ignore)
-    return all(status in _FINISHED for status in ours.values())
+class Janitor:
+    """Deletes our finished jobs, those of an earlier controller too.
+
+    Not at once: Ray's monitor goes on for some seconds, and brings back as failed a job that it misses.
+    """
+
+    def __init__(self) -> None:
+        self._due: float | None = None
+        self._finished: set[str] = set()
+
+    @property
+    def busy(self) -> bool:
+        return self._due is not None
+
+    def expect_jobs(self) -> None:
+        self._due = self._due or time.monotonic() + _MONITOR_SECONDS
+
+    async def tidy(self, dashboard: Dashboard) -> None:
+        if self._due is None or time.monotonic() < self._due:
+            return
+        try:
+            ours = await dashboard.call("GET", "/api/jobs/", _our_jobs)
+            for job_id in self._finished & ours.keys():
+                await dashboard.call("DELETE", f"/api/jobs/{job_id}", _ignore)
+        except RayError as error:
+            # No outage: on a busy cluster, the list of jobs alone can be too long to fetch.
+            log.warning("could not delete finished jobs: %s", error)
+            self._due = time.monotonic() + _TIDY_RETRY_SECONDS
+            return
+        self._finished = {job_id for job_id, status in ours.items() if status in _FINISHED} - self._finished
+        self._due = time.monotonic() + _MONITOR_SECONDS if ours else None
+
+
+def _our_jobs(reply: Any) -> dict[str, str]:
+    jobs = {str(job.get("submission_id")): str(job["status"]) for job in reply}
+    return {job_id: status for job_id, status in jobs.items() if _JOB_ID.fullmatch(job_id)}
 
 
 async def _wait(dashboard: Dashboard, path: str, seconds: float) -> tuple[str, str]:

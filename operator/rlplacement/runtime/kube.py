@@ -182,7 +182,9 @@ class Kube:
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS),
             ) as response:
-                answer = json.loads(await response.read())
+                reply = await response.read()
+            # An unknown kind gets its 404 in plain text.
+            answer = json.loads(reply) if response.status < 300 or reply.startswith(b"{") else {}
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise KubeError(0, f"{method} {path}: {_describe(error)}") from None
         if not isinstance(answer, dict):

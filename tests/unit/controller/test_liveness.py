@@ -57,7 +57,8 @@ async def test_the_audit_drops_what_was_deleted_while_no_one_watched():
     assert list(cache.nodes) == []
 
 
-async def test_work_starts_only_with_a_full_cache_and_dead_watches_fail_the_probe():
+async def test_work_starts_only_with_a_full_cache_and_dead_watches_fail_the_probe(monkeypatch):
+    monkeypatch.setattr(watches, "_STALLED_SECONDS", 0)
     cache, api = Cache(), ApiWithDeadWatches(NODE)
     watching = watches.Watches(cache, api, Settings())
     await watching.audit()
@@ -67,7 +68,7 @@ async def test_work_starts_only_with_a_full_cache_and_dead_watches_fail_the_prob
     assert watching.synced.is_set()
     assert app.stuck_because(watching, [], 1) is None
     api.nodes = [replace(NODE, version=6)]
-    for _ in range(4):
+    for _ in range(2):
         await watching.audit()
     assert app.stuck_because(watching, [], 1) == "the watches deliver no events"
 
