@@ -8,7 +8,7 @@ from rlplacement.api.spec import Component
 from rlplacement.planner.bundles import Bundles
 from rlplacement.planner.cost import Placement
 from rlplacement.planner.footprint import Follower, Member
-from rlplacement.planner.history import NOWHERE
+from rlplacement.planner.history import NOWHERE, KeptGpus
 from rlplacement.planner.keys import Keys
 from rlplacement.planner.pools import Share
 from rlplacement.planner.request import Request
@@ -50,7 +50,8 @@ class _Assembly:
         self._request, self._hosts = request, placement.hosts
         self.used = sorted(set(chain.from_iterable(placement.hosts.values())))
         self._numbers = {host: number for number, host in enumerate(self.used)}
-        self._bundles = Bundles(request.footprint, placement.hosts, self._numbers)
+        kept = request.history.kept_gpus(placement.hosts) if request.history else KeptGpus()
+        self._bundles = Bundles(request.footprint, placement.hosts, self._numbers, kept)
         self._keys = Keys(request, placement.hosts)
         # By key: the group's position and its bundles.
         self.groups: dict[str, tuple[int, list[Bundle]]] = {}
@@ -94,11 +95,11 @@ class _Assembly:
         hosts = _keeping_numbers(list(dict.fromkeys(self._hosts[follower.target])), replicas)
         workers = []
         keys = self._keys.of_followers(component.name, hosts, groups)
-        for replica, (host, key) in enumerate(zip(map(self._numbers.__getitem__, hosts), keys, strict=True)):
+        for replica, (host, key) in enumerate(zip(hosts, keys, strict=True)):
             bundles, of_worker = self._bundles.add_follower(component, host)
-            places = [self._add(key, bundle) for bundle in bundles]
+            places, number = [self._add(key, bundle) for bundle in bundles], self._numbers[host]
             workers += [
-                PlannedWorker(replica, rank, host, bundles[at].gpus, *places[at], tuple(peers[host]))
+                PlannedWorker(replica, rank, number, bundles[at].gpus, *places[at], tuple(peers[number]))
                 for rank, at in enumerate(of_worker)
             ]
         return planned(component, Share(follower.pool), workers)

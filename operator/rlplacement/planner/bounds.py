@@ -49,6 +49,8 @@ class Bounds:
         self.spans = {shape: self._spans(shape) for shape in self.shapes}
         self.possible = self._possible()
         self.cost = self._cost(nesting) if self.possible else ()
+        # A higher bound, for placements that break no more preferences than the first one does.
+        self._ideal = self.cost[: -tree.host_depth] + self._spread_out() if self.possible else ()
 
     def _alone(self, room: Room, kind: Kind) -> list[int]:
         counts = room.by_resources(kind, self._tree.everywhere)
@@ -160,9 +162,25 @@ class Bounds:
                 spans[depth - 1] += copies * (fewest(self._by_amount[depth], amount) - 1)
         return (0, 0, broken, uneven, *spans, *self.job_domains[1:])
 
+    def _spread_out(self) -> tuple[int, ...]:
+        """The job's domains, if each preferred spread uses all that it can."""
+        domains = list(self.job_domains)
+        for spread in self._units.rules.spreads:
+            replicas = self._request.members[spread.member].component.replicas
+            used = min(replicas, self.spread_domains(spread.member, spread.keys))
+            for depth in range(1, spread.depth + 1):
+                pairs = set(zip(self._tree.above[depth], spread.keys, strict=True))
+                offers = sorted(Counter(domain for domain, _ in pairs).values(), reverse=True)
+                domains[depth] = max(domains[depth], fewest(offers, used))
+        return tuple(accumulate(domains[1:], max))
+
     def reached_by(self, cost: Sequence[int], terms: int | None = None) -> bool:
         """Whether a cost is at the bound, in all its terms or in the first few."""
-        return tuple(cost[:terms]) == self.cost[:terms]
+        return tuple(cost[:terms]) == self._ideal[:terms]
+
+    def least(self, earlier: Sequence[int]) -> int:
+        """The bound on the term that follows these."""
+        return (self._ideal if self.reached_by(earlier, len(earlier)) else self.cost)[len(earlier)]
 
 
 def plain_domains(request: Request, member: str | None = None) -> list[int]:

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import count, filterfalse, islice
 
 from rlplacement.api.plan import Bundle
 from rlplacement.api.spec import Component, Resources
 from rlplacement.planner.cost import Hosts
 from rlplacement.planner.footprint import Footprint, Member
+from rlplacement.planner.history import KeptGpus
 from rlplacement.planner.pools import STEPS, gpus_filled, in_steps, positions_in_range
 
 _Amounts = tuple[float, int, tuple[tuple[str, float], ...]]
@@ -17,8 +19,10 @@ _NOTHING: _Amounts = (0.0, 0, ())
 class Bundles:
     """`numbers` gives each host's position in the plan."""
 
-    def __init__(self, footprint: Footprint, hosts: Hosts, numbers: Mapping[int, int]) -> None:
-        self._footprint = footprint
+    def __init__(
+        self, footprint: Footprint, hosts: Hosts, numbers: Mapping[int, int], kept: KeptGpus
+    ) -> None:
+        self._footprint, self._numbers = footprint, numbers
         spots = len(footprint.is_gpu)
         self.host_of = [0] * spots
         for name, member in footprint.members.items():
@@ -26,12 +30,21 @@ class Bundles:
             for offset in range(member.width):
                 for spot, host in zip(member.spots[offset :: member.width], own, strict=True):
                     self.host_of[spot] = host
-        self._taken = [0] * len(numbers)
-        self._gpus: list[tuple[int, ...]] = [()] * spots
-        for spot, (host, is_gpu) in enumerate(zip(self.host_of, footprint.is_gpu, strict=True)):
-            if is_gpu:
-                self._gpus[spot] = (self._taken[host],)
-                self._taken[host] += 1
+        self._kept = kept
+        taken: dict[int, set[int]] = {}
+        for spot, gpu in kept.spots.items():
+            taken.setdefault(self.host_of[spot], set()).add(gpu)
+        for (_, host), own in kept.followers.items():
+            taken.setdefault(numbers[host], set()).update(own)
+        # For each host, the GPU numbers still to hand out.
+        self._unused = [
+            filterfalse(taken[host].__contains__, count()) if host in taken else count()
+            for host in range(len(numbers))
+        ]
+        self._gpus: list[tuple[int, ...]] = [
+            ((kept.spots[spot] if spot in kept.spots else next(self._unused[host])),) if is_gpu else ()
+            for spot, (host, is_gpu) in enumerate(zip(self.host_of, footprint.is_gpu, strict=True))
+        ]
         # By spot; None for the later GPUs of a bundle of several.
         self.at: list[Bundle | None] = [
             Bundle(host, gpus, *amounts)
@@ -45,8 +58,8 @@ class Bundles:
         users: dict[int, tuple[tuple[str, int], ...]] = {}
         for name, member in members.items():
             if member.overlaps or 0 < member.component.resources.gpu < 1:
-                for spot, count in Counter(member.first_spots).items():
-                    users[spot] = (*users.get(spot, ()), (name, count))
+                for spot, workers in Counter(member.first_spots).items():
+                    users[spot] = (*users.get(spot, ()), (name, workers))
             else:
                 alone = _total([(member.component.resources, 1)])
                 for spot in member.first_spots:
@@ -74,16 +87,17 @@ class Bundles:
 
     def add_follower(self, component: Component, host: int) -> tuple[list[Bundle], list[int]]:
         """The bundles of one replica of a `perHostOf` component, and the bundle of each of its workers."""
-        first, width = self._taken[host], max(1, int(component.resources.gpu))
-        self._taken[host] += gpus_filled(component)
+        number, width = self._numbers[host], max(1, int(component.resources.gpu))
+        gpus = self._kept.followers.get((component.name, host))
+        gpus = gpus or tuple(islice(self._unused[number], gpus_filled(component)))
         starts = positions_in_range(component) if component.resources.gpu else range(component.workers)
         bundles = [
             Bundle(
-                host,
-                tuple(range(first + start, first + start + width)) if component.resources.gpu else (),
-                *_total([(component.resources, count)]),
+                number,
+                gpus[start : start + width],
+                *_total([(component.resources, workers)]),
             )
-            for start, count in Counter(starts).items()
+            for start, workers in Counter(starts).items()
         ]
         return bundles, [start // width for start in starts]
 
@@ -91,10 +105,10 @@ class Bundles:
 def _total(workers: Iterable[tuple[Resources, int]]) -> _Amounts:
     cpu = memory = 0
     custom: Counter[str] = Counter()
-    for resources, count in workers:
-        cpu += in_steps(resources.cpu) * count
-        memory += resources.memory * count
-        custom.update({name: in_steps(amount) * count for name, amount in resources.custom.items()})
+    for resources, times in workers:
+        cpu += in_steps(resources.cpu) * times
+        memory += resources.memory * times
+        custom.update({name: in_steps(amount) * times for name, amount in resources.custom.items()})
     return (
         cpu / STEPS,
         memory,

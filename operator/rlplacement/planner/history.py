@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from rlplacement.api.plan import PlannedComponent
 from rlplacement.api.spec import Component
@@ -13,11 +14,19 @@ from rlplacement.planner.outcome import Previous
 NOWHERE = -1
 
 
+class KeptGpus(NamedTuple):
+    """The GPU numbers in groups that stay as they are."""
+
+    spots: Mapping[int, int] = {}
+    # By the name of a `perHostOf` component, and host.
+    followers: Mapping[tuple[str, int], tuple[int, ...]] = {}
+
+
 class History:
     """Lists are by member name, then worker. They hold NOWHERE for a new worker."""
 
     def __init__(self, previous: Previous, footprint: Footprint, tree: DomainTree) -> None:
-        self.previous = previous
+        self.previous, self._footprint = previous, footprint
         plan = previous.plan
         numbers = {host.name: number for number, host in enumerate(tree.hosts)}
         # Today's number of each host of the previous plan.
@@ -94,6 +103,26 @@ class History:
             if home not in (host, NOWHERE)
         ]
         return self.keepable.keys() & moved, len(moved)
+
+    def kept_gpus(self, hosts: Mapping[str, Sequence[int]]) -> KeptGpus:
+        intact = self.keepable.keys() - self.disturbed(hosts)[0]
+        spots: dict[int, int] = {}
+        for name, member in self._footprint.members.items():
+            for own, group, position in zip(
+                member.runs(1), self.groups[name], self.positions[name], strict=True
+            ):
+                if group in intact:
+                    spots.update(zip(own, self.components[name].workers[position].gpus, strict=False))
+        followers: dict[tuple[str, int], tuple[int, ...]] = {}
+        for follower in self._footprint.followers:
+            now, old = follower.component, self.components.get(follower.component.name)
+            if old and old.workers and (old.resources, _shape(old)[1]) == (now.resources, now.workers):
+                still = set(hosts[follower.target])
+                for worker in old.workers:
+                    if worker.host is not None and (host := self.hosts[worker.host]) in still:
+                        known = followers.get((now.name, host), ())
+                        followers[now.name, host] = tuple(dict.fromkeys(known + worker.gpus))
+        return KeptGpus(spots, followers)
 
     def peers(self, member: Member, target: str) -> list[int]:
         """The peer that each worker had, as a position among the target's workers of today."""

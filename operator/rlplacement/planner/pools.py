@@ -70,6 +70,12 @@ def shares_of(spec: PlacementSpec) -> dict[str, Share]:
     return shares
 
 
+def exclusive_pools(spec: PlacementSpec) -> dict[str, str]:
+    """The level of each exclusive pool that some component is in."""
+    in_use = {_pool_of(spec, each) for each in spec.components}
+    return {pool.name: pool.exclusive for pool in spec.pools if pool.exclusive and pool.name in in_use}
+
+
 def gpus_reserved(shares: Iterable[Share]) -> int:
     """The GPUs that these ranges name, with each overlap counted once."""
     total = 0

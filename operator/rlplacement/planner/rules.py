@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rlplacement.planner.pools import exclusive_pools
 from rlplacement.planner.request import Request
 from rlplacement.planner.supply import Demand, Resource
 
@@ -61,9 +62,8 @@ class Rules:
             if level and (required or level != spread.required)
         ]
         self.exclusions = [
-            Exclusion(pool.name, tree.depth_of(pool.exclusive), tree.apart(tree.depth_of(pool.exclusive)))
-            for pool in spec.pools
-            if pool.exclusive
+            Exclusion(pool, tree.depth_of(level), tree.apart(tree.depth_of(level)))
+            for pool, level in exclusive_pools(spec).items()
         ]
         caps = spec.topology.max_hosts_per if spec.topology else {}
         self.quotas = [Quota(tree.depth_of(level), hosts) for level, hosts in sorted(caps.items())]

@@ -12,7 +12,7 @@ from itertools import chain
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.planner.domains import DomainTree
-from rlplacement.planner.pools import gpus_filled, gpus_reserved, shares_of, workers_per_gpu
+from rlplacement.planner.pools import exclusive_pools, gpus_filled, gpus_reserved, shares_of, workers_per_gpu
 from rlplacement.planner.supply import GPU, Resource, Supply
 from rlplacement.planner.wording import counted, listed, number, quantity, the_best
 
@@ -80,7 +80,9 @@ class Shortages:
             keep(f"not matching the nodeSelector of {component.name}", matching)
         needs = [(component.spread.required, f"the spread of {component.name}")] if component.spread else []
         if self._shares[component.name].pool:
-            needs += [(pool.exclusive, f"the exclusive pool {pool.name}") for pool in self._spec.pools]
+            needs += [
+                (level, f"the exclusive pool {pool}") for pool, level in exclusive_pools(self._spec).items()
+            ]
         for level, asker in needs:
             if level:
                 keys = self._tree.apart(self._tree.depth_of(level))

@@ -55,8 +55,9 @@ def improve(
     for term, objective in enumerate(stages.formulation.objectives):
         if best is None and not objective:
             continue
-        if best is None or best.cost[term] > bounds.cost[term]:
-            program.at_least(objective, bounds.cost[term])
+        least = bounds.least(best.cost[:term]) if best else bounds.cost[term]
+        if best is None or best.cost[term] > least:
+            program.at_least(objective, least)
             answer = program.minimize(objective, best.cost[term] if best else None, _WORK // program.size)
             proved &= answer.proved
             best = best if answer.values is None else stages.read(answer.values)
