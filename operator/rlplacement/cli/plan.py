@@ -19,9 +19,10 @@ from rlplacement.cli.kubectl import Kubectl, KubectlFailed
 from rlplacement.cli.messages import BadInput, counted, note, progress
 from rlplacement.cli.output import draw, say_refusal, write_data
 from rlplacement.cli.shorthand import GPU_RESOURCE
-from rlplacement.cli.site import Site, load_site
+from rlplacement.cli.site import Site, load_site, parse_levels
 from rlplacement.planner.outcome import Refusal
 from rlplacement.topology.kuberay import PodShape, cluster_spec, head_shape, worker_shapes
+from rlplacement.topology.levels import DEFAULT_LEVELS
 from rlplacement.topology.node_rules import NodeRules, unjudged_rules
 
 EXIT_DOES_NOT_FIT = 1
@@ -43,9 +44,11 @@ def run(
     placement = find_placement(read_manifests(files), name, ", ".join(map(source_name, files)))
     if output == "manual" and placement.spec.strategy == "RayDefault":
         raise placement.found.mistake("spec.strategy", "RayDefault has no pools for -o manual to save")
-    site = load_site(kubectl, nodes, levels, gpu_resources, with_pods=True)
     try:
-        planner.validate(placement.spec, tuple(level.name for level in site.levels))
+        if nodes is not None:
+            # Here the levels are known already, and the nodes may take long to read.
+            planner.validate(placement.spec, [each.name for each in parse_levels(levels) or DEFAULT_LEVELS])
+        site = load_site(kubectl, nodes, levels, gpu_resources, with_pods=True)
         site = _without_own_workers(site, placement, kubectl)
         outcome = _plan(placement, site, [] if whole_nodes else _shapes(placement, site))
     except InvalidSpec as error:

@@ -81,4 +81,4 @@ def _live_pods(kubectl: Kubectl) -> list[dict[str, Any]]:
     except KubectlFailed as error:
         note(f"what other pods use is not counted: {error}")
         return []
-    return parse_state(output, "kubectl get pods").pods
+    return parse_state(output, "kubectl get pods", expected="Pod").pods

@@ -213,9 +213,11 @@ def test_a_mistake_is_named_with_its_file(plan, mistake):
         ),
         ("NAME STATUS\na Ready\n", "expected a Kubernetes object"),
         (CLEAN, "holds no Node"),
+        (json.dumps(kube_list(kube_pod("p", "a"))), "holds no Node"),
+        (json.dumps(NODES).replace('"Node"', '"node"', 1), "items[0].kind: 'node' is not a known kind"),
         ("", "holds no Node"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_mistake_in_the_nodes_is_named(plan, nodes, words):
     assert words in plan(nodes=nodes, code=2).stderr

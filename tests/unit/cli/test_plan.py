@@ -8,7 +8,11 @@ import pytest
 import yaml
 
 from rlplacement import planner
+from rlplacement.api.errors import InvalidSpec
+from rlplacement.api.parsing import dump_spec, parse_spec
+from rlplacement.api.plan import Plan
 from rlplacement.cli import messages
+from rlplacement.cli.plan import as_manual
 from tests.clusters import component
 from tests.command_line import (
     kube_list,
@@ -21,6 +25,7 @@ from tests.command_line import (
     worker_group,
     write,
 )
+from tests.planning.tiny import tiny
 
 EXAMPLES = sorted(Path(__file__).parents[3].glob("examples/jobs/*.yaml"))
 TRAIN = component("train", workers=8, gpu=1, topology={"required": "rack"})
@@ -196,6 +201,21 @@ def test_a_manual_spec_keeps_overlaps_amendments_and_cpu_components(files, strat
     expected, saved = run_json(*command), run(*command, "-o", "manual").stdout
     assert "memory: 1Gi" in saved
     assert run_json(*files(yaml.safe_load(saved))) == expected
+
+
+def test_a_manual_spec_plans_the_same_for_seeded_jobs():
+    compared = 0
+    for seed in range(60):
+        spec, cluster = tiny(seed)
+        try:
+            plan = planner.plan(spec, cluster)
+        except InvalidSpec:
+            continue
+        if spec.strategy in ("Disaggregate", "Colocate") and isinstance(plan, Plan):
+            again = planner.plan(parse_spec(dump_spec(as_manual(spec, plan))), cluster)
+            assert (again.hosts, again.components) == (plan.hosts, plan.components), seed
+            compared += 1
+    assert compared > 10
 
 
 def test_a_crash_is_not_taken_for_a_refusal(files, monkeypatch):

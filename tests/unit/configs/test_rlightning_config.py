@@ -105,6 +105,7 @@ def test_fractions_and_cpu_only_workers_on_a_manual_pool():
         (auto("colocate", eval_workers_num=2), "did you mean 'eval_worker_num'?"),
         (auto("colocate", remote_eval=False), "eval runs in the driver"),
         (auto("colocate", resource_pool=[pool()]), "mode is not manual"),
+        (manual(pool("训练", train=0, eval=1)), "resource_pool[0].name becomes pool-0"),
         (auto("colocate", env=()), "no env component"),
         (auto("colocate") | {"buffer": {"storage": {"device": "cuda"}}}, "buffer.storage.device"),
         (manual(pool(num_gpus=[8, 4], train=0, eval=9)), "resource_pool[0].num_gpus is not carried over"),

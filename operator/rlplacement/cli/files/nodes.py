@@ -1,10 +1,10 @@
 """Nodes, and the pods on them, from the output of kubectl."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from rlplacement.cli.files.documents import parse_documents
-from rlplacement.cli.files.objects import objects_in
+from rlplacement.cli.files.objects import Found, objects_in
 from rlplacement.cli.files.outlines import OUTLINES, Mismatch, conform
 from rlplacement.cli.messages import BadInput
 
@@ -12,33 +12,36 @@ from rlplacement.cli.messages import BadInput
 @dataclass(frozen=True)
 class ClusterState:
     nodes: list[dict[str, Any]]
-    pods: list[dict[str, Any]] = field(default_factory=list)
+    pods: list[dict[str, Any]]
 
 
 class _Trimmed(dict[str, Any]):
     """An object that has been held to its outline."""
 
 
-def parse_state(text: str, source: str) -> ClusterState:
+def parse_state(text: str, source: str, expected: str = "Node") -> ClusterState:
+    """An empty list is an empty cluster; a file with none of the `expected` kind is the wrong file."""
     documents = parse_documents(text, source, as_text=True, trim=_trim)
     state = ClusterState([], [])
-    names = set()
-    for found in objects_in(documents, source, default_kind="Node"):
-        if found.kind not in ("Node", "Pod"):
-            continue
-        data = found.data if isinstance(found.data, _Trimmed) else found.checked()
+    names, kinds = set(), set()
+    for found in objects_in(documents, source, default_kind=expected):
+        kinds.add(found.kind)
         if found.kind == "Pod":
-            state.pods.append(data)
-            continue
-        if (name := data["metadata"]["name"]) in names:
-            raise found.mistake("metadata.name", f"the node {name!r} is listed twice")
-        names.add(name)
-        state.nodes.append(data)
-    if not documents or not (
-        state.nodes or all(isinstance(each, dict) and "items" in each for each in documents)
-    ):
-        raise BadInput(f"{source}: holds no Node; expected the output of `kubectl get nodes -o json`")
+            state.pods.append(_fields(found))
+        elif found.kind == "Node":
+            state.nodes.append(_fields(found))
+            if (name := state.nodes[-1]["metadata"]["name"]) in names:
+                raise found.mistake("metadata.name", f"the node {name!r} is listed twice")
+            names.add(name)
+        elif isinstance(status := found.data.get("status"), dict) and "allocatable" in status:
+            raise found.mistake("kind", f"{found.kind[:40]!r} is not a known kind; did you mean 'Node'?")
+    if not documents or (kinds and expected not in kinds):
+        raise BadInput(f"{source}: holds no {expected}; expected the output of `kubectl get nodes -o json`")
     return state
+
+
+def _fields(found: Found) -> dict[str, Any]:
+    return found.data if isinstance(found.data, _Trimmed) else found.checked()
 
 
 def _trim(mapping: dict[str, Any]) -> dict[str, Any]:

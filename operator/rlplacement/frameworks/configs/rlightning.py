@@ -132,7 +132,11 @@ def _on_pools(
 
 def _pool(entry: Setting, notes: list[str], *, alone: bool) -> dict[str, Any]:
     notes += entry.unread(_POOL_FIELDS)
-    pool: dict[str, Any] = {"name": as_name(entry["name"].text()), "hosts": entry["num_node"].count()}
+    name = as_name(entry["name"].text())
+    if name != entry["name"].text():
+        name = name or f"pool-{entry.keys[-1]}"
+        notes.append(f"{entry['name'].path} becomes {name}")
+    pool: dict[str, Any] = {"name": name, "hosts": entry["num_node"].count()}
     per_host = entry["num_gpus"]
     sizes = (
         [each.count() for each in per_host.entries()]
@@ -165,7 +169,7 @@ def _gpus(setting: Setting) -> list[int]:
 def _fill(
     workers: _Workers, ranges: dict[str, list[int]], section: Setting, notes: list[str]
 ) -> list[dict[str, Any]]:
-    """Takes the workers' GPUs from the front of `ranges`. A component lies in one pool, so more pools make more."""
+    """Takes the workers' GPUs from the front of `ranges`, as one component for each pool."""
     if not workers.gpu:
         return [workers.component(pool=next((pool for pool in ranges if ranges[pool]), next(iter(ranges))))]
     components: list[dict[str, Any]] = []

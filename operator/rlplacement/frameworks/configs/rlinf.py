@@ -13,7 +13,7 @@ from typing import Any
 from rlplacement.api.fields import MAX_WORKERS
 from rlplacement.api.ranges import format_ranges
 from rlplacement.api.spelling import suggestion
-from rlplacement.frameworks.configs.setting import Converted, Setting, as_name
+from rlplacement.frameworks.configs.setting import Converted, Setting
 
 CLUSTER_FIELDS = ("num_nodes", "component_placement", "node_groups")
 DEFAULT_GPUS_PER_HOST = 8
@@ -55,7 +55,7 @@ def convert(config: Setting, gpus_per_host: int | None = None) -> Converted:
     runs: dict[str, list[_Run]] = {}
     for key in placements.fields():
         found = _runs(placements[key], groups, per_host, notes)
-        for name in filter(None, map(as_name, key.split(","))):
+        for name in filter(None, map(str.strip, key.split(","))):
             if name in runs:
                 raise placements[key].mistake(f"{name} is placed twice")
             runs[name] = found

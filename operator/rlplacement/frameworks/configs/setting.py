@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -133,4 +134,5 @@ class Setting:
 
 def as_name(text: str) -> str:
     """The nearest thing to the text that can name a component or a pool."""
-    return re.sub(r"[^-A-Za-z0-9_.]+", "-", text)[:56].strip("-_.")
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return re.sub(r"[^-A-Za-z0-9_.]+", "-", plain)[:56].strip("-_.")
