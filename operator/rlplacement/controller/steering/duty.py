@@ -1,0 +1,228 @@
+"""Steers each RayCluster that has gated pods or slots: gather, decide, store, act.
+
+Clusters decide in turn, and each stores its choices before the next looks, so no two count on the same
+room. At rest nothing is read or written.
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass, field, replace
+
+from rlplacement.api import names
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.controller.cache import Cache
+from rlplacement.controller.objects import Node, Object, Pod, RayCluster, StoredPlan
+from rlplacement.controller.queue import WorkQueue
+from rlplacement.controller.steering.pods import ClusterPods
+from rlplacement.controller.steering.scenes import ray_pod, scene_of
+from rlplacement.controller.steering.tables import Tables, table_name
+from rlplacement.controller.steering.telling import Teller
+from rlplacement.controller.steering.usage import Usage
+from rlplacement.runtime.kube import RAY_CLUSTERS, Json, Kube
+from rlplacement.runtime.settings import Settings
+from rlplacement.steering.deciding import Decision, decide, promises
+from rlplacement.steering.room import needs_of
+from rlplacement.steering.scene import Departure, Hold, Scene, Seat
+from rlplacement.steering.triage import Triage, triage
+from rlplacement.steering.upkeep import BIND_SECONDS, is_settled, tend
+from rlplacement.topology.pods import Amounts
+
+_DEBOUNCE_SECONDS = 0.2
+# Neither Ray's nodes nor other people's pods are watched, so whatever waits for them polls.
+_POLL_SECONDS = 1
+_RETRY_SECONDS = 4
+# Pods that do not fit are tried again for at most this part of the time.
+_RETRY_SHARE = 0.1
+
+# A namespace and a RayCluster's UID.
+Key = tuple[str, str]
+
+
+@dataclass
+class _Desk:
+    """What is remembered about one cluster. Losing it only makes a hand-over wait longer."""
+
+    teller: Teller
+    # By pod UID.
+    departures: dict[str, Departure] = field(default_factory=dict)
+    unschedulable: dict[str, str] = field(default_factory=dict)
+    ask_scheduler_at: float = 0
+    # The tasks that last came to nothing, why, and when they are worth trying again.
+    failed_tasks: object = None
+    refusals: tuple[Hold, ...] = ()
+    retry_at: float = 0
+
+
+class Steering:
+    def __init__(self, cache: Cache, kube: Kube, settings: Settings) -> None:
+        self._cache, self._kube, self._settings = cache, kube, settings
+        self._tables, self._usage = Tables(cache, kube), Usage(cache, kube, settings)
+        self._desks: dict[Key, _Desk] = {}
+        self._turn = asyncio.Lock()
+        self.queue = WorkQueue[Key](self._look, debounce=_DEBOUNCE_SECONDS)
+
+    async def run(self) -> None:
+        try:
+            with self._cache.listening(self._on_change):
+                for each in sorted([*self._cache.pods, *self._cache.plans], key=lambda each: each.created):
+                    self._on_change(each)
+                await asyncio.Event().wait()
+        finally:
+            await self.queue.close()
+            for desk in self._desks.values():
+                desk.teller.close()
+
+    def _on_change(self, changed: Object) -> None:
+        if isinstance(changed, Pod):
+            self._on_pod(changed)
+        elif isinstance(changed, StoredPlan) and changed.name == table_name(changed.owner_uid or ""):
+            self.queue.wake((changed.namespace, changed.owner_uid or ""))
+        else:
+            for key in self._desks:
+                if key[0] == changed.namespace or (isinstance(changed, Node) and self._uses(key, changed)):
+                    self.queue.wake(key)
+
+    def _on_pod(self, pod: Pod) -> None:
+        key = pod.namespace, pod.owner_uid or ""
+        slotted = names.SLOT_ANNOTATION in pod.annotations
+        if slotted and key in self._desks and self._cache.pods.get(pod.namespace, pod.name) is None:
+            # A kubelet reports a pod's end before it lets the pod go. This one was forced out.
+            self._desks[key].departures.setdefault(pod.uid, Departure(time.time(), pod.phase == "Running"))
+        if slotted or names.STEERING_GATE in pod.gates or key in self._desks:
+            self.queue.wake(key)
+
+    def _uses(self, key: Key, node: Node) -> bool:
+        pods = self._cache.pods.within(key[0]).values()
+        return any(pod.node == node.name and pod.owner_uid == key[1] for pod in pods)
+
+    async def _look(self, key: Key) -> float | None:
+        if key not in self._desks:
+            self._desks[key] = _Desk(Teller(self._cache, self._kube, key[0]))
+        desk = self._desks[key]
+        clusters = self._cache.clusters.within(key[0]).values()
+        cluster = next((each for each in clusters if each.uid == key[1]), None)
+        if cluster is None:
+            return await self._hold_all(key, None, Hold("WaitingForPods", "no RayCluster owns them", ()))
+        if not _runs(cluster):
+            await desk.teller.tell(cluster, (), (), time.time())
+            return None
+        if cluster.groups is None:
+            unreadable = "the resources or rayStartParams of a worker group cannot be read"
+            return await self._hold_all(key, cluster, Hold("CannotSteer", unreadable, ()))
+        try:
+            return await self._steer(desk, cluster)
+        except UnreadableFormat as error:
+            advice = f"or delete RLPlan {table_name(cluster.uid)} to have them recovered from the pods"
+            return await self._hold_all(key, cluster, Hold("CannotSteer", f"{error}; {advice}", ()))
+
+    async def _hold_all(self, key: Key, cluster: RayCluster | None, why: Hold) -> float | None:
+        own = (ray_pod(p) for p in self._cache.pods.within(key[0]).values() if (p.owner_uid or "") == key[1])
+        if gated := tuple(pod for pod in own if pod.gated and not pod.going):
+            await self._desks[key].teller.tell(cluster, [why._replace(pods=gated)], (), time.time())
+            return _RETRY_SECONDS
+        self._desks.pop(key).teller.close()
+        self._tables.forget(key[1])
+        if not self._desks:
+            self._usage.forget()
+        return None
+
+    async def _steer(self, desk: _Desk, cluster: RayCluster) -> float | None:
+        pods = ClusterPods(self._cache, self._kube, cluster)
+        bodies: dict[str, Json] = {}
+        async with self._turn:
+            stored, before = self._tables.stored(cluster), self._tables.read(cluster)
+            scene = await self._gather(desk, cluster, pods)
+            upkeep = tend(scene)
+            tasks = triage(replace(scene, table=upkeep.table))
+            decision = Decision(upkeep.table, tasks.holds)
+            if tasks.fills or tasks.launches:
+                decision, bodies = await self._decide(desk, cluster, tasks, pods)
+            if decision.table != before:
+                await self._tables.write(cluster, decision.table, stored)
+
+        scene = replace(scene, table=decision.table)
+        slots = [
+            Seat(slot, scene.pods[slot.pod]) for slot in scene.table.slots.values() if slot.pod in scene.pods
+        ]
+        holds = list(decision.holds)
+        if gated := [seat for seat in slots if seat.pod.gated and scene.occupant(seat.slot)]:
+            holds += await pods.release(gated, bodies or await pods.whole(unbound_only=True))
+        await pods.delete(upkeep.stranded, force=True)
+        await pods.delete(pod for slot, pod in slots if slot.leaving and not pod.going)
+        await desk.teller.tell(cluster, holds, [*upkeep.notices, *decision.notices], scene.now)
+        return None if not holds and is_settled(scene) else _POLL_SECONDS
+
+    async def _gather(self, desk: _Desk, cluster: RayCluster, pods: ClusterPods) -> Scene:
+        scene = scene_of(cluster, self._tables.read(cluster), self._cache, self._settings)
+        desk.departures = {
+            uid: desk.departures.get(uid) or Departure(scene.now, running=pod is None)
+            for uid in scene.table.by_pod
+            if (pod := scene.pods.get(uid)) is None or pod.ended
+        }
+        if scene.now >= desk.ask_scheduler_at and any(
+            (pod := scene.occupant(slot)) and not pod.node and scene.now >= slot.since + BIND_SECONDS
+            for slot in scene.table.slots.values()
+        ):
+            desk.unschedulable = await pods.unschedulable()
+            desk.ask_scheduler_at = time.time() + BIND_SECONDS / 2
+        return replace(
+            await self._with_templates(cluster, scene),
+            nodes={node.name: node.body for node in self._cache.nodes},
+            departures=dict(desk.departures),
+            unschedulable=desk.unschedulable,
+        )
+
+    async def _with_templates(self, cluster: RayCluster, scene: Scene) -> Scene:
+        """Only its template says whether a group that has no pod yet must be waited for."""
+        begun = {pod.group for pod in scene.pods.values()}
+        unseen = {name for name, group in scene.groups.items() if group.desired and name not in begun}
+        if not unseen or not any(pod.gated and pod.steer for pod in scene.pods.values()):
+            return scene
+        body = await self._kube.get(RAY_CLUSTERS.path(cluster.namespace, cluster.name))
+        groups = dict(scene.groups)
+        for group in body["spec"].get("workerGroupSpecs") or () if body else ():
+            if (name := group["groupName"]) in unseen:
+                steer = names.requested(group["template"].get("metadata") or {}, names.STEER)
+                groups[name] = replace(groups[name], steer=steer)
+        return replace(scene, groups=groups)
+
+    async def _decide(
+        self, desk: _Desk, cluster: RayCluster, tasks: Triage, pods: ClusterPods
+    ) -> tuple[Decision, dict[str, Json]]:
+        scene = tasks.scene
+        asked = (tasks.fills, tasks.launches, scene.jobs, scene.table)
+        if asked == desk.failed_tasks and scene.now < desk.retry_at:
+            return Decision(scene.table, (*tasks.holds, *desk.refusals)), {}
+        bodies = await pods.whole()
+        if any(uid not in bodies for uid, pod in scene.pods.items() if not pod.going):
+            # A pod has just gone, and its event will bring us back.
+            return Decision(scene.table, (*tasks.holds, *desk.refusals)), {}
+        await self._usage.refresh()
+        taken = [*self._usage.of_bound_pods(but_of=cluster.uid), *self._promised_to_others(cluster)]
+        specs = {
+            uid: (pod.group, bodies[uid]["spec"] if uid in bodies else {}) for uid, pod in scene.pods.items()
+        }
+        gpus = self._settings.gpu_resources
+        decision = await asyncio.to_thread(lambda: decide(tasks, needs_of(specs, gpus), taken))
+        desk.failed_tasks, desk.refusals = asked, decision.holds[len(tasks.holds) :]
+        desk.retry_at = time.time() + max(_RETRY_SECONDS, (time.time() - scene.now) / _RETRY_SHARE)
+        if decision.table != scene.table:
+            desk.failed_tasks = None
+            self._usage.forget()
+        return decision, bodies
+
+    def _promised_to_others(self, asking: RayCluster) -> list[tuple[str, Amounts]]:
+        promised: list[tuple[str, Amounts]] = []
+        for cluster in self._cache.clusters:
+            if cluster.uid != asking.uid and _runs(cluster) and self._tables.stored(cluster):
+                try:
+                    scene = scene_of(cluster, self._tables.read(cluster), self._cache, self._settings)
+                except UnreadableFormat:
+                    # That cluster's own look reports it.
+                    continue
+                promised += promises(scene, self._usage.demands).values()
+        return promised
+
+
+def _runs(cluster: RayCluster) -> bool:
+    return cluster.deleted is None and not cluster.suspended

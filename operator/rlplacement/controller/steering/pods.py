@@ -1,0 +1,104 @@
+"""Every read and write of one cluster's pods."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from rlplacement.api import names
+from rlplacement.controller.cache import Cache
+from rlplacement.controller.objects import RayCluster, read_pod
+from rlplacement.controller.steering import metrics
+from rlplacement.runtime.kube import PODS, Json, Kube, KubeError
+from rlplacement.steering.release import release_patch
+from rlplacement.steering.scene import Hold, RayPod, Seat
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_CALLS_AT_ONCE = 16
+_REFUSALS = ("Unschedulable", "SchedulerError")
+
+
+async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[None]]) -> None:
+    """A few at a time. All are tried; the first error is raised at the end."""
+    queue, errors = iter(items), []
+
+    async def work() -> None:
+        for item in queue:
+            try:
+                await call(item)
+            except KubeError as error:
+                errors.append(error)
+
+    await asyncio.gather(*(work() for _ in range(_CALLS_AT_ONCE)))
+    if errors:
+        raise errors[0]
+
+
+class ClusterPods:
+    def __init__(self, cache: Cache, kube: Kube, cluster: RayCluster) -> None:
+        self._cache, self._kube, self._cluster = cache, kube, cluster
+
+    async def whole(self, *, unbound_only: bool = False) -> dict[str, Json]:
+        """By UID. The cache has no specs."""
+        params = {"labelSelector": f"{names.KUBERAY_CLUSTER}={self._cluster.name}"}
+        if unbound_only:
+            params["fieldSelector"] = "spec.nodeName="
+        found = {}
+        async for pod in self._kube.items(PODS.path(self._cluster.namespace), params):
+            pod["metadata"].pop("managedFields", None)
+            found[pod["metadata"]["uid"]] = pod
+        return found
+
+    async def unschedulable(self) -> dict[str, str]:
+        """What the scheduler said of each pod that it has refused, unless it is making room for it."""
+        return {
+            uid: condition.get("message", "")
+            for uid, pod in (await self.whole(unbound_only=True)).items()
+            for condition in pod["status"].get("conditions") or ()
+            if condition.get("reason") in _REFUSALS and not pod["status"].get("nominatedNodeName")
+        }
+
+    async def release(self, seats: Sequence[Seat], bodies: Mapping[str, Json]) -> list[Hold]:
+        """Returns a hold for each pod whose patch was refused, such as by an admission policy."""
+        holds = []
+
+        async def release_one(seat: Seat) -> None:
+            body = bodies.get(seat.pod.uid)
+            if body is None or {"name": names.STEERING_GATE} not in body["spec"].get("schedulingGates", ()):
+                return
+            try:
+                answer = await self._kube.patch(self._path(seat.pod), release_patch(body, seat.slot))
+            except KubeError as error:
+                if error.status != 404:
+                    log.warning("could not lift a gate: %s", error)
+                    cause = str(error).replace(seat.pod.name, "POD")
+                    holds.append(
+                        Hold("WaitingForPods", f"the gate could not be lifted: {cause}", (seat.pod,))
+                    )
+                return
+            metrics.STEERED.inc()
+            cached = self._cache.pods.get(self._cluster.namespace, seat.pod.name)
+            if cached and cached.uid == seat.pod.uid:
+                self._cache.pods.put(read_pod(answer))
+
+        await for_each(seats, release_one)
+        return holds
+
+    async def delete(self, pods: Iterable[RayPod], *, force: bool = False) -> None:
+        async def delete_one(pod: RayPod) -> None:
+            options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
+            try:
+                await self._kube.request("DELETE", self._path(pod), body=options)
+            except KubeError as error:
+                if error.status not in (404, 409):
+                    raise
+            else:
+                metrics.DELETED.inc()
+
+        await for_each(pods, delete_one)
+
+    def _path(self, pod: RayPod) -> str:
+        return PODS.path(self._cluster.namespace, pod.name)

@@ -1,0 +1,107 @@
+"""A decision in the making: each task sees the nodes and the room that those before it have left."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+from rlplacement.steering.arranging import Want
+from rlplacement.steering.room import Needs, Room
+from rlplacement.steering.rules import RIGOURS, Rules, plan_rules, unslotted_hosts
+from rlplacement.steering.scene import Hold, Notice, RayPod, Scene, Seat
+from rlplacement.steering.slots import Slot
+from rlplacement.steering.triage import Triage, pods_of, replica_bonds
+from rlplacement.topology.kuberay import PodShape
+from rlplacement.topology.pods import Amounts
+
+
+class Draft:
+    def __init__(
+        self, triage: Triage, needs: Mapping[str, Needs], room: Room, held: Mapping[str, Amounts]
+    ) -> None:
+        """`held` is what the room has set aside for each of this cluster's vacant slots."""
+        self.scene: Scene = triage.scene
+        self.needs, self.room, self._held = needs, room, dict(held)
+        self.seats = [seat for task in (*triage.fills, *triage.launches) for seat in task.seats]
+        self.table = self.scene.table
+        self.holds = list(triage.holds)
+        self.notices: list[Notice] = []
+        self.sent: list[Seat] = []
+        slotted = {
+            slot.id: self.node_of(pod)
+            for slot in self.table.slots.values()
+            if (pod := self.scene.occupant(slot))
+        }
+        # By slot id, the nodes that others must keep their rules with.
+        self.fixed = {
+            key: node
+            for key, node in (unslotted_hosts(self.scene) | slotted).items()
+            if node and node in room.nodes
+        }
+
+    @cached_property
+    def rules(self) -> list[Rules]:
+        """From those that keep the plans as good as they were, to those that are only required."""
+        bonds = replica_bonds(self.scene, self.seats)
+        rigours = RIGOURS if self.scene.reservations else RIGOURS[-1:]
+        return [plan_rules(self.scene, rigour, bonds) for rigour in rigours]
+
+    def shape(self, pod: RayPod) -> PodShape:
+        return self.needs[pod.uid].shape
+
+    def node_of(self, pod: RayPod) -> str | None:
+        """Where the pod is, or has been sent."""
+        slot = self.table.by_pod.get(pod.uid)
+        return pod.node or (slot.node if slot else None)
+
+    def want(self, seat: Seat, near: str | None) -> Want:
+        return Want(seat.slot.id, self.shape(seat.pod), near)
+
+    def can_judge(self, seats: Sequence[Seat]) -> bool:
+        """Holds the seats if not."""
+        for _, pod in seats:
+            if rules := self.needs[pod.uid].unjudged:
+                message = (
+                    f"steering cannot judge {' or '.join(rules)} in the pods of {pod.group}; "
+                    "remove that from the template, or do not steer the group"
+                )
+                self.holds.append(Hold("CannotSteer", message, pods_of(seats)))
+                return False
+        return True
+
+    @contextmanager
+    def vacating(self, seats: Iterable[Seat]) -> Iterator[None]:
+        """Meanwhile, the room that these slots or their pods have is free."""
+        taken = []
+        for slot, pod in seats:
+            if node := self.node_of(pod):
+                taken.append((node, self.shape(pod).requests, None))
+            elif slot.id in self._held:
+                taken.append((slot.node, self._held[slot.id], slot.id))
+        for node, amounts, _ in taken:
+            self.room.give_back(node, amounts)
+        yield
+        for node, amounts, slot_id in taken:
+            if slot_id is None or slot_id in self._held:
+                self.room.take(node, amounts)
+
+    def send(self, seats: Iterable[Seat], nodes: Mapping[str, str]) -> None:
+        """The room must have been taken."""
+        for slot, pod in seats:
+            sent = slot._replace(node=nodes[slot.id], pod=pod.uid, since=self.scene.now, leaving=False)
+            self.sent.append(Seat(sent, pod))
+            self.fixed[slot.id] = sent.node
+            self._held.pop(slot.id, None)
+
+    def withdraw(self, slots: Sequence[Slot], scopes: Iterable[str]) -> None:
+        """Stores slots whose pods are leaving, or whose next pods should go elsewhere."""
+        self.table = self.table.with_slots(slots).with_retry(scopes)
+        for slot in slots:
+            self.fixed.pop(slot.id, None)
+            self._held.pop(slot.id, None)
+
+    def left_out(self, shape: PodShape) -> str:
+        """Words that end a refusal."""
+        causes: Counter[str] = self.room.left_out(shape)
+        listed = ", ".join(f"{count} {cause}" for cause, count in sorted(causes.items()))
+        return f"; nodes left out: {listed}" if listed else ""

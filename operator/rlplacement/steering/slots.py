@@ -1,0 +1,96 @@
+"""A cluster's slots, and the form in which they are stored."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.packing import pack, unpack
+
+FORMAT = 1
+
+
+class Slot(NamedTuple):
+    """A place in the cluster that outlives its pods."""
+
+    group: str
+    replica: int
+    host: int
+    # The node rank; 0, which is the head's, until the slot is first given a node.
+    rank: int = 0
+    # Where its pod was sent, or where the next one should go.
+    node: str = ""
+    # The UID of its latest pod, and when that was sent, in seconds since the epoch.
+    pod: str = ""
+    since: float = 0
+    # Whether that pod is to be deleted.
+    leaving: bool = False
+
+    @property
+    def id(self) -> str:
+        return f"{self.replica_id}-{self.host}"
+
+    @property
+    def replica_id(self) -> str:
+        return f"{self.group}-{self.replica}"
+
+
+def slot_named(slot_id: str) -> Slot | None:
+    group, *numbers = slot_id.rsplit("-", 2)
+    replica, host = (whole_number(each) for each in [*numbers, "", ""][:2])
+    return None if replica is None or host is None else Slot(group, replica, host)
+
+
+def whole_number(text: str | None) -> int | None:
+    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 10 else None
+
+
+@dataclass(frozen=True)
+class SlotTable:
+    # By id.
+    slots: Mapping[str, Slot] = field(default_factory=dict)
+    # How often pods were deleted to be sent elsewhere since all were last bound; see `Scene.scope`.
+    retries: Mapping[str, int] = field(default_factory=dict)
+    # Until when each node that would not take a pod is left out.
+    shunned: Mapping[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def by_pod(self) -> dict[str, Slot]:
+        return {slot.pod: slot for slot in self.slots.values()}
+
+    @cached_property
+    def replicas(self) -> dict[str, list[Slot]]:
+        found: dict[str, list[Slot]] = {}
+        for slot in sorted(self.slots.values()):
+            found.setdefault(slot.replica_id, []).append(slot)
+        return found
+
+    def with_slots(self, slots: Iterable[Slot]) -> "SlotTable":
+        changed = {slot.id: slot for slot in slots}
+        return replace(self, slots={**self.slots, **changed}) if changed else self
+
+    def with_retry(self, scopes: Iterable[str]) -> "SlotTable":
+        raised = {scope: self.retries.get(scope, 0) + 1 for scope in scopes}
+        return replace(self, retries={**self.retries, **raised})
+
+
+def encode_table(table: SlotTable) -> dict[str, Any]:
+    """The `spec` of an RLPlan."""
+    data = {
+        "slots": sorted(table.slots.values()),
+        "retries": dict(table.retries),
+        "shunned": dict(table.shunned),
+    }
+    return {"format": FORMAT, "data": pack(data)}
+
+
+def decode_table(spec: Mapping[str, Any]) -> SlotTable:
+    if spec.get("format") != FORMAT:
+        raise UnreadableFormat(f"the slots are stored in format {spec.get('format')}; upgrade rlplacement")
+    try:
+        data = unpack(spec["data"])
+        empty = SlotTable(retries=dict(data["retries"]), shunned=dict(data["shunned"]))
+        return empty.with_slots(Slot(*row) for row in data["slots"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise UnreadableFormat(f"the stored slots are damaged: {error}") from None
