@@ -24,13 +24,14 @@ from rlplacement.controller.observer import Observer
 from rlplacement.controller.planning import Proposal, Refused, propose
 from rlplacement.controller.snapshot import JobFailure, Purpose, Setback, Snapshot
 from rlplacement.controller.status import build_status
-from rlplacement.controller.verdict import Verdict
+from rlplacement.controller.verdict import RESERVED, Verdict
 from rlplacement.controller.view import RayView
 from rlplacement.controller.writer import Writer
 from rlplacement.reservation.dashboard import RayError
 from rlplacement.reservation.hosts import has_passing_use
 from rlplacement.reservation.orders import apply_order, release_order, survey_order
 from rlplacement.reservation.survey import Applied, Survey
+from rlplacement.runtime.kube import KubeError
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,8 @@ class Action:
 
     async def warn(self, step: Announce | Replan) -> None:
         """Bad news goes into the status before the job that it waits for; good news only after."""
-        if step.verdict.reason != "Reserved":
+        failure = self.snapshot.failure
+        if step.verdict.reason != "Reserved" and not (failure and failure.lasting):
             await self._set_status(step.verdict, self._reservation)
 
     async def _take_in_ray(self, step: Release | Announce | Replan) -> None:
@@ -80,14 +82,25 @@ class Action:
             else:
                 await self._replan(step)
         except RayError as error:
-            count = self.memory.failure.count + 1 if self.memory.failure else 1
-            retry_at = time.time() + min(2 ** min(count - 1, 10), _LAST_JOB_RETRY_SECONDS)
-            self.memory.failure = JobFailure(str(error), retry_at, count)
+            self._fail(Verdict("RayUnreachable", str(error)))
             log.warning("a Ray job failed: %s", error, extra=self.writer.log_fields)
+        except Exception as error:
+            # What only this placement trips over must not keep the cluster's others from their turn.
+            if not (isinstance(error, KubeError) and error.passing):
+                self._fail(Verdict("Reserving", f"the controller failed and will try again: {error}"))
+            raise
         else:
             self.memory.failure = None
 
+    def _fail(self, verdict: Verdict) -> None:
+        count = self.memory.failure.count + 1 if self.memory.failure else 1
+        retry_at = time.time() + min(2 ** min(count - 1, 10), _LAST_JOB_RETRY_SECONDS)
+        self.memory.failure = JobFailure(verdict, retry_at, count)
+
     async def _report(self, step: Report) -> None:
+        if step.verdict == RESERVED:
+            self.memory.setbacks.clear()
+            self.memory.failure = None
         if step.record:
             await self.writer.store(step.record)
         if step.verdict:

@@ -12,9 +12,8 @@ from rlplacement.controller.snapshot import Purpose, Snapshot
 from rlplacement.controller.verdict import RESERVED, Verdict
 from rlplacement.controller.view import Outage, RayView, digest
 
-# Ray may miss this many polls, or a job fail this often, before the status stops saying Ready.
+# Ray may miss this many polls before the status stops saying Ready.
 _POLLS_OF_DOUBT = 3
-_FAILURES_OF_DOUBT = 1
 _WORKER_COUNT = re.compile(r"^\d+ of \d+(?= workers are up)")
 
 
@@ -72,9 +71,7 @@ def decide(snapshot: Snapshot) -> Step:
         step = _upkeep(snapshot)
     failure = snapshot.failure
     if failure and snapshot.now < failure.retry_at and isinstance(step, Release | Announce | Replan):
-        if failure.count > _FAILURES_OF_DOUBT:
-            return Report(Verdict("RayUnreachable", failure.message))
-        return Report(None)
+        return Report(failure.verdict if failure.lasting else None)
     return step
 
 

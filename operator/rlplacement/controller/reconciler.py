@@ -28,7 +28,7 @@ from rlplacement.reservation.dashboard import RayError
 from rlplacement.reservation.groups import owner_of
 from rlplacement.reservation.orders import release_order
 from rlplacement.reservation.survey import Applied
-from rlplacement.runtime.kube import PLACEMENTS, Kube
+from rlplacement.runtime.kube import PLACEMENTS, Kube, KubeError
 from rlplacement.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -104,43 +104,56 @@ class Reconciler:
         if key not in self._desks:
             self._desks[key] = _Desk(Observer(self._cache, self._kube, self._session, self._settings))
         desk = self._desks[key]
-        ray = None
-        if cluster and not cluster.suspended and self._needs_ray(key, desk):
-            waiting = any(memory.setbacks for memory in desk.memories.values())
-            began = time.time()
-            ray = await desk.observer.look(cluster, with_actors=waiting)
-        if isinstance(ray, RayView):
-            self._cache.live_slots[uid] = LiveSlots(ray.hosts.slots, began)
-        else:
-            self._cache.live_slots.pop(uid, None)
+        ray = await self._observe(key, desk, cluster)
         placements = self._placements(key)
 
         jobs: list[tuple[Action, Step]] = []
+        failure = None
         for placement, target in placements:
-            action = await self._gather(desk, placement, target, ray)
-            step = decide(action.snapshot)
-            if isinstance(step, Announce | Replan):
-                await action.warn(step)
-            if isinstance(step, Release | Announce | Replan):
-                jobs.append((action, step))
-            else:
-                await action.take(step)
-
+            try:
+                jobs += await self._attend(desk, placement, target, ray)
+            except Exception as error:
+                if isinstance(error, KubeError) and error.passing:
+                    raise
+                failure = error
+        present = {placement.uid for placement, _ in placements}
         # One job, then a fresh look. What frees resources or warns drivers comes before new plans.
-        if isinstance(ray, RayView) and await self._sweep(
-            desk, namespace, ray, {each.uid for each, _ in placements}
-        ):
+        if isinstance(ray, RayView) and await self._sweep(desk, namespace, ray, present):
             return 0
         if jobs:
-            action, step = min(
-                jobs, key=lambda job: (isinstance(job[1], Replan), not isinstance(job[1], Release))
-            )
+            action, step = min(jobs, key=lambda job: (Release, Announce, Replan).index(type(job[1])))
             await action.take(step)
             return 0
+        if failure:
+            raise failure
         if ray is None:
             del self._desks[key]
             return None
         return self._poll_seconds(cluster, ray, desk)
+
+    async def _observe(self, key: Key, desk: _Desk, cluster: RayCluster | None) -> RayView | Outage | None:
+        ray, began = None, time.time()
+        if cluster and not cluster.suspended and self._needs_ray(key, desk):
+            waiting = any(memory.setbacks for memory in desk.memories.values())
+            ray = await desk.observer.look(cluster, with_actors=waiting)
+        if isinstance(ray, RayView):
+            self._cache.live_slots[key[1]] = LiveSlots(ray.hosts.slots, began)
+        else:
+            self._cache.live_slots.pop(key[1], None)
+        return ray
+
+    async def _attend(
+        self, desk: _Desk, placement: Placement, target: Target, ray: RayView | Outage | None
+    ) -> list[tuple[Action, Step]]:
+        """Takes the placement's next step, or hands it back if it needs a job."""
+        action = await self._gather(desk, placement, target, ray)
+        step = decide(action.snapshot)
+        if isinstance(step, Announce | Replan):
+            await action.warn(step)
+        if isinstance(step, Release | Announce | Replan):
+            return [(action, step)]
+        await action.take(step)
+        return []
 
     def _needs_ray(self, key: Key, desk: _Desk) -> bool:
         placements = self._placements(key)

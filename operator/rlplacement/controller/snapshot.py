@@ -33,9 +33,16 @@ class Setback:
 
 @dataclass(frozen=True)
 class JobFailure:
-    message: str
+    """A step that needed a job did not get done."""
+
+    verdict: Verdict
     retry_at: float
     count: int = 1
+
+    @property
+    def lasting(self) -> bool:
+        """A single failure is not worth a change of status."""
+        return self.count > 1
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ class Hosts:
 
     @cached_property
     def workers(self) -> int:
-        return sum(not host.ray.head and host.unusable_because is None for host in self.all)
+        """Those that are up. One on a cordoned node takes no work, but is not waited for either."""
+        return sum(not host.ray.head and host.unusable_because in (None, "cordoned") for host in self.all)
 
     @cached_property
     def slots(self) -> frozenset[str]:

@@ -56,6 +56,11 @@ class KubeError(Exception):
         super().__init__(message)
         self.status = status
 
+    @property
+    def passing(self) -> bool:
+        """Whether it says nothing about the request itself: a conflict, an overload or an outage."""
+        return self.status in (0, 409, 429) or self.status >= 500
+
 
 def load_credentials() -> Any:
     """The pod's service account, or the kubeconfig outside a cluster."""

@@ -128,9 +128,9 @@ def test_a_short_outage_changes_no_status(record, lasted, verdict):
 
 
 def test_a_failed_job_is_not_repeated_at_once():
-    assert decide(snapshot(failure=JobFailure("no answer", NOW + 1))) == Report(None)
-    assert decide(snapshot(failure=JobFailure("no answer", NOW + 1, count=2))) == Report(UNREACHABLE)
-    assert isinstance(decide(snapshot(failure=JobFailure("no answer", NOW))), Replan)
+    assert decide(snapshot(failure=JobFailure(UNREACHABLE, NOW + 1))) == Report(None)
+    assert decide(snapshot(failure=JobFailure(UNREACHABLE, NOW + 1, count=2))) == Report(UNREACHABLE)
+    assert isinstance(decide(snapshot(failure=JobFailure(UNREACHABLE, NOW))), Replan)
 
 
 def test_the_plan_is_forgotten_with_its_cluster_but_its_numbers_are_not(record):
@@ -156,7 +156,7 @@ def test_a_plan_in_a_later_format_is_left_alone():
         (0, {"target": NO_CLUSTER, "ray": None}, LetGo),
         (120, {"ray": Outage(UNREACHABLE, 0)}, Report),
         (121, {"ray": Outage(UNREACHABLE, 0)}, LetGo),
-        (121, {"failure": JobFailure("failed", NOW + 9)}, LetGo),
+        (121, {"failure": JobFailure(UNREACHABLE, NOW + 9)}, LetGo),
     ],
 )
 def test_deletion_never_wedges(record, deleted_for, fields, step):
