@@ -1,0 +1,45 @@
+"""What a release has stored must open in every later one. Add samples; never change these."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.packing import pack
+from rlplacement.api.plan_codec import decode_plan
+from rlplacement.api.published import decode_nodes, read_published
+from rlplacement.api.record import decode_record, encode_record
+from rlplacement.reservation.groups import group_names
+
+HERE = Path(__file__).parent
+RECORD = json.loads((HERE / "record-format-1.json").read_text())
+
+
+def test_a_stored_plan_of_format_1_opens_whole():
+    record = decode_record(RECORD)
+    assert (record.cluster_uid, record.revision, record.sequence) == ("cluster-1", 1, 7)
+    assert (record.announced, record.broken_since) == ("abc", {"rollout-0": 12.5})
+    assert record.reservation.pins == (("host-id", "a1"), ("host-id", "a2"), ("host-id", "c1"))
+    assert record.reservation.spec.components[0].topology.required == "rack"
+    assert decode_record(encode_record(record)) == record
+
+
+def test_its_groups_keep_their_names_or_an_upgrade_would_rebuild_them():
+    assert group_names("uid-1", decode_record(RECORD).reservation) == {
+        "train-0": "rlplacement/uid-1/train-0/7b5e768a9d",
+        "rollout-0": "rlplacement/uid-1/rollout-0/e3daa5266e",
+    }
+
+
+def test_a_published_plan_of_format_1_opens_whole():
+    published = read_published((HERE / "published-format-1.json").read_bytes())
+    assert decode_plan(published.plan) == decode_record(RECORD).reservation.plan
+    assert [node.ray_node_id for node in decode_nodes(published.nodes)] == ["id-a1", "id-a2", "id-c1"]
+    assert (published.ready, published.groups) == (True, {"train-0": "aa", "rollout-0": "bb"})
+
+
+@pytest.mark.parametrize("change", [{"format": 2}, {"data": "!"}, {"data": pack([])}, {"data": pack({})}])
+def test_a_later_or_damaged_stored_plan_is_unreadable(change):
+    with pytest.raises(UnreadableFormat):
+        decode_record(RECORD | change)
