@@ -56,20 +56,7 @@ def plan_on_pods(spec: PlacementSpec, site: Site, shapes: Sequence[PodShape]) ->
         f"the nodes have room for {room} of the {counted(kind.count, 'pod')} of {kind.name}"
         for kind, room in offered.lacking()
     ]
-    result = planner.plan(spec, offered.inventory)
-    candidates = offered
-    shortages: list[str] = []
-    while isinstance(result, Plan):
-        used = {host.name for host in result.hosts}
-        if not (overdrawn := candidates.overdrawn(used)):
-            break
-        shortages += [
-            f"the best plan takes {counted(need, 'pod')} of {kind.name}, which has {kind.count}"
-            for kind, need in overdrawn
-        ]
-        candidates = candidates.narrowed(used)
-        result = planner.plan(spec, candidates.inventory)
-
+    result, candidates, shortages = offered.plan_within_counts(lambda hosts: planner.plan(spec, hosts))
     if isinstance(result, Plan):
         result = replace(result, optimal=result.optimal and candidates.complete)
     else:

@@ -5,11 +5,12 @@ usually more of them than there are pods: the planner chooses, and `narrowed` ho
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
+from rlplacement.api.plan import Plan
 from rlplacement.topology.inventory import Host, Inventory
 from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.levels import Level, domains_of
@@ -17,6 +18,8 @@ from rlplacement.topology.pods import Amounts, room_for, short_of, take
 
 # Small pods on many nodes would make millions of candidates.
 _MAX_SPARE = 50_000
+
+_Refusal = TypeVar("_Refusal")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Candidates:
     def overdrawn(self, used: Iterable[str]) -> list[tuple[PodKind, int]]:
         """The kinds that have fewer pods than these hosts need, each with the number needed."""
         needs = Counter(self.kind_of[name] for name in used)
-        return [(self.kinds[kind], need) for kind, need in needs.items() if need > self.kinds[kind].count]
+        return [(kind, needs[index]) for index, kind in enumerate(self.kinds) if needs[index] > kind.count]
 
     def lacking(self) -> list[tuple[PodKind, int]]:
         """The kinds with more pods than candidates, each with the number of its candidates."""
@@ -69,6 +72,21 @@ class Candidates:
         kind_of = {host.name: self.kind_of[host.name] for host in hosts}
         inventory = replace(self.inventory, hosts=tuple(hosts))
         return Candidates(inventory, self.kinds, kind_of, self.complete and not left)
+
+    def plan_within_counts(
+        self, plan: Callable[[Inventory], Plan | _Refusal]
+    ) -> tuple[Plan | _Refusal, "Candidates", list[str]]:
+        """Plans until no kind is overdrawn. Also gives the candidates left, and why they were narrowed."""
+        candidates = self
+        shortages = []
+        while isinstance(result := plan(candidates.inventory), Plan):
+            used = {host.name for host in result.hosts} & candidates.kind_of.keys()
+            if not (overdrawn := candidates.overdrawn(used)):
+                break
+            for kind, need in overdrawn:
+                shortages.append(f"the best plan takes {need} pods of {kind.name}, which has {kind.count}")
+            candidates = candidates.narrowed(used)
+        return result, candidates, shortages
 
 
 def candidate_hosts(
