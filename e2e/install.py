@@ -1,5 +1,6 @@
 """Install this checkout's operator on the test cluster."""
 
+import functools
 import json
 
 from e2e import kube
@@ -21,12 +22,17 @@ def helm(*arguments, values=None):
     return call("helm", *arguments, *scope, *flags, input=json.dumps(values))
 
 
-def cluster_values(values=None):
-    """Build and load the image, and return the values that run it here, with `values` laid over them."""
+@functools.cache
+def _image():
+    """Build and load the image once a run, so that an edit meanwhile changes nothing under a test."""
     tag = images.operator_tag()
     lifecycle.backend().load_operator_image(f"{images.OPERATOR_REPOSITORY}:{tag}")
-    image = {"repository": images.OPERATOR_REPOSITORY, "tag": tag, "pullPolicy": "Never"}
-    return {"image": image, "nodeSelector": ON_SYSTEM_NODE, **(values or {})}
+    return {"repository": images.OPERATOR_REPOSITORY, "tag": tag, "pullPolicy": "Never"}
+
+
+def cluster_values(values=None):
+    """The values that run this checkout's image here, with `values` laid over them."""
+    return {"image": _image(), "nodeSelector": ON_SYSTEM_NODE, **(values or {})}
 
 
 def install_operator(values=None, *, chart=CHART, wait_for=PARTS, flags=()):

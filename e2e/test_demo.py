@@ -6,7 +6,7 @@ from e2e import demo, kuberay
 from e2e.cluster.layout import RACK_OF
 
 
-def test_each_actor_runs_where_the_quickstart_asks(operator, namespace, capsys):
+def test_each_actor_runs_where_the_quickstart_asks(operator, namespace):
     planned, packed = demo.quickstart(namespace)
 
     def hosts(component):
@@ -21,5 +21,5 @@ def test_each_actor_runs_where_the_quickstart_asks(operator, namespace, capsys):
     assert len({*train, *rollout}) == 4
     assert sorted(hosts("buffer")) == sorted(set(train))
     assert set(hosts("env")) <= set(rollout)
-    assert "Racks that train spans: 1 with rlplacement" in capsys.readouterr().out
+    assert demo.comparison(planned, packed).caption.startswith("Racks that train spans: 1 with rlplacement")
     assert kuberay.placement_groups(demo.NAME, namespace) == []

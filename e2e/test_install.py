@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from e2e import faults, install, kube, kuberay
+from e2e import faults, install, kube, kuberay, placements
 from e2e.cluster.layout import FAKE_KEY, RACK_KEY, RACK_OF, ray_image
 from e2e.cluster.programs import call
 from e2e.install import CHART, NAMESPACE, PARTS, RELEASE, install_operator
@@ -30,9 +30,7 @@ print(json.dumps(ray.get(trainer.process.remote())))
 
 
 def placement(name, cluster):
-    train = {"name": "train", "workers": 2, "resources": {"gpu": 1}, "topology": {"required": "rack"}}
-    spec = {"clusterRef": {"name": cluster}, "components": [train]}
-    return {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": {"name": name}, "spec": spec}
+    return placements.placement(name, cluster, placements.component("train", gpu=1, workers=2))
 
 
 def ray_pod(name, **spec):
