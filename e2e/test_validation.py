@@ -1,7 +1,7 @@
 """The API server and the command line accept the same specs."""
 
 import asyncio
-import copy
+import json
 
 import kubernetes.client
 import kubernetes.config
@@ -23,13 +23,20 @@ pytestmark = pytest.mark.usefixtures("webhook")
 WITHOUT_WEBHOOK = install.NAMESPACE
 
 
+def as_kubectl_sends(spec):
+    """It writes 2.0 as 2."""
+    return json.loads(
+        json.dumps(spec), parse_float=lambda t: int(float(t)) if float(t) % 1 == 0 else float(t)
+    )
+
+
 def placement(spec, **metadata):
     metadata = {"name": "grpo", **metadata}
     return {
         "apiVersion": names.API_VERSION,
         "kind": names.KIND,
         "metadata": metadata,
-        "spec": copy.deepcopy(spec),
+        "spec": as_kubectl_sends(spec),
     }
 
 
@@ -86,7 +93,7 @@ def test_seeded_variations_get_the_same_verdict_from_both(module_namespace):
         if bool(refused[seed]) != bool(offline_refusal(spec))
     ]
 
-    assert not differing
+    assert not differing, "\n".join(map(str, differing))
     assert 100 < sum(map(bool, refused.values())) < 700
 
 
