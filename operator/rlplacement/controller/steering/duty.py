@@ -22,7 +22,7 @@ from rlplacement.runtime.kube import RAY_CLUSTERS, Json, Kube
 from rlplacement.runtime.settings import Settings
 from rlplacement.steering.deciding import Decision, decide, promises
 from rlplacement.steering.room import needs_of
-from rlplacement.steering.scene import Departure, Hold, Scene, Seat
+from rlplacement.steering.scene import Departure, Hold, Reason, Scene, Seat
 from rlplacement.steering.triage import Triage, triage
 from rlplacement.steering.upkeep import BIND_SECONDS, is_settled, tend
 from rlplacement.topology.pods import Amounts
@@ -102,29 +102,43 @@ class Steering:
         clusters = self._cache.clusters.within(key[0]).values()
         cluster = next((each for each in clusters if each.uid == key[1]), None)
         if cluster is None:
-            return await self._hold_all(key, None, Hold("WaitingForPods", "no RayCluster owns them", ()))
-        if not _runs(cluster):
+            if await self._hold_all(key, None, "WaitingForPods", "no RayCluster owns them"):
+                return _RETRY_SECONDS
+            self._close(key)
+        elif not _runs(cluster):
             await desk.teller.tell(cluster, (), (), time.time())
-            return None
-        if cluster.groups is None:
+        elif cluster.groups is None:
             unreadable = "the resources or rayStartParams of a worker group cannot be read"
-            return await self._hold_all(key, cluster, Hold("CannotSteer", unreadable, ()))
-        try:
-            return await self._steer(desk, cluster)
-        except UnreadableFormat as error:
-            advice = f"or delete RLPlan {table_name(cluster.uid)} to have them recovered from the pods"
-            return await self._hold_all(key, cluster, Hold("CannotSteer", f"{error}; {advice}", ()))
+            return _RETRY_SECONDS if await self._hold_all(key, cluster, "CannotSteer", unreadable) else None
+        else:
+            return await self._steer_or_say_why_not(key, cluster)
+        return None
 
-    async def _hold_all(self, key: Key, cluster: RayCluster | None, why: Hold) -> float | None:
+    async def _steer_or_say_why_not(self, key: Key, cluster: RayCluster) -> float | None:
+        try:
+            return await self._steer(self._desks[key], cluster)
+        except UnreadableFormat as error:
+            advice = f"{error}; or delete RLPlan {table_name(cluster.uid)} to have it made from the pods"
+            return _RETRY_SECONDS if await self._hold_all(key, cluster, "CannotSteer", advice) else None
+        except Exception as error:
+            await self._hold_all(
+                key, cluster, "WaitingForPods", f"steering failed and will try again: {error}"
+            )
+            raise
+
+    async def _hold_all(self, key: Key, cluster: RayCluster | None, reason: Reason, message: str) -> bool:
+        """False if no pod is gated."""
         own = (ray_pod(p) for p in self._cache.pods.within(key[0]).values() if (p.owner_uid or "") == key[1])
-        if gated := tuple(pod for pod in own if pod.gated and not pod.going):
-            await self._desks[key].teller.tell(cluster, [why._replace(pods=gated)], (), time.time())
-            return _RETRY_SECONDS
+        gated = tuple(pod for pod in own if pod.gated and not pod.going)
+        holds = [Hold(reason, message, gated)] if gated else []
+        await self._desks[key].teller.tell(cluster, holds, (), time.time())
+        return bool(gated)
+
+    def _close(self, key: Key) -> None:
         self._desks.pop(key).teller.close()
         self._tables.forget(key[1])
         if not self._desks:
             self._usage.forget()
-        return None
 
     async def _steer(self, desk: _Desk, cluster: RayCluster) -> float | None:
         pods = ClusterPods(self._cache, self._kube, cluster)
@@ -146,7 +160,7 @@ class Steering:
         ]
         holds = list(decision.holds)
         if gated := [seat for seat in slots if seat.pod.gated and scene.occupant(seat.slot)]:
-            holds += await pods.release(gated, bodies or await pods.whole(unbound_only=True))
+            holds += await pods.release(gated, bodies or await pods.bodies(unbound_only=True))
         await pods.delete(upkeep.stranded, force=True)
         await pods.delete(pod for slot, pod in slots if slot.leaving and not pod.going)
         await desk.teller.tell(cluster, holds, [*upkeep.notices, *decision.notices], scene.now)
@@ -193,7 +207,7 @@ class Steering:
         asked = (tasks.fills, tasks.launches, scene.jobs, scene.table)
         if asked == desk.failed_tasks and scene.now < desk.retry_at:
             return Decision(scene.table, (*tasks.holds, *desk.refusals)), {}
-        bodies = await pods.whole()
+        bodies = await pods.bodies()
         if any(uid not in bodies for uid, pod in scene.pods.items() if not pod.going):
             # A pod has just gone, and its event will bring us back.
             return Decision(scene.table, (*tasks.holds, *desk.refusals)), {}

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CALLS_AT_ONCE = 16
+_CONTAINER_FIELDS = ("command", "args", "ports", "resources", "restartPolicy")
 _REFUSALS = ("Unschedulable", "SchedulerError")
 
 
@@ -41,22 +42,19 @@ class ClusterPods:
     def __init__(self, cache: Cache, kube: Kube, cluster: RayCluster) -> None:
         self._cache, self._kube, self._cluster = cache, kube, cluster
 
-    async def whole(self, *, unbound_only: bool = False) -> dict[str, Json]:
+    async def bodies(self, *, unbound_only: bool = False) -> dict[str, Json]:
         """By UID. The cache has no specs."""
         params = {"labelSelector": f"{names.KUBERAY_CLUSTER}={self._cluster.name}"}
         if unbound_only:
             params["fieldSelector"] = "spec.nodeName="
-        found = {}
-        async for pod in self._kube.items(PODS.path(self._cluster.namespace), params):
-            pod["metadata"].pop("managedFields", None)
-            found[pod["metadata"]["uid"]] = pod
-        return found
+        listed = self._kube.items(PODS.path(self._cluster.namespace), params)
+        return {pod["metadata"]["uid"]: _slim(pod) async for pod in listed}
 
     async def unschedulable(self) -> dict[str, str]:
         """What the scheduler said of each pod that it has refused, unless it is making room for it."""
         return {
             uid: condition.get("message", "")
-            for uid, pod in (await self.whole(unbound_only=True)).items()
+            for uid, pod in (await self.bodies(unbound_only=True)).items()
             for condition in pod["status"].get("conditions") or ()
             if condition.get("reason") in _REFUSALS and not pod["status"].get("nominatedNodeName")
         }
@@ -102,3 +100,18 @@ class ClusterPods:
 
     def _path(self, pod: RayPod) -> str:
         return PODS.path(self._cluster.namespace, pod.name)
+
+
+def _slim(pod: Json) -> Json:
+    """Most of a pod is its variables, mounts and probes, and there may be thousands."""
+    containers = {
+        kind: [
+            {key: each[key] for key in _CONTAINER_FIELDS if key in each} for each in pod["spec"].get(kind, ())
+        ]
+        for kind in ("containers", "initContainers")
+    }
+    return {
+        "metadata": {"annotations": pod["metadata"].get("annotations")},
+        "spec": pod["spec"] | containers | {"volumes": ()},
+        "status": {key: pod["status"].get(key) for key in ("conditions", "nominatedNodeName")},
+    }

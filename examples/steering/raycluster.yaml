@@ -1,0 +1,40 @@
+# Three hosts with four GPUs each: exactly what the job needs, so it matters which nodes they get.
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: steered
+spec:
+  rayVersion: 2.61.0
+  headGroupSpec:
+    rayStartParams: {num-cpus: "0"}
+    template:
+      metadata: &steered
+        annotations:
+          # The placement to plan for. The head is never held back: this only gives it node rank 0.
+          rlplacement.io/steer: steered
+          rlplacement.io/node-rank-variable: RLINF_NODE_RANK
+      spec:
+        containers:
+          - name: ray
+            image: rayproject/ray:2.61.0
+            env:
+              # For a first try only: anyone who can reach this cluster can run code on it.
+              - {name: RAY_AUTH_MODE, value: disabled}
+            resources:
+              limits: {cpu: "2", memory: 8Gi}
+  workerGroupSpecs:
+    - groupName: gpu
+      replicas: 3
+      minReplicas: 3
+      maxReplicas: 3
+      rayStartParams: {}
+      template:
+        metadata: *steered
+        spec:
+          containers:
+            - name: ray
+              image: rayproject/ray:2.61.0
+              env:
+                - {name: RAY_AUTH_MODE, value: disabled}
+              resources:
+                limits: {cpu: "8", memory: 8Gi, nvidia.com/gpu: "4"}
