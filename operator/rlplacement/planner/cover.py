@@ -11,6 +11,10 @@ from rlplacement.planner.room import UNLIMITED, Room
 Counts = dict[int, int]
 Score = tuple[int, ...]
 
+# The least that a window holds.
+WINDOW_NESTS = 4
+_WINDOW_HOSTS = 48
+
 
 def multiples(steps: Iterable[tuple[int, int]], host_depth: int) -> list[int]:
     """From (size, depth) pairs: for each depth, what a domain's count must be a multiple of."""
@@ -29,9 +33,10 @@ def roll_up(
     tree: DomainTree, counts: Mapping[int, int], sizes: Sequence[int], top: int = 0
 ) -> tuple[dict[int, int], dict[int, list[int]]]:
     """What each domain from depth `top` down holds, in whole multiples, and its children that hold any."""
-    holds = dict(counts)
+    size = sizes[-1]
+    holds = dict(counts) if size == 1 else {host: n // size * size for host, n in counts.items() if n >= size}
     children: dict[int, list[int]] = {}
-    layer: Iterable[int] = counts
+    layer = list(holds)
     for depth in range(tree.host_depth - 1, top - 1, -1):
         above, members = tree.above[depth], tree.members
         parents: dict[int, list[int]] = {}
@@ -46,6 +51,30 @@ def roll_up(
 
 def nonzero(region: Region, counts: Sequence[int]) -> Counts:
     return dict(compress(zip(region, counts, strict=True), counts))
+
+
+def windows(tree: DomainTree, hosts: Region, room_on: Counts, need: int, depth: int) -> list[Region]:
+    """Cuts a huge domain into parts that each hold a few times `need`, the roomiest children first.
+
+    Looking at all of it for each replica would take quadratic time.
+    """
+    if len(hosts) < 4 * _WINDOW_HOSTS:
+        return [hosts]
+    children = next(
+        parts
+        for narrower in range(depth + 1, tree.host_depth + 1)
+        if len(parts := tree.split(hosts, narrower)) > 1
+    )
+    sized = [(sum([room_on[host] for host in child]), child) for child in children]
+    parts: list[list[int]] = [[]]
+    held = 0
+    for size, child in sorted(sized, key=lambda each: -each[0]):
+        if held >= WINDOW_NESTS * need and len(parts[-1]) >= _WINDOW_HOSTS:
+            parts.append([])
+            held = 0
+        parts[-1] += child
+        held += size
+    return [sorted(part) for part in parts]
 
 
 class Taste:
@@ -130,7 +159,7 @@ class Cover:
             if depth == self._tree.host_depth:
                 return {min(whole, key=self._taste.of): need}
             return self._best([self._take(self._children[domain], depth + 1, need) for domain in whole])
-        largest = sorted(domains, key=lambda domain: (-holds[domain], self._taste.of(domain)))
+        largest = sorted(sorted(domains, key=self._taste.of), key=holds.__getitem__, reverse=True)
         full, rest = 0, need
         while holds[largest[full]] < rest:
             rest -= holds[largest[full]]

@@ -4,6 +4,7 @@ Depth 0 is the whole cluster and the last depth is the hosts. Domains are number
 the hosts of any one domain are consecutive.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
@@ -59,7 +60,7 @@ class DomainTree:
         hosts = self.members[domain]
         if isinstance(region, range):
             return range(max(region.start, hosts.start), min(region.stop, hosts.stop))
-        return [host for host in region if host in hosts]
+        return region[bisect_left(region, hosts.start) : bisect_left(region, hosts.stop)]
 
     def apart(self, depth: int) -> list[int | None]:
         """For each host, what must differ for two hosts to be known apart; None if it has no label."""

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 
-from rlplacement.planner.cover import Cover, Taste, nonzero
+from rlplacement.planner.cover import WINDOW_NESTS, Cover, Taste, nonzero, windows
 from rlplacement.planner.domains import Region
 from rlplacement.planner.history import NOWHERE
 from rlplacement.planner.nesting import Nest, Shape
@@ -85,10 +85,8 @@ class Greedy:
         spreads = self._units.rules.spreads
         claims = self._units.claims[nests[0].units[0]]
         spread = next((each.spread for each in claims if not spreads[each.spread].required), None)
-        if spread is not None and self._units.rules.spreads and len(waiting) + self._replanning > 1:
+        if spread is not None:
             self._place_evenly(waiting, region, spread)
-        elif spread is not None:
-            self._place_some(waiting, region, 1)
         self._place_some(waiting, region, UNLIMITED)
         if waiting:
             self.stuck = shape
@@ -97,11 +95,12 @@ class Greedy:
     def _place_evenly(self, waiting: deque[Nest], region: Region, spread: int) -> None:
         """Raises the replicas allowed in a domain like a water level."""
         keys = self._units.rules.spreads[spread].keys
-        domains, crowd = len({keys[host] for host in region}), 0
+        present = {keys[host] for host in region}
+        domains, crowd = len(present), self.room.least_crowd(spread, present)
         while waiting and domains:
             crowd += max(1, len(waiting) // domains)
             self._place_some(waiting, region, crowd)
-            domains = self.room.crowded_domains(spread, crowd)
+            domains = self.room.crowded(spread, present, crowd)
 
     def _place_some(self, waiting: deque[Nest], region: Region, crowd: int) -> None:
         if not waiting or not region:
@@ -112,17 +111,22 @@ class Greedy:
             Runs(self._units, self.room, self.taste, shape.kind, waiting, crowd).place(region)
             return
         for depth in range(self._tree.host_depth, shape.required - 1, -1):
-            for hosts in self._roomy_domains(shape, region, depth):
+            for hosts in self._roomy_domains(shape, len(waiting), region, depth):
                 while waiting and self._try_within(waiting[0], hosts, depth, crowd):
                     waiting.popleft()
                 if not waiting:
                     return
 
-    def _roomy_domains(self, shape: Shape, region: Region, depth: int) -> Iterator[Region]:
+    def _roomy_domains(self, shape: Shape, nests: int, region: Region, depth: int) -> Iterator[Region]:
         above, left = self._tree.above[depth], self.room.left
         roomy = [host for host in region if left[above[host]] >= shape.amount]
         domains = {hosts[0]: hosts for hosts in self._tree.split(roomy, depth)}
-        return (domains[host] for host in self.taste.in_order(domains, depth))
+        for first in self.taste.in_order(domains, depth):
+            hosts = domains[first]
+            if nests >= WINDOW_NESTS:
+                parts = windows(self._tree, hosts, {host: left[host] for host in hosts}, shape.amount, depth)
+                yield from parts if len(parts) > 1 else ()
+            yield hosts
 
     def _try_within(self, nest: Nest, hosts: Region, depth: int, crowd: int) -> bool:
         claims = self._units.claims[nest.units[0]]

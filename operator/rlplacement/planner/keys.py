@@ -48,7 +48,7 @@ class Keys:
         return [keys[spot] for spot in leader]
 
     def _per_host(self, host_of: Sequence[int]) -> list[str]:
-        before = {spot: group for spot, group in self._old_groups()}
+        before = dict(self._old_groups())
         kept = {spot: self._old[group] for spot, group in before.items() if group in self._intact}
         # A group that is rebuilt hands its key on to the host where its first rank goes.
         for spot, group in before.items():

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from rlplacement.planner.domains import Region
@@ -91,8 +91,12 @@ class Room:
             for at in sorted(positions, key=lambda at: -counts[at])[allowance:]:
                 counts[at] = 0
 
-    def crowded_domains(self, spread: int, crowd: int) -> int:
-        return sum(len(replicas) >= crowd for replicas in self._replicas[spread].values())
+    def least_crowd(self, spread: int, keys: Iterable[int | None]) -> int:
+        return min((len(self._replicas[spread].get(key, ())) for key in keys), default=0)
+
+    def crowded(self, spread: int, keys: Iterable[int | None], crowd: int) -> int:
+        """How many of these domains hold at least `crowd` replicas."""
+        return sum(len(self._replicas[spread].get(key, ())) >= crowd for key in keys)
 
     def put(self, units: Sequence[int], host: int) -> None:
         """The units are of one kind, with the same claims."""

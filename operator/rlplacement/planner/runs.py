@@ -5,17 +5,13 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import compress, groupby
 
-from rlplacement.planner.cover import Counts, Cover, Score, Taste, multiples, nonzero
+from rlplacement.planner.cover import WINDOW_NESTS, Counts, Cover, Score, Taste, multiples, nonzero, windows
 from rlplacement.planner.domains import Region
 from rlplacement.planner.nesting import Nest
 from rlplacement.planner.ranks import in_rank_order
 from rlplacement.planner.room import Room
 from rlplacement.planner.rules import Kind
 from rlplacement.planner.units import Units
-
-# Looking at all of a huge domain for each run would take quadratic time, so it is cut into windows.
-_WINDOW_HOSTS = 48
-_WINDOW_RUNS = 4
 
 
 class Runs:
@@ -75,32 +71,18 @@ class Runs:
                 if sum([room_on[host] for host in hosts]) >= self._shape.size
             ]
             before = len(self._waiting)
-            windows = [window for hosts in domains for window in self._windows(hosts, room_on, depth)]
-            self._fill(windows, depth, ladder)
-            if len(windows) == len(domains):
+            parts = domains
+            if before >= WINDOW_NESTS:
+                size = self._shape.size
+                parts = [
+                    part for hosts in domains for part in windows(self._tree, hosts, room_on, size, depth)
+                ]
+            self._fill(parts, depth, ladder)
+            if len(parts) == len(domains):
                 return
             if len(self._waiting) == before:
                 self._fill(domains, depth, ladder)
                 return
-
-    def _windows(self, hosts: Region, room_on: Counts, depth: int) -> list[Region]:
-        if len(hosts) < 4 * _WINDOW_HOSTS or len(self._waiting) < _WINDOW_RUNS:
-            return [hosts]
-        children = next(
-            parts
-            for narrower in range(depth + 1, self._tree.host_depth + 1)
-            if len(parts := self._tree.split(hosts, narrower)) > 1
-        )
-        sized = [(sum([room_on[host] for host in child]), child) for child in children]
-        windows: list[list[int]] = [[]]
-        held = 0
-        for size, child in sorted(sized, key=lambda each: -each[0]):
-            if held >= _WINDOW_RUNS * self._shape.size and len(windows[-1]) >= _WINDOW_HOSTS:
-                windows.append([])
-                held = 0
-            windows[-1] += child
-            held += size
-        return [sorted(window) for window in windows]
 
     def _fill(self, regions: Sequence[Region], depth: int, ladder: Sequence[Sequence[int]]) -> None:
         # An offer is stale once another run has been placed; it is then made again when it comes up.

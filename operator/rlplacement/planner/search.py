@@ -8,6 +8,7 @@ from rlplacement.planner.bounds import Bounds, plain_domains, unavoidably_broken
 from rlplacement.planner.cost import BROKEN, Placement
 from rlplacement.planner.nesting import Nesting
 from rlplacement.planner.request import Request
+from rlplacement.planner.straightening import straighten
 from rlplacement.planner.units import Preferences, Units
 
 
@@ -33,9 +34,10 @@ class _Problem:
             each for each in (known, Attempts(self.units, self.nesting, self.bounds).best()) if each
         ]
         best = min(placements, key=lambda each: each.key, default=None)
-        if best and self.bounds.reached_by(best.cost):
-            return Found(best, True, fewest)
-        return Found(*exact.improve(self.units, self.nesting, self.bounds, best), fewest)
+        proved = bool(best and self.bounds.reached_by(best.cost))
+        if not proved:
+            best, proved = exact.improve(self.units, self.nesting, self.bounds, best)
+        return Found(best and straighten(self.units, self.nesting, best), proved, fewest)
 
     def any(self) -> tuple[Placement | None, bool]:
         if not self.bounds.possible:

@@ -26,10 +26,7 @@ class Cell:
         self.kind, self.nests, self.shape = kind, nests, nests[0].shape
         self.total = len(nests) * self.shape.size
         self._sizes = required_multiples(self.shape.segments, tree.host_depth)
-        step = self._sizes[-1]
-        usable = {
-            host: min(self.total, count) // step * step for host, count in room.items() if count >= step
-        }
+        usable = {host: min(self.total, count) for host, count in room.items() if count}
         holds, self._children = roll_up(tree, usable, self._sizes)
         # By domain: the most units that it could take, and the units in it.
         self.holds = {domain: min(self.total, count) for domain, count in holds.items()}

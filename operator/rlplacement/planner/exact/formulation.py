@@ -16,6 +16,8 @@ from rlplacement.planner.units import Claim, Units
 
 # Pieces pay while the square of a run's length is at most this many times the number of runs.
 _PIECES_PAY = 160
+# Slack is counted in at most this many steps to a host, which keeps the objective well scaled.
+_SLACK_STEPS = 64
 
 
 class Formulation:
@@ -60,11 +62,16 @@ class Formulation:
                     hosts[unit] = host
         return hosts
 
-    def slack(self, depth: int) -> Terms:
-        free, members = self._request.supply.free[0], self._tree.members
-        step = math.gcd(*free) or 1
-        used = [domain for domain in self._tree.at(depth) if domain in self._used]
-        return [(self._used[domain], sum(free[host] for host in members[domain]) // step) for domain in used]
+    def slack(self) -> Terms:
+        """What is free in the domains used. Each level weighs more than the next narrower one."""
+        tree, free = self._tree, self._request.supply.free[0]
+        step = max(1, math.gcd(*free), max(free) // _SLACK_STEPS)
+        return [
+            (self._used[domain], sum(free[host] for host in tree.members[domain]) // step * 4**narrowness)
+            for narrowness, depth in enumerate(range(tree.host_depth, 0, -1))
+            for domain in tree.at(depth)
+            if domain in self._used
+        ]
 
     def _visit(self, nest: Nest) -> list[Cell]:
         cells: list[Cell] = []

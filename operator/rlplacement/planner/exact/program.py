@@ -10,6 +10,16 @@ from typing import NamedTuple
 # (variable, coefficient) pairs; a variable may come up more than once.
 Terms = list[tuple[int, int]]
 
+# Objectives are whole numbers, so a gap below 1 is closed.
+_OPTIONS: dict[str, bool | int | float] = {
+    "output_flag": False,
+    "threads": 1,
+    "mip_rel_gap": 0.0,
+    "mip_abs_gap": 0.99,
+}
+# What presolve costs, in simplex iterations.
+_SETUP_ITERATIONS = 500
+
 
 class TooLarge(Exception):
     pass
@@ -19,7 +29,8 @@ class Answer(NamedTuple):
     values: Sequence[int] | None
     # That the values are the best or, if there are none, that none exist.
     proved: bool
-    nodes: int
+    # Simplex iterations times variables, which follows the time taken closely.
+    work: int
 
 
 def times(terms: Iterable[tuple[int, int]], factor: int) -> Terms:
@@ -103,19 +114,11 @@ class Program:
         solver.passModel(model)
         solver.run()
         status, info = solver.getModelStatus(), solver.getInfo()
-        used = max(1, info.mip_node_count)
+        work = (max(0, info.simplex_iteration_count) + _SETUP_ITERATIONS) * self.size
         if info.primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
-            return Answer(None, status == highspy.HighsModelStatus.kInfeasible, used)
+            return Answer(None, status == highspy.HighsModelStatus.kInfeasible, work)
         values = [round(value) for value in solver.getSolution().col_value]
         # The solver has tolerances and a host has none.
         if not all(row.least <= value_of(list(row.coefficients.items()), values) <= row.most for row in rows):
-            return Answer(None, False, used)
-        return Answer(values, status == highspy.HighsModelStatus.kOptimal, used)
-
-
-_OPTIONS: dict[str, bool | int | float] = {
-    "output_flag": False,
-    "threads": 1,
-    "mip_rel_gap": 0.0,
-    "mip_abs_gap": 0.99,
-}
+            return Answer(None, False, work)
+        return Answer(values, status == highspy.HighsModelStatus.kOptimal, work)

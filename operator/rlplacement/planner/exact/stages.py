@@ -1,43 +1,82 @@
 """Settles the terms of the cost in order. Each is minimised, unless it is at its bound, and then held."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rlplacement.planner.bounds import Bounds
 from rlplacement.planner.cost import MOVED, REBUILT, Placement, judge
 from rlplacement.planner.exact.formulation import Formulation
-from rlplacement.planner.exact.program import Program, TooLarge
+from rlplacement.planner.exact.program import Program, Terms, TooLarge
 from rlplacement.planner.nesting import Nesting
 from rlplacement.planner.tidying import tidy
 from rlplacement.planner.units import Units
 
+
+class _Effort(NamedTuple):
+    variables: int
+    # For one term: the nodes of the search, times the square of the variables.
+    nodes: int
+    # For all terms, in the unit of `Answer.work`. No term is begun past it.
+    work: int
+
+
+# On a small cluster a proof is nearly always in reach, and worth some seconds.
+_SMALL_CLUSTER = 48
+_THOROUGH = _Effort(variables=6_000, nodes=10**9, work=4 * 10**8)
+_BRIEF = _Effort(variables=2_500, nodes=5 * 10**7, work=3 * 10**7)
+_TRIAL = _Effort(variables=1_500, nodes=10**7, work=1)
 _MOST_UNITS = 4_096
-_MOST_VARIABLES = 6_000
-# In nodes of the search times variables, for one term.
-_WORK = 2_000_000
-_WORK_FOR_A_TRIAL = 50_000
+_NODES_FOR_SLACK = 10
 
 
 class _Stages:
-    def __init__(self, units: Units, nesting: Nesting, bounds: Bounds, settled: int) -> None:
+    def __init__(self, units: Units, nesting: Nesting, bounds: Bounds, settled: int, effort: _Effort) -> None:
         if units.count > _MOST_UNITS:
             raise TooLarge
-        self._units, self._nesting = units, nesting
-        self.program = Program(_MOST_VARIABLES)
-        self.formulation = Formulation(self.program, units, nesting, bounds, settled)
+        self._units, self._nesting, self._bounds = units, nesting, bounds
+        self._program = Program(effort.variables)
+        self._formulation = Formulation(self._program, units, nesting, bounds, settled)
+        self._nodes = max(1, effort.nodes // self._program.size**2)
+        self._work_left = effort.work
 
-    def read(self, values: Sequence[int]) -> Placement:
-        hosts = tidy(self._units, self._nesting, self.formulation.hosts(values))
+    def solve(
+        self, objective: Terms, below: int | None, nodes: int | None = None
+    ) -> tuple[Placement | None, bool]:
+        if self._work_left <= 0:
+            return None, False
+        answer = self._program.minimize(objective, below, nodes or self._nodes)
+        self._work_left -= answer.work
+        return None if answer.values is None else self._read(answer.values), answer.proved
+
+    def _read(self, values: Sequence[int]) -> Placement:
+        hosts = tidy(self._units, self._nesting, self._formulation.hosts(values))
         return judge(self._units.request, self._units.hosts_of_workers(hosts))
+
+    def improve(self, known: Placement | None) -> tuple[Placement | None, bool]:
+        best, proved = (known, True) if known else self.solve([], None)
+        if best is None:
+            return None, proved
+        proved = True
+        for term, objective in enumerate(self._formulation.objectives):
+            if best.cost[term] > (least := self._bounds.least(best.cost[:term])):
+                self._program.at_least(objective, least)
+                better, is_least = self.solve(objective, best.cost[term])
+                best, proved = better or best, proved and is_least
+            self._program.at_most(objective, best.cost[term])
+        if best is not known:
+            # The solver has no eye for the tightest fit unless it is asked.
+            tighter = self.solve(self._formulation.slack(), None, _NODES_FOR_SLACK)[0]
+            best = tighter if tighter and tighter.key < best.key else best
+        return best, proved
 
 
 def find_any(units: Units, nesting: Nesting, bounds: Bounds) -> tuple[Placement | None, bool]:
-    """Some placement or, if there is none, whether that is proved."""
+    """With little work: some placement or, if there is none, whether that is proved."""
     try:
-        stages = _Stages(units, nesting, bounds, int(units.request.repair))
+        found, proved = _Stages(units, nesting, bounds, int(units.request.repair), _TRIAL).solve([], None)
     except TooLarge:
         return None, False
-    answer = stages.program.minimize([], None, _WORK_FOR_A_TRIAL // stages.program.size)
-    return (None, answer.proved) if answer.values is None else (stages.read(answer.values), False)
+    return found, proved and found is None
 
 
 def improve(
@@ -47,21 +86,9 @@ def improve(
     settled = int(units.request.repair)
     if best and not best.cost[REBUILT]:
         settled = 1 if best.cost[MOVED] else 2
+    hosts = sum(map(any, zip(*bounds.alone.values(), strict=True)))
     try:
-        stages = _Stages(units, nesting, bounds, settled)
+        stages = _Stages(units, nesting, bounds, settled, _THOROUGH if hosts <= _SMALL_CLUSTER else _BRIEF)
     except TooLarge:
         return best, False
-    program, proved = stages.program, True
-    for term, objective in enumerate(stages.formulation.objectives):
-        if best is None and not objective:
-            continue
-        least = bounds.least(best.cost[:term]) if best else bounds.cost[term]
-        if best is None or best.cost[term] > least:
-            program.at_least(objective, least)
-            answer = program.minimize(objective, best.cost[term] if best else None, _WORK // program.size)
-            proved &= answer.proved
-            best = best if answer.values is None else stages.read(answer.values)
-        if best is None:
-            return None, proved
-        program.at_most(objective, best.cost[term])
-    return best, proved
+    return stages.improve(best)
