@@ -74,6 +74,9 @@ def adapt(manifest, version=NEWEST_RAY):
             {"name": "checkout", "mountPath": CHECKOUT, "readOnly": True}
         )
         container["image"] = ray_image(version)
+        variables = container.setdefault("env", [])
+        if not any(variable["name"] == "PYTHONPATH" for variable in variables):
+            variables.append({"name": "PYTHONPATH", "value": f"{CHECKOUT}/e2e/in_pods"})
         # Ray is told the limits. The scheduler counts the requests, against this one small machine.
         container.setdefault("resources", {})["requests"] = {"cpu": "50m", "memory": "64Mi"}
     return manifest
