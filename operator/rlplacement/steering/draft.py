@@ -22,7 +22,7 @@ class Draft:
         """`held` is what the room has set aside for each of this cluster's vacant slots."""
         self.scene: Scene = triage.scene
         self.needs, self.room, self._held = needs, room, dict(held)
-        self.seats = [seat for task in (*triage.fills, *triage.launches) for seat in task.seats]
+        self._seats = [seat for task in triage.fills for seat in task.seats]
         self.table = self.scene.table
         self.holds = list(triage.holds)
         self.notices: list[Notice] = []
@@ -42,7 +42,7 @@ class Draft:
     @cached_property
     def rules(self) -> list[Rules]:
         """From those that keep the plans as good as they were, to those that are only required."""
-        bonds = replica_bonds(self.scene, self.seats)
+        bonds = replica_bonds(self.scene, self._seats)
         rigours = RIGOURS if self.scene.reservations else RIGOURS[-1:]
         return [plan_rules(self.scene, rigour, bonds) for rigour in rigours]
 
@@ -72,7 +72,7 @@ class Draft:
     @contextmanager
     def vacating(self, seats: Iterable[Seat]) -> Iterator[None]:
         """Meanwhile, the room that these slots or their pods have is free."""
-        taken = []
+        taken: list[tuple[str, Amounts, str | None]] = []
         for slot, pod in seats:
             if node := self.node_of(pod):
                 taken.append((node, self.shape(pod).requests, None))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from rlplacement.api import names
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.checker import misplaced_groups
 from rlplacement.steering.arranging import Want, arrange
@@ -132,7 +131,7 @@ def _move(draft: Draft, task: Fill, others: Sequence[Seat], nodes: Mapping[str, 
 def _refusal(draft: Draft, task: Fill, obstacle: str | None) -> str:
     room, (slot, pod) = draft.room, task.seats[0]
     shape = draft.shape(pod)
-    levels = (*draft.scene.level_names, names.HOST_LEVEL)
+    levels = list(draft.scene.depths)
     subject = _listed([seat.slot for seat in task.seats])
     if pod.within:
         depth, capacity = levels.index(pod.within), room.capacity(shape)

@@ -130,6 +130,11 @@ class Scene:
         return tuple(level.name for level in self.levels)
 
     @cached_property
+    def depths(self) -> dict[str, int]:
+        """Each level's position, with `host` last."""
+        return {name: depth for depth, name in enumerate((*self.level_names, names.HOST_LEVEL))}
+
+    @cached_property
     def reservations(self) -> list[Reservation]:
         return [job.reservation for job in self.jobs.values() if job.reservation]
 

@@ -87,7 +87,7 @@ def pods_of(seats: Iterable[Seat]) -> tuple[RayPod, ...]:
 
 def replica_bonds(scene: Scene, seats: Iterable[Seat]) -> list[Bond]:
     """What `replica-within` asks, of the seats and of the slots that have pods."""
-    depths = {name: depth for depth, name in enumerate((*scene.level_names, names.HOST_LEVEL))}
+    depths = scene.depths
     return [
         Bond(depths[pod.within], slots) for slots, pod in replicas_of(scene, seats) if pod.within in depths
     ]
@@ -135,11 +135,10 @@ def _fills(scene: Scene, seats: Sequence[Seat]) -> list[Fill]:
 
 
 def _seat_obstacle(scene: Scene, seats: Sequence[Seat]) -> _Obstacle | None:
-    levels = (*scene.level_names, names.HOST_LEVEL)
     for _, pod in seats:
-        if pod.within and pod.within not in levels:
+        if pod.within and pod.within not in scene.depths:
             problem = f"{names.REPLICA_WITHIN} of group {pod.group} names no level: {pod.within[:63]!r}"
-            return "CannotSteer", f"{problem}; {suggestion(pod.within[:63], levels)}"
+            return "CannotSteer", f"{problem}; {suggestion(pod.within[:63], scene.depths)}"
     if gates := sorted({gate for _, pod in seats for gate in pod.gates} - {names.STEERING_GATE}):
         return "WaitingForPods", f"another controller has yet to lift its gate: {', '.join(gates)}"
     taken = next(filter(None, (still_taken(scene, seat.slot) for seat in seats)), None)

@@ -1,4 +1,5 @@
 import random
+from itertools import product
 
 import pytest
 
@@ -212,3 +213,34 @@ def test_the_plan_on_the_steered_pods_is_as_good_as_one_on_the_free_nodes(seed):
         reserved = world.reserve()
         assert domains_spanned(reserved) == domains_spanned(best)
         assert domains_spanned(reserved, "train") == domains_spanned(best, "train")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_groups_of_different_shapes_are_released_whenever_each_has_a_rack(seed):
+    rng = random.Random(seed)
+    sizes = [rng.randint(1, 3) for _ in range(rng.randint(2, 3))]
+    large, small = rng.randint(1, 3), rng.randint(2, 3)
+    spec = job(
+        train(4 * large),
+        component("rollout", workers=2 * small, gpu=1, topology=IN_RACK),
+        component("env", cpu=20, near=rng.choice([None, {"component": "train", "required": "rack"}])),
+    )
+    groups = (
+        steered(large),
+        steered(small, "small", spec=pod_spec(2)),
+        steered(1, "cpu", spec=pod_spec(0, 20)),
+    )
+    world = World(nodes(*sizes), *groups, job=spec)
+    half_used = [node for node in world.nodes if rng.random() < 0.3]
+    world.occupy(*half_used, gpus=2)
+    whole = [size - sum(node.startswith(f"r{rack}") for node in half_used) for rack, size in enumerate(sizes)]
+    halves = [size + free for size, free in zip(sizes, whole, strict=True)]
+    pairs = product(range(len(sizes)), repeat=2)
+    if any(
+        whole[one] >= large and halves[other] - 2 * large * (one == other) >= small for one, other in pairs
+    ):
+        assert world.settle(1).gated() == []
+        world.reserve()
+    elif not world.settle(1).gated():
+        # Ranks may be shared out otherwise than by group.
+        world.reserve()
