@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from rlplacement.api.record import Reservation
-from rlplacement.api.status import Condition, PlacementStatus, PlanStatus
+from rlplacement.api.status import Condition, PlacementStatus
 from rlplacement.controller.objects import Placement
 from rlplacement.controller.verdict import Verdict
+from rlplacement.planner.wording import counted
 from rlplacement.runtime.kube import Json
 
 _MAX_MESSAGE = 8192
@@ -34,7 +35,7 @@ def build_status(
     summary = reservation.summary if reservation else None
     message = verdict.message
     if verdict.reason == "Reserved" and reservation:
-        message = _describe(reservation.summary, reservation.plan.broken_preferences)
+        message = _describe(reservation)
     ready = ("True" if verdict.reason == "Reserved" else "False", verdict.reason, message)
     if summary is None:
         degraded = ("False", "NothingReserved", "")
@@ -95,7 +96,16 @@ def _condition(
     )
 
 
-def _describe(summary: PlanStatus, broken_preferences: tuple[str, ...]) -> str:
-    spans = ", ".join(f"{level} {count}" for level, count in summary.domains.items())
-    text = f"workers {summary.workers}, GPUs {summary.gpus}, groups {summary.groups}; spanning {spans}"
-    return "; ".join([text, *broken_preferences])
+def _describe(reservation: Reservation) -> str:
+    plan, summary = reservation.plan, reservation.summary
+    # A level that no host has a label for would only repeat the next one's count.
+    unknown = {
+        level for at, level in enumerate(plan.levels) if not any(host.domains[at] for host in plan.hosts)
+    }
+    spans = ", ".join(
+        counted(count, level) for level, count in summary.domains.items() if level not in unknown
+    )
+    size = f"{counted(summary.workers, 'worker')} on {counted(summary.gpus, 'GPU')}"
+    return "; ".join(
+        [f"{size} in {counted(summary.groups, 'group')}, spanning {spans}", *plan.broken_preferences]
+    )
