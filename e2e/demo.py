@@ -9,6 +9,7 @@ from rich.table import Table
 
 from e2e import kube, kuberay
 from e2e.install import install_operator
+from e2e.steering.comparison import compare
 from tests.raylab import ROOT
 
 NAME = "quickstart"
@@ -18,7 +19,7 @@ console = Console(highlight=False, markup=False)
 
 
 def step(text):
-    console.print(f"\n==> {text}", style="bold")
+    console.print(f"\n==> {text}", style="bold", soft_wrap=True)
 
 
 def run_example(namespace, script):
@@ -86,6 +87,9 @@ def main():
     install_operator()
     with kube.temporary_namespace("demo") as namespace:
         quickstart(namespace)
+    step("Steering: the same RayCluster on a partly used cluster, without it and with it")
+    with kube.temporary_namespace("demo") as namespace:
+        compare(namespace)
 
 
 if __name__ == "__main__":

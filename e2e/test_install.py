@@ -129,26 +129,26 @@ def reserve(ns):
 
 def test_applied_without_helm_it_serves_a_cluster_that_ran_before_it(ns, reserve):
     kube.kubectl("apply", "-f", "-", stdin=template())
+    finish_uninstall_job()
     for part in PARTS:
         install.wait_for_rollout(part)
     pod, _ = reserve("plain")
     assert kube.get("pod", pod, ns)["spec"]["nodeName"] in RACK_OF
 
     # The hook was applied as a plain Job. Run again with a placement there, it must not touch it.
-    finish_uninstall_job()
     kube.kubectl("scale", f"deployment/{RELEASE}-controller", "--replicas=0", namespace=NAMESPACE)
     kube.wait_until(lambda: not install.operator_pods("controller"), "the controller to stop")
     hook = template("--show-only=templates/uninstall.yaml")
-    kube.kubectl("delete", "-f", "-", stdin=hook)
+    kube.kubectl("delete", "--ignore-not-found", "-f", "-", stdin=hook)
     kube.kubectl("apply", "-f", "-", stdin=hook)
     finish_uninstall_job()
     assert kube.get("rlp", "plain", ns)["metadata"]["finalizers"] == [names.FINALIZER]
 
     # The way out that docs/tasks/install.md gives.
-    kube.kubectl("delete", "-f", "-", stdin=template("--set=crds.install=false"))
+    kube.kubectl("delete", "--ignore-not-found", "-f", "-", stdin=template("--set=crds.install=false"))
     kube.kubectl("apply", "-f", "-", stdin=hook)
     finish_uninstall_job()
-    kube.kubectl("delete", "-f", "-", stdin=hook)
+    kube.kubectl("delete", "--ignore-not-found", "-f", "-", stdin=hook)
     assert not kube.get("rlp", "plain", ns)["metadata"].get("finalizers")
     kube.wait_until(lambda: not leftovers(), "everything to be gone")
 
