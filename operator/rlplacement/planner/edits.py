@@ -1,5 +1,6 @@
 """Single edits that make a spec easier to place."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -15,8 +16,9 @@ class Edit(NamedTuple):
     spec: PlacementSpec
 
 
-# Edits of one field, from the mildest on. If one fits, so do all after it.
 class Scale(NamedTuple):
+    """Edits of one field, from the mildest on. If one fits, so do all after it."""
+
     steps: int
     at: Callable[[int], Edit]
 
@@ -104,6 +106,21 @@ def higher_caps(spec: PlacementSpec, hosts: int) -> Iterator[Scale]:
         yield Scale(sum(each.replicas * each.workers for each in spec.components), workers)
     for level in spec.topology.max_hosts_per if spec.topology else ():
         yield Scale(hosts, per_level(level))
+
+
+def smaller_workers(spec: PlacementSpec, components: Sequence[Component]) -> Iterator[Scale]:
+    def lowering(component: Component, field: str, by: int, unit: str = "") -> Scale:
+        below = math.ceil(getattr(component.resources, field) / by) - 1
+
+        def at(step: int) -> Edit:
+            resources = changed(component.resources, **{field: (below - step) * by})
+            text = f"lower the {field} of each worker of {component.name} to {below - step}{unit}"
+            return Edit(text, _edited(spec, component, resources=resources))
+
+        return Scale(max(0, below), at)
+
+    for each in components:
+        yield from (lowering(each, "gpu", 1), lowering(each, "cpu", 1), lowering(each, "memory", 2**30, "Gi"))
 
 
 def smaller_sizes(spec: PlacementSpec, components: Sequence[Component]) -> Iterator[Scale]:

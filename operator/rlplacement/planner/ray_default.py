@@ -1,9 +1,7 @@
 """The RayDefault strategy: Ray schedules everything, and only buffers get a host."""
 
-from dataclasses import replace
-
 from rlplacement.api.names import HOST_LEVEL
-from rlplacement.api.plan import Plan, PlannedComponent, PlannedWorker
+from rlplacement.api.plan import Plan, PlannedWorker
 from rlplacement.api.spec import Component, Constraint, JobTopology, PlacementSpec
 from rlplacement.planner.assembly import planned
 from rlplacement.planner.edits import changed
@@ -11,7 +9,7 @@ from rlplacement.planner.pools import Share
 
 
 def is_buffer(component: Component) -> bool:
-    return component.effective_role == "Buffer" or component.per_host_of is not None
+    return component.effective_role == "Buffer"
 
 
 def unconstrained(spec: PlacementSpec) -> PlacementSpec:
@@ -33,53 +31,43 @@ def unconstrained(spec: PlacementSpec) -> PlacementSpec:
 
 
 def buffers_of(spec: PlacementSpec) -> PlacementSpec | None:
-    """The part to plan: the buffers, and the components whose hosts decide how many of them there are."""
-    followed = {each.per_host_of for each in spec.components}
-    components = tuple(
-        each for each in unconstrained(spec).components if is_buffer(each) or each.name in followed
-    )
+    """The part to plan: the buffers, and what it takes to count the replicas of `perHostOf`."""
+    linked = {name for each in spec.components if each.per_host_of for name in (each.name, each.per_host_of)}
+    bare = unconstrained(spec)
+    components = tuple(each for each in bare.components if is_buffer(each) or each.name in linked)
     if not components:
         return None
-    return changed(
-        unconstrained(spec), strategy="Disaggregate", env_strategy="Default", components=components
-    )
+    return changed(bare, strategy="Disaggregate", env_strategy="Default", components=components)
 
 
 def left_to_ray(spec: PlacementSpec, levels: tuple[str, ...], buffers: Plan | None) -> Plan:
     """From the plan of `buffers_of(spec)`."""
-    names = {each.name for each in spec.components if is_buffer(each)}
-    placed = {each.name: each for each in buffers.components if each.name in names} if buffers else {}
-    used = sorted(
-        {worker.host for each in placed.values() for worker in each.workers if worker.host is not None}
-    )
-    numbers: dict[int | None, int] = {host: number for number, host in enumerate(used)}
+    placed = {each.name: each.workers for each in buffers.components} if buffers else {}
+    hosts = {worker.host for each in spec.components if is_buffer(each) for worker in placed[each.name]}
+    numbers = {host: number for number, host in enumerate(sorted(host for host in hosts if host is not None))}
     counts = {each.name: each.replicas * each.workers for each in spec.components}
+    counts.update({name: len(workers) for name, workers in placed.items()})
 
-    def component(each: Component) -> PlannedComponent:
-        count = counts[each.name]
-        peers = [
-            (index * counts[each.near.component] // count,) if each.near else () for index in range(count)
-        ]
-        if each.name in placed:
-            workers = [
-                worker._replace(
-                    host=numbers[worker.host], group=None, bundle_index=None, peers=worker.peers or peers[at]
-                )
-                for at, worker in enumerate(placed[each.name].workers)
-            ]
-        else:
-            workers = [
-                PlannedWorker(*divmod(at, each.workers), None, (), None, None, peers[at])
-                for at in range(count)
-            ]
-        return planned(each, Share(None), workers)
+    def worker(component: Component, index: int) -> PlannedWorker:
+        name = component.name
+        peers: tuple[int, ...] = ()
+        if component.near:
+            peers = (index * counts[component.near.component] // counts[name],)
+        elif component.per_host_of:
+            peers = placed[name][index].peers
+        unplaced = PlannedWorker(*divmod(index, component.workers), None, (), None, None, peers)
+        if is_buffer(component) and (found := placed[name][index]).host is not None:
+            return unplaced._replace(host=numbers[found.host], gpus=found.gpus)
+        return unplaced
 
-    plan = Plan(
+    return Plan(
         levels=levels,
-        hosts=tuple(buffers.hosts[host] for host in used) if buffers else (),
+        hosts=tuple(buffers.hosts[host] for host in numbers) if buffers else (),
         groups=(),
-        components=tuple(map(component, spec.components)),
+        components=tuple(
+            planned(each, Share(None), [worker(each, index) for index in range(counts[each.name])])
+            for each in spec.components
+        ),
         optimal=False,
-        fewest_domains={},
+        fewest_domains=dict.fromkeys((*levels, HOST_LEVEL), min(1, len(numbers))),
     )
-    return replace(plan, fewest_domains=dict.fromkeys((*levels, HOST_LEVEL), min(1, len(used))))

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner.contention import contention
 from rlplacement.planner.domains import DomainTree
 from rlplacement.planner.edits import changed
 from rlplacement.planner.outcome import Previous, Refusal
@@ -12,8 +13,6 @@ from rlplacement.planner.request import usable_tree
 from rlplacement.planner.shortage import Shortage, Shortages
 from rlplacement.planner.wording import listed
 from rlplacement.topology.inventory import Inventory
-
-_GROUPS_NAMED = 4
 
 
 def refuse(spec: PlacementSpec, inventory: Inventory, previous: Previous | None, *, proved: bool) -> Refusal:
@@ -24,20 +23,15 @@ def refuse(spec: PlacementSpec, inventory: Inventory, previous: Previous | None,
         proved, text = True, shortage.text
     elif previous and previous.repair:
         shortage = _short_of_repair(spec, tree, previous)
-        broken = sorted(previous.broken)
-        groups = (
-            listed(broken[:_GROUPS_NAMED] + ["others"][: len(broken) > _GROUPS_NAMED])
-            if broken
-            else "the plan"
-        )
-        why = shortage.text if shortage else shortages.contention()
+        groups = listed(sorted(previous.broken), most=4) if previous.broken else "the plan"
+        why = shortage.text if shortage else contention(spec, tree, shortages)
         text = f"{groups} cannot be rebuilt while the healthy groups stay in place: {why}"
     else:
         verdict = "there is no way to fit it all" if proved else "the search found no way to fit it all"
-        text = f"{shortages.contention()}, and {verdict}"
+        text = f"{contention(spec, tree, shortages)}, and {verdict}"
     blamed = shortage.component if shortage else None
     left_out = Counter(inventory.left_out)
-    left_out["the Ray head, with no useHead"] += len(inventory.hosts) - len(tree.hosts)
+    left_out["Ray head (useHead is off)"] += len(inventory.hosts) - len(tree.hosts)
     for component in [blamed] if blamed else spec.components:
         left_out |= shortages.open_hosts(component)[1]
     sentences = [text]

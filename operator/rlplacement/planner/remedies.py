@@ -1,14 +1,23 @@
 """Looks for the smallest changes that would make a job fit. Each one named has been planned."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.planner.domains import DomainTree
-from rlplacement.planner.edits import Scale, changed, higher_caps, looser_constraints, smaller_sizes
+from rlplacement.planner.edits import (
+    Scale,
+    changed,
+    higher_caps,
+    looser_constraints,
+    smaller_sizes,
+    smaller_workers,
+)
 from rlplacement.planner.outcome import Previous
 from rlplacement.planner.pools import gpus_reserved, shares_of
 from rlplacement.planner.request import Request, usable_tree
@@ -21,6 +30,7 @@ from rlplacement.topology.inventory import Host, Inventory
 # For each kind of change, in workers and hosts over all its trials. A trial costs at least `_LEAST_WORK`.
 _WORK = 150_000
 _LEAST_WORK = 4_000
+_SUMS_PER_PLAN = 8
 
 
 class Remedies:
@@ -61,22 +71,39 @@ class Remedies:
             if level in named or any(key is not None for key in tree.apart(depth))
         ]
 
-    def _fits(self, spec: PlacementSpec, inventory: Inventory) -> bool:
+    def _adds_up(self, spec: PlacementSpec, inventory: Inventory) -> bool:
+        """A test that costs far less than planning."""
         if self._work > _WORK:
             return False
+        self._work += len(inventory.hosts) // _SUMS_PER_PLAN
+        return Shortages(spec, self._tree_of(spec, inventory)).of_totals() is None
+
+    def _tree_of(self, spec: PlacementSpec, inventory: Inventory) -> DomainTree:
+        same = inventory is self._inventory and spec.use_head == self._spec.use_head
+        return self._tree if same else usable_tree(spec, inventory)
+
+    def _fits(self, spec: PlacementSpec, inventory: Inventory) -> bool:
         try:
             validate(spec, inventory.levels)
         except InvalidSpec:
             return False
-        tree = (
-            self._tree if inventory is self._inventory and not spec.use_head else usable_tree(spec, inventory)
-        )
-        self._work += len(tree.hosts) // 4
-        if Shortages(spec, tree).of_totals():
+        if not self._adds_up(spec, inventory):
             return False
         workers = sum(each.replicas * each.workers for each in spec.components)
-        self._work += max(_LEAST_WORK, workers + len(tree.hosts))
-        return has_placement(Request(spec, tree, self._previous))
+        self._work += max(_LEAST_WORK, workers + len(inventory.hosts))
+        return has_placement(Request(spec, self._tree_of(spec, inventory), self._previous))
+
+    def _least(self, steps: int, case: Callable[[int], tuple[PlacementSpec, Inventory]]) -> int | None:
+        """The first step that fits. It is most often close to the first at which the totals add up."""
+        if not steps or not self._adds_up(*case(steps - 1)):
+            return None
+        low = high = bisect_left(range(steps - 1), True, key=lambda step: self._adds_up(*case(step)))
+        stride = 1
+        while not self._fits(*case(high)):
+            if high == steps - 1:
+                return None
+            low, high, stride = high + 1, min(steps - 1, high + stride), stride * 8
+        return low + bisect_left(range(low, high), True, key=lambda step: self._fits(*case(step)))
 
     def _head(self) -> str | None:
         has_head = len(self._tree.hosts) < len(self._inventory.hosts)
@@ -87,7 +114,7 @@ class Remedies:
         )
 
     def _first_step(self, scale: Scale) -> int | None:
-        return _least(scale.steps, lambda step: self._fits(scale.at(step).spec, self._inventory))
+        return self._least(scale.steps, lambda step: (scale.at(step).spec, self._inventory))
 
     def _mildest(self, scales: Iterable[Scale]) -> str | None:
         best: tuple[int, str] | None = None
@@ -98,12 +125,15 @@ class Remedies:
         return best[1] if best else None
 
     def _smallest_cut(self) -> str | None:
-        edits = [
-            scale.at(step)
-            for scale in smaller_sizes(self._spec, self._suspects)
-            if (step := self._first_step(scale)) is not None
-        ]
-        return max(edits, key=lambda edit: _size(edit.spec)).text if edits else None
+        for scales in (smaller_sizes, smaller_workers):
+            edits = [
+                scale.at(step)
+                for scale in scales(self._spec, self._suspects)
+                if (step := self._first_step(scale)) is not None
+            ]
+            if edits:
+                return max(edits, key=lambda edit: _size(edit.spec)).text
+        return None
 
     def _more_hosts(self) -> str | None:
         shortages = Shortages(self._spec, self._tree)
@@ -120,28 +150,13 @@ class Remedies:
         most, best = min(max(workers, _size(self._spec)[0] // max(1, model.gpus)), _WORK // 8), None
         for sequence in _additions(hosts, model):
             extra = list(islice(sequence, most))
-            step = _least(len(extra), lambda step, extra=extra: self._fits_with(extra[: step + 1]))  # type: ignore[misc]
+            step = self._least(len(extra), partial(self._with_hosts, extra))
             if step is not None:
                 most, best = step, extra[: step + 1]
         return _describe(best, self._tree) if best else None
 
-    def _fits_with(self, extra: Sequence[Host]) -> bool:
-        return self._fits(self._spec, replace(self._inventory, hosts=(*self._inventory.hosts, *extra)))
-
-
-def _least(steps: int, fits: Callable[[int], bool]) -> int | None:
-    """The first step that fits. Most remedies are small, so it tries 0, 1, 3, 7... before it halves."""
-    if not steps or (steps <= 8 and not fits(steps - 1)):
-        return None
-    low, high = 0, 0
-    while not (high == steps - 1 and steps <= 8) and not fits(high):
-        if high == steps - 1:
-            return None
-        low, high = high + 1, min(steps - 1, 4 * high + 1)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if fits(middle) else (middle + 1, high)
-    return high
+    def _with_hosts(self, extra: Sequence[Host], step: int) -> tuple[PlacementSpec, Inventory]:
+        return self._spec, replace(self._inventory, hosts=(*self._inventory.hosts, *extra[: step + 1]))
 
 
 def _required_levels(component: Component) -> Iterator[str | None]:

@@ -38,14 +38,13 @@ class Shortages:
         self._spec, self._tree = spec, tree
         supply = Supply(spec, tree)
         pairs = zip(supply.resources, supply.free, strict=True)
-        self._free = {resource: free for resource, free in pairs if resource.sort != "pool"}
-        self._members = [each for each in spec.components if not each.per_host_of]
+        self.free = {resource: free for resource, free in pairs if resource.sort != "pool"}
         self._shares = shares_of(spec)
 
     def of_totals(self) -> Shortage | None:
         """Quick for a job of any size."""
-        for resource, free in self._free.items():
-            if (need := self._total(resource)) > sum(free):
+        for resource, free in self.free.items():
+            if (need := self.total(resource)) > sum(free):
                 return Shortage(
                     f"the job needs {quantity(resource, need)} ({self._parts(resource)}); "
                     f"its {counted(len(free), 'usable host')} {'has' if len(free) == 1 else 'have'} "
@@ -62,7 +61,7 @@ class Shortages:
 
     def find(self) -> Shortage | None:
         totals, own = self.of_totals(), next(self.of_components(), None)
-        if totals and own:
+        if totals and own and len(self._spec.components) > 1:
             return Shortage(f"{own.text}. In all, {totals.text}", own.component)
         return own or totals or next(chain(self._pools_short(), self._job_short()), None)
 
@@ -89,7 +88,7 @@ class Shortages:
                 keep(f"with no {level} label for {asker}", [host for host in hosts if keys[host] is not None])
         return hosts, left_out
 
-    def _total(self, resource: Resource) -> int:
+    def total(self, resource: Resource) -> int:
         if resource == GPU and self._spec.strategy == "RayDefault":
             gpus = sum(each.replicas * each.workers * each.resources.gpu for each in self._spec.components)
             return math.ceil(round(gpus, 4))
@@ -109,21 +108,19 @@ class Shortages:
         parts = [f"{name} {number(resource, needs[name])}" for name in largest[:6]] + ["..."][
             : len(largest) > 6
         ]
-        return ", ".join(
-            parts + ["with overlaps counted once"][: sum(needs.values()) > self._total(resource)]
-        )
+        return ", ".join(parts + ["with overlaps counted once"][: sum(needs.values()) > self.total(resource)])
 
     def _room(self, component: Component, resources: Sequence[Resource], host: int) -> int:
         """In workers."""
         return min(
-            self._free[each][host] * workers_per_gpu(component) // max(1, int(component.resources.gpu))
+            self.free[each][host] * workers_per_gpu(component) // max(1, int(component.resources.gpu))
             if each == GPU
-            else self._free[each][host] // each.asked_by(component)
+            else self.free[each][host] // each.asked_by(component)
             for each in resources
         )
 
     def _blocks_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
-        asked = [each for each in self._free if _need(each, component, 1)]
+        asked = [each for each in self.free if _need(each, component, 1)]
         # One resource is named if it is short by itself.
         for resources in [*([each] for each in asked), *([asked] if len(asked) > 1 else [])]:
             room = {host: self._room(component, resources, host) for host in hosts}
@@ -133,10 +130,14 @@ class Shortages:
     def _first_short_block(
         self, component: Component, resources: Sequence[Resource], room: dict[int, int]
     ) -> str | None:
-        tree, total = self._tree, component.replicas * component.workers
+        tree, total, hosts = self._tree, component.replicas * component.workers, list(room)
         if not any(room.values()):
-            return self._no_host(component, resources, list(room))
+            return self._no_host(component, resources, hosts)
         inner = ""
+        if any(
+            _need(resources[0], component, count) < self.free[resources[0]][h] for h, count in room.items()
+        ):
+            inner = ", counting only whole workers on a host" if len(resources) == 1 else ""
         for block in _blocks(component, tree):
             above, holds = tree.above[tree.depth_of(block.level)], Counter[int]()
             for domain, workers in room.items():
@@ -148,17 +149,17 @@ class Shortages:
                 return (
                     f"{component.name} needs {counted(wanted, block.level)} with {need}"
                     f"{' each' if wanted > 1 else ''}; {best}{inner}. "
-                    f"That is room for {got} of its {wanted} {block.source} (required: {block.level})"
+                    f"Of its {block.source} (required: {block.level}), {got} of {wanted} fit"
                 )
             if any(holds[domain] != workers for domain, workers in room.items()):
                 inner = f", counting only whole {block.source} in a {block.level}"
         if sum(room.values()) < total:
             need = _in_words(component, resources, total, [], 0)[0]
-            fit = sum(room.values())
+            have = listed(number(each, sum(self.free[each][host] for host in hosts)) for each in resources)
             return (
                 f"{component.name} needs {need} for its {counted(total, 'worker')}; "
-                f"the {counted(len(room), 'host')} that it may use {'has' if len(room) == 1 else 'have'} room "
-                f"for {fit:,} of them"
+                f"the {counted(len(hosts), 'host')} that it may use {'has' if len(hosts) == 1 else 'have'} "
+                f"{have} free, with room for {counted(sum(room.values()), 'worker')}"
             )
         return None
 
@@ -169,13 +170,13 @@ class Shortages:
         elif len(resources) > 1:
             best = "no host has all of these"
         else:
-            best = the_best(resources[0], [self._free[resources[0]][host] for host in hosts])
+            best = the_best(resources[0], [self.free[resources[0]][host] for host in hosts])
         return f"{component.name} needs a host with {need} for each worker; {best}"
 
     def _spread_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
         if not (component.spread and (level := component.spread.required)):
             return
-        tree, asked = self._tree, [each for each in self._free if _need(each, component, 1)]
+        tree, asked = self._tree, [each for each in self.free if _need(each, component, 1)]
         keys, holds = tree.apart(tree.depth_of(level)), Counter[int | None]()
         for host in hosts:
             holds[keys[host]] += self._room(component, asked, host)
@@ -186,8 +187,8 @@ class Shortages:
         if (roomy := sum(workers >= least for workers in holds.values())) < component.replicas:
             need, best = _in_words(component, asked[:1], least, list(holds.values()), component.replicas)
             yield (
-                f"{component.name} needs {component.replicas} different {level}s with {need} each, one for each "
-                f"replica (spread required: {level}); there {'is' if roomy == 1 else 'are'} {roomy}, and {best}"
+                f"{component.name} needs {component.replicas} different {level}s with {need} each "
+                f"(spread required: {level}); there {'is' if roomy == 1 else 'are'} {roomy}, and {best}"
             )
 
     def _pools_short(self) -> Iterator[Shortage]:
@@ -195,7 +196,7 @@ class Shortages:
             names = [name for name, share in self._shares.items() if share.pool == pool.name and share.ranges]
             if not names:
                 continue
-            free = sorted(self._free[GPU], reverse=True)
+            free = sorted(self.free[GPU], reverse=True)
             who = f"the pool {pool.name} ({listed(names)})"
             need = gpus_reserved(self._shares[name] for name in names)
             if pool.gpus_per_host:
@@ -221,9 +222,9 @@ class Shortages:
             return
         depth = tree.depth_of(topology.required) if topology.required else 0
         for level, cap in [(None, 0), *topology.max_hosts_per.items()]:
-            for resource, free in self._free.items():
+            for resource, free in self.free.items():
                 amounts = [self._capped(free, tree.members[each], level, cap) for each in tree.at(depth)]
-                if max(amounts, default=0) < (need := self._total(resource)):
+                if max(amounts, default=0) < (need := self.total(resource)):
                     where = [f"in one {topology.required} (spec.topology)"] if depth else []
                     where += [f"on at most {counted(cap, 'host')} per {level} (maxHostsPer)"] if level else []
                     offer = (
@@ -241,32 +242,6 @@ class Shortages:
             return sum(free[hosts.start : hosts.stop])
         domains = self._tree.split(hosts, self._tree.depth_of(level))
         return sum(sum(sorted((free[host] for host in domain), reverse=True)[:cap]) for domain in domains)
-
-    def contention(self) -> str:
-        """What to say when no one sum is short."""
-        spec, tree = self._spec, self._tree
-        names = listed(each.name for each in spec.components[:6]) + (
-            " and others" if len(spec.components) > 6 else ""
-        )
-        needs = listed(
-            f"{quantity(resource, self._total(resource))} of the {number(resource, sum(free))} free"
-            for resource, free in self._free.items()
-            if resource.sort != "workers"
-        )
-        rules = list(_requirements(spec))
-        levels = [block.level for each in self._members for block in _blocks(each, tree)]
-        level = min(levels, key=tree.depth_of, default=HOST_LEVEL)
-        resource, free = next(iter(self._free.items()))
-        offers = [sum(free[host] for host in tree.members[each]) for each in tree.at(tree.depth_of(level))]
-        under = (
-            f" with {listed(rules[:8] + ['more'][: len(rules) > 8])}"
-            if rules
-            else ", in whole workers on a host"
-        )
-        return (
-            f"{names} {'need' if len(spec.components) > 1 else 'needs'} {needs}{under}; "
-            f"of the {level}s, {the_best(resource, offers, 4)} free"
-        )
 
 
 def _need(resource: Resource, component: Component, workers: int) -> int:
@@ -301,31 +276,3 @@ def _blocks(component: Component, tree: DomainTree) -> list[_Block]:
         if block.workers > (kept[-1].workers if kept else 1):
             kept.append(block)
     return kept
-
-
-def _requirements(spec: PlacementSpec) -> Iterator[str]:
-    for each in spec.components:
-        yield from (
-            f"each {s.size} ranks of {each.name} in one {s.required}" for s in each.segments if s.required
-        )
-        if each.topology and each.topology.required:
-            yield f"each replica of {each.name} in one {each.topology.required}"
-        if each.spread and each.spread.required:
-            yield f"the replicas of {each.name} spread over different {each.spread.required}s"
-        if each.near and each.near.required:
-            yield f"{each.name} near {each.near.component} in one {each.near.required}"
-        if each.per_host_of:
-            yield f"{each.name} on each host of {each.per_host_of}"
-        if each.node_selector:
-            yield f"the nodeSelector of {each.name}"
-    for pool in spec.pools:
-        if pool.exclusive:
-            yield f"the pool {pool.name} exclusive in its {pool.exclusive}s"
-        if pool.hosts or pool.gpus_per_host:
-            yield f"the shape of the pool {pool.name}"
-    if spec.topology and spec.topology.required:
-        yield f"the job in one {spec.topology.required}"
-    for level, hosts in (spec.topology.max_hosts_per if spec.topology else {}).items():
-        yield f"at most {counted(hosts, 'host')} per {level} (maxHostsPer)"
-    if spec.max_workers_per_host:
-        yield f"at most {counted(spec.max_workers_per_host, 'worker')} on a host (maxWorkersPerHost)"

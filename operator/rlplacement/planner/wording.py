@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from rlplacement.planner.pools import STEPS
 from rlplacement.planner.supply import Resource
 
-_BEST_SHOWN = 5
+_MOST_SHOWN = 10
 
 
-def listed(words: Iterable[str], last: str = "and") -> str:
+def listed(words: Iterable[str], most: int = 64) -> str:
     *others, final = list(words) or ["none"]
-    return f"{', '.join(others)} {last} {final}" if others else final
+    if len(others) >= most:
+        others, final = others[:most], f"{len(others) + 1 - most} more"
+    return f"{', '.join(others)} and {final}" if others else final
 
 
 def counted(count: int, noun: str) -> str:
@@ -38,7 +40,7 @@ def quantity(resource: Resource, amount: int, adjective: str = "") -> str:
 
 def the_best(resource: Resource, amounts: Sequence[int], wanted: int = 0) -> str:
     """The largest amounts, with enough of them to show the first that falls short if that is few."""
-    shown = sorted(amounts, reverse=True)[: min(max(3, wanted + 1), 2 * _BEST_SHOWN)]
+    shown = sorted(amounts, reverse=True)[: min(max(3, wanted + 1), _MOST_SHOWN)]
     if not shown:
         return "there is none"
     return (

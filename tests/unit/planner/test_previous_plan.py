@@ -1,0 +1,129 @@
+"""Replanning after a loss or an edit."""
+
+import pytest
+
+from rlplacement.planner import Previous
+from tests.clusters import component, grid, host, inventory, job, racks, without
+from tests.unit.planner.reading import HOST, RACK, groups_of, hosts_of, part, planned, refused, sketch
+
+SEGMENTS = [{"size": 4, **HOST}, {"size": 8, **RACK}]
+
+
+def repair(before, *lost):
+    """Breaks the groups that have a bundle on a lost host."""
+    broken = {key for key, bundles in groups_of(before).items() if any(each[0] in lost for each in bundles)}
+    return Previous(before, frozenset(broken), repair=True)
+
+
+def rollout(replicas, **fields):
+    return component("rollout", replicas=replicas, **{"workers": 2, "gpu": 1, "topology": HOST, **fields})
+
+
+def test_a_better_place_does_not_move_a_running_job():
+    spec = job(component("train", workers=4, gpu=1))
+    before = planned(spec, racks([2], [2]))
+    after = planned(spec, racks([2], [2], [4]), Previous(before))
+    assert groups_of(after) == groups_of(before)
+
+
+def test_a_spare_in_the_rack_takes_only_the_lost_ranks():
+    spec = job(component("train", workers=16, gpu=1, segments=SEGMENTS))
+    before = planned(spec, racks([4, 4], [4, 4]))
+    after = planned(spec, without(racks([4, 4, 4], [4, 4], [8]), "r0-h0"), repair(before, "r0-h0"))
+    assert sketch(after) == {"train": "r0-h2*4 r0-h1*4 r1-h0*4 r1-h1*4"}
+
+
+def test_with_no_spare_only_that_segment_moves():
+    spec = job(
+        component("train", workers=16, gpu=1, segments=SEGMENTS), component("buffer", perHostOf="train")
+    )
+    before = planned(spec, racks([4, 4], [4, 4]))
+    after = planned(spec, without(racks([4, 4], [4, 4], [4, 4]), "r0-h0"), repair(before, "r0-h0"))
+    assert sketch(after) == {
+        "train": "r2-h0*4 r2-h1*4 r1-h0*4 r1-h1*4",
+        "buffer": "r2-h0 | r2-h1 | r1-h0 | r1-h1",
+    }
+
+
+@pytest.mark.parametrize("layout", ["PerReplica", "PerHost"])
+def test_a_repair_leaves_healthy_groups_exactly_as_they_are(layout):
+    spec = job(rollout(3), layout=layout)
+    before = planned(spec, racks([2, 2, 2]))
+    previous = repair(before, "r0-h0")
+    # The lost replica has to join a healthy one on its host, whose GPUs keep their numbers.
+    after = groups_of(planned(spec, without(racks([2, 4, 2]), "r0-h0"), previous))
+    [key] = previous.broken
+    assert after == groups_of(before) | {key: [("r0-h1", (2,), 0, 0, ()), ("r0-h1", (3,), 0, 0, ())]}
+
+
+def test_a_repair_refuses_what_an_edit_may_do():
+    # Only by moving the rollout to c could the trainer have a whole host.
+    spec = job(component("train", workers=4, gpu=1, topology=HOST), rollout(1))
+    before = planned(spec, inventory(host("a", 4), host("b", 2)))
+    cluster = inventory(host("b", 4), host("c", 2))
+    refusal = refused(spec, cluster, repair(before, "a"))
+    assert refusal.proved
+    assert refusal.reason.startswith(
+        "train-0 cannot be rebuilt while the healthy groups stay in place: "
+        "train needs 1 host with 4 free GPUs; the best have 2 and 2."
+    )
+    after = planned(spec, cluster, Previous(before, frozenset({"train-0"})))
+    assert sketch(after) == {"train": "b*4", "rollout": "c*2"}
+
+
+def test_a_repair_refuses_to_move_a_group_that_is_not_broken():
+    spec = job(rollout(2))
+    before = planned(spec, racks([2, 2]))
+    refusal = refused(spec, without(racks([2, 2, 2]), "r0-h0"), Previous(before, repair=True))
+    assert "the healthy group rollout-0 cannot stay" in refusal.reason
+
+
+@pytest.mark.parametrize("replicas", [1, 3, 6])
+def test_growing_or_shrinking_keeps_the_other_replicas(replicas):
+    def spec(count):
+        return job(rollout(count), component("judge", gpu=1))
+
+    cluster = racks([4, 4], [4, 4])
+    before = planned(spec(4), cluster)
+    after = groups_of(planned(spec(replicas), cluster, Previous(before)))
+    kept = [*(f"rollout-{index}" for index in range(min(4, replicas))), "judge-0"]
+    assert {key: after[key] for key in kept} == {key: groups_of(before)[key] for key in kept}
+    assert len(after) == replicas + 1
+
+
+def test_growing_keeps_the_peers_of_near_workers():
+    def spec(envs):
+        return job(
+            rollout(2, workers=1), component("env", replicas=envs, near={"component": "rollout", **HOST})
+        )
+
+    before = planned(spec(4), racks([1, 1]))
+    after = planned(spec(6), racks([1, 1]), Previous(before))
+    assert [worker.peers[0] for worker in part(after, "env").workers] == [0, 0, 1, 1, 0, 1]
+
+
+def test_an_edit_rebuilds_the_fewest_healthy_ranks():
+    def spec(*more):
+        return job(component("train", workers=3, gpu=1, topology=HOST), rollout(1, workers=1), *more)
+
+    before = planned(spec(), inventory(host("a", 3), host("b", 1)))
+    cluster = inventory(host("a", 4), host("b", 4), host("c", 3))
+    after = planned(spec(component("judge", gpu=4)), cluster, Previous(before))
+    assert (hosts_of(after, "train"), hosts_of(after, "judge")) == (["a"] * 3, ["b"])
+
+
+def test_a_large_job_loses_a_rack():
+    spec = job(
+        component("train", workers=2048, gpu=1, segments=[{"size": 4, **HOST}, {"size": 64, **RACK}]),
+        rollout(192, workers=16, topology=RACK),
+    )
+    cluster = grid(blocks=6, racks=14, hosts=16)
+    before = planned(spec, cluster)
+    rack = hosts_of(before, "train")[0].rpartition("-")[0]
+    lost = [each.name for each in cluster.hosts if each.name.startswith(f"{rack}-")]
+    after = planned(spec, without(cluster, *lost), repair(before, *lost))
+    for name, moved in (("train", 64), ("rollout", 0)):
+        assert (
+            sum(old != new for old, new in zip(hosts_of(before, name), hosts_of(after, name), strict=True))
+            == moved
+        )
