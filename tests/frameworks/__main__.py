@@ -35,6 +35,9 @@ def build(home):
     create = ["micromamba", "create", "-q", "-y", "-p", home, "--override-channels", "-c", "conda-forge"]
     subprocess.run(online([*create, *CONDA_PACKAGES]), check=True)
     install(home / "bin" / "python", "--compile-bytecode", "-r", REQUIREMENTS)
+    # verl's wheel ships a top-level `tests` package, which would hide ours.
+    for stray in home.glob("lib/python3.11/site-packages/tests"):
+        shutil.rmtree(stray)
     (home / "complete").touch()
 
 

@@ -12,5 +12,3 @@ if "FAKE_GPUS" in os.environ and any(word.endswith("default_worker.py") for word
     nvml.nvmlDeviceGetHandleByIndex = lambda index: index
     nvml.nvmlDeviceGetName = lambda handle: "NVIDIA H100"
     sys.modules[nvml.__name__] = nvml
-    sys.modules["ray._private.thirdparty"] = package = types.ModuleType("ray._private.thirdparty")
-    package.__path__, package.pynvml = [], nvml
