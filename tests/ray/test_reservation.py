@@ -28,7 +28,8 @@ SPEC = job(component("rollout", replicas=2, gpu=2))
 
 @pytest.fixture(scope="module", params=["newest", OLDEST_RAY])
 def lab(request):
-    with RayLab(sys.executable if request.param == "newest" else python_with_ray(request.param)) as started:
+    python = sys.executable if request.param == "newest" else python_with_ray(request.param)
+    with RayLab(python, fast_failure=True) as started:
         for name in ("a", "b"):
             started.add_node(gpus=2, labels={"host-id": name})
         yield started
@@ -136,6 +137,14 @@ async def test_groups_that_stay_pending_are_all_rolled_back_even_after_a_dead_jo
     survey = await sender.survey()
     assert [group.name for group in survey.groups if group.name] == ["theirs"]
     assert (survey.published["ready"], survey.published["plan"]) == (False, None)
+
+
+async def test_dead_nodes_and_actors_do_not_make_a_list_look_cut_off(lab):
+    lab.kill(lab.add_node())
+    async with open_session() as session:
+        dashboard = Dashboard(session, lab.dashboard_url)
+        nodes, actors = await dashboard.nodes(), await dashboard.actors()
+    assert (len(nodes.rows), nodes.complete, actors.complete) == (3, True, True)
 
 
 async def test_an_older_ray_gets_a_clear_condition():

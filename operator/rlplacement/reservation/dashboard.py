@@ -116,8 +116,10 @@ class Dashboard:
         def read(reply: Any) -> Listing[T]:
             page = reply["data"]["result"]
             rows = page["result"]
+            fetched = page["num_after_truncation"]
             complete = (
-                page["num_after_truncation"] >= page["total"]
+                # Ray filters nodes and actors at the source, and `total` counts those filtered out too.
+                (fetched >= page["total"] or (kind != "placement_groups" and fetched < _MAX_ROWS))
                 and len(rows) >= page["num_filtered"]
                 and not page.get("partial_failure_warning")
             )
