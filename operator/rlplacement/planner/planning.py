@@ -63,12 +63,12 @@ def _contents(of: Plan) -> dict[str, list[object]]:
 
 
 def _plan_for_ray(spec: PlacementSpec, inventory: Inventory, previous: Previous | None) -> Plan | Refusal:
-    bare = ray_default.unconstrained(spec)
-    if Shortages(bare, usable_tree(spec, inventory)).find():
-        return refuse(bare, inventory, None, proved=True)
+    bare, hosts = ray_default.unconstrained(spec), ray_default.without_twins(inventory)
+    if Shortages(bare, usable_tree(spec, hosts)).find():
+        return refuse(bare, hosts, None, proved=True)
     if (buffers := ray_default.buffers_of(spec)) is None:
-        return ray_default.left_to_ray(spec, inventory.levels, None)
-    outcome = _plan(buffers, inventory, Previous(previous.plan) if previous else None)
+        return ray_default.left_to_ray(spec, inventory, None)
+    outcome = _plan(buffers, hosts, Previous(previous.plan) if previous else None)
     if isinstance(outcome, Refusal):
         return Refusal(outcome.reason, proved=False)
-    return ray_default.left_to_ray(spec, inventory.levels, outcome)
+    return ray_default.left_to_ray(spec, inventory, outcome)

@@ -1,11 +1,16 @@
 """The RayDefault strategy: Ray schedules everything, and only buffers get a host."""
 
+from dataclasses import replace
+
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedWorker
 from rlplacement.api.spec import Component, Constraint, JobTopology, PlacementSpec
 from rlplacement.planner.assembly import planned
 from rlplacement.planner.edits import changed
 from rlplacement.planner.pools import Share
+from rlplacement.topology.inventory import Inventory
+
+_ONE_HOST = Constraint(required=HOST_LEVEL)
 
 
 def is_buffer(component: Component) -> bool:
@@ -13,21 +18,26 @@ def is_buffer(component: Component) -> bool:
 
 
 def unconstrained(spec: PlacementSpec) -> PlacementSpec:
-    """The job as Ray sees it. Buffers keep their selectors, and would rather have a host each."""
+    """The job as Ray sees it. Buffers keep their selectors, and have a host each."""
     components = [
         changed(
             each,
             segments=(),
-            topology=None,
+            topology=_ONE_HOST if is_buffer(each) else None,
             near=None,
             node_selector=each.node_selector if is_buffer(each) else None,
-            spread=Constraint(preferred=HOST_LEVEL) if is_buffer(each) and each.replicas > 1 else None,
+            spread=_ONE_HOST if is_buffer(each) and each.replicas > 1 else None,
         )
         for each in spec.components
     ]
     return changed(
         spec, components=tuple(components), topology=JobTopology(), max_workers_per_host=None, pools=()
     )
+
+
+def without_twins(inventory: Inventory) -> Inventory:
+    """Buffers need a host each, which may be on one Kubernetes node."""
+    return replace(inventory, hosts=tuple(replace(host, node=host.name) for host in inventory.hosts))
 
 
 def buffers_of(spec: PlacementSpec) -> PlacementSpec | None:
@@ -40,7 +50,7 @@ def buffers_of(spec: PlacementSpec) -> PlacementSpec | None:
     return changed(bare, strategy="Disaggregate", env_strategy="Default", components=components)
 
 
-def left_to_ray(spec: PlacementSpec, levels: tuple[str, ...], buffers: Plan | None) -> Plan:
+def left_to_ray(spec: PlacementSpec, inventory: Inventory, buffers: Plan | None) -> Plan:
     """From the plan of `buffers_of(spec)`."""
     placed = {each.name: each.workers for each in buffers.components} if buffers else {}
     hosts = {worker.host for each in spec.components if is_buffer(each) for worker in placed[each.name]}
@@ -60,14 +70,16 @@ def left_to_ray(spec: PlacementSpec, levels: tuple[str, ...], buffers: Plan | No
             return unplaced._replace(host=numbers[found.host], gpus=found.gpus)
         return unplaced
 
+    nodes = {host.name: host.node for host in inventory.hosts}
+    used = [buffers.hosts[host] for host in numbers] if buffers else []
     return Plan(
-        levels=levels,
-        hosts=tuple(buffers.hosts[host] for host in numbers) if buffers else (),
+        levels=inventory.levels,
+        hosts=tuple(host._replace(node=nodes[host.name]) for host in used),
         groups=(),
         components=tuple(
             planned(each, Share(None), [worker(each, index) for index in range(counts[each.name])])
             for each in spec.components
         ),
         optimal=False,
-        fewest_domains=dict.fromkeys((*levels, HOST_LEVEL), min(1, len(numbers))),
+        fewest_domains=dict.fromkeys((*inventory.levels, HOST_LEVEL), min(1, len(numbers))),
     )
