@@ -225,6 +225,7 @@ def test_per_host_keeps_a_replica_in_one_group_on_each_host():
     groups = tuple(Group(str(index), (bundle,)) for index, bundle in enumerate(plan.groups[0].bundles))
     split = with_worker(0, 1, replace(plan, groups=groups), group=1, bundle_index=0)
     assert_only(spec, split, "several groups on one host")
+    assert violations(spec, CLUSTER, split, Previous(plan)) == []
 
 
 def manual(first, second, name="rollout", pool="main"):

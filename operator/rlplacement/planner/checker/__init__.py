@@ -42,7 +42,7 @@ def violations(
             pools.faults(spec, plan, parts),
             bundles.faults(plan, parts),
             hosts.capacity_faults(plan, used, previous),
-            groups.faults(spec.layout, plan, parts),
+            groups.faults(spec.layout, plan, parts, replanned=previous is not None),
         ]
     return [fault for check in checks for fault in islice(check, _MOST_PER_CHECK)]
 

@@ -8,22 +8,25 @@ from rlplacement.api.spec import Layout
 from rlplacement.planner.checker.columns import Part, runs
 
 
-def faults(layout: Layout, plan: Plan, parts: Mapping[str, Part]) -> Iterator[str]:
+def faults(layout: Layout, plan: Plan, parts: Mapping[str, Part], replanned: bool) -> Iterator[str]:
     for group in plan.groups:
         if not group.bundles:
             yield f"group {group.key} has no bundles"
     if layout == "PerReplica":
         yield from _per_replica_faults(plan, parts)
     elif layout == "PerHost":
-        yield from _per_host_faults(plan, parts)
+        yield from _per_host_faults(plan, parts, replanned)
     elif len(plan.groups) != 1:
         yield f"the layout is Single, and there are {len(plan.groups)} groups"
 
 
-def _per_host_faults(plan: Plan, parts: Mapping[str, Part]) -> Iterator[str]:
+def _per_host_faults(plan: Plan, parts: Mapping[str, Part], replanned: bool) -> Iterator[str]:
     for group in plan.groups:
         if len({bundle.host for bundle in group.bundles}) > 1:
             yield f"the layout is PerHost, and group {group.key} spans several hosts"
+    if replanned:
+        # Ranks that move may land beside a healthy group, which must not change.
+        return
     for part in parts.values():
         shares = set(zip(part.replicas, part.hosts, part.groups, strict=True))
         if len(shares) > len({share[:2] for share in shares}):
