@@ -10,7 +10,7 @@ from rlplacement.steering.room import Needs, Room
 from rlplacement.steering.rules import RIGOURS, Rules, plan_rules, unslotted_hosts
 from rlplacement.steering.scene import Hold, Notice, RayPod, Scene, Seat
 from rlplacement.steering.slots import Slot
-from rlplacement.steering.triage import Triage, pods_of, replica_bonds
+from rlplacement.steering.triage import Triage, escaped_mates, pods_of, replica_bonds
 from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.pods import Amounts
 
@@ -27,17 +27,16 @@ class Draft:
         self.holds = list(triage.holds)
         self.notices: list[Notice] = []
         self.sent: list[Seat] = []
-        slotted = {
-            slot.id: self.node_of(pod)
-            for slot in self.table.slots.values()
-            if (pod := self.scene.occupant(slot))
-        }
         # By slot id, the nodes that others must keep their rules with.
-        self.fixed = {
-            key: node
-            for key, node in (unslotted_hosts(self.scene) | slotted).items()
-            if node and node in room.nodes
-        }
+        self.fixed = {key: node for key, node in self._places() if node and node in room.nodes}
+
+    def _places(self) -> Iterator[tuple[str, str | None]]:
+        yield from unslotted_hosts(self.scene).items()
+        for slot in self.table.slots.values():
+            if pod := self.scene.occupant(slot):
+                yield slot.id, self.node_of(pod)
+        for pods in self.scene.replica_pods.values():
+            yield from escaped_mates(self.scene, pods[0]).items()
 
     @cached_property
     def rules(self) -> list[Rules]:

@@ -146,6 +146,15 @@ class Scene:
     def _present(self) -> Counter[str]:
         return Counter(pod.group for pod in self.pods.values() if not pod.going and not pod.head)
 
+    @cached_property
+    def replica_pods(self) -> dict[str | None, list[RayPod]]:
+        """By KubeRay's replica name, the pods that are there to stay."""
+        found: dict[str | None, list[RayPod]] = {}
+        for pod in self.pods.values():
+            if pod.replica_name and not pod.going:
+                found.setdefault(pod.replica_name, []).append(pod)
+        return found
+
     def pinned(self, slot: Slot) -> bool:
         """Whether a placement has bundles that wait for this slot."""
         return label_value(slot.id) in self._pins

@@ -28,9 +28,9 @@ def _seat_group(scene: Scene, group: str, pods: Sequence[RayPod]) -> list[Seat]:
     )
     if any(pod.replica_name for pod in pods):
         seats: list[Seat] = []
-        replicas = _whole_replicas(pods, size)
-        # KubeRay is about to delete what is left of a replica that lost a pod.
-        inherited = _inherit(replicas, [slots[0].replica for slots in vacancies])
+        replicas = _whole_replicas(scene, pods, size)
+        numbers = [slots[0].replica for slots in vacancies]
+        inherited = _inherit(replicas, [each for each in numbers if not _goes_on(scene, known[each], size)])
     else:
         # KubeRay treats these pods one by one, so any of them can fill any vacancy.
         vacant = [slot for slots in vacancies for slot in slots]
@@ -47,11 +47,20 @@ def _seat_group(scene: Scene, group: str, pods: Sequence[RayPod]) -> list[Seat]:
     return seats
 
 
-def _whole_replicas(pods: Sequence[RayPod], size: int) -> list[Sequence[RayPod]]:
+def _is_whole(scene: Scene, pod: RayPod, size: int) -> bool:
+    return len(scene.replica_pods.get(pod.replica_name, ())) >= size
+
+
+def _goes_on(scene: Scene, slots: Sequence[Slot], size: int) -> bool:
+    """KubeRay deletes what is left of a replica that lost a pod, but not one with a pod that has no slot."""
+    return any((pod := scene.occupant(slot)) and _is_whole(scene, pod, size) for slot in slots)
+
+
+def _whole_replicas(scene: Scene, pods: Sequence[RayPod], size: int) -> list[Sequence[RayPod]]:
     replicas: dict[str | None, list[RayPod]] = defaultdict(list)
     for pod in pods:
         replicas[pod.replica_name].append(pod)
-    return [members for name, members in replicas.items() if name and len(members) >= size]
+    return [members for members in replicas.values() if _is_whole(scene, members[0], size)]
 
 
 def _inherit(replicas: Sequence[Sequence[RayPod]], vacant: Sequence[int]) -> dict[int, int]:

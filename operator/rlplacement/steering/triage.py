@@ -87,10 +87,17 @@ def pods_of(seats: Iterable[Seat]) -> tuple[RayPod, ...]:
 
 def replica_bonds(scene: Scene, seats: Iterable[Seat]) -> list[Bond]:
     """What `replica-within` asks, of the seats and of the slots that have pods."""
-    depths = scene.depths
     return [
-        Bond(depths[pod.within], slots) for slots, pod in replicas_of(scene, seats) if pod.within in depths
+        Bond(scene.depths[pod.within], slots.union(escaped_mates(scene, pod)))
+        for slots, pod in replicas_of(scene, seats)
+        if pod.within in scene.depths
     ]
+
+
+def escaped_mates(scene: Scene, pod: RayPod) -> dict[str, str]:
+    """By UID, the nodes of the replica's pods that got past the gate: the rest must join them."""
+    mates = scene.replica_pods.get(pod.replica_name, ())
+    return {mate.uid: mate.node for mate in mates if mate.node and mate.uid not in scene.table.by_pod}
 
 
 def replicas_of(scene: Scene, seats: Iterable[Seat]) -> list[tuple[frozenset[str], RayPod]]:

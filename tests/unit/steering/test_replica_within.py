@@ -130,3 +130,14 @@ def test_a_cluster_at_rest_changes_nothing():
     world.notices.clear()
     world.settle()
     assert (world.table, world.pods, world.holds, world.notices) == (table, pods, (), [])
+
+
+def test_the_rest_of_a_replica_joins_a_pod_that_got_past_the_gate():
+    world = World(nodes(2, 3, 4), replicas()).settle()
+    world.delete(world.pod_on("r0-h0"))
+    world.create_pods()
+    world.change(world.gated()[1], gates=(), node="r1-h2")
+    assert world.settle().nodes_of() == {"gpu-0-0": "r1-h0"}
+    # The slot that it left empty does not hold up the next replica.
+    world.groups["gpu"].replicas = 2
+    assert world.settle().nodes_of() == {"gpu-0-0": "r1-h0", "gpu-1-0": "r0-h0", "gpu-1-1": "r0-h1"}
