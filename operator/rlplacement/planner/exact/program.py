@@ -16,6 +16,11 @@ _OPTIONS: dict[str, bool | int | float] = {
     "threads": 1,
     "mip_rel_gap": 0.0,
     "mip_abs_gap": 0.99,
+    # These run searches of their own, outside the limit on nodes.
+    "mip_heuristic_run_rens": False,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+    "mip_pscost_minreliable": 2,
 }
 # What presolve costs, in simplex iterations.
 _SETUP_ITERATIONS = 500

@@ -22,10 +22,12 @@ class _Effort(NamedTuple):
 
 # On a small cluster a proof is nearly always in reach, and worth some seconds.
 _SMALL_CLUSTER = 48
-_THOROUGH = _Effort(variables=6_000, nodes=10**9, work=4 * 10**8)
-_BRIEF = _Effort(variables=2_500, nodes=5 * 10**7, work=3 * 10**7)
-_TRIAL = _Effort(variables=1_500, nodes=10**7, work=1)
+_THOROUGH = _Effort(variables=3_000, nodes=3 * 10**8, work=3 * 10**7)
+_BRIEF = _Effort(variables=2_500, nodes=3 * 10**7, work=6 * 10**6)
+_TRIAL = _Effort(variables=600, nodes=10**6, work=1)
 _MOST_UNITS = 4_096
+# The tightest fit comes last in the cost, so it is sought only where the rest came cheap.
+_WORK_BEFORE_SLACK = 3 * 10**6
 _NODES_FOR_SLACK = 10
 
 
@@ -37,15 +39,15 @@ class _Stages:
         self._program = Program(effort.variables)
         self._formulation = Formulation(self._program, units, nesting, bounds, settled)
         self._nodes = max(1, effort.nodes // self._program.size**2)
-        self._work_left = effort.work
+        self._work, self._most_work = 0, effort.work
 
     def solve(
         self, objective: Terms, below: int | None, nodes: int | None = None
     ) -> tuple[Placement | None, bool]:
-        if self._work_left <= 0:
+        if self._work >= self._most_work:
             return None, False
         answer = self._program.minimize(objective, below, nodes or self._nodes)
-        self._work_left -= answer.work
+        self._work += answer.work
         return None if answer.values is None else self._read(answer.values), answer.proved
 
     def _read(self, values: Sequence[int]) -> Placement:
@@ -63,7 +65,7 @@ class _Stages:
                 better, is_least = self.solve(objective, best.cost[term])
                 best, proved = better or best, proved and is_least
             self._program.at_most(objective, best.cost[term])
-        if best is not known:
+        if best is not known and self._work < _WORK_BEFORE_SLACK:
             # The solver has no eye for the tightest fit unless it is asked.
             tighter = self.solve(self._formulation.slack(), None, _NODES_FOR_SLACK)[0]
             best = tighter if tighter and tighter.key < best.key else best
