@@ -17,7 +17,5 @@ COPY operator/rlplacement /app/rlplacement
 # The root file system is read-only at run time, so bytecode is written now.
 RUN python -m compileall -q /app
 
-# kopf asks for the user's name, and this id, like any that a cluster assigns, has none.
-ENV USER=rlplacement
 USER 65532:65532
 CMD ["python", "-m", "rlplacement.controller"]

@@ -7,7 +7,6 @@ certificate and the rules are the same. The two take turns.
 import asyncio
 import contextlib
 import statistics
-import subprocess
 import sys
 import time
 
@@ -15,6 +14,7 @@ import kubernetes.client
 import kubernetes.config
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.entering import rerun_on_cluster
 from e2e import faults, install, kube
 from e2e.cluster import lifecycle
 from e2e.cluster.layout import KUBECONFIG, RACK_KEY
@@ -170,8 +170,7 @@ def report(ours, idle):
 
 def main() -> int:
     if not lifecycle.is_connected():
-        again = [sys.executable, "-m", "benchmarks.webhook_latency"]
-        return subprocess.call([sys.executable, "-m", "e2e.cluster", "run", "--", *again])
+        return rerun_on_cluster(__spec__.name)
     install.install_operator(wait_for=["webhook"])
     ours, idle = [], []
     with faults.fake_nodes(NODES):

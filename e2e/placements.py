@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import textwrap
 import urllib.request
 
 from e2e import kube, kuberay
@@ -95,9 +96,9 @@ class Ray:
 
     def drive(self, script):
         preamble = (
-            "import json, ray, rlplacement; ray.init(namespace='test', logging_level='ERROR')\nif True:\n"
+            "import json, ray, rlplacement; ray.init(namespace='test', logging_level='ERROR')\n"
         )
-        return kuberay.run_driver(self.name, self.namespace, preamble + script)
+        return kuberay.run_driver(self.name, self.namespace, preamble + textwrap.dedent(script))
 
     def start_actors(self, name):
         """One detached, restartable actor for each worker of a placement, in place of any earlier one."""

@@ -10,9 +10,9 @@ from rlplacement.cli.installation import part_of, settings_of
 from rlplacement.cli.messages import counted
 from rlplacement.runtime.settings import Settings
 from rlplacement.topology.nodes import is_gpu_resource
+from rlplacement.version import OLDEST_RAY
 
 OLDEST_KUBERAY = (1, 5)
-OLDEST_RAY = (2, 49)
 _GATE = "RayMultiHostIndexing"
 _GATE_ON_FROM = (1, 6)
 _INSTALL = "install the chart: helm upgrade --install rlplacement charts/rlplacement -n rlplacement-system"

@@ -20,8 +20,8 @@ from rlplacement.reservation.orders import Order, survey_order
 from rlplacement.reservation.survey import RayActor, RayGroup, RayNode, Survey
 from rlplacement.runtime.kube import SECRETS, Kube, KubeError
 from rlplacement.runtime.settings import Settings
+from rlplacement.version import OLDEST_RAY
 
-OLDEST_RAY = (2, 49)
 _TOKEN = re.compile(r"[!-~]+")
 
 

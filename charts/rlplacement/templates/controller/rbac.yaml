@@ -39,16 +39,12 @@ rules:
   - apiGroups: [rlplacement.io]
     resources: [rlplacements/status]
     verbs: [patch]
-  # To make a placement the blocking owner of its plan.
-  - apiGroups: [rlplacement.io]
-    resources: [rlplacements/finalizers]
-    verbs: [update]
   - apiGroups: [rlplacement.io]
     resources: [rlplans]
     verbs: [get, list, watch, create, update, patch, delete]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
   {{- if .Values.rayTokens.enabled }}
   - apiGroups: [""]
     resources: [secrets]
@@ -71,5 +67,5 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [rlplacement-controller]
-    verbs: [get, update, patch]
+    verbs: [get, update]
 {{- include "rlplacement.bind" (dict "part" $part "role" $name "kind" "Role" "namespaces" (list .Release.Namespace)) }}
