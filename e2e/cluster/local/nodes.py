@@ -77,7 +77,9 @@ def _make_cgroups(node, record):
     # Children of our own, so that any limit on us covers the node too.
     rows = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
     own = {name.removeprefix("name="): path for _, names, path in rows for name in names.split(",")}
-    groups = [Path(f"/sys/fs/cgroup/{name}{own[name]}") / f"rlplacement-{node}" for name in CONTROLLERS]
+    # A cluster with another cache folder may run beside this one.
+    child = f"rlplacement-{programs.digest(str(STATE))}-{node}"
+    groups = [Path(f"/sys/fs/cgroup/{name}{own[name]}") / child for name in CONTROLLERS]
     record.write_text("".join(f"{group}\n" for group in groups))
     for group in groups:
         group.mkdir(exist_ok=True)
