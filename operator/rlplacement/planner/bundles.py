@@ -34,8 +34,8 @@ class Bundles:
         taken: dict[int, set[int]] = {}
         for spot, gpu in kept.spots.items():
             taken.setdefault(self.host_of[spot], set()).add(gpu)
-        for (_, host), own in kept.followers.items():
-            taken.setdefault(numbers[host], set()).update(own)
+        for (_, host), gpus in kept.followers.items():
+            taken.setdefault(numbers[host], set()).update(gpus)
         # For each host, the GPU numbers still to hand out.
         self._unused = [
             filterfalse(taken[host].__contains__, count()) if host in taken else count()

@@ -61,9 +61,9 @@ def windows(tree: DomainTree, hosts: Region, room_on: Counts, need: int, depth: 
     if len(hosts) < 4 * _WINDOW_HOSTS:
         return [hosts]
     children = next(
-        parts
+        split
         for narrower in range(depth + 1, tree.host_depth + 1)
-        if len(parts := tree.split(hosts, narrower)) > 1
+        if len(split := tree.split(hosts, narrower)) > 1
     )
     sized = [(sum([room_on[host] for host in child]), child) for child in children]
     parts: list[list[int]] = [[]]

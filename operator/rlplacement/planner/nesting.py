@@ -7,7 +7,7 @@ Most of a job is *runs*: units of one kind under evenly nested segments. Only th
 on each host matters, which is what makes the search small.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -156,24 +156,23 @@ class Nesting:
         for number, parent in enumerate(self._parent):
             if number != self._root:
                 children[parent].append(number)
-        kinds = self._units.kinds
-        singles = {
-            kind: self._shape(kind, Shape(1, kind.demand[0], kind=kind)) for kind in dict.fromkeys(kinds)
-        }
+        for kind in dict.fromkeys(self._units.kinds):
+            self._shape(kind, Shape(1, kind.demand[0], kind=kind))
+        return self._frozen(self._root, children)
 
-        def freeze(number: int) -> Nest:
-            parts: dict[Shape, list[Nest]] = {}
-            for child in children[number]:
-                nest = (
-                    Nest(singles[kinds[child]], (child,), _NO_PARTS) if child < self._root else freeze(child)
-                )
-                parts.setdefault(nest.shape, []).append(nest)
-            if len(parts) > 1:
-                parts = {shape: parts[shape] for shape in sorted(parts, key=self._order.__getitem__)}
-            units = [unit for nests in parts.values() for nest in nests for unit in nest.units]
-            return Nest(self._shape_of(number, parts, units), units, parts)
-
-        return freeze(self._root)
+    def _frozen(self, number: int, children: Mapping[int, Sequence[int]]) -> Nest:
+        kinds, shapes = self._units.kinds, self._shapes
+        parts: dict[Shape, list[Nest]] = {}
+        for child in children[number]:
+            is_unit = child < self._root
+            nest = (
+                Nest(shapes[kinds[child]], (child,), _NO_PARTS) if is_unit else self._frozen(child, children)
+            )
+            parts.setdefault(nest.shape, []).append(nest)
+        if len(parts) > 1:
+            parts = {shape: parts[shape] for shape in sorted(parts, key=self._order.__getitem__)}
+        units = [unit for nests in parts.values() for nest in nests for unit in nest.units]
+        return Nest(self._shape_of(number, parts, units), units, parts)
 
     def _shape(self, key: object, shape: Shape) -> Shape:
         self._shapes[key] = shape

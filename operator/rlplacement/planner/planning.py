@@ -1,5 +1,9 @@
 """From a spec and an inventory to a checked plan, or a refusal."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import ray_default
@@ -14,6 +18,19 @@ from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes millions of small objects and no cycles, so Python's collector would only slow it."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+@_collector_paused()
 def plan(spec: PlacementSpec, inventory: Inventory, previous: Previous | None = None) -> Plan | Refusal:
     """Raises InvalidSpec if the spec contradicts itself."""
     validate(spec, inventory.levels)

@@ -115,7 +115,7 @@ def _check_peer(path: str, component: Component, by_name: Mapping[str, Component
         others = [name for name in by_name if name != component.name]
         raise InvalidSpec(path, f"there is no component {peer!r}; {suggestion(peer, others)}")
     chain = [component.name]
-    while peer in by_name and peer not in chain:
+    while peer is not None and peer in by_name and peer not in chain:
         chain.append(peer)
         peer = peer_of(by_name[peer])
     if peer == component.name:

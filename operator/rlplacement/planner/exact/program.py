@@ -113,7 +113,7 @@ class Program:
         model.a_matrix_.start_ = starts
         model.a_matrix_.index_ = [variable for row in rows for variable in row.coefficients]
         model.a_matrix_.value_ = [float(value) for row in rows for value in row.coefficients.values()]
-        solver = highspy.Highs()
+        solver = highspy.Highs()  # type: ignore[no-untyped-call]
         for option, setting in {**_OPTIONS, "mip_max_nodes": nodes}.items():
             solver.setOptionValue(option, setting)
         solver.passModel(model)
