@@ -1,8 +1,10 @@
 """How planning grows from 10,000 to 100,000 GPUs: time, peak memory and the stored plan's size."""
 
 import resource
+import statistics
 import sys
 import tracemalloc
+from collections import defaultdict
 from functools import partial
 
 from benchmarks.planning.large_jobs import CLUSTERS, large_cluster, large_job
@@ -13,32 +15,55 @@ from rlplacement.planner import plan
 from rlplacement.planner.outcome import Refusal
 
 SMALL, LARGE = 10_000, 100_000
+ROUNDS = 5
 MIB = 2**20
 
 
-def measure(gpus, kind):
-    """The CPU seconds, peak bytes and stored bytes of one plan."""
-    call = partial(plan, large_job(gpus), large_cluster(gpus, kind))
-    cpu, wall = min((each.cpu, each.wall) for each in (timed(call) for _ in range(3)))
+def seconds_per_plan(calls):
+    """The median CPU and wall seconds at each size.
+
+    Sizes take turns, and a turn plans the same number of GPUs, so that noise falls on both alike.
+    """
+    rounds = defaultdict(list)
+    for _ in range(ROUNDS):
+        for gpus, call in calls.items():
+            turn = [timed(call)[:2] for _ in range(LARGE // gpus)]
+            rounds[gpus].append([statistics.mean(column) for column in zip(*turn, strict=True)])
+    return {
+        gpus: [statistics.median(column) for column in zip(*own, strict=True)] for gpus, own in rounds.items()
+    }
+
+
+def traced(call):
+    """The plan, and the most bytes that were allocated at once in making it."""
     tracemalloc.start()
     made = call()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     if isinstance(made, Refusal):
-        sys.exit(f"{gpus:,} GPUs were refused: {made.reason}")
-    stored = len(encode_plan(made))
-    print(
-        f"{kind}, {gpus:,} GPUs on {len(made.hosts):,} hosts in {len(made.groups):,} groups: "
-        f"{cpu:.2f} s CPU ({wall:.2f} s wall), peak {peak / MIB:.1f} MiB, stored {stored / 1024:.0f} KiB, "
-        f"{domains_spanned(made)['rack']} racks (lower bound {made.fewest_domains['rack']})"
-    )
-    return cpu, peak, stored
+        sys.exit(f"the job was refused: {made.reason}")
+    return made, peak
+
+
+def measure(kind):
+    """For each size: the CPU seconds, peak bytes and stored bytes of one plan."""
+    calls = {gpus: partial(plan, large_job(gpus), large_cluster(gpus, kind)) for gpus in (SMALL, LARGE)}
+    for gpus, (wall, cpu) in seconds_per_plan(calls).items():
+        made, peak = traced(calls[gpus])
+        stored = len(encode_plan(made))
+        print(
+            f"{kind}, {gpus:,} GPUs on {len(made.hosts):,} hosts in {len(made.groups):,} groups: "
+            f"{cpu:.2f} s CPU ({wall:.2f} s wall), "
+            f"peak {peak / MIB:.1f} MiB, stored {stored / 1024:.0f} KiB, "
+            f"{domains_spanned(made)['rack']} racks (lower bound {made.fewest_domains['rack']})"
+        )
+        yield cpu, peak, stored
 
 
 def main() -> int:
     met = []
     for kind in CLUSTERS:
-        small, large = measure(SMALL, kind), measure(LARGE, kind)
+        small, large = measure(kind)
         met.append(meets("growth in time", large[0] / small[0], 12))
         met.append(meets("growth in peak memory", large[1] / small[1], 12))
         met.append(meets("stored plan, MiB", large[2] / MIB, 1))
