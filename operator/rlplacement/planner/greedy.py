@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 from rlplacement.planner.cover import WINDOW_NESTS, Cover, Taste, nonzero, windows
 from rlplacement.planner.domains import Region
@@ -110,9 +111,12 @@ class Greedy:
         if shape.kind is not None:
             Runs(self._units, self.room, self.taste, shape.kind, waiting, crowd).place(region)
             return
-        for depth in range(self._tree.host_depth, shape.required - 1, -1):
+        # Nests that fit on the fewest hosts possible go first, wherever that is.
+        fewest = -(-shape.amount // max(1, *(self.room.left[host] for host in region)))
+        limits = (fewest, UNLIMITED) if fewest > 1 and len(waiting) > 1 else (UNLIMITED,)
+        for depth, most_hosts in product(range(self._tree.host_depth, shape.required - 1, -1), limits):
             for hosts in self._roomy_domains(shape, len(waiting), region, depth):
-                while waiting and self._try_within(waiting[0], hosts, depth, crowd):
+                while waiting and self._try_within(waiting[0], hosts, depth, crowd, most_hosts):
                     waiting.popleft()
                 if not waiting:
                     return
@@ -128,12 +132,14 @@ class Greedy:
                 yield from parts if len(parts) > 1 else ()
             yield hosts
 
-    def _try_within(self, nest: Nest, hosts: Region, depth: int, crowd: int) -> bool:
+    def _try_within(self, nest: Nest, hosts: Region, depth: int, crowd: int, most_hosts: int) -> bool:
         claims = self._units.claims[nest.units[0]]
         if crowd != UNLIMITED and claims:
             counts = self.room.capacities(self._units.kinds[nest.units[0]], hosts, claims, crowd)
             hosts = list(nonzero(hosts, counts))
         for region in self._growing_regions(nest.shape, hosts, depth):
+            if len(region) > most_hosts:
+                break
             mark = self.room.mark()
             if self.place_parts(nest, region):
                 return True
@@ -141,19 +147,22 @@ class Greedy:
         return False
 
     def _growing_regions(self, shape: Shape, hosts: Region, depth: int) -> Iterator[Region]:
-        """Ever more of the domain's racks, or whatever its narrowest level above hosts is."""
+        """The fewest hosts that could hold it, then ever more of the domain's narrowest subdomains."""
         tree = self._tree
         room_on = nonzero(hosts, [self.room.left[host] for host in hosts])
         if not hosts or sum(room_on.values()) < shape.amount:
             return
-        racks = tree.above[tree.host_depth - 1]
         tried = 0
-        if shape.amount and racks[hosts[0]] != racks[hosts[-1]]:
+        if shape.amount and len(hosts) > 1 and self.work < self._effort:
             cover = Cover(tree, self.taste, room_on, [1] * (tree.host_depth + 1), depth)
-            for margin in _MARGINS:
+            region = sorted(cover.take(shape.amount))
+            tried = len(region)
+            yield region
+            racks = tree.above[tree.host_depth - 1]
+            for margin in _MARGINS if racks[hosts[0]] != racks[hosts[-1]] else ():
                 chosen = {racks[host] for host in cover.take(min(cover.total, int(shape.amount * margin)))}
                 region = [host for host in hosts if racks[host] in chosen]
-                if len(region) > tried and self.work < self._effort:
+                if len(region) > tried:
                     tried = len(region)
                     yield region
         if tried < len(hosts):

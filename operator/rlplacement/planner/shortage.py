@@ -256,7 +256,8 @@ def _in_words(
 ) -> tuple[str, str]:
     """What so many workers need, and the best of some offers, which are in workers too."""
     need = listed(quantity(each, _need(each, component, workers), "free") for each in resources)
-    best = the_best(resources[0], [_need(resources[0], component, each) for each in offers], wanted)
+    enough, *amounts = (_need(resources[0], component, each) for each in (workers, *offers))
+    best = the_best(resources[0], amounts, wanted, enough)
     return need, best + (" that the other resources let it use" if len(resources) > 1 else "")
 
 

@@ -38,11 +38,15 @@ def quantity(resource: Resource, amount: int, adjective: str = "") -> str:
     return f"{text} {before}{noun}{'' if text == '1' else 's'}{limit}"
 
 
-def the_best(resource: Resource, amounts: Sequence[int], wanted: int = 0) -> str:
-    """The largest amounts, with enough of them to show the first that falls short if that is few."""
-    shown = sorted(amounts, reverse=True)[: min(max(3, wanted + 1), _MOST_SHOWN)]
-    if not shown:
+def the_best(resource: Resource, amounts: Sequence[int], wanted: int = 0, enough: int | None = None) -> str:
+    """The largest amounts, down to one more than are `wanted`. Of very many, those short of `enough`."""
+    ranked = sorted(amounts, reverse=True)
+    if not ranked:
         return "there is none"
-    return (
-        f"the best {'has' if len(shown) == 1 else 'have'} {listed(number(resource, each) for each in shown)}"
-    )
+    lead, count = "the best", min(max(3, wanted + 1), _MOST_SHOWN)
+    if enough is not None and (plenty := sum(each >= enough for each in ranked)) >= _MOST_SHOWN:
+        if plenty == len(ranked):
+            return f"there are only {plenty}, and the best has {number(resource, ranked[0])}"
+        lead, count, ranked = f"{plenty} have enough, and the next best", 3, ranked[plenty:]
+    shown = [number(resource, each) for each in ranked[:count]]
+    return f"{lead} {'has' if len(shown) == 1 else 'have'} {listed(shown)}"

@@ -203,3 +203,10 @@ def test_many_replicas_on_a_large_cluster_with_no_labels(envs):
     near = [component("env", replicas=envs, near={"component": "rollout", **HOST})] if envs else []
     cluster = inventory(*(host(f"h{index:03}", zone=None, block=None, rack=None) for index in range(400)))
     assert len(planned(job(rollout(96, 16), *near), cluster).hosts) == 384
+
+
+def test_replicas_with_uneven_near_workers_still_take_whole_hosts():
+    spec = job(
+        rollout(100, 8, topology=RACK), component("env", replicas=1000, near={"component": "rollout", **HOST})
+    )
+    assert len(planned(spec, racks(*[[4, 2, 4, 2, 4, 3, 4, 1]] * 60)).hosts) == 200

@@ -62,6 +62,12 @@ CASES = {
         "the best have 6 and 2, counting only whole segments of 2 in a host",
         "add 1 host with 3 free GPUs to rack z0_b0_r0",
     ),
+    "many racks": (
+        racks(*[[4, 4]] * 11, [4, 3], [4, 2], [4]),
+        job(train(96, segments=[{"size": 8, **RACK}])),
+        "needs 12 racks with 8 free GPUs each; 11 have enough, and the next best have 7, 6 and 4",
+        "add 1 host with 4 free GPUs to rack z0_b0_r11",
+    ),
     "a spread": (
         racks([4], [4]),
         job(component("rollout", replicas=3, gpu=1, spread=RACK)),
