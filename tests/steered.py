@@ -14,6 +14,7 @@ from rlplacement.api.record import Reservation
 from rlplacement.planner import plan
 from rlplacement.planner.checker import misplaced_groups
 from rlplacement.steering.deciding import Decision, decide, promises
+from rlplacement.steering.release import release_patch
 from rlplacement.steering.room import demands, needs_of
 from rlplacement.steering.scene import Departure, Job, LiveRay, RayPod, Scene, WorkerGroup
 from rlplacement.steering.slots import SlotTable, decode_table, encode_table
@@ -38,6 +39,17 @@ def nodes(*rack_sizes, gpus=4):
 def pod_spec(gpus=4, cpu=8, **fields):
     limits = {"cpu": str(cpu), "memory": "8Gi", **({GPU: str(gpus)} if gpus else {})}
     return {"containers": [{"name": "ray", "resources": {"limits": limits}}], **fields}
+
+
+def released(pod, slot):
+    """A pod's object after steering's patch."""
+    added = {step["path"]: step["value"] for step in release_patch(pod, slot) if step["op"] == "add"}
+    prefix = "/metadata/annotations/"
+    annotations = {path[len(prefix) :].replace("~1", "/"): added[path] for path in added if prefix in path}
+    return {
+        "metadata": {"annotations": annotations},
+        "spec": pod["spec"] | {"affinity": added["/spec/affinity"]},
+    }
 
 
 @dataclass
@@ -134,6 +146,10 @@ class World:
     def _runs(self, pod):
         return pod and pod.node and unusable_because(self.nodes[pod.node]) != "not Ready"
 
+    def _object(self, pod):
+        body = {"metadata": {}, "spec": self.groups[pod.group].spec | {"nodeName": pod.node}}
+        return released(body, pod.slot) if pod.slot else body
+
     def look(self):
         """One pass of the controller."""
         scene = self.scene()
@@ -141,8 +157,8 @@ class World:
         tasks = triage(replace(scene, table=upkeep.table))
         decision = Decision(upkeep.table, tasks.holds)
         if tasks.fills or tasks.launches:
-            specs = {uid: (pod.group, self.groups[pod.group].spec) for uid, pod in self.pods.items()}
-            decision = decide(tasks, needs_of(specs, DEFAULT_GPU_RESOURCES), self.others)
+            objects = {uid: (pod.group, self._object(pod)) for uid, pod in self.pods.items()}
+            decision = decide(tasks, needs_of(objects, DEFAULT_GPU_RESOURCES), self.others)
         self.table = decode_table(encode_table(decision.table))
         self.holds = decision.holds
         self.notices += [*upkeep.notices, *decision.notices]

@@ -15,7 +15,7 @@ def release_patch(pod: Mapping[str, Any], slot: Slot) -> list[dict[str, Any]]:
     """A JSON patch that fails on another pod of the same name, and unless ours is the last gate."""
     affinity = pod["spec"].get("affinity") or {}
     node_affinity = affinity.get("nodeAffinity") or {}
-    on_node = {"key": "metadata.name", "operator": "In", "values": [slot.node]}
+    on_node = _on_node(slot.node)
     # Terms are alternatives, and the API server lets each only be narrowed.
     terms = [
         {**term, "matchFields": [*(term.get("matchFields") or ()), on_node]} if any(term.values()) else term
@@ -39,12 +39,34 @@ def release_patch(pod: Mapping[str, Any], slot: Slot) -> list[dict[str, Any]]:
     ]
 
 
+def unconfined(pod: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The pod's spec before it was released and bound, which is what its replacement will have."""
+    spec: Mapping[str, Any] = pod["spec"]
+    if not (node := (pod["metadata"].get("annotations") or {}).get(NODE_ANNOTATION)):
+        return spec
+    affinity = spec.get("affinity") or {}
+    node_affinity = dict(affinity.get("nodeAffinity") or {})
+    terms = []
+    for term in (node_affinity.pop(_REQUIRED, None) or {}).get("nodeSelectorTerms") or ():
+        fields = list(term.get("matchFields") or ())
+        if _on_node(node) in fields:
+            fields.remove(_on_node(node))
+        terms.append({key: tests for key, tests in {**term, "matchFields": fields}.items() if tests})
+    if any(terms):
+        node_affinity[_REQUIRED] = {"nodeSelectorTerms": terms}
+    return {**spec, "nodeName": None, "affinity": {**affinity, "nodeAffinity": node_affinity}}
+
+
 def slot_of(annotations: Mapping[str, str]) -> Slot | None:
     """Reads back what the patch wrote."""
     slot = slot_named(annotations.get(names.SLOT_ANNOTATION, ""))
     rank = whole_number(annotations.get(names.NODE_RANK_ANNOTATION))
     node = annotations.get(NODE_ANNOTATION)
     return slot._replace(rank=rank, node=node) if slot and rank and node else None
+
+
+def _on_node(node: str) -> dict[str, Any]:
+    return {"key": "metadata.name", "operator": "In", "values": [node]}
 
 
 def _add(path: str, value: object) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from rlplacement.api.summary import closest_domain
+from rlplacement.steering.release import unconfined
 from rlplacement.topology.kuberay import PodShape, shape_of_pod
 from rlplacement.topology.levels import Level, domains_of
 from rlplacement.topology.node_rules import unjudged_rules
@@ -41,9 +42,10 @@ def demands(pod_spec: Mapping[str, Any]) -> dict[str, Decimal]:
 def needs_of(
     pods: Mapping[str, tuple[str, Mapping[str, Any]]], gpu_resources: Sequence[str]
 ) -> dict[str, Needs]:
-    """By UID, from each pod's group and spec."""
+    """By UID, from each pod's group and its object."""
     found, shapes = {}, dict[str, PodShape]()
-    for uid, (group, spec) in pods.items():
+    for uid, (group, pod) in pods.items():
+        spec = unconfined(pod)
         unjudged = tuple(rule for rule in unjudged_rules(spec) if rule != "host ports")
         try:
             shape = shape_of_pod(spec, group, 1, gpu_resources)

@@ -3,8 +3,10 @@ import pytest
 from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.packing import pack
-from rlplacement.steering.release import release_patch, slot_of
+from rlplacement.steering.release import slot_of, unconfined
 from rlplacement.steering.slots import Slot, SlotTable, decode_table, encode_table
+from rlplacement.topology.node_rules import node_rules
+from tests.steered import released
 
 SLOT = Slot("my-group", 3, 1, rank=8, node="node-7", pod="uid", since=5.0)
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -12,8 +14,7 @@ ON_NODE = {"key": "metadata.name", "operator": "In", "values": ["node-7"]}
 
 
 def written(spec):
-    patch = release_patch({"metadata": {"annotations": {"a": "b"}}, "spec": spec}, SLOT)
-    return {step["path"].replace("~1", "/"): step["value"] for step in patch if step["op"] == "add"}
+    return released({"metadata": {"annotations": {"a": "b"}}, "spec": spec}, SLOT)
 
 
 def test_format_1_stays_readable():
@@ -37,15 +38,20 @@ def test_the_patch_narrows_every_term_and_keeps_other_affinity():
     terms = [{"matchExpressions": [zone]}, {"matchFields": [zone]}, {}]
     affinity = {"podAffinity": {"x": 1}, "nodeAffinity": {"y": 2, REQUIRED: {"nodeSelectorTerms": terms}}}
     narrowed = [{"matchExpressions": [zone], "matchFields": [ON_NODE]}, {"matchFields": [zone, ON_NODE]}, {}]
-    assert written({"affinity": affinity})["/spec/affinity"] == {
+    assert written({"affinity": affinity})["spec"]["affinity"] == {
         "podAffinity": {"x": 1},
         "nodeAffinity": {"y": 2, REQUIRED: {"nodeSelectorTerms": narrowed}},
     }
 
 
+@pytest.mark.parametrize("terms", [None, [{"matchExpressions": [ON_NODE]}, {"matchFields": [ON_NODE]}]])
+def test_a_running_pod_is_judged_by_the_rules_that_its_replacement_will_have(terms):
+    spec = {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}} if terms else {}
+    assert node_rules(unconfined(written(spec | {"nodeName": "node-7"}))) == node_rules(spec)
+
+
 def test_a_pod_carries_its_slot():
-    prefix = "/metadata/annotations/"
-    annotations = {path.removeprefix(prefix): text for path, text in written({}).items() if prefix in path}
+    annotations = written({})["metadata"]["annotations"]
     assert slot_of(annotations) == SLOT._replace(pod="", since=0)
     for damaged in ("", "gpu", "gpu-1", "gpu-x-1", "gpu-²-1"):
         assert slot_of(annotations | {names.SLOT_ANNOTATION: damaged}) is None

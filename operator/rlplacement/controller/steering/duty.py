@@ -213,11 +213,10 @@ class Steering:
             return Decision(scene.table, (*tasks.holds, *desk.refusals)), {}
         await self._usage.refresh()
         taken = [*self._usage.of_bound_pods(but_of=cluster.uid), *self._promised_to_others(cluster)]
-        specs = {
-            uid: (pod.group, bodies[uid]["spec"] if uid in bodies else {}) for uid, pod in scene.pods.items()
-        }
+        gone: Json = {"metadata": {}, "spec": {}}
+        objects = {uid: (pod.group, bodies.get(uid, gone)) for uid, pod in scene.pods.items()}
         gpus = self._settings.gpu_resources
-        decision = await asyncio.to_thread(lambda: decide(tasks, needs_of(specs, gpus), taken))
+        decision = await asyncio.to_thread(lambda: decide(tasks, needs_of(objects, gpus), taken))
         desk.failed_tasks, desk.refusals = asked, decision.holds[len(tasks.holds) :]
         desk.retry_at = time.time() + max(_RETRY_SECONDS, (time.time() - scene.now) / _RETRY_SHARE)
         if decision.table != scene.table:
