@@ -34,6 +34,7 @@ class Bounds:
         self.kinds = Counter(units.kinds)
         # How many units of each kind each host could take if it held nothing else.
         self.alone = {kind: self._alone(room, kind) for kind in self.kinds}
+        self.open_hosts = sum(map(any, zip(*self.alone.values(), strict=True)))
         self.total = nesting.root.shape.amount
         # For each depth, what the job's share of a domain is always a multiple of.
         self.multiples = [max(1, _common_amount(nesting.root, depth)) for depth in range(tree.host_depth)]

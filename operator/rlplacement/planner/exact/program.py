@@ -22,8 +22,6 @@ _OPTIONS: dict[str, bool | int | float] = {
     "mip_heuristic_run_root_reduced_cost": False,
     "mip_pscost_minreliable": 2,
 }
-# What presolve costs, in simplex iterations.
-_SETUP_ITERATIONS = 500
 
 
 class TooLarge(Exception):
@@ -34,7 +32,7 @@ class Answer(NamedTuple):
     values: Sequence[int] | None
     # That the values are the best or, if there are none, that none exist.
     proved: bool
-    # Simplex iterations times variables, which follows the time taken closely.
+    # Simplex iterations, with an allowance for presolve. It follows the time taken closely.
     work: int
 
 
@@ -119,7 +117,7 @@ class Program:
         solver.passModel(model)
         solver.run()
         status, info = solver.getModelStatus(), solver.getInfo()
-        work = (max(0, info.simplex_iteration_count) + _SETUP_ITERATIONS) * self.size
+        work = max(0, info.simplex_iteration_count) + self.size // 2
         if info.primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
             return Answer(None, status == highspy.HighsModelStatus.kInfeasible, work)
         values = [round(value) for value in solver.getSolution().col_value]

@@ -22,18 +22,20 @@ class _Effort(NamedTuple):
 
 # On a small cluster a proof is nearly always in reach, and worth some seconds.
 _SMALL_CLUSTER = 48
-_THOROUGH = _Effort(variables=3_000, nodes=3 * 10**8, work=3 * 10**7)
-_BRIEF = _Effort(variables=2_500, nodes=3 * 10**7, work=6 * 10**6)
+_THOROUGH = _Effort(variables=3_600, nodes=3 * 10**8, work=50_000)
+_BRIEF = _Effort(variables=3_600, nodes=3 * 10**7, work=15_000)
 _TRIAL = _Effort(variables=600, nodes=10**6, work=1)
 _MOST_UNITS = 4_096
 # The tightest fit comes last in the cost, so it is sought only where the rest came cheap.
-_WORK_BEFORE_SLACK = 3 * 10**6
+_WORK_BEFORE_SLACK = 6_000
 _NODES_FOR_SLACK = 10
 
 
 class _Stages:
     def __init__(self, units: Units, nesting: Nesting, bounds: Bounds, settled: int, effort: _Effort) -> None:
-        if units.count > _MOST_UNITS:
+        # A host needs two variables at least, unless a previous plan keeps the units off it.
+        too_wide = not any(units.homes) and 2 * bounds.open_hosts > effort.variables
+        if too_wide or units.count > _MOST_UNITS:
             raise TooLarge
         self._units, self._nesting, self._bounds = units, nesting, bounds
         self._program = Program(effort.variables)
@@ -88,9 +90,9 @@ def improve(
     settled = int(units.request.repair)
     if best and not best.cost[REBUILT]:
         settled = 1 if best.cost[MOVED] else 2
-    hosts = sum(map(any, zip(*bounds.alone.values(), strict=True)))
+    effort = _THOROUGH if bounds.open_hosts <= _SMALL_CLUSTER else _BRIEF
     try:
-        stages = _Stages(units, nesting, bounds, settled, _THOROUGH if hosts <= _SMALL_CLUSTER else _BRIEF)
+        stages = _Stages(units, nesting, bounds, settled, effort)
     except TooLarge:
         return best, False
     return stages.improve(best)
