@@ -14,7 +14,7 @@ import kubernetes.config
 from e2e import faults, install, kube, kuberay, placements
 from e2e.cluster import lifecycle
 from e2e.cluster.layout import KUBECONFIG
-from e2e.steering.clusters import idle_cluster, pool_nodes
+from e2e.steering.clusters import idle_cluster, idle_namespace, pool_nodes
 from rlplacement.api import names
 from rlplacement.runtime.kube import PODS, Kube
 
@@ -71,7 +71,7 @@ def measure(variant, pods=WORKERS):
     replicas = pods // HOSTS_PER_REPLICA
     group = kuberay.worker_group(replicas=replicas, hosts=HOSTS_PER_REPLICA, annotations=VARIANTS[variant])
     manifests = [*([job(pods)] if variant == "steer" else []), idle_cluster("ray", POOL, group)]
-    with kube.temporary_namespace("bench") as namespace:
+    with idle_namespace() as namespace:
         seconds = asyncio.run(seconds_until_bound(namespace, manifests, pods))
         replica = names.KUBERAY_REPLICA_NAME.replace(".", "\\.")
         columns = f"-o=custom-columns=:.metadata.labels.{replica},:.spec.nodeName"

@@ -1,5 +1,7 @@
 """RayClusters on nodes that have no kubelet. KubeRay and the scheduler are real; no worker starts."""
 
+import contextlib
+
 from e2e import faults, kube, kuberay
 from e2e.cluster.layout import GPU, RACK_KEY, ray_image
 from rlplacement.api import names
@@ -16,8 +18,26 @@ def pool_nodes(pool, *rack_sizes):
     ]
 
 
+@contextlib.contextmanager
+def idle_namespace():
+    """No kubelet lets its pods go, so they are forced out in the end."""
+
+    def emptied():
+        kube.kubectl("delete", "--raw", f"/api/v1/namespaces/{name}/pods?gracePeriodSeconds=0")
+        return not kube.kubectl("get", "pods", "-o", "name", namespace=name)
+
+    with kube.temporary_namespace() as name:
+        try:
+            yield name
+        finally:
+            kube.kubectl("delete", "rayclusters", "--all", namespace=name)
+            kube.wait_until(emptied, f"{name} to empty")
+
+
 def idle_cluster(name, pool, *groups, with_head=False):
     """Its workers go to a pool of fake nodes. Its head stays Pending unless it is asked for."""
+    for group in groups:
+        kuberay.ray_container(group).setdefault("env", [])
     manifest = kuberay.ray_cluster(name, *groups)
     for group in manifest["spec"]["workerGroupSpecs"]:
         # No kubelet would confirm a graceful deletion.

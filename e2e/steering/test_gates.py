@@ -11,6 +11,7 @@ from e2e.steering.clusters import (
     events,
     gates,
     idle_cluster,
+    idle_namespace,
     nodes_in,
     other_pod,
     pool_nodes,
@@ -45,10 +46,16 @@ def nodes(operator):
 @pytest.fixture(scope="module", autouse=True)
 def never_bound(nodes):
     """It takes over a minute to give up on this cluster, so it starts first."""
-    with kube.temporary_namespace() as namespace:
+    with idle_namespace() as namespace:
         group = with_volume(kuberay.worker_group(annotations=WITHIN_RACK))
         kube.apply(idle_cluster("ray", "never", group), namespace=namespace)
         yield namespace
+
+
+@pytest.fixture
+def namespace():
+    with idle_namespace() as name:
+        yield name
 
 
 def with_volume(group):
