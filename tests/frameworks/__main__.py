@@ -22,8 +22,7 @@ REQUIREMENTS = HERE / "requirements.txt"
 
 def install(python, *arguments):
     uv = Path(sys.executable).with_name("uv")
-    # With no dependencies: the frameworks' own would bring in training engines that need a GPU.
-    command = [uv, "pip", "install", "-q", "--no-deps", "--python", python, *arguments]
+    command = [uv, "pip", "install", "-q", "--python", python, *arguments]
     subprocess.run(online(command), check=True)
 
 
@@ -34,7 +33,8 @@ def build(home):
     shutil.rmtree(home, ignore_errors=True)
     create = ["micromamba", "create", "-q", "-y", "-p", home, "--override-channels", "-c", "conda-forge"]
     subprocess.run(online([*create, *CONDA_PACKAGES]), check=True)
-    install(home / "bin" / "python", "--compile-bytecode", "-r", REQUIREMENTS)
+    # With no dependencies: the frameworks' own would bring in training engines that need a GPU.
+    install(home / "bin" / "python", "--no-deps", "--compile-bytecode", "-r", REQUIREMENTS)
     # verl's wheel ships a top-level `tests` package, which would hide ours.
     for stray in home.glob("lib/python3.11/site-packages/tests"):
         shutil.rmtree(stray)
@@ -53,7 +53,7 @@ def environment():
         # A real install, since verl finds the plugin by its entry point.
         wanted = f"{ROOT}\n{(ROOT / 'pyproject.toml').read_text()}"
         if not checkout.exists() or checkout.read_text() != wanted:
-            install(python, "--reinstall", "-e", ROOT)
+            install(python, "--reinstall-package", "rlplacement", "-c", REQUIREMENTS, "-e", ROOT)
             checkout.write_text(wanted)
     return python
 
