@@ -95,6 +95,14 @@ class LocalController:
             self.process.wait()
             self.process = None
 
+    def logged_bugs(self):
+        """Our own log lines that have a traceback. kopf logs one for any failed request."""
+        return [
+            line
+            for line in self.log.read_text().splitlines()
+            if '"rlplacement.' in line and "Traceback" in line
+        ]
+
     def metric(self, name):
         """The sum over all labels."""
         lines = fetch(f"http://127.0.0.1:{self.port}/metrics").splitlines()

@@ -57,11 +57,13 @@ def fetch(url, token=None):
 class Ray:
     """A RayCluster, as its own dashboard shows it."""
 
-    def __init__(self, name, namespace, *, port=8265, token=None):
+    def __init__(self, name, namespace, *, port=8265, token=None, address=None):
+        """`address` is that of a head that will stay, and saves looking it up for each call."""
+        self._address = address
         self.name, self.namespace, self._port, self._token = name, namespace, port, token
 
     def get(self, path):
-        address = kuberay.head_pod(self.name, self.namespace)["status"]["podIP"]
+        address = self._address or kuberay.head_pod(self.name, self.namespace)["status"]["podIP"]
         return json.loads(fetch(f"http://{address}:{self._port}{path}", self._token))
 
     def rows(self, kind):
@@ -95,9 +97,7 @@ class Ray:
         ]
 
     def drive(self, script):
-        preamble = (
-            "import json, ray, rlplacement; ray.init(namespace='test', logging_level='ERROR')\n"
-        )
+        preamble = "import json, ray, rlplacement; ray.init(namespace='test', logging_level='ERROR')\n"
         return kuberay.run_driver(self.name, self.namespace, preamble + textwrap.dedent(script))
 
     def start_actors(self, name):

@@ -81,7 +81,7 @@ def ready_is_honest(world):
     stop, lies = threading.Event(), []
 
     def watch():
-        while not stop.wait(2):
+        while not stop.wait(3):
             with contextlib.suppress(CommandFailed, OSError):
                 if _is_ready(kube.get("rlp", "job", world.ray.namespace)):
                     hosts = world.ray.workers()

@@ -20,7 +20,7 @@ def run(faults, random):
                 checks.assert_required_holds(built)
                 assert not lies, f"Ready while a required constraint was broken: {lies}"
                 assert built.controller.process.poll() is None, "the controller has crashed"
-                assert "Traceback" not in built.controller.log.read_text(), "the controller logged a bug"
+                assert not built.controller.logged_bugs(), built.controller.logged_bugs()
             except BaseException:
                 print(
                     "failed. The controller's log ends:", built.controller.log.read_text()[-12_000:], sep="\n"

@@ -75,7 +75,7 @@ class Election:
                 await self._kube.replace(self._path, {**lease, "spec": self._spec(lease.get("spec") or {})})
             else:
                 return False
-        except (KubeError, KeyError) as error:
+        except KubeError as error:
             log.warning("could not claim the Lease: %s", error)
             return False
         return True

@@ -5,6 +5,7 @@ that a watch has stalled. Comparing the cache with a list of names and versions 
 """
 
 import asyncio
+import contextlib
 import logging
 import threading
 import time
@@ -25,8 +26,11 @@ from rlplacement.runtime.settings import Settings
 log = logging.getLogger(__name__)
 
 _AUDIT_SECONDS = 60
+_DOUBT_SECONDS = 5
 # How long audits must keep finding events missing before the watches count as stalled.
 _STALLED_SECONDS = 150
+# Before that, kopf is started afresh once: a bad answer while it starts leaves it watching nothing.
+_RESTART_SECONDS = 30
 
 # Namespace, name, UID and resource version.
 _Sighting = tuple[str, str, str, int]
@@ -69,6 +73,8 @@ class Watches:
         self.stalled = False
         self.awaiting_kuberay = False
         self._overdue_since: float | None = None
+        self._stop_kopf: Callable[[], object] | None = None
+        self._has_stopped_kopf = False
 
     async def run(self) -> None:
         await self._await_kinds()
@@ -79,13 +85,18 @@ class Watches:
         try:
             while True:
                 await self.audit()
-                try:
-                    await asyncio.wait_for(restarted.wait(), _AUDIT_SECONDS if self.synced.is_set() else 1)
-                except TimeoutError:
-                    continue
-                restarted.clear()
+                await self._pause(restarted)
         finally:
             stop.set()
+
+    async def _pause(self, restarted: asyncio.Event) -> None:
+        """Until the next audit is due, or there is cause for doubt."""
+        for _ in range(_AUDIT_SECONDS // _DOUBT_SECONDS):
+            await asyncio.sleep(_DOUBT_SECONDS if self.synced.is_set() else 0.5)
+            lacking = any(watch.lacks(each) for watch in self._watches for each in watch.awaited or ())
+            if lacking or restarted.is_set() or self._overdue_since or not self.synced.is_set():
+                break
+        restarted.clear()
 
     async def _await_kinds(self) -> None:
         """kopf looks for the kinds only once, and KubeRay may be installed after us."""
@@ -107,13 +118,18 @@ class Watches:
             log.warning("the cache could not be audited: %s", error)
             return
         if not overdue:
-            self._overdue_since, self.stalled = None, False
+            self._overdue_since, self.stalled, self._has_stopped_kopf = None, False, False
             self.synced.set()
             return
         self._overdue_since = self._overdue_since or time.monotonic()
-        self.stalled = time.monotonic() - self._overdue_since >= _STALLED_SECONDS
-        if self.synced.is_set() or self.stalled:
-            log.warning("events are overdue", extra={"kinds": overdue})
+        waited = time.monotonic() - self._overdue_since
+        self.stalled = waited >= _STALLED_SECONDS
+        if waited >= _RESTART_SECONDS and self._stop_kopf and not self._has_stopped_kopf:
+            log.warning("events are overdue, so the watches start again", extra={"kinds": overdue})
+            self._has_stopped_kopf = True
+            # Its loop is closed if it has just ended by itself.
+            with contextlib.suppress(RuntimeError):
+                self._stop_kopf()
 
     async def _is_overdue(self, watch: _Watch) -> bool:
         """Drops what no longer exists. True if the cache still lacks what the last audit saw."""
@@ -174,7 +190,10 @@ class Watches:
                 settings.watching.label_selectors[resource] = watch.params["labelSelector"]
             kopf.on.event(*resource, id=watch.kind.plural, registry=registry)(self._handler(watch, loop))
         only = self._settings.namespaces
+        stop = asyncio.Event()
+        self._stop_kopf = partial(asyncio.get_running_loop().call_soon_threadsafe, stop.set)
         await kopf.operator(
+            stop_flag=stop,
             registry=registry,
             settings=settings,
             clusterwide=not only,

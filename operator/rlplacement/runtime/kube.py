@@ -130,7 +130,7 @@ class Kube:
         headers = {"Accept": _METADATA_ONLY} if metadata_only else {}
         while True:
             page = await self.request("GET", path, params=query, headers=headers)
-            if "items" not in page or "metadata" not in page:
+            if "items" not in page:
                 raise KubeError(0, f"GET {path}: the answer is not a list")
             yield page
             if not page["metadata"].get("continue"):
@@ -196,6 +196,8 @@ class Kube:
             raise KubeError(0, f"{method} {path}: the answer is not an object")
         if response.status >= 300:
             raise KubeError(response.status, f"{method} {path}: {answer.get('message', response.status)}")
+        if not isinstance(answer.get("metadata"), dict):
+            raise KubeError(0, f"{method} {path}: the answer is not a Kubernetes object")
         return answer
 
     def _headers(self, headers: Mapping[str, str]) -> dict[str, str]:

@@ -17,4 +17,6 @@ def configure(level: str = "INFO") -> None:
     # Libraries stay at WARNING whatever is asked: their debug output can hold objects and headers.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("rlplacement").setLevel(level)
+    # kopf runs in a thread of its own on purpose, and would warn of that at every start.
+    logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)
     logging.captureWarnings(True)
