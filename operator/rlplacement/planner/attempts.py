@@ -134,12 +134,13 @@ class Attempts:
         """Where to confine the job: where the shortlist is, then other domains, then the whole cluster."""
         topology, depth_of = self._request.topology, self._request.depth
         required, preferred = depth_of(topology.required), depth_of(topology.preferred)
-        shortlist = self._shortlist(Greedy(self._units, {}, 0), self._tree.everywhere, 1)
         regions: list[Region] = []
         for depth in dict.fromkeys((max(required, preferred), required)):
             if self._bounds.job_domains[depth] == 1:
                 domains = self._domains(depth)
-                domains.sort(key=lambda hosts: not all(host in hosts for host in shortlist))
+                if len(domains) > 1:
+                    shortlist = self._shortlist(Greedy(self._units, {}, 0), self._tree.everywhere, 1)
+                    domains.sort(key=lambda hosts: not all(host in hosts for host in shortlist))
                 few = domains[:_REGIONS_PER_LEVEL] + domains[::-1][:_REGIONS_PER_LEVEL]
                 regions += few + (domains if depth == required else [])
         return list(dict.fromkeys(regions))

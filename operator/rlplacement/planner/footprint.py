@@ -73,14 +73,6 @@ class Footprint:
         if not share.ranges:
             self.is_gpu += [False] * (component.replicas * component.workers)
             return Member(component, share, range(start, len(self.is_gpu)), 1, overlaps=False)
-        known = self.pools.setdefault(share.pool, {})
-        gpus = list(chain.from_iterable(share.ranges))
-        fresh = [gpu for gpu in gpus if gpu not in known]
-        known.update(zip(fresh, count(start)))
-        self.is_gpu += [True] * len(fresh)
-        spots = [known[gpu] for gpu in gpus]
-        if component.resources.gpu < 1:
-            spots = [spots[position] for position in positions_in_range(component)]
         others = [
             part
             for name, other in shares.items()
@@ -88,6 +80,14 @@ class Footprint:
             for part in other.ranges
         ]
         overlaps = _intersect(share.ranges, others)
+        known = self.pools.setdefault(share.pool, {})
+        gpus = list(chain.from_iterable(share.ranges))
+        fresh = [gpu for gpu in gpus if gpu not in known] if overlaps else gpus
+        known.update(zip(fresh, count(start)))
+        self.is_gpu += [True] * len(fresh)
+        spots: Sequence[int] = [known[gpu] for gpu in gpus] if overlaps else range(start, len(self.is_gpu))
+        if component.resources.gpu < 1:
+            spots = [spots[position] for position in positions_in_range(component)]
         return Member(component, share, spots, max(1, int(component.resources.gpu)), overlaps)
 
     def shared_spots(self) -> set[int]:
