@@ -1,4 +1,4 @@
-"""The planner against the exact oracle on varied, fragmented clusters: `[SEEDS]`, by default 400."""
+"""The planner against the exact oracle on varied, fragmented clusters: `[SEEDS]`, by default 300."""
 
 import statistics
 import sys
@@ -16,7 +16,7 @@ FIRST_SEED = 100_000
 
 
 def main() -> int:
-    seeds = range(FIRST_SEED, FIRST_SEED + int(sys.argv[1] if sys.argv[1:] else 400))
+    seeds = range(FIRST_SEED, FIRST_SEED + int(sys.argv[1] if sys.argv[1:] else 300))
     seconds, claims = [], []
 
     def judge(seed):

@@ -25,6 +25,7 @@ from tests.raylab import RayLab
 
 CLUSTER = grid(blocks=2, racks=3, hosts=3, gpus=8)
 OURS, ORACLE = "rlplacement", "CP-SAT oracle"
+RAY_METHODS = {"Ray topology_strategy": BY_RACK, "Ray PACK": PACK}
 BEST, VALID, SPLIT, NOT_PLACED = plot.OUTCOMES
 
 
@@ -86,16 +87,23 @@ def compare(jobs):
         results["BestFit (reimplementation)"].append(
             min(judged(spec, each, wall / len(tries)) for each in tries)
         )
+    for row in on_ray(jobs):
+        for method, result in row.items():
+            results[method].append(result)
+    return results
+
+
+def on_ray(jobs):
+    """For each job, the best result of each of Ray's methods."""
     with RayLab() as lab:
         native = NativeRay(lab, CLUSTER)
         with ray.init(address=lab.address, logging_level="ERROR"):
             for spec, cluster, _ in jobs:
                 with native.occupied(cluster):
-                    for name, options in {"Ray topology_strategy": BY_RACK, "Ray PACK": PACK}.items():
-                        results[name].append(
-                            min(judged(spec, *each) for each in native.attempts(spec, cluster, options))
-                        )
-    return results
+                    yield {
+                        method: min(judged(spec, *each) for each in native.attempts(spec, cluster, options))
+                        for method, options in RAY_METHODS.items()
+                    }
 
 
 def print_table(jobs, results, counts):

@@ -24,7 +24,7 @@ def test_on_fragmented_clusters_none_is_refused_and_99_percent_are_optimal():
         spec, cluster = fragmented(seed)
         return verdict(spec, plan(spec, cluster), optimum(spec, cluster))
 
-    counts, short = tally(judge, range(135))
+    counts, short = tally(judge, range(145))
     assert counts[REFUSED] == 0, short
     assert counts[OPTIMAL] >= max(100, 99 * counts[WORSE]), short
 
