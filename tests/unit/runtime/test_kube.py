@@ -19,7 +19,8 @@ async def test_every_bad_answer_is_a_kube_error(status, body, reported):
     application = web.Application()
     application.router.add_post("/x", answer)
     async with Server(application) as server:
-        async with Kube(kubernetes.client.Configuration(host=f"http://{server.host}:{server.port}")) as kube:
+        credentials = kubernetes.client.Configuration(host=f"http://{server.host}:{server.port}")
+        async with Kube(credentials) as kube:
             with pytest.raises(KubeError) as raised:
                 await kube.create("/x", {})
     assert raised.value.status == reported
