@@ -92,6 +92,10 @@ def test_a_head_with_a_token_another_port_another_service_and_the_host_network(n
     cluster["spec"]["headGroupSpec"]["headService"] = {"metadata": {"name": "renamed"}}
     for group in (cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]):
         group["template"]["spec"] |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
+        # With no route out, Ray can't find the node's address by itself.
+        group["rayStartParams"]["node-ip-address"] = "$POD_IP"
+        address = {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        kuberay.ray_container(group)["env"].append(address)
         source = {"secretKeyRef": {"name": "ray-token", "key": "auth_token"}}
         kuberay.ray_container(group)["env"].append({"name": "RAY_AUTH_TOKEN", "valueFrom": source})
     secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "ray-token"}}

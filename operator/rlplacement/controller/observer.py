@@ -81,7 +81,9 @@ class Observer:
         _check_version(version)
         brief = await dashboard.groups(detail=False)
         nodes = await dashboard.nodes()
-        if not nodes.complete or not nodes.rows:
+        if not nodes.rows:
+            raise _NotObservable(Verdict("WaitingForCluster", f"RayCluster {cluster.name} is starting"))
+        if not nodes.complete:
             raise RayError("Ray's list of nodes is incomplete")
         groups = await self._detailed_groups(dashboard, brief, nodes.rows)
         hosts = await self._live_hosts(dashboard, cluster, nodes.rows)
