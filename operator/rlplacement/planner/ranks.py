@@ -13,7 +13,17 @@ def in_rank_order(tree: DomainTree, counts: Mapping[int, int], segments: Sequenc
     if not any(step.preferred for step in segments):
         return along_tree
     whole_first = _whole_segments_first(tree, along_tree, segments)
-    return min(along_tree, whole_first, key=lambda hosts: _broken(tree, hosts, segments))
+    orders = along_tree, _gathered(tree, whole_first), whole_first
+    return min(orders, key=lambda hosts: _broken(tree, hosts, segments))
+
+
+def _gathered(tree: DomainTree, hosts: Sequence[int]) -> list[int]:
+    """Each domain's ranks together, where the first of them is."""
+    first: dict[int, int] = {}
+    for position, host in enumerate(hosts):
+        for above in tree.above:
+            first.setdefault(above[host], position)
+    return sorted(hosts, key=lambda host: [first[above[host]] for above in tree.above])
 
 
 def _broken(tree: DomainTree, hosts: Sequence[int], segments: Sequence[Step]) -> int:

@@ -210,3 +210,8 @@ def test_replicas_with_uneven_near_workers_still_take_whole_hosts():
         rollout(100, 8, topology=RACK), component("env", replicas=1000, near={"component": "rollout", **HOST})
     )
     assert len(planned(spec, racks(*[[4, 2, 4, 2, 4, 3, 4, 1]] * 60)).hosts) == 200
+
+
+def test_hosts_that_share_a_broken_segment_are_neighbours():
+    made = planned(job(train(16, segments=[{"size": 4, "preferred": "host"}])), racks([6, 4, 6]))
+    assert sketch(made) == {"train": "r0-h0*6 r0-h2*6 r0-h1*4"}
