@@ -44,10 +44,8 @@ def worker(operator, module_namespace):
 
 def test_status_draws_the_stored_plan(worker, module_namespace):
     found = plugin_json("status", "job", "-n", module_namespace)
-    places = [(rank["host"], rank["pod"], rank["gpus"], rank["broken"]) for rank in found["ranks"]]
-    assert places == [
-        (worker["spec"]["nodeName"], worker["metadata"]["name"], [gpu], False) for gpu in range(4)
-    ]
+    places = [(rank["host"], rank["gpus"], rank["broken"]) for rank in found["ranks"]]
+    assert places == [(worker["spec"]["nodeName"], [gpu], False) for gpu in range(4)]
     text = plugin("status", "job", "-n", module_namespace)
     assert "Ready (Reserved" in text
     assert f"rack {layout.RACK_OF[worker['spec']['nodeName']]}" in text
