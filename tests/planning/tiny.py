@@ -1,8 +1,7 @@
-"""Seeded jobs that use every feature: tiny ones for brute force, and the same kinds scaled up."""
+"""Seeded jobs that use every feature, on clusters small enough for brute force."""
 
 import math
 import random
-from dataclasses import replace
 from itertools import count
 
 from rlplacement.api.ranges import format_ranges
@@ -24,17 +23,6 @@ def tiny(seed, plain=False):
         if enough and len(tied) > 1 and len(hosts) ** len(tied) <= _MOST_PLACEMENTS:
             return spec, inventory(*hosts)
     raise AssertionError
-
-
-def scaled_up(seed):
-    """A job with more workers and replicas, on 15 to 60 hosts."""
-    draw = random.Random(f"scaled up {seed}")
-    hosts = []
-    for index in range(draw.randint(15, 60)):
-        each = _host(draw, index, plain=False)
-        gpus = draw.choice([each.gpus, 4, 8])
-        hosts.append(replace(each, gpus=gpus, cpu=each.cpu * 4, memory=each.memory * 4))
-    return _job(draw, plain=False, scale=3), inventory(*hosts)
 
 
 def _host(draw, index, plain):
@@ -61,10 +49,8 @@ def _spread(draw):
     return draw.choice([{"required": level}, {"preferred": level}, {"preferred": level}, both])
 
 
-def _component(draw, name, plain, scale):
+def _component(draw, name, plain):
     workers, replicas = draw.choice([1, 1, 2, 2, 3, 4, 4, 6]), draw.choice([1, 1, 2, 2, 3])
-    if scale > 1:
-        workers, replicas = workers * draw.choice([1, 2, 4]), replicas * draw.randint(1, scale)
     gpu = draw.choice([1, 1, 1, 2] if plain else [1, 1, 1, 1, 2, 0.5, 0.25, 0.3])
     fields = {"cpu": draw.choice([0, 0, 0.5, 1, 2]), "memory": draw.choice([0, 0, 0, 3 * GIB])}
     if name == "env" and draw.random() < 0.6:
@@ -83,29 +69,29 @@ def _component(draw, name, plain, scale):
     return component(name, workers=workers, replicas=replicas, gpu=gpu, **fields)
 
 
-def _job(draw, plain, scale=1):
+def _job(draw, plain):
     names = [
         "train",
         *(name for name, odds in [("critic", 0.1), ("rollout", 0.8), ("env", 0.4)] if draw.random() < odds),
     ]
-    components = [_component(draw, name, plain, scale) for name in names]
+    components = [_component(draw, name, plain) for name in names]
     fields = {}
     if draw.random() < 0.25:
-        cap = {"maxHostsPer": {draw.choice(["rack", "block"]): draw.randint(1, 2) * scale}}
+        cap = {"maxHostsPer": {draw.choice(["rack", "block"]): draw.randint(1, 2)}}
         fields["topology"] = draw.choice([_packing(draw), {"required": "zone"}, cap])
     if draw.random() < 0.1:
-        fields["maxWorkersPerHost"] = draw.randint(2, 4) * scale
+        fields["maxWorkersPerHost"] = draw.randint(2, 4)
     fields["useHead"] = draw.random() < 0.3
     if not plain:
-        _add_peers(draw, components, most=4 if scale == 1 else math.inf)
+        _add_peers(draw, components)
         fields |= _pool_fields(draw, components)
         fields["layout"] = draw.choice(["PerReplica", "PerReplica", "PerHost", "Single"])
     return job(*components, **fields)
 
 
-def _add_peers(draw, components, most):
+def _add_peers(draw, components):
     last, target = components[-1], draw.choice(components)
-    small = all(each["workers"] * each["replicas"] <= most for each in (last, target))
+    small = all(each["workers"] * each["replicas"] <= 4 for each in (last, target))
     if last is not target and small and draw.random() < 0.4:
         last["near"] = {"component": target["name"], **_packing(draw)}
     if draw.random() < 0.2:
