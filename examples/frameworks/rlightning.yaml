@@ -2,7 +2,7 @@
 #
 #   rlplacement.frameworks.rlightning.install("rlightning")
 #
-# Run once against RLightning 0.1.0: its resource manager, config check and actor launcher, with no model.
+# Follows the source of RLightning 0.1.0. Tested on real Ray, but not run against RLightning itself.
 apiVersion: rlplacement.io/v1alpha1
 kind: RLPlacement
 metadata: {name: rlightning}
