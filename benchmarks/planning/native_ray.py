@@ -2,16 +2,12 @@
 
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import permutations
 
-import ray
 from ray._private.state import available_resources_per_node
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
-from tests.isolated import ADDRESSES
 from tests.planning.cost import packings
 from tests.raylab import wait_until
 
@@ -20,24 +16,18 @@ BY_RACK = {"topology_strategy": {"rack-id": "STRICT_PACK", "ray.io/node-id": "PA
 # Ray retries a group until it fits. With nothing else changing, a few failures are final.
 _FAILED_ATTEMPTS = 3
 _POLL_SECONDS = 0.005
-_STARTING_AT_ONCE = 3
 
 
 class NativeRay:
     def __init__(self, lab, cluster):
         """Starts a Ray node for each host of an idle cluster."""
+        self._name_of = {}
         self._size = {host.name: host.gpus for host in cluster.hosts}
-
-        def start(host, address):
-            labels = {"host-id": host.name, "rack-id": host.domains[-1]}
-            lab.add_node(gpus=host.gpus, cpus=0, labels=labels, ip=address)
-
-        with ThreadPoolExecutor(_STARTING_AT_ONCE) as threads:
-            list(threads.map(start, cluster.hosts, ADDRESSES[1:]))
-
-    @cached_property
-    def _name_of(self):
-        return {node["NodeID"]: name for node in ray.nodes() if (name := node["Labels"].get("host-id"))}
+        for host in cluster.hosts:
+            node = lab.add_node(
+                gpus=host.gpus, cpus=0, labels={"host-id": host.name, "rack-id": host.domains[-1]}
+            )
+            self._name_of[node.id] = host.name
 
     @contextmanager
     def occupied(self, inventory):
