@@ -26,6 +26,7 @@ RAY_LABELS_ANNOTATION = f"{GROUP}/ray-labels"
 OVERRIDE_LABELS_ANNOTATION = f"{GROUP}/override-labels"
 USER_LABELS_ANNOTATION = f"{GROUP}/user-labels"
 SLOT_ANNOTATION = f"{GROUP}/slot"
+NODE_ANNOTATION = f"{GROUP}/node"
 NODE_RANK_ANNOTATION = f"{GROUP}/node-rank"
 STEERING_GATE = f"{GROUP}/steering"
 

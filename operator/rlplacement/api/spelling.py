@@ -27,3 +27,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def _letters(word: str) -> str:
     return "".join(filter(str.isalnum, word.lower()))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

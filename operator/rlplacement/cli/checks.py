@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from rlplacement.api import names
+from rlplacement.api.spelling import counted
 from rlplacement.cli.installation import part_of, settings_of
-from rlplacement.cli.messages import counted
 from rlplacement.runtime.settings import Settings
 from rlplacement.topology.nodes import is_gpu_resource
 from rlplacement.version import OLDEST_RAY

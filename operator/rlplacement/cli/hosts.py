@@ -9,7 +9,7 @@ from rlplacement import planner
 from rlplacement.api import names
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
-from rlplacement.cli.messages import counted
+from rlplacement.api.spelling import counted
 from rlplacement.cli.site import Site
 from rlplacement.planner.outcome import Refusal
 from rlplacement.topology.candidates import Candidates, candidate_hosts

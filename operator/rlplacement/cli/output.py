@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
+from rlplacement.api.yaml_dialect import dump_yaml
 from rlplacement.cli.drawing.picture import Picture
-from rlplacement.cli.files.yaml_dialect import dump_yaml
 from rlplacement.cli.messages import printable
 from rlplacement.planner.outcome import Refusal
 

@@ -8,7 +8,7 @@ from rlplacement import planner
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec, Pool
-from rlplacement.api.spelling import nearest
+from rlplacement.api.spelling import counted, nearest
 from rlplacement.cli import reports
 from rlplacement.cli.drawing.picture import picture_of
 from rlplacement.cli.files.documents import source_name
@@ -16,7 +16,7 @@ from rlplacement.cli.files.objects import read_manifests
 from rlplacement.cli.files.placements import Placement, find_placement, manifest
 from rlplacement.cli.hosts import Outcome, is_worker_of, plan_on_nodes, plan_on_pods
 from rlplacement.cli.kubectl import Kubectl, KubectlFailed
-from rlplacement.cli.messages import BadInput, counted, note, progress
+from rlplacement.cli.messages import BadInput, note, progress
 from rlplacement.cli.output import draw, say_refusal, write_data
 from rlplacement.cli.shorthand import GPU_RESOURCE
 from rlplacement.cli.site import Site, load_site, parse_levels

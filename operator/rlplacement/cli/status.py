@@ -10,13 +10,13 @@ from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.plan import Plan
 from rlplacement.api.record import Record, decode_record
-from rlplacement.api.spelling import suggestion
+from rlplacement.api.spelling import counted, suggestion
 from rlplacement.cli import reports
 from rlplacement.cli.drawing.picture import picture_of, ranks_in_words
 from rlplacement.cli.drawing.terminal import print_lines
 from rlplacement.cli.files.placements import is_object_name
 from rlplacement.cli.kubectl import Kubectl, KubectlFailed
-from rlplacement.cli.messages import BadInput, counted, note, printable
+from rlplacement.cli.messages import BadInput, note, printable
 from rlplacement.cli.output import draw, write_data
 
 _PLACEMENTS = f"{names.PLURAL}.{names.GROUP}"

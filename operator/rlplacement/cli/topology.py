@@ -7,9 +7,10 @@ from typing import Any
 
 from rich.text import Text
 
+from rlplacement.api.spelling import counted
 from rlplacement.cli.drawing.terminal import print_lines, table_lines
 from rlplacement.cli.kubectl import Kubectl
-from rlplacement.cli.messages import counted, printable
+from rlplacement.cli.messages import printable
 from rlplacement.cli.output import write_data
 from rlplacement.cli.site import Site, load_site
 from rlplacement.topology.levels import domains_of

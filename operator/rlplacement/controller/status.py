@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from rlplacement.api.record import Reservation
+from rlplacement.api.spelling import counted
 from rlplacement.api.status import Condition, PlacementStatus
 from rlplacement.controller.objects import Placement
 from rlplacement.controller.verdict import Verdict
-from rlplacement.planner.wording import counted
 from rlplacement.runtime.kube import Json
 
 _MAX_MESSAGE = 8192

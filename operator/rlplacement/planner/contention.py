@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spelling import counted
 from rlplacement.planner.domains import DomainTree
 from rlplacement.planner.shortage import Shortages
-from rlplacement.planner.wording import counted, listed, number, quantity, the_best
+from rlplacement.planner.wording import listed, number, quantity, the_best
 
 
 def contention(spec: PlacementSpec, tree: DomainTree, shortages: Shortages) -> str:

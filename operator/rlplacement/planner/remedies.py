@@ -9,6 +9,7 @@ from itertools import chain, count, islice
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.spec import Component, PlacementSpec
+from rlplacement.api.spelling import counted
 from rlplacement.planner.domains import DomainTree
 from rlplacement.planner.edits import (
     Scale,
@@ -24,7 +25,6 @@ from rlplacement.planner.request import Request, usable_tree
 from rlplacement.planner.search import has_placement
 from rlplacement.planner.shortage import Shortages
 from rlplacement.planner.validation import validate
-from rlplacement.planner.wording import counted
 from rlplacement.topology.inventory import Host, Inventory
 
 # For each kind of change, in workers and hosts over all its trials. A trial costs at least `_LEAST_WORK`.

@@ -11,10 +11,11 @@ from itertools import chain
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import Component, PlacementSpec
+from rlplacement.api.spelling import counted
 from rlplacement.planner.domains import DomainTree
 from rlplacement.planner.pools import exclusive_pools, gpus_filled, gpus_reserved, shares_of, workers_per_gpu
 from rlplacement.planner.supply import GPU, Resource, Supply
-from rlplacement.planner.wording import counted, listed, number, quantity, the_best
+from rlplacement.planner.wording import listed, number, quantity, the_best
 
 
 @dataclass(frozen=True)

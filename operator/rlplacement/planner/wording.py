@@ -15,10 +15,6 @@ def listed(words: Iterable[str], most: int = 64) -> str:
     return f"{', '.join(others)} and {final}" if others else final
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def number(resource: Resource, amount: int) -> str:
     if resource.sort == "memory":
         power = min(4, max(0, amount.bit_length() - 1) // 10)

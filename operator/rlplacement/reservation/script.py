@@ -124,7 +124,7 @@ def _release(order: dict[str, Any]) -> dict[str, Any]:
     for key in _kv()._internal_kv_list("placement/", namespace=KV_NAMESPACE):
         value = _published(key.decode()[len("placement/") :])
         if value and value["uid"] in order["uids"]:
-            emptied = {"plan": None, "spec": None, "nodes": None, "groups": {}, "broken": []}
+            emptied: dict[str, Any] = {"plan": None, "spec": None, "nodes": None, "groups": {}, "broken": []}
             _publish({**value, **emptied, "ready": False, "reason": "Released", "message": "it was deleted"})
     prefixes = tuple(f"{GROUP_PREFIX}{uid}/" for uid in order["uids"])
     _remove([group["id"] for group in _groups() if group["name"].startswith(prefixes)])

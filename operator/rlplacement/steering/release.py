@@ -6,8 +6,6 @@ from typing import Any
 from rlplacement.api import names
 from rlplacement.steering.slots import Slot, slot_named, whole_number
 
-NODE_ANNOTATION = f"{names.GROUP}/node"
-
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
@@ -24,7 +22,7 @@ def release_patch(pod: Mapping[str, Any], slot: Slot) -> list[dict[str, Any]]:
     ours = {
         names.SLOT_ANNOTATION: slot.id,
         names.NODE_RANK_ANNOTATION: str(slot.rank),
-        NODE_ANNOTATION: slot.node,
+        names.NODE_ANNOTATION: slot.node,
     }
     return [
         {"op": "test", "path": "/metadata/uid", "value": slot.pod},
@@ -42,7 +40,7 @@ def release_patch(pod: Mapping[str, Any], slot: Slot) -> list[dict[str, Any]]:
 def unconfined(pod: Mapping[str, Any]) -> Mapping[str, Any]:
     """The pod's spec before it was released and bound, which is what its replacement will have."""
     spec: Mapping[str, Any] = pod["spec"]
-    if not (node := (pod["metadata"].get("annotations") or {}).get(NODE_ANNOTATION)):
+    if not (node := (pod["metadata"].get("annotations") or {}).get(names.NODE_ANNOTATION)):
         return spec
     affinity = spec.get("affinity") or {}
     node_affinity = dict(affinity.get("nodeAffinity") or {})
@@ -61,7 +59,7 @@ def slot_of(annotations: Mapping[str, str]) -> Slot | None:
     """Reads back what the patch wrote."""
     slot = slot_named(annotations.get(names.SLOT_ANNOTATION, ""))
     rank = whole_number(annotations.get(names.NODE_RANK_ANNOTATION))
-    node = annotations.get(NODE_ANNOTATION)
+    node = annotations.get(names.NODE_ANNOTATION)
     return slot._replace(rank=rank, node=node) if slot and rank and node else None
 
 

@@ -9,8 +9,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlplacement.api.yaml_dialect import dump_yaml
 from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents
-from rlplacement.cli.files.yaml_dialect import dump_yaml
 from rlplacement.cli.messages import BadInput
 from tests.command_line import (
     RACK_KEY,

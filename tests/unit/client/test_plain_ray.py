@@ -59,7 +59,8 @@ def test_the_spec_is_found_in_a_manifest(tmp_path, documents):
     ("text", "problem"),
     [
         ("kind: RayJob", "must hold one RLPlacement"),
-        ("a: [", "is not YAML"),
+        ("a: [", "not valid YAML"),
+        ("layout: Single\nlayout: PerHost", "line 2.*layout"),
         ("components: [{name: env, workers: 0}]", r"spec.components\[0\].workers"),
     ],
 )

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedComponent
 from rlplacement.api.ranges import format_ranges
+from rlplacement.api.spelling import counted
 from rlplacement.api.summary import closest_domain, domains_spanned
-from rlplacement.cli.messages import counted, printable
+from rlplacement.cli.messages import printable
 from rlplacement.topology.inventory import Inventory
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and then some more.

@@ -8,8 +8,8 @@ from itertools import groupby
 from rich.console import Console
 from rich.text import Text
 
+from rlplacement.api.spelling import counted
 from rlplacement.cli.drawing.picture import Box, Gpu, Picture, Row, colour_of
-from rlplacement.cli.messages import counted
 
 _FREE, _BROKEN, _BUSY_HOST, _IDLE_HOST = ".", "!", "+", "-"
 # Up to this many hosts, each gets a line that names its ranks.

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from rlplacement.api.yaml_reader import Malformed, Trim, YamlReader
 from rlplacement.cli.files.json_reader import NotJson, read_json
-from rlplacement.cli.files.yaml_reader import Malformed, Trim, YamlReader
 from rlplacement.cli.messages import BadInput, note
 
 MIB = 2**20

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any, NoReturn
 
-from rlplacement.cli.files.yaml_reader import Malformed, Trim
+from rlplacement.api.yaml_reader import Malformed, Trim
 
 _SPACE = re.compile(r"\s*")
 

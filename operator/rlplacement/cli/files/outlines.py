@@ -10,7 +10,7 @@ from typing import Any
 
 from rlplacement.api.parsing import described
 from rlplacement.api.quantity import parse_quantity
-from rlplacement.cli.files.yaml_dialect import plain_value
+from rlplacement.api.yaml_dialect import plain_value
 
 
 class Mismatch(ValueError):

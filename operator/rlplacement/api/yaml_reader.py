@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from rlplacement.cli.files.yaml_dialect import NULLS, plain_value
+from rlplacement.api.yaml_dialect import NULLS, plain_value
 
 MAX_DEPTH = 100
 # Counted in values, and in 64 characters of text.
