@@ -59,7 +59,9 @@ class WorkQueue(Generic[Key]):
                 del self._woken[key]
                 return
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(woken.wait(), delay)
+                # Not `wait_for`, which on Python 3.11 loses a cancellation that comes with a wake-up.
+                async with asyncio.timeout(delay):
+                    await woken.wait()
 
     async def _timed_look(self, key: Key) -> float | None:
         self._busy_since[key] = time.monotonic()

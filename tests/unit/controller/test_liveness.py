@@ -41,6 +41,25 @@ async def test_a_key_runs_once_for_a_burst_and_again_after_a_failure():
     assert calls == ["a", "a"]
 
 
+async def test_closing_ends_the_work_even_just_as_a_key_is_woken():
+    for turns in range(4):
+        looked = asyncio.Event()
+
+        async def look(_, looked=looked):
+            looked.set()
+            return 3600
+
+        queue = WorkQueue(look, debounce=0)
+        queue.wake("a")
+        await looked.wait()
+        await asyncio.sleep(0.01)
+        queue.wake("a")
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        closing = asyncio.create_task(queue.close())
+        assert (await asyncio.wait([closing], timeout=60))[0] == {closing}
+
+
 def test_the_cache_keeps_the_later_version_and_tells_only_of_real_changes():
     cache, heard = Cache(), []
     with cache.listening(heard.append):
