@@ -4,13 +4,13 @@ The API server, KubeRay, the scheduler and our operator are real. The 1,000 node
 """
 
 import asyncio
-import subprocess
 import sys
 import time
 
 import kubernetes.client
 import kubernetes.config
 
+from benchmarks.entering import rerun_on_cluster
 from e2e import faults, install, kube, kuberay, placements
 from e2e.cluster import lifecycle
 from e2e.cluster.layout import KUBECONFIG
@@ -84,8 +84,7 @@ def measure(variant, pods=WORKERS):
 
 def main() -> int:
     if not lifecycle.is_connected():
-        again = [sys.executable, "-m", "benchmarks.steering"]
-        return subprocess.call([sys.executable, "-m", "e2e.cluster", "run", "--", *again])
+        return rerun_on_cluster(__spec__.name)
     install.install_operator()
     with faults.fake_nodes(pool_nodes(POOL, *[RACK_SIZE] * RACKS)):
         measure("steer", WARM_UP)

@@ -1,4 +1,4 @@
-"""The nearest valid name to a mistyped one."""
+"""Words in messages: the nearest valid name to a mistyped one, and plurals."""
 
 import difflib
 from collections.abc import Iterable
