@@ -56,10 +56,13 @@ def _run(namespace, *, steered):
         for group in (cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]):
             del group["template"]["metadata"]
     kube.apply(placement, kuberay.adapt(cluster), namespace=namespace)
+    kuberay.wait_for_pods(NAME, namespace)
 
     def judged():
         ready = kube.condition(kube.get("rlp", NAME, namespace), "Ready")
-        return ready if ready.get("reason") in ("Reserved", "DoesNotFit") else None
+        # If pods were slow to start, there is first a verdict on only some of them.
+        final = ready.get("reason") in ("Reserved", "DoesNotFit") and "workers are up" not in ready["message"]
+        return ready if final else None
 
     ready = kube.wait_until(judged, "the placement to be judged", timeout=480)
     nodes = sorted(
