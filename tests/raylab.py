@@ -30,6 +30,7 @@ from tests.isolated import ADDRESSES, has_default_route, online
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlplacement"
 OLDEST_RAY = "2.49.2"
+START_ATTEMPTS = 3
 OBJECT_STORE_BYTES = 80 * 2**20
 
 # Many nodes share few cores: no idle workers, no metrics, slow periodic reports.
@@ -58,6 +59,10 @@ FAST_FAILURE = {
     "RAY_health_check_failure_threshold": "4",
     "RAY_health_check_timeout_ms": "10000",
 }
+
+
+class StartFailed(RuntimeError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -179,7 +184,17 @@ class RayLab:
         ]
         self.head = self._start(flags, ADDRESSES[0], **self._head_shape)
 
-    def _start(self, flags, ip, *, cpus, gpus=0, memory=2**33, labels=None, resources=None, env=None):
+    def _start(self, flags, ip, **shape):
+        """Ray gives its dashboard and agents a fixed time to start, which a busy machine can miss."""
+        for _ in range(START_ATTEMPTS - 1):
+            try:
+                return self._start_once(flags, ip, **shape)
+            except StartFailed as error:
+                print(f"trying again: {error}", file=sys.stderr)
+                _kill_session(self._sessions.pop())
+        return self._start_once(flags, ip, **shape)
+
+    def _start_once(self, flags, ip, *, cpus, gpus=0, memory=2**33, labels=None, resources=None, env=None):
         known = set() if "--head" in flags else set(self._alive())
         command = [self.python, "-m", "ray.scripts.scripts", "start", *flags, f"--node-ip-address={ip}"]
         command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--memory={memory}"]
@@ -207,7 +222,7 @@ class RayLab:
             self._sessions.append(starter.pid)
             if starter.wait(timeout=300):
                 log.seek(0)
-                raise RuntimeError(f"`ray start` failed:\n{log.read()}")
+                raise StartFailed(f"`ray start` failed:\n{log.read()}")
         node_id = wait_until(lambda: next(iter(self._alive().keys() - known), None), f"Ray to list {ip}")
         return Node(node_id, ip, dict(labels or {}), starter.pid)
 
