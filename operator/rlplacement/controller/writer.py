@@ -11,6 +11,7 @@ from rlplacement.controller.cache import Cache
 from rlplacement.controller.events import post_event
 from rlplacement.controller.objects import Placement, StoredPlan, read_placement, read_stored_plan
 from rlplacement.controller.status import condition_of, events_for
+from rlplacement.controller.storing import write_plan
 from rlplacement.runtime.kube import PLACEMENTS, PLANS, Json, Kube, KubeError
 
 log = logging.getLogger(__name__)
@@ -46,28 +47,16 @@ class Writer:
             # An earlier placement of this name left it, and the garbage collector has not come yet.
             await self._kube.delete(path, uid=stored.uid)
             stored = None
-        owner = {
-            "apiVersion": names.API_VERSION,
-            "kind": names.KIND,
-            "name": placement.name,
-            "uid": placement.uid,
-        }
-        body: Json = {
-            "apiVersion": names.API_VERSION,
-            "kind": names.PLAN_KIND,
-            "metadata": {"name": placement.name, "ownerReferences": [{**owner, "controller": True}]},
-            "spec": encode_record(record),
-        }
-        if stored is None:
-            answer = await self._kube.create(PLANS.path(placement.namespace), body)
-        else:
-            body["metadata"]["resourceVersion"] = str(stored.version)
-            try:
-                answer = await self._kube.replace(path, body)
-            except KubeError as error:
-                if error.status == 404:
-                    self._cache.plans.drop(stored)
-                raise
+        kind = {"apiVersion": names.API_VERSION, "kind": names.KIND}
+        answer = await write_plan(
+            self._kube,
+            self._cache,
+            placement.name,
+            encode_record(record),
+            owner=placement,
+            kind=kind,
+            over=stored,
+        )
         self._stored = read_stored_plan(answer, record)
         self._cache.plans.put(self._stored)
 

@@ -1,9 +1,9 @@
 """Stores each cluster's slot table, in an RLPlan that the RayCluster owns."""
 
-from rlplacement.api import names
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.objects import RayCluster, StoredPlan, read_stored_plan
-from rlplacement.runtime.kube import PLANS, RAY_CLUSTERS, Json, Kube, KubeError
+from rlplacement.controller.storing import write_plan
+from rlplacement.runtime.kube import RAY_CLUSTERS, Kube
 from rlplacement.steering.slots import SlotTable, decode_table, encode_table
 
 
@@ -35,25 +35,9 @@ class Tables:
     async def write(self, cluster: RayCluster, table: SlotTable, over: StoredPlan | None) -> None:
         """Fails with 409 unless `over` is still what is stored."""
         name = table_name(cluster.uid)
-        owner = {"apiVersion": RAY_CLUSTERS.api_version, "kind": "RayCluster", "name": cluster.name}
-        body: Json = {
-            "apiVersion": names.API_VERSION,
-            "kind": names.PLAN_KIND,
-            "metadata": {
-                "name": name,
-                "ownerReferences": [{**owner, "uid": cluster.uid, "controller": True}],
-            },
-            "spec": encode_table(table),
-        }
-        if over is None:
-            answer = await self._kube.create(PLANS.path(cluster.namespace), body)
-        else:
-            body["metadata"]["resourceVersion"] = str(over.version)
-            try:
-                answer = await self._kube.replace(PLANS.path(cluster.namespace, name), body)
-            except KubeError as error:
-                if error.status == 404:
-                    self._cache.plans.drop(over)
-                raise
+        kind = {"apiVersion": RAY_CLUSTERS.api_version, "kind": "RayCluster"}
+        answer = await write_plan(
+            self._kube, self._cache, name, encode_table(table), owner=cluster, kind=kind, over=over
+        )
         # The next cluster must count this one's choices, however late the event comes.
         self._cache.plans.put(read_stored_plan(answer))
