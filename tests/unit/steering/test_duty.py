@@ -5,6 +5,7 @@ import contextlib
 from itertools import count
 
 import pytest
+from prometheus_client import REGISTRY
 
 from rlplacement.api import names
 from rlplacement.controller.cache import Cache
@@ -122,6 +123,21 @@ async def test_clusters_that_come_at_once_get_different_racks_and_the_last_is_to
         await until(lambda: len(api.sent()) == 4 and api.calls.count(("list", "pods")) > 20)
     assert api.sent() == {"a-0": "r0-h0", "a-1": "r0-h1", "b-0": "r1-h0", "b-1": "r1-h1"}
     assert sorted(name for name, reason, _ in api.events if reason == "DoesNotFit") == ["c", "c-0", "c-1"]
+
+
+async def test_the_metrics_count_released_and_gated_pods():
+    def read():
+        samples = ("released_pods_total", "deleted_pods_total", "gated_pods")
+        return [REGISTRY.get_sample_value(f"rlplacement_steering_{name}") for name in samples]
+
+    api = Api(2)
+    for name in "ab":
+        api.add_cluster(name)
+    released, deleted, gated = read()
+    async with leading(api):
+        await until(lambda: len(api.sent()) == 2 and any(each[1] == "DoesNotFit" for each in api.events))
+        assert read() == [released + 2, deleted, gated + 2]
+    assert read() == [released + 2, deleted, gated]
 
 
 @pytest.mark.parametrize("call", [("create", "rlplans"), ("list", "pods"), ("patch", "pods")])

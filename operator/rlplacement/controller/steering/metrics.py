@@ -2,8 +2,8 @@
 
 from prometheus_client import Counter, Gauge
 
-STEERED = Counter("rlplacement_steered_pods", "Pods that were sent to a node.")
+RELEASED = Counter("rlplacement_steering_released_pods", "Pods whose gate was lifted, each for one node.")
 DELETED = Counter(
     "rlplacement_steering_deleted_pods", "Steered pods that were deleted, to be sent elsewhere."
 )
-HELD = Gauge("rlplacement_steering_held_pods", "Pods that stay gated for now.")
+GATED = Gauge("rlplacement_steering_gated_pods", "Pods that stay gated for now.")

@@ -52,7 +52,7 @@ class Teller:
     ) -> None:
         merged = _merged(holds)
         held = {pod.uid: self._held_since.get(pod.uid, now) for hold in merged for pod in hold.pods}
-        metrics.HELD.inc(len(held) - len(self._held_since))
+        metrics.GATED.inc(len(held) - len(self._held_since))
         self._held_since = held
         self._told = {uid: told for uid, told in self._told.items() if uid in held}
         lasting = [
@@ -67,7 +67,7 @@ class Teller:
             await self._tell_hold(cluster, hold, now)
 
     def close(self) -> None:
-        metrics.HELD.dec(len(self._held_since))
+        metrics.GATED.dec(len(self._held_since))
         self._held_since = {}
         self._note(())
 
