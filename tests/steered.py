@@ -13,13 +13,13 @@ from rlplacement.api.plan import Plan
 from rlplacement.api.record import Reservation
 from rlplacement.planner import plan
 from rlplacement.planner.checker import misplaced_groups
-from rlplacement.steering.deciding import Decision, decide, promises
+from rlplacement.steering.deciding import Decision, decide
 from rlplacement.steering.release import release_patch
 from rlplacement.steering.room import demands, needs_of
-from rlplacement.steering.scene import Departure, Job, LiveRay, RayPod, Scene, WorkerGroup
+from rlplacement.steering.scene import Departure, LiveRay, PlacementState, RayPod, Scene, WorkerGroup
 from rlplacement.steering.slots import SlotTable, decode_table, encode_table
 from rlplacement.steering.triage import triage
-from rlplacement.steering.upkeep import tend
+from rlplacement.steering.upkeep import promises, tend
 from rlplacement.topology.inventory import Host, Inventory
 from rlplacement.topology.kuberay import shape_of_pod
 from rlplacement.topology.levels import DEFAULT_LEVELS, domains_of
@@ -73,7 +73,7 @@ class World:
     def __init__(self, node_list, *groups, job=None):
         self.nodes = {node["metadata"]["name"]: node for node in node_list}
         self.groups = {each.name: each for each in groups}
-        self.jobs = {"job": Job(job)} if job else {}
+        self.placements = {"job": PlacementState(job)} if job else {}
         self.pods, self.departures, self.unschedulable = {}, {}, {}
         self.table, self.now = SlotTable(), 1000.0
         # Other people's pods, as (node, amounts).
@@ -137,7 +137,7 @@ class World:
             },
             pods=dict(self.pods),
             table=self.table,
-            jobs=self.jobs,
+            placements=self.placements,
             ray=LiveRay(frozenset(live | self.lingering), self.now) if self.ray_answers else None,
             departures=self.departures,
             unschedulable=self.unschedulable,
@@ -214,15 +214,15 @@ class World:
 
     def reserve(self):
         """Plans on the running pods, as the controller then does."""
-        spec = self.jobs["job"].spec
+        spec = self.placements["job"].spec
         found = plan(spec, Inventory(clusters.LEVELS, tuple(self.hosts().values())))
         assert isinstance(found, Plan), found
         pins = tuple((names.SLOT_ID, host.name) for host in found.hosts)
-        self.jobs["job"] = Job(spec, Reservation(1, 1, spec, found, pins), current=True)
+        self.placements["job"] = PlacementState(spec, Reservation(1, 1, spec, found, pins), current=True)
         return found
 
     def is_healed(self):
-        held, hosts = self.jobs["job"].reservation, self.hosts()
+        held, hosts = self.placements["job"].reservation, self.hosts()
         whole = all(host.name in hosts for host in held.plan.hosts)
         return whole and not misplaced_groups(held.spec, hosts, held.plan)
 
@@ -234,7 +234,7 @@ class World:
         found = {pod.slot.id: pod.node for pod in self.pods.values() if pod.slot and pod.node}
         if component is None:
             return found
-        held = self.jobs["job"].reservation.plan
+        held = self.placements["job"].reservation.plan
         (workers,) = (each.workers for each in held.components if each.name == component)
         return {name: found.get(name) for name in (held.hosts[worker.host].name for worker in workers)}
 

@@ -4,14 +4,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, count
 
+from rlplacement.api.spelling import counted
 from rlplacement.steering.draft import Draft
 from rlplacement.steering.filling import fill
 from rlplacement.steering.launching import launch
 from rlplacement.steering.room import Needs, Room
-from rlplacement.steering.scene import Hold, Notice, Scene
+from rlplacement.steering.scene import Hold, Notice
 from rlplacement.steering.slots import Slot, SlotTable
 from rlplacement.steering.triage import Triage
-from rlplacement.steering.upkeep import promised
+from rlplacement.steering.upkeep import promises
 from rlplacement.topology.pods import Amounts
 
 
@@ -20,15 +21,6 @@ class Decision:
     table: SlotTable
     holds: tuple[Hold, ...] = ()
     notices: tuple[Notice, ...] = ()
-
-
-def promises(scene: Scene, demands: Mapping[str, Amounts]) -> dict[str, tuple[str, Amounts]]:
-    """By slot id, the node and the room that no bound pod shows yet. `demands` is by pod UID."""
-    templates = {name: group.requests for name, group in scene.groups.items()}
-    return {
-        slot.id: (slot.node, demands.get(slot.pod) or templates.get(slot.group, {}))
-        for slot in promised(scene)
-    }
 
 
 def decide(triage: Triage, needs: Mapping[str, Needs], taken: Iterable[tuple[str, Amounts]]) -> Decision:
@@ -42,10 +34,10 @@ def decide(triage: Triage, needs: Mapping[str, Needs], taken: Iterable[tuple[str
     shunned = {node for node, until in scene.table.shunned.items() if until > scene.now}
     room = Room(scene.nodes, scene.levels, chain(taken, bound, own.values()), shunned)
     draft = Draft(triage, needs, room, {slot: amounts for slot, (_, amounts) in own.items()})
-    for task in triage.fills:
-        fill(draft, task)
-    for job in triage.launches:
-        launch(draft, job)
+    for fill_task in triage.fills:
+        fill(draft, fill_task)
+    for launch_task in triage.launches:
+        launch(draft, launch_task)
     if not draft.sent:
         return Decision(draft.table, tuple(draft.holds), tuple(draft.notices))
     notices = (*draft.notices, Notice("Steered", _summary(draft)))
@@ -62,11 +54,7 @@ def _ranked(draft: Draft) -> list[Slot]:
 
 def _summary(draft: Draft) -> str:
     room, nodes = draft.room, {seat.slot.node for seat in draft.sent}
-    text = f"sent {_counted(len(draft.sent), 'pod')} to {_counted(len(nodes), 'node')}"
+    text = f"sent {counted(len(draft.sent), 'pod')} to {counted(len(nodes), 'node')}"
     if not all(room.domains[node][-1] for node in nodes):
         return text
-    return f"{text} in {_counted(len(room.split(nodes, room.node_depth - 1)), room.levels[-1].name)}"
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{text} in {counted(len(room.split(nodes, room.node_depth - 1)), room.levels[-1].name)}"

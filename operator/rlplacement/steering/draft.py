@@ -5,23 +5,30 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
-from rlplacement.steering.arranging import Want
 from rlplacement.steering.room import Needs, Room
-from rlplacement.steering.rules import RIGOURS, Rules, plan_rules, unslotted_hosts
-from rlplacement.steering.scene import Hold, Notice, RayPod, Scene, Seat
+from rlplacement.steering.rules import (
+    RIGOURS,
+    Rules,
+    escaped_mates,
+    plan_rules,
+    replica_ties,
+    unslotted_hosts,
+)
+from rlplacement.steering.scene import Hold, Notice, RayPod, Scene, Seat, pods_of
+from rlplacement.steering.search import Want
 from rlplacement.steering.slots import Slot
-from rlplacement.steering.triage import Triage, escaped_mates, pods_of, replica_bonds
+from rlplacement.steering.triage import Triage
 from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.pods import Amounts
 
 
 class Draft:
     def __init__(
-        self, triage: Triage, needs: Mapping[str, Needs], room: Room, held: Mapping[str, Amounts]
+        self, triage: Triage, needs: Mapping[str, Needs], room: Room, promised: Mapping[str, Amounts]
     ) -> None:
-        """`held` is what the room has set aside for each of this cluster's vacant slots."""
+        """`promised` is what the room has set aside for each of this cluster's vacant slots."""
         self.scene: Scene = triage.scene
-        self.needs, self.room, self._held = needs, room, dict(held)
+        self.needs, self.room, self._promised = needs, room, dict(promised)
         self._seats = [seat for task in triage.fills for seat in task.seats]
         self.table = self.scene.table
         self.holds = list(triage.holds)
@@ -41,9 +48,9 @@ class Draft:
     @cached_property
     def rules(self) -> list[Rules]:
         """From those that keep the plans as good as they were, to those that are only required."""
-        bonds = replica_bonds(self.scene, self._seats)
+        ties = replica_ties(self.scene, self._seats)
         rigours = RIGOURS if self.scene.reservations else RIGOURS[-1:]
-        return [plan_rules(self.scene, rigour, bonds) for rigour in rigours]
+        return [plan_rules(self.scene, rigour, ties) for rigour in rigours]
 
     def shape(self, pod: RayPod) -> PodShape:
         return self.needs[pod.uid].shape
@@ -75,13 +82,13 @@ class Draft:
         for slot, pod in seats:
             if node := self.node_of(pod):
                 taken.append((node, self.shape(pod).requests, None))
-            elif slot.id in self._held:
-                taken.append((slot.node, self._held[slot.id], slot.id))
+            elif slot.id in self._promised:
+                taken.append((slot.node, self._promised[slot.id], slot.id))
         for node, amounts, _ in taken:
             self.room.give_back(node, amounts)
         yield
         for node, amounts, slot_id in taken:
-            if slot_id is None or slot_id in self._held:
+            if slot_id is None or slot_id in self._promised:
                 self.room.take(node, amounts)
 
     def send(self, seats: Iterable[Seat], nodes: Mapping[str, str]) -> None:
@@ -90,14 +97,14 @@ class Draft:
             sent = slot._replace(node=nodes[slot.id], pod=pod.uid, since=self.scene.now, leaving=False)
             self.sent.append(Seat(sent, pod))
             self.fixed[slot.id] = sent.node
-            self._held.pop(slot.id, None)
+            self._promised.pop(slot.id, None)
 
     def withdraw(self, slots: Sequence[Slot], scopes: Iterable[str]) -> None:
         """Stores slots whose pods are leaving, or whose next pods should go elsewhere."""
         self.table = self.table.with_slots(slots).with_retry(scopes)
         for slot in slots:
             self.fixed.pop(slot.id, None)
-            self._held.pop(slot.id, None)
+            self._promised.pop(slot.id, None)
 
     def left_out(self, shape: PodShape) -> str:
         """Words that end a refusal."""

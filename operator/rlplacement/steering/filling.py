@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.checker import misplaced_groups
-from rlplacement.steering.arranging import Want, arrange
 from rlplacement.steering.draft import Draft
 from rlplacement.steering.rules import host_keys
-from rlplacement.steering.scene import Hold, Notice, Scene, Seat
+from rlplacement.steering.scene import Hold, Notice, Scene, Seat, pods_of
+from rlplacement.steering.search import Want, find_nodes
 from rlplacement.steering.slots import Slot
-from rlplacement.steering.triage import Fill, pods_of
+from rlplacement.steering.triage import Fill
 from rlplacement.steering.upkeep import MAX_RETRIES, leaving
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import domains_of
@@ -23,26 +23,26 @@ def fill(draft: Draft, task: Fill) -> None:
     if not draft.can_judge(task.seats):
         return
     with draft.vacating(task.seats):
-        if nodes := _arranged(draft, task.seats):
+        if nodes := _nodes_for(draft, task.seats):
             draft.send(task.seats, nodes)
             return
         obstacle = _why_not_move(draft.scene, task)
         for others in () if obstacle else _moves(draft, task):
             with draft.vacating(others):
-                if nodes := _arranged(draft, [*task.seats, *others]):
+                if nodes := _nodes_for(draft, [*task.seats, *others]):
                     _move(draft, task, others, nodes)
                     return
         message = _refusal(draft, task, obstacle)
     draft.holds.append(Hold("DoesNotFit", message, pods_of(task.seats)))
 
 
-def _arranged(draft: Draft, seats: Sequence[Seat]) -> dict[str, str] | None:
+def _nodes_for(draft: Draft, seats: Sequence[Seat]) -> dict[str, str] | None:
     wants = [draft.want(seat, _near(draft, seat)) for seat in seats]
     wanted = {want.slot for want in wants}
     fixed = {slot: node for slot, node in draft.fixed.items() if slot not in wanted}
     pinned = any(draft.scene.pinned(seat.slot) for seat in seats)
     for rules in draft.rules if pinned else draft.rules[-1:]:
-        if nodes := arrange(wants, fixed, rules, draft.room):
+        if nodes := find_nodes(wants, fixed, rules, draft.room):
             if not pinned or _blamed(draft.scene, fixed | nodes) <= _blamed(draft.scene, fixed):
                 return nodes
             _give_back(draft, wants, nodes)
@@ -52,8 +52,8 @@ def _arranged(draft: Draft, seats: Sequence[Seat]) -> dict[str, str] | None:
 def _near(draft: Draft, seat: Seat) -> str | None:
     """A slot of a plan stays as close to its old place as it can, and a spare close to the job."""
     scene, slot = draft.scene, seat.slot
-    job = scene.jobs.get(seat.pod.steer or "")
-    planned = job.reservation.plan.hosts if job and job.reservation else ()
+    placement = scene.placements.get(seat.pod.steer or "")
+    planned = placement.reservation.plan.hosts if placement and placement.reservation else ()
     if not scene.pinned(slot) and not seat.pod.steer:
         return None
     return next(
@@ -84,9 +84,9 @@ def _blamed(scene: Scene, nodes: Mapping[str, str]) -> set[tuple[int, str]]:
 
 
 def _why_not_move(scene: Scene, task: Fill) -> str | None:
-    for name, job in sorted(scene.jobs.items()):
-        if job.reservation and task.slots.intersection(host_keys(scene, job.reservation)):
-            spec = job.spec if isinstance(job.spec, PlacementSpec) else job.reservation.spec
+    for name, placement in sorted(scene.placements.items()):
+        if placement.reservation and task.slots.intersection(host_keys(scene, placement.reservation)):
+            spec = placement.spec if isinstance(placement.spec, PlacementSpec) else placement.reservation.spec
             if not spec.repair.replan:
                 return f"no running pod is moved, as spec.repair.replan of {name} is false"
     if any(scene.table.retries.get(seat.slot.replica_id, 0) >= MAX_RETRIES for seat in task.seats):
@@ -97,15 +97,15 @@ def _why_not_move(scene: Scene, task: Fill) -> str | None:
 def _moves(draft: Draft, task: Fill) -> Iterator[list[Seat]]:
     """Ever larger sets of running pods to move along: first the segment's, at last the replica's."""
     scene, rules = draft.scene, draft.rules[-1]
-    parts = replace(rules, bonds=[bond for bond in rules.bonds if not bond.whole_job])
+    parts = replace(rules, ties=[tie for tie in rules.ties if not tie.whole_job])
     own = {seat.slot.id for seat in task.seats}
     tried: set[str] = set()
     for depth in reversed(range(-1, len(scene.levels) + 1)):
-        bonded = task.slots if depth < 0 else {s for slot in own for s in parts.bonded(slot, depth) or ()}
+        tied = task.slots if depth < 0 else {s for slot in own for s in parts.tied(slot, depth) or ()}
         running = [
             slot
             for slot in scene.table.slots.values()
-            if slot.id in bonded and slot.id not in own and scene.occupant(slot)
+            if slot.id in tied and slot.id not in own and scene.occupant(slot)
         ]
         # KubeRay would replace the rest of their replicas anyway.
         slots = [slot._replace(leaving=False) for slot in leaving(scene, running) if slot.pod in scene.pods]
@@ -135,7 +135,7 @@ def _refusal(draft: Draft, task: Fill, obstacle: str | None) -> str:
     subject = _listed([seat.slot for seat in task.seats])
     if pod.within:
         depth, capacity = levels.index(pod.within), room.capacity(shape)
-        size = len(draft.rules[-1].bonded(slot.id, depth) or ())
+        size = len(draft.rules[-1].tied(slot.id, depth) or ())
         domains = room.split(capacity, depth)
         offers = sorted((sum(capacity[node] for node in nodes) for nodes in domains), reverse=True)
         if max(offers, default=0) < size:
@@ -147,7 +147,7 @@ def _refusal(draft: Draft, task: Fill, obstacle: str | None) -> str:
                 + (f"; {unlabelled} nodes have no {pod.within} label" if unlabelled else "")
                 + draft.left_out(shape)
             )
-    depths = [depth for depth in range(len(levels)) if draft.rules[-1].bonded(slot.id, depth)]
+    depths = [depth for depth in range(len(levels)) if draft.rules[-1].tied(slot.id, depth)]
     rule = f" that keeps the required constraints, down to one {levels[depths[-1]]}" if depths else ""
     if not depths and draft.scene.pinned(slot):
         rule = " that keeps the required constraints"

@@ -12,7 +12,7 @@ from rlplacement.topology.pods import amounts_of
 def standing_hosts(draft: Draft, placement: str, *, but: Collection[str]) -> list[Host]:
     """Under the names by which the plan in force knows them. `but` has the UIDs of pods to leave out."""
     scene = draft.scene
-    reservation = scene.jobs[placement].reservation
+    reservation = scene.placements[placement].reservation
     planned = [host.name for host in reservation.plan.hosts] if reservation else []
     by_key = dict(zip(host_keys(scene, reservation) if reservation else [], planned, strict=True))
     unclaimed = {name for key, name in by_key.items() if key not in scene.table.slots}

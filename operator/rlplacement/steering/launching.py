@@ -1,10 +1,11 @@
 """Sends all of a placement's gated pods, or none."""
 
 from rlplacement.planner import Refusal
-from rlplacement.steering.choosing import choose_nodes
 from rlplacement.steering.draft import Draft
-from rlplacement.steering.scene import Hold, Notice, Seat
-from rlplacement.steering.triage import Launch, pods_of
+from rlplacement.steering.planning import plan_nodes
+from rlplacement.steering.scene import Hold, Notice, Seat, pods_of
+from rlplacement.steering.slots import placement_scope
+from rlplacement.steering.triage import Launch
 from rlplacement.steering.upkeep import MAX_RETRIES, leaving
 
 # Until a placement is reserved, and for this long after their release, its pods may all be sent anew.
@@ -14,7 +15,7 @@ _YOUNG_SECONDS = 900
 def launch(draft: Draft, task: Launch) -> None:
     if not draft.can_judge(task.seats):
         return
-    outcome = choose_nodes(draft, task.placement, task.seats)
+    outcome = plan_nodes(draft, task.placement, task.seats)
     if not isinstance(outcome, Refusal):
         draft.send(task.seats, outcome)
     elif not _start_over(draft, task):
@@ -23,7 +24,7 @@ def launch(draft: Draft, task: Launch) -> None:
 
 def _start_over(draft: Draft, task: Launch) -> bool:
     """Deletes the pods that were released, if the job does not fit around them but would without them."""
-    scene, scope = draft.scene, f"placement/{task.placement}"
+    scene, scope = draft.scene, placement_scope(task.placement)
     released = [
         Seat(slot, pod)
         for slot in scene.table.slots.values()
@@ -35,7 +36,7 @@ def _start_over(draft: Draft, task: Launch) -> bool:
     if not (released and young and replacing) or scene.reservations or retries >= MAX_RETRIES:
         return False
     with draft.vacating(released):
-        if isinstance(choose_nodes(draft, task.placement, [*task.seats, *released]), Refusal):
+        if isinstance(plan_nodes(draft, task.placement, [*task.seats, *released]), Refusal):
             return False
     draft.withdraw(leaving(scene, [seat.slot for seat in released]), [scope])
     message = f"{task.placement} no longer fits around the pods that were released, so all are sent anew"

@@ -1,4 +1,4 @@
-"""The nodes, and what is free on them once every pod and every promise is counted."""
+"""What pods need of a node, and what is free on the nodes once every pod and every promise is counted."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -28,7 +28,7 @@ class Needs(NamedTuple):
 
 
 def demands(pod_spec: Mapping[str, Any]) -> dict[str, Decimal]:
-    """The pod's requests and its host ports."""
+    """All that a pod takes from its node: its requests and its host ports."""
     sidecars = [each for each in pod_spec.get("initContainers") or () if each.get("restartPolicy")]
     ports = {
         f"{_PORT}{number}/{port.get('protocol') or 'TCP'}": _ONE

@@ -1,6 +1,7 @@
-"""What a stored plan asks of the nodes behind its slots.
+"""What `replica-within` and the stored plans ask of the nodes behind the slots.
 
-Bundles stay with their slots, so the plan's constraints on workers become constraints on slots.
+Bundles stay with their slots, so the plan's constraints on workers become constraints on slots: a
+`Tie` keeps slots together, a `Cap` keeps them apart.
 """
 
 from collections import defaultdict
@@ -15,7 +16,7 @@ from rlplacement.api.record import Reservation
 from rlplacement.api.selector import Selector
 from rlplacement.api.spec import Component, Levels
 from rlplacement.api.summary import closest_domain
-from rlplacement.steering.scene import Scene
+from rlplacement.steering.scene import RayPod, Scene, Seat
 from rlplacement.topology.levels import label_value
 
 # How much is kept, from most to least: all as close as it was; the same but for the job as a whole;
@@ -24,7 +25,7 @@ Rigour = Literal["job", "parts", "required"]
 RIGOURS: tuple[Rigour, ...] = ("job", "parts", "required")
 
 
-class Bond(NamedTuple):
+class Tie(NamedTuple):
     """These slots share a domain."""
 
     depth: int
@@ -32,8 +33,11 @@ class Bond(NamedTuple):
     whole_job: bool = False
 
 
-class Mark(NamedTuple):
-    """No domain may hold more than `most` different values of one rule."""
+class Cap(NamedTuple):
+    """No domain may hold more than `most` different values of one rule.
+
+    For a spread the value is the replica; for `maxHostsPer`, the host; for `exclusive`, being in the pool.
+    """
 
     rule: Hashable
     depth: int
@@ -45,17 +49,17 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Rules:
-    bonds: Sequence[Bond] = ()
+    ties: Sequence[Tie] = ()
     # By slot id.
-    marks: Mapping[str, set[Mark]] = field(default_factory=dict)
+    caps: Mapping[str, set[Cap]] = field(default_factory=dict)
     selectors: Mapping[str, list[Selector]] = field(default_factory=dict)
 
     @cached_property
     def _joined(self) -> dict[int, dict[str, frozenset[str]]]:
-        depths = range(max((bond.depth for bond in self.bonds), default=-1) + 1)
-        return {depth: joined(bond.slots for bond in self.bonds if bond.depth >= depth) for depth in depths}
+        depths = range(max((tie.depth for tie in self.ties), default=-1) + 1)
+        return {depth: joined(tie.slots for tie in self.ties if tie.depth >= depth) for depth in depths}
 
-    def bonded(self, slot: str, depth: int) -> frozenset[str] | None:
+    def tied(self, slot: str, depth: int) -> frozenset[str] | None:
         """All the slots that must share this one's domain at a depth, if any must."""
         return self._joined.get(depth, {}).get(slot)
 
@@ -71,6 +75,31 @@ def joined(sets: Iterable[Iterable[str]]) -> dict[str, frozenset[str]]:
             owner.update(dict.fromkeys(part, largest))
     frozen = {key: frozenset(part) for key, part in {id(each): each for each in owner.values()}.items()}
     return {member: frozen[id(part)] for member, part in owner.items()}
+
+
+def replica_ties(scene: Scene, seats: Iterable[Seat]) -> list[Tie]:
+    """What `replica-within` asks, of the seats and of the slots that have pods."""
+    return [
+        Tie(scene.depths[pod.within], slots.union(escaped_mates(scene, pod)))
+        for slots, pod in replicas_of(scene, seats)
+        if pod.within in scene.depths
+    ]
+
+
+def escaped_mates(scene: Scene, pod: RayPod) -> dict[str, str]:
+    """By UID, the nodes of the replica's pods that got past the gate: the rest must join them."""
+    mates = scene.replica_pods.get(pod.replica_name, ())
+    return {mate.uid: mate.node for mate in mates if mate.node and mate.uid not in scene.table.by_pod}
+
+
+def replicas_of(scene: Scene, seats: Iterable[Seat]) -> list[tuple[frozenset[str], RayPod]]:
+    """The slot ids of each replica that has a pod, with one of its pods."""
+    pods = {slot.replica_id: pod for slot in scene.table.slots.values() if (pod := scene.occupant(slot))}
+    members = {key: {slot.id for slot in slots} for key, slots in scene.table.replicas.items()}
+    for slot, pod in seats:
+        pods[slot.replica_id] = pod
+        members.setdefault(slot.replica_id, set()).add(slot.id)
+    return [(frozenset(members[key]), pod) for key, pod in pods.items()]
 
 
 def host_keys(scene: Scene, reservation: Reservation) -> list[str]:
@@ -89,19 +118,19 @@ def unslotted_hosts(scene: Scene) -> dict[str, str]:
     }
 
 
-def plan_rules(scene: Scene, rigour: Rigour, more: Iterable[Bond] = ()) -> Rules:
-    bonds: list[Bond] = []
-    marks: dict[str, set[Mark]] = defaultdict(set)
+def plan_rules(scene: Scene, rigour: Rigour, more: Iterable[Tie] = ()) -> Rules:
+    ties: list[Tie] = []
+    caps: dict[str, set[Cap]] = defaultdict(set)
     selectors: dict[str, list[Selector]] = defaultdict(list)
     for number, reservation in enumerate(scene.reservations):
         if reservation.plan.levels != scene.level_names:
             continue
-        reading = _Reading(reservation, host_keys(scene, reservation), rigour)
+        reader = _PlanReader(reservation, host_keys(scene, reservation), rigour)
         if reservation.spec.strategy != "RayDefault":
-            bonds += reading.bonds()
-            for key, mark in reading.marks():
-                marks[key].add(mark._replace(rule=(number, mark.rule)))
-        for key, selector in reading.selectors():
+            ties += reader.ties()
+            for key, cap in reader.caps():
+                caps[key].add(cap._replace(rule=(number, cap.rule)))
+        for key, selector in reader.selectors():
             selectors[key].append(selector)
     # Where no node is labelled, a plan's racks are KubeRay's replicas, and those go wherever their pods go.
     labelled = [
@@ -111,25 +140,26 @@ def plan_rules(scene: Scene, rigour: Rigour, more: Iterable[Bond] = ()) -> Rules
     ]
     known = max(labelled, default=-1)
     kept = {
-        key: {mark for mark in own if not known < mark.depth < len(scene.levels)}
-        for key, own in marks.items()
+        key: {cap for cap in own if not known < cap.depth < len(scene.levels)} for key, own in caps.items()
     }
-    return Rules([*(bond for bond in bonds if bond.depth <= known), *more], kept, dict(selectors))
+    return Rules([*(tie for tie in ties if tie.depth <= known), *more], kept, dict(selectors))
 
 
-class _Reading:
+class _PlanReader:
     def __init__(self, reservation: Reservation, keys: Sequence[str], rigour: Rigour) -> None:
         self._spec, self._plan, self._keys, self._rigour = reservation.spec, reservation.plan, keys, rigour
         self._depths = {name: depth for depth, name in enumerate((*self._plan.levels, names.HOST_LEVEL))}
         self._parts = list(zip(self._spec.components, self._plan.components, strict=True))
 
-    def bonds(self) -> list[Bond]:
-        found = [self._bond(range(len(self._keys)), self._spec.topology, whole_job=True)]
+    def ties(self) -> list[Tie]:
+        found = [self._tie(range(len(self._keys)), self._spec.topology, whole_job=True)]
         for asked, planned in self._parts:
-            found += [self._bond(hosts, levels) for hosts, levels in _ties(asked, planned, self._plan)]
-        return [bond for bond in found if bond]
+            found += [
+                self._tie(hosts, levels) for hosts, levels in _constrained_hosts(asked, planned, self._plan)
+            ]
+        return [tie for tie in found if tie]
 
-    def _bond(self, hosts: Iterable[int], levels: Levels | None, *, whole_job: bool = False) -> Bond | None:
+    def _tie(self, hosts: Iterable[int], levels: Levels | None, *, whole_job: bool = False) -> Tie | None:
         members = [self._plan.hosts[host] for host in hosts]
         if len(members) < 2:
             return None
@@ -141,20 +171,20 @@ class _Reading:
                 if len({closest_domain(host.name, host.domains, each) for host in members}) == 1
             )
             depth = max([depth, *shared])
-        return Bond(depth, frozenset(self._keys[host] for host in hosts), whole_job) if depth >= 0 else None
+        return Tie(depth, frozenset(self._keys[host] for host in hosts), whole_job) if depth >= 0 else None
 
-    def marks(self) -> Iterator[tuple[str, Mark]]:
+    def caps(self) -> Iterator[tuple[str, Cap]]:
         for level, most in self._spec.topology.max_hosts_per.items() if self._spec.topology else ():
             if level != names.HOST_LEVEL:
-                yield from ((key, Mark(level, self._depths[level], key, most, False)) for key in self._keys)
+                yield from ((key, Cap(level, self._depths[level], key, most, False)) for key in self._keys)
         for asked, planned in self._parts:
             placed = {(self._keys[w.host], w.replica) for w in planned.workers if w.host is not None}
             for depth in self._spread_depths(asked, planned):
-                yield from ((key, Mark(("spread", asked.name), depth, replica)) for key, replica in placed)
+                yield from ((key, Cap(("spread", asked.name), depth, replica)) for key, replica in placed)
             for pool in self._spec.pools:
                 if pool.exclusive and any(each.pool == pool.name for each in self._plan.components):
-                    mark = Mark(("pool", pool.name), self._depths[pool.exclusive], planned.pool == pool.name)
-                    yield from ((key, mark) for key, _ in placed)
+                    cap = Cap(("pool", pool.name), self._depths[pool.exclusive], planned.pool == pool.name)
+                    yield from ((key, cap) for key, _ in placed)
 
     def _spread_depths(self, asked: Component, planned: PlannedComponent) -> list[int]:
         if asked.spread is None:
@@ -176,7 +206,7 @@ class _Reading:
                 yield from ((self._keys[host], asked.node_selector) for host in hosts)
 
 
-def _ties(
+def _constrained_hosts(
     asked: Component, planned: PlannedComponent, plan: Plan
 ) -> Iterator[tuple[set[int], Levels | None]]:
     """The hosts of each replica, segment and pair of peers, with what was asked for it."""

@@ -1,7 +1,7 @@
 """All that is known about one RayCluster when its pods are steered, and what can be said back."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from rlplacement.api import names
 from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec
-from rlplacement.steering.slots import Slot, SlotTable
+from rlplacement.steering.slots import Slot, SlotTable, placement_scope
 from rlplacement.topology.levels import Level, label_value
 from rlplacement.topology.pods import Amounts
 
@@ -57,7 +57,7 @@ class WorkerGroup:
 
 
 @dataclass(frozen=True)
-class Job:
+class PlacementState:
     """An RLPlacement on this cluster."""
 
     # The latest spec, or what is wrong with it.
@@ -100,10 +100,14 @@ class Notice(NamedTuple):
 
 
 class Seat(NamedTuple):
-    """A gated pod with the slot that it will have."""
+    """A slot with the pod that has it, or with the gated pod that is to get it."""
 
     slot: Slot
     pod: RayPod
+
+
+def pods_of(seats: Iterable[Seat]) -> tuple[RayPod, ...]:
+    return tuple(seat.pod for seat in seats)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +121,7 @@ class Scene:
     pods: Mapping[str, RayPod]
     table: SlotTable = field(default_factory=SlotTable)
     # By name.
-    jobs: Mapping[str, Job] = field(default_factory=dict)
+    placements: Mapping[str, PlacementState] = field(default_factory=dict)
     # None while Ray can't be asked.
     ray: LiveRay | None = None
     # By pod UID.
@@ -136,7 +140,7 @@ class Scene:
 
     @cached_property
     def reservations(self) -> list[Reservation]:
-        return [job.reservation for job in self.jobs.values() if job.reservation]
+        return [each.reservation for each in self.placements.values() if each.reservation]
 
     @cached_property
     def _pins(self) -> set[str]:
@@ -170,5 +174,7 @@ class Scene:
 
     def scope(self, slot: Slot, pod: RayPod) -> str:
         """What a retry is counted against: the placement until it is reserved, and the replica after."""
-        job = self.jobs.get(pod.steer or "")
-        return f"placement/{pod.steer}" if job and not job.reservation else slot.replica_id
+        placement = self.placements.get(pod.steer or "")
+        if pod.steer and placement and not placement.reservation:
+            return placement_scope(pod.steer)
+        return slot.replica_id

@@ -46,6 +46,11 @@ def whole_number(text: str | None) -> int | None:
     return int(text) if text and text.isascii() and text.isdigit() and len(text) < 10 else None
 
 
+def placement_scope(placement: str) -> str:
+    """A key of `SlotTable.retries`. The others are replica ids, which have no slash."""
+    return f"placement/{placement}"
+
+
 @dataclass(frozen=True)
 class SlotTable:
     # By id.

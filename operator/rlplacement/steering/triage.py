@@ -4,13 +4,13 @@ It needs no pod specs and no free room, so those are fetched only when there is 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
 from rlplacement.api.spelling import suggestion
-from rlplacement.steering.rules import Bond, joined, plan_rules
-from rlplacement.steering.scene import Hold, RayPod, Reason, Scene, Seat
+from rlplacement.steering.rules import joined, plan_rules, replicas_of
+from rlplacement.steering.scene import Hold, Reason, Scene, Seat, pods_of
 from rlplacement.steering.seating import seat_pods
 from rlplacement.steering.slots import Slot
 from rlplacement.steering.upkeep import on_lost_node, still_taken
@@ -35,7 +35,7 @@ class Fill:
     """Pods that need no new plan, only nodes that keep the rules. They too go together."""
 
     seats: tuple[Seat, ...]
-    # All the slots that are bonded to theirs.
+    # All the slots that are tied to theirs.
     slots: frozenset[str]
 
 
@@ -55,7 +55,7 @@ def triage(scene: Scene) -> Triage:
     if not scene.reservations and not any(still_taken(scene, slot) for slot in scene.table.slots.values()):
         # Nothing is left that knows the old node ranks, so they can follow the topology again.
         scene = replace(scene, table=replace(scene.table, slots={}))
-    if not scene.table.slots and _is_filling(scene):
+    if not scene.table.slots and _more_pods_are_due(scene):
         return Triage(scene, holds=(Hold("WaitingForPods", "KubeRay is creating the pods", tuple(waiting)),))
 
     seats, unseated = seat_pods(scene, waiting)
@@ -81,62 +81,33 @@ def triage(scene: Scene) -> Triage:
     return Triage(scene, tuple(fills), tuple(launches), tuple(hold for hold in holds if hold.pods))
 
 
-def pods_of(seats: Iterable[Seat]) -> tuple[RayPod, ...]:
-    return tuple(seat.pod for seat in seats)
-
-
-def replica_bonds(scene: Scene, seats: Iterable[Seat]) -> list[Bond]:
-    """What `replica-within` asks, of the seats and of the slots that have pods."""
-    return [
-        Bond(scene.depths[pod.within], slots.union(escaped_mates(scene, pod)))
-        for slots, pod in replicas_of(scene, seats)
-        if pod.within in scene.depths
-    ]
-
-
-def escaped_mates(scene: Scene, pod: RayPod) -> dict[str, str]:
-    """By UID, the nodes of the replica's pods that got past the gate: the rest must join them."""
-    mates = scene.replica_pods.get(pod.replica_name, ())
-    return {mate.uid: mate.node for mate in mates if mate.node and mate.uid not in scene.table.by_pod}
-
-
-def replicas_of(scene: Scene, seats: Iterable[Seat]) -> list[tuple[frozenset[str], RayPod]]:
-    """The slot ids of each replica that has a pod, with one of its pods."""
-    pods = {slot.replica_id: pod for slot in scene.table.slots.values() if (pod := scene.occupant(slot))}
-    members = {key: {slot.id for slot in slots} for key, slots in scene.table.replicas.items()}
-    for slot, pod in seats:
-        pods[slot.replica_id] = pod
-        members.setdefault(slot.replica_id, set()).add(slot.id)
-    return [(frozenset(members[key]), pod) for key, pod in pods.items()]
-
-
-def _is_filling(scene: Scene) -> bool:
+def _more_pods_are_due(scene: Scene) -> bool:
     newest = max(pod.created for pod in scene.pods.values())
     return any(map(scene.missing, scene.groups)) and scene.now < newest + GATHER_SECONDS
 
 
 def _needs_plan(scene: Scene, seat: Seat) -> bool:
-    job = scene.jobs.get(seat.pod.steer or "")
-    if job is None or isinstance(job.spec, str):
+    placement = scene.placements.get(seat.pod.steer or "")
+    if placement is None or isinstance(placement.spec, str):
         # A replacement does not wait for a placement that was deleted or spoilt.
         return not seat.slot.node
-    return not job.current and not scene.pinned(seat.slot)
+    return not placement.current and not scene.pinned(seat.slot)
 
 
 def _fills(scene: Scene, seats: Sequence[Seat]) -> list[Fill]:
     """Broken groups come first, as spare pods could take their room."""
     if not seats:
         return []
-    bonded = joined(
+    tied = joined(
         [
             *([seat.slot.id] for seat in seats),
-            *(bond.slots for bond in plan_rules(scene, "required").bonds if not bond.whole_job),
+            *(tie.slots for tie in plan_rules(scene, "required").ties if not tie.whole_job),
             *(slots for slots, pod in replicas_of(scene, seats) if pod.within or pod.replica_name),
         ]
     )
     together: dict[frozenset[str], list[Seat]] = defaultdict(list)
     for seat in seats:
-        together[bonded[seat.slot.id]].append(seat)
+        together[tied[seat.slot.id]].append(seat)
     fills = [Fill(tuple(own), slots) for slots, own in together.items()]
     return sorted(fills, key=lambda fill: (not scene.pinned(fill.seats[0].slot), -len(fill.seats)))
 
@@ -171,11 +142,11 @@ def _awaits_pod(scene: Scene, slot: Slot) -> bool:
 
 
 def _launch_obstacle(scene: Scene, name: str) -> _Obstacle | None:
-    job = scene.jobs.get(name)
-    if job is None:
+    placement = scene.placements.get(name)
+    if placement is None:
         return "WaitingForPlacement", f"no RLPlacement named {name[:253]!r} refers to this cluster"
-    if isinstance(job.spec, str):
-        return "WaitingForPlacement", f"RLPlacement {name} is not valid: {job.spec}"
+    if isinstance(placement.spec, str):
+        return "WaitingForPlacement", f"RLPlacement {name} is not valid: {placement.spec}"
     own = [pod for pod in scene.pods.values() if pod.steer == name and not pod.head]
     groups = {pod.group for pod in own} | {
         group for group, asks in scene.groups.items() if asks.steer == name
@@ -185,6 +156,6 @@ def _launch_obstacle(scene: Scene, name: str) -> _Obstacle | None:
     slots = scene.table.by_pod
     if any(pod.going or (pod.uid in slots and slots[pod.uid].leaving) for pod in own):
         return "WaitingForPods", "pods that are being replaced have not ended yet"
-    if job.spec.use_head and not any(pod.head and pod.node for pod in scene.pods.values()):
+    if placement.spec.use_head and not any(pod.head and pod.node for pod in scene.pods.values()):
         return "WaitingForPods", "the placement uses the head, which has no node yet"
     return None

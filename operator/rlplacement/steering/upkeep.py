@@ -1,18 +1,20 @@
 """Minds the pods that have slots: which of them must go, and when a slot is free for the next."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rlplacement.steering.scene import Departure, Notice, RayPod, Scene
-from rlplacement.steering.slots import Slot, SlotTable
+from rlplacement.steering.slots import Slot, SlotTable, placement_scope
 from rlplacement.topology.levels import label_value
 from rlplacement.topology.nodes import unusable_because
+from rlplacement.topology.pods import Amounts
 
 MAX_RETRIES = 5
 # How long the scheduler has to bind a pod before its refusal counts.
 BIND_SECONDS = 10
 SHUN_SECONDS = 120
 # Ray notices a lost node well within this. It is waited out only where Ray can't be asked.
-NOTICE_SECONDS = 30
+PRESUMED_DEAD_SECONDS = 30
 _FRESH_SECONDS = 15
 
 
@@ -60,13 +62,17 @@ def still_taken(scene: Scene, slot: Slot) -> str | None:
     if scene.ray:
         dead = scene.ray.seen_at >= departure.at and label_value(slot.id) not in scene.ray.ids
     else:
-        waited = not scene.pinned(slot) and scene.now >= departure.at + NOTICE_SECONDS
+        waited = not scene.pinned(slot) and scene.now >= departure.at + PRESUMED_DEAD_SECONDS
         dead = waited or not departure.running
     return None if dead else f"the last Ray node of slot {slot.id} is not known to be dead yet"
 
 
-def promised(scene: Scene) -> list[Slot]:
-    """The slots whose room no bound pod shows: those with a pod on its way, and those that are healing."""
+def promises(scene: Scene, demands: Mapping[str, Amounts]) -> dict[str, tuple[str, Amounts]]:
+    """By slot id, the node and the room that no bound pod shows yet. `demands` is by pod UID.
+
+    Room is promised to a slot whose pod is on its way, and to one that is healing.
+    """
+    templates = {name: group.requests for name, group in scene.groups.items()}
     waiting = {pod.group for pod in scene.pods.values() if pod.gated}
 
     def is_promised(slot: Slot) -> bool:
@@ -75,7 +81,10 @@ def promised(scene: Scene) -> list[Slot]:
         coming = slot.group in waiting or scene.missing(slot.group) > 0 or slot.pod in scene.pods
         return coming and scene.pinned(slot)
 
-    return list(filter(is_promised, scene.table.slots.values()))
+    return {
+        slot.id: (slot.node, demands.get(slot.pod) or templates.get(slot.group, {}))
+        for slot in filter(is_promised, scene.table.slots.values())
+    }
 
 
 def is_settled(scene: Scene) -> bool:
@@ -107,14 +116,14 @@ def _forgiven(scene: Scene) -> SlotTable:
         return table
     bound = {slot.id for slot in table.slots.values() if (pod := scene.occupant(slot)) and pod.node}
     unsettled = {slot.replica_id for slot in table.slots.values() if slot.id not in bound}
-    for name, job in scene.jobs.items():
+    for name, placement in scene.placements.items():
         pods = [pod for pod in scene.pods.values() if pod.steer == name and not pod.head]
-        if not job.reservation and (
+        if not placement.reservation and (
             not pods
             or any(scene.missing(pod.group) or not pod.node or pod.going for pod in pods)
             or any(slot.leaving for slot in table.slots.values())
         ):
-            unsettled.add(f"placement/{name}")
+            unsettled.add(placement_scope(name))
     # Slots are forgotten when all of their pods are gone; the count is not.
     unsettled |= {scope for scope in table.retries if "/" not in scope and scope not in table.replicas}
     return replace(table, retries={scope: n for scope, n in table.retries.items() if scope in unsettled})

@@ -10,7 +10,7 @@ from prometheus_client import REGISTRY
 from rlplacement.api import names
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.objects import read_cluster, read_node, read_pod, read_stored_plan
-from rlplacement.controller.steering import Steering, duty, telling
+from rlplacement.controller.steering import Steering, duty, reporter
 from rlplacement.runtime.kube import KubeError
 from rlplacement.runtime.settings import Settings
 from tests.steered import nodes, pod_spec
@@ -97,7 +97,7 @@ class Api:
 def impatient(monkeypatch):
     for name in ("_DEBOUNCE_SECONDS", "_POLL_SECONDS", "_RETRY_SECONDS"):
         monkeypatch.setattr(duty, name, 0.01)
-    monkeypatch.setattr(telling, "_PATIENCE", dict.fromkeys(telling._PATIENCE, 0))
+    monkeypatch.setattr(reporter, "_PATIENCE", dict.fromkeys(reporter._PATIENCE, 0))
 
 
 @contextlib.asynccontextmanager

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from rlplacement.steering.slots import SlotTable
-from rlplacement.steering.upkeep import NOTICE_SECONDS
+from rlplacement.steering.upkeep import PRESUMED_DEAD_SECONDS
 from tests import clusters
 from tests.clusters import component, job
 from tests.steered import World, group, nodes
@@ -72,7 +72,7 @@ def test_with_no_placement_a_forced_out_pod_is_given_time_to_die():
     world.ray_answers = False
     world.delete(world.pod_on("r0-h0"), running=True)
     assert world.settle(1).why()[0] == "WaitingForSlot"
-    world.now += NOTICE_SECONDS
+    world.now += PRESUMED_DEAD_SECONDS
     assert len(world.settle(1).nodes_of()) == 2
 
 
@@ -193,7 +193,7 @@ def test_the_room_of_a_healing_slot_is_not_offered_to_another_cluster():
 
 def test_a_replacement_does_not_wait_for_a_deleted_placement():
     world = running(nodes(3), job(TRAIN))
-    world.jobs = {}
+    world.placements = {}
     world.delete(world.pod_on("r0-h0"))
     assert world.settle().gated() == []
 

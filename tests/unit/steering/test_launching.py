@@ -5,7 +5,7 @@ import pytest
 
 from rlplacement.api.summary import domains_spanned
 from rlplacement.planner import plan
-from rlplacement.steering.scene import Job, RayPod
+from rlplacement.steering.scene import PlacementState, RayPod
 from rlplacement.steering.upkeep import MAX_RETRIES
 from tests import clusters
 from tests.clusters import component, job
@@ -60,11 +60,12 @@ def test_none_is_released_before_all_exist():
 
 
 @pytest.mark.parametrize(
-    ("jobs", "words"), [({}, "no RLPlacement named 'job'"), ({"job": Job("spec.x: wrong")}, "spec.x: wrong")]
+    ("placements", "words"),
+    [({}, "no RLPlacement named 'job'"), ({"job": PlacementState("spec.x: wrong")}, "spec.x: wrong")],
 )
-def test_pods_wait_for_a_usable_placement(jobs, words):
+def test_pods_wait_for_a_usable_placement(placements, words):
     world = World(nodes(2), steered())
-    world.jobs = jobs
+    world.placements = placements
     reason, message = world.settle().why()
     assert (reason, words in message) == ("WaitingForPlacement", True)
 
@@ -148,7 +149,7 @@ def test_more_replicas_are_placed_around_the_running_ones():
     world = World(nodes(3, 4), steered(), job=rollout(1)).settle()
     world.reserve()
     before = world.nodes_of()
-    world.jobs["job"] = Job(rollout(2), world.jobs["job"].reservation, current=False)
+    world.placements["job"] = PlacementState(rollout(2), world.placements["job"].reservation, current=False)
     world.groups["gpu"].replicas = 4
     assert world.settle().nodes_of() == before | {"gpu-2-0": "r1-h0", "gpu-3-0": "r1-h1"}
 

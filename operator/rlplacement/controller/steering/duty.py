@@ -14,17 +14,17 @@ from rlplacement.controller.cache import Cache
 from rlplacement.controller.objects import Node, Object, Pod, RayCluster, StoredPlan
 from rlplacement.controller.queue import WorkQueue
 from rlplacement.controller.steering.pods import ClusterPods
+from rlplacement.controller.steering.reporter import Reporter
 from rlplacement.controller.steering.scenes import ray_pod, scene_of
 from rlplacement.controller.steering.tables import Tables, table_name
-from rlplacement.controller.steering.telling import Teller
 from rlplacement.controller.steering.usage import Usage
 from rlplacement.runtime.kube import RAY_CLUSTERS, Json, Kube
 from rlplacement.runtime.settings import Settings
-from rlplacement.steering.deciding import Decision, decide, promises
+from rlplacement.steering.deciding import Decision, decide
 from rlplacement.steering.room import needs_of
 from rlplacement.steering.scene import Departure, Hold, Reason, Scene, Seat
 from rlplacement.steering.triage import Triage, triage
-from rlplacement.steering.upkeep import BIND_SECONDS, is_settled, tend
+from rlplacement.steering.upkeep import BIND_SECONDS, is_settled, promises, tend
 from rlplacement.topology.pods import Amounts
 
 _DEBOUNCE_SECONDS = 0.2
@@ -42,7 +42,7 @@ Key = tuple[str, str]
 class _Desk:
     """What is remembered about one cluster. Losing it only makes a hand-over wait longer."""
 
-    teller: Teller
+    reporter: Reporter
     # By pod UID.
     departures: dict[str, Departure] = field(default_factory=dict)
     unschedulable: dict[str, str] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Steering:
         finally:
             await self.queue.close()
             for desk in self._desks.values():
-                desk.teller.close()
+                desk.reporter.close()
 
     def _on_change(self, changed: Object) -> None:
         if isinstance(changed, Pod):
@@ -97,7 +97,7 @@ class Steering:
 
     async def _look(self, key: Key) -> float | None:
         if key not in self._desks:
-            self._desks[key] = _Desk(Teller(self._cache, self._kube, key[0]))
+            self._desks[key] = _Desk(Reporter(self._cache, self._kube, key[0]))
         desk = self._desks[key]
         clusters = self._cache.clusters.within(key[0]).values()
         cluster = next((each for each in clusters if each.uid == key[1]), None)
@@ -106,7 +106,7 @@ class Steering:
                 return _RETRY_SECONDS
             self._close(key)
         elif not _runs(cluster):
-            await desk.teller.tell(cluster, (), (), time.time())
+            await desk.reporter.report(cluster, (), (), time.time())
         elif cluster.groups is None:
             unreadable = "the resources or rayStartParams of a worker group cannot be read"
             return _RETRY_SECONDS if await self._hold_all(key, cluster, "CannotSteer", unreadable) else None
@@ -131,11 +131,11 @@ class Steering:
         own = (ray_pod(p) for p in self._cache.pods.within(key[0]).values() if (p.owner_uid or "") == key[1])
         gated = tuple(pod for pod in own if pod.gated and not pod.going)
         holds = [Hold(reason, message, gated)] if gated else []
-        await self._desks[key].teller.tell(cluster, holds, (), time.time())
+        await self._desks[key].reporter.report(cluster, holds, (), time.time())
         return bool(gated)
 
     def _close(self, key: Key) -> None:
-        self._desks.pop(key).teller.close()
+        self._desks.pop(key).reporter.close()
         self._tables.forget(key[1])
         if not self._desks:
             self._usage.forget()
@@ -163,7 +163,7 @@ class Steering:
             holds += await pods.release(gated, bodies or await pods.bodies(unbound_only=True))
         await pods.delete(upkeep.stranded, force=True)
         await pods.delete(pod for slot, pod in slots if slot.leaving and not pod.going)
-        await desk.teller.tell(cluster, holds, [*upkeep.notices, *decision.notices], scene.now)
+        await desk.reporter.report(cluster, holds, [*upkeep.notices, *decision.notices], scene.now)
         return None if not holds and is_settled(scene) else _POLL_SECONDS
 
     async def _gather(self, desk: _Desk, cluster: RayCluster, pods: ClusterPods) -> Scene:
@@ -204,7 +204,7 @@ class Steering:
         self, desk: _Desk, cluster: RayCluster, tasks: Triage, pods: ClusterPods
     ) -> tuple[Decision, dict[str, Json]]:
         scene = tasks.scene
-        asked = (tasks.fills, tasks.launches, scene.jobs, scene.table)
+        asked = (tasks.fills, tasks.launches, scene.placements, scene.table)
         if asked == desk.failed_tasks and scene.now < desk.retry_at:
             return Decision(scene.table, (*tasks.holds, *desk.refusals)), {}
         bodies = await pods.bodies()

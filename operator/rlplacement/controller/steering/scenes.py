@@ -10,7 +10,7 @@ from rlplacement.controller.objects import Placement, Pod, RayCluster
 from rlplacement.controller.targets import target_of
 from rlplacement.runtime.settings import Settings
 from rlplacement.steering.release import slot_of
-from rlplacement.steering.scene import Job, LiveRay, RayPod, Scene, WorkerGroup
+from rlplacement.steering.scene import LiveRay, PlacementState, RayPod, Scene, WorkerGroup
 from rlplacement.steering.slots import SlotTable, whole_number
 
 
@@ -27,8 +27,8 @@ def scene_of(cluster: RayCluster, table: SlotTable, cache: Cache, settings: Sett
         },
         pods={pod.uid: ray_pod(pod) for pod in cache.pods_of(cluster)},
         table=table,
-        jobs={
-            placement.name: _job(placement, cluster, cache)
+        placements={
+            placement.name: _state_of(placement, cluster, cache)
             for placement in cache.placements.within(cluster.namespace).values()
             if placement.deleted is None and target_of(placement, cache).cluster == cluster
         },
@@ -58,13 +58,15 @@ def ray_pod(pod: Pod) -> RayPod:
     )
 
 
-def _job(placement: Placement, cluster: RayCluster, cache: Cache) -> Job:
+def _state_of(placement: Placement, cluster: RayCluster, cache: Cache) -> PlacementState:
     stored = cache.plans.get(placement.namespace, placement.name)
     record = stored.record if stored and stored.owner_uid == placement.uid else None
-    held = record.reservation if isinstance(record, Record) and record.cluster_uid == cluster.uid else None
+    reservation = (
+        record.reservation if isinstance(record, Record) and record.cluster_uid == cluster.uid else None
+    )
     spec = placement.spec
-    return Job(
+    return PlacementState(
         spec if isinstance(spec, PlacementSpec) else str(spec),
-        held,
-        current=held is not None and held.generation == placement.generation,
+        reservation,
+        current=reservation is not None and reservation.generation == placement.generation,
     )

@@ -16,7 +16,7 @@ from rlplacement.steering.scene import Hold, Notice, RayPod, Reason
 
 log = logging.getLogger(__name__)
 
-# How long a hold lasts before it is worth telling: most are over in a moment.
+# How long a hold lasts before it is worth reporting: most are over in a moment.
 _PATIENCE: dict[Reason, float] = {
     "DoesNotFit": 0,
     "CannotSteer": 0,
@@ -30,31 +30,31 @@ _REWORD_SECONDS = 30
 _MAX_MESSAGE = 4096
 
 
-class _Told(NamedTuple):
+class _Reported(NamedTuple):
     reason: Reason
     message: str
     at: float
 
 
-class Teller:
+class Reporter:
     """Speaks for one cluster, and remembers what it has said."""
 
     def __init__(self, cache: Cache, kube: Kube, namespace: str) -> None:
         self._cache, self._kube, self._namespace = cache, kube, namespace
         # By pod UID.
         self._held_since: dict[str, float] = {}
-        self._told: dict[str, _Told] = {}
+        self._reported: dict[str, _Reported] = {}
         self._notices: set[Notice] = set()
         self._noted: set[str] = set()
 
-    async def tell(
+    async def report(
         self, cluster: RayCluster | None, holds: Sequence[Hold], notices: Sequence[Notice], now: float
     ) -> None:
         merged = _merged(holds)
         held = {pod.uid: self._held_since.get(pod.uid, now) for hold in merged for pod in hold.pods}
         metrics.GATED.inc(len(held) - len(self._held_since))
         self._held_since = held
-        self._told = {uid: told for uid, told in self._told.items() if uid in held}
+        self._reported = {uid: last for uid, last in self._reported.items() if uid in held}
         lasting = [
             hold for hold in merged if now >= max(held[pod.uid] for pod in hold.pods) + _PATIENCE[hold.reason]
         ]
@@ -64,18 +64,18 @@ class Teller:
                 await self._post(cluster, notice.reason, notice.message)
         self._notices = {notice for notice in notices if notice.reason != "Steered"}
         for hold in lasting:
-            await self._tell_hold(cluster, hold, now)
+            await self._report_hold(cluster, hold, now)
 
     def close(self) -> None:
         metrics.GATED.dec(len(self._held_since))
         self._held_since = {}
         self._note(())
 
-    async def _tell_hold(self, cluster: RayCluster | None, hold: Hold, now: float) -> None:
+    async def _report_hold(self, cluster: RayCluster | None, hold: Hold, now: float) -> None:
         pods = [pod for pod in hold.pods if self._is_news(pod, hold, now)]
         if not pods:
             return
-        self._told |= {pod.uid: _Told(hold.reason, hold.message, now) for pod in pods}
+        self._reported |= {pod.uid: _Reported(hold.reason, hold.message, now) for pod in pods}
         if cluster:
             count = f"{len(hold.pods)} pods stay" if len(hold.pods) > 1 else "1 pod stays"
             await self._post(cluster, hold.reason, f"{count} gated: {hold.message}")
@@ -84,12 +84,12 @@ class Teller:
         await for_each(about, lambda pod: post_event(self._kube, "v1", "Pod", pod, event))
 
     def _is_news(self, pod: RayPod, hold: Hold, now: float) -> bool:
-        told = self._told.get(pod.uid)
-        if told is None or told.reason != hold.reason:
+        last = self._reported.get(pod.uid)
+        if last is None or last.reason != hold.reason:
             return True
-        # The numbers in a refusal follow other people's pods, and each telling costs an Event a pod.
-        gap = _REPEAT_SECONDS if told.message == hold.message else max(_REWORD_SECONDS, len(hold.pods))
-        return now >= told.at + min(gap, _REPEAT_SECONDS)
+        # The numbers in a refusal follow other people's pods, and each report costs an Event a pod.
+        gap = _REPEAT_SECONDS if last.message == hold.message else max(_REWORD_SECONDS, len(hold.pods))
+        return now >= last.at + min(gap, _REPEAT_SECONDS)
 
     async def _post(self, cluster: RayCluster, reason: str, message: str) -> None:
         log.info(message, extra={"reason": reason, "namespace": cluster.namespace, "cluster": cluster.name})

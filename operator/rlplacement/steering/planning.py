@@ -14,13 +14,12 @@ from rlplacement.api import names
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import Previous, Refusal, plan
-from rlplacement.steering.arranging import arrange
-from rlplacement.steering.dealing import deal
 from rlplacement.steering.draft import Draft
 from rlplacement.steering.hosts import host_of, standing_hosts
-from rlplacement.steering.rules import Bond, Rules
-from rlplacement.steering.scene import Seat
-from rlplacement.steering.triage import replica_bonds, replicas_of
+from rlplacement.steering.room import Room
+from rlplacement.steering.rules import Rules, Tie, replica_ties, replicas_of
+from rlplacement.steering.scene import Scene, Seat
+from rlplacement.steering.search import find_nodes
 from rlplacement.topology.candidates import Candidates, candidate_hosts
 from rlplacement.topology.inventory import Host, Inventory
 
@@ -32,29 +31,29 @@ _MOST_STEPS = 4
 Nodes = dict[str, str]
 
 
-def choose_nodes(draft: Draft, placement: str, seats: Sequence[Seat]) -> Nodes | Refusal:
+def plan_nodes(draft: Draft, placement: str, seats: Sequence[Seat]) -> Nodes | Refusal:
     """Takes the room of the nodes that it returns."""
     kinds: dict[int, list[Seat]] = defaultdict(list)
     for seat in sorted(seats, key=lambda seat: seat.slot):
         kinds[id(draft.shape(seat.pod))].append(seat)
     largest_first = sorted(kinds.values(), key=lambda own: (-draft.shape(own[0].pod).ray.gpus, -len(own)))
     own = {seat.slot.id for seat in seats}
-    return _Chooser(draft, placement, seats).choose(
+    return _Planning(draft, placement, seats).choose(
         largest_first,
         {slot: node for slot, node in draft.fixed.items() if slot not in own},
         standing_hosts(draft, placement, but={seat.pod.uid for seat in seats}),
     )
 
 
-class _Chooser:
+class _Planning:
     """`kinds` are the pods still to place, by shape; `fixed` and `hosts` are the slots and pods placed."""
 
     def __init__(self, draft: Draft, placement: str, seats: Sequence[Seat]) -> None:
-        job = draft.scene.jobs[placement]
-        assert isinstance(job.spec, PlacementSpec)
-        self._draft, self._room, self._spec = draft, draft.room, job.spec
-        self._previous = Previous(job.reservation.plan) if job.reservation else None
-        self._bonds = replica_bonds(draft.scene, seats)
+        state = draft.scene.placements[placement]
+        assert isinstance(state.spec, PlacementSpec)
+        self._draft, self._room, self._spec = draft, draft.room, state.spec
+        self._previous = Previous(state.reservation.plan) if state.reservation else None
+        self._ties = replica_ties(draft.scene, seats)
         self._packings_left = _MOST_PACKINGS
 
     def choose(self, kinds: Sequence[list[Seat]], fixed: Nodes, hosts: Sequence[Host]) -> Nodes | Refusal:
@@ -95,7 +94,7 @@ class _Chooser:
         seats_of = {id(shape): own for shape, own in zip(shapes, kinds, strict=True)}
         if nodes := self._sent_to(found, candidates, seats_of, fixed):
             return nodes
-        asked = f", as {names.REPLICA_WITHIN} asks" if self._bonds else ""
+        asked = f", as {names.REPLICA_WITHIN} asks" if self._ties else ""
         problem = "; ".join(lacking) or f"there is no room for all of the pods around the plan{asked}"
         left_out = self._draft.left_out(self._draft.shape(kinds[0][0].pod))
         return Refusal(
@@ -113,8 +112,8 @@ class _Chooser:
         dealt: Nodes = {}
         for kind, nodes in chosen.items():
             alike = [seat for shape in candidates.kinds[kind].shapes for seat in seats_of[id(shape)]]
-            dealt |= deal(self._draft.scene, self._room, alike, nodes)
-        if len(dealt) < sum(map(len, chosen.values())) or not self._keeps_bonds(dealt, fixed | dealt):
+            dealt |= _deal(self._draft.scene, self._room, alike, nodes)
+        if len(dealt) < sum(map(len, chosen.values())) or not self._keeps_ties(dealt, fixed | dealt):
             return None
         seats = [seat for own in seats_of.values() for seat in own]
         planned = [seat for seat in seats if seat.slot.id in dealt]
@@ -126,17 +125,17 @@ class _Chooser:
             for seat in seats
             if seat.slot.id not in dealt
         ]
-        rest = arrange(spares, fixed | dealt, Rules(self._bonds), self._room)
+        rest = find_nodes(spares, fixed | dealt, Rules(self._ties), self._room)
         if rest is None:
             self._take(planned, dealt, -1)
             return None
         return dealt | rest
 
-    def _keeps_bonds(self, dealt: Nodes, nodes: Nodes) -> bool:
+    def _keeps_ties(self, dealt: Nodes, nodes: Nodes) -> bool:
         return all(
-            len({self._room.domain(nodes[slot], bond.depth) for slot in bond.slots if slot in nodes}) <= 1
-            for bond in self._bonds
-            if any(slot in dealt for slot in bond.slots)
+            len({self._room.domain(nodes[slot], tie.depth) for slot in tie.slots if slot in nodes}) <= 1
+            for tie in self._ties
+            if any(slot in dealt for slot in tie.slots)
         )
 
     def _packings(self, seats: Sequence[Seat], fixed: Nodes, near: str | None) -> Iterator[Nodes]:
@@ -145,17 +144,17 @@ class _Chooser:
         own = frozenset(seat.slot.id for seat in seats)
         replicas = [slots for slots, _ in replicas_of(draft.scene, seats) if len(slots) > 1 and slots <= own]
         closely = [
-            *([Bond(depth, own)] for depth in reversed(depths)),
-            [Bond(depth, slots) for depth in depths[-1:] for slots in replicas],
+            *([Tie(depth, own)] for depth in reversed(depths)),
+            [Tie(depth, slots) for depth in depths[-1:] for slots in replicas],
             [],
         ]
         # Close to the cluster's other pods, and then wherever it is tightest.
         nearby = [draft.want(seat, seat.slot.node or near) for seat in seats]
         tried = []
-        for bonds, wants in product(closely, [nearby, [draft.want(seat, None) for seat in seats]]):
+        for ties, wants in product(closely, [nearby, [draft.want(seat, None) for seat in seats]]):
             if not self._packings_left:
                 return
-            if nodes := arrange(wants, fixed, Rules([*self._bonds, *bonds]), self._room):
+            if nodes := find_nodes(wants, fixed, Rules([*self._ties, *ties]), self._room):
                 if nodes not in tried:
                     tried.append(nodes)
                     self._packings_left -= 1
@@ -168,3 +167,31 @@ class _Chooser:
     def _take(self, seats: Iterable[Seat], nodes: Nodes, times: int) -> None:
         for slot, pod in seats:
             self._room.take(nodes[slot.id], self._draft.shape(pod).requests, times)
+
+
+def _deal(scene: Scene, room: Room, seats: Sequence[Seat], nodes: Sequence[str]) -> Nodes:
+    """Shares the nodes that a plan has chosen out among pods that are alike.
+
+    KubeRay deletes a whole replica for one lost pod, so each is kept as close as can be.
+    Nodes are left over where `replica-within` leaves no pod for them.
+    """
+    replicas: dict[str, list[Seat]] = defaultdict(list)
+    for seat in seats:
+        replicas[seat.slot.replica_id].append(seat)
+    # Taken from the end: the largest first, and among equals the lowest number.
+    queue = sorted(replicas.values(), key=len, reverse=True)[::-1]
+    dealt: Nodes = {}
+    left = list(nodes)
+    # Whole replicas within each domain, narrowest first; then what remains, to replicas in part.
+    for depth in reversed(range(-1, room.node_depth + 1)):
+        domains, left = room.split(left, depth) if depth >= 0 else [left], []
+        for domain in domains:
+            while domain and queue:
+                last_chance = scene.depths.get(queue[-1][0].pod.within or "", -1) >= depth
+                if len(domain) < len(queue[-1]) and not last_chance:
+                    break
+                replica = queue.pop()
+                dealt |= {seat.slot.id: node for seat, node in zip(replica, domain, strict=False)}
+                del domain[: len(replica)]
+            left += domain
+    return dealt

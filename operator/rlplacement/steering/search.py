@@ -1,6 +1,6 @@
 """Finds nodes for a few slots among the many that have one, within the rules.
 
-Bonds nest, so the search goes down the levels: it tries each domain for a set of bonded slots, the
+Ties nest, so the search goes down the levels: it tries each domain for a set of tied slots, the
 nearest to their old place first and then the tightest, and takes the first in which all of them fit.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from rlplacement.steering.room import Room
-from rlplacement.steering.rules import Mark, Rules
+from rlplacement.steering.rules import Cap, Rules
 from rlplacement.topology.kuberay import PodShape
 
 
@@ -20,7 +20,7 @@ class Want(NamedTuple):
     near: str | None = None
 
 
-def arrange(
+def find_nodes(
     wants: Sequence[Want], fixed: Mapping[str, str], rules: Rules, room: Room
 ) -> dict[str, str] | None:
     """The node of each wanted slot, given those of the `fixed` ones. Takes their room only if all fit."""
@@ -45,14 +45,14 @@ class _Search:
         self._fixed, self._rules, self._room = fixed, rules, room
         self.placed: list[tuple[Want, str]] = []
         self._values: dict[Hashable, Counter[Hashable]] = defaultdict(Counter)
-        for slot in rules.marks.keys() & fixed.keys():
-            self._count_marks(slot, fixed[slot], 1)
+        for slot in rules.caps.keys() & fixed.keys():
+            self._count_caps(slot, fixed[slot], 1)
 
     def place(self, wants: Sequence[Want], nodes: Sequence[str], depth: int) -> bool:
-        """Within these nodes, where the bonds of wider depths hold already."""
+        """Within these nodes, where the ties of wider depths hold already."""
         sets: dict[frozenset[str] | None, list[Want]] = defaultdict(list)
         for want in wants:
-            sets[self._rules.bonded(want.slot, depth)].append(want)
+            sets[self._rules.tied(want.slot, depth)].append(want)
         loose = sets.pop(None, [])
         return all(
             self._place_together(each, nodes, depth) for each in sorted(sets.values(), key=len, reverse=True)
@@ -62,14 +62,14 @@ class _Search:
         while len(self.placed) > keep:
             want, node = self.placed.pop()
             self._room.give_back(node, want.shape.requests)
-            self._count_marks(want.slot, node, -1)
+            self._count_caps(want.slot, node, -1)
 
     def _place_together(self, wants: Sequence[Want], nodes: Sequence[str], depth: int) -> bool:
         room = self._room
-        bonded = self._rules.bonded(wants[0].slot, depth) or frozenset()
-        if taken := {room.domain(self._fixed[slot], depth) for slot in bonded if slot in self._fixed}:
+        tied = self._rules.tied(wants[0].slot, depth) or frozenset()
+        if taken := {room.domain(self._fixed[slot], depth) for slot in tied if slot in self._fixed}:
             nodes = [node for node in nodes if room.domain(node, depth) in taken]
-        narrower = {self._rules.bonded(want.slot, depth + 1) for want in wants}
+        narrower = {self._rules.tied(want.slot, depth + 1) for want in wants}
         if len(narrower) == 1 and None not in narrower:
             # Choosing a zone first would miss the tightest rack of another zone.
             return self._place_together(wants, nodes, depth + 1)
@@ -103,24 +103,24 @@ class _Search:
         if node is None:
             return False
         room.take(node, want.shape.requests)
-        self._count_marks(want.slot, node, 1)
+        self._count_caps(want.slot, node, 1)
         self.placed.append((want, node))
         return True
 
     def _admits(self, slot: str, node: str) -> bool:
-        selectors, marks = self._rules.selectors.get(slot, ()), self._rules.marks.get(slot, ())
+        selectors, caps = self._rules.selectors.get(slot, ()), self._rules.caps.get(slot, ())
         return all(each.matches(self._room.labels(node)) for each in selectors) and all(
-            self._keeps(mark, node) for mark in marks
+            self._keeps(cap, node) for cap in caps
         )
 
-    def _keeps(self, mark: Mark, node: str) -> bool:
-        if mark.needs_label and (*self._room.domains[node], node)[mark.depth] is None:
+    def _keeps(self, cap: Cap, node: str) -> bool:
+        if cap.needs_label and (*self._room.domains[node], node)[cap.depth] is None:
             return False
-        return len({mark.value, *+self._values_at(mark, node)}) <= mark.most
+        return len({cap.value, *+self._values_at(cap, node)}) <= cap.most
 
-    def _count_marks(self, slot: str, node: str, change: int) -> None:
-        for mark in self._rules.marks.get(slot, ()):
-            self._values_at(mark, node)[mark.value] += change
+    def _count_caps(self, slot: str, node: str, change: int) -> None:
+        for cap in self._rules.caps.get(slot, ()):
+            self._values_at(cap, node)[cap.value] += change
 
-    def _values_at(self, mark: Mark, node: str) -> Counter[Hashable]:
-        return self._values[mark.rule, mark.depth, self._room.domain(node, mark.depth)]
+    def _values_at(self, cap: Cap, node: str) -> Counter[Hashable]:
+        return self._values[cap.rule, cap.depth, self._room.domain(node, cap.depth)]
