@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import ray_default
-from rlplacement.planner.assembly import assemble
+from rlplacement.planner.assembly.writing import assemble
 from rlplacement.planner.checker import violations
+from rlplacement.planner.inputs.request import Request, usable_tree
 from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.refusal import refuse
-from rlplacement.planner.request import Request, usable_tree
+from rlplacement.planner.refusal.explanation import refuse
+from rlplacement.planner.refusal.shortage import Shortages
 from rlplacement.planner.search import search
-from rlplacement.planner.shortage import Shortages
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 

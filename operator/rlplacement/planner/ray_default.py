@@ -5,9 +5,9 @@ from dataclasses import replace
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedWorker
 from rlplacement.api.spec import Component, Constraint, JobTopology, PlacementSpec
-from rlplacement.planner.assembly import planned
-from rlplacement.planner.edits import changed
-from rlplacement.planner.pools import Share
+from rlplacement.planner.assembly.writing import planned
+from rlplacement.planner.inputs.pools import Share
+from rlplacement.planner.refusal.edits import changed
 from rlplacement.topology.inventory import Inventory
 
 _ONE_HOST = Constraint(required=HOST_LEVEL)

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from rlplacement.planner import exact
-from rlplacement.planner.attempts import Attempts
-from rlplacement.planner.bounds import Bounds, plain_domains, unavoidably_broken
-from rlplacement.planner.cost import BROKEN, Placement
-from rlplacement.planner.nesting import Nesting
-from rlplacement.planner.request import Request
-from rlplacement.planner.straightening import straighten
-from rlplacement.planner.units import Preferences, Units
+from rlplacement.planner.greedy.attempts import Attempts
+from rlplacement.planner.inputs.request import Request
+from rlplacement.planner.problem.bounds import Bounds, plain_domains, unavoidably_broken
+from rlplacement.planner.problem.cost import BROKEN, Placement
+from rlplacement.planner.problem.nesting import Nesting
+from rlplacement.planner.problem.units import Preferences, Units
+from rlplacement.planner.rank_order.mixed_replicas import straighten
 
 
 class Found(NamedTuple):

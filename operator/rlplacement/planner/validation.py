@@ -9,7 +9,7 @@ from rlplacement.api.fields import MAX_WORKERS
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import Component, Levels, PlacementSpec, Pool
 from rlplacement.api.spelling import suggestion
-from rlplacement.planner.pools import GENERATED_POOLS, Share, gpus_filled, shares_of, workers_per_gpu
+from rlplacement.planner.inputs.pools import GENERATED_POOLS, Share, gpus_filled, shares_of, workers_per_gpu
 
 
 def validate(spec: PlacementSpec, levels: Sequence[str]) -> None:

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
-from rlplacement.planner.cover import Counts, required_multiples, roll_up
-from rlplacement.planner.domains import DomainTree
 from rlplacement.planner.exact.program import Program, Terms, times, value_of
-from rlplacement.planner.nesting import Nest
-from rlplacement.planner.rules import Kind
+from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.problem.counting import Counts, required_multiples, roll_up
+from rlplacement.planner.problem.nesting import Nest
+from rlplacement.planner.problem.rules import Kind
 
 
 class Cell:

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from rlplacement.planner.bounds import Bounds, fewest
-from rlplacement.planner.cost import BROKEN, MOVED, REBUILT, SPANS, UNEVEN
-from rlplacement.planner.cover import nonzero, required_multiples
 from rlplacement.planner.exact.cells import Cell, Counted, Pieced
 from rlplacement.planner.exact.program import Program, Terms, times
-from rlplacement.planner.history import NOWHERE
-from rlplacement.planner.nesting import Nest, Nesting, Shape
-from rlplacement.planner.ranks import in_rank_order
-from rlplacement.planner.rules import Kind
-from rlplacement.planner.units import Claim, Units
+from rlplacement.planner.inputs.history import NOWHERE
+from rlplacement.planner.problem.bounds import Bounds, fewest
+from rlplacement.planner.problem.cost import BROKEN, MOVED, REBUILT, SPANS, UNEVEN
+from rlplacement.planner.problem.counting import nonzero, required_multiples
+from rlplacement.planner.problem.nesting import Nest, Nesting, Shape
+from rlplacement.planner.problem.rules import Kind
+from rlplacement.planner.problem.units import Claim, Units
+from rlplacement.planner.rank_order.runs import in_rank_order
 
 # Pieces pay while the square of a run's length is at most this many times the number of runs.
 _PIECES_PAY = 160

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlplacement.planner.bounds import Bounds
-from rlplacement.planner.cost import MOVED, REBUILT, Placement, judge
 from rlplacement.planner.exact.formulation import Formulation
 from rlplacement.planner.exact.program import Program, Terms, TooLarge
-from rlplacement.planner.nesting import Nesting
-from rlplacement.planner.tidying import tidy
-from rlplacement.planner.units import Units
+from rlplacement.planner.problem.bounds import Bounds
+from rlplacement.planner.problem.cost import MOVED, REBUILT, Placement, judge
+from rlplacement.planner.problem.nesting import Nesting
+from rlplacement.planner.problem.units import Units
+from rlplacement.planner.rank_order.alike_nests import tidy
 
 
 class _Effort(NamedTuple):

@@ -1,0 +1,1 @@
+"""Turns a placement into a plan: bundles, GPU numbers and groups. Start at `writing`."""

@@ -1,0 +1,1 @@
+"""The greedy search, for jobs of any size. Start at `attempts`."""

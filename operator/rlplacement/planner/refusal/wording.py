@@ -1,0 +1,48 @@
+"""Numbers and lists as a refusal spells them."""
+
+from collections.abc import Iterable, Sequence
+
+from rlplacement.planner.inputs.pools import STEPS
+from rlplacement.planner.inputs.supply import Resource
+
+_MOST_SHOWN = 10
+
+
+def listed(words: Iterable[str], most: int = 64) -> str:
+    *others, final = list(words) or ["none"]
+    if len(others) >= most:
+        others, final = others[:most], f"{len(others) + 1 - most} more"
+    return f"{', '.join(others)} and {final}" if others else final
+
+
+def number(resource: Resource, amount: int) -> str:
+    if resource.sort == "memory":
+        power = min(4, max(0, amount.bit_length() - 1) // 10)
+        return f"{round(amount / 1024**power, 2):g}{('', 'Ki', 'Mi', 'Gi', 'Ti')[power]}"
+    if resource.sort in ("cpu", "custom"):
+        return f"{amount / STEPS:.4f}".rstrip("0").rstrip(".")
+    return str(amount)
+
+
+def quantity(resource: Resource, amount: int, adjective: str = "") -> str:
+    """Such as "64 free GPUs" or "8Gi of memory"."""
+    text, before = number(resource, amount), f"{adjective} " if adjective else ""
+    if resource.sort in ("memory", "custom"):
+        return f"{text} of {before}{resource.name or 'memory'}"
+    noun = {"gpu": "GPU", "cpu": "CPU"}.get(resource.sort, "worker place")
+    limit = " under maxWorkersPerHost" if resource.sort == "workers" else ""
+    return f"{text} {before}{noun}{'' if text == '1' else 's'}{limit}"
+
+
+def the_best(resource: Resource, amounts: Sequence[int], wanted: int = 0, enough: int | None = None) -> str:
+    """The largest amounts, down to one more than are `wanted`. Of very many, those short of `enough`."""
+    ranked = sorted(amounts, reverse=True)
+    if not ranked:
+        return "there is none"
+    lead, count = "the best", min(max(3, wanted + 1), _MOST_SHOWN)
+    if enough is not None and (plenty := sum(each >= enough for each in ranked)) >= _MOST_SHOWN:
+        if plenty == len(ranked):
+            return f"there are only {plenty}, and the best has {number(resource, ranked[0])}"
+        lead, count, ranked = f"{plenty} have enough, and the next best", 3, ranked[plenty:]
+    shown = [number(resource, each) for each in ranked[:count]]
+    return f"{lead} {'has' if len(shown) == 1 else 'have'} {listed(shown)}"
