@@ -13,7 +13,7 @@
 
 Words of the planner's own, each defined in the module beside it:
 
-    member, follower, spot    inputs.footprint    a component of fixed size; a `perHostOf` one; a pool's GPU
+    member, follower, spot    inputs.footprint    a component of fixed size; a `perHostOf` one; a GPU to fill
     depth, region             inputs.domains      a level as a number; some hosts
     unit, tie                 problem.units       workers that share a host; units that share a domain
     kind                      problem.rules       all that a unit asks of a host

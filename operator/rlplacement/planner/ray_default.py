@@ -5,7 +5,7 @@ from dataclasses import replace
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedWorker
 from rlplacement.api.spec import Component, Constraint, JobTopology, PlacementSpec
-from rlplacement.planner.assembly.writing import planned
+from rlplacement.planner.assembly.writing import planned_component
 from rlplacement.planner.inputs.pools import Share
 from rlplacement.planner.refusal.edits import changed
 from rlplacement.topology.inventory import Inventory
@@ -77,7 +77,7 @@ def left_to_ray(spec: PlacementSpec, inventory: Inventory, buffers: Plan | None)
         hosts=tuple(host._replace(node=nodes[host.name]) for host in used),
         groups=(),
         components=tuple(
-            planned(each, Share(None), [worker(each, index) for index in range(counts[each.name])])
+            planned_component(each, Share(None), [worker(each, index) for index in range(counts[each.name])])
             for each in spec.components
         ),
         optimal=False,

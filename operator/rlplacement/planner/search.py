@@ -9,7 +9,7 @@ from rlplacement.planner.problem.bounds import Bounds, plain_domains, unavoidabl
 from rlplacement.planner.problem.cost import BROKEN, Placement
 from rlplacement.planner.problem.nesting import Nesting
 from rlplacement.planner.problem.units import Preferences, Units
-from rlplacement.planner.rank_order.mixed_replicas import straighten
+from rlplacement.planner.rank_order.mixed_replicas import sort_mixed_replicas
 
 
 class Found(NamedTuple):
@@ -37,9 +37,10 @@ class _Problem:
         proved = bool(best and self.bounds.reached_by(best.cost))
         if not proved:
             best, proved = exact.improve(self.units, self.nesting, self.bounds, best)
-        return Found(best and straighten(self.units, self.nesting, best), proved, fewest)
+        return Found(best and sort_mixed_replicas(self.units, self.nesting, best), proved, fewest)
 
-    def any(self) -> tuple[Placement | None, bool]:
+    def first(self) -> tuple[Placement | None, bool]:
+        """Any placement or, if there is none, whether that is proved."""
         if not self.bounds.possible:
             return None, True
         found = Attempts(self.units, self.nesting, self.bounds).first()
@@ -48,7 +49,7 @@ class _Problem:
 
 def has_placement(request: Request) -> bool:
     """With little work, so False proves nothing."""
-    return _Problem(request, "ignored").any()[0] is not None
+    return _Problem(request, "ignored").first()[0] is not None
 
 
 def search(request: Request) -> Found:
@@ -72,7 +73,7 @@ def _search(request: Request) -> Found:
     found = _Problem(request, "preferred").best(found.placement)
     if found.placement or found.proved:
         return found
-    return Found(*_Problem(request, "ignored").any(), found.fewest_domains)
+    return Found(*_Problem(request, "ignored").first(), found.fewest_domains)
 
 
 def _followers_are_fewest(request: Request, placement: Placement) -> bool:

@@ -11,7 +11,7 @@ _SINGLE = "all"
 _PER_HOST = "host"
 
 
-class Keys:
+class GroupKeys:
     """Hosts are numbered as in the request's tree."""
 
     def __init__(self, request: Request, hosts: Hosts) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, repeat
 
 from rlplacement.api.plan import Bundle, Group, Plan, PlannedComponent, PlannedHost, PlannedWorker
+from rlplacement.api.ranges import format_ranges
 from rlplacement.api.spec import Component
 from rlplacement.planner.assembly.bundles import Bundles
-from rlplacement.planner.assembly.group_keys import Keys
+from rlplacement.planner.assembly.group_keys import GroupKeys
 from rlplacement.planner.inputs.footprint import Follower, Member
 from rlplacement.planner.inputs.history import NOWHERE, KeptGpus
 from rlplacement.planner.inputs.pools import Share
@@ -29,16 +30,14 @@ def assemble(request: Request, placement: Placement, *, optimal: bool, fewest: M
     )
 
 
-def planned(component: Component, share: Share, workers: Sequence[PlannedWorker]) -> PlannedComponent:
-    runs: list[range] = []
-    for part in share.ranges:
-        joins = runs and runs[-1].stop == part.start
-        runs.append(range(runs.pop().start, part.stop) if joins else part)
+def planned_component(
+    component: Component, share: Share, workers: Sequence[PlannedWorker]
+) -> PlannedComponent:
     return PlannedComponent(
         name=component.name,
         role=component.effective_role,
         pool=share.pool,
-        gpu_range=",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or None,
+        gpu_range=format_ranges(chain.from_iterable(share.ranges)) or None,
         resources=component.resources,
         peer_component=peer_of(component),
         workers=tuple(workers),
@@ -52,7 +51,7 @@ class _Assembly:
         self._numbers = {host: number for number, host in enumerate(self.used)}
         kept = request.history.kept_gpus(placement.hosts) if request.history else KeptGpus()
         self._bundles = Bundles(request.footprint, placement.hosts, self._numbers, kept)
-        self._keys = Keys(request, placement.hosts)
+        self._keys = GroupKeys(request, placement.hosts)
         # By key: the group's position and its bundles.
         self.groups: dict[str, tuple[int, list[Bundle]]] = {}
         keys = self._keys.of_spots([self.used[host] for host in self._bundles.host_of])
@@ -84,7 +83,7 @@ class _Assembly:
                 zip(member.first_spots, self._bundles.gpus_of(member), peers, strict=False)
             )
         ]
-        return planned(member.component, member.share, workers)
+        return planned_component(member.component, member.share, workers)
 
     def _follower(self, follower: Follower) -> PlannedComponent:
         component = follower.component
@@ -102,7 +101,7 @@ class _Assembly:
                 PlannedWorker(replica, rank, number, bundles[at].gpus, *places[at], tuple(peers[number]))
                 for rank, at in enumerate(of_worker)
             ]
-        return planned(component, Share(follower.pool), workers)
+        return planned_component(component, Share(follower.pool), workers)
 
     def _before(self, name: str) -> tuple[dict[int, int], dict[int, int]]:
         """By host, the replica and the group that a component had there."""

@@ -42,8 +42,8 @@ def _per_replica_faults(plan: Plan, parts: Mapping[str, Part]) -> Iterator[str]:
             if run.count(run[0]) < size:
                 yield f"the layout is PerReplica, and {part.name} replica {replica} is in several groups"
             replicas.append((part, replica * size, run[0]))
-    members = Counter(group for _, _, group in replicas)
-    for group, count in _unconnected([each for each in replicas if members[each[2]] > 1]).items():
+    sizes = Counter(group for _, _, group in replicas)
+    for group, count in _unconnected([each for each in replicas if sizes[each[2]] > 1]).items():
         if count > 1:
             key = plan.groups[group].key
             yield f"the layout is PerReplica, and group {key} joins replicas that do not overlap"

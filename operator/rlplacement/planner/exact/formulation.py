@@ -1,6 +1,7 @@
 """The whole problem as an integer program, with one objective for each term of the cost."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rlplacement.planner.exact.cells import Cell, Counted, Pieced
@@ -33,13 +34,8 @@ class Formulation:
         replicas = sum(member.component.replicas for member in request.members.values())
         for level in range(tree.host_depth):
             self.objectives[SPANS + level] += program.constant(replicas)
-        self._loose: list[tuple[int, ...]] = [()] * units.count
-        for index, tie in enumerate(nesting.loose):
-            for unit in tie.units:
-                self._loose[unit] += (index,)
-        self._replica_sizes: dict[Claim, int] = {}
-        for claim in (claim for claims in units.claims for claim in claims):
-            self._replica_sizes[claim] = self._replica_sizes.get(claim, 0) + 1
+        self._loose = nesting.loose_ties_by_unit()
+        self._replica_sizes = Counter(claim for claims in units.claims for claim in claims)
         self._cells = self._visit(nesting.root)
         cell_of = {unit: cell for cell in self._cells for nest in cell.nests for unit in nest.units}
         for tie in nesting.loose:
@@ -67,7 +63,7 @@ class Formulation:
         tree, free = self._tree, self._request.supply.free[0]
         step = max(1, math.gcd(*free), max(free) // _SLACK_STEPS)
         return [
-            (self._used[domain], sum(free[host] for host in tree.members[domain]) // step * 4**narrowness)
+            (self._used[domain], sum(free[host] for host in tree.hosts_in[domain]) // step * 4**narrowness)
             for narrowness, depth in enumerate(range(tree.host_depth, 0, -1))
             for domain in tree.at(depth)
             if domain in self._used
@@ -157,7 +153,7 @@ class Formulation:
                 flags[domain] = below[0] if len(below) == 1 else self._flag(cells, [domain])
                 for child in below if len(below) > 1 else ():
                     program.at_most([(child, 1), (flags[domain], -1)], 0)
-                children.setdefault(tree.above[depth - 1][tree.members[domain].start], []).append(
+                children.setdefault(tree.above[depth - 1][tree.hosts_in[domain].start], []).append(
                     flags[domain]
                 )
             for cell in cells:
@@ -255,7 +251,7 @@ class Formulation:
                     continue
                 for domain in cell.domains(spread.depth):
                     count = cell.present(domain) if isinstance(cell, Pieced) else cell.amount[domain]
-                    present.setdefault(spread.keys[tree.members[domain].start], []).extend(count)
+                    present.setdefault(spread.keys[tree.hosts_in[domain].start], []).extend(count)
         for cells in named.values():
             for key, domains in self._by_key(cells, spread.depth, spread.keys).items():
                 present.setdefault(key, []).append((self._flag(cells, domains), 1))
@@ -266,7 +262,7 @@ class Formulation:
     ) -> dict[int | None, list[int]]:
         by_key: dict[int | None, list[int]] = {}
         for domain in sorted({domain for cell in cells for domain in cell.domains(depth)}):
-            by_key.setdefault(keys[self._tree.members[domain].start], []).append(domain)
+            by_key.setdefault(keys[self._tree.hosts_in[domain].start], []).append(domain)
         return by_key
 
     def _exclusions(self) -> None:

@@ -9,7 +9,7 @@ from rlplacement.planner.problem.bounds import Bounds
 from rlplacement.planner.problem.cost import MOVED, REBUILT, Placement, judge
 from rlplacement.planner.problem.nesting import Nesting
 from rlplacement.planner.problem.units import Units
-from rlplacement.planner.rank_order.alike_nests import tidy
+from rlplacement.planner.rank_order.alike_nests import sort_alike_nests
 
 
 class _Effort(NamedTuple):
@@ -53,7 +53,7 @@ class _Stages:
         return None if answer.values is None else self._read(answer.values), answer.proved
 
     def _read(self, values: Sequence[int]) -> Placement:
-        hosts = tidy(self._units, self._nesting, self._formulation.hosts(values))
+        hosts = sort_alike_nests(self._units, self._nesting, self._formulation.hosts(values))
         return judge(self._units.request, self._units.hosts_of_workers(hosts))
 
     def improve(self, known: Placement | None) -> tuple[Placement | None, bool]:

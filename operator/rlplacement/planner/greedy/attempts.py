@@ -12,7 +12,7 @@ from rlplacement.planner.problem.bounds import Bounds
 from rlplacement.planner.problem.cost import BROKEN, REBUILT, Placement, judge
 from rlplacement.planner.problem.nesting import Nesting, Shape
 from rlplacement.planner.problem.units import Units
-from rlplacement.planner.rank_order.alike_nests import tidy
+from rlplacement.planner.rank_order.alike_nests import sort_alike_nests
 
 # In units placed plus hosts looked at. Most goes to finding any placement, then to keeping ranks in
 # place and preferences unbroken, and least to saving domains.
@@ -33,7 +33,7 @@ class _Attempt(NamedTuple):
     order: Sequence[Shape]
     # In a replan, who starts on the host that they had: 2 everyone, 1 healthy groups, 0 nobody.
     keep: int = 0
-    # Whether healthy groups may be lifted again.
+    # Whether healthy groups must then stay there.
     fixed: bool = False
 
 
@@ -49,6 +49,7 @@ class Attempts:
         self.stuck: Shape | None = None
 
     def first(self) -> Placement | None:
+        """Any placement, from a few attempts."""
         attempts = islice(self._attempts(), _QUICK_ATTEMPTS)
         return next(filter(None, map(self._run, attempts)), None)
 
@@ -73,14 +74,14 @@ class Attempts:
 
         def ease(shape: Shape) -> tuple[object, ...]:
             steps = [(shape.size, shape.required), *((each.size, each.required) for each in shape.segments)]
-            largest_block = max((size for size, required in steps if required), default=1)
+            largest_tied = max((size for size, required in steps if required), default=1)
             unit = shape.kind.demand[0] if shape.kind else 0
             hosts = sum(map(bool, self._bounds.alone[shape.kind])) if shape.kind and shape.kind.allowed else 0
             return (
                 shape.kind in followers,
                 not shape.amount,
                 hosts or len(self._tree.hosts),
-                -largest_block * shape.amount // shape.size,
+                -largest_tied * shape.amount // shape.size,
                 -unit,
                 -shape.amount,
             )
@@ -126,9 +127,9 @@ class Attempts:
 
     def _domains(self, depth: int) -> list[Region]:
         """Those that could hold the whole job, the tightest first."""
-        usable, members = self._bounds.usable, self._tree.members
-        sized = [(sum([usable.get(host, 0) for host in members[d]]), d) for d in self._tree.at(depth)]
-        return [members[domain] for size, domain in sorted(sized) if size >= self._bounds.total]
+        usable, hosts_in = self._bounds.usable, self._tree.hosts_in
+        sized = [(sum([usable.get(host, 0) for host in hosts_in[d]]), d) for d in self._tree.at(depth)]
+        return [hosts_in[domain] for size, domain in sorted(sized) if size >= self._bounds.total]
 
     def _regions(self) -> list[Region]:
         """Where to confine the job: where the shortlist is, then other domains, then the whole cluster."""
@@ -173,6 +174,6 @@ class Attempts:
         if not placed:
             self.stuck = greedy.stuck
             return None
-        hosts = tidy(units, self._nesting, greedy.room.host_of)
+        hosts = sort_alike_nests(units, self._nesting, greedy.room.host_of)
         found = judge(self._request, units.hosts_of_workers(hosts))
         return None if self._request.repair and found.cost[REBUILT] else found

@@ -191,7 +191,7 @@ class Greedy:
         hosts = [self.room.host_of[unit] for unit in placed]
         homes = Counter(tree.above[required][host] for host in hosts)
         for home, _ in homes.most_common(_HOME_DOMAINS):
-            inside = [host for host in hosts if host in tree.members[home]]
+            inside = [host for host in hosts if host in tree.hosts_in[home]]
             if len(inside) < len(nest.units):
                 # What is missing goes as close as it can to what is there.
                 for depth in range(tree.host_depth - 1, required, -1):

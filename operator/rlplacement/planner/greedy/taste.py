@@ -14,7 +14,7 @@ class Taste:
         self._tree = tree
         self._room = room
         # 0 for the domains that the job uses or is expected to use, and 1 for the others.
-        self._off_list = [1] * len(tree.members)
+        self._off_list = [1] * len(tree.hosts_in)
         # Whether to expect more of the job after the units in hand.
         self.thinks_ahead = True
 

@@ -12,7 +12,7 @@ from rlplacement.api.names import HOST_LEVEL
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
 
-# Host numbers in ascending order.
+# Some hosts, by number, in ascending order.
 Region = Sequence[int]
 
 
@@ -26,8 +26,8 @@ class DomainTree:
         paths = sorted(by_path, key=lambda path: [part or "" for part in path])
         self.hosts = [host for path in paths for host in sorted(by_path[path], key=lambda host: host.name)]
         self.everywhere = range(len(self.hosts))
-        # The hosts of each domain.
-        self.members = [range(host, host + 1) for host in self.everywhere]
+        # By domain.
+        self.hosts_in = [range(host, host + 1) for host in self.everywhere]
         # For each depth, the domain of each host.
         self.above: list[Sequence[int]] = [
             self._number([(path, len(by_path[path])) for path in paths], depth)
@@ -41,14 +41,15 @@ class DomainTree:
         for known, same in groupby(paths, key=lambda each: _known_path(each[0], depth)):
             count = sum(size for _, size in same)
             for size in [1] * count if known is None else [count]:
-                self.members.append(range(len(column), len(column) + size))
-                column += [len(self.members) - 1] * size
+                self.hosts_in.append(range(len(column), len(column) + size))
+                column += [len(self.hosts_in) - 1] * size
         return column
 
     def depth_of(self, level: str) -> int:
         return self.levels.index(level) + 1
 
     def at(self, depth: int) -> range:
+        """The domains at this depth."""
         column = self.above[depth]
         return range(column[0], column[-1] + 1) if column else range(0)
 
@@ -57,7 +58,7 @@ class DomainTree:
         return [list(hosts) for _, hosts in groupby(region, key=self.above[depth].__getitem__)]
 
     def within(self, region: Region, domain: int) -> Region:
-        hosts = self.members[domain]
+        hosts = self.hosts_in[domain]
         if isinstance(region, range):
             return range(max(region.start, hosts.start), min(region.stop, hosts.stop))
         return region[bisect_left(region, hosts.start) : bisect_left(region, hosts.stop)]

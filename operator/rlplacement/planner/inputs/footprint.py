@@ -45,7 +45,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Follower:
-    """A `perHostOf` component."""
+    """A `perHostOf` component. It is not searched for: its target's hosts make room for it."""
 
     component: Component
     pool: str | None

@@ -10,6 +10,7 @@ from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.footprint import Footprint, Member
 from rlplacement.planner.outcome import Previous
 
+# In place of a host, a group or a position. It is -1 so that it can index a padded list.
 NOWHERE = -1
 
 

@@ -14,6 +14,8 @@ STEPS = 10_000
 
 @dataclass(frozen=True)
 class Share:
+    """What one component takes of a pool."""
+
     pool: str | None
     # In the order in which ranks fill them.
     ranges: tuple[range, ...] = ()
@@ -60,11 +62,11 @@ def positions_in_range(component: Component) -> Sequence[int]:
 def shares_of(spec: PlacementSpec) -> dict[str, Share]:
     """By component name. A `perHostOf` component has no range, since its size depends on the plan."""
     shares = {each.name: Share(_pool_of(spec, each)) for each in spec.components}
-    members: dict[str | None, list[Component]] = {}
+    by_pool: dict[str | None, list[Component]] = {}
     for each in spec.components:
         if each.resources.gpu and not each.per_host_of:
-            members.setdefault(shares[each.name].pool, []).append(each)
-    for pool, components in members.items():
+            by_pool.setdefault(shares[each.name].pool, []).append(each)
+    for pool, components in by_pool.items():
         ranges = _written(components) if spec.strategy == "Manual" else _generated(spec, components)
         shares.update({name: Share(pool, parts) for name, parts in ranges.items()})
     return shares

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 def leaders(count: int, joins: Iterable[Iterable[int]]) -> list[int]:
     """For each number below `count`, the lowest that `joins` connect it to."""
     leader = list(range(count))
-    for members in joins:
+    for joined in joins:
         roots = set()
-        for member in members:
-            root = member
+        for number in joined:
+            root = number
             while leader[root] != root:
                 leader[root] = leader[leader[root]]
                 root = leader[root]
@@ -17,6 +17,6 @@ def leaders(count: int, joins: Iterable[Iterable[int]]) -> list[int]:
         lowest = min(roots)
         for root in roots:
             leader[root] = lowest
-    for member in range(count):
-        leader[member] = leader[leader[member]]
+    for number in range(count):
+        leader[number] = leader[leader[number]]
     return leader

@@ -79,7 +79,7 @@ class Bounds:
             for domain in children.keys() & tree.at(depth):
                 most = sum(holds[child] for child in children[domain])
                 if depth in limits:
-                    largest = sorted((counts.get(host, 0) for host in tree.members[domain]), reverse=True)
+                    largest = sorted((counts.get(host, 0) for host in tree.hosts_in[domain]), reverse=True)
                     most = min(most, sum(largest[: limits[depth]]))
                 holds[domain] = most // sizes[depth] * sizes[depth]
         return [
@@ -193,7 +193,7 @@ def plain_domains(request: Request, member: str | None = None) -> list[int]:
     else:
         need = sum(resource.asked_by(each.component) * len(each.first_spots) for each in members)
     before = [0, *accumulate(request.supply.free[0])]
-    layers = ([tree.members[domain] for domain in tree.at(depth)] for depth in range(tree.host_depth + 1))
+    layers = ([tree.hosts_in[domain] for domain in tree.at(depth)] for depth in range(tree.host_depth + 1))
     return [
         fewest(sorted([before[hosts.stop] - before[hosts.start] for hosts in layer], reverse=True), need)
         for layer in layers

@@ -16,6 +16,8 @@ REBUILT, MOVED, BROKEN, UNEVEN, SPANS = range(5)
 
 
 class Placement(NamedTuple):
+    """What a search finds: a host for each worker, not yet cut into bundles."""
+
     cost: tuple[int, ...]
     # What is free in the domains used, for each level. It breaks ties, and is no part of being optimal.
     slack: tuple[int, ...]
@@ -53,10 +55,10 @@ def judge(request: Request, hosts: Hosts) -> Placement:
     if (wanted := request.topology.preferred) and (count := len(domains[request.depth(wanted) - 1])) > 1:
         broken.append((1, f"the job prefers one {wanted} and spans {count}"))
     free = request.supply.free[0]
-    members = tree.members
+    hosts_in = tree.hosts_in
     return Placement(
         cost=(rebuilt, moved, sum(count for count, _ in broken), uneven, *spans, *map(len, domains)),
-        slack=tuple(sum([sum(free[members[d].start : members[d].stop]) for d in each]) for each in domains),
+        slack=tuple(sum([sum(free[hosts_in[d].start : hosts_in[d].stop]) for d in each]) for each in domains),
         hosts=hosts,
         broken_preferences=tuple(text for count, text in broken if count),
     )

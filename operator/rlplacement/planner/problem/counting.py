@@ -32,10 +32,10 @@ def roll_up(
     children: dict[int, list[int]] = {}
     layer = list(holds)
     for depth in range(tree.host_depth - 1, top - 1, -1):
-        above, members = tree.above[depth], tree.members
+        above, hosts_in = tree.above[depth], tree.hosts_in
         parents: dict[int, list[int]] = {}
         for child in layer:
-            parents.setdefault(above[members[child].start], []).append(child)
+            parents.setdefault(above[hosts_in[child].start], []).append(child)
         for parent, own in parents.items():
             holds[parent] = sum([holds[child] for child in own]) // sizes[depth] * sizes[depth]
         children.update(parents)

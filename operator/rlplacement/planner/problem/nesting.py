@@ -43,6 +43,8 @@ class Shape:
 
 
 class Nest(NamedTuple):
+    """A tie or a single unit, with the nests inside it by shape."""
+
     shape: Shape
     # In the same order for all nests of a shape.
     units: Sequence[int]
@@ -83,6 +85,14 @@ class Nesting:
         for tie in sorted(units.ties, key=lambda tie: len(tie.units)):
             self._insert(tie)
         self.root = self._freeze()
+
+    def loose_ties_by_unit(self) -> list[tuple[int, ...]]:
+        """As positions in `loose`. Units that differ in these cannot stand in for each other."""
+        ties: list[tuple[int, ...]] = [()] * self._units.count
+        for index, tie in enumerate(self.loose):
+            for unit in tie.units:
+                ties[unit] += (index,)
+        return ties
 
     def _add(self, draft: _Draft, children: Sequence[int] | set[int], parent: int) -> int:
         number = len(self._parent)

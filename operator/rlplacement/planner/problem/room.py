@@ -21,9 +21,9 @@ class Room:
         self._free = [list(amounts) for amounts in units.request.supply.free]
         self.host_of = [NOWHERE] * units.count
         # By domain: the units in it, and what it has left of the measuring resource.
-        self.held = [0] * len(tree.members)
+        self.held = [0] * len(tree.hosts_in)
         measure = self._free[0]
-        self.left = measure + [sum(measure[each.start : each.stop]) for each in tree.members[len(measure) :]]
+        self.left = measure + [sum(measure[each.start : each.stop]) for each in tree.hosts_in[len(measure) :]]
         self.unplaced = sum([kind.demand[0] for kind in units.kinds])
         self._followed = [[0] * len(tree.hosts) for _ in rules.follower_demands]
         # For each spread and domain, the units of each replica there.

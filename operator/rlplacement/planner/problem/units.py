@@ -39,6 +39,8 @@ class Claim(NamedTuple):
 
 
 class Home(NamedTuple):
+    """Where some of a unit's ranks are in the previous plan."""
+
     host: int
     # The healthy group that is rebuilt if the unit goes elsewhere, or NOWHERE.
     group: int

@@ -6,16 +6,12 @@ from rlplacement.planner.problem.nesting import Nest, Nesting
 from rlplacement.planner.problem.units import Units
 
 
-def tidy(units: Units, nesting: Nesting, hosts: Sequence[int]) -> list[int]:
+def sort_alike_nests(units: Units, nesting: Nesting, hosts: Sequence[int]) -> list[int]:
     """The host of each unit, at the same cost."""
-    tidied = list(hosts)
+    ordered = list(hosts)
     if not any(units.homes):
-        marks: list[tuple[int, ...]] = [()] * units.count
-        for index, tie in enumerate(nesting.loose):
-            for unit in tie.units:
-                marks[unit] += (index,)
-        _sort_parts(nesting.root, marks if nesting.loose else None, tidied)
-    return tidied
+        _sort_parts(nesting.root, nesting.loose_ties_by_unit() if nesting.loose else None, ordered)
+    return ordered
 
 
 def _sort_parts(nest: Nest, marks: Sequence[tuple[int, ...]] | None, hosts: list[int]) -> None:

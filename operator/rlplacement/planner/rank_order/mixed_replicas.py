@@ -16,7 +16,7 @@ from rlplacement.planner.problem.units import Units
 _WORK = 20_000
 
 
-def straighten(units: Units, nesting: Nesting, placement: Placement) -> Placement:
+def sort_mixed_replicas(units: Units, nesting: Nesting, placement: Placement) -> Placement:
     """Never at a higher cost."""
     all_runs = all(shape.kind for shape in nesting.root.parts) and not nesting.loose
     if all_runs or any(units.homes):
@@ -30,7 +30,7 @@ def straighten(units: Units, nesting: Nesting, placement: Placement) -> Placemen
     trials = max(len(orders), _WORK // (units.count + len(tree.hosts)))
     for replica in _replicas(units):
         for order in orders:
-            if not trials or _is_straight(tree, own_hosts := [hosts[unit] for unit in replica]):
+            if not trials or _follows_tree(tree, own_hosts := [hosts[unit] for unit in replica]):
                 break
             trials -= 1
             trial = list(hosts)
@@ -48,7 +48,7 @@ def _replicas(units: Units) -> Iterator[Sequence[int]]:
     return iter(sorted((tie.units for tie in units.ties if tie.replica and len(tie.units) > 2), key=len))
 
 
-def _is_straight(tree: DomainTree, hosts: Sequence[int]) -> bool:
+def _follows_tree(tree: DomainTree, hosts: Sequence[int]) -> bool:
     visits = [host for host, _ in groupby(hosts)]
     for above in tree.above[1:]:
         domains = [domain for domain, _ in groupby(above[host] for host in visits)]

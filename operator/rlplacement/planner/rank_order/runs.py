@@ -1,4 +1,4 @@
-"""Orders hosts so that ranks follow the tree, as far as that breaks no preferred segment."""
+"""Orders the hosts of one run so that ranks follow the tree, as far as that breaks no preferred segment."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -37,28 +37,28 @@ def _broken(tree: DomainTree, hosts: Sequence[int], segments: Sequence[Step]) ->
 
 def _whole_segments_first(tree: DomainTree, hosts: Sequence[int], segments: Sequence[Step]) -> list[int]:
     """From the hosts up, each domain makes all the segments that it can, and passes on what is left."""
-    blocks = [[host] for host in hosts]
+    pieces = [[host] for host in hosts]
     for depth in range(tree.host_depth, -1, -1):
         above = tree.above[depth]
         sizes = [step.size for step in segments if depth in (step.required, *step.preferred, 0)]
         merged = []
-        for _, same in groupby(blocks, key=lambda block: above[block[0]]):
+        for _, same in groupby(pieces, key=lambda piece: above[piece[0]]):
             local = list(same)
             for size in sizes:
                 local = _merge(local, size)
             merged += local
-        blocks = merged
-    return [host for block in sorted(blocks) for host in block]
+        pieces = merged
+    return [host for piece in sorted(pieces) for host in piece]
 
 
-def _merge(blocks: Sequence[list[int]], size: int) -> list[list[int]]:
-    # Each block's size divides all larger ones, so taking the largest first never overshoots.
+def _merge(pieces: Sequence[list[int]], size: int) -> list[list[int]]:
+    # Each piece's size divides all larger ones, so taking the largest first never overshoots.
     done: list[list[int]] = []
     pending: list[list[int]] = []
     filled = 0
-    for block in sorted(blocks, key=len, reverse=True):
-        pending.append(block)
-        filled += len(block)
+    for piece in sorted(pieces, key=len, reverse=True):
+        pending.append(piece)
+        filled += len(piece)
         if filled >= size:
             done.append([host for each in pending for host in each])
             pending, filled = [], 0

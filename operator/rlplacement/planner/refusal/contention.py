@@ -23,7 +23,7 @@ def contention(spec: PlacementSpec, tree: DomainTree, shortages: Shortages) -> s
     levels += [pool.exclusive for pool in spec.pools]
     level = min(filter(None, levels), key=tree.depth_of, default=HOST_LEVEL)
     resource, free = next(iter(shortages.free.items()))
-    offers = [sum(free[host] for host in tree.members[each]) for each in tree.at(tree.depth_of(level))]
+    offers = [sum(free[host] for host in tree.hosts_in[each]) for each in tree.at(tree.depth_of(level))]
     return (
         f"{names} {'need' if len(spec.components) > 1 else 'needs'} {needs}, {under}; "
         f"of the {level}s, {the_best(resource, offers, 4)} free"

@@ -32,7 +32,7 @@ class Shortage:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _Packing:
     """Each `workers` consecutive workers need one domain of this level."""
 
     workers: int
@@ -62,7 +62,7 @@ class Shortages:
     def of_components(self) -> Iterator[Shortage]:
         for component in self._spec.components:
             hosts = self.open_hosts(component)[0]
-            findings = chain(self._blocks_short(component, hosts), self._spread_short(component, hosts))
+            findings = chain(self._packings_short(component, hosts), self._spread_short(component, hosts))
             if text := next(findings, None):
                 yield Shortage(text, component)
 
@@ -126,15 +126,15 @@ class Shortages:
             for each in resources
         )
 
-    def _blocks_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
+    def _packings_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
         asked = [each for each in self.free if _need(each, component, 1)]
         # One resource is named if it is short by itself.
         for resources in [*([each] for each in asked), *([asked] if len(asked) > 1 else [])]:
             room = {host: self._room(component, resources, host) for host in hosts}
-            if text := self._first_short_block(component, resources, room):
+            if text := self._first_short_packing(component, resources, room):
                 yield text
 
-    def _first_short_block(
+    def _first_short_packing(
         self, component: Component, resources: Sequence[Resource], room: dict[int, int]
     ) -> str | None:
         tree, total, hosts = self._tree, component.replicas * component.workers, list(room)
@@ -145,21 +145,21 @@ class Shortages:
             _need(resources[0], component, count) < self.free[resources[0]][h] for h, count in room.items()
         ):
             inner = ", counting only whole workers on a host" if len(resources) == 1 else ""
-        for block in _blocks(component, tree):
-            above, holds = tree.above[tree.depth_of(block.level)], Counter[int]()
+        for packing in _packings(component, tree):
+            above, holds = tree.above[tree.depth_of(packing.level)], Counter[int]()
             for domain, workers in room.items():
-                holds[above[tree.members[domain].start]] += workers
-            room = {domain: workers // block.workers * block.workers for domain, workers in holds.items()}
+                holds[above[tree.hosts_in[domain].start]] += workers
+            room = {domain: workers // packing.workers * packing.workers for domain, workers in holds.items()}
             if sum(room.values()) < total:
-                wanted, got = total // block.workers, sum(room.values()) // block.workers
-                need, best = _in_words(component, resources, block.workers, list(holds.values()), wanted)
+                wanted, got = total // packing.workers, sum(room.values()) // packing.workers
+                need, best = _in_words(component, resources, packing.workers, list(holds.values()), wanted)
                 return (
-                    f"{component.name} needs {counted(wanted, block.level)} with {need}"
+                    f"{component.name} needs {counted(wanted, packing.level)} with {need}"
                     f"{' each' if wanted > 1 else ''}; {best}{inner}. "
-                    f"Of its {block.source} (required: {block.level}), {got} of {wanted} fit"
+                    f"Of its {packing.source} (required: {packing.level}), {got} of {wanted} fit"
                 )
             if any(holds[domain] != workers for domain, workers in room.items()):
-                inner = f", counting only whole {block.source} in a {block.level}"
+                inner = f", counting only whole {packing.source} in a {packing.level}"
         if sum(room.values()) < total:
             need = _in_words(component, resources, total, [], 0)[0]
             have = listed(number(each, sum(self.free[each][host] for host in hosts)) for each in resources)
@@ -188,7 +188,7 @@ class Shortages:
         for host in hosts:
             holds[keys[host]] += self._room(component, asked, host)
         narrow = [
-            each for each in _blocks(component, tree) if tree.depth_of(each.level) >= tree.depth_of(level)
+            each for each in _packings(component, tree) if tree.depth_of(each.level) >= tree.depth_of(level)
         ]
         least = max((each.workers for each in narrow), default=1)
         if (roomy := sum(workers >= least for workers in holds.values())) < component.replicas:
@@ -230,7 +230,7 @@ class Shortages:
         depth = tree.depth_of(topology.required) if topology.required else 0
         for level, cap in [(None, 0), *topology.max_hosts_per.items()]:
             for resource, free in self.free.items():
-                amounts = [self._capped(free, tree.members[each], level, cap) for each in tree.at(depth)]
+                amounts = [self._capped(free, tree.hosts_in[each], level, cap) for each in tree.at(depth)]
                 if max(amounts, default=0) < (need := self.total(resource)):
                     where = [f"in one {topology.required} (spec.topology)"] if depth else []
                     where += [f"on at most {counted(cap, 'host')} per {level} (maxHostsPer)"] if level else []
@@ -268,19 +268,19 @@ def _in_words(
     return need, best + (" that the other resources let it use" if len(resources) > 1 else "")
 
 
-def _blocks(component: Component, tree: DomainTree) -> list[_Block]:
+def _packings(component: Component, tree: DomainTree) -> list[_Packing]:
     """From narrow to wide, without those that a larger and narrower one implies."""
-    blocks = [
-        _Block(each.size, each.required, f"segments of {each.size}")
+    packings = [
+        _Packing(each.size, each.required, f"segments of {each.size}")
         for each in component.segments
         if each.required
     ]
     if component.per_host_of:
-        blocks = [_Block(component.workers, HOST_LEVEL, "replicas")]
+        packings = [_Packing(component.workers, HOST_LEVEL, "replicas")]
     elif component.topology and component.topology.required:
-        blocks.append(_Block(component.workers, component.topology.required, "replicas"))
-    kept: list[_Block] = []
-    for block in sorted(blocks, key=lambda each: (-tree.depth_of(each.level), -each.workers)):
-        if block.workers > (kept[-1].workers if kept else 1):
-            kept.append(block)
+        packings.append(_Packing(component.workers, component.topology.required, "replicas"))
+    kept: list[_Packing] = []
+    for packing in sorted(packings, key=lambda each: (-tree.depth_of(each.level), -each.workers)):
+        if packing.workers > (kept[-1].workers if kept else 1):
+            kept.append(packing)
     return kept
