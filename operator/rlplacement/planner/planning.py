@@ -41,15 +41,17 @@ def plan(spec: PlacementSpec, inventory: Inventory, previous: Previous | None = 
     return outcome
 
 
-def _plan(spec: PlacementSpec, inventory: Inventory, previous: Previous | None) -> Plan | Refusal:
+def _plan(
+    spec: PlacementSpec, inventory: Inventory, previous: Previous | None, *, implied: bool = False
+) -> Plan | Refusal:
     tree = usable_tree(spec, inventory)
     # This also keeps a job that is far too large from being laid out at all.
     if Shortages(spec, tree).of_totals():
-        return refuse(spec, inventory, previous, proved=True)
+        return refuse(spec, inventory, previous, proved=True, implied=implied)
     request = Request(spec, tree, previous)
     placement, proved, fewest = search(request)
     if placement is None:
-        return refuse(spec, inventory, previous, proved=proved)
+        return refuse(spec, inventory, previous, proved=proved, implied=implied)
     result = assemble(request, placement, optimal=proved, fewest=dict(zip(tree.levels, fewest, strict=True)))
     if previous and previous.repair and (changed := _healthy_but_changed(spec, previous, result)):
         return Refusal(
@@ -82,10 +84,10 @@ def _contents(of: Plan) -> dict[str, list[object]]:
 def _plan_for_ray(spec: PlacementSpec, inventory: Inventory, previous: Previous | None) -> Plan | Refusal:
     bare, hosts = ray_default.unconstrained(spec), ray_default.without_twins(inventory)
     if Shortages(bare, usable_tree(spec, hosts)).find():
-        return refuse(bare, hosts, None, proved=True)
+        return refuse(bare, hosts, None, proved=True, implied=True)
     if (buffers := ray_default.buffers_of(spec)) is None:
         return ray_default.left_to_ray(spec, inventory, None)
-    outcome = _plan(buffers, hosts, Previous(previous.plan) if previous else None)
+    outcome = _plan(buffers, hosts, Previous(previous.plan) if previous else None, implied=True)
     if isinstance(outcome, Refusal):
         return Refusal(outcome.reason, proved=False)
     return ray_default.left_to_ray(spec, inventory, outcome)

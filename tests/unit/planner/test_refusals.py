@@ -140,3 +140,26 @@ def test_a_refusal_names_the_shortage_and_a_remedy(name):
     assert refusal.proved
     assert shortage in refusal.reason
     assert remedy in refusal.reason
+
+
+@pytest.mark.parametrize(
+    ("buffers", "remedies"),
+    [
+        (
+            [component("buffer", replicas=3)],
+            "add 1 host with 4 free GPUs in 1 new rack; or lower the replicas of buffer from 3 to 2",
+        ),
+        ([component("buffer", workers=4, cpu=20)], "lower the workers of buffer from 4 to 3"),
+        (
+            [component("buffer", replicas=2, cpu=40), component("store", role="Buffer", workers=2, cpu=20)],
+            "add 1 host with 4 free GPUs in 1 new rack; or lower the replicas of buffer from 2 to 1",
+        ),
+        (
+            [component("buffer", nodeSelector={"matchLabels": {"gpu": "new"}})],
+            "drop the nodeSelector of buffer",
+        ),
+    ],
+)
+def test_ray_default_never_offers_to_loosen_a_constraint_that_it_wrote_itself(buffers, remedies):
+    reason = refused(job(*buffers, strategy="RayDefault"), racks([4, 4])).reason
+    assert reason.endswith(f"Smallest change that would fit: {remedies}.")

@@ -74,10 +74,7 @@ def looser_constraints(
                     for text, new in options
                 ]
             )
-        if each.node_selector:
-            yield _of(
-                [Edit(f"drop the nodeSelector of {each.name}", _edited(spec, each, node_selector=None))]
-            )
+        yield from dropped_selectors(spec, [each])
     yield _of(
         [Edit(text, changed(spec, topology=new)) for text, new in _looser("the job", spec.topology, levels)]
     )
@@ -86,6 +83,13 @@ def looser_constraints(
             if getattr(pool, field):
                 pools = _replaced(spec.pools, pool, changed(pool, **{field: None}))
                 yield _of([Edit(f"drop {name} from the pool {pool.name}", changed(spec, pools=pools))])
+
+
+def dropped_selectors(spec: PlacementSpec, components: Sequence[Component]) -> Iterator[Scale]:
+    for each in components:
+        if each.node_selector:
+            edit = Edit(f"drop the nodeSelector of {each.name}", _edited(spec, each, node_selector=None))
+            yield _of([edit])
 
 
 def higher_caps(spec: PlacementSpec, hosts: int) -> Iterator[Scale]:

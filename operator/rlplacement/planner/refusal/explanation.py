@@ -15,7 +15,10 @@ from rlplacement.planner.refusal.wording import listed
 from rlplacement.topology.inventory import Inventory
 
 
-def refuse(spec: PlacementSpec, inventory: Inventory, previous: Previous | None, *, proved: bool) -> Refusal:
+def refuse(
+    spec: PlacementSpec, inventory: Inventory, previous: Previous | None, *, proved: bool, implied: bool
+) -> Refusal:
+    """`implied` says that RayDefault wrote the spec's topology constraints, not the user."""
     tree = usable_tree(spec, inventory)
     shortages = Shortages(spec, tree)
     shortage = shortages.find()
@@ -37,7 +40,7 @@ def refuse(spec: PlacementSpec, inventory: Inventory, previous: Previous | None,
     sentences = [text]
     if causes := sorted((+left_out).items()):
         sentences.append(f"Hosts left out: {'; '.join(f'{count} {cause}' for cause, count in causes)}")
-    if remedies := Remedies(spec, inventory, previous, blamed).find():
+    if remedies := Remedies(spec, inventory, previous, blamed).find(implied=implied):
         sentences.append(f"Smallest change that would fit: {'; or '.join(remedies)}")
     else:
         sentences.append("No single change that was tried would make it fit")

@@ -17,6 +17,7 @@ from rlplacement.planner.outcome import Previous
 from rlplacement.planner.refusal.edits import (
     Scale,
     changed,
+    dropped_selectors,
     higher_caps,
     looser_constraints,
     smaller_sizes,
@@ -45,12 +46,17 @@ class Remedies:
         self._suspects = [each for each in spec.components if not blamed or each.name == blamed.name]
         self._work = 0
 
-    def find(self) -> list[str]:
-        """At most one of each kind, the mildest first: a looser constraint, more hosts, a smaller job."""
+    def find(self, *, implied: bool) -> list[str]:
+        """At most one of each kind, the mildest first: a looser constraint, more hosts, a smaller job.
+
+        `implied` constraints come from the strategy, so the user cannot loosen them.
+        """
         spec, found = self._spec, []
-        looser = chain(
-            higher_caps(spec, len(self._tree.hosts)), looser_constraints(spec, self._suspects, self._levels())
-        )
+        if implied:
+            looser = dropped_selectors(spec, self._suspects)
+        else:
+            caps = higher_caps(spec, len(self._tree.hosts))
+            looser = chain(caps, looser_constraints(spec, self._suspects, self._levels()))
         kinds: list[Callable[[], str | None]] = [
             lambda: self._head() or self._mildest(looser),
             self._more_hosts,
