@@ -176,7 +176,9 @@ class _PlanReader:
     def caps(self) -> Iterator[tuple[str, Cap]]:
         for level, most in self._spec.topology.max_hosts_per.items() if self._spec.topology else ():
             if level != names.HOST_LEVEL:
-                yield from ((key, Cap(level, self._depths[level], key, most, False)) for key in self._keys)
+                yield from (
+                    (key, Cap(level, self._depths[level], key, most, needs_label=False)) for key in self._keys
+                )
         for asked, planned in self._parts:
             placed = {(self._keys[w.host], w.replica) for w in planned.workers if w.host is not None}
             for depth in self._spread_depths(asked, planned):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+from rlplacement.api import names
 from rlplacement.api.quantity import parse_quantity
 from rlplacement.topology.node_rules import NodeRules, node_rules
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES, is_gpu_resource
@@ -43,6 +44,12 @@ class PodShape:
     # KubeRay's `numOfHosts`.
     hosts_per_replica: int = 1
     head: bool = False
+
+
+def is_ray_pod(metadata: Mapping[str, Any]) -> bool:
+    """Whether it is a head or a worker. KubeRay labels its Redis cleanup pods with the cluster too."""
+    labels = metadata.get("labels") or {}
+    return names.KUBERAY_CLUSTER in labels and labels.get(names.KUBERAY_NODE_TYPE) in ("head", "worker")
 
 
 def cluster_spec(owner: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -9,6 +9,8 @@ from rlplacement.api.quantity import parse_quantity
 # By Kubernetes resource name.
 Amounts = Mapping[str, Decimal]
 
+ENDED_PHASES = ("Succeeded", "Failed")
+
 _ZERO = Decimal(0)
 
 
@@ -38,7 +40,7 @@ def pod_requests(pod_spec: Mapping[str, Any]) -> dict[str, Decimal]:
 
 def occupied_node(pod: Mapping[str, Any]) -> str | None:
     """The node whose resources the pod holds. A pod that is being deleted still holds them."""
-    if (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed"):
+    if (pod.get("status") or {}).get("phase") in ENDED_PHASES:
         return None
     return (pod.get("spec") or {}).get("nodeName") or None
 

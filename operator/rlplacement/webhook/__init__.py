@@ -1,1 +1,7 @@
-"""The admission webhook: Ray labels and steering gates on pods, and the check of a placement's spec."""
+"""The admission webhook: Ray labels and steering gates on pods, and the check of a placement's spec.
+
+- A call goes from `server` to its hook in `admission`, which reads through `lookup` and gives a `verdict`.
+- `mutations` is pure. It puts the `labels` on the pod and changes its Ray `container`, whose `command` is
+  rewritten with the help of two readers: `shell` for the script, `flags` for `--labels`.
+- `certificates` has the steps of a renewal, `renewal` takes them, and `tls` serves the result.
+"""

@@ -28,7 +28,7 @@ HEALTH_PORT = 8080
 # Calls still arrive until every API server has seen this pod leave the Service.
 _DRAIN_SECONDS = 5
 
-_log = logging.getLogger("rlplacement.webhook")
+log = logging.getLogger("rlplacement.webhook")
 
 
 def main() -> None:
@@ -56,9 +56,9 @@ async def _serve(settings: Settings) -> None:
             asyncio.TaskGroup() as group,
         ):
             tasks = [group.create_task(lookup.run()), group.create_task(keep_certificate())]
-            _log.info("started", extra={"levels": settings.level_names, "steering": settings.steering})
+            log.info("started", extra={"levels": settings.level_names, "steering": settings.steering})
             await stopping.wait()
-            _log.info("stopping")
+            log.info("stopping")
             await asyncio.sleep(_DRAIN_SECONDS)
             for task in tasks:
                 task.cancel()

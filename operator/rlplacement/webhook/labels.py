@@ -22,11 +22,6 @@ class Node(NamedTuple):
     labels: Mapping[str, str]
 
 
-def is_ray_pod(pod: Metadata) -> bool:
-    labels = pod.get("labels") or {}
-    return names.KUBERAY_CLUSTER in labels and labels.get(names.KUBERAY_NODE_TYPE) in ("head", "worker")
-
-
 def opts_out(pod: Metadata) -> bool:
     return (names.requested(pod, names.INJECT) or "").lower() == "false"
 

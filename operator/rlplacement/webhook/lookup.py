@@ -22,7 +22,7 @@ _METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8
 _READ_SECONDS = 4
 _RETRY_SECONDS = 2
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Metadata by namespace and name.
 _Watched = dict[tuple[str | None, str], Metadata]
@@ -72,7 +72,7 @@ class Lookup:
                 watched.clear()
                 if error.status != 410:
                     metrics.ERRORS.labels("watch").inc()
-                    _log.warning("a watch failed", extra={"error": str(error)})
+                    log.warning("a watch failed", extra={"error": str(error)})
                     await asyncio.sleep(_RETRY_SECONDS)
 
     async def _list(self, path: str, params: Mapping[str, str], watched: _Watched) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlplacement.api import names
+from rlplacement.topology.kuberay import is_ray_pod
 from rlplacement.topology.levels import Level
 from rlplacement.webhook.container import (
     Container,
@@ -19,7 +20,6 @@ from rlplacement.webhook.labels import (
     Metadata,
     Node,
     asks_for_steering,
-    is_ray_pod,
     label_annotations,
     opts_out,
 )

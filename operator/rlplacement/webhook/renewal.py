@@ -21,7 +21,7 @@ VALIDATING = Kind("admissionregistration.k8s.io/v1", "validatingwebhookconfigura
 _RESTING_SECONDS = 10
 _BUSY_SECONDS = 2
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Renewal:
@@ -55,7 +55,7 @@ class Renewal:
                 # A conflict means that the other replica was first.
                 if error.status != 409:
                     metrics.ERRORS.labels("certificate").inc()
-                    _log.warning("cannot keep the certificate", extra={"error": str(error)})
+                    log.warning("cannot keep the certificate", extra={"error": str(error)})
             await asyncio.sleep(_RESTING_SECONDS if resting else _BUSY_SECONDS)
 
     async def step(self) -> bool:
@@ -90,7 +90,7 @@ class Renewal:
             await self._kube.replace(
                 self._secret, secret | {"metadata": metadata, "data": secret_data(after)}
             )
-            _log.info("stored the certificates", extra={"renewing": after.upcoming is not None})
+            log.info("stored the certificates", extra={"renewing": after.upcoming is not None})
         if after != keyring:
             self._trusted_since = None
         self._keyring = after
@@ -105,7 +105,7 @@ class Renewal:
             version = configuration["metadata"]["resourceVersion"]
             guard = {"op": "replace", "path": "/metadata/resourceVersion", "value": version}
             await self._kube.patch(path, [guard, *patch])
-            _log.info("published the authorities", extra={"configuration": path})
+            log.info("published the authorities", extra={"configuration": path})
 
 
 def _stale_webhooks(configuration: Json, keyring: Keyring) -> list[int]:

@@ -21,7 +21,7 @@ from rlplacement.webhook.verdict import Verdict, review
 # A review holds two objects, each as large as the API server allows.
 _MAX_REQUEST_BYTES = 8 * 2**20
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def admission_app(hooks: Hooks, stopping: asyncio.Event) -> web.Application:
@@ -42,11 +42,11 @@ def _handler(hook: str, decide: Callable[[Json], Awaitable[Verdict]], stopping: 
             verdict = await decide(request)
         except Exception:
             # Denying one pod of a replica would make KubeRay delete and recreate it without end.
-            _log.exception("allowed a request unchanged after an error", extra=_about(hook, request))
+            log.exception("allowed a request unchanged after an error", extra=_about(hook, request))
             verdict = Verdict("error")
         for warning in verdict.warnings:
-            _log.warning(warning, extra=_about(hook, request))
-        _log.debug(verdict.outcome, extra=_about(hook, request))
+            log.warning(warning, extra=_about(hook, request))
+        log.debug(verdict.outcome, extra=_about(hook, request))
         response = web.json_response(review(request, verdict))
         if stopping.is_set():
             # The API server's next call then goes to a replica that stays.

@@ -10,7 +10,7 @@ from cryptography import x509
 
 from rlplacement.webhook import metrics
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class ServingCertificate:
@@ -36,7 +36,7 @@ class ServingCertificate:
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         self._pem, self._current = pem, context
         metrics.CERTIFICATE_EXPIRY.set(expiry.timestamp())
-        _log.info("serving a new certificate", extra={"expires": expiry.isoformat()})
+        log.info("serving a new certificate", extra={"expires": expiry.isoformat()})
 
     def _choose(self, connection: ssl.SSLObject, _name: str | None, _context: object) -> None:
         connection.context = self._current
@@ -50,5 +50,5 @@ async def follow_files(directory: Path, serving: ServingCertificate, period: flo
             serving.ready = True
         except (OSError, ValueError) as error:
             metrics.ERRORS.labels("certificate").inc()
-            _log.warning("cannot load the certificate", extra={"path": str(directory), "error": str(error)})
+            log.warning("cannot load the certificate", extra={"path": str(directory), "error": str(error)})
         await asyncio.sleep(period)

@@ -12,6 +12,7 @@ from rlplacement.runtime.settings import Settings
 from rlplacement.steering.release import slot_of
 from rlplacement.steering.scene import LiveRay, PlacementState, RayPod, Scene, WorkerGroup
 from rlplacement.steering.slots import SlotTable, whole_number
+from rlplacement.topology.pods import ENDED_PHASES
 
 
 def scene_of(cluster: RayCluster, table: SlotTable, cache: Cache, settings: Settings) -> Scene:
@@ -52,7 +53,7 @@ def ray_pod(pod: Pod) -> RayPod:
         gates=pod.gates,
         node=pod.node,
         deleted=pod.deleted is not None,
-        ended=pod.phase in ("Succeeded", "Failed"),
+        ended=pod.phase in ENDED_PHASES,
         slot=slot_of(pod.annotations) if steer or within else None,
         labelled=f"{names.SLOT_ID}=" in pod.annotations.get(names.RAY_LABELS_ANNOTATION, ""),
     )

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Iterator
 
-from rlplacement.api import names
 from rlplacement.controller.cache import Cache
-from rlplacement.runtime.kube import PODS, Json, Kube
+from rlplacement.runtime.kube import PODS, Kube
 from rlplacement.runtime.settings import Settings
 from rlplacement.steering.room import demands
-from rlplacement.topology.pods import Amounts
+from rlplacement.topology.kuberay import is_ray_pod
+from rlplacement.topology.pods import ENDED_PHASES, Amounts
 
 _UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 # Clusters that wait for room share a list, so that listing takes at most this part of the time.
@@ -33,7 +33,7 @@ class Usage:
         async for pod in self._kube.items(PODS.path(), _UNFINISHED):
             amounts: Amounts = demands(pod["spec"])
             amounts = alike.setdefault(tuple(amounts.items()), amounts)
-            if self._is_watched(pod["metadata"]):
+            if is_ray_pod(pod["metadata"]) and self._settings.serves(pod["metadata"]["namespace"]):
                 own[pod["metadata"]["uid"]] = amounts
             elif node := pod["spec"].get("nodeName") or (pod.get("status") or {}).get("nominatedNodeName"):
                 others.append((node, amounts))
@@ -47,13 +47,5 @@ class Usage:
         """The node and the demands of each, except those of the RayCluster with this UID."""
         yield from self._others
         for pod in self._cache.pods:
-            if pod.node and pod.owner_uid != but_of and pod.phase not in ("Succeeded", "Failed"):
+            if pod.node and pod.owner_uid != but_of and pod.phase not in ENDED_PHASES:
                 yield pod.node, self.demands.get(pod.uid, pod.requests)
-
-    def _is_watched(self, metadata: Json) -> bool:
-        labels = metadata.get("labels") or {}
-        return (
-            names.KUBERAY_CLUSTER in labels
-            and labels.get(names.KUBERAY_NODE_TYPE) in ("head", "worker")
-            and self._settings.serves(metadata["namespace"])
-        )
