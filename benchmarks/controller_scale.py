@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.entering import rerun_on_cluster
+from benchmarks.on_cluster import rerun_on_cluster
 from e2e import controllers, faults, install, kube, kuberay
 from e2e.chaos.world import api_proxy
 from e2e.cluster import lifecycle

@@ -7,13 +7,9 @@ import asyncio
 import sys
 import time
 
-import kubernetes.client
-import kubernetes.config
-
-from benchmarks.entering import rerun_on_cluster
+from benchmarks.on_cluster import rerun_on_cluster
 from e2e import faults, install, kube, kuberay, placements
 from e2e.cluster import lifecycle
-from e2e.cluster.layout import KUBECONFIG
 from e2e.steering.clusters import idle_cluster, idle_namespace, pool_nodes
 from rlplacement.api import names
 from rlplacement.runtime.kube import PODS, Kube
@@ -47,10 +43,8 @@ def job(pods):
 
 
 async def seconds_until_bound(namespace, manifests, pods):
-    credentials = kubernetes.client.Configuration()
-    kubernetes.config.load_kube_config(str(KUBECONFIG), client_configuration=credentials)
     path, params, bound = PODS.path(namespace), {"fieldSelector": "spec.nodeName!="}, set()
-    async with Kube(credentials) as api, asyncio.timeout(_DEADLINE_SECONDS):
+    async with Kube() as api, asyncio.timeout(_DEADLINE_SECONDS):
         version = (await api.request("GET", path, params=params))["metadata"]["resourceVersion"]
         await asyncio.to_thread(kube.create, *manifests, namespace=namespace)
         started = time.perf_counter()

@@ -9,7 +9,7 @@ import time
 import uuid
 import zlib
 
-from benchmarks.entering import rerun_on_cluster
+from benchmarks.on_cluster import rerun_on_cluster
 from e2e import install, kube, kuberay
 from e2e.cluster import lifecycle
 from e2e.placements import Ray, component, placement

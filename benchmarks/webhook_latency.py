@@ -10,14 +10,12 @@ import statistics
 import sys
 import time
 
-import kubernetes.client
-import kubernetes.config
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.entering import rerun_on_cluster
+from benchmarks.on_cluster import rerun_on_cluster
 from e2e import faults, install, kube
 from e2e.cluster import lifecycle
-from e2e.cluster.layout import KUBECONFIG, RACK_KEY
+from e2e.cluster.layout import RACK_KEY
 from rlplacement.api import names
 from rlplacement.runtime.kube import PODS, Kube
 from tests.unit.webhook.pods import ray_pod
@@ -92,8 +90,6 @@ def worker(number):
 
 async def burst(namespace, count):
     """Create pods and bind each at once, which gives a watch the least time to keep up."""
-    credentials = kubernetes.client.Configuration()
-    kubernetes.config.load_kube_config(str(KUBECONFIG), client_configuration=credentials)
     seconds, numbers = {call: [] for call in HOOKS}, iter(range(count))
 
     async def timed(call, path, body):
@@ -109,7 +105,7 @@ async def burst(namespace, count):
             binding = {"kind": "Binding", "metadata": metadata, "target": {"name": node["metadata"]["name"]}}
             await timed("bind", PODS.path(namespace, created["name"]) + "/binding", binding)
 
-    async with Kube(credentials) as api:
+    async with Kube() as api:
         await asyncio.gather(*(client() for _ in range(IN_FLIGHT)))
         pods = [pod["metadata"] async for pod in api.items(PODS.path(namespace), metadata_only=True)]
     return seconds, sum(

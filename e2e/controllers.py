@@ -4,13 +4,13 @@ import base64
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 from e2e import install, kube
 from e2e.placements import fetch
+from tests.raylab import free_port
 
 ACCOUNT = f"{install.RELEASE}-controller"
 
@@ -36,12 +36,6 @@ def api_server(folder):
     authority = Path(folder) / "ca.crt"
     authority.write_bytes(base64.b64decode(cluster["cluster"]["certificate-authority-data"]))
     return cluster["cluster"]["server"], authority
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class LocalController:

@@ -10,7 +10,7 @@ from rich.table import Table
 from e2e import kube, kuberay
 from e2e.install import install_operator
 from e2e.steering.comparison import compare
-from tests.raylab import ROOT
+from tests.paths import ROOT
 
 NAME = "quickstart"
 EXAMPLE = "examples/quickstart"

@@ -7,7 +7,7 @@ from e2e import kube
 from e2e.cluster import images, lifecycle
 from e2e.cluster.layout import KUBECONFIG, ON_SYSTEM_NODE
 from e2e.cluster.programs import call
-from tests.raylab import ROOT
+from tests.paths import ROOT
 
 CHART = ROOT / "charts" / "rlplacement"
 RELEASE = "rlplacement"

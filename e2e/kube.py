@@ -6,7 +6,7 @@ import secrets
 
 from e2e.cluster.layout import KUBECONFIG
 from e2e.cluster.programs import CommandFailed, call
-from tests import raylab
+from tests import waiting
 
 # The temporary namespaces that exist now, for the report of a failed test.
 open_namespaces = []
@@ -57,7 +57,7 @@ def delete(kind, name, namespace=None, *, wait=True, force=False):
 
 def wait_until(check, what, *, timeout=240, interval=1, retry=CommandFailed):
     """Return the first true value of `check()`. A kubectl that fails counts as not yet."""
-    return raylab.wait_until(check, what, timeout=timeout, interval=interval, retry=retry)
+    return waiting.wait_until(check, what, timeout=timeout, interval=interval, retry=retry)
 
 
 def condition(found, kind):

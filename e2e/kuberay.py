@@ -1,12 +1,12 @@
 """RayClusters and RayJobs that suit the test cluster, and drivers that run in them."""
 
 import copy
-import json
 import textwrap
 
 from e2e import kube
 from e2e.cluster.layout import GPU, GPUS_PER_NODE, NEWEST_RAY, ON_GPU_NODES, ON_SYSTEM_NODE, ray_image
-from tests.raylab import OBJECT_STORE_BYTES, ROOT, last_json
+from tests.paths import ROOT
+from tests.raylab import OBJECT_STORE_BYTES, last_json
 
 CHECKOUT = "/checkout"
 AGENT_PORT = 52365
@@ -128,23 +128,6 @@ def run_driver(cluster, namespace, script, *, timeout=480):
     The script calls `ray.init()` itself. Actors outlive it only if they are detached.
     """
     return last_json(execute(cluster, namespace, "python", "-c", textwrap.dedent(script), timeout=timeout))
-
-
-def dashboard(cluster, namespace, path, *, port=8265):
-    """Return the JSON at a path of Ray's HTTP API. Far cheaper than a driver."""
-    return json.loads(execute(cluster, namespace, "wget", "-qO-", f"http://localhost:{port}{path}"))
-
-
-def ray_nodes(cluster, namespace):
-    """The live Ray nodes, each with `node_id`, `node_ip`, `labels` and `resources_total`."""
-    rows = dashboard(cluster, namespace, "/api/v0/nodes?detail=1&limit=10000")["data"]["result"]["result"]
-    return [row for row in rows if row["state"] == "ALIVE"]
-
-
-def placement_groups(cluster, namespace):
-    """The groups that are not removed, each with `placement_group_id`, `name`, `state`, `bundles`."""
-    reply = dashboard(cluster, namespace, "/api/v0/placement_groups?detail=1&limit=10000")
-    return [row for row in reply["data"]["result"]["result"] if row["state"] != "REMOVED"]
 
 
 def _template(cpus, gpus, node_selector, readiness):

@@ -82,7 +82,7 @@ def test_plan_takes_what_kubectl_prints(worker, module_namespace, tmp_path):
 
 def test_topology():
     rack = plugin_json("topology")["levels"][-1]
-    assert (rack["labels"], rack["lacking"]) == (
+    assert (rack["nodeLabels"], rack["unlabelledNodes"]) == (
         {layout.RACK_KEY: len(layout.GPU_NODES)},
         [layout.SYSTEM_NODE],
     )

@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from e2e import demo, kuberay
+from e2e import demo
 from e2e.cluster.layout import RACK_OF
+from e2e.placements import Ray
 
 
 def test_each_actor_runs_where_the_quickstart_asks(operator, namespace):
@@ -22,4 +23,4 @@ def test_each_actor_runs_where_the_quickstart_asks(operator, namespace):
     assert sorted(hosts("buffer")) == sorted(set(train))
     assert set(hosts("env")) <= set(rollout)
     assert demo.comparison(planned, packed).caption.startswith("Racks that train spans: 1 with rlplacement")
-    assert kuberay.placement_groups(demo.NAME, namespace) == []
+    assert Ray(demo.NAME, namespace).all_groups() == []

@@ -47,7 +47,8 @@ def ray_pod(name, **spec):
 
 def group_ids(cluster, namespace):
     return {
-        group["placement_group_id"]: group["state"] for group in kuberay.placement_groups(cluster, namespace)
+        group["placement_group_id"]: group["state"]
+        for group in placements.Ray(cluster, namespace).all_groups()
     }
 
 

@@ -3,7 +3,9 @@
 import yaml
 
 from e2e import kube, kuberay
-from tests.raylab import ROOT, last_json
+from e2e.placements import Ray
+from tests.paths import ROOT
+from tests.raylab import last_json
 
 EXAMPLE = ROOT / "examples" / "learning"
 
@@ -20,7 +22,7 @@ def test_the_reward_rises_on_the_planned_hosts(operator, namespace):
         return status if status.get("jobDeploymentStatus") in ("Complete", "Failed") else None
 
     status = kube.wait_until(finished, "the job to end", timeout=720, interval=2)
-    log = kuberay.dashboard(status["rayClusterName"], namespace, f"/api/jobs/{status['jobId']}/logs")["logs"]
+    log = Ray(status["rayClusterName"], namespace).get(f"/api/jobs/{status['jobId']}/logs")["logs"]
     assert status["jobStatus"] == "SUCCEEDED", log
 
     result = last_json(log)

@@ -3,12 +3,9 @@
 import asyncio
 import json
 
-import kubernetes.client
-import kubernetes.config
 import pytest
 
 from e2e import install, kube
-from e2e.cluster.layout import KUBECONFIG
 from e2e.cluster.programs import CommandFailed
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
@@ -50,8 +47,6 @@ def offline_refusal(spec):
 
 def refusals(specs, namespace):
     """For each name, the API server's refusal or None. Validation is strict, as kubectl's is."""
-    credentials = kubernetes.client.Configuration()
-    kubernetes.config.load_kube_config(str(KUBECONFIG), client_configuration=credentials)
 
     async def ask(api, spec):
         params = {"dryRun": "All", "fieldValidation": "Strict"}
@@ -64,7 +59,7 @@ def refusals(specs, namespace):
         return None
 
     async def ask_all():
-        async with Kube(credentials) as api:
+        async with Kube() as api:
             return {name: await ask(api, spec) for name, spec in specs.items()}
 
     return asyncio.run(ask_all())

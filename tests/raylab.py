@@ -9,10 +9,8 @@ Run it under `python -m tests.isolated`. Standard library only: the frameworks' 
 """
 
 import contextlib
-import fcntl
 import json
 import os
-import re
 import shutil
 import signal
 import socket
@@ -25,11 +23,9 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.isolated import ADDRESSES, has_default_route, online
+from tests.isolated import ADDRESSES, has_default_route
+from tests.waiting import wait_until
 
-ROOT = Path(__file__).resolve().parent.parent
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlplacement"
-OLDEST_RAY = "2.49.2"
 START_ATTEMPTS = 3
 OBJECT_STORE_BYTES = 80 * 2**20
 
@@ -108,7 +104,7 @@ class RayLab:
         self.directory = Path(tempfile.mkdtemp(prefix="lab", dir="/tmp"))
         # With this file in its home, the dashboard does not probe cloud metadata addresses.
         (self.directory / "ray_bootstrap_config.yaml").write_text("{}")
-        self._port, self._dashboard_port = _free_port(), _free_port()
+        self._port, self._dashboard_port = free_port(), free_port()
         self.address = f"{ADDRESSES[0]}:{self._port}"
         self.dashboard_url = f"http://{ADDRESSES[0]}:{self._dashboard_port}"
         self._start_head()
@@ -204,7 +200,7 @@ class RayLab:
         ]
         # The nodes share one network, so none can have the default ports.
         command += [
-            f"--dashboard-agent-listen-port={_free_port()}",
+            f"--dashboard-agent-listen-port={free_port()}",
             "--min-worker-port=0",
             "--max-worker-port=0",
         ]
@@ -231,20 +227,6 @@ class RayLab:
         return {row["node_id"]: row for row in rows["data"]["result"]["result"] if row["state"] == "ALIVE"}
 
 
-def wait_until(check, what, *, timeout=180, interval=0.2, retry=()):
-    """Return the first true value of `check()`. Exceptions of the types in `retry` count as not yet."""
-    deadline = time.monotonic() + timeout
-    while True:
-        try:
-            if last := check():
-                return last
-        except retry as error:
-            last = error
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {timeout} s for {what}; last saw {last!r}")
-        time.sleep(interval)
-
-
 def last_json(output):
     """Return the last line of `output` that is a JSON list or object, or None. Ray prints around it."""
     for line in reversed(output.splitlines()):
@@ -254,37 +236,7 @@ def last_json(output):
     return None
 
 
-def python_with_ray(version):
-    """Return the interpreter of a cached environment that has this Ray and imports this checkout.
-
-    Only root can install it from inside `tests.isolated`; others run `python -m tests.raylab` once first.
-    """
-    home = CACHE / "ray" / f"{version}-py{sys.version_info.major}.{sys.version_info.minor}"
-    python, uv = home / "bin" / "python", str(ROOT / ".venv" / "bin" / "uv")
-    home.parent.mkdir(parents=True, exist_ok=True)
-    with (home.parent / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        stamp, wanted = home / "complete", ray_requirements(version)
-        if not (python.exists() and stamp.exists() and stamp.read_text() == repr(wanted)):
-            subprocess.run([uv, "venv", "-q", "--clear", "--python", sys.executable, home], check=True)
-            install = [uv, "pip", "install", "-q", "--compile-bytecode", "--python", python]
-            subprocess.run(online([*install, *wanted]), check=True)
-            stamp.write_text(repr(wanted))
-        next(home.glob("lib/*/site-packages")).joinpath("checkout.pth").write_text(
-            f"{ROOT}/operator\n{ROOT}\n"
-        )
-    return str(python)
-
-
-def ray_requirements(version):
-    """What a driver's environment holds: Ray, and the dependencies of the base install."""
-    base = re.search(r"^dependencies = \[(.*?)\]$", (ROOT / "pyproject.toml").read_text(), re.M | re.S)
-    # Ray 2.49's command line fails to import under click 8.3 and later.
-    pins = ["click<8.3"] if version <= OLDEST_RAY else []
-    return [f"ray[default]=={version}", *re.findall(r'"(.+?)"', base[1]), *pins]
-
-
-def _free_port():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("", 0))
         return probe.getsockname()[1]
@@ -313,7 +265,3 @@ def _kill_session(session):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
         time.sleep(0.05)
-
-
-if __name__ == "__main__":
-    print(python_with_ray(OLDEST_RAY))

@@ -38,5 +38,5 @@ jobs:
       - run: make setup
       # Without root, a test can't reach out of its network namespace to install this.
       - if: contains(matrix.targets, 'test-ray')
-        run: .venv/bin/python -m tests.raylab
+        run: .venv/bin/python -m tests.ray_versions
       - run: make ${{ matrix.targets }}

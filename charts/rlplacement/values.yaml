@@ -62,16 +62,16 @@ controller:
   replicas: 2
   # How long the number of workers must stand still before the first plan is made without the missing ones.
   # @schema {type: number, exclusiveMinimum: 0}
-  settleSeconds: 120
+  settleTimeoutSeconds: 120
   # How long groups may stay pending before they are rolled back.
   # @schema {type: number, exclusiveMinimum: 0}
-  reserveSeconds: 120
+  reserveTimeoutSeconds: 120
   # How long a deleted placement waits for a Ray cluster that can't be reached.
   # @schema {type: number, exclusiveMinimum: 0}
-  releaseSeconds: 120
+  releaseTimeoutSeconds: 120
   # How often Ray is asked for the state of the groups.
   # @schema {type: number, exclusiveMinimum: 0}
-  pollSeconds: 5
+  pollIntervalSeconds: 5
   # The container's resources. A CPU limit would slow down planning.
   # @schema {type: object}
   resources:

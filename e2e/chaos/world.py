@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from e2e import controllers, kube, kuberay
 from e2e.cluster.layout import GPU_NODES
 from e2e.placements import Ray, component, placement, wait_for
+from tests.raylab import free_port
 
 PROXY_PORT = 8266
 GRACE_SECONDS = 15
 SETTINGS = {
-    "RLPLACEMENT_POLL_SECONDS": "1",
-    "RLPLACEMENT_RELEASE_SECONDS": "8",
+    "RLPLACEMENT_POLL_INTERVAL_SECONDS": "1",
+    "RLPLACEMENT_RELEASE_TIMEOUT_SECONDS": "8",
     "RLPLACEMENT_LOG_LEVEL": "debug",
 }
 # Two workers that can't share a host, in one rack.
@@ -78,7 +79,7 @@ class World:
 
 @contextlib.contextmanager
 def api_proxy(folder):
-    port = str(controllers.free_port())
+    port = str(free_port())
     command = [sys.executable, "-m", "e2e.chaos.proxy", "127.0.0.1", port, *controllers.api_server(folder)]
     with subprocess.Popen(command) as process:
         try:

@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 from e2e.cluster.programs import digest
-from tests.raylab import FRUGAL, ROOT, ray_requirements
+from tests.paths import ROOT
+from tests.ray_versions import ray_requirements
+from tests.raylab import FRUGAL
 
 RAY_DOCKERFILE = Path(__file__).with_name("ray.Dockerfile")
 OPERATOR_REPOSITORY = "localhost/rlplacement"

@@ -21,7 +21,8 @@ from e2e.cluster.layout import (
     ray_image,
 )
 from e2e.cluster.programs import CommandFailed, call
-from tests.raylab import ROOT, wait_until
+from tests.paths import ROOT
+from tests.waiting import wait_until
 
 NAME = "rlplacement"
 KUBERAY_IMAGE = f"quay.io/kuberay/operator:{KUBERAY_VERSION}"

@@ -7,12 +7,14 @@ zone-1
 └── system (no rack, no GPUs): KubeRay, our operator and Ray heads, so that any GPU node may be killed
 """
 
-from tests.raylab import CACHE, OLDEST_RAY
+from tests.paths import CACHE
+from tests.ray_versions import OLDEST_RAY
 
 KUBERNETES_VERSION = "1.34.3"
 KUBERAY_VERSION = "v1.5.0"
 NEWEST_RAY = "2.61.0"
-RAY_VERSIONS = (NEWEST_RAY, OLDEST_RAY)
+UNSUPPORTED_RAY = "2.46.0"
+RAY_VERSIONS = (NEWEST_RAY, OLDEST_RAY, UNSUPPORTED_RAY)
 
 STATE = CACHE / "cluster"
 KUBECONFIG = STATE / "admin.kubeconfig"

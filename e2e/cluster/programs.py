@@ -12,7 +12,7 @@ from pathlib import Path
 
 from e2e.cluster.layout import KUBERAY_VERSION, KUBERNETES_VERSION
 from tests.isolated import online
-from tests.raylab import CACHE
+from tests.paths import CACHE
 
 KUBERAY_MODULE = f"github.com/ray-project/kuberay/ray-operator@{KUBERAY_VERSION}"
 CLIENTS = (f"kubernetes-client={KUBERNETES_VERSION}", "kubernetes-helm=4.2")

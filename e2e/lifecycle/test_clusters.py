@@ -5,8 +5,9 @@ import textwrap
 import pytest
 
 from e2e import install, kube, kuberay
+from e2e.cluster.layout import UNSUPPORTED_RAY
 from e2e.placements import Ray, component, events, message, placement, wait_for
-from tests.raylab import OLDEST_RAY
+from tests.ray_versions import OLDEST_RAY
 
 pytestmark = pytest.mark.usefixtures("operator")
 
@@ -51,6 +52,16 @@ def test_groups_come_back_on_the_oldest_ray_whatever_happens_to_the_cluster(name
     assert is_whole(ray, found)
 
     kube.delete("raycluster", "ray", namespace)
+    kube.kubectl("delete", "rlp", "job", "--timeout=60s", namespace=namespace)
+
+
+def test_an_older_ray_starts_and_its_placement_says_why_nothing_is_reserved(namespace):
+    cluster = kuberay.ray_cluster("ray", version=UNSUPPORTED_RAY)
+    kube.apply(cluster, placement("job", "ray", TRAIN), namespace=namespace)
+
+    found = wait_for("job", namespace, "UnsupportedRay", timeout=480)
+    assert message(found) == "the cluster runs Ray 2.46; 2.49 or later is needed"
+    assert Ray("ray", namespace).our_jobs() == []
     kube.kubectl("delete", "rlp", "job", "--timeout=60s", namespace=namespace)
 
 

@@ -10,7 +10,7 @@ from e2e import kube, kuberay
 from e2e.cluster.layout import RACK_OF
 from e2e.steering.clusters import other_pod
 from rlplacement.api import names
-from tests.raylab import ROOT
+from tests.paths import ROOT
 
 NAME = "steered"
 EXAMPLE = ROOT / "examples" / "steering"

@@ -89,7 +89,7 @@ def start_actors(placement):
     actors = {worker: Rollout.options(**worker.options()).remote() for worker in placement["rollout"]}
     for worker in placement["env"]:
         actors[worker] = Env.options(**worker.options()).remote(worker.replica, actors[worker.peers[0]])
-    for buffer, trainers in placement.served_by("buffer", "train").items():
+    for buffer, trainers in placement.trainers_by_buffer("buffer", "train").items():
         actors[buffer] = Buffer.options(**buffer.options()).remote()
         for index, worker in enumerate(trainers):
             actors[worker] = Train.options(**worker.options()).remote(actors[buffer], index, len(trainers))

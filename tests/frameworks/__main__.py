@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from tests.isolated import online
-from tests.raylab import CACHE, ROOT
+from tests.paths import CACHE, ROOT
 
 HERE = Path(__file__).parent
 CONDA_PACKAGES = ["python=3.11", "pytorch=2.9.1=cpu_generic*"]

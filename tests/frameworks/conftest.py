@@ -6,7 +6,8 @@ import ray
 
 import rlplacement
 from tests.isolated import ADDRESSES, has_default_route
-from tests.raylab import ROOT, RayLab
+from tests.paths import ROOT
+from tests.raylab import RayLab
 
 
 @pytest.fixture(scope="session")

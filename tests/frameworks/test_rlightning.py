@@ -8,7 +8,7 @@ import yaml
 from rlplacement import PlacementError
 from rlplacement.frameworks.rlightning import PlannedResources
 from tests.frameworks.places import planned, run_with
-from tests.raylab import ROOT
+from tests.paths import ROOT
 
 EXAMPLE = yaml.safe_load((ROOT / "examples/frameworks/rlightning.yaml").read_text())["spec"]
 TRAIN, EVAL, ENV, BUFFER = EXAMPLE["components"]

@@ -16,8 +16,8 @@ from rlplacement.version import __version__
 from tests.clusters import component, node_list, racks
 from tests.command_line import placement, run, write
 from tests.packaging import interpreters
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 LOWEST_DEPENDENCIES = [each.replace(">=", "==") for each in PROJECT["dependencies"]]

@@ -7,7 +7,7 @@ import sys
 import ray
 
 import rlplacement
-from tests.raylab import wait_until
+from tests.waiting import wait_until
 
 GPUS = 4
 

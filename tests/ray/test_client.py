@@ -12,7 +12,8 @@ import rlplacement
 from rlplacement.api.published import KV_NAMESPACE, published_key
 from rlplacement.client import connection
 from tests.ray.client_scenarios import GPUS, SCENARIOS, add_nodes, connect_to, job, start, whereabouts
-from tests.raylab import RayLab, wait_until
+from tests.raylab import RayLab
+from tests.waiting import wait_until
 
 ONE_CPU = job({"name": "env"})
 

@@ -2,7 +2,8 @@ import os
 import subprocess
 import sys
 
-from tests.raylab import FRUGAL, ROOT, last_json
+from tests.paths import ROOT
+from tests.raylab import FRUGAL, last_json
 
 
 def test_the_learning_example_learns_with_a_bare_ray_init(tmp_path):

@@ -1,5 +1,6 @@
 from tests.ray.client_scenarios import SCENARIOS, add_nodes
-from tests.raylab import OLDEST_RAY, RayLab, python_with_ray
+from tests.ray_versions import OLDEST_RAY, python_with_ray
+from tests.raylab import RayLab
 
 DRIVER = """
     import json, ray

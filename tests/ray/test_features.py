@@ -13,7 +13,8 @@ from ray.util import placement_group_table
 import rlplacement
 from tests.clusters import GIB, component, job
 from tests.planning.cost import runs
-from tests.raylab import RayLab, wait_until
+from tests.raylab import RayLab
+from tests.waiting import wait_until
 
 #  zone y, block yb:  rack p [a: 4 GPUs, b: 4]   rack q [c: 8]
 #  zone z, block zb:  rack r [d: 4, e: 2]        no rack label [u: 2]        the head: CPUs only

@@ -11,9 +11,11 @@ import pytest
 
 from rlplacement.api import names
 from tests.isolated import ADDRESSES
-from tests.raylab import FRUGAL, OBJECT_STORE_BYTES, OLDEST_RAY, RayLab, python_with_ray, wait_until
+from tests.ray_versions import OLDEST_RAY, python_with_ray
+from tests.raylab import FRUGAL, OBJECT_STORE_BYTES, RayLab
 from tests.unit.webhook.forms import forms
 from tests.unit.webhook.pods import NODE_LABELS, admitted, bound, process_of, ray_pod
+from tests.waiting import wait_until
 
 FORMS = forms([])
 READ_NODES = """

@@ -20,7 +20,8 @@ from rlplacement.reservation.orders import apply_order, pinned, release_order, s
 from rlplacement.reservation.survey import Applied, Survey
 from rlplacement.runtime.settings import Settings
 from tests.clusters import LEVELS, component, job
-from tests.raylab import OLDEST_RAY, RayLab, python_with_ray
+from tests.ray_versions import OLDEST_RAY, python_with_ray
+from tests.raylab import RayLab
 from tests.snapshots import cluster
 
 SPEC = job(component("rollout", replicas=2, gpu=2))
@@ -145,14 +146,3 @@ async def test_dead_nodes_and_actors_do_not_make_a_list_look_cut_off(lab):
         dashboard = Dashboard(session, lab.dashboard_url)
         nodes, actors = await dashboard.nodes(), await dashboard.actors()
     assert (len(nodes.rows), nodes.complete, actors.complete) == (3, True, True)
-
-
-async def test_an_older_ray_gets_a_clear_condition():
-    with RayLab(python_with_ray("2.46.0")) as old:
-        async with open_session() as session:
-            observer, seen = observer_of(old, session)
-            verdict = (await observer.look(seen, with_actors=False)).verdict
-    assert (verdict.reason, verdict.message) == (
-        "UnsupportedRay",
-        "the cluster runs Ray 2.46; 2.49 or later is needed",
-    )

@@ -1,7 +1,6 @@
 """The docs' links lead somewhere, and the placements that they show are valid."""
 
 import re
-from pathlib import Path
 
 import pytest
 import yaml
@@ -9,8 +8,8 @@ import yaml
 from rlplacement.api.parsing import parse_spec
 from rlplacement.planner import Refusal, plan
 from tests.clusters import grid
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
 
 

@@ -10,7 +10,7 @@ from e2e.cluster import images, programs
 from e2e.cluster.layout import RAY_VERSIONS, ray_image
 from e2e.cluster.programs import cached, call
 from tests.isolated import online
-from tests.raylab import CACHE, ROOT
+from tests.paths import CACHE, ROOT
 
 BASE_IMAGE = "localhost/base:test"
 PAUSE_IMAGE = "localhost/pause:test"

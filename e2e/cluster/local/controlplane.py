@@ -10,7 +10,7 @@ from e2e.cluster.local.pki import PKI, kubeconfig
 from e2e.cluster.local.processes import Process
 from e2e.cluster.programs import CommandFailed, call
 from tests.isolated import NEW_NETWORK, OUTER_NETWORK, libc
-from tests.raylab import wait_until
+from tests.waiting import wait_until
 
 NETWORK = Process("network")
 API_SERVER = Process("kube-apiserver")

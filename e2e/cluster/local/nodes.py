@@ -14,7 +14,7 @@ from e2e.cluster.local import addresses, buildah
 from e2e.cluster.local.pki import PKI, kubeconfig
 from e2e.cluster.local.processes import Process
 from e2e.cluster.programs import call
-from tests.raylab import wait_until
+from tests.waiting import wait_until
 
 CONTROLLERS = ("cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blkio", "pids", "systemd")
 NAMESPACES = ("--net", "--mount", "--uts", "--ipc", "--cgroup", "--pid")

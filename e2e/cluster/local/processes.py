@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from e2e.cluster.layout import STATE
-from tests.raylab import wait_until
+from tests.waiting import wait_until
 
 RECORDS = STATE / "processes"
 LOGS = STATE / "logs"

@@ -53,7 +53,7 @@ def _plans() -> dict[str, Any]:
     return _definition(
         names.PLAN_KIND,
         names.PLAN_PLURAL,
-        "The stored plan of an RLPlacement. Only the controller writes it.",
+        "An RLPlacement's stored plan, or a steered RayCluster's slots. Only the controller writes it.",
         {"spec": spec},
         [
             _column("Revision", "integer", ".spec.revision"),

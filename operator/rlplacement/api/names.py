@@ -25,7 +25,7 @@ RAY_LABELS_ANNOTATION = f"{GROUP}/ray-labels"
 # For a command that can't be rewritten: the labels as JSON members, and the keys to leave to the user.
 OVERRIDE_LABELS_ANNOTATION = f"{GROUP}/override-labels"
 USER_LABELS_ANNOTATION = f"{GROUP}/user-labels"
-SLOT_ANNOTATION = f"{GROUP}/slot"
+SLOT_ANNOTATION = f"{GROUP}/slot-id"
 NODE_ANNOTATION = f"{GROUP}/node"
 NODE_RANK_ANNOTATION = f"{GROUP}/node-rank"
 STEERING_GATE = f"{GROUP}/steering"

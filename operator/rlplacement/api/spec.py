@@ -136,7 +136,7 @@ class Pool(Model):
     name: Name
     """The name by which components refer to it."""
     hosts: Count | None = None
-    """How many hosts the pool has."""
+    """With gpusPerHost, how many hosts the pool has. Alone, the most hosts that its GPUs may lie on."""
     gpus_per_host: Annotated[StrictInt, Field(ge=1, le=1024)] | None = None
     """Puts GPU i on the pool's host i // gpusPerHost. GPUs that no range names are not reserved."""
     exclusive: LevelName | None = None

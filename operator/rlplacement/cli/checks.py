@@ -47,13 +47,13 @@ class Finding:
     check: str
     result: Result
     detail: str
-    mend: str
+    remedy: str
 
 
 class _Verdict(NamedTuple):
     result: Result
     detail: str
-    mend: str = ""
+    remedy: str = ""
 
 
 def findings(evidence: Evidence) -> list[Finding]:
@@ -94,8 +94,8 @@ def _deployment(evidence: Evidence, part: str) -> _Verdict:
     detail = f"{_name(deployment)} has {ready} of {counted(wanted, 'replica')} ready"
     if ready and ready >= wanted:
         return _Verdict("ok", detail)
-    mend = f"see its logs, and kubectl -n {metadata['namespace']} describe deployment/{metadata['name']}"
-    return _Verdict("warning" if ready else "failed", detail, mend)
+    remedy = f"see its logs, and kubectl -n {metadata['namespace']} describe deployment/{metadata['name']}"
+    return _Verdict("warning" if ready else "failed", detail, remedy)
 
 
 def _webhook(evidence: Evidence) -> _Verdict:

@@ -91,5 +91,5 @@ def _lines(found: Sequence[Finding]) -> Iterator[Text]:
     for each in found:
         result = (f"{each.result:8}", _STYLES[each.result])
         yield Text.assemble(result, f"{each.check:{width}}  {printable(each.detail)}")
-        if each.mend:
-            yield Text(f"{'':8}{'':{width}}  To mend: {printable(each.mend)}")
+        if each.remedy:
+            yield Text(f"{'':8}{'':{width}}  To mend: {printable(each.remedy)}")

@@ -13,7 +13,7 @@ def plan_summary(plan: Plan) -> dict[str, Any]:
     return {
         "optimal": plan.optimal,
         "domains": domains_spanned(plan),
-        "fewestDomains": dict(plan.fewest_domains),
+        "lowerBound": dict(plan.fewest_domains),
         "brokenPreferences": list(plan.broken_preferences),
         "groups": len(plan.groups),
         "components": [

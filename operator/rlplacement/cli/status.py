@@ -46,7 +46,7 @@ def run(kubectl: Kubectl, name: str, output: str) -> None:
             "generation": placement["metadata"].get("generation"),
             "cluster": status.get("cluster"),
             "conditions": status.get("conditions") or [],
-            "awaited": [vars(each) for each in awaited],
+            "awaitedPods": [vars(each) for each in awaited],
         }
         if plan and record.reservation:
             data |= {"planGeneration": record.reservation.generation, "revision": record.reservation.revision}

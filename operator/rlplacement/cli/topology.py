@@ -49,7 +49,12 @@ def survey(site: Site) -> dict[str, Any]:
         ]
         keys = Counter(filter(None, map(level.key_on, labels.values())))
         levels.append(
-            {"name": level.name, "labels": dict(keys.most_common()), "domains": domains, "lacking": lacking}
+            {
+                "name": level.name,
+                "nodeLabels": dict(keys.most_common()),
+                "domains": domains,
+                "unlabelledNodes": lacking,
+            }
         )
     in_use = {key for level in site.levels for key in level.node_labels}
     return {
@@ -67,24 +72,26 @@ def _lines(found: Mapping[str, Any], *, wide: bool) -> Iterator[Text]:
     left_out = "".join(f", {count:,} {cause}" for cause, count in sorted(found["leftOut"].items()))
     yield Text(f"{counted(found['nodes'], 'node')}{left_out}; {counted(found['gpus'], 'usable GPU')}", "bold")
     yield Text()
-    table = [["level", "domains", "nodes each", "GPUs each", "lacking", "label"]]
+    table = [["level", "domains", "nodes each", "GPUs each", "unlabelled", "label"]]
     for level in found["levels"]:
-        several = len(level["labels"]) > 1
-        keys = ", ".join(f"{key} ({count:,})" if several else key for key, count in level["labels"].items())
+        several = len(level["nodeLabels"]) > 1
+        keys = ", ".join(
+            f"{key} ({count:,})" if several else key for key, count in level["nodeLabels"].items()
+        )
         spans = [_span([domain[field] for domain in level["domains"]]) for field in ("nodes", "gpus")]
         table.append(
             [
                 level["name"],
                 f"{len(level['domains']):,}",
                 *spans,
-                f"{len(level['lacking']):,}",
+                f"{len(level['unlabelledNodes']):,}",
                 printable(keys) or "none found",
             ]
         )
     yield from table_lines(table, range(1, 5))
 
     for level in found["levels"]:
-        lacking = level["lacking"]
+        lacking = level["unlabelledNodes"]
         if lacking and level["domains"]:
             shown = lacking if wide else lacking[:_LISTED]
             more = f" and {len(lacking) - len(shown):,} more (-o wide lists all)" if shown != lacking else ""

@@ -20,7 +20,7 @@ class Node:
     domains: Mapping[str, str | None] = field(hash=False)
     # All of the node's GPUs, numbered on through the nodes in rank order.
     gpu_ranks: range
-    head: bool
+    is_head: bool
     # Selects this node, and its replacement where that can be told.
     label_selector: Mapping[str, str] = field(hash=False, repr=False)
 

@@ -90,7 +90,7 @@ class Placement(Mapping[str, Component]):
                 pools[component.pool].update(component.nodes)
         return {name: tuple(sorted(nodes, key=lambda node: node.rank)) for name, nodes in pools.items()}
 
-    def with_role(self, role: Role) -> tuple[Component, ...]:
+    def by_role(self, role: Role) -> tuple[Component, ...]:
         return tuple(self[name] for name, each in self._snapshot.planned.items() if each.role == role)
 
     def gpu_ids(self) -> dict[str, tuple[str, ...]]:
@@ -101,7 +101,9 @@ class Placement(Mapping[str, Component]):
             on_node[bundle.node_id] += devices.ids
         return {node.host: tuple(on_node[node.node_id]) for node in self.nodes if node.node_id in on_node}
 
-    def served_by(self, buffer: str = "buffer", train: str = "train") -> dict[Worker, tuple[Worker, ...]]:
+    def trainers_by_buffer(
+        self, buffer: str = "buffer", train: str = "train"
+    ) -> dict[Worker, tuple[Worker, ...]]:
         """The train workers of each buffer worker: those on its host, and its turn of any others."""
         return share_out(self[train], self[buffer])
 

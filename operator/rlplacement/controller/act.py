@@ -249,4 +249,4 @@ class Action:
 
     @property
     def _deadline(self) -> float:
-        return self.snapshot.settings.reserve_seconds
+        return self.snapshot.settings.reserve_timeout_seconds

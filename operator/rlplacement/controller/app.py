@@ -67,7 +67,7 @@ class Controller:
     def _application(self) -> web.Application:
         async def live(_: web.Request) -> web.Response:
             # A pass runs at most four jobs: to list groups, to sweep, to survey and to reserve.
-            limit = 4 * longest_job_seconds(self._settings.reserve_seconds)
+            limit = 4 * longest_job_seconds(self._settings.reserve_timeout_seconds)
             problem = stuck_because(self._watches, [duty.queue for duty in self._duties], limit)
             return web.Response(status=503 if problem else 200, text=problem or "ok")
 

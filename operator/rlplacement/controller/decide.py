@@ -97,7 +97,7 @@ def _deletion(snapshot: Snapshot, deleted: float) -> Step:
     never_acted = not (snapshot.record.sequence or snapshot.unreadable or placement.status.get("plan"))
     if snapshot.target.cluster is None or snapshot.ray is None or never_acted:
         return LetGo()
-    overdue = snapshot.now > deleted + snapshot.settings.release_seconds
+    overdue = snapshot.now > deleted + snapshot.settings.release_timeout_seconds
     if isinstance(snapshot.ray, Outage):
         waiting = Verdict("RayUnreachable", f"waiting to release the groups: {snapshot.ray.verdict.message}")
         return LetGo() if overdue else Report(waiting)
@@ -119,7 +119,7 @@ def _upkeep(snapshot: Snapshot) -> Step:
         return Report(idle, blank if record.reservation else None)
     if idle or not record.reservation:
         return Report(idle or ray.verdict)
-    if snapshot.now - ray.since < _POLLS_OF_DOUBT * snapshot.settings.poll_seconds:
+    if snapshot.now - ray.since < _POLLS_OF_DOUBT * snapshot.settings.poll_interval_seconds:
         return Report(None)
     lost_touch = ray.verdict.reason == "WaitingForCluster"
     return Report(replace(ray.verdict, reason="RayUnreachable") if lost_touch else ray.verdict)
@@ -171,7 +171,10 @@ def _awaited_workers(snapshot: Snapshot, ray: RayView) -> Verdict | None:
     desired = snapshot.target.cluster.desired_workers
     if snapshot.steering_note and ray.hosts.workers < desired:
         return snapshot.steering_note
-    if ray.hosts.workers >= desired or snapshot.now - ray.settled_since >= snapshot.settings.settle_seconds:
+    if (
+        ray.hosts.workers >= desired
+        or snapshot.now - ray.settled_since >= snapshot.settings.settle_timeout_seconds
+    ):
         return None
     return Verdict("WaitingForWorkers", f"{ray.hosts.workers} of {desired} workers are up")
 

@@ -104,7 +104,7 @@ class Observer:
             detailed = await dashboard.groups(detail=True)
             groups = detailed.rows
             if not detailed.complete:
-                order = survey_order("", "", deadline=self._settings.reserve_seconds)
+                order = survey_order("", "", deadline=self._settings.reserve_timeout_seconds)
                 groups = (await self.run(order, Survey)).groups
             self._groups, self._groups_for = groups, state
         return self._groups

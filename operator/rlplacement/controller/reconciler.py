@@ -172,9 +172,9 @@ class Reconciler:
             cluster is not None and ray.hosts.workers != cluster.desired_workers
         )
         retrying = any(memory.failure for memory in desk.memories.values())
-        if retrying or (incomplete and time.time() - since < self._settings.settle_seconds):
-            return min(_EAGER_POLL_SECONDS, self._settings.poll_seconds)
-        return self._settings.poll_seconds
+        if retrying or (incomplete and time.time() - since < self._settings.settle_timeout_seconds):
+            return min(_EAGER_POLL_SECONDS, self._settings.poll_interval_seconds)
+        return self._settings.poll_interval_seconds
 
     def _record(self, placement: Placement, target: Target) -> tuple[Record, UnreadableFormat | None]:
         stored = self._cache.plans.get(placement.namespace, placement.name)
@@ -238,7 +238,7 @@ class Reconciler:
         if suspects:
             try:
                 await desk.observer.run(
-                    release_order(suspects, deadline=self._settings.reserve_seconds), Applied
+                    release_order(suspects, deadline=self._settings.reserve_timeout_seconds), Applied
                 )
             except RayError as error:
                 log.warning("could not sweep the groups of deleted placements: %s", error)

@@ -45,10 +45,10 @@ def component_for(placement: Placement, role: Role, *names: str) -> Component:
     for name in names:
         if name in placement:
             return placement[name]
-    with_role = placement.with_role(role)
-    if len(with_role) != 1:
+    found = placement.by_role(role)
+    if len(found) != 1:
         raise PlacementError(
             f"placement {placement.name!r} needs a component named {' or '.join(names)}, or just one "
             f"with the role {role}; it has {', '.join(placement)}"
         )
-    return with_role[0]
+    return found[0]

@@ -69,7 +69,7 @@ class PlannedResources:
     @cached_property
     def _workers(self) -> dict[str, list[Worker]]:
         return {
-            kind: [worker for component in self.placement.with_role(role) for worker in component]
+            kind: [worker for component in self.placement.by_role(role) for worker in component]
             for kind, role in _ROLES.items()
         }
 

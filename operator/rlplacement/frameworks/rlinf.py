@@ -34,12 +34,15 @@ logger = logging.getLogger("rlplacement")
 _Ranks = tuple[int, ...]
 
 
-def configure(config: Any, name: str, **options: Any) -> None:
+def configure(
+    config: Any, name: str, *, address: str = "auto", timeout: float | None = 600, by_node_group: bool = False
+) -> None:
     """Writes `cluster_config` into RLinf's config. Call it before `Cluster` or `validate_cfg`."""
     from omegaconf import open_dict
 
+    section = cluster_config(name, address=address, timeout=timeout, by_node_group=by_node_group)
     with open_dict(config.cluster):
-        for key, value in cluster_config(name, **options).items():
+        for key, value in section.items():
             config.cluster[key] = value
 
 

@@ -25,12 +25,12 @@ class Settings:
     steering: bool = True
     log_level: str = "INFO"
     # How long the number of workers must stand still before we plan without the missing ones.
-    settle_seconds: float = 120
+    settle_timeout_seconds: float = 120
     # How long groups may stay pending before they are rolled back.
-    reserve_seconds: float = 120
+    reserve_timeout_seconds: float = 120
     # How long a deleted placement waits for an unreachable cluster.
-    release_seconds: float = 120
-    poll_seconds: float = 5
+    release_timeout_seconds: float = 120
+    poll_interval_seconds: float = 5
 
     @property
     def level_names(self) -> tuple[str, ...]:
@@ -87,8 +87,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "excluded_namespaces": _STRINGS.validate_json,
     "steering": TypeAdapter(bool).validate_strings,
     "log_level": _log_level,
-    "settle_seconds": _seconds,
-    "reserve_seconds": _seconds,
-    "release_seconds": _seconds,
-    "poll_seconds": _seconds,
+    "settle_timeout_seconds": _seconds,
+    "reserve_timeout_seconds": _seconds,
+    "release_timeout_seconds": _seconds,
+    "poll_interval_seconds": _seconds,
 }

@@ -48,10 +48,20 @@ def test_values_reach_the_operator(render):
         "excludedNamespaces": [],
         "logLevel": "debug",
         "steering": {"enabled": False},
-        "controller": {"settleSeconds": 1, "reserveSeconds": 2, "releaseSeconds": 3e6, "pollSeconds": 0.5},
+        "controller": {
+            "settleTimeoutSeconds": 1,
+            "reserveTimeoutSeconds": 2,
+            "releaseTimeoutSeconds": 3e6,
+            "pollIntervalSeconds": 0.5,
+        },
     }
     assert settings(render(values)) == dataclasses.replace(
-        Settings(settle_seconds=1, reserve_seconds=2, release_seconds=3e6, poll_seconds=0.5),
+        Settings(
+            settle_timeout_seconds=1,
+            reserve_timeout_seconds=2,
+            release_timeout_seconds=3e6,
+            poll_interval_seconds=0.5,
+        ),
         levels=(Level("row", ("example.com/row", 'it\'s: "odd"')),),
         gpu_resources=("amd.com/gpu",),
         namespaces=("123",),
@@ -66,7 +76,7 @@ def test_values_reach_the_operator(render):
     [
         ({"stering": {"enabled": False}}, "stering"),
         ({"webhook": {"replicas": "two"}}, "replicas"),
-        ({"controller": {"pollSeconds": 0}}, "pollSeconds"),
+        ({"controller": {"pollIntervalSeconds": 0}}, "pollIntervalSeconds"),
         ({"levels": [{"name": "host", "nodeLabels": ["a"]}]}, "levels"),
         ({"levels": [{"name": "rack", "nodeLabels": []}]}, "nodeLabels"),
         ({"levels": [{"name": "rack", "nodeLabels": ["a"]}] * 2}, '"rack" is given twice'),

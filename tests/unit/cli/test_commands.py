@@ -11,6 +11,7 @@ from rlplacement.cli.commands import rlplacement
 from rlplacement.topology.levels import DEFAULT_LEVELS
 from rlplacement.version import __version__
 from tests.command_line import RACK_KEY, kube_list, kube_node, run, run_json, write
+from tests.paths import ROOT
 
 
 def test_version():
@@ -25,7 +26,7 @@ def test_help_loads_nothing_heavy():
 
 
 def test_every_flag_is_in_the_reference():
-    page = (Path(__file__).parents[3] / "docs/reference/cli.md").read_text()
+    page = (ROOT / "docs/reference/cli.md").read_text()
     for name, command in rlplacement.commands.items():
         assert f"rlplacement {name}" in page
         flags = [flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")]
@@ -75,9 +76,9 @@ def test_topology_names_each_label_and_the_nodes_that_lack_one(tmp_path):
     command = "topology", "--nodes", write(tmp_path / "nodes.yaml", kube_list(*nodes))
     assert run_json(*command)["levels"][2] == {
         "name": "rack",
-        "labels": {RACK_KEY: 2, "nvidia.com/gpu.clique": 1},
+        "nodeLabels": {RACK_KEY: 2, "nvidia.com/gpu.clique": 1},
         "domains": [{"id": "r0", "nodes": 2, "gpus": 12}, {"id": "x.1", "nodes": 1, "gpus": 4}],
-        "lacking": ["d"],
+        "unlabelledNodes": ["d"],
     }
     text = " ".join(run(*command).stdout.split())
     assert f"rack 2 1 to 2 4 to 12 1 {RACK_KEY} (2), nvidia.com/gpu.clique (1)" in text
@@ -87,5 +88,5 @@ def test_topology_names_each_label_and_the_nodes_that_lack_one(tmp_path):
 
 
 def test_every_default_label_is_documented():
-    page = (Path(__file__).parents[3] / "docs/tasks/cloud-labels.md").read_text()
+    page = (ROOT / "docs/tasks/cloud-labels.md").read_text()
     assert [key for level in DEFAULT_LEVELS for key in level.node_labels if f"`{key}`" not in page] == []

@@ -50,6 +50,7 @@ def test_a_healthy_cluster(healthy):
     found = run_json("doctor")
     assert found["healthy"]
     assert {check["result"] for check in found["checks"]} == {"ok"}
+    assert found["checks"][0].keys() == {"check", "result", "detail", "remedy"}
 
 
 ELSEWHERE = {"name": "RLPLACEMENT_NAMESPACES", "value": '["other"]'}

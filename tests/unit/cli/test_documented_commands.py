@@ -7,15 +7,14 @@ are supplied, and so are nodes for a command that would read the live cluster.
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 
 from rlplacement.topology.levels import DEFAULT_LEVELS
 from tests.clusters import grid, node_list
 from tests.command_line import run, write
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
 COMMAND = re.compile(r"^ *(?:\$ )?(?:\.venv/bin/|kubectl )?rlplacement (plan .*)$", re.MULTILINE)
 

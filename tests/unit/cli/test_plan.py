@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -25,9 +24,10 @@ from tests.command_line import (
     worker_group,
     write,
 )
+from tests.paths import ROOT
 from tests.planning.tiny import tiny
 
-EXAMPLES = sorted(Path(__file__).parents[3].glob("examples/jobs/*.yaml"))
+EXAMPLES = sorted(ROOT.glob("examples/jobs/*.yaml"))
 TRAIN = component("train", workers=8, gpu=1, topology={"required": "rack"})
 # r0: a b    r1: c d    r2: e
 NODES = [kube_node(name, f"r{index // 2}") for index, name in enumerate("abcde")]

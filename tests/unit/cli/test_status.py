@@ -63,6 +63,15 @@ def test_broken_ranks_and_awaited_pods_are_shown(cluster):
     assert "Broken: rollout #1" in ElementTree.fromstring(run("status", "job", "-o", "svg").stdout).itertext()
 
 
+def test_the_fields_of_the_data(cluster):
+    cluster["get pods"] = [kube_pod("w-1", None)]
+    found = run_json("status", "job")
+    assert found["awaitedPods"] == [{"reason": "not scheduled: no reason yet", "pods": ["w-1"]}]
+    assert (found["name"], found["namespace"], found["cluster"]) == ("job", "team", "ray")
+    assert (found["generation"], found["planGeneration"], found["revision"]) == (1, 1, 3)
+    assert [each["reason"] for each in found["conditions"]] == ["Reserved"]
+
+
 @pytest.mark.parametrize(
     ("observed", "words"), [(1, "has not seen generation 2"), (2, "plan in force is that of generation 1")]
 )

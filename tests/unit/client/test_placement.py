@@ -55,14 +55,14 @@ def test_an_unknown_component_is_told_the_known_ones():
 
 def test_a_buffer_serves_the_train_workers_on_its_host():
     placement = placed(job(BUFFER, TRAIN), racks([2, 2]))
-    served = placement.served_by()
+    served = placement.trainers_by_buffer()
     assert served == {buffer: buffer.peers for buffer in placement["buffer"]}
     assert [[w.host for w in workers] for workers in served.values()] == [[b.host] * 2 for b in served]
 
 
 def test_a_lone_buffer_serves_all():
     placement = placed(job(TRAIN, component("buffer")), racks([2, 2]))
-    assert list(placement.served_by().values()) == [placement["train"].workers]
+    assert list(placement.trainers_by_buffer().values()) == [placement["train"].workers]
 
 
 def test_nodes_pools_and_the_summary():

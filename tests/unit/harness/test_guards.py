@@ -8,13 +8,12 @@ import pytest
 
 from e2e.cluster.local import processes
 from tests import raylab
+from tests.paths import ROOT
 
 
 def python(*arguments, **variables):
     env = {**os.environ, **variables}
-    return subprocess.run(
-        [sys.executable, *arguments], cwd=raylab.ROOT, env=env, capture_output=True, text=True
-    )
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=env, capture_output=True, text=True)
 
 
 def test_an_isolated_command_has_no_default_route_and_keeps_its_exit_code():

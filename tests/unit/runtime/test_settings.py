@@ -12,7 +12,7 @@ def test_variables_are_read_and_the_rest_has_defaults():
             "RLPLACEMENT_STEERING": "false",
         }
     )
-    assert (settings.level_names, settings.steering, settings.poll_seconds) == (("rack",), False, 5)
+    assert (settings.level_names, settings.steering, settings.poll_interval_seconds) == (("rack",), False, 5)
     assert [settings.serves(namespace) for namespace in "abc"] == [True, False, False]
 
 
@@ -22,7 +22,7 @@ def test_variables_are_read_and_the_rest_has_defaults():
         ("RLPLACEMENT_LEVELS", '[{"name": "host", "nodeLabels": ["a"]}]'),
         ("RLPLACEMENT_LEVELS", '["rack"]'),
         ("RLPLACEMENT_NAMESPACES", "a,b"),
-        ("RLPLACEMENT_POLL_SECONDS", "0"),
+        ("RLPLACEMENT_POLL_INTERVAL_SECONDS", "0"),
         ("RLPLACEMENT_LOG_LEVEL", "loud"),
     ],
 )

@@ -127,7 +127,7 @@ async def test_clusters_that_come_at_once_get_different_racks_and_the_last_is_to
 
 async def test_the_metrics_count_released_and_gated_pods():
     def read():
-        samples = ("released_pods_total", "deleted_pods_total", "gated_pods")
+        samples = ("sent_pods_total", "deleted_pods_total", "gated_pods")
         return [REGISTRY.get_sample_value(f"rlplacement_steering_{name}") for name in samples]
 
     api = Api(2)

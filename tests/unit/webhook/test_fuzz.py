@@ -126,7 +126,10 @@ def test_hostile_names_and_labels_stay_text(home):
         keys = ("ray.io/group", "ray.io/worker-group-replica-index", "ray.io/replica-host-index")
         template["metadata"]["labels"] |= {key: text() for key in keys} | {"rlplacement.io/steer": "job"}
         pod = admitted(template)
-        pod["metadata"]["annotations"] |= {"rlplacement.io/slot": text(), "rlplacement.io/node-rank": text()}
+        pod["metadata"]["annotations"] |= {
+            "rlplacement.io/slot-id": text(),
+            "rlplacement.io/node-rank": text(),
+        }
         node = Node(text(), {"topology.kubernetes.io/zone": text(), "rlplacement.io/block": text()})
 
         code, [(override, arguments)] = run(bound(pod, node), home)

@@ -22,7 +22,7 @@ spec:
           resources: {{- toYaml .Values.controller.resources | nindent 12 }}
           {{- include "rlplacement.probes" . | nindent 10 }}
           {{- include "rlplacement.container" . | nindent 10 }}
-            {{- range list "settle" "reserve" "release" "poll" }}
-            - name: RLPLACEMENT_{{ upper . }}_SECONDS
+            {{- range list "settleTimeout" "reserveTimeout" "releaseTimeout" "pollInterval" }}
+            - name: RLPLACEMENT_{{ snakecase . | upper }}_SECONDS
               value: {{ get $.Values.controller (printf "%sSeconds" .) | toJson | quote }}
             {{- end }}

@@ -171,7 +171,8 @@ spec:
                       type: integer
                       minimum: 1
                       maximum: 262144
-                      description: How many hosts the pool has.
+                      description: With gpusPerHost, how many hosts the pool has. Alone, the most hosts that its
+                        GPUs may lie on.
                     gpusPerHost:
                       type: integer
                       minimum: 1

@@ -27,7 +27,7 @@ spec:
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: The stored plan of an RLPlacement. Only the controller writes it.
+        description: An RLPlacement's stored plan, or a steered RayCluster's slots. Only the controller writes it.
         type: object
         required:
         - spec

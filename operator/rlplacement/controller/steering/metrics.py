@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter, Gauge
 
-RELEASED = Counter("rlplacement_steering_released_pods", "Pods whose gate was lifted, each for one node.")
+SENT = Counter("rlplacement_steering_sent_pods", "Pods whose gate was lifted, each for one node.")
 DELETED = Counter(
     "rlplacement_steering_deleted_pods", "Steered pods that were deleted, to be sent elsewhere."
 )

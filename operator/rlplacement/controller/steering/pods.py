@@ -77,7 +77,7 @@ class ClusterPods:
                         Hold("WaitingForPods", f"the gate could not be lifted: {cause}", (seat.pod,))
                     )
                 return
-            metrics.RELEASED.inc()
+            metrics.SENT.inc()
             cached = self._cache.pods.get(self._cluster.namespace, seat.pod.name)
             if cached and cached.uid == seat.pod.uid:
                 self._cache.pods.put(read_pod(answer))

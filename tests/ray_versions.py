@@ -1,0 +1,45 @@
+"""An environment with the oldest supported Ray. `python -m tests.ray_versions` installs it."""
+
+import fcntl
+import re
+import subprocess
+import sys
+
+from tests.isolated import online
+from tests.paths import CACHE, ROOT
+
+OLDEST_RAY = "2.49.2"
+
+
+def python_with_ray(version):
+    """Return the interpreter of a cached environment that has this Ray and imports this checkout.
+
+    Only root can install it from inside `tests.isolated`; others run this module once first.
+    """
+    home = CACHE / "ray" / f"{version}-py{sys.version_info.major}.{sys.version_info.minor}"
+    python, uv = home / "bin" / "python", str(ROOT / ".venv" / "bin" / "uv")
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with (home.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        stamp, wanted = home / "complete", ray_requirements(version)
+        if not (python.exists() and stamp.exists() and stamp.read_text() == repr(wanted)):
+            subprocess.run([uv, "venv", "-q", "--clear", "--python", sys.executable, home], check=True)
+            install = [uv, "pip", "install", "-q", "--compile-bytecode", "--python", python]
+            subprocess.run(online([*install, *wanted]), check=True)
+            stamp.write_text(repr(wanted))
+        next(home.glob("lib/*/site-packages")).joinpath("checkout.pth").write_text(
+            f"{ROOT}/operator\n{ROOT}\n"
+        )
+    return str(python)
+
+
+def ray_requirements(version):
+    """What a driver's environment holds: Ray, and the dependencies of the base install."""
+    base = re.search(r"^dependencies = \[(.*?)\]$", (ROOT / "pyproject.toml").read_text(), re.M | re.S)
+    # Ray 2.49's command line fails to import under click 8.3 and later.
+    pins = ["click<8.3"] if version <= OLDEST_RAY else []
+    return [f"ray[default]=={version}", *re.findall(r'"(.+?)"', base[1]), *pins]
+
+
+if __name__ == "__main__":
+    print(python_with_ray(OLDEST_RAY))
