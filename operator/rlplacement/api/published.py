@@ -15,6 +15,8 @@ from rlplacement.api.packing import pack, unpack
 
 FORMAT = 1
 KV_NAMESPACE = "rlplacement"
+# Marks a placement that a driver reserved itself. It has no object in Kubernetes, so it is never swept.
+LOCAL_UID_PREFIX = "local-"
 
 
 def published_key(name: str) -> str:

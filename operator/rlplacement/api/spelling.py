@@ -1,7 +1,7 @@
-"""Words in messages: the nearest valid name to a mistyped one, and plurals."""
+"""Words in messages: the nearest valid name to a mistyped one, plurals and long lists."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _LISTED = 16
 
@@ -31,3 +31,9 @@ def _letters(word: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
+    """The first few, and how many more there are."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return separator.join(items[:most]) + more

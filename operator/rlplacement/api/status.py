@@ -1,6 +1,7 @@
 """The status of an RLPlacement: conditions and a summary, never the plan itself."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from rlplacement.api.fields import Model
 
@@ -79,3 +80,8 @@ class PlacementStatus(Model):
     """The RayCluster in use."""
     plan: PlanStatus | None = None
     """A summary of the plan in force."""
+
+
+def condition_of(status: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    """From a status as plain data; empty if it has none of this type."""
+    return next((each for each in status.get("conditions") or () if each["type"] == kind), {})

@@ -13,11 +13,11 @@ from rlplacement.cli import reports
 from rlplacement.cli.drawing.picture import picture_of
 from rlplacement.cli.files.documents import source_name
 from rlplacement.cli.files.objects import read_manifests
-from rlplacement.cli.files.placements import Placement, find_placement, manifest
-from rlplacement.cli.hosts import Outcome, is_worker_of, plan_on_nodes, plan_on_pods
+from rlplacement.cli.files.placements import FoundPlacement, find_placement, manifest
 from rlplacement.cli.kubectl import Kubectl, KubectlFailed
 from rlplacement.cli.messages import BadInput, note, progress
 from rlplacement.cli.output import draw, say_refusal, write_data
+from rlplacement.cli.planning import Outcome, is_worker_of, plan_on_nodes, plan_on_pods
 from rlplacement.cli.shorthand import GPU_RESOURCE
 from rlplacement.cli.site import Site, load_site, parse_levels
 from rlplacement.planner.outcome import Refusal
@@ -72,7 +72,7 @@ def as_manual(spec: PlacementSpec, plan: Plan) -> PlacementSpec:
     return spec if spec.strategy == "Manual" else spec.model_copy(update=changes)
 
 
-def _plan(placement: Placement, site: Site, shapes: Sequence[PodShape]) -> Outcome:
+def _plan(placement: FoundPlacement, site: Site, shapes: Sequence[PodShape]) -> Outcome:
     spec = placement.spec
     if site.origin == "shorthand" and any(each.node_selector for each in spec.components):
         note("made-up nodes are taken to match every nodeSelector")
@@ -82,7 +82,7 @@ def _plan(placement: Placement, site: Site, shapes: Sequence[PodShape]) -> Outco
         return plan_on_pods(spec, site, shapes) if shapes else plan_on_nodes(spec, site)
 
 
-def _without_own_workers(site: Site, placement: Placement, kubectl: Kubectl) -> Site:
+def _without_own_workers(site: Site, placement: FoundPlacement, kubectl: Kubectl) -> Site:
     """The job's cluster may be running already. What its workers hold is the job's to use."""
     if not site.pods:
         return site
@@ -103,7 +103,7 @@ def _without_own_workers(site: Site, placement: Placement, kubectl: Kubectl) -> 
     return replace(site, pods=others)
 
 
-def _shapes(placement: Placement, site: Site) -> list[PodShape]:
+def _shapes(placement: FoundPlacement, site: Site) -> list[PodShape]:
     if placement.cluster is None:
         return []
     owner = placement.cluster.checked()
@@ -150,7 +150,7 @@ def _unused_levels(site: Site, *, asked_for: bool) -> list[str]:
     return notes
 
 
-def _show(placement: Placement, outcome: Outcome, output: str) -> None:
+def _show(placement: FoundPlacement, outcome: Outcome, output: str) -> None:
     result = outcome.result
     if isinstance(result, Refusal):
         if output in ("json", "yaml"):

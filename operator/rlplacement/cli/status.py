@@ -10,7 +10,7 @@ from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.plan import Plan
 from rlplacement.api.record import Record, decode_record
-from rlplacement.api.spelling import counted, suggestion
+from rlplacement.api.spelling import counted, some, suggestion
 from rlplacement.cli import reports
 from rlplacement.cli.drawing.picture import picture_of, ranks_in_words
 from rlplacement.cli.drawing.terminal import print_lines
@@ -20,7 +20,6 @@ from rlplacement.cli.messages import BadInput, note, printable
 from rlplacement.cli.output import draw, write_data
 
 _PLACEMENTS = f"{names.PLURAL}.{names.GROUP}"
-_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -154,8 +153,7 @@ def _state_lines(
     for component, ranks in broken.items():
         yield Text.assemble(("Broken", "bold red"), f": {component} {ranks}")
     for each in awaited:
-        listed = ", ".join(each.pods[:_LISTED]) + (", ..." if len(each.pods) > _LISTED else "")
         yield Text.assemble(
             ("Awaited", "bold yellow"),
-            f": {counted(len(each.pods), 'pod')} {printable(each.reason)} ({listed})",
+            f": {counted(len(each.pods), 'pod')} {printable(each.reason)} ({some(each.pods)})",
         )

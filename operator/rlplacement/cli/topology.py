@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.text import Text
 
-from rlplacement.api.spelling import counted
+from rlplacement.api.spelling import counted, some
 from rlplacement.cli.drawing.terminal import print_lines, table_lines
 from rlplacement.cli.kubectl import Kubectl
 from rlplacement.cli.messages import printable
@@ -93,11 +93,11 @@ def _lines(found: Mapping[str, Any], *, wide: bool) -> Iterator[Text]:
     for level in found["levels"]:
         lacking = level["unlabelledNodes"]
         if lacking and level["domains"]:
-            shown = lacking if wide else lacking[:_LISTED]
-            more = f" and {len(lacking) - len(shown):,} more (-o wide lists all)" if shown != lacking else ""
+            most = len(lacking) if wide else _LISTED
+            hint = " (-o wide lists all)" if len(lacking) > most else ""
             yield Text()
             yield Text.assemble(
-                (f"No {level['name']} label", "bold yellow"), f": {printable(', '.join(shown))}{more}"
+                (f"No {level['name']} label", "bold yellow"), f": {printable(some(lacking, most))}{hint}"
             )
         if wide and level["domains"]:
             rows = [[each["id"], f"{each['nodes']:,}", f"{each['gpus']:,}"] for each in level["domains"]]

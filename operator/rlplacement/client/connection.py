@@ -8,6 +8,7 @@ from rlplacement.client.plain_hosts import DEFAULT_LEVEL_NAMES
 from rlplacement.client.snapshot import owned_by_operator
 from rlplacement.client.spec_source import SpecSource, read_spec
 from rlplacement.client.waiting import wait_for_ready
+from rlplacement.reservation.survey import HEAD_RESOURCE
 
 # KubeRay sets it in every Ray container.
 _KUBERAY_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"
@@ -57,5 +58,5 @@ def _require_name(name: str) -> None:
 def _on_kuberay() -> bool:
     """Asks the head, since the driver may be outside the cluster."""
     nodes = ray_state.live_nodes()
-    heads = [node_id for node_id, node in nodes.items() if "node:__internal_head__" in node["Resources"]]
+    heads = [node_id for node_id, node in nodes.items() if HEAD_RESOURCE in node["Resources"]]
     return any(each.variables for each in probes.processes(heads, variables=[_KUBERAY_VARIABLE]).values())

@@ -8,12 +8,12 @@ from dataclasses import replace
 from rlplacement import planner
 from rlplacement.api.parsing import dump_spec
 from rlplacement.api.plan import Plan
-from rlplacement.api.published import Published
+from rlplacement.api.published import LOCAL_UID_PREFIX, Published
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.client import ray_state
 from rlplacement.client.errors import NotReady, PlacementError, Refused
 from rlplacement.client.plain_hosts import levels_named, plain_hosts
-from rlplacement.client.snapshot import LOCAL_UID_PREFIX, Snapshot, owned_by_operator
+from rlplacement.client.snapshot import Snapshot, owned_by_operator
 from rlplacement.client.waiting import check
 from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.reservation import orders, script

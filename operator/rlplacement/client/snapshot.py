@@ -8,16 +8,13 @@ from typing import Any
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.plan import PlannedComponent
 from rlplacement.api.plan_codec import decode_plan
-from rlplacement.api.published import Published, decode_nodes
+from rlplacement.api.published import LOCAL_UID_PREFIX, Published, decode_nodes
 from rlplacement.client.component import Component
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.nodes import rank_nodes
 from rlplacement.client.ray_state import GroupState
 from rlplacement.client.shares import GpuShares
 from rlplacement.client.worker import ProbeBatch, Worker, bundles_with_gpus
-
-# Marks a placement that a driver reserved itself.
-LOCAL_UID_PREFIX = "local-"
 
 
 def owned_by_operator(published: Published | None) -> bool:

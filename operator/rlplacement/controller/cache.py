@@ -23,7 +23,7 @@ class LiveSlots:
     seen_at: float
 
 
-class Shelf(Generic[T]):
+class Store(Generic[T]):
     """The objects of one kind. Nodes are under the namespace ""."""
 
     def __init__(self, notify: Listener) -> None:
@@ -62,13 +62,13 @@ class Shelf(Generic[T]):
 class Cache:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
-        self.nodes = Shelf[Node](self._notify)
+        self.nodes = Store[Node](self._notify)
         # Only KubeRay's pods.
-        self.pods = Shelf[Pod](self._notify)
-        self.clusters = Shelf[RayCluster](self._notify)
-        self.jobs = Shelf[RayJob](self._notify)
-        self.placements = Shelf[Placement](self._notify)
-        self.plans = Shelf[StoredPlan](self._notify)
+        self.pods = Store[Pod](self._notify)
+        self.clusters = Store[RayCluster](self._notify)
+        self.jobs = Store[RayJob](self._notify)
+        self.placements = Store[Placement](self._notify)
+        self.plans = Store[StoredPlan](self._notify)
         # The leader's two duties tell each other these. By RayCluster UID; absent while unknown.
         self.live_slots: dict[str, LiveSlots] = {}
         # By namespace and placement name, why its pods are held back.

@@ -10,6 +10,7 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.plan import Group, Plan, PlannedHost
 from rlplacement.api.ranges import format_ranges
 from rlplacement.api.record import Reservation
+from rlplacement.api.spelling import some
 from rlplacement.planner import validate
 from rlplacement.planner.checker import misplaced_groups
 from rlplacement.reservation.groups import group_names
@@ -49,11 +50,12 @@ class Health:
                 whole_group = worker.group is not None and key not in hit
                 if key in self.broken and (whole_group or worker.host in self.lost_hosts):
                     ranks[key, component.name, worker.replica].append(worker.rank)
-        return _listed(
+        return some(
             [
                 f"{name} replica {replica} ranks {format_ranges(found)} (group {key}: {self.broken[key]})"
                 for (key, name, replica), found in ranks.items()
             ],
+            _MOST_LISTED,
             "; ",
         )
 
@@ -123,7 +125,7 @@ def _fault(group: Group, found: RayGroup | None, located: Mapping[int, LiveHost]
     if lost := sorted(
         {plan.hosts[bundle.host].name for bundle in group.bundles if bundle.host not in located}
     ):
-        return f"lost {_listed(lost, ', ')}"
+        return f"lost {some(lost, _MOST_LISTED)}"
     if found.state != "CREATED":
         return "Ray is rescheduling it"
     if found.nodes != tuple(located[bundle.host].ray.id for bundle in group.bundles):
@@ -155,8 +157,3 @@ def _misplaced(reservation: Reservation, plan: Plan, located: Mapping[int, LiveH
         return {}
     hosts = {host.name: host.with_resources({}) for host in located.values()}
     return dict(misplaced_groups(reservation.spec, hosts, plan))
-
-
-def _listed(items: Sequence[str], separator: str) -> str:
-    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return separator.join(items[:_MOST_LISTED]) + more

@@ -11,7 +11,7 @@ from rlplacement.reservation.hosts import LiveHost
 from rlplacement.reservation.survey import RayNode
 from rlplacement.topology.levels import Domains, Level, domains_of, label_value, replica_rack
 from rlplacement.topology.nodes import unusable_because
-from rlplacement.topology.pods import amounts_of, short_of, take
+from rlplacement.topology.pods import ENDED_PHASES, amounts_of, short_of, take
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def join(
         leaving = None
         if pod is None or node is None:
             leaving = "with no pod or node in Kubernetes"
-        elif pod.deleted is not None or pod.phase in ("Succeeded", "Failed"):
+        elif pod.deleted is not None or pod.phase in ENDED_PHASES:
             leaving = "shutting down"
         members.append(Member(ray, pod or last.pod, node or last.node, leaving))
     return tuple(members)

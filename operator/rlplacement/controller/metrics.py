@@ -7,9 +7,9 @@ from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from rlplacement.api import names
+from rlplacement.api.status import condition_of
 from rlplacement.controller.cache import Cache
-from rlplacement.controller.objects import Pod
+from rlplacement.topology.kuberay import lacks_topology
 
 PLANS = Counter("rlplacement_plans", "Plans that were reserved for a new or edited spec.")
 REPAIRS = Counter("rlplacement_repairs", "Plans that were reserved in place of broken groups.")
@@ -34,17 +34,12 @@ class CacheCollector(Collector):
         placements = GaugeMetricFamily(
             "rlplacement_placements", "Placements by Ready reason.", labels=["reason"]
         )
-        conditions = (each for one in self._cache.placements for each in one.status.get("conditions") or ())
-        for reason, count in Tally(each["reason"] for each in conditions if each["type"] == "Ready").items():
+        conditions = (condition_of(each.status, "Ready") for each in self._cache.placements)
+        for reason, count in Tally(each["reason"] for each in conditions if each).items():
             placements.add_metric([reason], count)
         yield placements
         yield GaugeMetricFamily(
             "rlplacement_unlabelled_pods",
             "Ray pods that were bound to a node without getting its topology.",
-            value=sum(map(_is_unlabelled, self._cache.pods)),
+            value=sum(lacks_topology(pod.metadata) for pod in self._cache.pods if pod.node),
         )
-
-
-def _is_unlabelled(pod: Pod) -> bool:
-    labelled = f"{names.HOST_ID}=" in pod.annotations.get(names.RAY_LABELS_ANNOTATION, "")
-    return pod.node is not None and not labelled and pod.requested(names.INJECT) != "false"

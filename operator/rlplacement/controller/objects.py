@@ -77,8 +77,12 @@ class Pod(Object):
     def head(self) -> bool:
         return self.labels.get(names.KUBERAY_NODE_TYPE) == "head"
 
+    @property
+    def metadata(self) -> Json:
+        return {"annotations": self.annotations, "labels": self.labels}
+
     def requested(self, key: str) -> str | None:
-        return names.requested({"annotations": self.annotations, "labels": self.labels}, key)
+        return names.requested(self.metadata, key)
 
 
 @dataclass(frozen=True)

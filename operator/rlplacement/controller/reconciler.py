@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import aiohttp
 
 from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.published import LOCAL_UID_PREFIX
 from rlplacement.api.record import Record
 from rlplacement.controller.act import Action, Memory
 from rlplacement.controller.cache import Cache, LiveSlots
@@ -33,8 +34,6 @@ from rlplacement.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# Placements made on plain Ray have no object in Kubernetes, and are not ours to sweep.
-_PLAIN_RAY_UID = "local-"
 _EAGER_POLL_SECONDS = 1
 
 # A namespace and a RayCluster's UID; "" for the namespace's placements that have no cluster.
@@ -42,7 +41,7 @@ Key = tuple[str, str]
 
 
 @dataclass
-class _Desk:
+class _ClusterMemory:
     """What is remembered about one cluster."""
 
     observer: Observer
@@ -54,7 +53,7 @@ class _Desk:
 class Reconciler:
     def __init__(self, cache: Cache, kube: Kube, session: aiohttp.ClientSession, settings: Settings) -> None:
         self._cache, self._kube, self._session, self._settings = cache, kube, session, settings
-        self._desks: dict[Key, _Desk] = {}
+        self._remembered: dict[Key, _ClusterMemory] = {}
         self.queue = WorkQueue[Key](self._look)
 
     async def run(self) -> None:
@@ -69,13 +68,13 @@ class Reconciler:
 
     def _on_change(self, changed: Object) -> None:
         if isinstance(changed, Pod):
-            keys = self._desks.keys() & {(changed.namespace, changed.owner_uid or "")}
+            keys = self._remembered.keys() & {(changed.namespace, changed.owner_uid or "")}
         elif isinstance(changed, Node):
-            keys = {key for key, desk in self._desks.items() if desk.observer.uses(changed.name)}
+            keys = {key for key, known in self._remembered.items() if known.observer.uses(changed.name)}
         elif isinstance(changed, Placement | StoredPlan):
             placement = self._cache.placements.get(changed.namespace, changed.name)
             keys = {self._key(placement)} if placement else set()
-            keys |= {key for key, desk in self._desks.items() if changed.uid in desk.memories}
+            keys |= {key for key, known in self._remembered.items() if changed.uid in known.memories}
         else:
             keys = {self._key(each) for each in self._cache.placements.within(changed.namespace).values()}
         for key in keys:
@@ -101,24 +100,26 @@ class Reconciler:
         cluster = next(
             (each for each in self._cache.clusters.within(namespace).values() if each.uid == uid), None
         )
-        if key not in self._desks:
-            self._desks[key] = _Desk(Observer(self._cache, self._kube, self._session, self._settings))
-        desk = self._desks[key]
-        ray = await self._observe(key, desk, cluster)
+        if key not in self._remembered:
+            self._remembered[key] = _ClusterMemory(
+                Observer(self._cache, self._kube, self._session, self._settings)
+            )
+        known = self._remembered[key]
+        ray = await self._observe(key, known, cluster)
         placements = self._placements(key)
 
         jobs: list[tuple[Action, Step]] = []
         failure = None
         for placement, target in placements:
             try:
-                jobs += await self._attend(desk, placement, target, ray)
+                jobs += await self._attend(known, placement, target, ray)
             except Exception as error:
                 if isinstance(error, KubeError) and error.passing:
                     raise
                 failure = error
         present = {placement.uid for placement, _ in placements}
         # One job, then a fresh look. What frees resources or warns drivers comes before new plans.
-        if isinstance(ray, RayView) and await self._sweep(desk, namespace, ray, present):
+        if isinstance(ray, RayView) and await self._sweep(known, namespace, ray, present):
             return 0
         if jobs:
             action, step = min(jobs, key=lambda job: (Release, Announce, Replan).index(type(job[1])))
@@ -127,15 +128,17 @@ class Reconciler:
         if failure:
             raise failure
         if ray is None:
-            del self._desks[key]
+            del self._remembered[key]
             return None
-        return self._poll_seconds(cluster, ray, desk)
+        return self._poll_seconds(cluster, ray, known)
 
-    async def _observe(self, key: Key, desk: _Desk, cluster: RayCluster | None) -> RayView | Outage | None:
+    async def _observe(
+        self, key: Key, known: _ClusterMemory, cluster: RayCluster | None
+    ) -> RayView | Outage | None:
         ray, began = None, time.time()
-        if cluster and not cluster.suspended and self._needs_ray(key, desk):
-            waiting = any(memory.setbacks for memory in desk.memories.values())
-            ray = await desk.observer.look(cluster, with_actors=waiting)
+        if cluster and not cluster.suspended and self._needs_ray(key, known):
+            waiting = any(memory.setbacks for memory in known.memories.values())
+            ray = await known.observer.look(cluster, with_actors=waiting)
         if isinstance(ray, RayView):
             self._cache.live_slots[key[1]] = LiveSlots(ray.hosts.slots, began)
         else:
@@ -143,10 +146,10 @@ class Reconciler:
         return ray
 
     async def _attend(
-        self, desk: _Desk, placement: Placement, target: Target, ray: RayView | Outage | None
+        self, known: _ClusterMemory, placement: Placement, target: Target, ray: RayView | Outage | None
     ) -> list[tuple[Action, Step]]:
         """Takes the placement's next step, or hands it back if it needs a job."""
-        action = await self._gather(desk, placement, target, ray)
+        action = await self._gather(known, placement, target, ray)
         step = decide(action.snapshot)
         if isinstance(step, Announce | Replan):
             await action.warn(step)
@@ -155,23 +158,25 @@ class Reconciler:
         await action.take(step)
         return []
 
-    def _needs_ray(self, key: Key, desk: _Desk) -> bool:
+    def _needs_ray(self, key: Key, known: _ClusterMemory) -> bool:
         placements = self._placements(key)
-        vanished = desk.memories.keys() - {placement.uid for placement, _ in placements}
-        if desk.observer.janitor.busy or any(not desk.memories[uid].released for uid in vanished):
+        vanished = known.memories.keys() - {placement.uid for placement, _ in placements}
+        if known.observer.janitor.busy or any(not known.memories[uid].released for uid in vanished):
             return True
         return any(
             target.idle is None or self._record(placement, target)[0].reservation
             for placement, target in placements
         )
 
-    def _poll_seconds(self, cluster: RayCluster | None, ray: RayView | Outage, desk: _Desk) -> float:
+    def _poll_seconds(
+        self, cluster: RayCluster | None, ray: RayView | Outage, known: _ClusterMemory
+    ) -> float:
         """Faster for a while after a change, when a node is likely to join or a job to be due again."""
         since = ray.settled_since if isinstance(ray, RayView) else ray.since
         incomplete = isinstance(ray, Outage) or (
             cluster is not None and ray.hosts.workers != cluster.desired_workers
         )
-        retrying = any(memory.failure for memory in desk.memories.values())
+        retrying = any(memory.failure for memory in known.memories.values())
         if retrying or (incomplete and time.time() - since < self._settings.settle_timeout_seconds):
             return min(_EAGER_POLL_SECONDS, self._settings.poll_interval_seconds)
         return self._settings.poll_interval_seconds
@@ -186,9 +191,9 @@ class Reconciler:
         return record, None
 
     async def _gather(
-        self, desk: _Desk, placement: Placement, target: Target, ray: RayView | Outage | None
+        self, known: _ClusterMemory, placement: Placement, target: Target, ray: RayView | Outage | None
     ) -> Action:
-        memory = desk.memories.setdefault(placement.uid, Memory())
+        memory = known.memories.setdefault(placement.uid, Memory())
         writer = Writer(
             self._kube, self._cache, placement, self._cache.plans.get(placement.namespace, placement.name)
         )
@@ -208,7 +213,7 @@ class Reconciler:
         )
         if isinstance(ray, RayView) and record.reservation:
             inputs = (record.reservation, ray.groups, ray.hosts)
-            last = desk.assessed.get(placement.uid)
+            last = known.assessed.get(placement.uid)
             if last is None or any(old is not new for old, new in zip(last[0], inputs, strict=True)):
                 health = await asyncio.to_thread(
                     assess,
@@ -218,17 +223,17 @@ class Reconciler:
                     ray.hosts.all,
                     self._settings.level_names,
                 )
-                desk.assessed[placement.uid] = last = (inputs, health)
+                known.assessed[placement.uid] = last = (inputs, health)
             snapshot = replace(snapshot, health=last[1])
-        return Action(snapshot, writer, desk.observer, memory)
+        return Action(snapshot, writer, known.observer, memory)
 
-    async def _sweep(self, desk: _Desk, namespace: str, ray: RayView, present: set[str]) -> bool:
+    async def _sweep(self, known: _ClusterMemory, namespace: str, ray: RayView, present: set[str]) -> bool:
         """Frees what placements left behind when they were deleted while Ray was out of reach."""
-        suspects = {uid for uid, memory in desk.memories.items() if not memory.released}
+        suspects = {uid for uid, memory in known.memories.items() if not memory.released}
         suspects |= {
             uid
             for group in ray.groups
-            if (uid := owner_of(group.name)) and not uid.startswith(_PLAIN_RAY_UID)
+            if (uid := owner_of(group.name)) and not uid.startswith(LOCAL_UID_PREFIX)
         }
         suspects -= {each.uid for each in self._cache.placements.within(namespace).values()}
         if suspects:
@@ -237,7 +242,7 @@ class Reconciler:
             suspects -= {item["metadata"]["uid"] async for item in listed}
         if suspects:
             try:
-                await desk.observer.run(
+                await known.observer.run(
                     release_order(suspects, deadline=self._settings.reserve_timeout_seconds), Applied
                 )
             except RayError as error:
@@ -247,7 +252,7 @@ class Reconciler:
                 "swept the groups of deleted placements",
                 extra={"namespace": namespace, "uids": sorted(suspects)},
             )
-        for uid in desk.memories.keys() - present:
-            del desk.memories[uid]
-            desk.assessed.pop(uid, None)
+        for uid in known.memories.keys() - present:
+            del known.memories[uid]
+            known.assessed.pop(uid, None)
         return bool(suspects)

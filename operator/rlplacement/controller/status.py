@@ -6,7 +6,7 @@ from typing import Literal
 
 from rlplacement.api.record import Reservation
 from rlplacement.api.spelling import counted
-from rlplacement.api.status import Condition, PlacementStatus
+from rlplacement.api.status import Condition, PlacementStatus, condition_of
 from rlplacement.controller.objects import Placement
 from rlplacement.controller.verdict import Verdict
 from rlplacement.runtime.kube import Json
@@ -55,10 +55,6 @@ def build_status(
         }
     )
     return status.model_dump(mode="json", by_alias=True, exclude_none=True)
-
-
-def condition_of(status: Json, kind: str) -> Json:
-    return next((each for each in status.get("conditions") or () if each["type"] == kind), {})
 
 
 def events_for(old: Json, new: Json) -> list[Event]:

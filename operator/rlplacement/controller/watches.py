@@ -18,7 +18,7 @@ import kopf
 
 from rlplacement.api import names
 from rlplacement.controller import objects
-from rlplacement.controller.cache import Cache, Shelf
+from rlplacement.controller.cache import Cache, Store
 from rlplacement.runtime import kube as api
 from rlplacement.runtime.kube import Json, Kind, Kube, KubeError
 from rlplacement.runtime.settings import Settings
@@ -39,7 +39,7 @@ _Sighting = tuple[str, str, str, int]
 @dataclass
 class _Watch:
     kind: Kind
-    shelf: Shelf[Any]
+    store: Store[Any]
     read: Callable[[Json], objects.Object]
     params: Mapping[str, str] = field(default_factory=dict)
     # What the last audit saw and the cache did not have yet.
@@ -47,7 +47,7 @@ class _Watch:
 
     def lacks(self, sighting: _Sighting) -> bool:
         namespace, name, uid, version = sighting
-        cached = self.shelf.get(namespace, name)
+        cached = self.store.get(namespace, name)
         return cached is None or cached.uid != uid or cached.version < version
 
 
@@ -133,7 +133,7 @@ class Watches:
 
     async def _is_overdue(self, watch: _Watch) -> bool:
         """Drops what no longer exists. True if the cache still lacks what the last audit saw."""
-        before = list(watch.shelf)
+        before = list(watch.store)
         listed: list[_Sighting] = []
         for path in self._paths(watch):
             async for item in self._kube.items(path, watch.params, metadata_only=True):
@@ -144,7 +144,7 @@ class Watches:
         existing = {uid for _, _, uid, _ in listed}
         for cached in before:
             if cached.uid not in existing:
-                watch.shelf.drop(cached)
+                watch.store.drop(cached)
         awaited = listed if watch.awaited is None else watch.awaited
         overdue = any(each[2] in existing and watch.lacks(each) for each in awaited)
         watch.awaited = [each for each in listed if watch.lacks(each)]
@@ -206,8 +206,8 @@ class Watches:
     def _handler(self, watch: _Watch, loop: asyncio.AbstractEventLoop) -> Callable[..., Any]:
         async def on_event(event: Json, **_: Any) -> None:
             if self._in_scope(event["object"]["metadata"]):
-                store = watch.shelf.drop if event["type"] == "DELETED" else watch.shelf.put
-                loop.call_soon_threadsafe(store, watch.read(event["object"]))
+                change = watch.store.drop if event["type"] == "DELETED" else watch.store.put
+                loop.call_soon_threadsafe(change, watch.read(event["object"]))
 
         return on_event
 

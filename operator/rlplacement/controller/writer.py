@@ -6,12 +6,13 @@ from datetime import datetime
 
 from rlplacement.api import names
 from rlplacement.api.record import Record, encode_record
+from rlplacement.api.status import condition_of
 from rlplacement.controller import metrics
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.events import post_event
 from rlplacement.controller.objects import Placement, StoredPlan, read_placement, read_stored_plan
-from rlplacement.controller.status import condition_of, events_for
-from rlplacement.controller.storing import write_plan
+from rlplacement.controller.plan_store import write_plan
+from rlplacement.controller.status import events_for
 from rlplacement.runtime.kube import PLACEMENTS, PLANS, Json, Kube, KubeError
 
 log = logging.getLogger(__name__)

@@ -56,7 +56,7 @@ class Dashboard:
         return await self.call(
             "GET",
             "/api/version",
-            lambda reply: (reply["ray_version"][:40] + "", str(reply.get("session_name"))),
+            lambda reply: (str.strip(reply["ray_version"])[:40], str(reply.get("session_name"))),
         )
 
     async def nodes(self) -> Listing[RayNode]:

@@ -4,6 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
+# Only the head has it.
+HEAD_RESOURCE = "node:__internal_head__"
+
 Amounts = dict[str, FiniteFloat]
 
 
@@ -22,7 +25,7 @@ class RayNode(_Reply):
 
     @property
     def head(self) -> bool:
-        return "node:__internal_head__" in self.total
+        return HEAD_RESOURCE in self.total
 
 
 class RayGroup(_Reply):

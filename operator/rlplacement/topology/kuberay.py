@@ -52,6 +52,16 @@ def is_ray_pod(metadata: Mapping[str, Any]) -> bool:
     return names.KUBERAY_CLUSTER in labels and labels.get(names.KUBERAY_NODE_TYPE) in ("head", "worker")
 
 
+def opts_out(metadata: Mapping[str, Any]) -> bool:
+    return (names.requested(metadata, names.INJECT) or "").lower() == "false"
+
+
+def lacks_topology(metadata: Mapping[str, Any]) -> bool:
+    """Whether a Ray pod that has a node missed the node's labels, and did not ask to."""
+    labels = (metadata.get("annotations") or {}).get(names.RAY_LABELS_ANNOTATION, "")
+    return f"{names.HOST_ID}=" not in labels and not opts_out(metadata)
+
+
 def cluster_spec(owner: Mapping[str, Any]) -> Mapping[str, Any]:
     """The RayCluster spec of a RayCluster or RayJob; empty for a RayJob that selects a running cluster."""
     spec = owner.get("spec") or {}

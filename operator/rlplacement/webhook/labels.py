@@ -22,10 +22,6 @@ class Node(NamedTuple):
     labels: Mapping[str, str]
 
 
-def opts_out(pod: Metadata) -> bool:
-    return (names.requested(pod, names.INJECT) or "").lower() == "false"
-
-
 def asks_for_steering(pod: Metadata) -> bool:
     return bool(names.requested(pod, names.STEER) or names.requested(pod, names.REPLICA_WITHIN))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlplacement.api import names
-from rlplacement.topology.kuberay import is_ray_pod
+from rlplacement.topology.kuberay import is_ray_pod, opts_out
 from rlplacement.topology.levels import Level
 from rlplacement.webhook.container import (
     Container,
@@ -21,7 +21,6 @@ from rlplacement.webhook.labels import (
     Node,
     asks_for_steering,
     label_annotations,
-    opts_out,
 )
 from rlplacement.webhook.shell import Uncertain
 from rlplacement.webhook.verdict import Outcome, Patch, Verdict

@@ -1,4 +1,5 @@
-from rlplacement.controller.status import build_status, condition_of, events_for
+from rlplacement.api.status import condition_of
+from rlplacement.controller.status import build_status, events_for
 from rlplacement.controller.verdict import RESERVED, Verdict
 from tests.snapshots import placement, reserved
 

@@ -24,7 +24,7 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 @dataclass(frozen=True)
-class Placement:
+class FoundPlacement:
     name: str
     spec: PlacementSpec
     found: Found
@@ -32,7 +32,7 @@ class Placement:
     cluster: Found | None
 
 
-def find_placement(objects: Sequence[Found], name: str | None, source: str) -> Placement:
+def find_placement(objects: Sequence[Found], name: str | None, source: str) -> FoundPlacement:
     found = _choose(objects, name, source)
     _check_envelope(found)
     try:
@@ -47,7 +47,7 @@ def find_placement(objects: Sequence[Found], name: str | None, source: str) -> P
         and (not namespace or each.metadata.get("namespace") in (None, namespace))
     )
     name = found.metadata.get("name") or found.metadata["generateName"]
-    return Placement(name, spec, found, next(clusters, None))
+    return FoundPlacement(name, spec, found, next(clusters, None))
 
 
 def is_object_name(name: object) -> bool:

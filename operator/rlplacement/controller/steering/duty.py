@@ -39,7 +39,7 @@ Key = tuple[str, str]
 
 
 @dataclass
-class _Desk:
+class _ClusterMemory:
     """What is remembered about one cluster. Losing it only makes a hand-over wait longer."""
 
     reporter: Reporter
@@ -57,7 +57,7 @@ class Steering:
     def __init__(self, cache: Cache, kube: Kube, settings: Settings) -> None:
         self._cache, self._kube, self._settings = cache, kube, settings
         self._tables, self._usage = Tables(cache, kube), Usage(cache, kube, settings)
-        self._desks: dict[Key, _Desk] = {}
+        self._remembered: dict[Key, _ClusterMemory] = {}
         self._turn = asyncio.Lock()
         self.queue = WorkQueue[Key](self._look, debounce=_DEBOUNCE_SECONDS)
 
@@ -69,8 +69,8 @@ class Steering:
                 await asyncio.Event().wait()
         finally:
             await self.queue.close()
-            for desk in self._desks.values():
-                desk.reporter.close()
+            for known in self._remembered.values():
+                known.reporter.close()
 
     def _on_change(self, changed: Object) -> None:
         if isinstance(changed, Pod):
@@ -78,17 +78,19 @@ class Steering:
         elif isinstance(changed, StoredPlan) and changed.name == table_name(changed.owner_uid or ""):
             self.queue.wake((changed.namespace, changed.owner_uid or ""))
         else:
-            for key in self._desks:
+            for key in self._remembered:
                 if key[0] == changed.namespace or (isinstance(changed, Node) and self._uses(key, changed)):
                     self.queue.wake(key)
 
     def _on_pod(self, pod: Pod) -> None:
         key = pod.namespace, pod.owner_uid or ""
         slotted = names.SLOT_ANNOTATION in pod.annotations
-        if slotted and key in self._desks and self._cache.pods.get(pod.namespace, pod.name) is None:
+        if slotted and key in self._remembered and self._cache.pods.get(pod.namespace, pod.name) is None:
             # A kubelet reports a pod's end before it lets the pod go. This one was forced out.
-            self._desks[key].departures.setdefault(pod.uid, Departure(time.time(), pod.phase == "Running"))
-        if slotted or names.STEERING_GATE in pod.gates or key in self._desks:
+            self._remembered[key].departures.setdefault(
+                pod.uid, Departure(time.time(), pod.phase == "Running")
+            )
+        if slotted or names.STEERING_GATE in pod.gates or key in self._remembered:
             self.queue.wake(key)
 
     def _uses(self, key: Key, node: Node) -> bool:
@@ -96,9 +98,9 @@ class Steering:
         return any(pod.node == node.name and pod.owner_uid == key[1] for pod in pods)
 
     async def _look(self, key: Key) -> float | None:
-        if key not in self._desks:
-            self._desks[key] = _Desk(Reporter(self._cache, self._kube, key[0]))
-        desk = self._desks[key]
+        if key not in self._remembered:
+            self._remembered[key] = _ClusterMemory(Reporter(self._cache, self._kube, key[0]))
+        known = self._remembered[key]
         clusters = self._cache.clusters.within(key[0]).values()
         cluster = next((each for each in clusters if each.uid == key[1]), None)
         if cluster is None:
@@ -106,7 +108,7 @@ class Steering:
                 return _RETRY_SECONDS
             self._close(key)
         elif not _runs(cluster):
-            await desk.reporter.report(cluster, (), (), time.time())
+            await known.reporter.report(cluster, (), (), time.time())
         elif cluster.groups is None:
             unreadable = "the resources or rayStartParams of a worker group cannot be read"
             return _RETRY_SECONDS if await self._hold_all(key, cluster, "CannotSteer", unreadable) else None
@@ -116,7 +118,7 @@ class Steering:
 
     async def _steer_or_say_why_not(self, key: Key, cluster: RayCluster) -> float | None:
         try:
-            return await self._steer(self._desks[key], cluster)
+            return await self._steer(self._remembered[key], cluster)
         except UnreadableFormat as error:
             advice = f"{error}; or delete RLPlan {table_name(cluster.uid)} to have it made from the pods"
             return _RETRY_SECONDS if await self._hold_all(key, cluster, "CannotSteer", advice) else None
@@ -131,26 +133,26 @@ class Steering:
         own = (ray_pod(p) for p in self._cache.pods.within(key[0]).values() if (p.owner_uid or "") == key[1])
         gated = tuple(pod for pod in own if pod.gated and not pod.going)
         holds = [Hold(reason, message, gated)] if gated else []
-        await self._desks[key].reporter.report(cluster, holds, (), time.time())
+        await self._remembered[key].reporter.report(cluster, holds, (), time.time())
         return bool(gated)
 
     def _close(self, key: Key) -> None:
-        self._desks.pop(key).reporter.close()
+        self._remembered.pop(key).reporter.close()
         self._tables.forget(key[1])
-        if not self._desks:
+        if not self._remembered:
             self._usage.forget()
 
-    async def _steer(self, desk: _Desk, cluster: RayCluster) -> float | None:
+    async def _steer(self, known: _ClusterMemory, cluster: RayCluster) -> float | None:
         pods = ClusterPods(self._cache, self._kube, cluster)
         bodies: dict[str, Json] = {}
         async with self._turn:
             stored, before = self._tables.stored(cluster), self._tables.read(cluster)
-            scene = await self._gather(desk, cluster, pods)
+            scene = await self._gather(known, cluster, pods)
             upkeep = tend(scene)
             tasks = triage(replace(scene, table=upkeep.table))
             decision = Decision(upkeep.table, tasks.holds)
             if tasks.fills or tasks.launches:
-                decision, bodies = await self._decide(desk, cluster, tasks, pods)
+                decision, bodies = await self._decide(known, cluster, tasks, pods)
             if decision.table != before:
                 await self._tables.write(cluster, decision.table, stored)
 
@@ -163,27 +165,27 @@ class Steering:
             holds += await pods.release(gated, bodies or await pods.bodies(unbound_only=True))
         await pods.delete(upkeep.stranded, force=True)
         await pods.delete(pod for slot, pod in slots if slot.leaving and not pod.going)
-        await desk.reporter.report(cluster, holds, [*upkeep.notices, *decision.notices], scene.now)
+        await known.reporter.report(cluster, holds, [*upkeep.notices, *decision.notices], scene.now)
         return None if not holds and is_settled(scene) else _POLL_SECONDS
 
-    async def _gather(self, desk: _Desk, cluster: RayCluster, pods: ClusterPods) -> Scene:
+    async def _gather(self, known: _ClusterMemory, cluster: RayCluster, pods: ClusterPods) -> Scene:
         scene = scene_of(cluster, self._tables.read(cluster), self._cache, self._settings)
-        desk.departures = {
-            uid: desk.departures.get(uid) or Departure(scene.now, running=pod is None)
+        known.departures = {
+            uid: known.departures.get(uid) or Departure(scene.now, running=pod is None)
             for uid in scene.table.by_pod
             if (pod := scene.pods.get(uid)) is None or pod.ended
         }
-        if scene.now >= desk.ask_scheduler_at and any(
+        if scene.now >= known.ask_scheduler_at and any(
             (pod := scene.occupant(slot)) and not pod.node and scene.now >= slot.since + BIND_SECONDS
             for slot in scene.table.slots.values()
         ):
-            desk.unschedulable = await pods.unschedulable()
-            desk.ask_scheduler_at = time.time() + BIND_SECONDS / 2
+            known.unschedulable = await pods.unschedulable()
+            known.ask_scheduler_at = time.time() + BIND_SECONDS / 2
         return replace(
             await self._with_templates(cluster, scene),
             nodes={node.name: node.body for node in self._cache.nodes},
-            departures=dict(desk.departures),
-            unschedulable=desk.unschedulable,
+            departures=dict(known.departures),
+            unschedulable=known.unschedulable,
         )
 
     async def _with_templates(self, cluster: RayCluster, scene: Scene) -> Scene:
@@ -201,26 +203,26 @@ class Steering:
         return replace(scene, groups=groups)
 
     async def _decide(
-        self, desk: _Desk, cluster: RayCluster, tasks: Triage, pods: ClusterPods
+        self, known: _ClusterMemory, cluster: RayCluster, tasks: Triage, pods: ClusterPods
     ) -> tuple[Decision, dict[str, Json]]:
         scene = tasks.scene
         asked = (tasks.fills, tasks.launches, scene.placements, scene.table)
-        if asked == desk.failed_tasks and scene.now < desk.retry_at:
-            return Decision(scene.table, (*tasks.holds, *desk.refusals)), {}
+        if asked == known.failed_tasks and scene.now < known.retry_at:
+            return Decision(scene.table, (*tasks.holds, *known.refusals)), {}
         bodies = await pods.bodies()
         if any(uid not in bodies for uid, pod in scene.pods.items() if not pod.going):
             # A pod has just gone, and its event will bring us back.
-            return Decision(scene.table, (*tasks.holds, *desk.refusals)), {}
+            return Decision(scene.table, (*tasks.holds, *known.refusals)), {}
         await self._usage.refresh()
         taken = [*self._usage.of_bound_pods(but_of=cluster.uid), *self._promised_to_others(cluster)]
         gone: Json = {"metadata": {}, "spec": {}}
         objects = {uid: (pod.group, bodies.get(uid, gone)) for uid, pod in scene.pods.items()}
         gpus = self._settings.gpu_resources
         decision = await asyncio.to_thread(lambda: decide(tasks, needs_of(objects, gpus), taken))
-        desk.failed_tasks, desk.refusals = asked, decision.holds[len(tasks.holds) :]
-        desk.retry_at = time.time() + max(_RETRY_SECONDS, (time.time() - scene.now) / _RETRY_SHARE)
+        known.failed_tasks, known.refusals = asked, decision.holds[len(tasks.holds) :]
+        known.retry_at = time.time() + max(_RETRY_SECONDS, (time.time() - scene.now) / _RETRY_SHARE)
         if decision.table != scene.table:
-            desk.failed_tasks = None
+            known.failed_tasks = None
             self._usage.forget()
         return decision, bodies
 

@@ -2,7 +2,7 @@
 
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.objects import RayCluster, StoredPlan, read_stored_plan
-from rlplacement.controller.storing import write_plan
+from rlplacement.controller.plan_store import write_plan
 from rlplacement.runtime.kube import RAY_CLUSTERS, Kube
 from rlplacement.steering.slots import SlotTable, decode_table, encode_table
 

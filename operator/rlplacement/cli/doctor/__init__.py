@@ -9,7 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from rlplacement.api import names
-from rlplacement.cli.checks import Evidence, Finding, Unseen, findings
+from rlplacement.cli.doctor.checks import Evidence, Finding, Unseen, findings
 from rlplacement.cli.drawing.terminal import print_lines
 from rlplacement.cli.installation import find_deployments
 from rlplacement.cli.kubectl import Kubectl, KubectlFailed

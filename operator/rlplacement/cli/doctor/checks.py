@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from rlplacement.api import names
-from rlplacement.api.spelling import counted
+from rlplacement.api.spelling import counted, some
+from rlplacement.api.status import condition_of
 from rlplacement.cli.installation import part_of, settings_of
 from rlplacement.runtime.settings import Settings
+from rlplacement.topology.kuberay import is_ray_pod, lacks_topology, opts_out
 from rlplacement.topology.nodes import is_gpu_resource
 from rlplacement.version import OLDEST_RAY
 
@@ -16,7 +18,6 @@ OLDEST_KUBERAY = (1, 5)
 _GATE = "RayMultiHostIndexing"
 _GATE_ON_FROM = (1, 6)
 _INSTALL = "install the chart: helm upgrade --install rlplacement charts/rlplacement -n rlplacement-system"
-_LISTED = 5
 
 Object = dict[str, Any]
 Result = Literal["ok", "warning", "failed", "unknown"]
@@ -162,9 +163,9 @@ def _ray(evidence: Evidence) -> _Verdict:
         if _ready(each).get("reason") == "UnsupportedRay"
     ]
     if old:
-        return _Verdict("failed", f"too old a Ray: {_some(old)}", f"use Ray {_dotted(OLDEST_RAY)} or later")
+        return _Verdict("failed", f"too old a Ray: {some(old)}", f"use Ray {_dotted(OLDEST_RAY)} or later")
     if unknown := [name for name, version in versions.items() if version is None]:
-        return _Verdict("unknown", f"neither the image nor spec.rayVersion names a version: {_some(unknown)}")
+        return _Verdict("unknown", f"neither the image nor spec.rayVersion names a version: {some(unknown)}")
     known = sorted({version for version in versions.values() if version})
     return _Verdict("ok", f"Ray {', '.join(map(_dotted, known))}" if known else "there is no RayCluster")
 
@@ -180,7 +181,7 @@ def _node_labels(evidence: Evidence) -> _Verdict:
     if lacking := [_name(node) for node in nodes if not level.key_on(node["metadata"].get("labels") or {})]:
         return _Verdict(
             "warning",
-            f"no {level.name} label on {counted(len(lacking), 'GPU node')}: {_some(lacking)}",
+            f"no {level.name} label on {counted(len(lacking), 'GPU node')}: {some(lacking)}",
             f"kubectl label node NODE {level.node_labels[0]}=VALUE, or set the chart's levels; "
             "`rlplacement topology` shows what is there",
         )
@@ -189,22 +190,18 @@ def _node_labels(evidence: Evidence) -> _Verdict:
 
 def _pod_labels(evidence: Evidence) -> _Verdict:
     settings = _settings(evidence)
-    pods = [
-        pod
+    pods = {
+        _name(pod): metadata
         for pod in _seen(evidence.pods)
         if pod["spec"].get("nodeName")
-        and pod["metadata"]["labels"].get(names.KUBERAY_NODE_TYPE) in ("head", "worker")
-        and settings.serves(pod["metadata"]["namespace"])
-        and (names.requested(pod["metadata"], names.INJECT) or "").lower() != "false"
-    ]
-    labels = {
-        _name(pod): (pod["metadata"].get("annotations") or {}).get(names.RAY_LABELS_ANNOTATION, "")
-        for pod in pods
+        and is_ray_pod(metadata := pod["metadata"])
+        and settings.serves(metadata["namespace"])
+        and not opts_out(metadata)
     }
-    if bare := [name for name, text in labels.items() if f"{names.HOST_ID}=" not in text]:
+    if bare := [name for name, metadata in pods.items() if lacks_topology(metadata)]:
         return _Verdict(
             "warning",
-            f"{counted(len(bare), 'Ray pod')} started without topology labels: {_some(bare)}",
+            f"{counted(len(bare), 'Ray pod')} started without topology labels: {some(bare)}",
             "placements work without them; for the labels, delete these pods while the webhook is up",
         )
     return _Verdict(
@@ -220,7 +217,7 @@ def _placements(evidence: Evidence) -> _Verdict:
         if _ready(each).get("status") != "True" and _ready(each).get("reason") != "Released"
     ]
     if waiting:
-        return _Verdict("warning", f"not Ready: {_some(waiting)}", "`rlplacement status NAME` says why")
+        return _Verdict("warning", f"not Ready: {some(waiting)}", "`rlplacement status NAME` says why")
     return _Verdict("ok", f"{counted(len(placements), 'placement')}, none waiting")
 
 
@@ -272,8 +269,7 @@ def _has_gpus(node: Object, settings: Settings) -> bool:
 
 
 def _ready(placement: Object) -> Object:
-    conditions = (placement.get("status") or {}).get("conditions") or ()
-    return next((each for each in conditions if each["type"] == "Ready"), {})
+    return condition_of(placement.get("status") or {}, "Ready")
 
 
 def _name(found: Object) -> str:
@@ -282,8 +278,3 @@ def _name(found: Object) -> str:
 
 def _dotted(version: Sequence[int]) -> str:
     return ".".join(map(str, version))
-
-
-def _some(listed: Sequence[str]) -> str:
-    more = f" and {len(listed) - _LISTED:,} more" if len(listed) > _LISTED else ""
-    return ", ".join(listed[:_LISTED]) + more

@@ -1,0 +1,24 @@
+import pytest
+
+from rlplacement.api.names import INJECT, RAY_LABELS_ANNOTATION, TOPOLOGY_UNKNOWN
+from rlplacement.controller.cache import Cache
+from rlplacement.controller.metrics import CacheCollector
+from rlplacement.controller.objects import Pod
+
+
+@pytest.mark.parametrize(
+    ("node", "annotations", "unlabelled"),
+    [
+        ("a", {}, 1),
+        ("a", {RAY_LABELS_ANNOTATION: f"{TOPOLOGY_UNKNOWN}=true"}, 1),
+        ("a", {RAY_LABELS_ANNOTATION: "rack-id=r0,host-id=a"}, 0),
+        ("a", {INJECT: "false"}, 0),
+        ("a", {INJECT: "False"}, 0),
+        (None, {}, 0),
+    ],
+)
+def test_a_pod_is_unlabelled_if_it_is_bound_without_labels_that_it_wanted(node, annotations, unlabelled):
+    cache = Cache()
+    cache.pods.put(Pod(namespace="team", name="w", uid="u", labels={}, annotations=annotations, node=node))
+    values = {family.name: family.samples for family in CacheCollector(cache).collect()}
+    assert values["rlplacement_unlabelled_pods"][0].value == unlabelled
