@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import urllib.error
 from pathlib import Path
 
 from e2e import install, kube
@@ -88,6 +89,13 @@ class LocalController:
             self.process.kill()
             self.process.wait()
             self.process = None
+
+    def liveness(self):
+        """What the liveness probe says: `ok`, or why the kubelet should restart it."""
+        try:
+            return fetch(f"http://127.0.0.1:{self.port}/healthz")
+        except urllib.error.HTTPError as failed:
+            return failed.read().decode()
 
     def logged_bugs(self):
         """Our own log lines that have a traceback. kopf logs one for any failed request."""

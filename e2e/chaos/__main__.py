@@ -9,10 +9,14 @@ from e2e.chaos.run import run
 parser = argparse.ArgumentParser(prog="python -m e2e.chaos", description="A seeded run of faults.")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--faults", type=int, default=len(CATALOGUE))
+parser.add_argument("--only", nargs="+", metavar="FAULT", help="the names of functions in faults.py")
 arguments = parser.parse_args()
 
 random = Random(arguments.seed)
-shuffled = itertools.cycle(random.sample(CATALOGUE, len(CATALOGUE)))
+chosen = [fault for fault in CATALOGUE if not arguments.only or fault.func.__name__ in arguments.only]
+if not chosen:
+    parser.error(f"no fault is named {' or '.join(arguments.only)}")
+shuffled = itertools.cycle(random.sample(chosen, len(chosen)))
 install.install_operator()
 run(itertools.islice(shuffled, arguments.faults), random)
 print(f"Every check held after each of {arguments.faults} faults, with seed {arguments.seed}.")

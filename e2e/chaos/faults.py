@@ -78,6 +78,21 @@ def stop_api_server(world, random, *, state):
         time.sleep(12)
 
 
+def silence_the_watches(world, _):
+    """The controller is stuck, and only its liveness probe can tell. We restart it as a kubelet would."""
+    world.controller.wait_until_leading()
+    world.api(mode="deaf")
+    world.resize_job()
+    kube.wait_until(
+        lambda: world.controller.liveness() == "the watches deliver no events",
+        "liveness to fail",
+        timeout=480,
+    )
+    world.controller.kill()
+    world.api(mode="well")
+    world.controller.start()
+
+
 def kill_pod(world, random):
     node = random.choice(_hosts(world))
     _replace_pod(world, node)
@@ -163,7 +178,8 @@ def _catalogue():
     kinds += [partial(deliver_a_job_late, change=change) for change in ("add_guest", "resize_job")] * 2
     kinds += [partial(stop_api_server, state=state) for state in ("paused", "stopped")]
     counts = {
-        kill_controller_some_time: 10,
+        kill_controller_some_time: 9,
+        silence_the_watches: 1,
         two_controllers: 8,
         delete_while_ray_is_unreachable: 3,
         kill_pod: 4,

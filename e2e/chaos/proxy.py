@@ -3,6 +3,7 @@
 One stands before the API server, and one, as a sidecar, before Ray's dashboard.
 
     POST /_fault {"mode": "down" | "slow" | "nonsense" | "well"}
+    POST /_fault {"mode": "deaf"}              watches stay open and deliver nothing; all else works
     POST /_fault {"hold": 2, "after": true}    the third write from now is not answered
     POST /_fault {"deliver": true}             a write that was held back goes upstream after all
     GET  /_fault                               {"held": ..., "writes": ...}
@@ -86,7 +87,8 @@ class Proxy:
             self.streams.add(transport := request.transport)
             try:
                 async for chunk in reply.content.iter_any():
-                    await response.write(chunk)
+                    if self.mode != "deaf" or "watch" not in request.query:
+                        await response.write(chunk)
             finally:
                 self.streams.discard(transport)
             return response

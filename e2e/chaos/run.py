@@ -20,6 +20,7 @@ def run(faults, random):
                 checks.assert_required_holds(built)
                 assert not lies, f"Ready while a required constraint was broken: {lies}"
                 assert built.controller.process.poll() is None, "the controller has crashed"
+                assert kube.wait_until(built.controller.liveness, "the probe", retry=OSError) == "ok"
                 assert not built.controller.logged_bugs(), built.controller.logged_bugs()
             except BaseException:
                 print(
