@@ -26,7 +26,7 @@ def render():
 
 
 def _sections(path, schema):
-    lines = [f"## {path}", "", "| field | type | default | meaning |", "|---|---|---|---|"]
+    lines = [f"## {path}", "", "| Field | Type | Default | Meaning |", "|---|---|---|---|"]
     for name, field in schema["properties"].items():
         default = "required" if name in schema.get("required", ()) else _default(field)
         lines.append(f"| `{name}` | {_type(field)} | {default} | {field['description']} |")

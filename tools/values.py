@@ -14,7 +14,7 @@ HEAD = """\
 
 The chart refuses a value that is not listed here. See also [Install](../tasks/install.md).
 
-| value | default | meaning |
+| Value | Default | Meaning |
 |---|---|---|
 """
 
