@@ -8,7 +8,7 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.fields import MAX_WORKERS
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import Component, Levels, PlacementSpec, Pool
-from rlplacement.api.spelling import suggestion
+from rlplacement.api.spelling import counted, suggestion
 from rlplacement.planner.inputs.pools import GENERATED_POOLS, Share, gpus_filled, shares_of, workers_per_gpu
 
 
@@ -81,7 +81,8 @@ def _check_segments(path: str, component: Component) -> None:
     for size, index in sizes:
         if component.workers % size:
             raise InvalidSpec(
-                f"{path}.segments[{index}].size", f"{size} does not divide the {component.workers} workers"
+                f"{path}.segments[{index}].size",
+                f"{size} does not divide the {counted(component.workers, 'worker')}",
             )
     for (size, index), (wider, _) in pairwise(sizes):
         if wider % size:
@@ -159,10 +160,11 @@ def _check_pools(spec: PlacementSpec) -> None:
         share = shares[component.name]
         named = sum(map(len, share.ranges))
         if component.gpu_range and named != gpus_filled(component):
+            workers = component.replicas * component.workers
             raise InvalidSpec(
                 f"{path}.gpuRange",
-                f"names {named} GPUs, but {component.replicas * component.workers} workers "
-                f"of {component.resources.gpu:g} GPU fill {gpus_filled(component)}",
+                f"names {counted(named, 'GPU')}, but {counted(workers, 'worker')} "
+                f"of {component.resources.gpu:g} GPU would fill {gpus_filled(component):,}",
             )
         if share.ranges and (pool := pools.get(share.pool or "")):
             _check_shape(path, component, share, pool)
@@ -179,7 +181,8 @@ def _check_shape(path: str, component: Component, share: Share, pool: Pool) -> N
         raise InvalidSpec(
             where,
             f"{component.name} reaches GPU {share.end - 1}, past the end of the pool {pool.name}, "
-            f"whose {pool.hosts} hosts of {per_host} GPUs end at GPU {pool.hosts * per_host - 1}",
+            f"which has {counted(pool.hosts, 'host')} of {counted(per_host, 'GPU')} "
+            f"and ends at GPU {pool.hosts * per_host - 1}",
         )
     together = _workers_on_one_host(component)
     if component.resources.gpu >= 1:

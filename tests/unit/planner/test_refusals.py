@@ -38,6 +38,12 @@ CASES = {
         "train needs 160 free CPUs for its 8 workers; the 2 hosts that it may use have 128 free",
         "lower the workers of train from 8 to 6",
     ),
+    "a single CPU": (
+        racks([0], cpu=1),
+        job(component("env", replicas=2, cpu=1)),
+        "the 1 host that it may use has 1 free",
+        "add 1 host with 1 free CPU in 1 new rack",
+    ),
     "memory on a host": (
         racks([8, 8]),
         job(train(8, memory="128Gi", topology=HOST)),

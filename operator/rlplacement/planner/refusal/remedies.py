@@ -11,8 +11,9 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.planner.inputs.domains import DomainTree
-from rlplacement.planner.inputs.pools import gpus_reserved, shares_of
+from rlplacement.planner.inputs.pools import gpus_reserved, in_steps, shares_of
 from rlplacement.planner.inputs.request import Request, usable_tree
+from rlplacement.planner.inputs.supply import Resource
 from rlplacement.planner.outcome import Previous
 from rlplacement.planner.refusal.edits import (
     Scale,
@@ -24,6 +25,7 @@ from rlplacement.planner.refusal.edits import (
     smaller_workers,
 )
 from rlplacement.planner.refusal.shortage import Shortages
+from rlplacement.planner.refusal.wording import quantity
 from rlplacement.planner.search import has_placement
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Host, Inventory
@@ -204,7 +206,8 @@ def _additions(hosts: Sequence[Host], model: Host) -> Iterator[Iterator[Host]]:
 
 def _describe(extra: Sequence[Host], tree: DomainTree) -> str:
     model, paths = extra[0], {host.domains for host in extra}
-    each = counted(model.gpus, "free GPU") if model.gpus else f"{model.cpu:g} free CPUs"
+    cpus = quantity(Resource("cpu"), in_steps(model.cpu), "free")
+    each = counted(model.gpus, "free GPU") if model.gpus else cpus
     text = f"add {counted(len(extra), 'host')} with {each}{' each' if len(extra) > 1 else ''}"
     if not model.domains or not model.domains[-1]:
         return text
