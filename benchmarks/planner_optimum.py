@@ -5,8 +5,7 @@ import sys
 from functools import partial
 
 from benchmarks.planning.measuring import meets, timed
-from rlplacement.planner import plan
-from rlplacement.planner.outcome import Refusal
+from rlplacement.planner import Refusal, plan
 from tests.planning.cases import fragmented
 from tests.planning.oracle import optimum
 from tests.planning.verdicts import IMPOSSIBLE, OPTIMAL, REFUSED, WORSE, tally, verdict

@@ -15,8 +15,7 @@ import ray
 from benchmarks.planning import best_fit, plot
 from benchmarks.planning.measuring import meets, timed
 from benchmarks.planning.native_ray import BY_RACK, PACK, NativeRay
-from rlplacement.planner import plan
-from rlplacement.planner.outcome import Refusal
+from rlplacement.planner import Refusal, plan
 from tests import isolated
 from tests.clusters import component, grid, job
 from tests.planning.cost import Cost, cost, packings, placement_of, runs, spanned

@@ -11,8 +11,7 @@ from benchmarks.planning.large_jobs import CLUSTERS, large_cluster, large_job
 from benchmarks.planning.measuring import meets, timed
 from rlplacement.api.plan_codec import encode_plan
 from rlplacement.api.summary import domains_spanned
-from rlplacement.planner import plan
-from rlplacement.planner.outcome import Refusal
+from rlplacement.planner import Refusal, plan
 
 SMALL, LARGE = 10_000, 100_000
 ROUNDS = 5

@@ -10,8 +10,7 @@ from ray.util import placement_group
 
 from benchmarks.planning.large_jobs import CLUSTERS, large_cluster, large_job
 from benchmarks.planning.measuring import meets, timed
-from rlplacement.planner import plan
-from rlplacement.planner.outcome import Refusal
+from rlplacement.planner import Refusal, plan
 from rlplacement.reservation.groups import bundle_resources
 from tests import isolated
 from tests.raylab import RayLab

@@ -9,7 +9,7 @@ from ray._private.state import available_resources_per_node
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
 from tests.planning.cost import packings
-from tests.raylab import wait_until
+from tests.waiting import wait_until
 
 PACK = {"strategy": "PACK"}
 BY_RACK = {"topology_strategy": {"rack-id": "STRICT_PACK", "ray.io/node-id": "PACK"}}

@@ -12,7 +12,7 @@ import click
 from rlplacement.api.yaml_dialect import dump_yaml
 from rlplacement.cli.drawing.picture import Picture
 from rlplacement.cli.messages import printable
-from rlplacement.planner.outcome import Refusal
+from rlplacement.planner import Refusal
 
 
 def write_data(

@@ -20,7 +20,7 @@ from rlplacement.cli.output import draw, say_refusal, write_data
 from rlplacement.cli.planning import Outcome, is_worker_of, plan_on_nodes, plan_on_pods
 from rlplacement.cli.shorthand import GPU_RESOURCE
 from rlplacement.cli.site import Site, load_site, parse_levels
-from rlplacement.planner.outcome import Refusal
+from rlplacement.planner import Refusal
 from rlplacement.topology.kuberay import PodShape, cluster_spec, head_shape, worker_shapes
 from rlplacement.topology.levels import DEFAULT_LEVELS
 from rlplacement.topology.node_rules import NodeRules, unjudged_rules

@@ -11,7 +11,7 @@ from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.cli.site import Site
-from rlplacement.planner.outcome import Refusal
+from rlplacement.planner import Refusal
 from rlplacement.topology.candidates import Candidates, candidate_hosts
 from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.kuberay import PodShape

@@ -15,7 +15,7 @@ from rlplacement.client.errors import NotReady, PlacementError, Refused
 from rlplacement.client.plain_hosts import levels_named, plain_hosts
 from rlplacement.client.snapshot import Snapshot, owned_by_operator
 from rlplacement.client.waiting import check
-from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner import Previous, Refusal
 from rlplacement.reservation import orders, script
 from rlplacement.reservation.hosts import LiveHost, free_inventory, has_passing_use
 from rlplacement.reservation.survey import Applied, Survey

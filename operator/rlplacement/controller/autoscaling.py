@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.objects import RayCluster, WorkerGroup
-from rlplacement.planner import plan
-from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner import Previous, Refusal, plan
 from rlplacement.topology.inventory import Host, Inventory
 
 _MAX_IMAGINED_HOSTS = 2048

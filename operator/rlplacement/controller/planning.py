@@ -16,8 +16,7 @@ from rlplacement.controller.health import Health, assess
 from rlplacement.controller.snapshot import Purpose, Snapshot
 from rlplacement.controller.verdict import Verdict
 from rlplacement.controller.view import RayView
-from rlplacement.planner import plan
-from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner import Previous, Refusal, plan
 from rlplacement.reservation.groups import bundle_resources, group_names
 from rlplacement.reservation.hosts import free_inventory
 from rlplacement.reservation.orders import pinned
