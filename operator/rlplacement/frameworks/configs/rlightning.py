@@ -1,25 +1,28 @@
 """RLightning's `cluster` and `env` sections as a spec."""
 
 import math
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rlplacement.api.fields import MAX_WORKERS
 from rlplacement.api.ranges import format_ranges, parse_ranges
-from rlplacement.frameworks.configs.setting import Converted, Setting, as_name
+from rlplacement.frameworks.configs.setting import Converted, Setting
 
 CLUSTER_FIELDS = (
     *("train_worker_num", "eval_worker_num", "train_each_gpu_num", "eval_each_gpu_num", "buffer_worker_num"),
     *("placement", "resource_pool", "remote_train", "remote_eval", "remote_env", "remote_storage"),
 )
-_POOL_FIELDS = ("name", "num_node", "num_gpus", "train", "eval", "env")
+# RLightning's words for the workers that can take GPUs.
+_KINDS = ("train", "eval", "env")
+_POOL_FIELDS = ("name", "num_node", "num_gpus", *_KINDS)
 _STRATEGIES = {"default": "RayDefault", "disaggregate": "Disaggregate", "colocate": "Colocate"}
 
 
 @dataclass(frozen=True)
 class _Workers:
-    # RLightning's word: train, eval or env.
     kind: str
     name: str
     count: int
@@ -82,7 +85,7 @@ def _remote_workers(config: Setting, manual: bool, notes: list[str]) -> list[_Wo
             workers.append(_Workers("env", "env", gpus, 1))
         else:
             notes.append("env is not in the files given, so there is no env component")
-    local = [kind for kind in ("train", "eval", "env") if cluster[f"remote_{kind}"].is_off()]
+    local = [kind for kind in _KINDS if cluster[f"remote_{kind}"].is_off()]
     notes += [
         f"cluster.remote_{kind} is false, so {kind} runs in the driver and is left out" for kind in local
     ]
@@ -119,7 +122,7 @@ def _on_pools(
     if len({pool["name"] for pool in pools}) < len(pools):
         raise section.mistake("two pools have the same name")
     components = []
-    for kind in ("train", "eval", "env"):
+    for kind in _KINDS:
         ranges = {pool["name"]: _gpus(entry[kind]) for pool, entry in zip(pools, entries, strict=True)}
         for each in workers:
             if each.kind == kind:
@@ -132,7 +135,7 @@ def _on_pools(
 
 def _pool(entry: Setting, notes: list[str], *, alone: bool) -> dict[str, Any]:
     notes += entry.unread(_POOL_FIELDS)
-    name = as_name(entry["name"].text())
+    name = _pool_name(entry["name"].text())
     if name != entry["name"].text():
         name = name or f"pool-{entry.keys[-1]}"
         notes.append(f"{entry['name'].path} becomes {name}")
@@ -148,11 +151,17 @@ def _pool(entry: Setting, notes: list[str], *, alone: bool) -> dict[str, Any]:
     else:
         notes.append(f"{per_host.path} is not carried over: the hosts of a pool have one size or any")
     total = sum(sizes) if len(sizes) != 1 else sizes[0] * pool["hosts"]
-    for kind in ("train", "eval", "env"):
+    for kind in _KINDS:
         if (last := max(_gpus(entry[kind]), default=-1)) >= total:
             raise entry[kind].mistake(f"GPU {last} is past the end of the pool, which has {total}")
     # RLightning gives each pool nodes of its own.
     return pool if alone else pool | {"exclusive": "host"}
+
+
+def _pool_name(text: str) -> str:
+    """The nearest thing to the text that can name a pool."""
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return re.sub(r"[^-A-Za-z0-9_.]+", "-", plain)[:56].strip("-_.")
 
 
 def _gpus(setting: Setting) -> list[int]:

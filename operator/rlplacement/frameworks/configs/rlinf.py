@@ -26,8 +26,8 @@ _RANKS = re.compile(r"(\d{1,9})(?:\s*-\s*(\d{1,9}))?", re.ASCII)
 class _NodeGroup:
     nodes: Sequence[int]
     # None if its resources are GPUs; else what they are, such as a kind of robot.
-    other: str | None = None
-    # How many of those others it has.
+    device_kind: str | None = None
+    # How many of that kind it has.
     devices: int = 0
 
 
@@ -147,9 +147,11 @@ def _runs(setting: Setting, groups: dict[str, _NodeGroup], per_host: int, notes:
     # The resources in RLinf's order: a GPU's number, or None for anything else.
     resources: list[int | None] = []
     for group in map(groups.__getitem__, dict.fromkeys(labels)):
-        if group.other:
+        if group.device_kind:
             resources += [None] * group.devices
-            notes.append(f"{setting.path}: its workers get one CPU each, and are not tied to a {group.other}")
+            notes.append(
+                f"{setting.path}: its workers get one CPU each, and are not tied to a {group.device_kind}"
+            )
         else:
             resources += [node * per_host + gpu for node in group.nodes for gpu in range(per_host)]
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -130,9 +129,3 @@ class Setting:
         if value is None:
             raise self.mistake(f"{reference[0]} refers to nothing in the files given")
         return value
-
-
-def as_name(text: str) -> str:
-    """The nearest thing to the text that can name a component or a pool."""
-    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
-    return re.sub(r"[^-A-Za-z0-9_.]+", "-", plain)[:56].strip("-_.")
