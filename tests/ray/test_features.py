@@ -56,16 +56,16 @@ class Reserved:
         self.groups = {key: row for key, row in placement_group_table().items() if row["state"] != "REMOVED"}
         assert all(row["state"] == "CREATED" for row in self.groups.values())
 
-    def slots(self, name):
+    def bundle_ids(self, name):
         return [(worker.group.id.hex(), worker.bundle_index) for worker in self.placement[name]]
 
     def bundles(self, name):
-        return [self.groups[group]["bundles"][index] for group, index in self.slots(name)]
+        return [self.groups[group]["bundles"][index] for group, index in self.bundle_ids(name)]
 
     def hosts(self, name):
         return [
             self._host_of[self.groups[group]["bundles_to_node_id"][index]]
-            for group, index in self.slots(name)
+            for group, index in self.bundle_ids(name)
         ]
 
     def zones(self, name):
@@ -196,7 +196,7 @@ def test_colocate_lays_the_rest_under_train(reserve):
     real = reserve(
         gpus("train", workers=2, cpu=1), gpus("rollout", cpu=2), gpus("env", cpu=1), strategy="Colocate"
     )
-    assert real.slots("train") == real.slots("rollout") + real.slots("env")
+    assert real.bundle_ids("train") == real.bundle_ids("rollout") + real.bundle_ids("env")
     assert real.bundles("train") == [{"GPU": 1, "CPU": 3}, {"GPU": 1, "CPU": 2}]
     with actors([*real.placement["train"], *real.placement["rollout"], *real.placement["env"]]) as ask:
         found = ask()
@@ -206,7 +206,7 @@ def test_colocate_lays_the_rest_under_train(reserve):
 
 def test_a_multi_gpu_worker_that_overlaps_has_a_bundle_for_each_gpu(reserve):
     real = reserve(gpus("train", workers=2, gpu=2), gpus("rollout", replicas=4), strategy="Colocate")
-    assert real.slots("train") == real.slots("rollout")[::2]
+    assert real.bundle_ids("train") == real.bundle_ids("rollout")[::2]
     assert together(real.hosts("rollout"), 2)
     assert (real.bundles("rollout"), real.total("GPU")) == ([{"GPU": 1}] * 4, 4)
 
@@ -215,7 +215,7 @@ def test_device_colocate_lays_env_over_rollout(reserve):
     real = reserve(
         gpus("train"), gpus("rollout", replicas=2), gpus("env", replicas=2), envStrategy="DeviceColocate"
     )
-    assert real.slots("env") == real.slots("rollout")
+    assert real.bundle_ids("env") == real.bundle_ids("rollout")
     assert (len(real.groups), real.total("GPU")) == (3, 3)
 
 
@@ -229,7 +229,7 @@ def test_manual_ranges_with_a_shape_gaps_and_overlap(reserve):
     first, _, second, _ = real.hosts("train")
     assert first != second
     assert (real.hosts("train"), real.hosts("rollout")) == ([first, first, second, second], [first, second])
-    assert real.slots("rollout")[0] == real.slots("train")[1]
+    assert real.bundle_ids("rollout")[0] == real.bundle_ids("train")[1]
     assert real.total("GPU") == 5
 
 
@@ -260,8 +260,8 @@ def test_growing_and_shrinking_keep_the_other_groups(reserve):
     two, three, one = (
         reserve(gpus("rollout", replicas=count, workers=4, topology=HOST)) for count in (2, 3, 1)
     )
-    assert three.slots("rollout")[:8] == two.slots("rollout")
-    assert one.slots("rollout") == two.slots("rollout")[:4]
+    assert three.bundle_ids("rollout")[:8] == two.bundle_ids("rollout")
+    assert one.bundle_ids("rollout") == two.bundle_ids("rollout")[:4]
     assert (len(three.groups), len(one.groups)) == (3, 1)
 
 
@@ -275,6 +275,6 @@ def test_a_repair_rebuilds_only_the_broken_group(lab, reserve):
     assert set(before.hosts("rollout")) == {"spare"}
     lab.kill(spare)
     after = reserve(*components)
-    assert after.slots("train") == before.slots("train")
+    assert after.bundle_ids("train") == before.bundle_ids("train")
     assert set(after.zones("rollout")) == {"y"}
     assert len(after.groups) == 2

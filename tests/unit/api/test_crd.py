@@ -82,14 +82,14 @@ def test_the_schema_and_the_model_read_the_same_quantities(quantity):
 
 
 @pytest.mark.parametrize("name", ACCEPTED)
-def test_the_command_line_accepts(name):
+def test_the_model_accepts_what_the_api_server_accepts(name):
     spec = parse_spec(ACCEPTED[name])
     validate(spec, LEVELS)
     assert len(spec.components) == len(ACCEPTED[name]["components"])
 
 
 @pytest.mark.parametrize("name", REFUSED_BY_SCHEMA | REFUSED_BY_WEBHOOK)
-def test_the_command_line_refuses(name):
+def test_the_model_refuses_what_the_api_server_refuses(name):
     with pytest.raises(InvalidSpec):
         validate(parse_spec((REFUSED_BY_SCHEMA | REFUSED_BY_WEBHOOK)[name]), LEVELS)
 

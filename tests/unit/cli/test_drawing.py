@@ -1,8 +1,10 @@
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
+from rlplacement import planner
 from rlplacement.cli.drawing.picture import COLOURS
 from tests.clusters import component
 from tests.command_line import kube_list, kube_node, placement, run, write
@@ -48,11 +50,23 @@ def test_a_small_plan_names_each_host_and_its_ranks(draw):
     assert lines[-1] == "Proved optimal; at the lower bound on every level."
 
 
-def test_the_distance_from_the_lower_bound_is_shown(draw):
+@pytest.mark.parametrize(
+    ("racks", "hosts", "optimal", "verdict"),
+    [
+        (3, 3, True, "Proved optimal; at the lower bound on every level."),
+        (2, 3, True, "Proved optimal; 1 rack above the lower bound."),
+        (1, 2, False, "Not proved optimal; 2 racks and 1 host above the lower bound."),
+    ],
+)
+def test_the_distance_from_the_lower_bound_is_shown(draw, monkeypatch, racks, hosts, optimal, verdict):
+    real_plan, bound = planner.plan, {"zone": 1, "block": 1, "rack": racks, "host": hosts}
+    monkeypatch.setattr(
+        planner, "plan", lambda *given: replace(real_plan(*given), fewest_domains=bound, optimal=optimal)
+    )
     apart = component("rollout", replicas=3, gpu=1, spread={"required": "rack"})
-    text = draw(placement(apart), "3x1x4")
-    bound = int(re.search(r"lower bound.* (\d+) +\d+$", text, re.MULTILINE)[1])
-    assert (f"{3 - bound} rack" if bound < 3 else "at the lower bound") in text.splitlines()[-1]
+    lines = [" ".join(line.split()) for line in draw(placement(apart), "3x1x4").splitlines()]
+    assert f"lower bound 1 1 {racks} {hosts}" in lines
+    assert lines[-1] == verdict
 
 
 def test_a_thousand_hosts_stay_readable_in_a_pipe(draw):

@@ -229,6 +229,7 @@ def test_long_work_shows_progress_on_standard_error(monkeypatch, capsys):
     with messages.progress("Planning"):
         while not (shown := capsys.readouterr()).err:
             assert shown.out == ""
+    assert shown.out == ""
     assert shown.err.startswith("Planning (")
 
 
