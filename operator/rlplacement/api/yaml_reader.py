@@ -209,8 +209,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, content: bytes) -> str:
     mark = error.problem_mark or error.context_mark
     last = mark.line if mark else 0
     lines = content.split(b"\n", last + 1)[: last + 1]
-    # The parser often stumbles a line after the cause.
-    for number in range(len(lines), max(0, len(lines) - 2), -1):
+    # The parser often stumbles a line after the cause. A bad first line passes for text until much later.
+    for number in (len(lines), max(1, len(lines) - 1), 1):
         for pattern, cause in _SLIPS.items():
             if re.search(pattern, lines[number - 1][:1000].decode(errors="replace")):
                 return f"line {number}: not valid YAML: {cause}"

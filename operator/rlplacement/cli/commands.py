@@ -204,8 +204,8 @@ def doctor(ctx: click.Context, all_namespaces: bool, output: str) -> None:
     type=click.IntRange(1, 1024),
     help="The GPUs on a node, which an RLinf config does not say; 8 by default.",
 )
+@click.option("-n", "--namespace", help="The placement's namespace.", expose_value=False, callback=_remember)
 @_output("yaml", "json")
-@_cluster_flags
 @click.pass_context
 def import_config(
     ctx: click.Context, /, paths: tuple[str, ...], files: tuple[str, ...], **options: Any

@@ -14,7 +14,7 @@ from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents, rea
 from rlplacement.cli.files.placements import is_object_name, manifest
 from rlplacement.cli.messages import BadInput, note
 from rlplacement.cli.output import write_data
-from rlplacement.frameworks.configs.conversion import convert, in_place
+from rlplacement.frameworks.configs.conversion import convert, under_its_section
 from rlplacement.frameworks.configs.hydra import Composer, ConfigFile, merged
 
 _PACKAGE_LINE = re.compile(r"^#\s*@package\s+([\w.]+)", re.MULTILINE)
@@ -55,7 +55,7 @@ def run(
 
 def _composed(path: str) -> dict[str, Any]:
     composer = Composer(partial(_included, Path(path).parent))
-    config = in_place(composer.compose(_read(path).data))
+    config = under_its_section(composer.compose(_read(path).data))
     for missing in composer.missing:
         note(f"defaults: {missing}.yaml is not beside {source_name(path)}; give it as a further FILE")
     return config
@@ -72,5 +72,7 @@ def _read(path: str) -> ConfigFile:
     documents = parse_documents(text, source_name(path), as_text=True)
     if len(documents) > 1:
         raise BadInput(f"{source_name(path)}: holds {len(documents)} documents; a config is one")
+    if documents and isinstance(documents[0], dict) and {"apiVersion", "kind"} <= documents[0].keys():
+        raise BadInput(f"{source_name(path)}: is a Kubernetes object; expected an RLightning or RLinf config")
     package = _PACKAGE_LINE.search(text)
     return ConfigFile(documents[0] if documents else {}, package[1] if package else None)

@@ -55,7 +55,8 @@ def has_placement(request: Request) -> bool:
 def search(request: Request) -> Found:
     found = _search(request)
     if not request.peers_lose_nothing:
-        return Found(found.placement, False, plain_domains(request)[1:])
+        fewest = plain_domains(request)[1:]
+        found = Found(found.placement, _is_best_without_peers(request, found.placement, fewest), fewest)
     if found.placement and not _followers_are_fewest(request, found.placement):
         return found._replace(proved=False)
     return found
@@ -74,6 +75,16 @@ def _search(request: Request) -> Found:
     if found.placement or found.proved:
         return found
     return Found(*_Problem(request, "ignored").first(), found.fewest_domains)
+
+
+def _is_best_without_peers(request: Request, placement: Placement | None, fewest: list[int]) -> bool:
+    """If the job could do no better with no `near` at all, no other choice of peers could help it."""
+    # This is a second search, so it is spent only on a first plan that looks the best.
+    if placement is None or request.history or list(placement.cost[-len(fewest) :]) != fewest:
+        return False
+    components = tuple(each.model_copy(update={"near": None}) for each in request.spec.components)
+    freed = _search(Request(request.spec.model_copy(update={"components": components}), request.tree, None))
+    return freed.proved and freed.placement is not None and freed.placement.cost == placement.cost
 
 
 def _followers_are_fewest(request: Request, placement: Placement) -> bool:

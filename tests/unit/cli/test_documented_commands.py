@@ -55,3 +55,8 @@ def test_a_documented_command_works(page, command, tmp_path, monkeypatch):
         code=int(exit_code[1]) if exit_code else 0,
     )
     assert result.output
+    # The block after a command is what it prints. Pages wrap long lines.
+    if sample := re.search(
+        rf"{re.escape(command)}\n```\s+```text\n(.*?)```", (ROOT / page).read_text(), re.S
+    ):
+        assert result.stdout.split() == sample[1].split()

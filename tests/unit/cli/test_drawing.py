@@ -126,3 +126,8 @@ def test_names_stay_text(draw):
     assert "<b>[red]&\\x1b[2J" in draw(job, nodes, env={"FORCE_COLOR": "1"})
     titles = [each.text for each in ElementTree.fromstring(draw(job, nodes, "-o", "svg")).iter(f"{SVG}title")]
     assert "<b>[red]&\\x1b[2J: train 0" in titles
+
+
+def test_a_long_run_of_unused_hosts_is_only_counted(draw):
+    text = draw(placement(TRAIN, BUFFER), "1000x4")
+    assert "  rack r0  TTTT TTTT (998 unused hosts, 3,992 GPUs)  + 2 buffer\n" in text

@@ -170,6 +170,11 @@ BAD_SPECS = {
     "no-break space": (CLEAN.replace(": ", ":\u00a0", 1), "line 1: not valid YAML: it has a no-break space"),
     "markdown": (f"```yaml\n{CLEAN}```\n", "Markdown fence"),
     "slashes": (f"// a job\n{CLEAN}", "line 1: not valid YAML: a comment starts with #"),
+    "slashes before json": (f"// a job\n{json.dumps(DATA, indent=2)}", "line 1: not valid YAML: a comment"),
+    "fence before json": (
+        f"```json\n{json.dumps(DATA, indent=2)}\n```",
+        "line 1: not valid YAML: remove the",
+    ),
     "cut json": (json.dumps(DATA)[:-9], "not valid JSON"),
     "not a number": (json.dumps(DATA).replace("0.5", "NaN"), "NaN is not a number"),
     "infinity": (CLEAN.replace("0.5", ".inf"), "resources.cpu: .inf is not a number"),

@@ -265,3 +265,15 @@ def test_without_kubectl_it_points_to_the_shorthand(files, tmp_path):
     error = run(*files(placement(TRAIN), nodes=None), code=2, env={"PATH": str(tmp_path)}).stderr
     assert "kubectl, which did not start" in error
     assert "4x18x4" in error
+
+
+def test_the_quickstart_is_proved_optimal_though_its_envs_do_not_divide_over_their_peers():
+    assert run_json("plan", "-f", ROOT / "examples/quickstart/placement.yaml", "--nodes", "3x2x4")["optimal"]
+
+
+def test_a_refusal_asks_for_no_more_domains_than_are_needed(tmp_path):
+    train = component("train", workers=32, gpu=1, segments=[{"size": 4, "required": "host"}])
+    refusal = run_json("plan", "-f", write(tmp_path / "job.yaml", placement(train)), "--nodes", "3x8", code=1)
+    assert refusal["reason"].startswith(
+        "train needs 4 free GPUs in one host, 8 times; the best have 8, 8 and 8"
+    )

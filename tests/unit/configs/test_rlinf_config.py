@@ -91,3 +91,8 @@ def test_gpus_that_rlinf_shares_are_shared_in_the_plan():
 )
 def test_a_mistake_is_named(placement, words):
     assert words in imported(placement, code=2).stderr
+
+
+def test_a_placement_given_in_place_of_a_config_is_named_as_such():
+    result = run("import", "-", stdin="{apiVersion: rlplacement.io/v1alpha1, kind: RLPlacement}", code=2)
+    assert "is a Kubernetes object; expected an RLightning or RLinf config" in result.stderr

@@ -16,6 +16,8 @@ _FREE, _BROKEN, _BUSY_HOST, _IDLE_HOST = ".", "!", "+", "-"
 _MAX_LISTED_HOSTS = 16
 # Past this many rows, a run of like ones is drawn once.
 _MAX_ROWS = 40
+# A longer run of them is only counted.
+_MAX_UNUSED_HOSTS = 32
 _PIPE_WIDTH = 140
 _MAX_LABEL = 32
 
@@ -95,6 +97,16 @@ def _host(picture: Picture, box: Box) -> Text:
     return Text.assemble(*((symbol * len(list(run)), style) for (symbol, style), run in cells))
 
 
+def _hosts(picture: Picture, row: Row) -> Iterator[Text]:
+    for used, run in groupby(row.boxes, key=lambda box: bool(box.workers)):
+        boxes = list(run)
+        if used or len(boxes) <= _MAX_UNUSED_HOSTS:
+            yield from (_host(picture, box) for box in boxes)
+        else:
+            gpus = counted(sum(len(box.gpus) for box in boxes), "GPU")
+            yield Text(f"({counted(len(boxes), 'unused host')}, {gpus})", "dim")
+
+
 def _listed(picture: Picture, rows: Sequence[Row]) -> Iterator[Text]:
     boxes = [box for row in picture.rows for box in row.boxes]
     name_width = max(len(box.name) for box in boxes)
@@ -110,7 +122,7 @@ def _listed(picture: Picture, rows: Sequence[Row]) -> Iterator[Text]:
 
 def _packed(picture: Picture, rows: Sequence[Row], width: int) -> Iterator[Text]:
     label_width = min(_MAX_LABEL, max(len(row.label) for row in picture.rows))
-    drawn = [(row, [_host(picture, box) for box in row.boxes], picture.without_gpus(row)) for row in rows]
+    drawn = [(row, list(_hosts(picture, row)), picture.without_gpus(row)) for row in rows]
     for _, run in groupby(drawn, key=lambda each: ([host.plain.upper() for host in each[1]], each[2])):
         alike = list(run)
         folded = len(picture.rows) > _MAX_ROWS and len(alike) > 2

@@ -153,9 +153,12 @@ class Shortages:
             if sum(room.values()) < total:
                 wanted, got = total // packing.workers, sum(room.values()) // packing.workers
                 need, best = _in_words(component, resources, packing.workers, list(holds.values()), wanted)
+                asks = f"{counted(wanted, packing.level)} with {need}{' each' if wanted > 1 else ''}"
+                if max(room.values()) > packing.workers:
+                    # A domain that holds several makes the number of domains no requirement.
+                    asks = f"{need} in one {packing.level}, {wanted} times"
                 return (
-                    f"{component.name} needs {counted(wanted, packing.level)} with {need}"
-                    f"{' each' if wanted > 1 else ''}; {best}{inner}. "
+                    f"{component.name} needs {asks}; {best}{inner}. "
                     f"Of its {packing.source} (required: {packing.level}), {got} of {wanted} fit"
                 )
             if any(holds[domain] != workers for domain, workers in room.items()):
