@@ -38,6 +38,14 @@ CLEAR = """
             for group in ray.util.placement_group_table():
                 ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
 """
+# The nodes take a while to give back what was removed, and whoever came next would pay for that.
+AWAIT_IDLE = """
+            import time
+            while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"] or any(
+                "_group_" in name for name in ray.cluster_resources()
+            ):
+                time.sleep(0.5)
+"""
 
 
 async def through_the_operator(api, ray, components):
@@ -49,6 +57,7 @@ async def through_the_operator(api, ray, components):
             if kube.is_true(event["object"], "Ready"):
                 seconds, groups = time.monotonic() - began, ray.all_groups()
                 kube.delete("rlp", "job", ray.namespace)
+                ray.drive(AWAIT_IDLE)
                 return seconds, groups
 
 
@@ -70,7 +79,7 @@ async def as_a_bare_job(dashboard, ray, groups):
     seconds = time.monotonic() - began
     if status != "SUCCEEDED" or len(ray.all_groups()) != len(groups):
         raise RuntimeError(f"the bare job did not create the groups: {status}")
-    ray.drive(CLEAR)
+    ray.drive(CLEAR + AWAIT_IDLE)
     return seconds
 
 

@@ -15,6 +15,7 @@ from rlplacement.controller.objects import Pod, RayCluster
 from rlplacement.controller.verdict import Verdict
 from rlplacement.controller.view import Hosts, Outage, RayView
 from rlplacement.reservation.dashboard import Dashboard, Listing, RayError
+from rlplacement.reservation.groups import owner_of
 from rlplacement.reservation.jobs import Janitor, Result, run_job
 from rlplacement.reservation.orders import Order, survey_order
 from rlplacement.reservation.survey import RayActor, RayGroup, RayNode, Survey
@@ -23,6 +24,9 @@ from rlplacement.runtime.settings import Settings
 from rlplacement.version import OLDEST_RAY
 
 _TOKEN = re.compile(r"[!-~]+")
+# At rest, listing groups takes at most this part of the dashboard's time.
+_LISTING_SHARE = 0.1
+_LONGEST_PAUSE_SECONDS = 60
 
 
 class _NotObservable(Exception):
@@ -45,6 +49,8 @@ class Observer:
         # What the two above were made from.
         self._hosts_for: object = None
         self._groups_for: object = None
+        self._brief: Listing[RayGroup] | None = None
+        self._list_groups_at = 0.0
         self._workers, self._settled_since = (-1, -1), 0.0
 
     async def look(self, cluster: RayCluster, *, with_actors: bool) -> RayView | Outage:
@@ -79,8 +85,7 @@ class Observer:
         dashboard = await self._dial(cluster)
         version, session = await dashboard.identity()
         _check_version(version)
-        brief = await dashboard.groups(detail=False)
-        nodes = await dashboard.nodes()
+        brief, nodes = await self._lists(dashboard)
         if not nodes.rows:
             raise _NotObservable(Verdict("WaitingForCluster", f"RayCluster {cluster.name} is starting"))
         if not nodes.complete:
@@ -95,11 +100,27 @@ class Observer:
             session, hosts, groups, self._settled_since, actors.rows, brief.complete and actors.complete
         )
 
+    async def _lists(self, dashboard: Dashboard) -> tuple[Listing[RayGroup], Listing[RayNode]]:
+        """To list groups, the head converts every bundle that it knows, removed ones too.
+
+        That takes seconds for a large job, so while nothing moves the last list stands for a while.
+        """
+        if self._brief and time.monotonic() < self._list_groups_at:
+            nodes = await dashboard.nodes()
+            if _state(self._brief, nodes.rows) == self._groups_for:
+                return self._brief, nodes
+        began = time.monotonic()
+        self._brief = brief = await dashboard.groups(detail=False)
+        pause = min((time.monotonic() - began) / _LISTING_SHARE, _LONGEST_PAUSE_SECONDS)
+        settled = all(group.state == "CREATED" for group in brief.rows if owner_of(group.name))
+        self._list_groups_at = began + pause if settled else 0
+        return brief, await dashboard.nodes()
+
     async def _detailed_groups(
         self, dashboard: Dashboard, brief: Listing[RayGroup], nodes: Sequence[RayNode]
     ) -> tuple[RayGroup, ...]:
         """Bundles move only when a node or a group's state changes, so only then are they fetched."""
-        state = (brief.rows, [node.id for node in nodes])
+        state = _state(brief, nodes)
         if state != self._groups_for:
             detailed = await dashboard.groups(detail=True)
             groups = detailed.rows
@@ -171,6 +192,10 @@ class Observer:
                 "WaitingForCluster", f"the head of RayCluster {cluster.name} is not ready: {error}"
             )
         return Verdict("RayUnreachable", str(error))
+
+
+def _state(brief: Listing[RayGroup], nodes: Sequence[RayNode]) -> object:
+    return brief.rows, [node.id for node in nodes]
 
 
 def _check_version(version: str) -> None:
