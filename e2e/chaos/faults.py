@@ -79,14 +79,23 @@ def stop_api_server(world, random, *, state):
 
 
 def silence_the_watches(world, _):
-    """The controller is stuck, and only its liveness probe can tell. We restart it as a kubelet would."""
+    """The controller has to notice that it missed an edit, and list again."""
     world.controller.wait_until_leading()
     world.api(mode="deaf")
+    world.resize_job()
+    checks.settle(world)
+    world.api(mode="well")
+
+
+def wedge_the_watches(world, _):
+    """Listing again does not help, so liveness must fail. We restart the controller as a kubelet would."""
+    world.controller.wait_until_leading()
+    world.api(mode="wedged")
     world.resize_job()
     kube.wait_until(
         lambda: world.controller.liveness() == "the watches deliver no events",
         "liveness to fail",
-        timeout=480,
+        timeout=360,
     )
     world.controller.kill()
     world.api(mode="well")
@@ -178,8 +187,9 @@ def _catalogue():
     kinds += [partial(deliver_a_job_late, change=change) for change in ("add_guest", "resize_job")] * 2
     kinds += [partial(stop_api_server, state=state) for state in ("paused", "stopped")]
     counts = {
-        kill_controller_some_time: 9,
+        kill_controller_some_time: 8,
         silence_the_watches: 1,
+        wedge_the_watches: 1,
         two_controllers: 8,
         delete_while_ray_is_unreachable: 3,
         kill_pod: 4,

@@ -4,6 +4,7 @@ One stands before the API server, and one, as a sidecar, before Ray's dashboard.
 
     POST /_fault {"mode": "down" | "slow" | "nonsense" | "well"}
     POST /_fault {"mode": "deaf"}              watches stay open and deliver nothing; all else works
+    POST /_fault {"mode": "wedged"}            so do all of kopf's other requests
     POST /_fault {"hold": 2, "after": true}    the third write from now is not answered
     POST /_fault {"deliver": true}             a write that was held back goes upstream after all
     GET  /_fault                               {"held": ..., "writes": ...}
@@ -40,8 +41,10 @@ class Proxy:
     async def control(self, request):
         order = await request.json() if request.method == "POST" else {}
         if "mode" in order:
+            # A stream that has dropped events must not go on as if it had not.
+            cut = order["mode"] in ("down", "nonsense") or self.mode in ("deaf", "wedged")
             self.mode, self.hold_at, self.held = order["mode"], None, None
-            for transport in self.streams if self.mode in ("down", "nonsense") else ():
+            for transport in self.streams if cut else ():
                 transport.abort()
         if "hold" in order:
             self.hold_at, self.hold_after = self.writes + order["hold"] + 1, order["after"]
@@ -56,6 +59,8 @@ class Proxy:
         if self.mode == "nonsense":
             status, body = next(self.nonsense)
             return web.Response(status=status, body=body, headers={"Location": "/_fault"})
+        while self.mode == "wedged" and self.silences(request):
+            await asyncio.sleep(1)
         if self.mode == "slow":
             await asyncio.sleep(SLOW_SECONDS)
         headers = {name: request.headers[name] for name in FORWARDED if name in request.headers}
@@ -87,11 +92,16 @@ class Proxy:
             self.streams.add(transport := request.transport)
             try:
                 async for chunk in reply.content.iter_any():
-                    if self.mode != "deaf" or "watch" not in request.query:
+                    if not self.silences(request):
                         await response.write(chunk)
             finally:
                 self.streams.discard(transport)
             return response
+
+    def silences(self, request):
+        if self.mode == "wedged":
+            return request.headers.get("User-Agent", "").startswith("kopf")
+        return self.mode == "deaf" and "watch" in request.query
 
     def send(self, method, url, headers, body):
         return self.session.request(
