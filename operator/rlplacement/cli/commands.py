@@ -204,8 +204,8 @@ def doctor(ctx: click.Context, all_namespaces: bool, output: str) -> None:
     type=click.IntRange(1, 1024),
     help="The GPUs on a node, which an RLinf config does not say; 8 by default.",
 )
-@click.option("-n", "--namespace", help="The placement's namespace.", expose_value=False, callback=_remember)
 @_output("yaml", "json")
+@_cluster_flags
 @click.pass_context
 def import_config(
     ctx: click.Context, /, paths: tuple[str, ...], files: tuple[str, ...], **options: Any
@@ -213,7 +213,7 @@ def import_config(
     """Turn an RLightning or RLinf config into an RLPlacement.
 
     Hydra's `defaults` are followed, and later files are laid over earlier ones. What can't be carried over
-    is named on standard error.
+    is named on standard error. It reads no cluster: -n only sets the placement's namespace.
     """
     from rlplacement.cli.importing import run
 
