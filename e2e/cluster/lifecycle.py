@@ -99,6 +99,8 @@ def equip(node):
 
 
 def _set_environment():
+    # On a runner that is itself a pod, clients would prefer that pod's cluster to KUBECONFIG.
+    os.environ.pop("KUBERNETES_SERVICE_HOST", None)
     os.environ["KUBECONFIG"] = str(KUBECONFIG)
     os.environ["KUBECACHEDIR"] = str(STATE / "kubectl")
     os.environ["PATH"] = f"{programs.client('kubectl').parent}{os.pathsep}{os.environ['PATH']}"

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from e2e.cluster import lifecycle
 from e2e.cluster.local import processes
 from tests import raylab
 from tests.paths import ROOT
@@ -26,6 +27,14 @@ def test_the_lab_refuses_a_default_route(monkeypatch):
     monkeypatch.setattr(raylab, "has_default_route", lambda: True)
     with pytest.raises(RuntimeError, match="must not have a route out"):
         raylab.RayLab(python="/nonexistent").start()
+
+
+def test_a_runner_in_a_pod_is_pointed_at_the_test_cluster_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PATH": "", "KUBERNETES_SERVICE_HOST": "the-runners-own"})
+    monkeypatch.setattr(lifecycle.programs, "client", lambda name: tmp_path / name)
+    lifecycle._set_environment()
+    assert lifecycle.is_connected()
+    assert "KUBERNETES_SERVICE_HOST" not in os.environ
 
 
 def test_a_record_whose_id_was_reused_kills_nothing(tmp_path, monkeypatch):
