@@ -26,11 +26,23 @@ def commands_of(page):
     return COMMAND.findall("".join(blocks).replace("\\\n", " "))
 
 
+def sample_of(page, command):
+    """The block after a command, which is what it prints."""
+    found = re.search(rf"{re.escape(command)}\n```\s+```text\n(.*?)```", (ROOT / page).read_text(), re.S)
+    return found and found[1]
+
+
 SHOWN = [(str(page.relative_to(ROOT)), command) for page in PAGES for command in commands_of(page)]
 
 
 def test_commands_are_found():
     assert "docs/tasks/try-a-plan.md" in dict(SHOWN)
+
+
+def test_samples_are_found():
+    assert [page for page, command in SHOWN if sample_of(page, command)].count(
+        "docs/tasks/try-a-plan.md"
+    ) == 2
 
 
 @pytest.mark.parametrize(("page", "command"), SHOWN)
@@ -55,8 +67,5 @@ def test_a_documented_command_works(page, command, tmp_path, monkeypatch):
         code=int(exit_code[1]) if exit_code else 0,
     )
     assert result.output
-    # The block after a command is what it prints. Pages wrap long lines.
-    if sample := re.search(
-        rf"{re.escape(command)}\n```\s+```text\n(.*?)```", (ROOT / page).read_text(), re.S
-    ):
-        assert result.stdout.split() == sample[1].split()
+    if sample := sample_of(page, command):
+        assert result.stdout.split() == sample.split()  # Pages wrap long lines.

@@ -1,7 +1,6 @@
 import random
 from collections import Counter
 from itertools import accumulate
-from pathlib import Path
 
 import pytest
 import yaml
@@ -10,9 +9,10 @@ from rlplacement.api.parsing import parse_spec
 from rlplacement.planner import plan
 from rlplacement.planner.outcome import Refusal
 from tests.clusters import grid, without
+from tests.paths import ROOT
 from tests.planning.cost import placement_of, runs
 
-FOLDER = Path(__file__).parents[3] / "examples" / "jobs"
+FOLDER = ROOT / "examples" / "jobs"
 # The nodes of each recipe, their GPUs, and the GPUs that it reserves.
 RECIPES = {
     "nemo-rl-deepseek-v3": (32, 4, 128),

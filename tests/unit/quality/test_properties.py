@@ -6,13 +6,13 @@ import subprocess
 import sys
 from dataclasses import replace
 from itertools import groupby
-from pathlib import Path
 
 import pytest
 
 from rlplacement.planner import plan
 from rlplacement.planner.outcome import Refusal
 from tests.clusters import component, grid, job
+from tests.paths import ROOT
 from tests.planning.cases import fragmented
 from tests.planning.cost import cost_of_plan, near_domain, packings, placement_of, runs
 from tests.planning.verdicts import consistent_tiny_cases
@@ -48,7 +48,7 @@ def test_another_process_makes_the_same_plans():
     first, second = (
         subprocess.check_output(
             [sys.executable, "-c", script],
-            cwd=Path(__file__).parents[3],
+            cwd=ROOT,
             env={**os.environ, "PYTHONHASHSEED": seed},
         )
         for seed in "12"
