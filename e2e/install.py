@@ -26,7 +26,7 @@ def helm(*arguments, values=None):
 def _image():
     """Build and load the image once a run, so that an edit meanwhile changes nothing under a test."""
     tag = images.operator_tag()
-    lifecycle.backend().load_operator_image(f"{images.OPERATOR_REPOSITORY}:{tag}")
+    lifecycle.backend().load_operator_image(f"{images.OPERATOR_REPOSITORY}:{tag}", ROOT)
     return {"repository": images.OPERATOR_REPOSITORY, "tag": tag, "pullPolicy": "Never"}
 
 

@@ -57,6 +57,8 @@ def fetch(url, token=None):
 class Ray:
     """A RayCluster, as its own dashboard shows it."""
 
+    PREAMBLE = "import json, ray, rlplacement; ray.init(namespace='test', logging_level='ERROR')\n"
+
     def __init__(self, name, namespace, *, port=8265, token=None, address=None):
         """`address` is that of a head that will stay, and saves looking it up for each call."""
         self._address = address
@@ -97,8 +99,7 @@ class Ray:
         ]
 
     def drive(self, script):
-        preamble = "import json, ray, rlplacement; ray.init(namespace='test', logging_level='ERROR')\n"
-        return kuberay.run_driver(self.name, self.namespace, preamble + textwrap.dedent(script))
+        return kuberay.run_driver(self.name, self.namespace, self.PREAMBLE + textwrap.dedent(script))
 
     def start_actors(self, name):
         """One detached, restartable actor for each worker of a placement, in place of any earlier one."""
@@ -123,6 +124,24 @@ class Ray:
             if row["state"] == "ALIVE" and row["name"].startswith(f"{name}/")
         ]
         return {row["name"].split("/", 1)[1]: (row["node_id"], row["pid"]) for row in rows}
+
+    def remember(self, name):
+        """Keeps a driver's view of the placement in the head pod, for `change_since`."""
+        self.drive(f"""
+            import pathlib, pickle
+            pathlib.Path("/tmp/{name}").write_bytes(pickle.dumps(rlplacement.connect("{name}")))
+        """)
+
+    def change_since(self, name):
+        """What that driver is told when it waits for a change: each list that is not empty."""
+        return self.drive(f"""
+            import pathlib, pickle
+            change = pickle.loads(pathlib.Path("/tmp/{name}").read_bytes()).wait_for_change(timeout=120)
+            lists = {{kind: getattr(change, kind) for kind in ("added", "removed", "rebuilt", "healed")}}
+            print(json.dumps({{
+                kind: [[w.component, w.rank, w.host] for w in each] for kind, each in lists.items() if each
+            }}))
+        """)
 
     def wait_for_workers(self, count):
         kube.wait_until(

@@ -22,6 +22,9 @@ jobs:
       RLPLACEMENT_TEST_BACKEND: kind
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade test builds the last release from the history.
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -96,8 +96,8 @@ def configuration():
     }
 
 
-def load_operator_image(image):
-    call("docker", "build", "-t", image, ROOT)
+def load_operator_image(image, source):
+    call("docker", "build", "-t", image, source)
     call(_kind(), "load", "docker-image", "--name", NAME, "--nodes", CONTAINER_OF[SYSTEM_NODE], image)
 
 

@@ -43,26 +43,6 @@ def rollout_actors(actors):
     return {name: process for name, process in actors.items() if name.startswith("rollout")}
 
 
-def remember(ray, name):
-    """Keeps a driver's view of the placement in the head pod, for `change_since`."""
-    ray.drive(f"""
-        import pathlib, pickle
-        pathlib.Path("/tmp/{name}").write_bytes(pickle.dumps(rlplacement.connect("{name}")))
-    """)
-
-
-def change_since(ray, name):
-    """What that driver is told when it waits for a change: each list that is not empty."""
-    return ray.drive(f"""
-        import pathlib, pickle
-        change = pickle.loads(pathlib.Path("/tmp/{name}").read_bytes()).wait_for_change(timeout=120)
-        lists = {{kind: getattr(change, kind) for kind in ("added", "removed", "rebuilt", "healed")}}
-        print(json.dumps({{
-            kind: [[w.component, w.rank, w.host] for w in found] for kind, found in lists.items() if found
-        }}))
-    """)
-
-
 def leader():
     holder = kube.get("lease", "rlplacement-controller", install.NAMESPACE)["spec"]["holderIdentity"]
     return next(
@@ -93,7 +73,7 @@ def test_groups_are_reserved_as_planned_and_freed_on_delete(ray):
 def test_a_pod_that_returns_heals_its_group_and_nothing_is_rebuilt(ray):
     found, groups, actors = start(ray, "heal", repair={"replan": False, "gracePeriodSeconds": 0})
     lost = groups["train-0"]["hosts"][1]
-    remember(ray, "heal")
+    ray.remember("heal")
     with faults.cordoned(lost):
         ray.delete_pod_on(lost)
         broken = wait_for("heal", ray.namespace, "Repairing")
@@ -116,12 +96,12 @@ def test_a_pod_that_returns_heals_its_group_and_nothing_is_rebuilt(ray):
     assert healed["status"]["plan"]["revision"] == 1
     after = kube.wait_until(lambda: len(now := ray.actors("heal")) == 4 and now, "the actor to restart")
     assert [name for name in actors if after[name] != actors[name]] == ["train/0/1"]
-    assert change_since(ray, "heal") == {"healed": [["train", 1, lost]]}
+    assert ray.change_since("heal") == {"healed": [["train", 1, lost]]}
 
 
 def test_a_lost_rack_is_replanned_and_other_actors_keep_their_processes(ray):
     found, groups, actors = start(ray, "rack", repair={"gracePeriodSeconds": 10})
-    remember(ray, "rack")
+    ray.remember("rack")
     with faults.nodes_down(*groups["train-0"]["hosts"]):
         wait_for("rack", ray.namespace, "Repairing")
         repaired = wait_for("rack", ray.namespace)
@@ -134,7 +114,7 @@ def test_a_lost_rack_is_replanned_and_other_actors_keep_their_processes(ray):
         assert kube.condition(repaired, "Degraded")["status"] == "False"
         assert rollout_actors(ray.actors("rack")) == rollout_actors(actors)
         rebuilt = [["train", rank, host] for rank, host in enumerate(after["train-0"]["hosts"])]
-        assert change_since(ray, "rack") == {"rebuilt": rebuilt}
+        assert ray.change_since("rack") == {"rebuilt": rebuilt}
 
 
 def test_blips_failover_and_a_deleted_stored_plan_change_nothing(ray):

@@ -49,10 +49,10 @@ def destroy():
     shutil.rmtree(STATE, ignore_errors=True)
 
 
-def load_operator_image(image):
-    """Build the Dockerfile and give the image to the system node, unless it is there."""
+def load_operator_image(image, source):
+    """Build the Dockerfile in `source` and give the image to the system node, unless it is there."""
     if image not in nodes.ctr("images", "list", "-q").split():
-        with buildah.operator_archive(image) as archive:
+        with buildah.operator_archive(image, source) as archive:
             nodes.ctr("images", "import", archive)
 
 

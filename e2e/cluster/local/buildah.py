@@ -10,7 +10,7 @@ from e2e.cluster import images, programs
 from e2e.cluster.layout import RAY_VERSIONS, ray_image
 from e2e.cluster.programs import cached, call
 from tests.isolated import online
-from tests.paths import CACHE, ROOT
+from tests.paths import CACHE
 
 BASE_IMAGE = "localhost/base:test"
 PAUSE_IMAGE = "localhost/pause:test"
@@ -34,10 +34,10 @@ def seed(kuberay_image):
 
 
 @contextlib.contextmanager
-def operator_archive(image):
+def operator_archive(image, source):
     with programs.locked("operator-image"), _scratch() as folder:
         _base()
-        _build(image, ROOT, "--layers")
+        _build(image, source, "--layers")
         _save(image, folder / "operator.tar")
         yield folder / "operator.tar"
 
