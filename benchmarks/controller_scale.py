@@ -1,4 +1,4 @@
-"""The controller's memory with thousands of objects and 100 placements, and what it does at rest."""
+"""The memory of the controller and its child processes among thousands of objects, and its work at rest."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,7 @@ PLACEMENTS = 100
 LIMIT_MIB = 250
 # Longer than the time between two audits of the cache.
 REST_SECONDS = 70
+SAMPLE_SECONDS = 0.2
 
 
 def node(number):
@@ -58,15 +59,42 @@ def peak_mib_after_start(controller):
     controller.kill()
     controller.start()
     controller.wait_until_leading()
-    time.sleep(10)
-    return peak_mib(controller)
+    return peak_mib(controller.process.pid, 10)
 
 
-def peak_mib(controller):
-    return (
-        int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{controller.process.pid}/status").read_text())[1])
-        / 1024
-    )
+def peak_mib(pid, seconds):
+    """Waits this long, and returns a process's own peak plus the most that its descendants held meanwhile.
+
+    Descendants count by their proportional set size, since they share pages with each other and with it.
+    """
+    descendants_kib, deadline = 0, time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        descendants_kib = max(descendants_kib, sum(map(pss_kib, descendants(pid))))
+        time.sleep(SAMPLE_SECONDS)
+    return (read_kib(f"/proc/{pid}/status", "VmHWM") + descendants_kib) / 1024
+
+
+def descendants(pid):
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        # A process may end at any moment.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
+    found, generation = set(), {pid}
+    while generation := {child for child, parent in parents.items() if parent in generation}:
+        found |= generation
+    return found
+
+
+def pss_kib(pid):
+    try:
+        return read_kib(f"/proc/{pid}/smaps_rollup", "Pss")
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+
+
+def read_kib(path, field):
+    return int(re.search(rf"^{field}:\s+(\d+) kB", Path(path).read_text(), re.M)[1])
 
 
 def reserve(ray):
@@ -90,9 +118,9 @@ def measure(controller, api, ray):
         asyncio.run(add_objects(half, ray.namespace, model))
         peaks.append(peak_mib_after_start(controller))
     writes = api()["writes"]
-    time.sleep(REST_SECONDS)
+    peak = max(peaks[2], peak_mib(controller.process.pid, REST_SECONDS))
     writes, jobs = api()["writes"] - writes, controller.metric("rlplacement_ray_jobs_total")
-    peak, growth = peak_mib(controller), peaks[2] / peaks[1]
+    growth = peaks[2] / peaks[1]
     for objects, mib in zip((0, OBJECTS // 2, OBJECTS), peaks, strict=True):
         print(f"{objects:5} node and pod objects, {PLACEMENTS} Ready placements: peak {mib:.0f} MiB")
     print(f"Twice the objects: {growth:.2f} times the memory (at most 2), {peak:.0f} MiB (under {LIMIT_MIB})")
