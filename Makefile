@@ -1,6 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
+# Each test is in one of two suites: `long` if it has that marker, and otherwise `default`.
+SUITE := default
+MARKERS_default := not long
+MARKERS_long := long
+MARKERS := $(or $(MARKERS_$(SUITE)),$(error SUITE is "$(SUITE)"; it must be default or long))
+# A folder need not have a long test, and pytest exits with 5 when it selects none.
+ALLOW_EMPTY := $(if $(filter long,$(SUITE)),|| test $$? = 5)
+SELECT = -m "$(MARKERS)" $(PYTEST_ARGS) $(ALLOW_EMPTY)
+PYTEST := $(BIN)/pytest
+# Only for tests that start no Ray, which misses its deadlines on a busy machine.
+PARALLEL_PYTEST := $(PYTEST) --numprocesses=auto --maxprocesses=8 --dist=worksteal
 # Ray's defaults reach for public addresses, so it runs in a network namespace with no route out.
 ISOLATED := $(BIN)/python -m tests.isolated
 CLUSTER := $(BIN)/python -m e2e.cluster
@@ -8,8 +18,8 @@ LOCK := $(BIN)/uv pip compile -q --universal --no-header --no-annotate pyproject
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup lock generate format lint quick test test-unit test-ray test-frameworks test-packaging \
-	test-e2e test-steering chaos bench demo cluster-up cluster-down
+.PHONY: help setup lock generate format lint quick test test-long test-folders test-unit test-simulation \
+	test-packaging test-ray test-frameworks test-e2e test-steering chaos bench demo cluster-up cluster-down
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -38,28 +48,39 @@ lint: setup ## Run ruff, mypy and the layer check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-quick: lint test-unit ## The inner loop: lint and unit tests, with no cluster
+quick: MARKERS := not long and not slow
+quick: lint ## The inner loop: lint and the fast unit tests
+	$(PARALLEL_PYTEST) tests/unit $(SELECT)
 
-test: quick test-packaging test-ray test-frameworks ## Everything that CI runs
-	$(CLUSTER) run -- $(PYTEST) e2e
+test: lint test-folders ## Lint, and every test that is not marked long
+
+test-long: ## The tests that are marked long, such as the upgrade and old Ray versions, and 100 faults
+	$(MAKE) test-folders SUITE=long
+	$(MAKE) chaos
+
+test-folders: test-unit test-simulation test-packaging test-ray test-frameworks
+	$(CLUSTER) run -- $(PYTEST) e2e $(SELECT)
 
 test-unit: setup ## Tests that need neither Ray nor Kubernetes
-	$(PYTEST) tests/unit
+	$(PARALLEL_PYTEST) tests/unit $(SELECT)
+
+test-simulation: setup ## The controller against an in-memory API server and Ray, with seeded faults
+	$(PARALLEL_PYTEST) tests/simulation $(SELECT)
 
 test-packaging: setup ## Install the wheel and a git URL outside the checkout
-	$(PYTEST) tests/packaging
+	$(PYTEST) tests/packaging $(SELECT)
 
 test-ray: setup ## Tests on multi-node Ray
-	$(ISOLATED) $(PYTEST) tests/ray
+	$(ISOLATED) $(PYTEST) tests/ray $(SELECT)
 
 test-frameworks: setup ## Tests against the real RL frameworks, in an environment of their own
-	$(BIN)/python -m tests.frameworks $(PYTEST_ARGS)
+	$(BIN)/python -m tests.frameworks $(SELECT)
 
 test-e2e: setup ## Tests on Kubernetes with KubeRay, but for steering
-	$(CLUSTER) run -- $(PYTEST) e2e --ignore e2e/steering
+	$(CLUSTER) run -- $(PYTEST) e2e --ignore e2e/steering $(SELECT)
 
 test-steering: setup ## Steering on Kubernetes with KubeRay
-	$(CLUSTER) run -- $(PYTEST) e2e/steering
+	$(CLUSTER) run -- $(PYTEST) e2e/steering $(SELECT)
 
 chaos: setup ## A seeded run of faults: make chaos SEED=7 FAULTS=100
 	$(CLUSTER) run -- $(BIN)/python -m e2e.chaos --seed $(or $(SEED),1) --faults $(or $(FAULTS),100)

@@ -128,6 +128,7 @@ def reserve(ns):
     kube.kubectl("delete", "rlp", "--all", "--timeout=200s", namespace=ns)
 
 
+@pytest.mark.long
 def test_applied_without_helm_it_serves_a_cluster_that_ran_before_it(ns, reserve):
     kube.kubectl("apply", "-f", "-", stdin=template())
     finish_uninstall_job()
@@ -178,6 +179,7 @@ def test_the_packaged_chart_works_with_the_fewest_rights(ns, tmp_path):
     assert inside.split() == ["65532", "None"]
 
 
+@pytest.mark.long
 def test_an_upgrade_under_load_disturbs_no_pod_and_no_group(ns, reserve):
     install_operator()
     actor = reserve("upgraded")

@@ -3,21 +3,28 @@ on:
   push:
     branches: [main]
   pull_request:
+  # The long suite runs each week, on request, and before a release.
+  schedule:
+    - cron: "0 3 * * 0"
+  workflow_dispatch:
   workflow_call:
 permissions:
   contents: read
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: ${{ matrix.targets == 'test-long' && 180 || 90 }}
     strategy:
       fail-fast: false
       matrix:
         targets:
-          - quick test-packaging
+          - lint test-unit test-simulation test-packaging
           - test-ray test-frameworks
           - test-e2e
           - test-steering
+          - test-long
+        exclude:
+          - targets: ${{ (github.event_name == 'pull_request' || (github.event_name == 'push' && github.ref_type == 'branch')) && 'test-long' || '' }}
     env:
       RLPLACEMENT_TEST_BACKEND: kind
     steps:
@@ -40,6 +47,6 @@ jobs:
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make setup
       # Without root, a test can't reach out of its network namespace to install this.
-      - if: contains(matrix.targets, 'test-ray')
+      - if: matrix.targets == 'test-long'
         run: .venv/bin/python -m tests.ray_versions
       - run: make ${{ matrix.targets }}

@@ -1,6 +1,8 @@
 from functools import partial
 from random import Random
 
+import pytest
+
 from e2e.chaos import faults
 from e2e.chaos.run import run
 
@@ -16,5 +18,6 @@ SHORT = [
 ]
 
 
+@pytest.mark.long
 def test_every_check_holds_after_each_of_a_few_faults(operator):
     run(SHORT, Random(1))

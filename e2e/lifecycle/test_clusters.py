@@ -18,6 +18,22 @@ def is_whole(ray, found):
     return [group["state"] for group in ray.groups(found).values()] == ["CREATED"]
 
 
+def restart_ray_and_expect_a_new_group(ray, found):
+    first = ray.groups(found)["train-0"]["id"]
+    # A worker outlives its head by a minute, to no purpose.
+    kube.kubectl("delete", "pods", "--all", namespace=ray.namespace)
+    kube.wait_until(lambda: is_whole(ray, found), "the group to come back", timeout=480, retry=OSError)
+    assert ray.groups(found)["train-0"]["id"] != first
+    wait_for("job", ray.namespace)
+
+
+def test_groups_come_back_after_the_head_restarts(namespace):
+    cluster = kuberay.ray_cluster("ray", kuberay.worker_group())
+    kube.apply(cluster, placement("job", "ray", TRAIN), namespace=namespace)
+    restart_ray_and_expect_a_new_group(Ray("ray", namespace), wait_for("job", namespace, timeout=480))
+
+
+@pytest.mark.long
 def test_groups_come_back_on_the_oldest_ray_whatever_happens_to_the_cluster(namespace):
     cluster, ray = (
         kuberay.ray_cluster("ray", kuberay.worker_group(), version=OLDEST_RAY),
@@ -27,13 +43,8 @@ def test_groups_come_back_on_the_oldest_ray_whatever_happens_to_the_cluster(name
     assert message(wait_for("job", namespace, "WaitingForCluster")) == "RayCluster ray does not exist"
     kube.apply(cluster, namespace=namespace)
     found = wait_for("job", namespace)
-    first = ray.groups(found)["train-0"]["id"]
 
-    # A worker outlives its head by a minute, to no purpose.
-    kube.kubectl("delete", "pods", "--all", namespace=namespace)
-    kube.wait_until(lambda: is_whole(ray, found), "the group to come back", timeout=480, retry=OSError)
-    assert ray.groups(found)["train-0"]["id"] != first
-    wait_for("job", namespace)
+    restart_ray_and_expect_a_new_group(ray, found)
     ray.start_actors("job")
 
     kube.patch("raycluster", "ray", {"spec": {"suspend": True}}, namespace)
@@ -55,6 +66,7 @@ def test_groups_come_back_on_the_oldest_ray_whatever_happens_to_the_cluster(name
     kube.kubectl("delete", "rlp", "job", "--timeout=60s", namespace=namespace)
 
 
+@pytest.mark.long
 def test_an_older_ray_starts_and_its_placement_says_why_nothing_is_reserved(namespace):
     cluster = kuberay.ray_cluster("ray", version=UNSUPPORTED_RAY)
     kube.apply(cluster, placement("job", "ray", TRAIN), namespace=namespace)
@@ -65,6 +77,7 @@ def test_an_older_ray_starts_and_its_placement_says_why_nothing_is_reserved(name
     kube.kubectl("delete", "rlp", "job", "--timeout=60s", namespace=namespace)
 
 
+@pytest.mark.long
 def test_a_ray_job_is_planned_afresh_on_retry_and_released_when_it_finishes(namespace):
     driver = textwrap.dedent("""
         import pathlib, sys, time, ray, rlplacement

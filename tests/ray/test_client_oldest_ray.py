@@ -1,3 +1,5 @@
+import pytest
+
 from tests.ray.client_scenarios import SCENARIOS, add_nodes
 from tests.ray_versions import OLDEST_RAY, python_with_ray
 from tests.raylab import RayLab
@@ -11,6 +13,7 @@ DRIVER = """
 """
 
 
+@pytest.mark.long
 def test_every_scenario_holds_on_the_oldest_ray():
     with RayLab(python_with_ray(OLDEST_RAY)) as lab:
         add_nodes(lab)

@@ -76,6 +76,7 @@ def test_ray_starts_when_the_binding_call_was_missed(labels, name, form):
     assert labels[name] == {names.TOPOLOGY_UNKNOWN: "true"} | FORMS[form].expected
 
 
+@pytest.mark.long
 def test_the_oldest_ray_takes_both_ways():
     cases = {name: (name, True) for name in ("json", "script")}
     expected = {name: NODE_LABELS | FORMS[name].expected for name in cases}

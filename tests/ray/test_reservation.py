@@ -27,7 +27,7 @@ from tests.snapshots import cluster
 SPEC = job(component("rollout", replicas=2, gpu=2))
 
 
-@pytest.fixture(scope="module", params=["newest", OLDEST_RAY])
+@pytest.fixture(scope="module", params=["newest", pytest.param(OLDEST_RAY, marks=pytest.mark.long)])
 def lab(request):
     python = sys.executable if request.param == "newest" else python_with_ray(request.param)
     with RayLab(python, fast_failure=True) as started:

@@ -11,6 +11,8 @@ from rlplacement.planner.exact import stages
 from tests.clusters import component, host, inventory, job, without
 from tests.unit.planner.reading import groups_of
 
+pytestmark = pytest.mark.slow
+
 LEVELS = ["zone", "block", "rack", "host"]
 
 

@@ -1,5 +1,7 @@
 """The planner against exact answers. `make bench ONLY=planner_optimum` runs more seeds."""
 
+import pytest
+
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.planner import plan
 from tests.planning.brute_force import best_cost
@@ -7,6 +9,8 @@ from tests.planning.cases import fragmented, mixed
 from tests.planning.oracle import optimum
 from tests.planning.tiny import tiny
 from tests.planning.verdicts import IMPOSSIBLE, OPTIMAL, REFUSED, WORSE, brute_force_verdict, tally, verdict
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_oracle_agrees_with_brute_force():

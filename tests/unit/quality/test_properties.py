@@ -17,6 +17,8 @@ from tests.planning.cases import fragmented
 from tests.planning.cost import cost_of_plan, near_domain, packings, placement_of, runs
 from tests.planning.verdicts import consistent_tiny_cases
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     *consistent_tiny_cases(range(1000, 1120)),
     *((seed, *fragmented(seed)) for seed in range(1000, 1020)),

@@ -3,6 +3,8 @@
 import random
 from dataclasses import replace
 
+import pytest
+
 from rlplacement.planner import plan
 from rlplacement.planner.outcome import Previous, Refusal
 from tests.clusters import without
@@ -10,6 +12,8 @@ from tests.planning.brute_force import best_cost
 from tests.planning.cases import fragmented
 from tests.planning.cost import cost_of_plan, placement_of, runs
 from tests.planning.verdicts import consistent_tiny_cases
+
+pytestmark = pytest.mark.slow
 
 
 def plans(cases):

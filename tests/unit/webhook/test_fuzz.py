@@ -8,10 +8,14 @@ import random
 import shutil
 from collections import Counter
 
+import pytest
+
 from rlplacement.webhook.labels import Node
 from tests.unit.webhook.forms import GENERATED
 from tests.unit.webhook.pods import NODE_LABELS, admitted, bound, pod_running, ray_pod, run, verdict_on
 from tests.unit.webhook.ray_flags import labels_of, split_labels
+
+pytestmark = pytest.mark.slow
 
 SCRIPTS = int(os.environ.get("FUZZ_SCRIPTS", "4000"))
 ENV = {"ONE": "1", "TWO": "x y", "NONE": "", "PAIR": "p=1", "JSON": '{"j":"1"}', "FLAG": "--labels=f=1"}
