@@ -9,7 +9,7 @@ from e2e.cluster.programs import CommandFailed, MissingPrerequisite, cached, cal
 from tests.paths import ROOT
 
 # The section "Releasing" of docs/development.md says when to change this.
-RELEASED_COMMIT = "a26b551"
+RELEASED_COMMIT = "a26b5519a56f940e702206f7e9f44a67903f970f"
 
 
 def released_source(repository=ROOT):
