@@ -52,15 +52,19 @@ steering:
 rayTokens:
   # Let the controller read Secrets by name, to reach Ray clusters that ask for a token. It can never list them.
   enabled: true
-  # The only Secrets that it may read. Empty means any in the served namespaces.
+  # The only namespaces in which it may read them. Each must exist and be served. Empty means those in
+  # `namespaces`; if that is empty too, it means the whole cluster, `excludedNamespaces` included.
+  # @schema {uniqueItems: true, items: {type: string, pattern: "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}}
+  namespaces: []
+  # The only Secrets that it may read in those namespaces. Empty means any.
   # @schema {items: {type: string, minLength: 1}}
   secretNames: []
 
 controller:
-  # One leads and the others stand by.
+  # One replica is the leader, and the others wait to take over.
   # @schema {minimum: 0}
   replicas: 2
-  # How long the number of workers must stand still before the first plan is made without the missing ones.
+  # If workers are missing, how long their number must stay the same before the first plan is made without them.
   # @schema {type: number, exclusiveMinimum: 0}
   settleTimeoutSeconds: 120
   # How long groups may stay pending before they are rolled back.

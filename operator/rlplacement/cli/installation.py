@@ -14,24 +14,24 @@ def find_deployments(kubectl: Kubectl) -> list[dict[str, Any]]:
     return kubectl.items("deployments", "--all-namespaces", f"--selector={_SELECTOR}")
 
 
-def part_of(deployments: Iterable[dict[str, Any]], component: str) -> dict[str, Any] | None:
+def deployment_of(deployments: Iterable[dict[str, Any]], component: str) -> dict[str, Any] | None:
     for deployment in deployments:
         if (deployment["metadata"].get("labels") or {}).get("app.kubernetes.io/component") == component:
             return deployment
     return None
 
 
-def settings_of(deployment: dict[str, Any]) -> Settings:
-    """Raises ValueError for a value that makes no sense."""
-    variables = deployment["spec"]["template"]["spec"]["containers"][0].get("env") or ()
-    return Settings.from_environment({each["name"]: each.get("value", "") for each in variables})
+def controller_settings(deployments: Iterable[dict[str, Any]]) -> Settings:
+    """Returns the defaults if no controller is installed. Raises ValueError for an invalid setting."""
+    controller = deployment_of(deployments, "controller")
+    variables = controller["spec"]["template"]["spec"]["containers"][0].get("env") if controller else None
+    return Settings.from_environment({each["name"]: each.get("value", "") for each in variables or ()})
 
 
 def installed_settings(kubectl: Kubectl) -> Settings:
-    """The defaults where nothing is installed, or the user may not look."""
+    """Falls back to the defaults, with a note, if the user may not read the Deployments."""
     try:
-        controller = part_of(find_deployments(kubectl), "controller")
-        return settings_of(controller) if controller else Settings()
+        return controller_settings(find_deployments(kubectl))
     except (KubectlFailed, ValueError) as error:
         note(f"using the default levels, since the installation's can't be read: {error}")
         return Settings()

@@ -1,8 +1,12 @@
 """What each ServiceAccount may do, worked out from the rendered roles and bindings."""
 
+import shutil
 from itertools import product
 
 import pytest
+
+from rlplacement.cli.doctor.rbac import readable_secrets
+from tools.generate import CHART
 
 WRITES = {"create", "update", "patch", "delete"}
 
@@ -63,6 +67,51 @@ def test_without_steering_no_pod_can_be_written(render, part):
 def test_secrets_are_read_by_name_only(render, tokens, expected):
     found = rights(render({"rayTokens": tokens}), "controller")
     assert {(verb, name) for _, resource, verb, name in found if resource == "secrets"} == expected
+
+
+@pytest.fixture(scope="module")
+def chart_with_notes(tmp_path_factory):
+    """`helm template` prints no notes, so this copy of the chart puts them in a ConfigMap."""
+    chart = shutil.copytree(CHART, tmp_path_factory.mktemp("notes") / "rlplacement")
+    (chart / "templates/notes.yaml").write_text(
+        "{apiVersion: v1, kind: ConfigMap, metadata: {name: notes}, data: "
+        '{text: {{ include (print .Template.BasePath "/NOTES.txt") . | toJson }}}}'
+    )
+    return chart
+
+
+@pytest.mark.parametrize(
+    ("served", "tokens", "expected", "notes"),
+    [
+        ([], {}, {("*", "*")}, "any Secret in every namespace, kube-system included."),
+        # The values of a release from before `rayTokens.namespaces` lack the key.
+        ([], {"namespaces": None}, {("*", "*")}, "any Secret in every namespace, kube-system included."),
+        ([], {"secretNames": ["t"]}, {("*", "t")}, "the Secrets named t in every namespace"),
+        ([], {"namespaces": ["a", "123"]}, {("a", "*"), ("123", "*")}, "any Secret in: a, 123."),
+        (["a", "b"], {}, {("a", "*"), ("b", "*")}, "any Secret in: a, b."),
+        (["a", "b"], {"namespaces": ["b"], "secretNames": ["t"]}, {("b", "t")}, "the Secrets named t in: b."),
+        ([], {"namespaces": ["a"], "enabled": False}, set(), "no Secret"),
+    ],
+)
+def test_the_notes_and_doctor_say_which_secrets_are_granted(
+    render, chart_with_notes, served, tokens, expected, notes
+):
+    objects = render({"namespaces": served, "rayTokens": tokens}, chart=chart_with_notes)
+    granted = {right for right in rights(objects, "controller") if right[1] == "secrets"}
+    assert granted == {(namespace, "secrets", "get", name) for namespace, name in expected}
+    assert f"The controller may read {notes}" in objects["ConfigMap", "notes", None]["data"]["text"]
+    readable = readable_secrets(list(objects.values()), "ops", "rlplacement-controller")
+    assert {(scope or "*", name or "*") for scope in readable for name in readable[scope]} == expected
+
+
+def test_limiting_secrets_by_namespace_changes_no_other_right_and_no_role_reference(render):
+    before, after = render(), render({"rayTokens": {"namespaces": ["a"]}})
+    assert rights(before, "controller") ^ rights(after, "controller") == {
+        ("*", "secrets", "get", "*"),
+        ("a", "secrets", "get", "*"),
+    }
+    # The API server refuses an upgrade that changes a binding's roleRef.
+    assert all(after[key].get("roleRef") == each.get("roleRef") for key, each in before.items())
 
 
 def test_a_namespace_scope_leaves_only_reading_across_the_cluster(render):

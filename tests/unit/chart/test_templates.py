@@ -81,6 +81,15 @@ def test_values_reach_the_operator(render):
         ({"levels": [{"name": "rack", "nodeLabels": []}]}, "nodeLabels"),
         ({"levels": [{"name": "rack", "nodeLabels": ["a"]}] * 2}, '"rack" is given twice'),
         ({"namespaces": ["ops"]}, '"ops" can\'t be served'),
+        ({"rayTokens": {"namespaces": ["kube-system"]}}, '"kube-system" is not served, since'),
+        ({"rayTokens": {"namespaces": ["ops"]}}, '"ops" is not served, since'),
+        (
+            {"namespaces": ["a"], "rayTokens": {"namespaces": ["b"]}},
+            '"b" is not served; add it to namespaces',
+        ),
+        ({"rayTokens": {"namespaces": ["*"]}}, "rayTokens/namespaces"),
+        ({"rayTokens": {"namespaces": [""]}}, "rayTokens/namespaces"),
+        ({"rayTokens": {"namespaces": ["a", "a"]}}, "rayTokens/namespaces"),
     ],
 )
 def test_a_bad_value_is_refused_by_name(render, values, named):

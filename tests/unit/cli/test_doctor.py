@@ -5,12 +5,17 @@ from tests.command_line import kube_node, kube_pod, placement, ray_cluster, run,
 
 OURS = "get deployments --all-namespaces --selector=app.kubernetes.io/name=rlplacement"
 KUBERAY = "get deployments --all-namespaces --selector=app.kubernetes.io/name=kuberay-operator"
+RBAC = "get clusterroles,clusterrolebindings,roles,rolebindings --all-namespaces"
+CONTROLLER = {"kind": "ServiceAccount", "name": "controller", "namespace": "ops"}
 
 
 def deployment(part, *, ready=1, replicas=1, **container):
     return {
         "metadata": {"name": part, "namespace": "ops", "labels": {"app.kubernetes.io/component": part}},
-        "spec": {"replicas": replicas, "template": {"spec": {"containers": [container]}}},
+        "spec": {
+            "replicas": replicas,
+            "template": {"spec": {"containers": [container], "serviceAccountName": part}},
+        },
         "status": {"readyReplicas": ready} if ready else {},
     }
 
@@ -30,6 +35,21 @@ def with_image(image, **spec):
     cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"][0]["image"] = image
     cluster["spec"] |= spec
     return [cluster]
+
+
+def grant(namespace=None, *, kind="ClusterRole", subject=CONTROLLER, **rule):
+    """A role that reads Secrets, and its binding in a namespace or in the whole cluster."""
+    rule = {"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"], **rule}
+    metadata = {"name": "r", **({"namespace": namespace} if namespace else {})}
+    return [
+        {"kind": kind, "metadata": metadata if kind == "Role" else {"name": "r"}, "rules": [rule]},
+        {
+            "kind": "RoleBinding" if namespace else "ClusterRoleBinding",
+            "metadata": metadata,
+            "roleRef": {"kind": kind, "name": "r"},
+            "subjects": [subject],
+        },
+    ]
 
 
 @pytest.fixture
@@ -81,7 +101,8 @@ ELSEWHERE = {"name": "RLPLACEMENT_NAMESPACES", "value": '["other"]'}
         ),
         ({"create --dry-run=server": ray_pod({})}, "webhook", "failed", "caBundle"),
         ({"create --dry-run=server": "forbidden"}, "webhook", "unknown", "forbidden"),
-        ({OURS: "forbidden"}, "controller", "unknown", "forbidden"),
+        ({RBAC: "forbidden"}, "secrets", "unknown", "forbidden"),
+        ({RBAC: grant()}, "secrets", "warning", "rayTokens.namespaces"),
         (
             {"--raw=/apis": {"groups": [{"name": "rlplacement.io"}]}},
             "kuberay",
@@ -139,6 +160,46 @@ def test_each_fault_is_found_by_its_check_alone(healthy, change, check, result, 
     text = run("doctor", code=code).stdout
     assert words in text
     assert ("To mend:" in text) == (result != "unknown")
+
+
+def test_without_the_deployments_neither_the_controller_nor_its_account_is_known(healthy):
+    healthy[OURS] = "forbidden"
+    found = [tuple(each.values()) for each in run_json("doctor")["checks"] if each["result"] != "ok"]
+    assert found == [("controller", "unknown", "forbidden", ""), ("secrets", "unknown", "forbidden", "")]
+
+
+EVERYWHERE = "any Secret in every namespace, kube-system included"
+
+
+@pytest.mark.parametrize(
+    ("objects", "result", "readable"),
+    [
+        (grant(), "warning", EVERYWHERE),
+        (grant(apiGroups=["*"], resources=["*"], verbs=["*"]), "warning", EVERYWHERE),
+        (grant(verbs=["list"]), "warning", EVERYWHERE),
+        (grant(subject={"kind": "Group", "name": "system:serviceaccounts:ops"}), "warning", EVERYWHERE),
+        (
+            grant(subject={"kind": "User", "name": "system:serviceaccount:ops:controller"}),
+            "warning",
+            EVERYWHERE,
+        ),
+        (grant("kube-system"), "warning", "any Secret in kube-system"),
+        (
+            grant("b") + grant("a", kind="Role", resourceNames=["t"]),
+            "ok",
+            "the Secrets named t in a; any Secret in b",
+        ),
+        (grant("ops", subject={"kind": "ServiceAccount", "name": "controller"}), "ok", "any Secret in ops"),
+        (grant(subject=CONTROLLER | {"namespace": "other"}), "ok", "no Secret"),
+        (grant(verbs=["create"]), "ok", "no Secret"),
+        (grant(apiGroups=["example.com"]), "ok", "no Secret"),
+        (grant()[1:], "ok", "no Secret"),
+    ],
+)
+def test_the_readable_secrets_come_from_the_roles_and_bindings(healthy, objects, result, readable):
+    healthy[RBAC] = objects
+    (found,) = (each for each in run_json("doctor")["checks"] if each["check"] == "secrets")
+    assert (found["result"], found["detail"]) == (result, f"the controller may read {readable}")
 
 
 def test_no_cluster_is_an_error_and_not_a_list_of_findings(answers):

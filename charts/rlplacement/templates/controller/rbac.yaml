@@ -45,15 +45,29 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  {{- if .Values.rayTokens.enabled }}
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [get]
-    {{- with .Values.rayTokens.secretNames }}
-    resourceNames: {{ toJson . }}
-    {{- end }}
+  {{- if and .Values.rayTokens.enabled (not .Values.rayTokens.namespaces) }}
+  {{- include "rlplacement.tokenRule" . | nindent 2 }}
   {{- end }}
 {{- include "rlplacement.bind" (dict "part" $part "role" (print $name "-served") "namespaces" .Values.namespaces) }}
+{{- if and .Values.rayTokens.enabled .Values.rayTokens.namespaces }}
+{{- range .Values.rayTokens.namespaces }}
+{{- if has . (include "rlplacement.excludedNamespaces" $ | fromJsonArray) }}
+{{- fail (printf "rayTokens.namespaces: %q is not served, since it is in excludedNamespaces or is the operator's own" .) }}
+{{- else if and $.Values.namespaces (not (has . $.Values.namespaces)) }}
+{{- fail (printf "rayTokens.namespaces: %q is not served; add it to namespaces, or remove it here" .) }}
+{{- end }}
+{{- end }}
+---
+# In the namespaces whose Ray tokens it may read.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-tokens
+  labels: {{- include "rlplacement.labels" $part | nindent 4 }}
+rules:
+  {{- include "rlplacement.tokenRule" . | nindent 2 }}
+{{- include "rlplacement.bind" (dict "part" $part "role" (print $name "-tokens") "namespaces" .Values.rayTokens.namespaces) }}
+{{- end }}
 ---
 # In its own namespace.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,23 +1,23 @@
 """`rlplacement doctor`: gathers what the checks need, and prints what they find."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from typing import Any
 
 from rich.text import Text
 
 from rlplacement.api import names
-from rlplacement.cli.doctor.checks import Evidence, Finding, Unseen, findings
+from rlplacement.cli.doctor import rbac
+from rlplacement.cli.doctor.checks import ClusterObjects, Finding, run_checks
 from rlplacement.cli.drawing.terminal import print_lines
 from rlplacement.cli.installation import find_deployments
-from rlplacement.cli.kubectl import Kubectl, KubectlFailed
+from rlplacement.cli.kubectl import Kubectl
 from rlplacement.cli.messages import printable, progress
 from rlplacement.cli.output import write_data
 
 _STYLES = {"ok": "green", "unknown": "dim", "warning": "bold yellow", "failed": "bold red"}
-# Only ever sent as a dry run. It passes the restricted Pod Security level and a quota.
+# This pod is only sent as a dry run. It is written to pass the restricted Pod Security level and a quota.
 _TRIAL_POD = {
     "apiVersion": "v1",
     "kind": "Pod",
@@ -42,40 +42,34 @@ _TRIAL_POD = {
 
 def run(kubectl: Kubectl, all_namespaces: bool, output: str) -> int:
     with progress("Looking at the cluster"):
-        found = findings(_gather(kubectl, all_namespaces))
-    healthy = all(each.result != "failed" for each in found)
+        findings = run_checks(_read_cluster(kubectl, all_namespaces))
+    healthy = all(each.result != "failed" for each in findings.values())
     if output == "text":
-        print_lines(list(_lines(found)))
+        print_lines(list(_lines(findings)))
     else:
-        write_data({"healthy": healthy, "checks": [asdict(each) for each in found]}, output)
+        checks = [{"check": check, **each._asdict()} for check, each in findings.items()]
+        write_data({"healthy": healthy, "checks": checks}, output)
     return 0 if healthy else 1
 
 
-def _gather(kubectl: Kubectl, all_namespaces: bool) -> Evidence:
-    # First and alone: without a cluster there is nothing to check, and a login should be asked for once.
-    kinds = json.loads(kubectl.run("get", "--raw=/apis"))
+def _read_cluster(kubectl: Kubectl, all_namespaces: bool) -> ClusterObjects:
+    # This call runs alone, so that the user is asked to log in once, and a missing cluster is one error.
+    groups = json.loads(kubectl.run("get", "--raw=/apis")).get("groups") or ()
     scope = ["--all-namespaces"] if all_namespaces else []
     trial = json.dumps(_TRIAL_POD)
-    questions: dict[str, Callable[[], Any]] = {
-        "deployments": lambda: find_deployments(kubectl),
-        "kuberay": lambda: _find_kuberay(kubectl),
-        "trial_pod": lambda: kubectl.json("create", "--dry-run=server", "-f", "-", stdin=trial),
-        "nodes": lambda: kubectl.items("nodes"),
-        "pods": lambda: kubectl.items("pods", f"--selector={names.KUBERAY_CLUSTER}", *scope),
-        "clusters": lambda: kubectl.items("rayclusters.ray.io", *scope),
-        "placements": lambda: kubectl.items(f"{names.PLURAL}.{names.GROUP}", *scope),
-    }
     with ThreadPoolExecutor() as pool:
-        answers = dict(zip(questions, pool.map(_answer, questions.values()), strict=True))
-    groups = frozenset(group["name"] for group in kinds.get("groups") or ())
-    return Evidence(namespace=kubectl.current_namespace(), api_groups=groups, **answers)
-
-
-def _answer(question: Callable[[], Any]) -> Any:
-    try:
-        return question()
-    except KubectlFailed as error:
-        return Unseen(error.message)
+        return ClusterObjects(
+            namespace=kubectl.current_namespace(),
+            api_groups=frozenset(group["name"] for group in groups),
+            our_deployments=pool.submit(find_deployments, kubectl),
+            kuberay_deployments=pool.submit(_find_kuberay, kubectl),
+            trial_pod=pool.submit(kubectl.json, "create", "--dry-run=server", "-f", "-", stdin=trial),
+            nodes=pool.submit(kubectl.items, "nodes"),
+            pods=pool.submit(kubectl.items, "pods", f"--selector={names.KUBERAY_CLUSTER}", *scope),
+            ray_clusters=pool.submit(kubectl.items, "rayclusters.ray.io", *scope),
+            placements=pool.submit(kubectl.items, f"{names.PLURAL}.{names.GROUP}", *scope),
+            rbac=pool.submit(kubectl.items, rbac.KINDS, "--all-namespaces"),
+        )
 
 
 def _find_kuberay(kubectl: Kubectl) -> list[dict[str, Any]]:
@@ -86,10 +80,9 @@ def _find_kuberay(kubectl: Kubectl) -> list[dict[str, Any]]:
     return []
 
 
-def _lines(found: Sequence[Finding]) -> Iterator[Text]:
-    width = max(len(each.check) for each in found)
-    for each in found:
-        result = (f"{each.result:8}", _STYLES[each.result])
-        yield Text.assemble(result, f"{each.check:{width}}  {printable(each.detail)}")
-        if each.remedy:
-            yield Text(f"{'':8}{'':{width}}  To mend: {printable(each.remedy)}")
+def _lines(findings: Mapping[str, Finding]) -> Iterator[Text]:
+    width = max(map(len, findings))
+    for check, (result, detail, remedy) in findings.items():
+        yield Text.assemble((f"{result:8}", _STYLES[result]), f"{check:{width}}  {printable(detail)}")
+        if remedy:
+            yield Text(f"{'':8}{'':{width}}  To mend: {printable(remedy)}")
