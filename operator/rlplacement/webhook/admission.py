@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from typing import NamedTuple
+from collections.abc import AsyncIterator
+from weakref import WeakValueDictionary
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import parse_spec
@@ -16,19 +17,22 @@ from rlplacement.webhook.verdict import Verdict
 _IGNORED = Verdict("ignored")
 
 
-class Hooks(NamedTuple):
-    settings: Settings
-    lookup: Lookup
+class Hooks:
+    def __init__(self, settings: Settings, lookup: Lookup) -> None:
+        self.settings = settings
+        self.lookup = lookup
+        self._namespace_locks = WeakValueDictionary[str, asyncio.Lock]()
 
     async def pods(self, request: Json) -> Verdict:
         if not self._creates(request, "Pod"):
             return _IGNORED
         pod, node = request["object"], None
         if name := pod["spec"].get("nodeName"):
-            # The rest of the mutation is worth having without the node.
+            # If the node can't be read, the pod still gets the labels that do not depend on it.
             with contextlib.suppress(KubeError, TimeoutError):
                 node = await self.lookup.node(name)
-        return mutate_pod(pod, node, self.settings.levels, steering=self.settings.steering)
+        async with self._turn_of(request["namespace"]):
+            return mutate_pod(pod, node, self.settings.levels, steering=self.settings.steering)
 
     async def bindings(self, request: Json) -> Verdict:
         if not self._creates(request, "Binding"):
@@ -45,15 +49,24 @@ class Hooks(NamedTuple):
 
     async def placements(self, request: Json) -> Verdict:
         new, old = request.get("object"), request.get("oldObject")
-        # A stored spec can be invalid under today's levels. Its finalizer must still come off.
+        # A stored spec can be invalid under today's levels. Its finalizer must still be removable.
         if not new or new["metadata"].get("deletionTimestamp") or (old and old["spec"] == new["spec"]):
             return _IGNORED
         try:
-            # A large spec takes long enough to hold pods up.
-            await asyncio.to_thread(validate, parse_spec(new["spec"]), self.settings.level_names)
+            # A large spec takes most of a second, which would delay every pod if it ran on the event loop.
+            async with self._turn_of(request["namespace"]):
+                await asyncio.to_thread(lambda: validate(parse_spec(new["spec"]), self.settings.level_names))
         except InvalidSpec as error:
             return Verdict("refused", refusal=error)
         return Verdict("accepted")
+
+    @contextlib.asynccontextmanager
+    async def _turn_of(self, namespace: str) -> AsyncIterator[None]:
+        """Serves one request of a namespace at a time, so that a burst from one can't delay the others."""
+        async with self._namespace_locks.setdefault(namespace, asyncio.Lock()):
+            # Without this pause the lock would never be contended, since the work on a pod does not yield.
+            await asyncio.sleep(0)
+            yield
 
     def _creates(self, request: Json, kind: str) -> bool:
         return (

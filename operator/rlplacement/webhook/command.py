@@ -15,6 +15,11 @@ from rlplacement.webhook.shell import KEYWORDS, Uncertain, Word, simple_commands
 
 GENERATED_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"
 
+# Commands are parsed on the event loop, where this many characters take up to about 30 ms.
+MAX_COMMAND_LENGTH = 8192
+# Each `ray start` may get a copy of the group's labels, so many of them would multiply the script's size.
+_MAX_RAY_STARTS = 16
+
 _BY_SHELL = f'"${{{LABELS_VARIABLE}}}"'
 _BY_KUBERNETES = f"$({LABELS_VARIABLE})"
 _SHELLS = frozenset({"ash", "bash", "dash", "sh", "zsh"})
@@ -46,7 +51,9 @@ class _Start(NamedTuple):
 
 
 def with_labels(command: Command) -> Command:
-    """Raises `Uncertain` unless every `ray start` in sight can be rewritten safely."""
+    """Raises `Uncertain` unless every `ray start` in the command can be rewritten safely."""
+    if len(" ".join(command.argv)) + len(command.generated or "") > MAX_COMMAND_LENGTH:
+        raise Uncertain("it is too long to parse")
     words = [_argument(index, text) for index, text in enumerate(command.argv)]
     program = _without_wrappers(words)
     if _is_ray_start(program):
@@ -121,8 +128,8 @@ def _merged_argv(argv: tuple[str, ...], program: Sequence[Word]) -> tuple[str, .
 @lru_cache(maxsize=64)
 def _merged_script(script: str, generated: str | None) -> tuple[str, str | None]:
     starts = [start for words in simple_commands(script) if (start := _start_in(words))]
-    if not starts:
-        raise Uncertain("it has no `ray start`")
+    if not 0 < len(starts) <= _MAX_RAY_STARTS:
+        raise Uncertain("it has no `ray start`, or too many")
     inherited: tuple[str, ...] = ()
     if runs := [start for start in starts if start.runs_generated]:
         generated, inherited = _merged_generated(generated, all(start.labels.flags for start in runs))

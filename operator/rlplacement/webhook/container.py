@@ -15,7 +15,7 @@ MEMBERS_VARIABLE = "RLPLACEMENT_OVERRIDE_LABELS"
 
 # Releases before this one may take only JSON in `--labels`.
 _FIRST_MINOR_WITH_PAIRS = 47
-_RAY_2_TAG = re.compile(r":2\.([0-9]{1,3})\.[0-9][^/:]*(?:@.*)?$")
+_RAY_2_TAG = re.compile(r":2\.([0-9]{1,3})\.[0-9][^/:]*$")
 _OUR_KEY = re.compile(
     rf"(?<![-\w./])([a-z][-a-z0-9]{{0,31}}-id|{names.REPLICA_INDEX}|{names.HOST_INDEX}|{names.NODE_RANK}"
     rf"""|{re.escape(names.RAY_ZONE)}|{re.escape(names.RAY_GPU_DOMAIN)})["'\\ ]{{0,8}}[=:]"""
@@ -39,7 +39,7 @@ def with_annotation_variable(container: Container, name: str, annotation: str) -
 
 def with_flag(container: Container) -> Container:
     """Merges our labels into the command line, or raises `Uncertain`."""
-    tag = _RAY_2_TAG.search(container.get("image") or "")
+    tag = _RAY_2_TAG.search((container.get("image") or "").partition("@")[0])
     if tag and int(tag[1]) < _FIRST_MINOR_WITH_PAIRS:
         raise Uncertain("its image's tag names an old Ray")
     command, args = container.get("command") or [], container.get("args") or []

@@ -1,11 +1,12 @@
-"""The metadata of nodes and of unbound Ray pods: from a watch, or else read directly.
+"""Looks up the metadata of nodes and of unbound Ray pods: in a watch's cache, or else in the API server.
 
-The watches only save time. One that fails forgets all that it knew, so an answer is never long stale.
+The caches only save time, so they may leave an object out. A watch that fails empties its cache, so that no
+answer is stale for long.
 """
 
 import asyncio
+import json
 import logging
-from collections.abc import Mapping
 
 from rlplacement.api import names
 from rlplacement.runtime.kube import NODES, PODS, Json, Kind, Kube, KubeError
@@ -18,35 +19,39 @@ _UNBOUND_RAY_PODS = {
     "fieldSelector": "spec.nodeName=",
 }
 _METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
-# Two reads fit in the API server's patience.
+# A binding may need two reads, and both must end within the webhook's default timeout of 10 seconds.
 _READ_SECONDS = 4
 _RETRY_SECONDS = 2
+# Tenants decide how many unbound pods there are and how large they are, so both are limited in the cache.
+MAX_CACHED_PODS = 20_000
+_MAX_CACHED_POD_BYTES = 4096
 
 log = logging.getLogger(__name__)
 
-# Metadata by namespace and name.
-_Watched = dict[tuple[str | None, str], Metadata]
+# Metadata by namespace and name. It is kept as JSON, whose length tells how much memory it takes.
+_Cache = dict[tuple[str | None, str], str]
 
 
 class Lookup:
     def __init__(self, kube: Kube, settings: Settings) -> None:
         self._kube = kube
-        self._nodes: _Watched = {}
-        # None stands for all namespaces.
-        self._pods: dict[str | None, _Watched] = {scope: {} for scope in settings.namespaces or (None,)}
+        self._nodes: _Cache = {}
+        self._pods: dict[str | None, _Cache] = {scope: {} for scope in settings.scopes}
 
     async def run(self) -> None:
         await asyncio.gather(
-            self._follow(NODES.path(), {}, self._nodes),
-            *(self._follow(PODS.path(scope), _UNBOUND_RAY_PODS, pods) for scope, pods in self._pods.items()),
+            self._keep_watching(NODES, None, self._nodes),
+            *(self._keep_watching(PODS, scope, pods) for scope, pods in self._pods.items()),
         )
 
     async def node(self, name: str) -> Node | None:
-        found = self._nodes.get((None, name)) or await self._read(NODES, None, name)
-        return Node(name, found["labels"]) if found else None
+        cached = self._nodes.get((None, name))
+        node = json.loads(cached) if cached else await self._read(NODES, None, name)
+        return Node(name, node["labels"]) if node else None
 
     async def pod(self, namespace: str, name: str, uid: str | None) -> Metadata | None:
-        pod = self._pods.get(namespace, self._pods.get(None, {})).get((namespace, name))
+        cached = self._pods.get(namespace, self._pods.get(None, {})).get((namespace, name))
+        pod: Metadata | None = json.loads(cached) if cached else None
         if pod and pod["uid"] == uid and not _may_be_gated(pod):
             return pod
         return await self._read(PODS, namespace, name)
@@ -60,50 +65,54 @@ class Lookup:
             if error.status == 404:
                 return None
             raise
-        return _essentials(found["metadata"])
+        return _needed_fields(found["metadata"])
 
-    async def _follow(self, path: str, params: Mapping[str, str], watched: _Watched) -> None:
+    async def _keep_watching(self, kind: Kind, namespace: str | None, cache: _Cache) -> None:
+        version = ""
         while True:
             try:
-                version = await self._list(path, params, watched)
-                while True:
-                    version = await self._watch(path, params, version, watched)
-            except KubeError as error:
-                watched.clear()
-                if error.status != 410:
+                version = await self._watch(kind, namespace, version, cache)
+            except Exception as error:
+                # Any error is caught, because a tenant can cause one, such as an event too long to read.
+                version = ""
+                cache.clear()
+                if not isinstance(error, KubeError) or error.status != 410:
                     metrics.ERRORS.labels("watch").inc()
                     log.warning("a watch failed", extra={"error": str(error)})
                     await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _list(self, path: str, params: Mapping[str, str], watched: _Watched) -> str:
-        async for page in self._kube.pages(path, params, metadata_only=True):
-            version: str = page["metadata"]["resourceVersion"]
-            watched.update((_key(item), _essentials(item["metadata"])) for item in page["items"] or ())
+    async def _watch(self, kind: Kind, namespace: str | None, version: str, cache: _Cache) -> str:
+        """Returns the resource version to go on from.
+
+        A watch from no version starts with an event for each object. That replaces a list, one page of which
+        could exceed the memory limit. Those events come in no order, so only a bookmark gives a version.
+        """
+        if not version:
+            cache.clear()
+        params = _UNBOUND_RAY_PODS if kind == PODS else {}
+        async for event in self._kube.watch(kind.path(namespace), version, params, metadata_only=True):
+            metadata = event["object"]["metadata"]
+            if event["type"] == "BOOKMARK":
+                version = metadata["resourceVersion"]
+                continue
+            key, text = (metadata.get("namespace"), metadata["name"]), json.dumps(_needed_fields(metadata))
+            cache.pop(key, None)
+            if event["type"] != "DELETED" and (kind == NODES or self._has_room_for_pod(text)):
+                cache[key] = text
         return version
 
-    async def _watch(self, path: str, params: Mapping[str, str], version: str, watched: _Watched) -> str:
-        async for event in self._kube.watch(path, version, params, metadata_only=True):
-            item = event["object"]
-            version = item["metadata"]["resourceVersion"]
-            if event["type"] == "DELETED":
-                watched.pop(_key(item), None)
-            elif event["type"] != "BOOKMARK":
-                watched[_key(item)] = _essentials(item["metadata"])
-        return version
+    def _has_room_for_pod(self, text: str) -> bool:
+        return len(text) <= _MAX_CACHED_POD_BYTES and sum(map(len, self._pods.values())) < MAX_CACHED_PODS
 
 
 def _may_be_gated(pod: Metadata) -> bool:
-    """The patch that lifts the gate brings the slot, and the binding can arrive before that event."""
+    """The slot is written when the gate is lifted, and the binding can arrive before that watch event."""
     annotations = pod["annotations"]
     lifted = names.SLOT_ANNOTATION in annotations or names.NODE_RANK_ANNOTATION in annotations
     return asks_for_steering(pod) and not lifted
 
 
-def _key(item: Json) -> tuple[str | None, str]:
-    return item["metadata"].get("namespace"), item["metadata"]["name"]
-
-
-def _essentials(metadata: Json) -> Metadata:
+def _needed_fields(metadata: Json) -> Metadata:
     annotations = (metadata.get("annotations") or {}).items()
     return {
         "uid": metadata["uid"],

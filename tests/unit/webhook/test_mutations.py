@@ -13,6 +13,7 @@ from tests.unit.webhook.pods import (
     admitted,
     annotated,
     bound,
+    pod_running,
     process_of,
     ray_pod,
     verdict_on,
@@ -170,3 +171,27 @@ def test_a_bad_variable_name_is_a_warning_and_not_an_invalid_pod(name):
 
     assert names.NODE_RANK_VARIABLE in verdict_on(pod).warnings[0]
     assert admitted(pod)["spec"] == admitted(ray_pod())["spec"]
+
+
+@pytest.mark.parametrize(
+    "pod",
+    [
+        pod_running("bash", "-c", "ray start;" + "a;" * 5000),
+        pod_running("ray", "start", *[""] * 10_000),
+        pod_running(
+            "bash", "-c", "$KUBERAY_GEN_RAY_START_CMD", group_labels={f"k{n}": "v" for n in range(2000)}
+        ),
+        pod_running("bash", "-c", "$KUBERAY_GEN_RAY_START_CMD --labels=a=1;" * 17),
+    ],
+    ids=["script", "arguments", "generated", "starts"],
+)
+def test_a_command_that_is_costly_to_rewrite_gets_its_labels_by_the_override(pod):
+    assert verdict_on(pod).outcome == "override"
+    assert admitted(pod)["spec"]["containers"][0]["command"] == pod["spec"]["containers"][0]["command"]
+
+
+def test_only_the_text_before_an_images_digest_is_searched_for_its_tag():
+    # A pattern that took in the digest too needed quadratic time for this image, and found no tag.
+    pod = ray_pod()
+    pod["spec"]["containers"][0]["image"] = "ray:2.9.0" + "@" * 10_000 + "\n/"
+    assert verdict_on(pod).outcome == "override"

@@ -3,14 +3,17 @@
 import asyncio
 import base64
 import json
+import threading
 from collections import defaultdict
 
 import pytest
+from aiohttp.http_exceptions import LineTooLong
 from aiohttp.test_utils import TestClient, TestServer
 
 from rlplacement.api import names
 from rlplacement.runtime.kube import NODES, PODS, KubeError
 from rlplacement.runtime.settings import Settings
+from rlplacement.webhook import admission, lookup
 from rlplacement.webhook.admission import Hooks
 from rlplacement.webhook.lookup import Lookup
 from rlplacement.webhook.server import admission_app, health_app
@@ -24,7 +27,7 @@ BAD_SPEC = job(topology={"required": "row"})
 class Api:
     def __init__(self):
         self.objects, self.reads, self.down = {}, [], False
-        self.events = defaultdict(asyncio.Queue)
+        self.events, self.watched_since = defaultdict(asyncio.Queue), defaultdict(list)
 
     async def request(self, _method, path, headers):
         self.reads.append(path)
@@ -32,13 +35,12 @@ class Api:
             raise KubeError(0 if self.down else 404, "no")
         return self.objects[path]
 
-    async def pages(self, *_, **__):
-        yield {"metadata": {"resourceVersion": "1"}, "items": None}
-
-    async def watch(self, path, *_, **__):
-        while not isinstance(event := await self.events[path].get(), KubeError):
+    async def watch(self, path, since, *_, **__):
+        self.watched_since[path].append(since)
+        while isinstance(event := await self.events[path].get(), dict):
             yield event
-        raise event
+        if event:
+            raise event
 
     async def put(self, kind, name, metadata, *, namespace=None, event="ADDED"):
         """With no event, only a direct read finds it."""
@@ -88,11 +90,12 @@ class Webhook:
 @pytest.fixture
 async def webhook():
     api, stopping = Api(), asyncio.Event()
-    lookup = Lookup(api, SETTINGS)
-    watches = asyncio.create_task(lookup.run())
+    hooks = Hooks(SETTINGS, Lookup(api, SETTINGS))
+    watches = asyncio.create_task(hooks.lookup.run())
     await api.put(NODES, NODE.name, {"labels": NODE.labels})
-    async with TestClient(TestServer(admission_app(Hooks(SETTINGS, lookup), stopping))) as client:
+    async with TestClient(TestServer(admission_app(hooks, stopping))) as client:
         yield Webhook(api, client, stopping)
+    assert not watches.done(), "the process would have exited"
     watches.cancel()
 
 
@@ -120,12 +123,90 @@ async def test_a_binding_that_overtakes_the_lifting_of_the_gate_still_gets_the_s
     assert "slot-id=s1" in await webhook.bind()
 
 
-@pytest.mark.parametrize("status", [0, 410])
-async def test_a_failed_watch_forgets_what_it_knew(webhook, status):
+# aiohttp raises LineTooLong for an event of over 4 MiB, which a tenant's pod can cause.
+@pytest.mark.parametrize("error", [KubeError(0, "cut"), KubeError(410, "gone"), LineTooLong(b"{", 2**22)])
+async def test_a_failed_watch_forgets_what_it_knew(webhook, error):
     await webhook.add_pod(admitted(ray_pod()))
-    await webhook.api.send(NODES, KubeError(status, "cut"))
+    await webhook.api.send(NODES, error)
     await webhook.api.put(NODES, NODE.name, {"labels": {"rlplacement.io/rack": "new"}}, event=None)
     assert "rack-id=new" in await webhook.bind()
+
+
+async def test_a_watch_goes_on_from_its_last_bookmark_or_else_starts_afresh(webhook):
+    await webhook.add_pod(admitted(ray_pod()))
+    await webhook.api.send(PODS, None)
+    assert await webhook.bind()
+    assert webhook.api.reads == [PODS.path("ns", "pod")]
+
+    await webhook.api.send(PODS, {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "7"}}})
+    await webhook.add_pod(admitted(ray_pod()))
+    await webhook.api.send(PODS, None)
+    assert await webhook.bind()
+    assert len(webhook.api.reads) == 1
+    await webhook.api.send(PODS, KubeError(410, "gone"))
+    assert webhook.api.watched_since[PODS.path()] == ["", "", "7", ""]
+
+
+@pytest.mark.parametrize(
+    "bulk",
+    [{"annotations": {"rlplacement.io/x": "x" * 5000}}, {"labels": {f"key-{n}": "x" for n in range(500)}}],
+    ids=["annotation", "labels"],
+)
+async def test_a_pod_that_grows_large_leaves_the_cache_and_still_gets_its_labels(webhook, bulk):
+    await webhook.add_pod(admitted(ray_pod()))
+    await webhook.add_pod(admitted(ray_pod(**bulk)), event="MODIFIED")
+    assert "host-id=gpu-1" in await webhook.bind()
+    assert webhook.api.reads == [PODS.path("ns", "pod")]
+
+
+async def test_a_pod_that_finds_the_cache_full_still_gets_its_labels(webhook, monkeypatch):
+    monkeypatch.setattr(lookup, "MAX_CACHED_PODS", 1)
+    await webhook.api.put(PODS, "other", {}, namespace="other")
+    await webhook.add_pod(admitted(ray_pod()))
+    assert "host-id=gpu-1" in await webhook.bind()
+    assert webhook.api.reads == [PODS.path("ns", "pod")]
+
+
+async def test_a_burst_from_one_namespace_does_not_go_before_another():
+    hooks, served = Hooks(SETTINGS, None), []
+
+    async def create(namespace):
+        await hooks.pods(
+            {"operation": "CREATE", "kind": {"kind": "Pod"}, "namespace": namespace, "object": ray_pod()}
+        )
+        served.append(namespace)
+
+    await asyncio.gather(*map(create, ["busy"] * 50 + ["quiet"]))
+    assert served.index("quiet") == 1
+
+
+async def test_large_specs_are_parsed_one_at_a_time_while_pods_are_served(webhook, monkeypatch):
+    parse_spec, started, proceed = admission.parse_spec, [], threading.Event()
+
+    def slow_parse(spec):
+        started.append(threading.current_thread())
+        proceed.wait(10)
+        return parse_spec(spec)
+
+    monkeypatch.setattr(admission, "parse_spec", slow_parse)
+    large = {"metadata": {"annotations": {"a": "x" * 70_000}}, "spec": job()}
+    calls = asyncio.gather(
+        *(webhook.ask("/validate-placements", names.KIND, large, namespace=each) for each in "abc")
+    )
+    while not started:
+        await asyncio.sleep(0.01)
+    assert "patch" in await webhook.ask("/mutate-pods", "Pod", ray_pod())
+    assert len(started) == 1
+    proceed.set()
+    assert [response["allowed"] for response in await calls] == [True] * 3
+    assert threading.current_thread() not in started
+
+
+async def test_a_long_name_does_not_flood_the_log(webhook, caplog):
+    pod = ray_pod(annotations={names.NODE_RANK_VARIABLE: "not a name"})
+    pod["metadata"]["generateName"] = "x" * 100_000
+    await webhook.ask("/mutate-pods", "Pod", pod)
+    assert [record.object for record in caplog.records if record.levelname == "WARNING"] == ["x" * 253]
 
 
 async def test_a_deleted_node_is_forgotten(webhook):
