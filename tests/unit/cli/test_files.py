@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from rlplacement.api.yaml_dialect import dump_yaml
 from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents
+from rlplacement.cli.files.nodes import parse_state
+from rlplacement.cli.files.objects import Found
 from rlplacement.cli.messages import BadInput
 from tests.command_line import (
     RACK_KEY,
@@ -226,6 +228,30 @@ def test_a_mistake_is_named_with_its_file(plan, mistake):
 )
 def test_a_mistake_in_the_nodes_is_named(plan, nodes, words):
     assert words in plan(nodes=nodes, code=2).stderr
+
+
+PORTS = {"ports": [{"hostPort": 80, "containerPort": 8080, "protocol": "UDP"}]}
+POD_SPEC = {
+    "hostNetwork": True,
+    "containers": [{"command": ["ray"], "args": ["start", "--num-gpus", "4"], **PORTS}],
+    "initContainers": [PORTS],
+}
+
+
+@pytest.mark.parametrize("dump", [json.dumps, yaml.safe_dump])
+def test_a_pod_keeps_its_identity_ports_command_and_our_annotations(dump):
+    metadata = {"name": "p", "namespace": "n", "uid": "1", "annotations": {"rlplacement.io/slot-id": "s"}}
+    pod = {"kind": "Pod", "metadata": metadata, "spec": POD_SPEC}
+    written = copy.deepcopy(pod)
+    written["metadata"]["annotations"] |= {"example.com/a": "b", "rlplacement.io.example.com/a": "b"}
+    written["spec"]["containers"][0]["image"] = "ray"
+    assert parse_state(dump(written), "file", expected="Pod").pods == [pod]
+
+
+def test_a_worker_group_keeps_the_metadata_and_ports_of_its_template():
+    template = {"metadata": {"labels": {"a": "b"}, "annotations": {"c": "d"}}, "spec": POD_SPEC}
+    cluster = {"spec": {"workerGroupSpecs": [{"groupName": "gpu", "template": template}]}}
+    assert Found("RayCluster", cluster, "file", "").checked() == cluster
 
 
 def test_an_empty_cluster_is_no_mistake(plan):

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlplacement.cli.files.documents import parse_documents
 from rlplacement.cli.files.objects import Found, objects_in
-from rlplacement.cli.files.outlines import OUTLINES, Mismatch, conform
+from rlplacement.cli.files.schemas import SCHEMAS, SchemaError, prune
 from rlplacement.cli.messages import BadInput
 
 
@@ -16,7 +16,7 @@ class ClusterState:
 
 
 class _Trimmed(dict[str, Any]):
-    """An object that has been held to its outline."""
+    """An object that has been held to its schema."""
 
 
 def parse_state(text: str, source: str, expected: str = "Node") -> ClusterState:
@@ -49,7 +49,7 @@ def _trim(mapping: dict[str, Any]) -> dict[str, Any]:
     if "metadata" not in mapping or (kind := mapping.get("kind")) not in ("Node", "Pod"):
         return mapping
     try:
-        return _Trimmed(conform(mapping, OUTLINES[kind]), kind=kind)
-    except Mismatch:
+        return _Trimmed(prune(mapping, SCHEMAS[kind]), kind=kind)
+    except SchemaError:
         # Reported later, when its place in the file is known.
         return mapping

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rlplacement.api.parsing import described
 from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents, read_text, source_name
-from rlplacement.cli.files.outlines import OUTLINES, Mismatch, conform
+from rlplacement.cli.files.schemas import SCHEMAS, SchemaError, prune
 from rlplacement.cli.messages import BadInput
 
 _MAX_LIST_DEPTH = 8
@@ -32,10 +32,10 @@ class Found(NamedTuple):
         return BadInput(f"{self.source}: {self.prefix}{path}: {problem}")
 
     def checked(self) -> dict[str, Any]:
-        """The fields in the outline of its kind."""
+        """The fields in the schema of its kind."""
         try:
-            fields: dict[str, Any] = conform(self.data, OUTLINES[self.kind])
-        except Mismatch as error:
+            fields: dict[str, Any] = prune(self.data, SCHEMAS[self.kind])
+        except SchemaError as error:
             raise self.mistake(error.path.lstrip("."), str(error)) from None
         return fields
 

@@ -1,0 +1,162 @@
+"""Checks the fields that we read of Nodes, Pods, RayClusters and RayJobs, and drops all others.
+
+A schema is a function that checks one value, a list of one schema, or a mapping of schemas. In a mapping, `*`
+stands for any key, and `!` marks a required one. As in the API server, a null field counts as left out.
+"""
+
+import sys
+from functools import lru_cache
+from typing import Any
+
+from rlplacement.api import names
+from rlplacement.api.parsing import described
+from rlplacement.api.quantity import parse_quantity
+from rlplacement.api.yaml_dialect import plain_value
+
+
+class SchemaError(ValueError):
+    def __init__(self, problem: str, path: str = "") -> None:
+        super().__init__(problem)
+        self.path = path
+
+
+def prune(value: Any, schema: Any) -> Any:
+    if type(schema) not in (dict, list):
+        return schema(value)
+    if not isinstance(value, type(schema)):
+        raise SchemaError(f"expected {described(schema)}, not {described(value)}")
+    if isinstance(schema, list):
+        return [_prune_field(index, item, schema[0]) for index, item in enumerate(value)]
+    if schema is _TEXTS and set(map(type, value.values())) <= {str}:
+        # Labels are interned, because they make up most of a large file and repeat on every node.
+        return dict(zip(map(sys.intern, value), map(sys.intern, value.values()), strict=True))
+    if "*" in schema:
+        return {key: _prune_field(key, item, schema["*"]) for key, item in value.items() if item is not None}
+    fields = {}
+    for name, inner in schema.items():
+        key = name.rstrip("!")
+        if value.get(key) is not None:
+            fields[key] = _prune_field(key, value[key], inner)
+        elif key != name:
+            raise SchemaError("is required", f".{key}")
+    return fields
+
+
+def _prune_field(key: str | int, value: object, schema: object) -> Any:
+    try:
+        return prune(value, schema)
+    except ValueError as error:
+        step = f"[{key}]" if isinstance(key, int) else f".{key}"
+        raise SchemaError(str(error), step + getattr(error, "path", "")) from None
+
+
+def _text(value: object) -> str:
+    if type(value) is str:
+        return sys.intern(value)
+    if isinstance(value, dict | list) or value is None:
+        raise SchemaError(f"expected text, not {described(value)}")
+    return str(value).lower()
+
+
+def _name(value: object) -> str:
+    if not (name := _text(value)):
+        raise SchemaError("must not be empty")
+    return name
+
+
+def _condition_status(value: object) -> str:
+    # YAML reads an unquoted True as a boolean.
+    return _text(value).title()
+
+
+def _boolean(value: object) -> bool:
+    truth = plain_value(value) if isinstance(value, str) else value
+    if not isinstance(truth, bool):
+        raise SchemaError(f"expected true or false, not {described(value)}")
+    return truth
+
+
+def _count(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**31 or value % 1:
+        raise SchemaError(f"expected a whole number from 0 up, not {described(value)}")
+    return int(value)
+
+
+def _port(value: object) -> int:
+    # Pods come from files whose plain scalars are read as text.
+    return _count(plain_value(value) if isinstance(value, str) else value)
+
+
+def _our_annotations(value: object) -> dict[str, str]:
+    return {key: text for key, text in prune(value, _TEXTS).items() if key.startswith(f"{names.GROUP}/")}
+
+
+def _quantity(value: object) -> str:
+    return _quantity_text(_text(value))
+
+
+@lru_cache(maxsize=1024)
+def _quantity_text(text: str) -> str:
+    if not 0 <= parse_quantity(text) < 2**63:
+        raise SchemaError(f"must be from 0 to 8Ei, not {text}")
+    return text
+
+
+_TEXTS = {"*": _text}
+_QUANTITIES = {"*": _quantity}
+_RESOURCES = {"requests": _QUANTITIES, "limits": _QUANTITIES}
+_PORT = {"hostPort": _port, "containerPort": _port, "protocol": _text}
+_CONTAINER = {"resources": _RESOURCES, "restartPolicy": _text, "ports": [_PORT]}
+_REQUIREMENTS = [{"key!": _text, "operator!": _text, "values": [_text]}]
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_POD_SPEC = {
+    "nodeName": _text,
+    "hostNetwork": _boolean,
+    "containers": [_CONTAINER | {"command": [_text], "args": [_text]}],
+    "initContainers": [_CONTAINER],
+    "resources": _RESOURCES,
+    "overhead": _QUANTITIES,
+}
+_TEMPLATE_SPEC = _POD_SPEC | {
+    "nodeSelector": _TEXTS,
+    "tolerations": [{"key": _text, "operator": _text, "value": _text, "effect": _text}],
+    "affinity": {
+        "nodeAffinity": {
+            _REQUIRED: {
+                "nodeSelectorTerms": [{"matchExpressions": _REQUIREMENTS, "matchFields": _REQUIREMENTS}]
+            }
+        },
+        "podAffinity": {_REQUIRED: [{}]},
+        "podAntiAffinity": {_REQUIRED: [{}]},
+    },
+    "topologySpreadConstraints": [{"whenUnsatisfiable": _text}],
+    "resourceClaims": [{}],
+}
+_TEMPLATE = {"metadata": {"labels": _TEXTS, "annotations": _TEXTS}, "spec": _TEMPLATE_SPEC}
+_GROUP = {"rayStartParams": _TEXTS, "resources": _QUANTITIES, "template": _TEMPLATE}
+_COUNTS = dict.fromkeys(("replicas", "minReplicas", "maxReplicas", "numOfHosts"), _count)
+_CLUSTER_SPEC = {
+    "headGroupSpec": _GROUP,
+    "workerGroupSpecs": [_GROUP | _COUNTS | {"groupName!": _name, "suspend": _boolean}],
+}
+
+SCHEMAS: dict[str, dict[str, Any]] = {
+    "Node": {
+        "metadata!": {"name!": _name, "labels": _TEXTS},
+        "spec": {"unschedulable": _boolean, "taints": [{"key": _text, "value": _text, "effect": _text}]},
+        "status": {"allocatable": _QUANTITIES, "conditions": [{"type": _text, "status": _condition_status}]},
+    },
+    "Pod": {
+        "metadata": {
+            "name": _text,
+            "namespace": _text,
+            "uid": _text,
+            "labels": _TEXTS,
+            "annotations": _our_annotations,
+        },
+        "spec!": _POD_SPEC,
+        "status": {"phase": _text},
+    },
+    "RayCluster": {"kind": _text, "spec": _CLUSTER_SPEC},
+    "RayJob": {"kind": _text, "spec": {"rayClusterSpec": _CLUSTER_SPEC}},
+}
