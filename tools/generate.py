@@ -1,6 +1,5 @@
 """Write every generated file from its source: `make generate`. A unit test fails when one is stale."""
 
-import copy
 import json
 import re
 from pathlib import Path
@@ -35,9 +34,8 @@ def files():
 
 def _template(definition):
     # A template, since Helm never upgrades a chart's crds/ folder.
-    kept = copy.deepcopy(definition)
-    kept["metadata"].setdefault("annotations", {})["helm.sh/resource-policy"] = "keep"
-    text = _dump(kept).replace("{{", '{{ "{{" }}')
+    metadata = definition["metadata"] | {"annotations": {"helm.sh/resource-policy": "keep"}}
+    text = _dump(definition | {"metadata": metadata}).replace("{{", '{{ "{{" }}')
     return "{{- if .Values.crds.install }}\n" + NOTICE + text + "{{- end }}\n"
 
 

@@ -1,6 +1,5 @@
 """Turns a model into the structural schema that Kubernetes wants: no references, no unions, no nulls."""
 
-import copy
 from typing import Any
 
 from rlplacement.api.crd_rules import FIELD_SCHEMAS, RULES
@@ -36,7 +35,7 @@ def _convert(source: Schema, models: dict[str, Schema]) -> Schema:
     elif "$ref" in source:
         schema = _convert(models[source["$ref"].rpartition("/")[2]], models)
     else:
-        schema = {key: copy.copy(source[key]) for key in _KEPT if key in source}
+        schema = {key: source[key] for key in _KEPT if key in source}
         schema |= _children(source, models)
     if "description" in source:
         schema["description"] = " ".join(source["description"].split())
@@ -62,9 +61,9 @@ def _children(source: Schema, models: dict[str, Schema]) -> Schema:
 def _object(source: Schema, models: dict[str, Schema]) -> Schema:
     properties = {name: _convert(field, models) for name, field in source["properties"].items()}
     for name, amendment in FIELD_SCHEMAS.get(source["title"], {}).items():
-        amended = properties[name] | copy.deepcopy(amendment)
+        amended = properties[name] | amendment
         properties[name] = {key: value for key, value in amended.items() if value is not None}
     schema: Schema = {"properties": properties}
     if rules := RULES.get(source["title"]):
-        schema["x-kubernetes-validations"] = copy.deepcopy(rules)
+        schema["x-kubernetes-validations"] = rules
     return schema

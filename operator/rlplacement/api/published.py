@@ -85,12 +85,8 @@ class Published(BaseModel):
 def read_published(raw: bytes) -> Published:
     try:
         data = json.loads(raw)
-        if data["format"] != FORMAT:
-            raise UnreadableFormat(
-                f"the placement is published in format {data['format']}; upgrade rlplacement"
-            )
-        return Published.model_validate(data)
-    except UnreadableFormat:
-        raise
+        if data["format"] == FORMAT:
+            return Published.model_validate(data)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UnreadableFormat(f"the published placement cannot be read: {error}") from None
+    raise UnreadableFormat(f"the placement is published in format {data['format']}; upgrade rlplacement")

@@ -1,7 +1,7 @@
 """Words in messages: the nearest valid name to a mistyped one, plurals and long lists."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 _LISTED = 16
 
@@ -37,3 +37,8 @@ def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
     """The first few, and how many more there are."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return separator.join(items[:most]) + more
+
+
+def extent(numbers: Collection[int]) -> str:
+    """Returns `2 to 4`, or `2` if all numbers are the same, or `-` if there are none."""
+    return " to ".join(f"{number:,}" for number in sorted({min(numbers), max(numbers)})) if numbers else "-"

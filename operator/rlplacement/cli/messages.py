@@ -36,8 +36,7 @@ def note(text: str) -> None:
 def progress(activity: str) -> Iterator[None]:
     """Says what is going on once it takes long: a spinner on a terminal, else a line now and then."""
     done = threading.Event()
-    report = _spin if sys.stderr.isatty() else _log
-    thread = threading.Thread(target=report, args=(printable(activity), done), daemon=True)
+    thread = threading.Thread(target=_show_progress, args=(printable(activity), done), daemon=True)
     thread.start()
     try:
         yield
@@ -46,19 +45,15 @@ def progress(activity: str) -> Iterator[None]:
         thread.join()
 
 
-def _spin(activity: str, done: threading.Event) -> None:
+def _show_progress(activity: str, done: threading.Event) -> None:
     started = time.monotonic()
-    if done.wait(_QUIET_SECONDS):
-        return
-    from rich.console import Console
-    from rich.text import Text
+    if not sys.stderr.isatty():
+        while not done.wait(_LOG_SECONDS):
+            click.echo(f"{activity} ({time.monotonic() - started:.0f} s)", err=True)
+    elif not done.wait(_QUIET_SECONDS):
+        from rich.console import Console
+        from rich.text import Text
 
-    with Console(stderr=True).status(Text(activity)) as status:
-        while not done.wait(0.5):
-            status.update(Text(f"{activity} ({time.monotonic() - started:.0f} s)"))
-
-
-def _log(activity: str, done: threading.Event) -> None:
-    started = time.monotonic()
-    while not done.wait(_LOG_SECONDS):
-        click.echo(f"{activity} ({time.monotonic() - started:.0f} s)", err=True)
+        with Console(stderr=True).status(Text(activity)) as status:
+            while not done.wait(0.5):
+                status.update(Text(f"{activity} ({time.monotonic() - started:.0f} s)"))

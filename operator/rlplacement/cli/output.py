@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -28,9 +27,7 @@ def write_data(
         sys.stdout.write("\n  ]\n}\n")
     else:
         sys.stdout.write(text + "ranks:\n")
-        _write_all(
-            "- {" + ", ".join(f"{key}: {_flow(value)}" for key, value in row.items()) + "}\n" for row in ranks
-        )
+        _write_all(f"- {json.dumps(row)}\n" for row in ranks)
     sys.stdout.flush()
 
 
@@ -57,12 +54,3 @@ def say_refusal(name: str, refusal: Refusal, *, to_stderr: bool) -> None:
     )
     click.secho(f"{verdict}:", fg="red", bold=True, err=to_stderr)
     click.echo(f"  {printable(refusal.reason)}", err=to_stderr)
-
-
-_quoted = lru_cache(maxsize=256)(json.dumps)
-
-
-def _flow(value: object) -> str:
-    if isinstance(value, str):
-        return _quoted(value)
-    return "null" if value is None else str(value).lower()

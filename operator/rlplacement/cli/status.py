@@ -1,7 +1,7 @@
 """`rlplacement status`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from rich.text import Text
@@ -22,20 +22,12 @@ from rlplacement.cli.output import draw, write_data
 _PLACEMENTS = f"{names.PLURAL}.{names.GROUP}"
 
 
-@dataclass(frozen=True)
-class _Awaited:
-    """Pods of the cluster that are not ready, for one reason."""
-
-    reason: str
-    pods: list[str]
-
-
 def run(kubectl: Kubectl, name: str, output: str) -> None:
     placement = _get_placement(kubectl, name.rpartition("/")[2])
     name, status = placement["metadata"]["name"], placement.get("status") or {}
     record = _get_record(kubectl, placement)
     plan = record.reservation.plan if record.reservation else None
-    awaited = _awaited(_get_pods(kubectl, status.get("cluster")))
+    awaited = _unready_pods(_get_pods(kubectl, status.get("cluster")))
     broken = _broken(plan, record) if plan else {}
 
     if output in ("json", "yaml"):
@@ -45,7 +37,7 @@ def run(kubectl: Kubectl, name: str, output: str) -> None:
             "generation": placement["metadata"].get("generation"),
             "cluster": status.get("cluster"),
             "conditions": status.get("conditions") or [],
-            "awaitedPods": [vars(each) for each in awaited],
+            "awaitedPods": [{"reason": reason, "pods": pods} for reason, pods in awaited.items()],
         }
         if plan and record.reservation:
             data |= {"planGeneration": record.reservation.generation, "revision": record.reservation.revision}
@@ -92,12 +84,14 @@ def _get_pods(kubectl: Kubectl, cluster: str | None) -> list[dict[str, Any]]:
         return []
 
 
-def _awaited(pods: Sequence[Mapping[str, Any]]) -> list[_Awaited]:
+def _unready_pods(pods: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """Returns the names of the pods that are not ready, by reason."""
     by_reason: dict[str, list[str]] = {}
-    for pod in pods:
-        if reason := _why_not_ready(pod):
-            by_reason.setdefault(reason, []).append(pod["metadata"]["name"])
-    return [_Awaited(reason, sorted(each)) for reason, each in sorted(by_reason.items())]
+    for reason, name in sorted(
+        (why, pod["metadata"]["name"]) for pod in pods if (why := _why_not_ready(pod))
+    ):
+        by_reason.setdefault(reason, []).append(name)
+    return by_reason
 
 
 def _why_not_ready(pod: Mapping[str, Any]) -> str | None:
@@ -127,7 +121,7 @@ def _broken(plan: Plan, record: Record) -> dict[str, str]:
 
 
 def _state_lines(
-    placement: Mapping[str, Any], record: Record, awaited: Sequence[_Awaited], broken: Mapping[str, str]
+    placement: Mapping[str, Any], record: Record, awaited: Mapping[str, list[str]], broken: Mapping[str, str]
 ) -> Iterator[Text]:
     metadata, status = placement["metadata"], placement.get("status") or {}
     reference = placement["spec"]["clusterRef"]
@@ -152,8 +146,6 @@ def _state_lines(
         yield Text("It is being deleted, and waits for its groups to be released.")
     for component, ranks in broken.items():
         yield Text.assemble(("Broken", "bold red"), f": {component} {ranks}")
-    for each in awaited:
-        yield Text.assemble(
-            ("Awaited", "bold yellow"),
-            f": {counted(len(each.pods), 'pod')} {printable(each.reason)} ({some(each.pods)})",
-        )
+    for reason, pods in awaited.items():
+        detail = f": {counted(len(pods), 'pod')} {printable(reason)} ({some(pods)})"
+        yield Text.assemble(("Awaited", "bold yellow"), detail)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.text import Text
 
-from rlplacement.api.spelling import counted, some
+from rlplacement.api.spelling import counted, extent, some
 from rlplacement.cli.drawing.terminal import print_lines, table_lines
 from rlplacement.cli.kubectl import Kubectl
 from rlplacement.cli.messages import printable
@@ -78,7 +78,7 @@ def _lines(found: Mapping[str, Any], *, wide: bool) -> Iterator[Text]:
         keys = ", ".join(
             f"{key} ({count:,})" if several else key for key, count in level["nodeLabels"].items()
         )
-        spans = [_span([domain[field] for domain in level["domains"]]) for field in ("nodes", "gpus")]
+        spans = [extent([domain[field] for domain in level["domains"]]) for field in ("nodes", "gpus")]
         table.append(
             [
                 level["name"],
@@ -107,7 +107,3 @@ def _lines(found: Mapping[str, Any], *, wide: bool) -> Iterator[Text]:
         yield Text()
         keys = printable(", ".join(found["otherLabels"]))
         yield Text(f"Labels that may name a level (try --level NAME=KEY): {keys}")
-
-
-def _span(numbers: Sequence[int]) -> str:
-    return " to ".join(f"{number:,}" for number in sorted({min(numbers), max(numbers)})) if numbers else "-"

@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -82,7 +82,9 @@ class Component(_Workers):
             if not isinstance(value, str):
                 raise TypeError(f"the value of {name} must be a string, not {value!r}")
         appended = sorted(PATH_LIKE.intersection(variables)) if paths == "append" else []
-        found = probes.processes(self._node_ids(), variables=appended) if appended else {}
+        found = (
+            probes.processes([node.node_id for node in self.nodes], variables=appended) if appended else {}
+        )
 
         def merged(worker: Worker) -> dict[str, Any]:
             before = {**_starting_values(worker, found, appended), **worker.runtime_env.get("env_vars", {})}
@@ -122,7 +124,7 @@ class Component(_Workers):
         if not words:
             raise ValueError("the profiler's command is empty")
         chosen = {worker for worker in self if where is None or where(worker)}
-        found = probes.processes(self._node_ids(chosen), program=words[0])
+        found = probes.processes({worker.node_id for worker in chosen if worker.node_id}, program=words[0])
         for node in self.nodes:
             # Ray would keep trying to start the worker, and say little.
             if node.node_id in found and not found[node.node_id].has_program:
@@ -138,9 +140,6 @@ class Component(_Workers):
             return {"py_executable": wrapped_interpreter(words, interpreter, names)}
 
         return self._with(wrapped)
-
-    def _node_ids(self, workers: Iterable[Worker] | None = None) -> set[str]:
-        return {worker.node_id for worker in (self if workers is None else workers) if worker.node_id}
 
     def _with(self, runtime_env_of: Callable[[Worker], Mapping[str, Any]]) -> "Component":
         workers = tuple(

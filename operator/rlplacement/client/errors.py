@@ -21,8 +21,3 @@ class NotReady(PlacementError):
 
 class Refused(NotReady):
     """The placement does not fit, or its spec is invalid."""
-
-
-def not_ready(name: str, reason: str, message: str) -> NotReady:
-    kind = Refused if reason in ("DoesNotFit", "InvalidSpec") else NotReady
-    return kind(name, reason, message)

@@ -95,7 +95,7 @@ class Placement(Mapping[str, Component]):
 
     def gpu_ids(self) -> dict[str, tuple[str, ...]]:
         """The physical GPUs that the placement holds on each host. The nodes are asked once."""
-        bundles = list(dict.fromkeys(bundles_with_gpus(self.workers)))
+        bundles = bundles_with_gpus(self.workers)
         on_node: dict[str, list[str]] = defaultdict(list)
         for bundle, devices in zip(bundles, probes.devices(bundles), strict=True):
             on_node[bundle.node_id] += devices.ids

@@ -89,5 +89,5 @@ class Snapshot:
                 )
             )
             on_host[planned.replica, planned.host] += 1
-        batch.extend(dict.fromkeys(bundles_with_gpus(workers)))
+        batch.extend(bundles_with_gpus(workers))
         return tuple(workers)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rlplacement.api.published import Published
 from rlplacement.client import ray_state
-from rlplacement.client.errors import NotReady, Refused, not_ready
+from rlplacement.client.errors import NotReady, Refused
 from rlplacement.client.snapshot import Snapshot
 
 logger = logging.getLogger("rlplacement")
@@ -34,7 +34,8 @@ def check(name: str, published: Published | None, min_generation: int = 0) -> Sn
             name, "WaitingForGeneration", f"the operator is at generation {seen}, not {min_generation}"
         )
     if not published.ready or generation_in_force(published) < min_generation:
-        return not_ready(name, published.reason, published.message)
+        error = Refused if published.reason in ("DoesNotFit", "InvalidSpec") else NotReady
+        return error(name, published.reason, published.message)
     snapshot = Snapshot(published)
     groups = ray_state.group_states(published.groups.values())
     if mismatch := snapshot.mismatch(groups, ray_state.live_nodes()):

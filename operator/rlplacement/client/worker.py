@@ -109,12 +109,14 @@ class Worker:
 
 
 def bundles_with_gpus(workers: Iterable[Worker]) -> list[BundleAt]:
-    return [
+    """Returns the bundles in the workers' order, and only once where workers share one."""
+    bundles = (
         BundleAt(worker.group_id, index, worker.node.node_id)
         for worker in workers
         if worker.group_id and worker.node
         for index in worker.gpu_bundles
-    ]
+    )
+    return list(dict.fromkeys(bundles))
 
 
 def share_out(workers: Iterable[Worker], over: Iterable[Worker]) -> dict[Worker, tuple[Worker, ...]]:

@@ -1,23 +1,15 @@
 """Most frameworks start one process for each GPU, each in a bundle of its own."""
 
-from typing import NamedTuple
-
 from rlplacement.api.spec import Role
 from rlplacement.client.component import Component
 from rlplacement.client.errors import PlacementError
-from rlplacement.client.nodes import Node
 from rlplacement.client.placement import Placement
+from rlplacement.client.probes import BundleAt
+from rlplacement.client.worker import bundles_with_gpus
 
 
-class GpuBundle(NamedTuple):
-    group_id: str
-    bundle_index: int
-    node: Node
-
-
-def gpu_bundles(component: Component) -> list[GpuBundle]:
+def gpu_bundles(component: Component) -> list[BundleAt]:
     """The bundle of each of the component's GPUs, in rank order."""
-    bundles = []
     for worker in component:
         if worker.group_id is None or worker.node is None:
             raise PlacementError(f"{component.name} has no groups: the strategy is RayDefault")
@@ -26,8 +18,7 @@ def gpu_bundles(component: Component) -> list[GpuBundle]:
                 f"this framework needs a bundle for each GPU: give {component.name} `resources.gpu: 1`, "
                 "and a worker for each GPU"
             )
-        bundles += [GpuBundle(worker.group_id, index, worker.node) for index in worker.gpu_bundles]
-    return list(dict.fromkeys(bundles))
+    return bundles_with_gpus(component)
 
 
 def only_group(component: Component) -> str:

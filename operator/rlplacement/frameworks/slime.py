@@ -44,10 +44,7 @@ def _bundles(component: Component, gpus: int) -> Bundles:
         )
     if not all(worker.resources.cpu for worker in component):
         raise PlacementError(f"slime's actors take some CPU: give {component.name} `resources.cpu: 1`")
-    devices = probes.devices(
-        [probes.BundleAt(group_id, each.bundle_index, each.node.node_id) for each in bundles]
-    )
-    ids = [each.ids[0] for each in devices]
+    ids = [each.ids[0] for each in probes.devices(bundles)]
     return (
         ray_state.group_handle(group_id),
         [each.bundle_index for each in bundles],

@@ -68,7 +68,7 @@ def _install(name: str) -> None:
         original: _Function, workers: Any, pg: Any, bundle_index: int = 0, master_port_range: Any = None
     ) -> None:
         if isinstance(pg, NodeBundles) and workers._master_addr is None and workers._master_port is None:
-            on_node = base.NodeAffinitySchedulingStrategy(pg.bundles[bundle_index].node.node_id, soft=False)
+            on_node = base.NodeAffinitySchedulingStrategy(pg.bundles[bundle_index].node_id, soft=False)
             task = base.get_master_addr_port.options(num_cpus=0, scheduling_strategy=on_node)
             workers._master_addr, workers._master_port = ray.get(task.remote(master_port_range))
         else:

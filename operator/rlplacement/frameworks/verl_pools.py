@@ -10,7 +10,8 @@ from rlplacement.client import ray_state
 from rlplacement.client.component import Component
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.placement import Placement
-from rlplacement.frameworks.gpu_bundles import GpuBundle, component_for, gpu_bundles
+from rlplacement.client.probes import BundleAt
+from rlplacement.frameworks.gpu_bundles import component_for, gpu_bundles
 
 _ENGINE_POOL = re.compile(r"rollout_pool_(?:(reward|teacher)_)?(\d+)(?:_.*)?")
 
@@ -18,7 +19,7 @@ _ENGINE_POOL = re.compile(r"rollout_pool_(?:(reward|teacher)_)?(\d+)(?:_.*)?")
 class NodeBundles(PlacementGroup):  # type: ignore[misc]
     """What verl takes for the group of one node: some bundles of a group that may span many."""
 
-    def __init__(self, bundles: Sequence[GpuBundle], sharers: int) -> None:
+    def __init__(self, bundles: Sequence[BundleAt], sharers: int) -> None:
         self.bundles = tuple(bundles)
         # The most worker groups that verl puts on these GPUs.
         self.sharers = sharers
@@ -43,7 +44,7 @@ class Pools:
         # The first GPU and the number of GPUs, by component and pool.
         self._given: dict[str, dict[str, range]] = {}
 
-    def bundles(self, pool: str, on_nodes: Sequence[int]) -> list[list[GpuBundle]]:
+    def bundles(self, pool: str, on_nodes: Sequence[int]) -> list[list[BundleAt]]:
         """The bundles for each of the pool's nodes, in rank order."""
         component, engine = self._component(pool)
         bundles = gpu_bundles(component)
@@ -51,7 +52,7 @@ class Pools:
         rest = iter(bundles[span.start : span.stop])
         by_node = [[next(rest) for _ in range(count)] for count in on_nodes]
         for run in by_node:
-            if len({bundle.node for bundle in run}) > 1:
+            if len({bundle.node_id for bundle in run}) > 1:
                 raise PlacementError(
                     f"verl's pool {pool!r} needs {len(run)} GPUs on each node, and the plan splits them: "
                     f"give {component.name} `segments: [{{size: {len(run)}, required: host}}]`"

@@ -16,12 +16,7 @@ from rlplacement.webhook.container import (
     with_override,
 )
 from rlplacement.webhook.flags import LABELS_VARIABLE
-from rlplacement.webhook.labels import (
-    Metadata,
-    Node,
-    asks_for_steering,
-    label_annotations,
-)
+from rlplacement.webhook.labels import Metadata, Node, asks_for_steering, label_annotations
 from rlplacement.webhook.shell import Uncertain
 from rlplacement.webhook.verdict import Outcome, Patch, Verdict
 

@@ -14,7 +14,7 @@ ROLLOUT = component("rollout", replicas=2, workers=2, gpu=1)
 
 
 def bundles_of(workers):
-    return [(worker.group_id, worker.bundle_index, worker.node) for worker in workers]
+    return [(worker.group_id, worker.bundle_index, worker.node_id) for worker in workers]
 
 
 def test_verl_engines_that_are_numbered_after_hybrid_ones_still_get_a_replica_each():

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedComponent
 from rlplacement.api.ranges import format_ranges
-from rlplacement.api.spelling import counted
+from rlplacement.api.spelling import counted, extent
 from rlplacement.api.summary import closest_domain, domains_spanned
 from rlplacement.cli.messages import printable
-from rlplacement.topology.inventory import Inventory
+from rlplacement.topology.inventory import Host, Inventory
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and then some more.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8E6BBF", "#999933")
@@ -65,9 +65,6 @@ class Picture:
     table: list[list[str]]
     remarks: list[str]
 
-    def name_of(self, components: Iterable[int]) -> str:
-        return " + ".join(self.components[index].name for index in components)
-
     def has_broken(self) -> bool:
         return any(box.broken for row in self.rows for box in row.boxes)
 
@@ -95,9 +92,10 @@ def picture_of(
     name: str, plan: Plan, inventory: Inventory | None = None, broken: Collection[str] = ()
 ) -> Picture:
     """Without an inventory, only the plan's own hosts and GPUs are shown."""
-    places = {host.name: host.domains for host in (inventory.hosts if inventory else ())}
+    all_hosts = inventory.hosts if inventory else ()
+    places = {host.name: host.domains for host in all_hosts}
     places |= {host.name: host.domains for host in plan.hosts}
-    boxes = _boxes(plan, inventory, broken)
+    boxes = _boxes(plan, all_hosts, broken)
     known = [depth for depth in range(len(plan.levels)) if any(each[depth] for each in places.values())]
     row_level = plan.levels[known[-1]] if known else ""
 
@@ -152,12 +150,9 @@ def _natural(text: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)]
 
 
-def _boxes(plan: Plan, inventory: Inventory | None, broken: Collection[str]) -> dict[str, Box]:
-    boxes = {
-        host.name: Box(printable(host.name), [Gpu()] * host.gpus)
-        for host in (inventory.hosts if inventory else ())
-    }
-    for host in inventory.hosts if inventory else ():
+def _boxes(plan: Plan, hosts: Sequence[Host], broken: Collection[str]) -> dict[str, Box]:
+    boxes = {host.name: Box(printable(host.name), [Gpu()] * host.gpus) for host in hosts}
+    for host in hosts:
         # A pod that has its node to itself goes by the node's name.
         if host.name == f"{host.node}/0" and f"{host.node}/1" not in boxes:
             boxes[host.name].name = printable(host.node)
@@ -251,8 +246,7 @@ def _per_replica(plan: Plan, component: PlannedComponent, level: str) -> str:
         (worker.replica, plan.hosts[worker.host]) for worker in component.workers if worker.host is not None
     }
     pairs = {(replica, closest_domain(host.name, host.domains, depth)) for replica, host in hosts}
-    counts = Counter(replica for replica, _ in pairs).values()
-    return " to ".join(map(str, sorted({min(counts), max(counts)}))) if counts else "-"
+    return extent(Counter(replica for replica, _ in pairs).values())
 
 
 def _remarks(plan: Plan, levels: Sequence[str], inventory: Inventory | None) -> list[str]:

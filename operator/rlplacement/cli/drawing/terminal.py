@@ -85,14 +85,10 @@ def _cell(picture: Picture, gpu: Gpu) -> tuple[str, str]:
 
 
 def _host(picture: Picture, box: Box) -> Text:
+    if not box.gpus and box.broken:
+        return Text(_BROKEN, "bold red")
     if not box.gpus:
-        return (
-            Text(_BROKEN, "bold red")
-            if box.broken
-            else Text(_BUSY_HOST)
-            if box.workers
-            else Text(_IDLE_HOST, "dim")
-        )
+        return Text(_BUSY_HOST) if box.workers else Text(_IDLE_HOST, "dim")
     cells = groupby(_cell(picture, gpu) for gpu in box.gpus)
     return Text.assemble(*((symbol * len(list(run)), style) for (symbol, style), run in cells))
 
@@ -164,4 +160,5 @@ def _key(picture: Picture, listed: bool) -> Iterator[Text]:
     yield Text("; ".join(text for text, applies in entries.items() if applies), "dim")
     for components, symbol in picture.symbols.items():
         if components[1:]:
-            yield Text.assemble((symbol, _style(components)), f" shared by {picture.name_of(components)}")
+            names = " + ".join(picture.components[index].name for index in components)
+            yield Text.assemble((symbol, _style(components)), f" shared by {names}")

@@ -60,10 +60,8 @@ def _decoded(stream: BinaryIO, limit: int) -> str:
     while chunk := stream.read(MIB):
         content += chunk
         _check_size(len(content), limit)
-    if content.startswith(codecs.BOM_UTF8):
-        del content[: len(codecs.BOM_UTF8)]
     # Like kubectl, we let a stray byte in a comment pass.
-    text = content.decode("utf-16" if wide else "utf-8", errors="replace")
+    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     # Files that were joined with `cat` each bring their byte-order mark.
     return text.replace("\n\ufeff", "\n")
 

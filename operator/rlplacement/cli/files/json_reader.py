@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from rlplacement.api.yaml_reader import Malformed, Trim
 
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 class NotJson(Malformed):
@@ -26,17 +26,16 @@ def read_json(text: str, trim: Trim) -> list[Any]:
 
     decoder = json.JSONDecoder(object_pairs_hook=mapping, parse_constant=_refuse_constant)
     documents = []
-    position = _skip_space(text, 0)
+    position = 0
     try:
-        while position < len(text):
-            document, position = decoder.raw_decode(text, position)
+        while start := _NOT_SPACE.search(text, position):
+            document, position = decoder.raw_decode(text, start.start())
             if duplicates:
                 # The last one found can't be inside a value that another duplicate replaced.
                 holder, key = duplicates[-1]
                 path = f"{_path(document, holder)}.{key}".lstrip(".")
                 raise ValueError(f"{path[:200]}: duplicate key: it is already set in this object")
             documents.append(document)
-            position = _skip_space(text, position)
     except json.JSONDecodeError as error:
         raise NotJson(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
     except RecursionError:
@@ -44,11 +43,6 @@ def read_json(text: str, trim: Trim) -> list[Any]:
     except ValueError as error:
         raise Malformed(str(error)) from None
     return documents
-
-
-def _skip_space(text: str, position: int) -> int:
-    match = _SPACE.match(text, position)
-    return match.end() if match else position
 
 
 def _refuse_constant(name: str) -> NoReturn:
