@@ -14,7 +14,7 @@ _QUANTITY: dict[str, Any] = {
     # No type admits both 0.25 and "500m", so the field has none, and CEL can't read it.
     "type": None,
     "x-kubernetes-preserve-unknown-fields": True,
-    # Each of these applies only to values of its own type.
+    # `pattern` applies only to strings, and `minimum` and `maximum` only to numbers.
     "pattern": f"^{_NUMBER}([eE][+-]?[0-9]{{1,2}}|[munkMGTPE]|[KMGTPE]i)?$",
     "minimum": 0,
     "maximum": 10**14,
@@ -32,7 +32,7 @@ def _rule(rule: str, message: str, field: str | None = None) -> dict[str, str]:
     return {"rule": rule, "message": message} | ({"fieldPath": f".{field}"} if field else {})
 
 
-# Laid over a field's schema; None removes a key.
+# These keys are merged into a field's generated schema. None removes a key.
 FIELD_SCHEMAS: dict[str, dict[str, dict[str, Any]]] = {
     "Resources": {
         "gpu": _WHOLE_OR_FRACTION | {"maximum": 1024},

@@ -7,7 +7,7 @@ from rlplacement.api.fields import Model
 
 Schema = dict[str, Any]
 
-_KEPT = (
+_COPIED_KEYWORDS = (
     "type",
     "enum",
     "pattern",
@@ -35,7 +35,7 @@ def _convert(source: Schema, models: dict[str, Schema]) -> Schema:
     elif "$ref" in source:
         schema = _convert(models[source["$ref"].rpartition("/")[2]], models)
     else:
-        schema = {key: source[key] for key in _KEPT if key in source}
+        schema = {key: source[key] for key in _COPIED_KEYWORDS if key in source}
         schema |= _children(source, models)
     if "description" in source:
         schema["description"] = " ".join(source["description"].split())

@@ -36,7 +36,7 @@ def _amount(value: object) -> float:
     amount = _bounded(value)
     if 0 < amount < RAY_PRECISION:
         raise ValueError(f"must be 0 or at least {RAY_PRECISION}, the least that Ray can count")
-    # Rounded down, so that three workers of 1/3 still share a GPU.
+    # The amount is rounded down, so that three workers of 1/3 still share a GPU.
     return float(amount // RAY_PRECISION * RAY_PRECISION)
 
 

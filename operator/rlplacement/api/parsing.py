@@ -9,8 +9,8 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import nearest, suggestion
 
-_REPORTED = 5
-# Deeper than any field of the spec.
+_MAX_REPORTED = 5
+# No field of the spec is this deep, so there is no need to recurse further.
 _MAX_DEPTH = 10
 _EXPECTED = {
     "bool_type": "true or false",
@@ -32,15 +32,15 @@ _LIMITS = {
 
 
 def parse_spec(data: object) -> PlacementSpec:
-    """Raises InvalidSpec for the first mistake; its text goes on to the next few."""
+    """Raises InvalidSpec with the path of the first mistake, and a message that lists the next few too."""
     try:
         return PlacementSpec.model_validate(_as_stored(data))
     except ValidationError as error:
-        errors = _causes(error.errors(include_url=False))
-    first, *others = errors[:_REPORTED]
+        errors = _root_causes(error.errors(include_url=False))
+    first, *others = errors[:_MAX_REPORTED]
     parts = [_problem(first), *(f"also {_path(each['loc'])}: {_problem(each)}" for each in others)]
-    if len(errors) > _REPORTED:
-        parts.append(f"and {len(errors) - _REPORTED} more")
+    if len(errors) > _MAX_REPORTED:
+        parts.append(f"and {len(errors) - _MAX_REPORTED} more")
     raise InvalidSpec(_path(first["loc"]), "; ".join(parts).replace("?; ", "? "))
 
 
@@ -59,7 +59,7 @@ def described(value: object) -> str:
 
 
 def _as_stored(data: object, depth: int = 0) -> object:
-    """The API server drops a field that is null, and has no 4.0 apart from 4."""
+    """Normalises the data as the API server does: null fields are dropped, and 4.0 becomes 4."""
     if isinstance(data, float) and data.is_integer() and abs(data) < 2**63:
         return int(data)
     if isinstance(data, Mapping) and depth < _MAX_DEPTH:
@@ -69,12 +69,12 @@ def _as_stored(data: object, depth: int = 0) -> object:
     return data
 
 
-def _causes(errors: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """Mistyped names first, without the errors that only follow from another."""
+def _root_causes(errors: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Puts unknown fields first, and drops the errors that are only a result of another error."""
     unknown = [each for each in errors if each["type"] == "extra_forbidden"]
     meant = {
         (*each["loc"][:-1], nearest(each["loc"][-1], _fields(_model_at(each["loc"][:-1]))))
-        for each in unknown[:_REPORTED]
+        for each in unknown[:_MAX_REPORTED]
     }
     return unknown + [
         each
@@ -112,7 +112,7 @@ def _quoting_hint(kind: str, value: object) -> str:
 
 def _field_hint(location: Sequence[Any]) -> str:
     word, fields = location[-1], _fields(_model_at(location[:-1]))
-    # A field that is written one level too high or too low, such as `gpu` beside `resources`.
+    # The field may be written one level too high or too low, such as `gpu` beside `resources`.
     below: dict[str, str] = {}
     for name, model in fields.items():
         for inner in _fields(model):
@@ -138,7 +138,7 @@ def _model_at(location: Iterable[int | str]) -> type[BaseModel] | None:
 
 
 def _fields(model: type[BaseModel] | None) -> dict[str, type[BaseModel] | None]:
-    """By the name that users write, the model that each field holds."""
+    """Maps the name of each field, as users write it, to the model that it holds, if any."""
     fields = model.model_fields if model else {}
     return {field.alias or name: next(_models(field.annotation), None) for name, field in fields.items()}
 

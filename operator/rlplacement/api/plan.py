@@ -67,7 +67,7 @@ class PlannedComponent:
 class Plan:
     # Wide to narrow, without `host`.
     levels: tuple[str, ...]
-    # Only the hosts in use.
+    # Hosts that the plan does not use are left out.
     hosts: tuple[PlannedHost, ...]
     groups: tuple[Group, ...]
     # In the order of the spec.

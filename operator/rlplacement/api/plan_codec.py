@@ -1,7 +1,7 @@
 """A plan as compact text, for the object that stores it and for the value published in Ray.
 
-Each field is a column. Numbers are stored as differences and repeated values once, which leaves
-little but the hosts' names for the compressor. Stored plans outlive an upgrade, so a change of
+Each field is stored as a column. Numbers are delta-encoded and repeated values are stored once, so that
+almost everything but the hosts' names compresses away. Stored plans outlive an upgrade, so a change of
 meaning needs a new `FORMAT`; readers ignore keys that they don't know.
 """
 
@@ -100,7 +100,7 @@ def _decode_groups(data: _Columns, hosts: int) -> tuple[Group, ...]:
         for gpus, cpu, memory, custom in data["content"]["values"]
     ]
     rows = zip(_positions(data["host"], hosts), _look_up(contents, data["content"]), strict=True)
-    bundles = _cut([Bundle(host, *content) for host, content in rows], data["size"])
+    bundles = _split([Bundle(host, *content) for host, content in rows], data["size"])
     return tuple(map(Group._make, zip(data["key"], bundles, strict=True)))
 
 
@@ -134,7 +134,7 @@ def _decode_component(data: _Columns, hosts: int, groups: Sequence[Group]) -> Pl
         _look_up([tuple(gpus) for gpus in data["gpus"]["values"]], data["gpus"]),
         _optional_positions(data["group"], len(groups)),
         _optional_positions(data["bundleIndex"], max((len(group.bundles) for group in groups), default=0)),
-        _cut(list(accumulate(data["peers"])), data["peerCount"]),
+        _split(list(accumulate(data["peers"])), data["peerCount"]),
         strict=True,
     )
     return PlannedComponent(
@@ -177,7 +177,7 @@ def _look_up(values: Sequence[_T], table: _Columns) -> list[_T]:
     return [values[position] for position in _positions(table["positions"], len(values))]
 
 
-def _cut(items: Sequence[_T], sizes: Sequence[int]) -> list[tuple[_T, ...]]:
+def _split(items: Sequence[_T], sizes: Sequence[int]) -> list[tuple[_T, ...]]:
     if sum(sizes) != len(items):
         raise ValueError("a column has the wrong length")
     rest = iter(items)

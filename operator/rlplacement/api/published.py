@@ -15,7 +15,7 @@ from rlplacement.api.packing import pack, unpack
 
 FORMAT = 1
 KV_NAMESPACE = "rlplacement"
-# Marks a placement that a driver reserved itself. It has no object in Kubernetes, so it is never swept.
+# A driver reserved such a placement itself. It has no Kubernetes object, so the controller leaves it alone.
 LOCAL_UID_PREFIX = "local-"
 
 
@@ -34,7 +34,7 @@ class PublishedNode(NamedTuple):
     # All of its GPUs, in use or not.
     gpus: int
     head: bool
-    # The Ray label, with its value, that selects this node alone and outlives it best.
+    # The Ray label, with its value, that selects only this node, and if possible its replacement too.
     pin: tuple[str, str]
 
 
@@ -63,7 +63,7 @@ class Published(BaseModel):
     sequence: int
     # The plan below is reserved and checked. It stays true while a later edit is refused.
     ready: bool
-    # The `Ready` condition, which judges `observed_generation`.
+    # The reason and message of the `Ready` condition, which refer to `observed_generation`.
     reason: str
     message: str = ""
     observed_generation: int

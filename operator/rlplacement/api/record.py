@@ -34,7 +34,7 @@ class Reservation:
     plan: Plan
     # One for each of the plan's hosts.
     pins: tuple[Pin, ...]
-    # By group key, the names of groups that were made under other pins than today's.
+    # By group key, the names of groups that were created when their hosts had other pins.
     inherited_names: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
@@ -54,7 +54,7 @@ class Record:
     # The highest revision so far, and the sequence number of the last job. Neither ever falls.
     revision: int = 0
     sequence: int = 0
-    # Identifies what Ray is known to publish; empty while a job's outcome is open.
+    # Identifies the value that was last published in Ray. It is empty while a Ray job's result is unknown.
     announced: str = ""
     # When each broken group was first seen broken, in seconds since the epoch.
     broken_since: Mapping[str, float] = field(default_factory=dict)

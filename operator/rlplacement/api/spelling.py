@@ -10,14 +10,14 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
     by_letters = {_letters(choice): choice for choice in choices}
     letters = _letters(word[:100])
     close = difflib.get_close_matches(letters, by_letters, n=1, cutoff=0.65)
-    # For `nvidia.com/gpu` or `numWorkers`.
+    # A word that contains a choice matches too, such as `nvidia.com/gpu` or `numWorkers`.
     within = [choice for choice in by_letters if len(choice) > 2 and choice in letters]
     best = close or sorted(within, key=len, reverse=True)
     return by_letters[best[0]] if best else None
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """Words that end an error about `word`: the nearest choice, or else all of them."""
+    """Returns the hint for an error about `word`: the nearest choice, or else a list of the choices."""
     choices = list(choices)
     if best := nearest(word, choices):
         return f"did you mean {best!r}?"

@@ -83,5 +83,5 @@ class PlacementStatus(Model):
 
 
 def condition_of(status: Mapping[str, Any], kind: str) -> dict[str, Any]:
-    """From a status as plain data; empty if it has none of this type."""
+    """Returns the condition of this type from a status as plain data, or an empty mapping."""
     return next((each for each in status.get("conditions") or () if each["type"] == kind), {})

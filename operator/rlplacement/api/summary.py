@@ -1,4 +1,4 @@
-"""What a plan amounts to: the domains that it spans, and its summary in the status."""
+"""Counts the domains that a plan spans, and summarises it for the status."""
 
 from collections.abc import Hashable
 
@@ -10,7 +10,7 @@ from rlplacement.api.status import ComponentStatus, PlanStatus
 def closest_domain(host: str, domains: tuple[str | None, ...], depth: int) -> Hashable:
     """A value that is equal for two hosts only if they are known to share a domain at this depth.
 
-    With no label there, a host is alone with its next narrower domain, at last with itself.
+    A host with no label at this depth falls back to its next narrower domain, and finally to its own name.
     """
     for known in range(depth, len(domains)):
         if domains[known] is not None:

@@ -9,7 +9,7 @@ import re
 import yaml
 
 NULLS = frozenset(("", "~", "null", "Null", "NULL"))
-_TRUTHS = {
+_BOOLEANS = {
     spelling: truth
     for truth, words in ((True, ("y", "yes", "true", "on")), (False, ("n", "no", "false", "off")))
     for word in words
@@ -26,8 +26,8 @@ def plain_value(text: str) -> str | bool | int | float | None:
     """Raises ValueError for a number that JSON can't hold."""
     if text in NULLS:
         return None
-    if text in _TRUTHS:
-        return _TRUTHS[text]
+    if text in _BOOLEANS:
+        return _BOOLEANS[text]
     if text[0] not in "+-.0123456789" or len(text) > _MAX_NUMBER_LENGTH:
         return text
     if _NOT_FINITE.fullmatch(text):

@@ -16,12 +16,12 @@ import yaml
 from rlplacement.api.yaml_dialect import NULLS, plain_value
 
 MAX_DEPTH = 100
-# Counted in values, and in 64 characters of text.
-_FREE_EXPANSION = 200_000
+# These limit how far aliases may expand. One unit is one value, or 64 characters of text.
+_BASE_EXPANSION = 200_000
 _MAX_EXPANSION = 20_000_000
 _EXPANSION_RATIO = 100
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
-_SLIPS = {
+_COMMON_MISTAKES = {
     r"^ *\t": "indent with spaces, not tabs",
     r"^[^#]*\u00a0": "it has a no-break space; type a plain one",
     r"^ *```": "remove the Markdown fence",
@@ -44,7 +44,7 @@ class _Anchored(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Open:
+class _OpenCollection:
     """A mapping or list whose end has not been seen."""
 
     items: Any
@@ -58,13 +58,13 @@ class _Open:
 
 @dataclass
 class YamlReader:
-    # For files that are never applied. Plain scalars stay as they are spelled, so that the racks 010
-    # and 8 stay apart, and `<<` yields to a key above it, as the YAML standard has it.
+    # Set for files that are never given to `kubectl apply`. Plain scalars then stay text, so that the racks
+    # 010 and 8 differ, and `<<` does not replace a key above it, as in the YAML standard.
     as_text: bool
     trim: Trim
     warn: Callable[[str], None]
     _documents: list[Any] = field(default_factory=list)
-    _stack: list[_Open] = field(default_factory=list)
+    _stack: list[_OpenCollection] = field(default_factory=list)
     _anchors: dict[str, _Anchored] = field(default_factory=dict)
     _size: int = 0
     _expansion: int = 0
@@ -99,7 +99,7 @@ class YamlReader:
         self._size += size
         value = text
         if (event.tag is None and not event.style) or event.tag in _TYPED_TAGS:
-            if text == "<<" and self._wants_key():
+            if text == "<<" and self._expects_key():
                 value = _MERGE
             else:
                 value = _text(text) if self.as_text else _typed(text)
@@ -112,7 +112,7 @@ class YamlReader:
             raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
         self._anchors.pop(event.anchor, None)
         items: object = {} if type(event) is yaml.MappingStartEvent else []
-        self._stack.append(_Open(items, event.anchor, self._size))
+        self._stack.append(_OpenCollection(items, event.anchor, self._size))
         self._size += 1
 
     def _end(self, event: Any) -> None:
@@ -130,7 +130,7 @@ class YamlReader:
             raise ValueError(f"the alias *{event.anchor} has no complete anchor before it in this document")
         self._size += anchored.size
         self._expansion += anchored.size
-        allowed = _FREE_EXPANSION + _EXPANSION_RATIO * (self._size - self._expansion)
+        allowed = _BASE_EXPANSION + _EXPANSION_RATIO * (self._size - self._expansion)
         if self._expansion > min(allowed, _MAX_EXPANSION):
             raise ValueError("its aliases expand to too much data")
         if len(self._stack) + anchored.height > MAX_DEPTH:
@@ -159,7 +159,7 @@ class YamlReader:
                 top.items[top.key] = value
             top.key = None
 
-    def _merge(self, target: _Open, sources: object, event: Any) -> None:
+    def _merge(self, target: _OpenCollection, sources: object, event: Any) -> None:
         merged: dict[str, Any] = {}
         for source in sources if isinstance(sources, list) else [sources]:
             if not isinstance(source, dict):
@@ -177,7 +177,7 @@ class YamlReader:
         target.merged = merged.keys() - written | (target.merged or set())
         target.items.update(merged)
 
-    def _wants_key(self) -> bool:
+    def _expects_key(self) -> bool:
         return bool(self._stack) and type(self._stack[-1].items) is dict and self._stack[-1].key is None
 
     def _place(self, event: Any) -> str:
@@ -190,7 +190,7 @@ class YamlReader:
         return f"{line}: {path.lstrip('.')[:200]}" if path else line
 
 
-# Cached, so that the keys and values which every node repeats are stored once.
+# These are cached, so that the keys and values which every node repeats are stored once.
 _typed = lru_cache(maxsize=4096)(plain_value)
 
 
@@ -209,9 +209,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, content: bytes) -> str:
     mark = error.problem_mark or error.context_mark
     last = mark.line if mark else 0
     lines = content.split(b"\n", last + 1)[: last + 1]
-    # The parser often stumbles a line after the cause. A bad first line passes for text until much later.
+    # The parser often fails one line after the cause, or much later if the cause is in the first line.
     for number in (len(lines), max(1, len(lines) - 1), 1):
-        for pattern, cause in _SLIPS.items():
+        for pattern, cause in _COMMON_MISTAKES.items():
             if re.search(pattern, lines[number - 1][:1000].decode(errors="replace")):
                 return f"line {number}: not valid YAML: {cause}"
     return f"line {last + 1}: not valid YAML: {error.problem} {error.context or ''}".strip()

@@ -16,7 +16,7 @@ from rlplacement.version import __version__
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
-# Apart from 1, which says that a job does not fit.
+# Python exits with 1 after a crash, but here 1 means that a job does not fit.
 EXIT_BUG = 3
 EXIT_INTERRUPTED = 130
 EXIT_BROKEN_PIPE = 141
@@ -32,7 +32,7 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             ctx.exit(EXIT_INTERRUPTED)
         except BrokenPipeError:
-            # Or Python would complain again as it flushes at exit.
+            # Without this, Python reports the broken pipe again when it flushes stdout at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(EXIT_BROKEN_PIPE)
         except Exception as error:
@@ -42,7 +42,7 @@ class _Commands(click.Group):
             ctx.exit(EXIT_BUG)
 
 
-def _remember(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
+def _store_kubectl_flag(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
     if value is not None:
         ctx.meta.setdefault(_KUBECTL_FLAGS, {})[parameter.name] = value
 
@@ -52,13 +52,13 @@ def _kubectl(ctx: click.Context) -> Kubectl:
 
 
 def _cluster_flags(command: _Command) -> _Command:
-    """As with kubectl, they may stand before or after the command's name."""
+    """Adds kubectl's flags, which may come before or after the command's name."""
     for flags, text in (
         (["--kubeconfig"], "The kubeconfig file to use."),
         (["--context"], "The kubeconfig context to use."),
         (["-n", "--namespace"], "The namespace; by default the context's."),
     ):
-        command = click.option(*flags, help=text, expose_value=False, callback=_remember)(command)
+        command = click.option(*flags, help=text, expose_value=False, callback=_store_kubectl_flag)(command)
     return command
 
 
@@ -239,7 +239,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # Large inputs make millions of objects that live on. At its usual pace the collector would dominate.
+    # Large inputs create millions of long-lived objects, which frequent collections would scan in vain.
     gc.set_threshold(200_000, 50, 100)
     rlplacement(
         prog_name="kubectl rlplacement" if "kubectl-" in sys.argv[0].rpartition("/")[2] else "rlplacement"

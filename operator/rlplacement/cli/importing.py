@@ -14,7 +14,7 @@ from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents, rea
 from rlplacement.cli.files.placements import is_object_name, manifest
 from rlplacement.cli.messages import BadInput, note
 from rlplacement.cli.output import write_data
-from rlplacement.frameworks.configs.conversion import convert, under_its_section
+from rlplacement.frameworks.configs.conversion import convert, with_section_key
 from rlplacement.frameworks.configs.hydra import Composer, ConfigFile, merged
 
 _PACKAGE_LINE = re.compile(r"^#\s*@package\s+([\w.]+)", re.MULTILINE)
@@ -55,7 +55,7 @@ def run(
 
 def _composed(path: str) -> dict[str, Any]:
     composer = Composer(partial(_included, Path(path).parent))
-    config = under_its_section(composer.compose(_read(path).data))
+    config = with_section_key(composer.compose(_read(path).data))
     for missing in composer.missing:
         note(f"defaults: {missing}.yaml is not beside {source_name(path)}; give it as a further FILE")
     return config
@@ -68,7 +68,7 @@ def _included(folder: Path, name: str) -> ConfigFile | None:
 
 def _read(path: str) -> ConfigFile:
     text = read_text(path, MANIFEST_LIMIT)
-    # As text, since RLinf's `1:0` and a node group `4090` are no numbers.
+    # Scalars are read as text, because RLinf's `1:0` and a node group named `4090` are not numbers.
     documents = parse_documents(text, source_name(path), as_text=True)
     if len(documents) > 1:
         raise BadInput(f"{source_name(path)}: holds {len(documents)} documents; a config is one")

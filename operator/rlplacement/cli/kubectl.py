@@ -38,7 +38,7 @@ class Kubectl:
         except subprocess.TimeoutExpired:
             raise KubectlFailed(f"`{action}` gave no answer in {seconds:.0f} s") from None
         if done.returncode:
-            # The lines before the last are the log of its retries.
+            # Only the last line is the error. The earlier ones log kubectl's retries.
             lines = done.stderr.strip().splitlines() or ["no reason was given"]
             raise KubectlFailed(f"`{action}` failed: {lines[-1].removeprefix('error: ')[:500]}")
         return done.stdout

@@ -22,7 +22,7 @@ class BadInput(click.ClickException):
 
 
 def printable(text: str) -> str:
-    """Users' text with nothing in it that a terminal would obey."""
+    """Escapes control characters, so that text from a file or a cluster can't drive the terminal."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
@@ -34,7 +34,7 @@ def note(text: str) -> None:
 
 @contextmanager
 def progress(activity: str) -> Iterator[None]:
-    """Says what is going on once it takes long: a spinner on a terminal, else a line now and then."""
+    """Shows the activity if it takes long: as a spinner on a terminal, and otherwise as a periodic line."""
     done = threading.Event()
     thread = threading.Thread(target=_show_progress, args=(printable(activity), done), daemon=True)
     thread.start()

@@ -32,7 +32,7 @@ def write_data(
 
 
 def _write_all(pieces: Iterator[str]) -> None:
-    # In batches, since images often set PYTHONUNBUFFERED.
+    # Container images often set PYTHONUNBUFFERED, which would make each piece a system call of its own.
     while batch := "".join(islice(pieces, 1000)):
         sys.stdout.write(batch)
 

@@ -36,7 +36,7 @@ def rank_rows(
     pod_groups: Mapping[str, str] | None = None,
     broken: Collection[str] | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """`host` is always the node. Given an inventory, the GPUs of pods that share one are numbered on."""
+    """A row's `host` is the node. With an inventory, GPU numbers continue from one pod to the next on it."""
     offsets = _gpu_offsets(inventory) if inventory and pod_groups else {}
     extras = [_about_pod(host, pod_groups or {}) for host in plan.hosts]
     for component in plan.components:

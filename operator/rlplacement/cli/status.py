@@ -68,7 +68,7 @@ def _get_record(kubectl: Kubectl, placement: Mapping[str, Any]) -> Record:
     try:
         stored = kubectl.get(f"{names.PLAN_PLURAL}.{names.GROUP}", placement["metadata"]["name"])
         owners = stored["metadata"].get("ownerReferences") or () if stored else ()
-        # An earlier placement of this name may have left one that is not collected yet.
+        # A deleted placement of the same name may have left an RLPlan that is not garbage-collected yet.
         if stored and any(owner["uid"] == placement["metadata"]["uid"] for owner in owners):
             return decode_record(stored["spec"])
     except (KubectlFailed, UnreadableFormat) as error:
@@ -111,7 +111,7 @@ def _why_not_ready(pod: Mapping[str, Any]) -> str | None:
 
 
 def _broken(plan: Plan, record: Record) -> dict[str, str]:
-    """By component, its ranks in broken groups."""
+    """Describes the ranks that are in broken groups, by component."""
     groups = {index for index, group in enumerate(plan.groups) if group.key in record.broken_since}
     found = {}
     for component in plan.components:
@@ -128,12 +128,12 @@ def _state_lines(
     cluster = f"{reference.get('kind', 'RayCluster')} {reference['name']}"
     yield Text(f"{names.KIND} {metadata.get('namespace')}/{metadata['name']} on {cluster}", "bold")
     for condition in status.get("conditions") or ():
-        well = (condition["status"] == "True") == (condition["type"] == "Ready")
-        if condition["type"] == "Ready" or not well:
+        healthy = (condition["status"] == "True") == (condition["type"] == "Ready")
+        if condition["type"] == "Ready" or not healthy:
             state = condition["type"] if condition["status"] == "True" else f"Not {condition['type']}"
             since = f" ({condition['reason']}, since {condition['lastTransitionTime']})"
             message = f": {printable(condition['message'])}" if condition.get("message") else ""
-            yield Text.assemble((state, "bold green" if well else "bold red"), since, message)
+            yield Text.assemble((state, "bold green" if healthy else "bold red"), since, message)
     if status.get("observedGeneration") != metadata.get("generation"):
         yield Text(
             f"The controller has not seen generation {metadata.get('generation')}; try `rlplacement doctor`."

@@ -17,7 +17,7 @@ from rlplacement.topology.levels import domains_of
 from rlplacement.topology.nodes import inventory_of_nodes
 
 _LISTED = 8
-_SUGGESTIVE = re.compile(
+_LOOKS_LIKE_TOPOLOGY = re.compile(
     r"rack|block|leaf|spine|switch|clique|nvl|fabric|tier|superpod|island|topology", re.I
 )
 
@@ -25,14 +25,14 @@ _SUGGESTIVE = re.compile(
 def run(
     kubectl: Kubectl, *, nodes: str | None, levels: Sequence[str], gpu_resources: Sequence[str], output: str
 ) -> None:
-    found = survey(load_site(kubectl, nodes, levels, gpu_resources, with_pods=False))
+    found = describe_topology(load_site(kubectl, nodes, levels, gpu_resources, with_pods=False))
     if output in ("json", "yaml"):
         write_data(found, output)
     else:
         print_lines(list(_lines(found, wide=output == "wide")))
 
 
-def survey(site: Site) -> dict[str, Any]:
+def describe_topology(site: Site) -> dict[str, Any]:
     labels = {node["metadata"]["name"]: node["metadata"].get("labels", {}) for node in site.nodes}
     places = {name: domains_of(each, site.levels) for name, each in labels.items()}
     inventory = inventory_of_nodes(site.nodes, site.levels, site.gpu_resources)
@@ -63,7 +63,7 @@ def survey(site: Site) -> dict[str, Any]:
         "leftOut": dict(inventory.left_out),
         "levels": levels,
         "otherLabels": sorted(
-            filter(_SUGGESTIVE.search, {key for each in labels.values() for key in each} - in_use)
+            filter(_LOOKS_LIKE_TOPOLOGY.search, {key for each in labels.values() for key in each} - in_use)
         ),
     }
 

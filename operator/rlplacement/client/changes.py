@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 class Change:
     """The difference between two views of a placement. Workers that are not listed are untouched."""
 
-    # The newer view, to which all the workers below belong, but for `removed`.
+    # The newer placement. The workers below belong to it, except those in `removed`.
     placement: "Placement"
     added: tuple[Worker, ...]
     removed: tuple[Worker, ...]
-    # In a new group. Ray does not restart their actors: kill those and start new ones.
+    # These are in a new group. Ray does not restart their actors: kill those and start new ones.
     rebuilt: tuple[Worker, ...]
-    # In the same group on a new Ray node, where Ray restarts actors that have `max_restarts`.
+    # These are in the same group on a new Ray node, where Ray restarts actors that have `max_restarts`.
     healed: tuple[Worker, ...]
 
 
@@ -32,8 +32,8 @@ def compare(before: "Placement", after: "Placement") -> Change:
         placement=after,
         added=tuple(worker for key, worker in new.items() if key not in old),
         removed=tuple(worker for key, worker in old.items() if key not in new),
-        rebuilt=tuple(now for was, now in kept if _place(was) != _place(now)),
-        healed=tuple(now for was, now in kept if _place(was) == _place(now) and was.node_id != now.node_id),
+        rebuilt=tuple(now for was, now in kept if _target(was) != _target(now)),
+        healed=tuple(now for was, now in kept if _target(was) == _target(now) and was.node_id != now.node_id),
     )
 
 
@@ -41,8 +41,8 @@ def _by_rank(workers: Iterable[Worker]) -> dict[tuple[str, int, int], Worker]:
     return {(worker.component, worker.replica, worker.rank): worker for worker in workers}
 
 
-def _place(worker: Worker) -> object:
-    """What an actor that was started for this worker stays tied to."""
+def _target(worker: Worker) -> object:
+    """Returns what Ray schedules the worker's actor by. If it changes, Ray can't restart the actor."""
     if worker.group_id:
         return worker.group_id, worker.bundle_index
     return worker.node and worker.node.label_selector

@@ -126,7 +126,7 @@ class Component(_Workers):
         chosen = {worker for worker in self if where is None or where(worker)}
         found = probes.processes({worker.node_id for worker in chosen if worker.node_id}, program=words[0])
         for node in self.nodes:
-            # Ray would keep trying to start the worker, and say little.
+            # Without this check, Ray would retry the worker's start without a clear error.
             if node.node_id in found and not found[node.node_id].has_program:
                 raise PlacementError(f"the profiler {words[0]!r} is not installed on {node.host}")
         of_job = ray.get_runtime_context().runtime_env.get("py_executable")
@@ -154,6 +154,6 @@ def _starting_values(
 ) -> Mapping[str, str]:
     if worker.node_id and worker.node_id in found:
         return found[worker.node_id].variables
-    # There is no node to ask, but Ray expands these on the one that it chooses.
+    # Under RayDefault the node is not known yet, so Ray is left to expand `${NAME}` on it.
     of_job = ray.get_runtime_context().runtime_env.get("env_vars", {}) if names else {}
     return {name: of_job.get(name, f"${{{name}}}") for name in names}

@@ -1,4 +1,4 @@
-"""The driver's ways in."""
+"""The driver's entry points: `connect` and `reserve`."""
 
 from collections.abc import Sequence
 
@@ -24,9 +24,9 @@ def connect(
 ) -> Placement:
     """Waits until the placement is Ready and its groups are really there.
 
-    Raises `NotReady` with the operator's reason after `timeout` seconds. A refusal is waited out too,
-    since nodes may yet come, unless `fail_fast`. Where there is no operator to wait for, because the
-    cluster is not KubeRay's, a `fallback` spec is reserved instead.
+    Raises `NotReady` with the operator's reason after `timeout` seconds. It waits after a refusal too,
+    since nodes may still join, unless `fail_fast` is set. If the cluster is not KubeRay's, there is no
+    operator to wait for, and a `fallback` spec is reserved instead.
     """
     _require_name(name)
     ray_state.require_ray()
@@ -38,7 +38,7 @@ def connect(
 def reserve(name: str, spec: SpecSource, *, levels: Sequence[str] = DEFAULT_LEVEL_NAMES) -> Placement:
     """Plans from the nodes' Ray labels and reserves the groups, with no operator. They stay until released.
 
-    Called again, it keeps what it can of the placement: that is how to edit it, or to repair it.
+    Call it again to edit or repair the placement. It keeps as many of the existing groups as it can.
     """
     # The planner is loaded only by drivers that plan.
     from rlplacement.client import plain_ray
@@ -56,7 +56,7 @@ def _require_name(name: str) -> None:
 
 
 def _on_kuberay() -> bool:
-    """Asks the head, since the driver may be outside the cluster."""
+    """Looks for KubeRay's variable on the head, since the driver may run outside the cluster."""
     nodes = ray_state.live_nodes()
     heads = [node_id for node_id, node in nodes.items() if HEAD_RESOURCE in node["Resources"]]
     return any(each.variables for each in probes.processes(heads, variables=[_KUBERAY_VARIABLE]).values())

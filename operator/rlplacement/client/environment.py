@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# Lists of directories, of which the first match wins.
+# These variables hold lists of directories, which are searched in order.
 PATH_LIKE = frozenset(
     {
         "CMAKE_PREFIX_PATH",
@@ -19,12 +19,12 @@ PATH_LIKE = frozenset(
 
 
 def join_paths(new: str, old: str) -> str:
-    """New entries first, with no repeats. An empty entry would mean the working directory, so none stays."""
+    """Puts new entries first. Drops repeats, and empty entries, which would mean the working directory."""
     return ":".join(dict.fromkeys(entry for entry in f"{new}:{old}".split(":") if entry))
 
 
 def merge_runtime_envs(under: Mapping[str, Any], over: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Key by key, and `env_vars` name by name."""
+    """Keys of `over` replace those of `under`, except `env_vars`, which is merged variable by variable."""
     over = over or {}
     merged = {**under, **over}
     if variables := {**under.get("env_vars", {}), **(over.get("env_vars") or {})}:

@@ -1,4 +1,4 @@
-"""What goes wrong for a driver."""
+"""The errors that the client raises."""
 
 
 class PlacementError(Exception):

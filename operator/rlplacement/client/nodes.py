@@ -1,4 +1,4 @@
-"""The cluster as a job sees it."""
+"""The Ray nodes of a cluster, with their ranks and domains."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,10 +18,10 @@ class Node:
     address: str
     # By level, wide to narrow, down to `host`; None where it is unknown.
     domains: Mapping[str, str | None] = field(hash=False)
-    # All of the node's GPUs, numbered on through the nodes in rank order.
+    # The numbers of all the node's GPUs, counted across the cluster in the order of node ranks.
     gpu_ranks: range
     is_head: bool
-    # Selects this node, and its replacement where that can be told.
+    # Selects this node, and also its replacement if that will carry the same label.
     label_selector: Mapping[str, str] = field(hash=False, repr=False)
 
 

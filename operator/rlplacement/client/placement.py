@@ -14,13 +14,13 @@ from rlplacement.client.component import Component
 from rlplacement.client.nodes import Node
 from rlplacement.client.ray_state import Actor
 from rlplacement.client.snapshot import Snapshot, owned_by_operator
-from rlplacement.client.worker import Worker, bundles_with_gpus, share_out
+from rlplacement.client.worker import Worker, assign_by_host, bundles_with_gpus
 
 
 class Occupants(NamedTuple):
     """What Ray reports on one host."""
 
-    # Those whose bundle is there.
+    # The workers whose bundle is on this host.
     workers: tuple[Worker, ...]
     actors: tuple[Actor, ...]
 
@@ -104,8 +104,8 @@ class Placement(Mapping[str, Component]):
     def trainers_by_buffer(
         self, buffer: str = "buffer", train: str = "train"
     ) -> dict[Worker, tuple[Worker, ...]]:
-        """The train workers of each buffer worker: those on its host, and its turn of any others."""
-        return share_out(self[train], self[buffer])
+        """Assigns each train worker to a buffer worker on its host, or round-robin if its host has none."""
+        return assign_by_host(self[train], self[buffer])
 
     def planned(self) -> dict[str, tuple[Worker, ...]]:
         """The workers that the plan puts on each host."""
@@ -117,7 +117,7 @@ class Placement(Mapping[str, Component]):
     def actual(self) -> dict[str, Occupants]:
         """What is on each host now. A node that joined since `connect` goes by its Ray node id."""
         workers = defaultdict(list)
-        for worker, node_id in self._whereabouts():
+        for worker, node_id in self._current_node_ids():
             workers[node_id].append(worker)
         actors = defaultdict(list)
         for actor in ray_state.live_actors():
@@ -132,7 +132,7 @@ class Placement(Mapping[str, Component]):
 
     def lost(self) -> tuple[Worker, ...]:
         """The workers whose bundle is on no node now."""
-        return tuple(worker for worker, node_id in self._whereabouts() if node_id is None)
+        return tuple(worker for worker, node_id in self._current_node_ids() if node_id is None)
 
     def changes_since(self, earlier: "Placement") -> Change:
         return compare(earlier, self)
@@ -177,11 +177,11 @@ class Placement(Mapping[str, Component]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Only the one who reserved releases: not an actor that connects, or is sent a copy."""
+        """Releases only in the driver that reserved, and not in an actor that connects or gets a copy."""
         if self._release_on_exit:
             self.release()
 
-    def _whereabouts(self) -> Iterator[tuple[Worker, str | None]]:
+    def _current_node_ids(self) -> Iterator[tuple[Worker, str | None]]:
         ray_state.require_ray()
         groups = ray_state.group_states(self._snapshot.group_ids)
         live = ray_state.live_nodes()

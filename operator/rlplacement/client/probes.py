@@ -16,17 +16,17 @@ from rlplacement.client import ray_state
 from rlplacement.client.errors import PlacementError
 
 _TIMEOUT_SECONDS = 300
-_PATIENCE_SECONDS = 2
+_POLL_SECONDS = 2
 
 
-class BundleAt(NamedTuple):
+class BundleLocation(NamedTuple):
     group_id: str
     bundle_index: int
     node_id: str
 
 
 class Devices(NamedTuple):
-    # What makes GPUs visible on that node, such as CUDA_VISIBLE_DEVICES.
+    # The variable that makes GPUs visible on that node, such as CUDA_VISIBLE_DEVICES.
     variable: str
     ids: tuple[str, ...]
 
@@ -40,17 +40,17 @@ class Process(NamedTuple):
 
 
 # A bundle keeps its GPUs for as long as it is on that Ray node.
-_known_devices: dict[BundleAt, Devices] = {}
+_known_devices: dict[BundleLocation, Devices] = {}
 
 
-def devices(bundles: Sequence[BundleAt], *, along_with: Iterable[BundleAt] = ()) -> list[Devices]:
+def devices(bundles: Sequence[BundleLocation], *, along_with: Iterable[BundleLocation] = ()) -> list[Devices]:
     """The GPUs of each bundle. If a probe is needed at all, it covers `along_with` too."""
     if any(bundle not in _known_devices for bundle in bundles):
         _probe_devices({*bundles, *along_with} - _known_devices.keys(), needed=bundles)
     return [_known_devices[bundle] for bundle in bundles]
 
 
-def _probe_devices(bundles: Iterable[BundleAt], needed: Sequence[BundleAt]) -> None:
+def _probe_devices(bundles: Iterable[BundleLocation], needed: Sequence[BundleLocation]) -> None:
     def own_devices() -> tuple[str, list[str]]:
         from ray._private.accelerators import get_accelerator_manager_for_resource
 
@@ -68,11 +68,11 @@ def _probe_devices(bundles: Iterable[BundleAt], needed: Sequence[BundleAt]) -> N
             _require_in_place(missing)
             if time.monotonic() > deadline:
                 raise PlacementError(f"the GPUs of {len(missing)} bundles could not be probed in time")
-            done, _ = ray.wait(list(waiting), num_returns=len(waiting), timeout=_PATIENCE_SECONDS)
+            done, _ = ray.wait(list(waiting), num_returns=len(waiting), timeout=_POLL_SECONDS)
             for reference in done:
                 bundle = waiting.pop(reference)
                 if bundle in missing or _succeeded(reference):
-                    _remember(bundle, *_results([reference])[0])
+                    _cache_devices(bundle, *_results([reference])[0])
             _read_devices_in_use([bundle for bundle in missing if bundle not in _known_devices])
     finally:
         for reference in waiting:
@@ -87,14 +87,14 @@ def _succeeded(reference: Any) -> bool:
     return True
 
 
-def _require_in_place(bundles: Sequence[BundleAt]) -> None:
+def _require_in_place(bundles: Sequence[BundleLocation]) -> None:
     states = ray_state.group_states({bundle.group_id for bundle in bundles})
     for group_id, index, node_id in bundles:
         if states[group_id].node_ids[index : index + 1] != (node_id,):
             raise PlacementError("a bundle is no longer where the placement says: connect again")
 
 
-def _start_in(bundle: BundleAt, task: Any) -> Any:
+def _start_in(bundle: BundleLocation, task: Any) -> Any:
     group = ray_state.group_handle(bundle.group_id)
     gpus = group.bundle_specs[bundle.bundle_index]["GPU"]
     return task.options(
@@ -103,15 +103,15 @@ def _start_in(bundle: BundleAt, task: Any) -> Any:
     ).remote()
 
 
-def _read_devices_in_use(bundles: Sequence[BundleAt]) -> None:
-    """No task gets into a bundle that actors fill, but its node knows which GPUs it gave them."""
+def _read_devices_in_use(bundles: Sequence[BundleLocation]) -> None:
+    """Asks the raylet for the GPUs of bundles that actors fill, since no probe task can start in those."""
 
     def devices_in_use(address: str, port: int) -> tuple[str, dict[str, list[str]]]:
         from ray._private.accelerators import get_accelerator_manager_for_resource
         from ray._private.internal_api import node_stats
 
         variable = get_accelerator_manager_for_resource("GPU").get_visible_accelerator_ids_env_var()
-        # A node that was started with some GPUs only numbers those.
+        # On a node that was started with only some GPUs visible, Ray's slots index that list.
         visible = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
         return variable, {
             resource: [str(visible[each.slot] if visible else each.slot) for each in held.resource_slots]
@@ -132,15 +132,15 @@ def _read_devices_in_use(bundles: Sequence[BundleAt]) -> None:
         for bundle in on_node[node_id]:
             ids = in_use.get(f"GPU_group_{bundle.bundle_index}_{bundle.group_id}", ())
             if len(ids) == ray_state.group_handle(bundle.group_id).bundle_specs[bundle.bundle_index]["GPU"]:
-                _remember(bundle, variable, ids)
+                _cache_devices(bundle, variable, ids)
 
 
-def _remember(bundle: BundleAt, variable: str, ids: Iterable[str]) -> None:
+def _cache_devices(bundle: BundleLocation, variable: str, ids: Iterable[str]) -> None:
     _known_devices[bundle] = Devices(variable, tuple(sorted(ids, key=lambda gpu: (len(gpu), gpu))))
 
 
 def free_ports(counts: Mapping[str, int]) -> dict[str, list[int]]:
-    """So many different TCP ports on each node, free at this moment."""
+    """Returns the given number of distinct TCP ports on each node, which are free at this moment."""
 
     def bind(count: int) -> list[int]:
         import contextlib

@@ -15,7 +15,7 @@ from rlplacement.client.errors import PlacementError
 
 
 class GroupState(NamedTuple):
-    # Ray's word: PENDING, CREATED, RESCHEDULING or REMOVED.
+    # Ray's state: PENDING, CREATED, RESCHEDULING or REMOVED.
     state: str
     # By bundle index; None where the bundle is on no node.
     node_ids: tuple[str | None, ...]
@@ -45,7 +45,7 @@ def published(name: str) -> Published | None:
 
 
 def published_names() -> list[str]:
-    """Of the placements that are not released."""
+    """Returns the names of the published placements that have not been released."""
     prefix = published_key("")
     names = []
     for key in internal_kv._internal_kv_list(prefix, namespace=KV_NAMESPACE):
@@ -56,7 +56,7 @@ def published_names() -> list[str]:
     return sorted(names)
 
 
-# One handle for each group, because a handle fetches all of its bundles on first use.
+# Handles are cached, because a handle fetches all of its bundles on first use.
 @lru_cache(maxsize=2**16)
 def group_handle(group_id: str) -> Any:
     """Unlike a look-up by name, this works from any namespace."""

@@ -26,7 +26,7 @@ class GpuShares:
         }
 
     def bundles(self, worker: PlannedWorker) -> tuple[int, ...]:
-        """The bundles of the worker's group that hold its GPUs, in the order of those."""
+        """The bundles of the worker's group that hold its GPUs, in the order of the GPUs."""
         if worker.group is None or worker.host is None:
             return ()
         return tuple(dict.fromkeys(self._bundle_of[worker.host, gpu] for gpu in worker.gpus))

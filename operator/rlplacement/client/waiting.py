@@ -1,4 +1,4 @@
-"""Waits until a published placement is Ready, and Ray agrees."""
+"""Waits until a published placement is Ready and Ray has its groups on the planned hosts."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ _LONGEST_PAUSE_SECONDS = 1
 
 
 def generation_in_force(published: Published) -> int:
-    """An edit that leaves the plan as it is takes effect too."""
+    """An edit that needs no new plan leaves `generation` behind, but it is in force once Reserved."""
     return published.observed_generation if published.reason == "Reserved" else published.generation
 
 
@@ -59,7 +59,7 @@ def wait_for_ready(name: str, timeout: float | None, min_generation: int, fail_f
         if fail_fast and isinstance(problem, Refused):
             break
         if problem.args != logged and (isinstance(problem, Refused) or waited >= _QUIET_SECONDS):
-            # A warning, because Python shows those with no logging set up.
+            # This is a warning because Python prints those even if logging is not configured.
             logger.warning("%s; waiting", problem)
             logged = problem.args
     raise problem

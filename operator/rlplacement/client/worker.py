@@ -13,14 +13,14 @@ from rlplacement.client import probes, ray_state
 from rlplacement.client.environment import merge_runtime_envs
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.nodes import Node
-from rlplacement.client.probes import BundleAt
+from rlplacement.client.probes import BundleLocation
 
-# Before this, an actor crashes at start if it holds a GPU and is also told its devices.
-_RAY_THAT_ALLOWS_BOTH = (2, 61)
+# In older versions, an actor crashes at start if it asks for a GPU and also sets CUDA_VISIBLE_DEVICES.
+_FIRST_RAY_WITHOUT_GPU_CRASH = (2, 61)
 
 
-class ProbeBatch(list[BundleAt]):
-    """The bundles to probe in one go. It is left behind by a worker that is sent to an actor."""
+class ProbeBatch(list[BundleLocation]):
+    """The bundles whose GPUs are probed together. It pickles as empty, to keep a pickled worker small."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return ProbeBatch, ()
@@ -33,7 +33,7 @@ class Worker:
     component: str
     replica: int
     rank: int
-    # Among the ranks of its replica on its host.
+    # Its position among the ranks of its replica that are on its host.
     local_rank: int
     # None under RayDefault, where Ray chooses.
     node: Node | None = field(repr=False)
@@ -41,7 +41,7 @@ class Worker:
     bundle_index: int | None
     # Its footprint, as in the spec.
     resources: Resources = field(compare=False, repr=False)
-    # From `near` and `perHostOf`.
+    # The workers that `near` or `perHostOf` pairs it with.
     peers: tuple["Worker", ...] = field(compare=False, repr=False)
     # What Ray is asked for, which is less than the footprint on a time-shared GPU.
     num_gpus: float = field(compare=False, repr=False)
@@ -88,7 +88,7 @@ class Worker:
         runtime_env = self.runtime_env
         if len(self.gpu_bundles) > 1:
             runtime_env = merge_runtime_envs({"env_vars": self._device_variables()}, runtime_env)
-            if ray_state.ray_version() < _RAY_THAT_ALLOWS_BOTH:
+            if ray_state.ray_version() < _FIRST_RAY_WITHOUT_GPU_CRASH:
                 options["num_gpus"] = 0
         if runtime_env := merge_runtime_envs(runtime_env, overrides.pop("runtime_env", None)):
             options["runtime_env"] = runtime_env
@@ -108,10 +108,10 @@ class Worker:
         return {variable: ",".join(self.gpu_ids()), f"RAY_EXPERIMENTAL_NOSET_{variable}": "1"}
 
 
-def bundles_with_gpus(workers: Iterable[Worker]) -> list[BundleAt]:
+def bundles_with_gpus(workers: Iterable[Worker]) -> list[BundleLocation]:
     """Returns the bundles in the workers' order, and only once where workers share one."""
     bundles = (
-        BundleAt(worker.group_id, index, worker.node.node_id)
+        BundleLocation(worker.group_id, index, worker.node.node_id)
         for worker in workers
         if worker.group_id and worker.node
         for index in worker.gpu_bundles
@@ -119,8 +119,8 @@ def bundles_with_gpus(workers: Iterable[Worker]) -> list[BundleAt]:
     return list(dict.fromkeys(bundles))
 
 
-def share_out(workers: Iterable[Worker], over: Iterable[Worker]) -> dict[Worker, tuple[Worker, ...]]:
-    """Gives each worker to one of `over` on its host, or where there is none, to each of them in turn."""
+def assign_by_host(workers: Iterable[Worker], over: Iterable[Worker]) -> dict[Worker, tuple[Worker, ...]]:
+    """Assigns each worker to one of `over` on its host, or round-robin to any if its host has none."""
     shares: dict[Worker, list[Worker]] = {owner: [] for owner in over}
     if not shares:
         return {}

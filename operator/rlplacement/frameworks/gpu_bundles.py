@@ -4,11 +4,11 @@ from rlplacement.api.spec import Role
 from rlplacement.client.component import Component
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.placement import Placement
-from rlplacement.client.probes import BundleAt
+from rlplacement.client.probes import BundleLocation
 from rlplacement.client.worker import bundles_with_gpus
 
 
-def gpu_bundles(component: Component) -> list[BundleAt]:
+def gpu_bundles(component: Component) -> list[BundleLocation]:
     """The bundle of each of the component's GPUs, in rank order."""
     for worker in component:
         if worker.group_id is None or worker.node is None:

@@ -1,4 +1,4 @@
-"""RLightning: answers from a placement what its `GlobalResourceManager` is asked."""
+"""RLightning: replaces its `GlobalResourceManager` with one that answers from a placement."""
 
 import importlib
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from rlplacement.client.connection import connect
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.nodes import Node
 from rlplacement.client.placement import Placement
-from rlplacement.client.worker import Worker, share_out
+from rlplacement.client.worker import Worker, assign_by_host
 
 _ROLES: dict[str, Role] = {"train": "Train", "eval": "Rollout", "env": "Env", "buffer": "Buffer"}
 _STRATEGIES = {
@@ -134,14 +134,14 @@ class PlannedResources:
     def get_storage_to_train_workers(self) -> dict[int, list[int]]:
         buffers, trainers = self._workers["buffer"], self._workers["train"]
         index_of = {worker: index for index, worker in enumerate(trainers)}
-        served = share_out(trainers, buffers)
+        served = assign_by_host(trainers, buffers)
         return {at: [index_of[worker] for worker in served[buffer]] for at, buffer in enumerate(buffers)}
 
     def get_component_distribution(self) -> dict[str, dict[str, dict[str, Any]]]:
         """By Ray node id and component type, the `count` and the `ids` of the workers."""
         distribution: dict[str, dict[str, dict[str, Any]]] = {}
         if self.get_placement_strategy() == "default":
-            # RLightning takes any distribution to be a whole one.
+            # Ray chooses most hosts here, and RLightning would take a partial answer for a complete one.
             return distribution
         for kind, workers in self._workers.items():
             for index, worker in enumerate(workers):

@@ -49,7 +49,7 @@ def configure(
 def cluster_config(
     name: str, *, address: str = "auto", timeout: float | None = 600, by_node_group: bool = False
 ) -> dict[str, Any]:
-    """`num_nodes`, `node_groups` and `component_placement`. RLinf wants Ray unconnected, and finds it so."""
+    """`num_nodes`, `node_groups` and `component_placement`. Ray is left unconnected, as RLinf requires."""
     connected = ray.is_initialized()
     if not connected:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
@@ -125,7 +125,7 @@ def _worker_gpu_ranks(worker: Worker, gpus_before: Mapping[Node, int]) -> _Ranks
 
 
 def _check_order(component: Component, ranks: Sequence[_Ranks], wanted: spec.Component) -> None:
-    """Where the plan runs against the node ranks, RLinf renumbers. That must break nothing required."""
+    """RLinf renumbers workers in node-rank order. Raises if that would break a `required` constraint."""
     renumbered = [component[at] for at in sorted(range(len(ranks)), key=ranks.__getitem__)]
     if [worker.host for worker in renumbered] == [worker.host for worker in component]:
         return

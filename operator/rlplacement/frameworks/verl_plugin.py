@@ -55,7 +55,7 @@ def _install(name: str) -> None:
     ) -> Any:
         group, index = placement_group, placement_group_bundle_idx
         if isinstance(group, NodeBundles):
-            # verl counts on a CPU for each sharer. With fewer in the bundle, the last would never start.
+            # Each actor on a GPU asks for one CPU. If the bundle has too few, the last would never start.
             if (cpus := group.bundle_specs[index].get("CPU", 0)) < group.sharers:
                 actor = copy.copy(actor)
                 actor._options = {"num_cpus": cpus * 10_000 // group.sharers / 10_000, **actor._options}

@@ -10,16 +10,16 @@ from rlplacement.client import ray_state
 from rlplacement.client.component import Component
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.placement import Placement
-from rlplacement.client.probes import BundleAt
+from rlplacement.client.probes import BundleLocation
 from rlplacement.frameworks.gpu_bundles import component_for, gpu_bundles
 
 _ENGINE_POOL = re.compile(r"rollout_pool_(?:(reward|teacher)_)?(\d+)(?:_.*)?")
 
 
 class NodeBundles(PlacementGroup):  # type: ignore[misc]
-    """What verl takes for the group of one node: some bundles of a group that may span many."""
+    """Stands in for verl's group of one node. It is that node's bundles of a group that may span many."""
 
-    def __init__(self, bundles: Sequence[BundleAt], sharers: int) -> None:
+    def __init__(self, bundles: Sequence[BundleLocation], sharers: int) -> None:
         self.bundles = tuple(bundles)
         # The most worker groups that verl puts on these GPUs.
         self.sharers = sharers
@@ -29,7 +29,7 @@ class NodeBundles(PlacementGroup):  # type: ignore[misc]
 
     @property
     def id(self) -> Any:
-        """Only code that bypasses the plugin asks, and it would use the wrong bundles of a larger group."""
+        """Only code that bypasses the plugin reads this. Raises if that code would use the wrong bundles."""
         first = self.bundles[0].group_id
         if any((each.group_id, each.bundle_index) != (first, at) for at, each in enumerate(self.bundles)):
             raise PlacementError("this part of verl needs a group for each node: set `layout: PerHost`")
@@ -41,10 +41,10 @@ class Pools:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        # The first GPU and the number of GPUs, by component and pool.
+        # The range of GPUs that each pool was given, by component and pool.
         self._given: dict[str, dict[str, range]] = {}
 
-    def bundles(self, pool: str, on_nodes: Sequence[int]) -> list[list[BundleAt]]:
+    def bundles(self, pool: str, on_nodes: Sequence[int]) -> list[list[BundleLocation]]:
         """The bundles for each of the pool's nodes, in rank order."""
         component, engine = self._component(pool)
         bundles = gpu_bundles(component)
@@ -81,7 +81,7 @@ class Pools:
         given = self._given.setdefault(component, {})
         taken = {gpu for name, span in given.items() if name != pool for gpu in span}
         spans = [range(start, start + size) for start in range(0, gpus - size + 1, size)]
-        # Engines beside hybrid ones are numbered on after those, so their numbers wrap around.
+        # verl numbers standalone engines after the hybrid ones, so their numbers wrap around.
         first = engine % len(spans) if spans else 0
         for span in (*spans[first:], *spans[:first]):
             if taken.isdisjoint(span):

@@ -3,5 +3,5 @@
 - A call goes from `server` to its hook in `admission`, which reads through `lookup` and gives a `verdict`.
 - `mutations` is pure. It puts the `labels` on the pod and changes its Ray `container`, whose `command` is
   rewritten with the help of two readers: `shell` for the script, `flags` for `--labels`.
-- `certificates` has the steps of a renewal, `renewal` takes them, and `tls` serves the result.
+- `certificates` computes each step of a renewal, `renewal` stores the result, and `tls` serves it.
 """

@@ -37,7 +37,7 @@ def main() -> None:
     except ValueError as error:
         sys.exit(str(error))
     logs.configure(settings.log_level)
-    # A full collection of what the imports left would pause every call in flight.
+    # Otherwise each full garbage collection would scan the imported modules, and pause every call in flight.
     gc.freeze()
     asyncio.run(_serve(settings))
 

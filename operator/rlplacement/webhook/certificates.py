@@ -29,8 +29,8 @@ _UPCOMING_KEYS = ("next-ca.crt", "next-tls.crt", "next-tls.key")
 _RETIRED_KEY = "previous-ca.crt"
 
 
-class Identity(NamedTuple):
-    """All in PEM."""
+class KeyPair(NamedTuple):
+    """A serving certificate with its authority and its key, all in PEM."""
 
     authority: bytes
     certificate: bytes
@@ -39,19 +39,21 @@ class Identity(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Keyring:
-    serving: Identity
-    upcoming: Identity | None = None
+    serving: KeyPair
+    upcoming: KeyPair | None = None
     retired_authority: bytes | None = None
 
     @property
     def ca_bundle(self) -> str:
         upcoming = self.upcoming.authority if self.upcoming else None
-        # Sorted, so that the step from upcoming to serving leaves it as it is.
+        # The bundle is sorted, so that it does not change when the upcoming certificate starts to be served.
         trusted = sorted(filter(None, (self.serving.authority, upcoming, self.retired_authority)))
         return base64.b64encode(b"".join(trusted)).decode()
 
 
-def advanced(keyring: Keyring, host: str, now: datetime, trusted_for: timedelta, *, renew: bool) -> Keyring:
+def next_keyring(
+    keyring: Keyring, host: str, now: datetime, trusted_for: timedelta, *, renew: bool
+) -> Keyring:
     """The keyring after its next step, if one is due. Its bundle has been published for `trusted_for`."""
     if keyring.upcoming:
         if trusted_for < TRUST_FIRST:
@@ -62,8 +64,8 @@ def advanced(keyring: Keyring, host: str, now: datetime, trusted_for: timedelta,
     return keyring if trusted_for < KEEP_TRUSTING else replace(keyring, retired_authority=None)
 
 
-def _needs_renewal(identity: Identity, host: str, now: datetime) -> bool:
-    certificate = x509.load_pem_x509_certificate(identity.certificate)
+def _needs_renewal(pair: KeyPair, host: str, now: datetime) -> bool:
+    certificate = x509.load_pem_x509_certificate(pair.certificate)
     hosts = [
         name
         for extension in certificate.extensions
@@ -73,7 +75,7 @@ def _needs_renewal(identity: Identity, host: str, now: datetime) -> bool:
     return host not in hosts or certificate.not_valid_after_utc - now < RENEW_BEFORE
 
 
-def issue(host: str, now: datetime) -> Identity:
+def issue(host: str, now: datetime) -> KeyPair:
     authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     # Two authorities share the bundle at times, so each has a name of its own.
     issuer = _name(f"rlplacement webhook authority {x509.random_serial_number() % 2**64:016x}")
@@ -101,7 +103,7 @@ def issue(host: str, now: datetime) -> Identity:
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
     )
     pem = serialization.Encoding.PEM
-    return Identity(
+    return KeyPair(
         authority.sign(authority_key, hashes.SHA256()).public_bytes(pem),
         certificate.sign(authority_key, hashes.SHA256()).public_bytes(pem),
         key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
@@ -125,16 +127,17 @@ def keyring_in(secret_data: Mapping[str, str]) -> Keyring | None:
     """None if the Secret is empty or damaged."""
     data = {key: base64.b64decode(value) for key, value in secret_data.items()}
     serving, upcoming = (
-        _checked(Identity(*(data.get(key, b"") for key in keys))) for keys in (_SERVING_KEYS, _UPCOMING_KEYS)
+        _valid_or_none(KeyPair(*(data.get(key, b"") for key in keys)))
+        for keys in (_SERVING_KEYS, _UPCOMING_KEYS)
     )
     return Keyring(serving, upcoming, data.get(_RETIRED_KEY)) if serving else None
 
 
-def _checked(identity: Identity) -> Identity | None:
+def _valid_or_none(pair: KeyPair) -> KeyPair | None:
     try:
-        certificate = x509.load_pem_x509_certificate(identity.certificate)
-        certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(identity.authority))
-        key = serialization.load_pem_private_key(identity.key, password=None)
+        certificate = x509.load_pem_x509_certificate(pair.certificate)
+        certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(pair.authority))
+        key = serialization.load_pem_private_key(pair.key, password=None)
     except (ValueError, TypeError, InvalidSignature):
         return None
-    return identity if key.public_key() == certificate.public_key() else None
+    return pair if key.public_key() == certificate.public_key() else None

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from rlplacement.webhook.flags import FLAG, LABELS_VARIABLE, UserLabels, user_labels
-from rlplacement.webhook.shell import KEYWORDS, Uncertain, Word, simple_commands
+from rlplacement.webhook.shell import KEYWORDS, CannotRewrite, Word, simple_commands
 
 GENERATED_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"
 
@@ -20,17 +20,17 @@ MAX_COMMAND_LENGTH = 8192
 # Each `ray start` may get a copy of the group's labels, so many of them would multiply the script's size.
 _MAX_RAY_STARTS = 16
 
-_BY_SHELL = f'"${{{LABELS_VARIABLE}}}"'
-_BY_KUBERNETES = f"$({LABELS_VARIABLE})"
+_SHELL_REFERENCE = f'"${{{LABELS_VARIABLE}}}"'
+_KUBERNETES_REFERENCE = f"$({LABELS_VARIABLE})"
 _SHELLS = frozenset({"ash", "bash", "dash", "sh", "zsh"})
 # Each runs the words after it as a command, unchanged.
 _WRAPPER = re.compile(r"--|command|dumb-init|env|exec|nohup|setsid|sudo|tini")
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _GENERATED = re.compile(rf"\$(?:{GENERATED_VARIABLE}|\{{{GENERATED_VARIABLE}\}}|\({GENERATED_VARIABLE}\))")
-_SAME_WHEN_READ_TWICE = re.compile(r'"?[-\w$][-\w=,./:"${}]*')
+_SAFE_TO_EVAL = re.compile(r'"?[-\w$][-\w=,./:"${}]*')
 _MENTION = re.compile(rf"\bray\W+start\b|{GENERATED_VARIABLE}")
 
-# The text from one position to another, and what takes its place.
+# The start and end of a piece of text, and its replacement.
 _Edit = tuple[int, int, str]
 
 
@@ -41,7 +41,7 @@ class Command(NamedTuple):
     generated: str | None = None
 
 
-class _Start(NamedTuple):
+class _RayStart(NamedTuple):
     """One place where Ray is started."""
 
     # The word after which the arguments begin.
@@ -51,9 +51,9 @@ class _Start(NamedTuple):
 
 
 def with_labels(command: Command) -> Command:
-    """Raises `Uncertain` unless every `ray start` in the command can be rewritten safely."""
+    """Raises `CannotRewrite` unless every `ray start` in the command can be rewritten safely."""
     if len(" ".join(command.argv)) + len(command.generated or "") > MAX_COMMAND_LENGTH:
-        raise Uncertain("it is too long to parse")
+        raise CannotRewrite("it is too long to parse")
     words = [_argument(index, text) for index, text in enumerate(command.argv)]
     program = _without_wrappers(words)
     if _is_ray_start(program):
@@ -72,7 +72,7 @@ def _without_wrappers(words: Sequence[Word]) -> Sequence[Word]:
     at = 0
     while at < len(words):
         name, source = _basename(words[at]), words[at].source
-        if name == "uv" and at + 1 < len(words) and words[at + 1].says("run"):
+        if name == "uv" and at + 1 < len(words) and words[at + 1].equals("run"):
             at += 2
         elif _WRAPPER.fullmatch(name) or source in KEYWORDS or _ASSIGNMENT.match(source):
             at += 1
@@ -86,7 +86,7 @@ def _basename(word: Word) -> str:
 
 
 def _is_ray_start(words: Sequence[Word]) -> bool:
-    return len(words) > 1 and _basename(words[0]) == "ray" and words[1].says("start")
+    return len(words) > 1 and _basename(words[0]) == "ray" and words[1].equals("start")
 
 
 def _script_index(words: Sequence[Word]) -> int:
@@ -102,7 +102,7 @@ def _script_index(words: Sequence[Word]) -> int:
                 inline |= "c" in word.source
                 if word.source[-1] in "oO":
                     next(rest, None)
-    raise Uncertain("it runs a program that we can't see into")
+    raise CannotRewrite("it runs neither `ray start` nor an inline shell script")
 
 
 def _flag(reference: str, parts: Sequence[str]) -> str:
@@ -120,16 +120,16 @@ def _merged_argv(argv: tuple[str, ...], program: Sequence[Word]) -> tuple[str, .
         if index not in dropped:
             merged.append(text)
         if index == place:
-            merged.append(_flag(_BY_KUBERNETES, labels.parts))
+            merged.append(_flag(_KUBERNETES_REFERENCE, labels.parts))
     return tuple(merged)
 
 
 # The pods of a worker group all have the same script.
 @lru_cache(maxsize=64)
 def _merged_script(script: str, generated: str | None) -> tuple[str, str | None]:
-    starts = [start for words in simple_commands(script) if (start := _start_in(words))]
+    starts = [start for words in simple_commands(script) if (start := _find_ray_start(words))]
     if not 0 < len(starts) <= _MAX_RAY_STARTS:
-        raise Uncertain("it has no `ray start`, or too many")
+        raise CannotRewrite("it has no `ray start`, or too many")
     inherited: tuple[str, ...] = ()
     if runs := [start for start in starts if start.runs_generated]:
         generated, inherited = _merged_generated(generated, all(start.labels.flags for start in runs))
@@ -137,7 +137,7 @@ def _merged_script(script: str, generated: str | None) -> tuple[str, str | None]
     for anchor, labels, runs_generated in starts:
         if labels.merged or (runs_generated and not labels.flags):
             continue
-        flag = _flag(_BY_SHELL, (inherited if runs_generated else ()) + labels.parts)
+        flag = _flag(_SHELL_REFERENCE, (inherited if runs_generated else ()) + labels.parts)
         edits += _removals(labels) or [(anchor.end, anchor.end, " ")]
         begin, end, gap = edits[-1]
         edits[-1] = (begin, end, gap + flag)
@@ -145,42 +145,42 @@ def _merged_script(script: str, generated: str | None) -> tuple[str, str | None]
 
 
 def _merged_generated(generated: str | None, always_replaced: bool) -> tuple[str, tuple[str, ...]]:
-    """KubeRay's command rewritten, and the labels that it had.
+    """Returns KubeRay's generated command with our labels merged in, and the labels that it had.
 
-    If a second flag follows wherever it is run, that flag takes its labels over.
+    `always_replaced` means that every use of it adds a `--labels`, so its labels move to that flag.
     """
     commands = simple_commands(generated or "")
     if generated is None or len(commands) != 1 or not _is_ray_start(commands[0]):
-        raise Uncertain(f"{GENERATED_VARIABLE} is not one `ray start`")
+        raise CannotRewrite(f"{GENERATED_VARIABLE} is not one `ray start`")
     _, anchor, *arguments = commands[0]
     labels = user_labels(arguments)
     if labels.merged:
         return generated, ()
     if not labels.literal:
-        raise Uncertain(f"the labels in {GENERATED_VARIABLE} have an expansion")
-    flag = "" if always_replaced else " " + _flag(_BY_KUBERNETES, labels.parts)
+        raise CannotRewrite(f"the labels in {GENERATED_VARIABLE} have an expansion")
+    flag = "" if always_replaced else " " + _flag(_KUBERNETES_REFERENCE, labels.parts)
     return _edited(generated, [(anchor.end, anchor.end, flag), *_removals(labels)]), labels.parts
 
 
-def _start_in(command: Sequence[Word]) -> _Start | None:
+def _find_ray_start(command: Sequence[Word]) -> _RayStart | None:
     words = _without_wrappers(command)
     if _is_ray_start(words):
-        return _Start(words[1], user_labels(words[2:]), runs_generated=False)
+        return _RayStart(words[1], user_labels(words[2:]), runs_generated=False)
     if (index := _generated_index(words)) is not None:
-        return _Start(words[index], user_labels(words[index + 1 :]), runs_generated=True)
+        return _RayStart(words[index], user_labels(words[index + 1 :]), runs_generated=True)
     prints = words and _basename(words[0]) in ("echo", "printf")
     if not prints and _MENTION.search(" ".join(word.source for word in command)):
-        raise Uncertain("it starts Ray through another program")
+        raise CannotRewrite("it starts Ray through another program")
     return None
 
 
 def _generated_index(words: Sequence[Word]) -> int | None:
-    """Where the variable stands, in a command that runs it."""
+    """Returns the position of KubeRay's variable if the command runs it, and otherwise None."""
     references = [bool(_GENERATED.fullmatch(word.source.strip('"'))) for word in words[:3]]
     if references[:1] == [True]:
         return 0
-    if references[1:2] == [True] and words[0].says("eval"):
-        return 1 if all(_SAME_WHEN_READ_TWICE.fullmatch(word.source) for word in words[2:]) else None
+    if references[1:2] == [True] and words[0].equals("eval"):
+        return 1 if all(_SAFE_TO_EVAL.fullmatch(word.source) for word in words[2:]) else None
     inline_shell = len(words) == 3 and _basename(words[0]) in _SHELLS and words[1].known in ("-c", "-lc")
     return 2 if inline_shell and references[2] else None
 

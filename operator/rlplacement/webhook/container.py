@@ -6,14 +6,14 @@ from typing import Any
 
 from rlplacement.api import names
 from rlplacement.webhook.command import GENERATED_VARIABLE, Command, with_labels
-from rlplacement.webhook.shell import Uncertain
+from rlplacement.webhook.shell import CannotRewrite
 
 Container = Mapping[str, Any]
 
 OVERRIDE_VARIABLE = "RAY_OVERRIDE_LABELS"
 MEMBERS_VARIABLE = "RLPLACEMENT_OVERRIDE_LABELS"
 
-# Releases before this one may take only JSON in `--labels`.
+# Versions of Ray 2 before this one may take only JSON in `--labels`.
 _FIRST_MINOR_WITH_PAIRS = 47
 _RAY_2_TAG = re.compile(r":2\.([0-9]{1,3})\.[0-9][^/:]*$")
 _OUR_KEY = re.compile(
@@ -37,11 +37,11 @@ def with_annotation_variable(container: Container, name: str, annotation: str) -
     return {**container, "env": [variable, *others]}
 
 
-def with_flag(container: Container) -> Container:
-    """Merges our labels into the command line, or raises `Uncertain`."""
+def with_labels_flag(container: Container) -> Container:
+    """Merges our labels into the command line, or raises `CannotRewrite`."""
     tag = _RAY_2_TAG.search((container.get("image") or "").partition("@")[0])
     if tag and int(tag[1]) < _FIRST_MINOR_WITH_PAIRS:
-        raise Uncertain("its image's tag names an old Ray")
+        raise CannotRewrite("its image's tag names an old Ray")
     command, args = container.get("command") or [], container.get("args") or []
     before = Command((*command, *args), _variable(container, GENERATED_VARIABLE).get("value"))
     after = with_labels(before)
@@ -49,34 +49,34 @@ def with_flag(container: Container) -> Container:
         container = _with_value(container, GENERATED_VARIABLE, after.generated)
     if after.argv == before.argv:
         return container
-    # The two lists run as one, so any cut is right that leaves an empty `command` empty.
+    # Kubernetes joins the two lists, so they can be split anywhere, if an empty `command` stays empty.
     cut = len(command) if args else len(after.argv)
     parts = {"command": list(after.argv[:cut]), "args": list(after.argv[cut:])}
     return {**container, **{key: value for key, value in parts.items() if container.get(key)}}
 
 
 def with_override(container: Container) -> Container:
-    """Merges our labels into RAY_OVERRIDE_LABELS, or raises `Uncertain`. In JSON the last key wins."""
+    """Merges our labels into RAY_OVERRIDE_LABELS, or raises `CannotRewrite`. In JSON the last key wins."""
     theirs = _variable(container, OVERRIDE_VARIABLE)
     value = (theirs.get("value") or "").strip() or "{}"
     ours = f"{{$({MEMBERS_VARIABLE})"
     if "valueFrom" in theirs or not value.startswith("{"):
-        raise Uncertain(f"{OVERRIDE_VARIABLE} has a value that we can't add to")
+        raise CannotRewrite(f"{OVERRIDE_VARIABLE} has a value that we can't add to")
     if not value.startswith(ours):
         rest = value[1:].lstrip()
         container = _with_value(container, OVERRIDE_VARIABLE, ours + ("" if rest == "}" else ",") + rest)
     return with_annotation_variable(container, MEMBERS_VARIABLE, names.OVERRIDE_LABELS_ANNOTATION)
 
 
-def keys_in_sight(container: Container) -> list[str]:
-    """The keys of our kind that the command or a variable seems to give a value."""
+def user_label_keys(container: Container) -> list[str]:
+    """Returns those of our label keys that the user seems to set in the command or in a variable."""
     values = (each.get("value") or "" for each in container.get("env") or ())
     texts = [*(container.get("command") or ()), *(container.get("args") or ()), *values]
     return sorted(set(_OUR_KEY.findall("\n".join(texts))))
 
 
 def _variable(container: Container, name: str) -> Mapping[str, Any]:
-    # Of two definitions, the last counts.
+    # If a variable is defined twice, Kubernetes uses the last definition.
     return next((each for each in reversed(container.get("env") or ()) if each["name"] == name), {})
 
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlplacement.webhook.shell import Uncertain, Word
+from rlplacement.webhook.shell import CannotRewrite, Word
 
 FLAG = "--labels"
 LABELS_VARIABLE = "RLPLACEMENT_RAY_LABELS"
 
-# After these, an expansion is a value. Anywhere else it could be a `--labels` of its own.
+# An expansion after one of these flags is its value. Anywhere else it could expand to a `--labels`.
 _TAKE_A_VALUE = re.compile(
     r"--(address|labels-file|node-name|num-[cg]pus|redis-(password|username)|resources|system-config"
     r"|([-a-z]+-)?(dir|host|ip-address|memory|port))"
@@ -36,9 +36,9 @@ def user_labels(arguments: Sequence[Word]) -> UserLabels:
     flags = _flags(arguments)
     if flags and LABELS_VARIABLE in flags[-1][-1].source:
         return UserLabels(flags, (), literal=False, merged=True)
-    # Ray never parsed an earlier flag, so one that we can't check might stop it once merged.
+    # Ray ignores all but the last flag. An earlier one that we can't check might make Ray fail once merged.
     if not all(flag[-1].literal for flag in flags[:-1]):
-        raise Uncertain(f"a {FLAG} that Ray would ignore has an expansion")
+        raise CannotRewrite(f"a {FLAG} that Ray would ignore has an expansion")
     parts = tuple(part for flag in flags for part in _parts(flag))
     return UserLabels(flags, parts, literal=all(flag[-1].literal for flag in flags), merged=False)
 
@@ -47,16 +47,16 @@ def _flags(arguments: Sequence[Word]) -> tuple[tuple[Word, ...], ...]:
     flags: list[tuple[Word, ...]] = []
     words = iter(arguments)
     for word in words:
-        if word.says(FLAG):
+        if word.equals(FLAG):
             if (value := next(words, None)) is None:
-                raise Uncertain(f"{FLAG} has no value")
+                raise CannotRewrite(f"{FLAG} has no value")
             flags.append((word, value))
         elif word.known.startswith(f"{FLAG}="):
             flags.append((word,))
         elif word.literal and _TAKE_A_VALUE.fullmatch(word.known):
             next(words, None)
-        elif word.says("--") or (not word.literal and FLAG.startswith(word.known)):
-            raise Uncertain("an argument of `ray start` may hide flags")
+        elif word.equals("--") or (not word.literal and FLAG.startswith(word.known)):
+            raise CannotRewrite("an argument of `ray start` may hide flags")
     return tuple(flags)
 
 
@@ -71,7 +71,7 @@ def _parts(flag: tuple[Word, ...]) -> list[str]:
             return [word.source]
         if match := _JOINED_FLAG.fullmatch(word.source):
             return [match[1] + match[2]]
-    raise Uncertain(f"the value of {FLAG} comes from an expansion")
+    raise CannotRewrite(f"the value of {FLAG} comes from an expansion")
 
 
 def _pairs(value: str) -> list[str]:
@@ -83,7 +83,7 @@ def _pairs(value: str) -> list[str]:
         bare = value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
         pairs = ["=".join(side.strip() for side in pair.split("=")) for pair in bare.split(",") if bare]
     if not all(map(_PAIR.fullmatch, pairs)):
-        raise Uncertain(f"{FLAG} has text that is not a label")
+        raise CannotRewrite(f"{FLAG} has text that is not a label")
     return pairs
 
 
@@ -91,7 +91,7 @@ def _json_pairs(value: str) -> list[str]:
     try:
         labels = json.loads(value)
     except (ValueError, RecursionError):
-        raise Uncertain(f"{FLAG} has bad JSON") from None
+        raise CannotRewrite(f"{FLAG} has bad JSON") from None
     if not all(isinstance(text, str) for text in labels.values()):
-        raise Uncertain(f"{FLAG} has JSON whose values are not strings")
+        raise CannotRewrite(f"{FLAG} has JSON whose values are not strings")
     return [f"{key}={text}" for key, text in labels.items()]

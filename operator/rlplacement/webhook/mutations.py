@@ -9,15 +9,15 @@ from rlplacement.topology.kuberay import is_ray_pod, opts_out
 from rlplacement.topology.levels import Level
 from rlplacement.webhook.container import (
     Container,
-    keys_in_sight,
     ray_container_index,
+    user_label_keys,
     with_annotation_variable,
-    with_flag,
+    with_labels_flag,
     with_override,
 )
 from rlplacement.webhook.flags import LABELS_VARIABLE
 from rlplacement.webhook.labels import Metadata, Node, asks_for_steering, label_annotations
-from rlplacement.webhook.shell import Uncertain
+from rlplacement.webhook.shell import CannotRewrite
 from rlplacement.webhook.verdict import Outcome, Patch, Verdict
 
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
@@ -27,7 +27,7 @@ _STEERING_ANNOTATIONS = (names.SLOT_ANNOTATION, names.NODE_RANK_ANNOTATION)
 def mutate_pod(
     pod: Mapping[str, Any], node: Node | None, levels: Sequence[Level], *, steering: bool
 ) -> Verdict:
-    """`node` is the one that the pod names, if it does: such a pod never has a binding."""
+    """`node` is given for a pod that is created with a nodeName, since such a pod never has a binding."""
     metadata, spec = pod["metadata"], pod["spec"]
     if not is_ray_pod(metadata):
         return Verdict("ignored")
@@ -38,7 +38,7 @@ def mutate_pod(
     warnings: list[str] = []
 
     if asks_for_steering(metadata):
-        # Those of a template would give every pod the same slot.
+        # If these were copied from the pod template, every pod would get the same slot.
         annotations = {key: text for key, text in annotations.items() if key not in _STEERING_ANNOTATIONS}
         if not steering:
             warnings.append("steering is turned off in this installation of rlplacement")
@@ -56,8 +56,8 @@ def mutate_pod(
     outcome: Outcome = "opted_out"
     if not opts_out(metadata):
         try:
-            outcome, container, markers = _deliver_labels(container)
-        except Uncertain as why:
+            outcome, container, markers = _inject_labels(container)
+        except CannotRewrite as why:
             outcome = "unlabelled"
             warnings.append(f"the Ray node will have no topology labels: {why}")
         else:
@@ -80,13 +80,13 @@ def mutate_binding(binding: Mapping[str, Any], pod: Metadata, node: Node, levels
     return Verdict("labelled", _annotations_patch(metadata, annotations))
 
 
-def _deliver_labels(container: Container) -> tuple[Outcome, Container, dict[str, str]]:
+def _inject_labels(container: Container) -> tuple[Outcome, Container, dict[str, str]]:
     container = with_annotation_variable(container, LABELS_VARIABLE, names.RAY_LABELS_ANNOTATION)
     try:
-        return "flag", with_flag(container), {}
-    except Uncertain:
+        return "flag", with_labels_flag(container), {}
+    except CannotRewrite:
         markers = {names.OVERRIDE_LABELS_ANNOTATION: ""}
-        if theirs := keys_in_sight(container):
+        if theirs := user_label_keys(container):
             markers[names.USER_LABELS_ANNOTATION] = ",".join(theirs)
         return "override", with_override(container), markers
 
@@ -102,7 +102,7 @@ def _container_patch(path: str, old: Container, new: Container) -> Patch:
     patch = [_add(f"{path}/{key}", new[key]) for key in ("command", "args") if new.get(key) != old.get(key)]
     before, after = old.get("env") or [], new.get("env") or []
     if before and after[1:] == before:
-        # The usual case, without sending KubeRay's variables back.
+        # Usually only our variable is new, so the patch need not repeat KubeRay's.
         patch.append(_add(f"{path}/env/0", after[0]))
     elif after != before:
         patch.append(_add(f"{path}/env", after))

@@ -1,7 +1,7 @@
 """Keeps the keyring in its Secret, and its authorities in the webhook configurations.
 
-Every replica runs this, with no leader: each write is a compare-and-swap, and the loser reads again.
-It polls, and writes nothing at rest.
+Every replica runs this, with no leader: each write is a compare-and-swap, and is retried on a conflict.
+It polls, and writes only when something has to change.
 """
 
 import asyncio
@@ -12,13 +12,13 @@ from datetime import UTC, datetime, timedelta
 from rlplacement.api import names
 from rlplacement.runtime.kube import SECRETS, Json, Kind, Kube, KubeError
 from rlplacement.webhook import metrics
-from rlplacement.webhook.certificates import Keyring, advanced, issue, keyring_in, secret_data
+from rlplacement.webhook.certificates import Keyring, issue, keyring_in, next_keyring, secret_data
 from rlplacement.webhook.tls import ServingCertificate
 
 MUTATING = Kind("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations")
 VALIDATING = Kind("admissionregistration.k8s.io/v1", "validatingwebhookconfigurations")
 
-_RESTING_SECONDS = 10
+_IDLE_SECONDS = 10
 _BUSY_SECONDS = 2
 
 log = logging.getLogger(__name__)
@@ -43,24 +43,24 @@ class Renewal:
         self._configurations = [kind.path(name=configuration) for kind in (MUTATING, VALIDATING)]
         self._clock = clock
         self._keyring: Keyring | None = None
-        # Since when this replica has seen this keyring with its bundle in place.
+        # When this replica first saw the current keyring's caBundle in the webhook configurations.
         self._trusted_since: datetime | None = None
 
     async def run(self) -> None:
         while True:
-            resting = False
+            idle = False
             try:
-                resting = await self.step()
+                idle = await self.step()
             except KubeError as error:
                 # A conflict means that the other replica was first.
                 if error.status != 409:
                     metrics.ERRORS.labels("certificate").inc()
                     log.warning("cannot keep the certificate", extra={"error": str(error)})
-            await asyncio.sleep(_RESTING_SECONDS if resting else _BUSY_SECONDS)
+            await asyncio.sleep(_IDLE_SECONDS if idle else _BUSY_SECONDS)
 
     async def step(self) -> bool:
-        """Returns whether all is at rest."""
-        # Read before the Secret, so that a write from an older keyring conflicts with a newer one's.
+        """Returns True if no renewal is under way and both configurations exist."""
+        # These are read before the Secret, so that a patch made from an outdated keyring gets a conflict.
         found = {path: await self._kube.get(path) for path in self._configurations}
         configurations = {path: each for path, each in found.items() if each}
         secret = await self._kube.request("GET", self._secret)
@@ -82,9 +82,9 @@ class Renewal:
             self._trusted_since = now
         trusted_for = now - self._trusted_since if self._trusted_since else timedelta()
         annotations = dict(secret["metadata"].get("annotations") or {})
-        # A request that comes during a renewal waits for its end.
+        # If the renew annotation is set during a renewal, it stays until that renewal has ended.
         renew = not keyring.upcoming and annotations.pop(names.RENEW_ANNOTATION, None) is not None
-        after = advanced(keyring, self._host, now, trusted_for, renew=renew)
+        after = next_keyring(keyring, self._host, now, trusted_for, renew=renew)
         if after != stored:
             metadata = secret["metadata"] | {"annotations": annotations}
             await self._kube.replace(

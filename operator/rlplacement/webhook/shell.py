@@ -1,6 +1,6 @@
 """Finds the simple commands of a shell script, and where each of their words lies.
 
-Nothing is evaluated. Syntax that could hide where a word begins or ends raises `Uncertain`, because a
+Nothing is evaluated. Syntax that could hide where a word begins or ends raises `CannotRewrite`, because a
 wrong guess would break a pod. `shlex` won't do: it keeps no positions and knows no substitutions.
 """
 
@@ -26,7 +26,7 @@ _SIMPLE_EXPANSION = re.compile(
 )
 
 
-class Uncertain(Exception):
+class CannotRewrite(Exception):
     """What a command does can't be told from its text. The message says why."""
 
 
@@ -39,14 +39,14 @@ class Word(NamedTuple):
     # There is no expansion, so `known` is all of it.
     literal: bool
 
-    def says(self, text: str) -> bool:
+    def equals(self, text: str) -> bool:
         return self.literal and self.known == text
 
 
 def simple_commands(script: str) -> list[list[Word]]:
     """The words of each command, without redirections. Commands inside `$(...)` are not listed."""
     if "$$" in script:
-        raise Uncertain("it has a $$, which Kubernetes may halve")
+        raise CannotRewrite("it has a $$, which Kubernetes may halve")
     return _Scanner(script).commands(depth=0)
 
 
@@ -58,15 +58,17 @@ class _Scanner:
     def commands(self, depth: int) -> list[list[Word]]:
         """Reads to the end of the text or, inside a substitution, to its closing bracket."""
         if depth > _MAX_NESTING:
-            raise Uncertain("its substitutions nest too deeply")
+            raise CannotRewrite("its substitutions nest too deeply")
         found: list[list[Word]] = [[]]
         subshells = 0
         while char := self._skip_gap():
             if redirection := self._take(_REDIRECTION):
                 self._skip_target(redirection, depth)
             elif char in "\n;&|()":
-                if char == "(" and (self._sees("((") or any(w.source not in KEYWORDS for w in found[-1])):
-                    raise Uncertain("it has a function, an array or arithmetic")
+                if char == "(" and (
+                    self._looking_at("((") or any(w.source not in KEYWORDS for w in found[-1])
+                ):
+                    raise CannotRewrite("it has a function, an array or arithmetic")
                 self.at += 1
                 subshells += (char == "(") - (char == ")")
                 if depth and subshells < 0:
@@ -75,12 +77,12 @@ class _Scanner:
             else:
                 found[-1].append(self._word(depth))
         if depth:
-            raise Uncertain("a substitution is not closed")
+            raise CannotRewrite("a substitution is not closed")
         return [words for words in found if words]
 
     def _skip_target(self, redirection: str, depth: int) -> None:
         if redirection.lstrip("0123456789") == "<<":
-            raise Uncertain("it has a here-document")
+            raise CannotRewrite("it has a here-document")
         self._skip_gap()
         self._word(depth)
 
@@ -92,7 +94,7 @@ class _Scanner:
             pieces += self._unquoted_piece(depth)
         source = self.text[start : self.at]
         if not source or _OPEN_SUBSCRIPT.fullmatch(source) or (depth and source == "case"):
-            raise Uncertain("it has a process substitution, a subscript or a nested case")
+            raise CannotRewrite("it has a process substitution, a subscript or a nested case")
         leading = pieces[: pieces.index(None)] if None in pieces else pieces
         return Word(start, self.at, source, "".join(filter(None, leading)), None not in pieces)
 
@@ -116,7 +118,7 @@ class _Scanner:
     def _single_quoted(self) -> list[str | None]:
         end = self.text.find("'", self.at)
         if end < 0:
-            raise Uncertain("a quote is not closed")
+            raise CannotRewrite("a quote is not closed")
         content, self.at = self.text[self.at : end], end + 1
         # Kubernetes expands $(NAME) whatever the quotes.
         before, reference, _ = content.partition("$(")
@@ -124,12 +126,12 @@ class _Scanner:
 
     def _double_quoted(self, depth: int) -> list[str | None]:
         pieces: list[str | None] = []
-        while not self._sees('"'):
+        while not self._looking_at('"'):
             if self.at == len(self.text):
-                raise Uncertain("a quote is not closed")
+                raise CannotRewrite("a quote is not closed")
             if plain := self._take(_QUOTED_PLAIN):
                 pieces.append(plain)
-            elif self._sees("\\"):
+            elif self._looking_at("\\"):
                 self.at += 1
                 escaped = self._escaped()
                 pieces.append(escaped if escaped in '$`"\\' else "\\" + escaped)
@@ -141,16 +143,16 @@ class _Scanner:
 
     def _escaped(self) -> str:
         # Kubernetes sees no escape in `\$(NAME)`.
-        if self.at == len(self.text) or self._sees("$("):
-            raise Uncertain("a backslash comes last, or before a Kubernetes variable")
+        if self.at == len(self.text) or self._looking_at("$("):
+            raise CannotRewrite("a backslash comes last, or before a Kubernetes variable")
         self.at += 1
         return self.text[self.at - 1].replace("\n", "")
 
     def _skip_expansion(self, depth: int) -> None:
         if self._take(_SIMPLE_EXPANSION):
             return
-        if not self._sees("$(") or self._sees("$(("):
-            raise Uncertain("it has an expansion that is not plain")
+        if not self._looking_at("$(") or self._looking_at("$(("):
+            raise CannotRewrite("it has an expansion that is not plain")
         self.at += 2
         self.commands(depth + 1)
 
@@ -158,7 +160,7 @@ class _Scanner:
         self._take(_GAP)
         return self.text[self.at : self.at + 1]
 
-    def _sees(self, text: str) -> bool:
+    def _looking_at(self, text: str) -> bool:
         return self.text.startswith(text, self.at)
 
     def _take(self, pattern: re.Pattern[str]) -> str:

@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 class ServingCertificate:
     def __init__(self) -> None:
         self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        # Called at each handshake, whether or not the client names a server.
-        self.context.sni_callback = self._choose
-        # Whether the API server has been able to trust us. It stays true through an outage.
+        # This is called at each handshake, whether or not the client names a server.
+        self.context.sni_callback = self._use_current_context
+        # True once the API server can trust our certificate. It stays true if the API server goes down.
         self.ready = False
         self._pem = b""
         self._current = self.context
@@ -38,7 +38,7 @@ class ServingCertificate:
         metrics.CERTIFICATE_EXPIRY.set(expiry.timestamp())
         log.info("serving a new certificate", extra={"expires": expiry.isoformat()})
 
-    def _choose(self, connection: ssl.SSLObject, _name: str | None, _context: object) -> None:
+    def _use_current_context(self, connection: ssl.SSLObject, _name: str | None, _context: object) -> None:
         connection.context = self._current
 
 

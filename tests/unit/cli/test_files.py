@@ -223,8 +223,9 @@ def test_a_mistake_is_named_with_its_file(plan, mistake):
         (json.dumps(kube_list(kube_pod("p", "a"))), "holds no Node"),
         (json.dumps(NODES).replace('"Node"', '"node"', 1), "items[0].kind: 'node' is not a known kind"),
         ("", "holds no Node"),
+        (json.dumps([*NODES["items"], kube_pod("p", "a") | {"kind": "pod"}]), "did you mean 'Pod'?"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_mistake_in_the_nodes_is_named(plan, nodes, words):
     assert words in plan(nodes=nodes, code=2).stderr
@@ -252,6 +253,18 @@ def test_a_worker_group_keeps_the_metadata_and_ports_of_its_template():
     template = {"metadata": {"labels": {"a": "b"}, "annotations": {"c": "d"}}, "spec": POD_SPEC}
     cluster = {"spec": {"workerGroupSpecs": [{"groupName": "gpu", "template": template}]}}
     assert Found("RayCluster", cluster, "file", "").checked() == cluster
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"kind": "Raycluster"}, "Raycluster 'ray'"), ({"metadata": {"name": "rya"}}, "RayCluster 'rya'")],
+)
+def test_a_cluster_that_the_placement_does_not_name_is_not_passed_over_silently(plan, change, named):
+    cluster = ray_cluster(worker_group(replicas=3))
+    result = plan(f"{CLEAN}---\n{json.dumps(cluster | change)}")
+    assert f"document 2: {named} is not used: clusterRef names the RayCluster 'ray'" in result.stderr
+    assert result.stdout == plan().stdout
+    assert "is not used" not in plan(f"{CLEAN}---\n{json.dumps(cluster)}").stderr
 
 
 def test_an_empty_cluster_is_no_mistake(plan):

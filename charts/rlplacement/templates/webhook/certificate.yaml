@@ -17,7 +17,7 @@ spec:
   issuerRef: {{ $issuer | default (dict "name" $name) | toJson }}
 {{- if not $issuer }}
 ---
-# A lasting authority, so that the API server's trust need not change when the certificate is renewed.
+# This authority is long-lived, so that the API server's trust need not change when the certificate is renewed.
 apiVersion: cert-manager.io/v1
 kind: Issuer
 metadata: {{- include "rlplacement.metadata" $part | nindent 2 }}

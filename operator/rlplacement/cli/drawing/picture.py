@@ -1,4 +1,4 @@
-"""What a drawing of a plan shows, apart from how."""
+"""Works out what a drawing of a plan shows. The terminal and the SVG both draw from this."""
 
 import re
 import string
@@ -17,7 +17,7 @@ from rlplacement.topology.inventory import Host, Inventory
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and then some more.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8E6BBF", "#999933")
-# Past this many, domains that the plan does not use are only counted.
+# If the plan leaves more domains than this unused, they are counted and not drawn.
 _MAX_UNUSED_ROWS = 8
 _UNLABELLED = "(no label)"
 
@@ -25,14 +25,14 @@ _UNLABELLED = "(no label)"
 class Gpu(NamedTuple):
     # Positions in the plan's components; none if the GPU is free, several if they time-share it.
     components: tuple[int, ...] = ()
-    # Of the first component.
+    # The replica of the first of those components.
     replica: int = 0
     broken: bool = False
 
 
 @dataclass(slots=True)
 class Box:
-    """A host."""
+    """One host in the drawing."""
 
     name: str
     gpus: list[Gpu]
@@ -75,7 +75,7 @@ class Picture:
         )
 
     def without_gpus(self, row: Row) -> str:
-        """The row's workers that no GPU shows."""
+        """Describes the row's workers that use no GPU, since no cell shows them."""
         counts: Counter[int] = Counter()
         for box in row.boxes:
             for index, workers in box.workers.items():
@@ -100,9 +100,9 @@ def picture_of(
     row_level = plan.levels[known[-1]] if known else ""
 
     members: dict[tuple[str | None, ...], list[Box]] = defaultdict(list)
-    for host in sorted(boxes, key=_natural):
+    for host in sorted(boxes, key=_natural_order):
         members[places[host]].append(boxes[host])
-    order = sorted(members, key=lambda domains: [(not each, _natural(each or "")) for each in domains])
+    order = sorted(members, key=lambda domains: [(not each, _natural_order(each or "")) for each in domains])
     rows = [_row(plan.levels, known, domains, members[domains]) for domains in order]
     idle = [row for row in rows if not any(box.workers for box in row.boxes)]
     unused = ""
@@ -145,7 +145,7 @@ def _runs(numbers: Sequence[int], mark: str) -> str:
     return re.sub(r"\d+", rf"{mark}\g<0>", format_ranges(numbers))
 
 
-def _natural(text: str) -> list[str]:
+def _natural_order(text: str) -> list[str]:
     """Sorts node-2 before node-10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)]
 
@@ -220,7 +220,7 @@ def _table(plan: Plan, levels: Sequence[str]) -> list[list[str]]:
         counts = [_gpus_of(components), *(spanned[level] for level in levels)]
         return [name, workers, *(f"{count:,}" if count else "-" for count in counts)]
 
-    # The level by which replicas are judged.
+    # The last column counts each replica's domains at the narrowest level above the host.
     level = levels[-2] if len(levels) > 1 else HOST_LEVEL
     table = [["component", "workers", "GPUs", *(f"{each}s" for each in levels), f"{level}s per replica"]]
     for each in plan.components:

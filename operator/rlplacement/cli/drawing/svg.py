@@ -10,7 +10,7 @@ from rlplacement.cli.drawing.picture import Box, Gpu, Picture, Row, colour_of
 
 _PAGE, _MARGIN, _GAP, _PAD = 960, 24, 12, 10
 _CELL_WIDTH, _CELL_HEIGHT, _STEP, _DOT = 22, 13, 2, 9
-# A taller domain goes on in a further column.
+# A domain with more hosts than this continues in another column.
 _HOSTS_PER_COLUMN = 18
 _MAX_DOTS = 6
 _LINE, _LETTER = 20, 7.0
@@ -80,7 +80,7 @@ def as_svg(picture: Picture) -> str:
     if picture.unused:
         canvas.text(_MARGIN, y + 10, f"and {picture.unused}", f' fill="{_FAINT}"')
         y += _LINE
-    y = _table(canvas, picture, _key(canvas, picture, y + 4) + 22)
+    y = _table(canvas, picture, _legend(canvas, picture, y + 4) + 22)
     for remark in picture.remarks:
         canvas.text(_MARGIN, y := y + _LINE, remark)
     width, height = math.ceil(canvas.right + _MARGIN), math.ceil(y + _MARGIN)
@@ -142,7 +142,7 @@ def _host(canvas: _Canvas, picture: Picture, box: Box, x: float, y: float) -> No
     canvas.parts.append("</g>")
 
 
-def _key(canvas: _Canvas, picture: Picture, y: float) -> float:
+def _legend(canvas: _Canvas, picture: Picture, y: float) -> float:
     odd = any(gpu.replica % 2 for row in picture.rows for box in row.boxes for gpu in box.gpus)
     words = "Each line is a host and each cell a GPU; grey is free"
     words += ", red is broken" if picture.has_broken() else ""

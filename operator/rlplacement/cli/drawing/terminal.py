@@ -14,9 +14,9 @@ from rlplacement.cli.drawing.picture import Box, Gpu, Picture, Row, colour_of
 _FREE, _BROKEN, _BUSY_HOST, _IDLE_HOST = ".", "!", "+", "-"
 # Up to this many hosts, each gets a line that names its ranks.
 _MAX_LISTED_HOSTS = 16
-# Past this many rows, a run of like ones is drawn once.
+# With more rows than this, consecutive rows that look the same are drawn only once.
 _MAX_ROWS = 40
-# A longer run of them is only counted.
+# More consecutive unused hosts than this are counted and not drawn.
 _MAX_UNUSED_HOSTS = 32
 _PIPE_WIDTH = 140
 _MAX_LABEL = 32
@@ -62,9 +62,9 @@ def picture_lines(picture: Picture, width: int, *, wide: bool) -> list[Text]:
         for heading, rows in groupby(picture.rows, key=lambda row: row.heading):
             lines += [Text(heading, "dim")] if heading else []
             section = list(rows)
-            lines += _listed(picture, section) if listed else _packed(picture, section, width)
+            lines += _line_per_host(picture, section) if listed else _line_per_domain(picture, section, width)
         lines += [Text(f"and {picture.unused}", "dim")] if picture.unused else []
-        lines += [Text(), *_key(picture, listed), Text()]
+        lines += [Text(), *_legend(picture, listed), Text()]
     for index, line in enumerate(table_lines(picture.table, range(1, len(picture.table[0]))), -1):
         symbol = picture.symbols.get((index,), " ")
         lines.append(Text.assemble((symbol, _style((index,)) if symbol != " " else ""), " ", line))
@@ -103,7 +103,7 @@ def _hosts(picture: Picture, row: Row) -> Iterator[Text]:
             yield Text(f"({counted(len(boxes), 'unused host')}, {gpus})", "dim")
 
 
-def _listed(picture: Picture, rows: Sequence[Row]) -> Iterator[Text]:
+def _line_per_host(picture: Picture, rows: Sequence[Row]) -> Iterator[Text]:
     boxes = [box for row in picture.rows for box in row.boxes]
     name_width = max(len(box.name) for box in boxes)
     gpu_width = max(len(box.gpus) or 1 for box in boxes)
@@ -116,7 +116,7 @@ def _listed(picture: Picture, rows: Sequence[Row]) -> Iterator[Text]:
             yield Text.assemble(f"    {box.name:{name_width}}  ", cells, f"  {picture.contents(box)}")
 
 
-def _packed(picture: Picture, rows: Sequence[Row], width: int) -> Iterator[Text]:
+def _line_per_domain(picture: Picture, rows: Sequence[Row], width: int) -> Iterator[Text]:
     label_width = min(_MAX_LABEL, max(len(row.label) for row in picture.rows))
     drawn = [(row, list(_hosts(picture, row)), picture.without_gpus(row)) for row in rows]
     for _, run in groupby(drawn, key=lambda each: ([host.plain.upper() for host in each[1]], each[2])):
@@ -146,7 +146,7 @@ def _wrapped(label: str, pieces: Sequence[Text], width: int) -> Iterator[Text]:
     yield line
 
 
-def _key(picture: Picture, listed: bool) -> Iterator[Text]:
+def _legend(picture: Picture, listed: bool) -> Iterator[Text]:
     boxes = [box for row in picture.rows for box in row.boxes]
     gpus = {gpu for box in boxes for gpu in box.gpus}
     entries = {

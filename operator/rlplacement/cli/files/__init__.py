@@ -1,1 +1,1 @@
-"""The one reader of all that users give us: files, standard input and the output of kubectl."""
+"""Reads all of the command line's input: files, standard input and the output of kubectl."""

@@ -1,4 +1,4 @@
-"""From a file or standard input to its documents, as plain data."""
+"""Reads a file or standard input, and parses its YAML or JSON documents into plain data."""
 
 import codecs
 import re

@@ -11,7 +11,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 class NotJson(Malformed):
-    """It may still be YAML."""
+    """The text is not JSON, but it may still be YAML."""
 
 
 def read_json(text: str, trim: Trim) -> list[Any]:
@@ -21,7 +21,7 @@ def read_json(text: str, trim: Trim) -> list[Any]:
         result = dict(pairs)
         if len(result) < len(pairs):
             duplicates.append((result, Counter(key for key, _ in pairs).most_common(1)[0][0]))
-        # Once there is a duplicate nothing is trimmed, so that its place can be found.
+        # After a duplicate nothing more is trimmed, so that the error can give the duplicate's path.
         return result if duplicates else trim(result)
 
     decoder = json.JSONDecoder(object_pairs_hook=mapping, parse_constant=_refuse_constant)
@@ -31,7 +31,7 @@ def read_json(text: str, trim: Trim) -> list[Any]:
         while start := _NOT_SPACE.search(text, position):
             document, position = decoder.raw_decode(text, start.start())
             if duplicates:
-                # The last one found can't be inside a value that another duplicate replaced.
+                # The last duplicate is reported, since an earlier one may be in a value that was replaced.
                 holder, key = duplicates[-1]
                 path = f"{_path(document, holder)}.{key}".lstrip(".")
                 raise ValueError(f"{path[:200]}: duplicate key: it is already set in this object")

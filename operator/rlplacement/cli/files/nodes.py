@@ -16,7 +16,7 @@ class ClusterState:
 
 
 class _Trimmed(dict[str, Any]):
-    """An object that has been held to its schema."""
+    """An object that has already been checked and pruned."""
 
 
 def parse_state(text: str, source: str, expected: str = "Node") -> ClusterState:
@@ -35,6 +35,8 @@ def parse_state(text: str, source: str, expected: str = "Node") -> ClusterState:
             names.add(name)
         elif isinstance(status := found.data.get("status"), dict) and "allocatable" in status:
             raise found.mistake("kind", f"{found.kind[:40]!r} is not a known kind; did you mean 'Node'?")
+        elif isinstance(spec := found.data.get("spec"), dict) and {"containers", "nodeName"} <= spec.keys():
+            raise found.mistake("kind", f"{found.kind[:40]!r} is not a known kind; did you mean 'Pod'?")
     if not documents or (kinds and expected not in kinds):
         raise BadInput(f"{source}: holds no {expected}; expected the output of `kubectl get nodes -o json`")
     return state
@@ -45,11 +47,11 @@ def _fields(found: Found) -> dict[str, Any]:
 
 
 def _trim(mapping: dict[str, Any]) -> dict[str, Any]:
-    # Most of a node is its list of images, so each is cut down as soon as it has been read.
+    # Most of a Node is its list of images, so each object is pruned as soon as it is read, to save memory.
     if "metadata" not in mapping or (kind := mapping.get("kind")) not in ("Node", "Pod"):
         return mapping
     try:
         return _Trimmed(prune(mapping, SCHEMAS[kind]), kind=kind)
     except SchemaError:
-        # Reported later, when its place in the file is known.
+        # The error is raised again later, when the object's place in the file is known.
         return mapping

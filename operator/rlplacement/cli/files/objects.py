@@ -1,4 +1,4 @@
-"""The Kubernetes objects in a file, with lists opened."""
+"""Finds the Kubernetes objects in a file, including the items of a List."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -14,13 +14,13 @@ _MAX_LIST_DEPTH = 8
 
 
 class Found(NamedTuple):
-    """An object, and where it stands."""
+    """A Kubernetes object, with its place in a file for error messages."""
 
     kind: str
     data: dict[str, Any]
     # The file, with the document's number if there are several.
     source: str
-    # Empty, or such as `items[3].`.
+    # The object's path in its document, such as `items[3].`. It is empty at the top.
     prefix: str
 
     @property
@@ -32,7 +32,7 @@ class Found(NamedTuple):
         return BadInput(f"{self.source}: {self.prefix}{path}: {problem}")
 
     def checked(self) -> dict[str, Any]:
-        """The fields in the schema of its kind."""
+        """Returns the fields in the schema of its kind. Raises BadInput if one is invalid."""
         try:
             fields: dict[str, Any] = prune(self.data, SCHEMAS[self.kind])
         except SchemaError as error:
@@ -51,7 +51,7 @@ def read_manifests(paths: Iterable[str]) -> list[Found]:
 def objects_in(documents: list[Any], source: str, default_kind: str = "") -> Iterator[Found]:
     for number, document in enumerate(documents, 1):
         place = f"{source}, document {number}" if len(documents) > 1 else source
-        yield from _opened(document, place, "", default_kind, 0)
+        yield from _flatten_lists(document, place, "", default_kind, 0)
 
 
 def _files(path: str) -> list[str]:
@@ -64,10 +64,10 @@ def _files(path: str) -> list[str]:
     return [str(file) for file in entries if file.suffix in (".yaml", ".yml", ".json")]
 
 
-def _opened(value: object, source: str, path: str, default_kind: str, depth: int) -> Iterator[Found]:
+def _flatten_lists(value: object, source: str, path: str, default_kind: str, depth: int) -> Iterator[Found]:
     if isinstance(value, list) and depth < _MAX_LIST_DEPTH:
         for index, item in enumerate(value):
-            yield from _opened(item, source, f"{path}[{index}]", default_kind, depth + 1)
+            yield from _flatten_lists(item, source, f"{path}[{index}]", default_kind, depth + 1)
         return
     if not isinstance(value, dict):
         place = f"{source}: {path}" if path else source
@@ -77,6 +77,6 @@ def _opened(value: object, source: str, path: str, default_kind: str, depth: int
     if "items" in value and (kind.endswith("List") or not kind):
         # The API server's own lists, such as a NodeList, leave the kind off their items.
         item_kind = kind.removesuffix("List") or default_kind
-        yield from _opened(value["items"] or [], source, f"{prefix}items", item_kind, depth + 1)
+        yield from _flatten_lists(value["items"] or [], source, f"{prefix}items", item_kind, depth + 1)
     else:
         yield Found(kind or default_kind, value, source, prefix)

@@ -1,4 +1,4 @@
-"""Finds the RLPlacement among a file's objects, and holds it to what the API server would take."""
+"""Finds the RLPlacement among a file's objects, and validates it as the API server would."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -8,10 +8,10 @@ from typing import Any
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import described, dump_spec, parse_spec
-from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spec import ClusterRef, PlacementSpec
 from rlplacement.api.spelling import nearest, suggestion
 from rlplacement.cli.files.objects import Found
-from rlplacement.cli.messages import BadInput
+from rlplacement.cli.messages import BadInput, note
 
 _OBJECT_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 _METADATA_FIELDS = (
@@ -34,20 +34,35 @@ class FoundPlacement:
 
 def find_placement(objects: Sequence[Found], name: str | None, source: str) -> FoundPlacement:
     found = _choose(objects, name, source)
-    _check_envelope(found)
+    _check_kind_and_metadata(found)
     try:
         spec = parse_spec(found.data["spec"])
     except InvalidSpec as error:
         raise found.mistake(error.path, error.problem) from None
-    namespace = found.metadata.get("namespace")
-    clusters = (
-        each
-        for each in objects
-        if (each.kind, each.metadata.get("name")) == (spec.cluster_ref.kind, spec.cluster_ref.name)
-        and (not namespace or each.metadata.get("namespace") in (None, namespace))
-    )
     name = found.metadata.get("name") or found.metadata["generateName"]
-    return FoundPlacement(name, spec, found, next(clusters, None))
+    return FoundPlacement(
+        name, spec, found, _find_cluster(objects, spec.cluster_ref, found.metadata.get("namespace"))
+    )
+
+
+def _find_cluster(objects: Sequence[Found], reference: ClusterRef, namespace: str | None) -> Found | None:
+    """Notes the clusters that do not match, or a mistyped kind or name would silently change the plan."""
+    clusters = [each for each in objects if _looks_like_cluster(each)]
+    for each in clusters:
+        in_namespace = not namespace or each.metadata.get("namespace") in (None, namespace)
+        if in_namespace and (each.kind, each.metadata.get("name")) == (reference.kind, reference.name):
+            return each
+    wanted = f"the {reference.kind} {reference.name!r}" + (f" in {namespace}" if namespace else "")
+    for each in clusters[:3]:
+        ignored = f"{each.kind[:40]} {each.metadata.get('name')!r}"
+        note(f"{each.source}: {ignored} is not used: clusterRef names {wanted}")
+    return None
+
+
+def _looks_like_cluster(found: Found) -> bool:
+    spec = found.data.get("spec")
+    has_pods = isinstance(spec, dict) and bool(spec.keys() & {"workerGroupSpecs", "rayClusterSpec"})
+    return has_pods or found.kind in ("RayCluster", "RayJob")
 
 
 def is_object_name(name: object) -> bool:
@@ -63,16 +78,16 @@ def manifest(metadata: Mapping[str, Any], spec: PlacementSpec) -> dict[str, Any]
         "apiVersion": names.API_VERSION,
         "kind": names.KIND,
         "metadata": {key: value for key, value in kept.items() if value},
-        "spec": _tidied(dump_spec(spec)),
+        "spec": _with_readable_amounts(dump_spec(spec)),
     }
 
 
-def _tidied(value: Any, key: str = "") -> Any:
-    """Amounts as people write them: 1 for 1.0, and 64Gi for its bytes."""
+def _with_readable_amounts(value: Any, key: str = "") -> Any:
+    """Rewrites amounts as people write them, such as 1 for 1.0 and 64Gi for 68719476736."""
     if isinstance(value, dict):
-        return {name: _tidied(item, name) for name, item in value.items()}
+        return {name: _with_readable_amounts(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_tidied(item) for item in value]
+        return [_with_readable_amounts(item) for item in value]
     if key == "memory" and isinstance(value, int):
         units = (("Ti", 2**40), ("Gi", 2**30), ("G", 10**9), ("Mi", 2**20), ("M", 10**6))
         return next((f"{value // size}{unit}" for unit, size in units if value % size == 0), value)
@@ -112,7 +127,7 @@ def _no_placement(objects: Sequence[Found], source: str) -> BadInput:
     return BadInput(f"{source}: holds no {names.KIND}" + (f", only {kinds}" if kinds else ""))
 
 
-def _check_envelope(found: Found) -> None:
+def _check_kind_and_metadata(found: Found) -> None:
     _check_fields(found, "", found.data, _OBJECT_FIELDS)
     for key in ("apiVersion", "metadata", "spec"):
         if found.data.get(key) is None:

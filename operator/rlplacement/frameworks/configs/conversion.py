@@ -1,4 +1,4 @@
-"""Tells whose config this is, and converts it."""
+"""Detects which framework a config is for, and converts it."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from rlplacement.frameworks.configs import rlightning, rlinf
 from rlplacement.frameworks.configs.setting import Converted, Setting
 
 
-def under_its_section(data: object) -> dict[str, Any]:
+def with_section_key(data: object) -> dict[str, Any]:
     """A section is often kept in a file of its own. This puts such a file under its section's key."""
     if isinstance(data, list):
         if any(isinstance(entry, dict) and "num_node" in entry for entry in data):

@@ -20,7 +20,7 @@ class ConfigFile(NamedTuple):
 
 @dataclass
 class Composer:
-    # From a name such as `cluster/large`, relative to the first file's folder; None if there is no such file.
+    # Loads a file by a name such as `cluster/large`, from the first file's folder. None means no such file.
     load: Callable[[str], ConfigFile | None]
     missing: list[str] = field(default_factory=list)
     _loaded: int = 0
@@ -45,14 +45,14 @@ class Composer:
     ) -> Any:
         path = posixpath.normpath(name.lstrip("/") if name.startswith("/") else posixpath.join(folder, name))
         target = _package(package, posixpath.dirname(name).replace("/", ".") if place is None else place)
-        if path.startswith("hydra/") or (place is not None and not _bears_on_placement(target)):
+        if path.startswith("hydra/") or (place is not None and not _affects_placement(target)):
             return {}
         self._loaded += 1
         if depth > _MAX_DEPTH or self._loaded > _MAX_FILES:
             raise InvalidSpec("defaults", f"{path} includes itself, or too many files are included")
         file = self.load(path)
         if file is None:
-            self.missing += [path] if _bears_on_placement(target) else []
+            self.missing += [path] if _affects_placement(target) else []
             return {}
         if place is None and file.package not in (None, "_group_"):
             target = _package((), str(file.package))
@@ -82,7 +82,7 @@ def _package(parent: tuple[str, ...], text: str) -> tuple[str, ...]:
     return tuple(parts[1:]) if parts[:1] == ["_global_"] else (*parent, *parts)
 
 
-def _bears_on_placement(package: tuple[str, ...]) -> bool:
+def _affects_placement(package: tuple[str, ...]) -> bool:
     return package in ((), ("env",), ("buffer",), ("policy",)) or package[0] == "cluster"
 
 

@@ -34,16 +34,18 @@ class _Workers:
         size = {"workers" if self.kind == "train" else "replicas": count or self.count}
         return {"name": self.name, **size, "resources": {"gpu": self.gpu, "cpu": self.cpu}, **fields}
 
-    def held_by(self, gpus: int) -> int:
+    def count_that_fits(self, gpus: int) -> int:
         return gpus * math.floor(1 / self.gpu + 1e-9) if self.gpu < 1 else int(gpus // self.gpu)
 
     def gpus_for(self, count: int) -> int:
-        return math.ceil(count / self.held_by(1)) if self.gpu < 1 else math.ceil(count * self.gpu)
+        return math.ceil(count / self.count_that_fits(1)) if self.gpu < 1 else math.ceil(count * self.gpu)
 
 
 def convert(config: Setting) -> Converted:
     cluster, placement = config["cluster"], config["cluster"]["placement"]
-    notes = cluster.unread(CLUSTER_FIELDS) + placement.unread(("mode", "strategy", "env_strategy"))
+    notes = cluster.notes_on_ignored(CLUSTER_FIELDS) + placement.notes_on_ignored(
+        ("mode", "strategy", "env_strategy")
+    )
     manual = placement["mode"].choice("auto", "manual") == "manual"
     strategy = _STRATEGIES[placement["strategy"].choice(*_STRATEGIES)]
     env_over_eval = placement["env_strategy"].choice("default", "device-colocate") != "default"
@@ -134,7 +136,7 @@ def _on_pools(
 
 
 def _pool(entry: Setting, notes: list[str], *, alone: bool) -> dict[str, Any]:
-    notes += entry.unread(_POOL_FIELDS)
+    notes += entry.notes_on_ignored(_POOL_FIELDS)
     name = _pool_name(entry["name"].text())
     if name != entry["name"].text():
         name = name or f"pool-{entry.keys[-1]}"
@@ -159,7 +161,7 @@ def _pool(entry: Setting, notes: list[str], *, alone: bool) -> dict[str, Any]:
 
 
 def _pool_name(text: str) -> str:
-    """The nearest thing to the text that can name a pool."""
+    """Turns the text into a valid pool name, which is empty if none of its characters can be used."""
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
     return re.sub(r"[^-A-Za-z0-9_.]+", "-", plain)[:56].strip("-_.")
 
@@ -184,7 +186,7 @@ def _fill(
     components: list[dict[str, Any]] = []
     left = workers.count
     for pool, gpus in ranges.items():
-        if count := min(left, workers.held_by(len(gpus))):
+        if count := min(left, workers.count_that_fits(len(gpus))):
             taken = workers.gpus_for(count)
             name = f"{workers.name}-{pool}"[:63].rstrip("-_.") if components else workers.name
             components.append(

@@ -1,6 +1,6 @@
 """RLinf's `cluster` section as a Manual spec.
 
-RLinf numbers GPUs on through its nodes, as a pool with `gpusPerHost` does. So all components go into one
+RLinf numbers GPUs across all its nodes, as a pool with `gpusPerHost` does. So all components go into one
 pool, and those that share GPUs in RLinf share them here.
 """
 
@@ -42,7 +42,7 @@ class _Run:
 
 def convert(config: Setting, gpus_per_host: int | None = None) -> Converted:
     cluster = config["cluster"]
-    notes = cluster.unread(CLUSTER_FIELDS)
+    notes = cluster.notes_on_ignored(CLUSTER_FIELDS)
     per_host = gpus_per_host or DEFAULT_GPUS_PER_HOST
     nodes = range(cluster["num_nodes"].count())
     if not 0 < len(nodes) * per_host <= MAX_WORKERS:
@@ -94,10 +94,10 @@ def _component(name: str, run: _Run) -> dict[str, Any]:
 
 
 def _node_groups(section: Setting, nodes: range, notes: list[str]) -> dict[str, _NodeGroup]:
-    # RLinf has these two by itself.
+    # These two node groups are built into RLinf.
     groups = {"cluster": _NodeGroup(nodes), "node": _NodeGroup(nodes, "node", len(nodes))}
     for entry in section.entries():
-        notes += entry.unread(("label", "node_ranks"))
+        notes += entry.notes_on_ignored(("label", "node_ranks"))
         label, ranks = entry["label"].text(), entry["node_ranks"]
         members = sorted(
             {rank for part in _words(ranks) for rank in _ranks(part, len(nodes), ranks, "nodes")}
@@ -115,7 +115,7 @@ def _node_groups(section: Setting, nodes: range, notes: list[str]) -> dict[str, 
 
 
 def _words(setting: Setting) -> list[str]:
-    """A list, or text with commas."""
+    """Returns the items of a list, or of comma-separated text."""
     entries = setting.entries() if isinstance(setting.value, list) else [setting]
     return [word.strip() for entry in entries for word in entry.text().split(",") if word.strip()]
 
@@ -136,7 +136,7 @@ def _ranks(text: str, total: int, setting: Setting, noun: str) -> range:
 def _runs(setting: Setting, groups: dict[str, _NodeGroup], per_host: int, notes: list[str]) -> list[_Run]:
     labels = ["cluster"]
     if isinstance(setting.value, dict):
-        notes += setting.unread(("node_group", "placement"))
+        notes += setting.notes_on_ignored(("node_group", "placement"))
         labels = _words(setting["node_group"]) if setting["node_group"].given else labels
         for label in labels:
             if label not in groups:

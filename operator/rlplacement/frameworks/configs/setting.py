@@ -81,7 +81,7 @@ class Setting:
         return int(number)
 
     def choice(self, *choices: str) -> str:
-        """The first is the default."""
+        """Returns the value, which must be one of the choices. The first choice is the default."""
         if (text := self.text(choices[0]).lower()) not in choices:
             raise self.mistake(f"{text[:40]!r} is not a valid value; {suggestion(text, choices)}")
         return text
@@ -100,8 +100,8 @@ class Setting:
             return [self[index] for index in range(len(self.value))]
         return [self] if self.fields() else []
 
-    def unread(self, read: Collection[str]) -> list[str]:
-        """A note for each other field."""
+    def notes_on_ignored(self, read: Collection[str]) -> list[str]:
+        """Returns a note for each field that is not in `read`, and so is not carried over."""
         notes = []
         for field in self.fields():
             if field not in read:
@@ -115,7 +115,7 @@ class Setting:
             raise self.mistake("its references go round in a circle")
         if whole := _REFERENCE.fullmatch(text):
             return self._target(whole)
-        # Each reference in a text uses up depth, which bounds the work for texts that refer to texts.
+        # Each reference in a text counts towards the depth limit, so that nesting can't expand exponentially.
         inner = Setting(self.root, self.keys, self.depth + 2 * text.count("${"))
         resolved = _REFERENCE.sub(lambda match: str(inner._target(match))[:_MAX_TEXT], text)
         if "${" in resolved:
