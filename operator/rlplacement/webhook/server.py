@@ -40,11 +40,11 @@ def _one_large_request_at_a_time() -> Middleware:
     lock = asyncio.Lock()
 
     @web.middleware
-    async def limit(call: web.Request, handler: Handler) -> web.StreamResponse:
-        if call.content_length is not None and call.content_length <= _LARGE_REQUEST_BYTES:
-            return await handler(call)
+    async def limit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.content_length is not None and request.content_length <= _LARGE_REQUEST_BYTES:
+            return await handler(request)
         async with asyncio.timeout(_LONGEST_CALL_SECONDS), lock:
-            return await handler(call)
+            return await handler(request)
 
     return limit
 

@@ -21,7 +21,7 @@ def readable_secrets(rbac: Sequence[Mapping[str, Any]], namespace: str, account:
         ("Group", "system:authenticated"),
     }
     rules = {(each["kind"], _namespace(each), each["metadata"]["name"]): each.get("rules") for each in rbac}
-    readable = defaultdict(set)
+    readable = defaultdict[str, set[str]](set)
     for binding in rbac:
         scope = _namespace(binding)
         if subjects.isdisjoint(_identity(subject, scope) for subject in binding.get("subjects") or ()):
