@@ -1,4 +1,4 @@
-"""What goes into a replan, and what comes out when nothing fits."""
+"""The types that callers see: the previous plan that a replan starts from, and the refusal of a job."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,13 @@ from rlplacement.api.plan import Plan
 
 @dataclass(frozen=True)
 class Previous:
-    """The plan in force. Its hosts are matched to the inventory's by name; a lost one is absent there.
+    """The plan in force. Its hosts are matched to the inventory by name, so a lost host is simply absent.
 
-    The inventory counts the resources of its groups as free.
+    The inventory must count the resources of this plan's groups as free.
     """
 
     plan: Plan
-    # The keys of groups that cost nothing to rebuild.
+    # The keys of the broken groups, which cost nothing to rebuild.
     broken: frozenset[str] = frozenset()
     # In a repair every other group must stay exactly as it is; after a spec edit it stays if it can.
     repair: bool = False
@@ -22,5 +22,5 @@ class Previous:
 @dataclass(frozen=True)
 class Refusal:
     reason: str
-    # True only where no plan can exist.
+    # True means that no plan exists. False means only that the search found none.
     proved: bool

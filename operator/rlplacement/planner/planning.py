@@ -1,59 +1,51 @@
-"""From a spec and an inventory to a checked plan, or a refusal."""
-
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""The planner's entry point, which turns a spec and an inventory into a verified plan or a refusal."""
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import ray_default
-from rlplacement.planner.assembly.writing import assemble
+from rlplacement.planner.assembly.writing import PlanWriter
 from rlplacement.planner.checker import violations
-from rlplacement.planner.inputs.request import Request, usable_tree
+from rlplacement.planner.inputs.request import PlanRequest, usable_tree
+from rlplacement.planner.limits import exceeded_limit
 from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.refusal.explanation import refuse
 from rlplacement.planner.refusal.shortage import Shortages
-from rlplacement.planner.search import search
+from rlplacement.planner.search import fewest_target_hosts, search
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes millions of small objects and no cycles, so Python's collector would only slow it."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
-
-
-@_collector_paused()
 def plan(spec: PlacementSpec, inventory: Inventory, previous: Previous | None = None) -> Plan | Refusal:
-    """Raises InvalidSpec if the spec contradicts itself."""
+    """Returns the best plan found, or a refusal. Raises InvalidSpec if the spec contradicts itself."""
     validate(spec, inventory.levels)
-    planner = _plan_for_ray if spec.strategy == "RayDefault" else _plan
-    outcome = planner(spec, inventory, previous)
+    if spec.strategy == "RayDefault":
+        outcome = _plan_ray_default(spec, inventory, previous)
+    else:
+        outcome = _plan(spec, inventory, previous, original=spec)
     if isinstance(outcome, Plan) and (problems := violations(spec, inventory, outcome, previous)):
         raise AssertionError(f"the planner made an invalid plan: {'; '.join(problems[:3])}")
     return outcome
 
 
 def _plan(
-    spec: PlacementSpec, inventory: Inventory, previous: Previous | None, *, implied: bool = False
+    spec: PlacementSpec, inventory: Inventory, previous: Previous | None, original: PlacementSpec
 ) -> Plan | Refusal:
-    tree = usable_tree(spec, inventory)
-    # This also keeps a job that is far too large from being laid out at all.
+    """`original` is the spec as the user wrote it. Under RayDefault, `spec` is only a part of it."""
+    tree, generated = usable_tree(spec, inventory), original.strategy == "RayDefault"
+    # These two checks come first because PlanRequest allocates memory for each GPU of the job.
     if Shortages(spec, tree).of_totals():
-        return refuse(spec, inventory, previous, proved=True, implied=implied)
-    request = Request(spec, tree, previous)
-    placement, proved, fewest = search(request)
-    if placement is None:
-        return refuse(spec, inventory, previous, proved=proved, implied=implied)
-    result = assemble(request, placement, optimal=proved, fewest=dict(zip(tree.levels, fewest, strict=True)))
-    if previous and previous.repair and (changed := _healthy_but_changed(spec, previous, result)):
+        return refuse(spec, inventory, previous, proved=True, generated=generated)
+    if excess := exceeded_limit(original, {}):
+        return Refusal(f"{excess}.", proved=True)
+    request = PlanRequest(spec, tree, previous)
+    assignment, proved, fewest = search(request)
+    if assignment is None:
+        return refuse(spec, inventory, previous, proved=proved, generated=generated)
+    # No `perHostOf` worker has been created yet, and only now is their number known.
+    if excess := exceeded_limit(original, assignment.host_counts()):
+        return Refusal(f"{excess}.", proved=bool(exceeded_limit(original, fewest_target_hosts(request))))
+    result = PlanWriter(request, assignment).write(optimal=proved, fewest_domains=fewest)
+    if previous and previous.repair and (changed := _changed_healthy_group(spec, previous, result)):
         return Refusal(
             f"the healthy group {changed} cannot stay as it is, because one of its hosts is gone or the spec "
             "has changed, and a repair rebuilds only broken groups.",
@@ -62,32 +54,25 @@ def _plan(
     return result
 
 
-def _healthy_but_changed(spec: PlacementSpec, previous: Previous, result: Plan) -> str | None:
-    """A `perHostOf` replica's own group may go, since it follows its target."""
-    followers = {each.name for each in spec.components if each.per_host_of}
+def _changed_healthy_group(spec: PlacementSpec, previous: Previous, result: Plan) -> str | None:
+    """A group of only `perHostOf` workers does not count, because it must go when its target moves."""
+    per_host = {each.name for each in spec.components if each.per_host_of}
     before = previous.plan
-    needed = {
-        worker.group for each in before.components if each.name not in followers for worker in each.workers
-    }
-    old, new = _contents(before), _contents(result)
-    healthy = (group.key for at, group in enumerate(before.groups) if at in needed)
-    return next((key for key in healthy if key not in previous.broken and old[key] != new.get(key)), None)
+    needed = {w.group for each in before.components if each.name not in per_host for w in each.workers}
+    old, new = (
+        {key: [(of.hosts[b.host].name, len(b.gpus), *b[2:]) for b in bundles] for key, bundles in of.groups}
+        for of in (before, result)
+    )
+    keys = (group.key for at, group in enumerate(before.groups) if at in needed)
+    return next((key for key in keys if key not in previous.broken and old[key] != new.get(key)), None)
 
 
-def _contents(of: Plan) -> dict[str, list[object]]:
-    return {
-        group.key: [(of.hosts[each.host].name, len(each.gpus), *each[2:]) for each in group.bundles]
-        for group in of.groups
-    }
-
-
-def _plan_for_ray(spec: PlacementSpec, inventory: Inventory, previous: Previous | None) -> Plan | Refusal:
-    bare, hosts = ray_default.unconstrained(spec), ray_default.without_twins(inventory)
-    if Shortages(bare, usable_tree(spec, hosts)).find():
-        return refuse(bare, hosts, None, proved=True, implied=True)
-    if (buffers := ray_default.buffers_of(spec)) is None:
-        return ray_default.left_to_ray(spec, inventory, None)
-    outcome = _plan(buffers, hosts, Previous(previous.plan) if previous else None, implied=True)
+def _plan_ray_default(spec: PlacementSpec, inventory: Inventory, previous: Previous | None) -> Plan | Refusal:
+    relaxed, hosts = ray_default.unconstrained(spec), ray_default.one_host_per_node(inventory)
+    if Shortages(relaxed, usable_tree(spec, hosts)).find():
+        return refuse(relaxed, hosts, None, proved=True, generated=True)
+    buffers = ray_default.part_to_plan(relaxed)
+    outcome = _plan(buffers, hosts, Previous(previous.plan) if previous else None, spec) if buffers else None
     if isinstance(outcome, Refusal):
         return Refusal(outcome.reason, proved=False)
-    return ray_default.left_to_ray(spec, inventory, outcome)
+    return ray_default.complete_plan(spec, inventory, outcome)

@@ -1,4 +1,4 @@
-"""The RayDefault strategy: Ray schedules everything, and only buffers get a host."""
+"""The RayDefault strategy, under which Ray schedules every worker and only buffers are given a host."""
 
 from dataclasses import replace
 
@@ -6,67 +6,56 @@ from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedWorker
 from rlplacement.api.spec import Component, Constraint, JobTopology, PlacementSpec
 from rlplacement.planner.assembly.writing import planned_component
-from rlplacement.planner.inputs.pools import Share
+from rlplacement.planner.inputs.pools import PoolUsage, worker_count
 from rlplacement.planner.refusal.edits import changed
 from rlplacement.topology.inventory import Inventory
 
 _ONE_HOST = Constraint(required=HOST_LEVEL)
 
 
-def is_buffer(component: Component) -> bool:
+def _is_buffer(component: Component) -> bool:
     return component.effective_role == "Buffer"
 
 
 def unconstrained(spec: PlacementSpec) -> PlacementSpec:
-    """The job as Ray sees it. Buffers keep their selectors, and have a host each."""
-    components = [
+    """Drops every constraint, except that buffers keep their selectors and need a host for each replica."""
+    components = tuple(
         changed(
-            each,
-            segments=(),
-            topology=_ONE_HOST if is_buffer(each) else None,
-            near=None,
-            node_selector=each.node_selector if is_buffer(each) else None,
-            spread=_ONE_HOST if is_buffer(each) and each.replicas > 1 else None,
+            each, segments=(), near=None, topology=_ONE_HOST, spread=_ONE_HOST if each.replicas > 1 else None
         )
+        if _is_buffer(each)
+        else changed(each, segments=(), near=None, topology=None, spread=None, node_selector=None)
         for each in spec.components
-    ]
-    return changed(
-        spec, components=tuple(components), topology=JobTopology(), max_workers_per_host=None, pools=()
     )
+    return changed(spec, components=components, topology=JobTopology(), max_workers_per_host=None, pools=())
 
 
-def without_twins(inventory: Inventory) -> Inventory:
-    """Buffers need a host each, which may be on one Kubernetes node."""
+def one_host_per_node(inventory: Inventory) -> Inventory:
+    """A spread by host compares Kubernetes nodes, but two buffer replicas may share a node."""
     return replace(inventory, hosts=tuple(replace(host, node=host.name) for host in inventory.hosts))
 
 
-def buffers_of(spec: PlacementSpec) -> PlacementSpec | None:
-    """The part to plan: the buffers, and what it takes to count the replicas of `perHostOf`."""
+def part_to_plan(spec: PlacementSpec) -> PlacementSpec | None:
+    """Keeps the buffers, and both ends of each `perHostOf`, whose replicas only a plan can count."""
     linked = {name for each in spec.components if each.per_host_of for name in (each.name, each.per_host_of)}
-    bare = unconstrained(spec)
-    components = tuple(each for each in bare.components if is_buffer(each) or each.name in linked)
-    if not components:
-        return None
-    return changed(bare, strategy="Disaggregate", env_strategy="Default", components=components)
+    kept = tuple(each for each in spec.components if _is_buffer(each) or each.name in linked)
+    return changed(spec, strategy="Disaggregate", env_strategy="Default", components=kept) if kept else None
 
 
-def left_to_ray(spec: PlacementSpec, inventory: Inventory, buffers: Plan | None) -> Plan:
-    """From the plan of `buffers_of(spec)`."""
+def complete_plan(spec: PlacementSpec, inventory: Inventory, buffers: Plan | None) -> Plan:
+    """Extends the plan of `part_to_plan` to the whole job. It has no groups, and only buffers have hosts."""
     placed = {each.name: each.workers for each in buffers.components} if buffers else {}
-    hosts = {worker.host for each in spec.components if is_buffer(each) for worker in placed[each.name]}
+    hosts = {worker.host for each in spec.components if _is_buffer(each) for worker in placed[each.name]}
     numbers = {host: number for number, host in enumerate(sorted(host for host in hosts if host is not None))}
-    counts = {each.name: each.replicas * each.workers for each in spec.components}
-    counts.update({name: len(workers) for name, workers in placed.items()})
+    counts = {each.name: len(placed.get(each.name, ())) or worker_count(each) for each in spec.components}
 
     def worker(component: Component, index: int) -> PlannedWorker:
         name = component.name
-        peers: tuple[int, ...] = ()
+        peers = placed[name][index].peers if component.per_host_of else ()
         if component.near:
             peers = (index * counts[component.near.component] // counts[name],)
-        elif component.per_host_of:
-            peers = placed[name][index].peers
         unplaced = PlannedWorker(*divmod(index, component.workers), None, (), None, None, peers)
-        if is_buffer(component) and (found := placed[name][index]).host is not None:
+        if _is_buffer(component) and (found := placed[name][index]).host is not None:
             return unplaced._replace(host=numbers[found.host], gpus=found.gpus)
         return unplaced
 
@@ -77,7 +66,7 @@ def left_to_ray(spec: PlacementSpec, inventory: Inventory, buffers: Plan | None)
         hosts=tuple(host._replace(node=nodes[host.name]) for host in used),
         groups=(),
         components=tuple(
-            planned_component(each, Share(None), [worker(each, index) for index in range(counts[each.name])])
+            planned_component(each, PoolUsage(None), [worker(each, at) for at in range(counts[each.name])])
             for each in spec.components
         ),
         optimal=False,

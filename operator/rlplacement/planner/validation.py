@@ -1,15 +1,21 @@
-"""Finds the ways in which a spec contradicts itself, whatever the cluster."""
+"""Finds the ways in which a spec contradicts itself or exceeds a limit, whatever the cluster."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.api.fields import MAX_WORKERS
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import Component, Levels, PlacementSpec, Pool
 from rlplacement.api.spelling import counted, suggestion
-from rlplacement.planner.inputs.pools import GENERATED_POOLS, Share, gpus_filled, shares_of, workers_per_gpu
+from rlplacement.planner.inputs.pools import (
+    GENERATED_POOLS,
+    PoolUsage,
+    gpus_filled,
+    gpus_for,
+    pool_usages,
+    worker_count,
+)
+from rlplacement.planner.limits import exceeded_limit
 
 
 def validate(spec: PlacementSpec, levels: Sequence[str]) -> None:
@@ -17,27 +23,28 @@ def validate(spec: PlacementSpec, levels: Sequence[str]) -> None:
     levels = [*(level for level in levels if level != HOST_LEVEL), HOST_LEVEL]
     _check_unique("components", [each.name for each in spec.components])
     _check_unique("pools", [each.name for each in spec.pools])
-    total = sum(each.replicas * each.workers for each in spec.components)
-    if total > MAX_WORKERS:
-        raise InvalidSpec("spec.components", f"{total:,} workers are more than the limit of {MAX_WORKERS:,}")
     if spec.topology:
         _check_constraint("spec.topology", spec.topology, levels)
         for level in spec.topology.max_hosts_per:
             _check_level(f"spec.topology.maxHostsPer.{level}", level, levels)
     by_name = {each.name: each for each in spec.components}
-    for path, component in _components(spec):
-        _check_constraints(path, component, levels)
+    components = {f"spec.components[{index}]": each for index, each in enumerate(spec.components)}
+    for path, component in components.items():
+        constraints = {f"segments[{index}]": each for index, each in enumerate(component.segments)}
+        others = {"topology": component.topology, "near": component.near, "spread": component.spread}
+        for field, constraint in (constraints | others).items():
+            if constraint:
+                _check_constraint(f"{path}.{field}", constraint, levels, apart=field == "spread")
         _check_segments(path, component)
         _check_peer(path, component, by_name)
         _check_pool_fields(path, component, spec)
     for index, pool in enumerate(spec.pools):
         _check_level(f"spec.pools[{index}].exclusive", pool.exclusive, levels)
+    # GPUs are limited only when planning, where a cluster that is too small gives a more useful refusal.
+    if excess := exceeded_limit(spec, {}, count_gpus=False):
+        raise InvalidSpec("spec.components", excess)
     if spec.strategy != "RayDefault":
-        _check_pools(spec)
-
-
-def _components(spec: PlacementSpec) -> Iterator[tuple[str, Component]]:
-    return ((f"spec.components[{index}]", each) for index, each in enumerate(spec.components))
+        _check_pools(spec, components)
 
 
 def _check_unique(field: str, names: Sequence[str]) -> None:
@@ -63,17 +70,6 @@ def _check_constraint(path: str, constraint: Levels, levels: Sequence[str], *, a
                 f"{preferred} is {'narrower' if apart else 'wider'} than the required {required}, "
                 "but the preferred level is the first choice and the required one the fallback",
             )
-
-
-def _check_constraints(path: str, component: Component, levels: Sequence[str]) -> None:
-    for index, segment in enumerate(component.segments):
-        _check_constraint(f"{path}.segments[{index}]", segment, levels)
-    if component.topology:
-        _check_constraint(f"{path}.topology", component.topology, levels)
-    if component.near:
-        _check_constraint(f"{path}.near", component.near, levels)
-    if component.spread:
-        _check_constraint(f"{path}.spread", component.spread, levels, apart=True)
 
 
 def _check_segments(path: str, component: Component) -> None:
@@ -146,7 +142,7 @@ def _check_pool_fields(path: str, component: Component, spec: PlacementSpec) -> 
         raise InvalidSpec(f"{path}.gpuRange", "a component with no GPU takes a pool and no range")
 
 
-def _check_pools(spec: PlacementSpec) -> None:
+def _check_pools(spec: PlacementSpec, components: Mapping[str, Component]) -> None:
     generated = GENERATED_POOLS.get(spec.strategy)
     for index, entry in enumerate(spec.pools):
         if generated and entry.name not in generated:
@@ -154,58 +150,54 @@ def _check_pools(spec: PlacementSpec) -> None:
                 f"spec.pools[{index}].name",
                 f"{spec.strategy} has no pool {entry.name!r}; {suggestion(entry.name, generated)}",
             )
-    shares = shares_of(spec)
+    usages = pool_usages(spec)
     pools = {pool.name: pool for pool in spec.pools}
-    for path, component in _components(spec):
-        share = shares[component.name]
-        named = sum(map(len, share.ranges))
+    for path, component in components.items():
+        usage = usages[component.name]
+        named = sum(map(len, usage.ranges))
         if component.gpu_range and named != gpus_filled(component):
-            workers = component.replicas * component.workers
             raise InvalidSpec(
                 f"{path}.gpuRange",
-                f"names {counted(named, 'GPU')}, but {counted(workers, 'worker')} "
+                f"names {counted(named, 'GPU')}, but {counted(worker_count(component), 'worker')} "
                 f"of {component.resources.gpu:g} GPU would fill {gpus_filled(component):,}",
             )
-        if share.ranges and (pool := pools.get(share.pool or "")):
-            _check_shape(path, component, share, pool)
+        if usage.ranges and (pool := pools.get(usage.pool or "")):
+            _check_shape(path, component, usage, pool)
         _check_worker_cap(path, component, spec)
-        _check_exclusive_peer(path, component, shares, pools)
+        _check_exclusive_peer(path, component, usages, pools)
 
 
-def _check_shape(path: str, component: Component, share: Share, pool: Pool) -> None:
+def _check_shape(path: str, component: Component, usage: PoolUsage, pool: Pool) -> None:
     per_host = pool.gpus_per_host
     if per_host is None:
         return
     where = f"{path}.gpuRange" if component.gpu_range else path
-    if pool.hosts and share.end > pool.hosts * per_host:
+    end = max(part.stop for part in usage.ranges)
+    if pool.hosts and end > pool.hosts * per_host:
         raise InvalidSpec(
             where,
-            f"{component.name} reaches GPU {share.end - 1}, past the end of the pool {pool.name}, "
+            f"{component.name} reaches GPU {end - 1}, past the end of the pool {pool.name}, "
             f"which has {counted(pool.hosts, 'host')} of {counted(per_host, 'GPU')} "
             f"and ends at GPU {pool.hosts * per_host - 1}",
         )
-    together = _workers_on_one_host(component)
-    if component.resources.gpu >= 1:
-        run = together * int(component.resources.gpu)
-    else:
-        run = math.ceil(together / workers_per_gpu(component))
-    if run > per_host or (component.resources.gpu >= 1 and _straddles(share.ranges, run, per_host)):
+    chunk = gpus_for(component, _workers_on_one_host(component))
+    if chunk > per_host or (component.resources.gpu >= 1 and _splits_a_chunk(usage.ranges, chunk, per_host)):
         raise InvalidSpec(
             where,
-            f"{component.name} needs runs of {run} GPUs on one host, "
+            f"{component.name} needs runs of {chunk} GPUs on one host, "
             f"which the {per_host} gpusPerHost of the pool {pool.name} cut in two",
         )
 
 
-def _straddles(ranges: Sequence[range], run: int, per_host: int) -> bool:
-    """Whether the pool's host changes inside some run of the range."""
+def _splits_a_chunk(ranges: Sequence[range], chunk: int, per_host: int) -> bool:
+    """Whether the pool's host changes within some `chunk` consecutive GPUs that must share a host."""
     done, host = 0, None
     for part in ranges:
-        if done % run and part.start // per_host != host:
+        if done % chunk and part.start // per_host != host:
             return True
-        # If two boundaries in a row fall between runs, so do all the later ones.
+        # If two boundaries in a row fall between chunks, so do all the later ones.
         boundaries = range((part.start // per_host + 1) * per_host, part.stop, per_host)
-        if any((done + boundary - part.start) % run for boundary in boundaries[:2]):
+        if any((done + boundary - part.start) % chunk for boundary in boundaries[:2]):
             return True
         done, host = done + len(part), part[-1] // per_host
     return False
@@ -228,12 +220,12 @@ def _check_worker_cap(path: str, component: Component, spec: PlacementSpec) -> N
 
 
 def _check_exclusive_peer(
-    path: str, component: Component, shares: Mapping[str, Share], pools: Mapping[str, Pool]
+    path: str, component: Component, usages: Mapping[str, PoolUsage], pools: Mapping[str, Pool]
 ) -> None:
     peer = peer_of(component)
     if peer is None or (component.near and component.near.required != HOST_LEVEL):
         return
-    own, other = shares[component.name].pool, shares[peer].pool
+    own, other = usages[component.name].pool, usages[peer].pool
     if own is None or other is None or own == other:
         return
     for name in (own, other):

@@ -1,1 +1,1 @@
-"""Turns a placement into a plan: bundles, GPU numbers and groups. Start at `writing`."""
+"""Turns an assignment into a plan, with bundles, GPU numbers and groups. Start at `writing`."""

@@ -1,4 +1,4 @@
-"""Cuts a placement into bundles, and numbers the GPUs of each host."""
+"""Builds the plan's bundles from an assignment, and gives out the GPU numbers of each host."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,98 +7,92 @@ from itertools import count, filterfalse, islice
 
 from rlplacement.api.plan import Bundle
 from rlplacement.api.spec import Component, Resources
-from rlplacement.planner.inputs.footprint import Footprint, Member
-from rlplacement.planner.inputs.history import KeptGpus
-from rlplacement.planner.inputs.pools import STEPS, gpus_filled, in_steps, positions_in_range
-from rlplacement.planner.problem.cost import Hosts
+from rlplacement.planner.inputs.bundle_table import FixedComponent
+from rlplacement.planner.inputs.history import WorkerHosts
+from rlplacement.planner.inputs.pools import STEPS, gpus_filled, gpus_per_worker, in_steps, positions_in_range
+from rlplacement.planner.inputs.request import PlanRequest
 
+# These are the CPU, memory and custom resources of a bundle.
 _Amounts = tuple[float, int, tuple[tuple[str, float], ...]]
-_NOTHING: _Amounts = (0.0, 0, ())
 
 
 class Bundles:
-    """`numbers` gives each host's position in the plan."""
+    """`numbers` gives each host's position in the plan. The `intact` old groups keep their GPU numbers."""
 
     def __init__(
-        self, footprint: Footprint, hosts: Hosts, numbers: Mapping[int, int], kept: KeptGpus
+        self, request: PlanRequest, hosts: WorkerHosts, numbers: Mapping[int, int], intact: set[int]
     ) -> None:
-        self._footprint, self._numbers = footprint, numbers
-        spots = len(footprint.is_gpu)
-        self.host_of = [0] * spots
-        for name, member in footprint.members.items():
+        self._table, self._numbers = request.table, numbers
+        self.host_of = [0] * len(self._table.is_gpu)
+        for name, component in request.components.items():
             own = [numbers[host] for host in hosts[name]]
-            for offset in range(member.width):
-                for spot, host in zip(member.spots[offset :: member.width], own, strict=True):
-                    self.host_of[spot] = host
-        self._kept = kept
+            for offset in range(component.width):
+                for bundle, host in zip(component.bundles[offset :: component.width], own, strict=True):
+                    self.host_of[bundle] = host
+        kept = request.history.kept_gpus(intact) if request.history else {}
+        self._kept_per_host = request.history.kept_per_host_gpus(hosts) if request.history else {}
         taken: dict[int, set[int]] = {}
-        for spot, gpu in kept.spots.items():
-            taken.setdefault(self.host_of[spot], set()).add(gpu)
-        for (_, host), gpus in kept.followers.items():
+        for bundle, gpu in kept.items():
+            taken.setdefault(self.host_of[bundle], set()).add(gpu)
+        for (_, host), gpus in self._kept_per_host.items():
             taken.setdefault(numbers[host], set()).update(gpus)
-        # For each host, the GPU numbers still to hand out.
+        # For each host, the GPU numbers still to give out.
         self._unused = [
             filterfalse(taken[host].__contains__, count()) if host in taken else count()
             for host in range(len(numbers))
         ]
         self._gpus: list[tuple[int, ...]] = [
-            ((kept.spots[spot] if spot in kept.spots else next(self._unused[host])),) if is_gpu else ()
-            for spot, (host, is_gpu) in enumerate(zip(self.host_of, footprint.is_gpu, strict=True))
+            ((kept[bundle] if bundle in kept else next(self._unused[host])),) if is_gpu else ()
+            for bundle, (host, is_gpu) in enumerate(zip(self.host_of, self._table.is_gpu, strict=True))
         ]
-        # By spot; None for the later GPUs of a bundle of several.
-        self.at: list[Bundle | None] = [
+        # An id has None here if its GPU was merged into the first bundle of its worker.
+        self.by_id: list[Bundle | None] = [
             Bundle(host, gpus, *amounts)
             for host, gpus, amounts in zip(self.host_of, self._gpus, self._amounts(), strict=True)
         ]
-        self._join_wide_workers()
+        self._merge_multi_gpu_workers()
 
     def _amounts(self) -> list[_Amounts]:
-        members = self._footprint.members
-        amounts = [_NOTHING] * len(self._footprint.is_gpu)
+        components = self._table.components
+        amounts = [_total(())] * len(self._table.is_gpu)
         users: dict[int, tuple[tuple[str, int], ...]] = {}
-        for name, member in members.items():
-            if member.overlaps or 0 < member.component.resources.gpu < 1:
-                for spot, workers in Counter(member.first_spots).items():
-                    users[spot] = (*users.get(spot, ()), (name, workers))
+        total = cache(lambda pairs: _total([(components[name].spec.resources, n) for name, n in pairs]))
+        for name, component in components.items():
+            if component.overlaps or 0 < component.spec.resources.gpu < 1:
+                for bundle, workers in Counter(component.first_bundles).items():
+                    users[bundle] = (*users.get(bundle, ()), (name, workers))
             else:
-                alone = _total([(member.component.resources, 1)])
-                for spot in member.first_spots:
-                    amounts[spot] = alone
-        total = cache(lambda pairs: _total([(members[name].component.resources, n) for name, n in pairs]))
-        for spot, pairs in users.items():
-            amounts[spot] = total(pairs)
+                alone = total(((name, 1),))
+                for bundle in component.first_bundles:
+                    amounts[bundle] = alone
+        for bundle, pairs in users.items():
+            amounts[bundle] = total(pairs)
         return amounts
 
-    def _join_wide_workers(self) -> None:
-        wide = [member for member in self._footprint.members.values() if member.width > 1]
-        shared = self._footprint.shared_spots() if wide else set()
-        for member in wide:
-            for spots, gpus in zip(member.runs(1), self.gpus_of(member), strict=True):
-                if (first := self.at[spots[0]]) and shared.isdisjoint(spots):
-                    for spot in spots:
-                        self.at[spot] = None
-                    self.at[spots[0]] = Bundle(first.host, gpus, *first[2:])
+    def _merge_multi_gpu_workers(self) -> None:
+        """Gives each worker with several GPUs one bundle, unless another component shares one of them."""
+        wide = [each for each in self._table.components.values() if each.width > 1]
+        shared = self._table.shared_bundles() if wide else set()
+        for component in wide:
+            for ids, gpus in zip(component.chunks(1), self.worker_gpus(component), strict=True):
+                if (first := self.by_id[ids[0]]) and shared.isdisjoint(ids):
+                    for bundle in ids:
+                        self.by_id[bundle] = None
+                    self.by_id[ids[0]] = Bundle(first.host, gpus, *first[2:])
 
-    def gpus_of(self, member: Member) -> Sequence[tuple[int, ...]]:
-        """For each worker."""
-        if member.width == 1:
-            return [self._gpus[spot] for spot in member.spots]
-        return [tuple([self._gpus[spot][0] for spot in spots]) for spots in member.runs(1)]
+    def worker_gpus(self, component: FixedComponent) -> Sequence[tuple[int, ...]]:
+        if component.width == 1:
+            return [self._gpus[bundle] for bundle in component.bundles]
+        return [tuple([self._gpus[bundle][0] for bundle in ids]) for ids in component.chunks(1)]
 
-    def add_follower(self, component: Component, host: int) -> tuple[list[Bundle], list[int]]:
-        """The bundles of one replica of a `perHostOf` component, and the bundle of each of its workers."""
-        number, width = self._numbers[host], max(1, int(component.resources.gpu))
-        gpus = self._kept.followers.get((component.name, host))
+    def add_per_host_replica(self, component: Component, host: int) -> tuple[list[Bundle], list[int]]:
+        """Returns the bundles of one `perHostOf` replica, and the position of each worker's among them."""
+        number, width = self._numbers[host], gpus_per_worker(component)
+        gpus = self._kept_per_host.get((component.name, host))
         gpus = gpus or tuple(islice(self._unused[number], gpus_filled(component)))
         starts = positions_in_range(component) if component.resources.gpu else range(component.workers)
-        bundles = [
-            Bundle(
-                number,
-                gpus[start : start + width],
-                *_total([(component.resources, workers)]),
-            )
-            for start, workers in Counter(starts).items()
-        ]
+        total = cache(lambda workers: _total([(component.resources, workers)]))
+        bundles = [Bundle(number, gpus[at : at + width], *total(n)) for at, n in Counter(starts).items()]
         return bundles, [start // width for start in starts]
 
 
@@ -109,8 +103,4 @@ def _total(workers: Iterable[tuple[Resources, int]]) -> _Amounts:
         cpu += in_steps(resources.cpu) * times
         memory += resources.memory * times
         custom.update({name: in_steps(amount) * times for name, amount in resources.custom.items()})
-    return (
-        cpu / STEPS,
-        memory,
-        tuple((name, steps / STEPS) for name, steps in sorted(custom.items()) if steps),
-    )
+    return cpu / STEPS, memory, tuple((name, n / STEPS) for name, n in sorted(custom.items()) if n)

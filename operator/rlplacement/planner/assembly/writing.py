@@ -1,4 +1,4 @@
-"""Writes a placement out as a plan."""
+"""Writes an assignment out as a plan, and adds the `perHostOf` replicas that the search left out."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, repeat
@@ -8,116 +8,108 @@ from rlplacement.api.ranges import format_ranges
 from rlplacement.api.spec import Component
 from rlplacement.planner.assembly.bundles import Bundles
 from rlplacement.planner.assembly.group_keys import GroupKeys
-from rlplacement.planner.inputs.footprint import Follower, Member
-from rlplacement.planner.inputs.history import NOWHERE, KeptGpus
-from rlplacement.planner.inputs.pools import Share
-from rlplacement.planner.inputs.request import Request
-from rlplacement.planner.problem.cost import Placement
+from rlplacement.planner.inputs.bundle_table import FixedComponent, PerHostComponent
+from rlplacement.planner.inputs.history import ABSENT
+from rlplacement.planner.inputs.pools import PoolUsage
+from rlplacement.planner.inputs.request import PlanRequest
+from rlplacement.planner.problem.cost import Assignment
 from rlplacement.planner.validation import peer_of
 
 
-def assemble(request: Request, placement: Placement, *, optimal: bool, fewest: Mapping[str, int]) -> Plan:
-    assembly = _Assembly(request, placement)
-    hosts = [request.tree.hosts[host] for host in assembly.used]
-    return Plan(
-        levels=request.tree.levels[:-1],
-        hosts=tuple([PlannedHost(host.name, host.node, host.domains) for host in hosts]),
-        groups=tuple([Group(key, tuple(bundles)) for key, (_, bundles) in assembly.groups.items()]),
-        components=tuple(assembly.components[each.name] for each in request.spec.components),
-        optimal=optimal,
-        fewest_domains=fewest,
-        broken_preferences=placement.broken_preferences,
-    )
-
-
 def planned_component(
-    component: Component, share: Share, workers: Sequence[PlannedWorker]
+    component: Component, usage: PoolUsage, workers: list[PlannedWorker]
 ) -> PlannedComponent:
     return PlannedComponent(
         name=component.name,
         role=component.effective_role,
-        pool=share.pool,
-        gpu_range=format_ranges(chain.from_iterable(share.ranges)) or None,
+        pool=usage.pool,
+        gpu_range=format_ranges(chain.from_iterable(usage.ranges)) or None,
         resources=component.resources,
         peer_component=peer_of(component),
         workers=tuple(workers),
     )
 
 
-class _Assembly:
-    def __init__(self, request: Request, placement: Placement) -> None:
-        self._request, self._hosts = request, placement.hosts
-        self.used = sorted(set(chain.from_iterable(placement.hosts.values())))
-        self._numbers = {host: number for number, host in enumerate(self.used)}
-        kept = request.history.kept_gpus(placement.hosts) if request.history else KeptGpus()
-        self._bundles = Bundles(request.footprint, placement.hosts, self._numbers, kept)
-        self._keys = GroupKeys(request, placement.hosts)
-        # By key: the group's position and its bundles.
-        self.groups: dict[str, tuple[int, list[Bundle]]] = {}
-        keys = self._keys.of_spots([self.used[host] for host in self._bundles.host_of])
-        # The group and the bundle index of each spot.
-        self._places = [
-            self._add(key, bundle) if bundle else (NOWHERE, NOWHERE)
-            for key, bundle in zip(keys, self._bundles.at, strict=True)
-        ]
-        self.components = {name: self._member(member) for name, member in request.members.items()}
-        waiting = list(request.footprint.followers)
-        while waiting:
-            ready = next(each for each in waiting if each.component.per_host_of in self.components)
-            waiting.remove(ready)
-            self.components[ready.component.name] = self._follower(ready)
+class PlanWriter:
+    def __init__(self, request: PlanRequest, assignment: Assignment) -> None:
+        self._request, self._assignment = request, assignment
+        hosts, history = assignment.hosts, request.history
+        self._used = sorted(set().union(*hosts.values()))
+        self._numbers = {host: number for number, host in enumerate(self._used)}
+        intact = history.keepable.keys() - history.moved_ranks(hosts) if history else set()
+        self._bundles, self._keys = Bundles(request, hosts, self._numbers, intact), GroupKeys(request, intact)
+        # For each key, the group's position in the plan and its bundles.
+        self._groups: dict[str, tuple[int, list[Bundle]]] = {}
 
-    def _add(self, key: str, bundle: Bundle) -> tuple[int, int]:
-        if key not in self.groups:
-            self.groups[key] = (len(self.groups), [])
-        position, bundles = self.groups[key]
+    def write(self, *, optimal: bool, fewest_domains: Sequence[int]) -> Plan:
+        request, tree = self._request, self._request.tree
+        keys = self._keys.of_bundles([self._used[host] for host in self._bundles.host_of])
+        places = [
+            self._add_to_group(key, bundle) if bundle else (ABSENT, ABSENT)
+            for key, bundle in zip(keys, self._bundles.by_id, strict=True)
+        ]
+        done = {name: self._fixed(component, places) for name, component in request.components.items()}
+        waiting = list(request.table.per_host)
+        while waiting:
+            ready = next(each for each in waiting if each.spec.per_host_of in done)
+            waiting.remove(ready)
+            done[ready.spec.name] = self._per_host(ready, done[ready.spec.per_host_of or ""])
+        hosts = [tree.hosts[host] for host in self._used]
+        return Plan(
+            levels=tree.levels[:-1],
+            hosts=tuple([PlannedHost(host.name, host.node, host.domains) for host in hosts]),
+            groups=tuple([Group(key, tuple(bundles)) for key, (_, bundles) in self._groups.items()]),
+            components=tuple(done[each.name] for each in request.spec.components),
+            optimal=optimal,
+            fewest_domains=dict(zip(tree.levels, fewest_domains, strict=True)),
+            broken_preferences=self._assignment.broken_preferences,
+        )
+
+    def _add_to_group(self, key: str, bundle: Bundle) -> tuple[int, int]:
+        """Returns the bundle's place: the position of its group, and its index in the group."""
+        if key not in self._groups:
+            self._groups[key] = (len(self._groups), [])
+        position, bundles = self._groups[key]
         bundles.append(bundle)
         return position, len(bundles) - 1
 
-    def _member(self, member: Member) -> PlannedComponent:
-        size, host_of, places = member.component.workers, self._bundles.host_of, self._places
-        peers = zip(self._request.peers[member.name]) if member.component.near else repeat(())
+    def _fixed(self, component: FixedComponent, places: Sequence[tuple[int, int]]) -> PlannedComponent:
+        spec, size, host_of = component.spec, component.spec.workers, self._bundles.host_of
+        peers = zip(self._request.peers[spec.name]) if spec.near else repeat(())
+        rows = zip(component.first_bundles, self._bundles.worker_gpus(component), peers, strict=False)
         workers = [
-            PlannedWorker(index // size, index % size, host_of[spot], gpus, *places[spot], peer)
-            for index, (spot, gpus, peer) in enumerate(
-                zip(member.first_spots, self._bundles.gpus_of(member), peers, strict=False)
-            )
+            PlannedWorker(index // size, index % size, host_of[bundle], gpus, *places[bundle], peer)
+            for index, (bundle, gpus, peer) in enumerate(rows)
         ]
-        return planned_component(member.component, member.share, workers)
+        return planned_component(spec, component.usage, workers)
 
-    def _follower(self, follower: Follower) -> PlannedComponent:
-        component = follower.component
-        peers: dict[int | None, list[int]] = {}
-        for position, worker in enumerate(self.components[component.per_host_of or ""].workers):
-            peers.setdefault(worker.host, []).append(position)
-        replicas, groups = self._before(component.name)
-        hosts = _keeping_numbers(list(dict.fromkeys(self._hosts[follower.target])), replicas)
-        workers = []
-        keys = self._keys.of_followers(component.name, hosts, groups)
+    def _per_host(self, component: PerHostComponent, target: PlannedComponent) -> PlannedComponent:
+        name, history = component.spec.name, self._request.history
+        on_host: dict[int | None, list[int]] = {}
+        for position, worker in enumerate(target.workers):
+            on_host.setdefault(worker.host, []).append(position)
+        old = {}
+        if history and name in history.components:
+            old = {
+                history.host_numbers[w.host]: w
+                for w in history.components[name].workers
+                if w.host is not None
+            }
+        hosts = _in_replica_order(list(dict.fromkeys(self._assignment.hosts[component.target])), old)
+        old_groups = {host: worker.group for host, worker in old.items() if worker.group is not None}
+        keys, workers = self._keys.of_per_host_replicas(name, hosts, old_groups), []
         for replica, (host, key) in enumerate(zip(hosts, keys, strict=True)):
-            bundles, of_worker = self._bundles.add_follower(component, host)
-            places, number = [self._add(key, bundle) for bundle in bundles], self._numbers[host]
-            workers += [
-                PlannedWorker(replica, rank, number, bundles[at].gpus, *places[at], tuple(peers[number]))
-                for rank, at in enumerate(of_worker)
-            ]
-        return planned_component(component, Share(follower.pool), workers)
-
-    def _before(self, name: str) -> tuple[dict[int, int], dict[int, int]]:
-        """By host, the replica and the group that a component had there."""
-        history = self._request.history
-        if history is None or name not in history.components:
-            return {}, {}
-        workers = {history.hosts[w.host]: w for w in history.components[name].workers if w.host is not None}
-        return (
-            {host: worker.replica for host, worker in workers.items()},
-            {host: worker.group for host, worker in workers.items() if worker.group is not None},
-        )
+            bundles, of_worker = self._bundles.add_per_host_replica(component.spec, host)
+            places, number = [self._add_to_group(key, bundle) for bundle in bundles], self._numbers[host]
+            peers = tuple(on_host[number])
+            for rank, at in enumerate(of_worker):
+                workers.append(PlannedWorker(replica, rank, number, bundles[at].gpus, *places[at], peers))
+        return planned_component(component.spec, PoolUsage(component.pool), workers)
 
 
-def _keeping_numbers(hosts: Sequence[int], before: Mapping[int, int]) -> list[int]:
-    """The hosts in replica order, with each replica's number unchanged where it can be."""
-    kept = {before[host]: host for host in hosts if before.get(host, len(hosts)) < len(hosts)}
+def _in_replica_order(hosts: Sequence[int], old: Mapping[int, PlannedWorker]) -> list[int]:
+    """Orders the hosts so that the replica on each keeps its old number where it can."""
+    kept = {old[host].replica: host for host in hosts if host in old and old[host].replica < len(hosts)}
     staying = set(kept.values())
     others = (host for host in hosts if host not in staying)
     return [kept[replica] if replica in kept else next(others) for replica in range(len(hosts))]

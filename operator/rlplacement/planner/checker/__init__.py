@@ -1,7 +1,7 @@
-"""Judges a plan against its spec and its hosts.
+"""Verifies a plan against its spec and its hosts.
 
-It shares no logic with the search, so that one mistake cannot be made in both. It runs on every plan
-before anything is reserved, so each check is linear and works on whole columns where it can.
+The checker shares no logic with the search, so that one mistake cannot be made in both. It runs on every
+plan before anything is reserved, so each check is linear and works on whole columns where it can.
 """
 
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ from itertools import islice
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
-from rlplacement.planner.checker import bundles, constraints, groups, hosts, peers, pools, roster
-from rlplacement.planner.checker.columns import Part, parts_of
+from rlplacement.planner.checker import bundles, constraints, groups, hosts, peers, pools, structure
+from rlplacement.planner.checker.columns import columns_of
 from rlplacement.planner.outcome import Previous
 from rlplacement.topology.inventory import Host, Inventory
 
@@ -22,33 +22,33 @@ _MOST_PER_CHECK = 20
 def violations(
     spec: PlacementSpec, inventory: Inventory, plan: Plan, previous: Previous | None = None
 ) -> list[str]:
-    """One sentence for each way in which the plan is invalid, up to 20 of a kind.
+    """Returns one sentence for each way in which the plan is invalid, and at most 20 for each check.
 
     Bundles kept from `previous` keep their GPU numbers, even if their host now has fewer free.
     """
-    parts = parts_of(spec, plan)
+    components = columns_of(spec, plan)
+    # The other checks index into the plan's lists, so its structure must be sound first.
+    if problems := list(islice(structure.problems(spec, inventory, plan, components), _MOST_PER_CHECK)):
+        return problems
     known = {host.name: host for host in inventory.hosts}
-    # The other checks follow the plan's positions, so those must be sound first.
-    if faults := list(islice(roster.faults(spec, inventory.levels, known, plan, parts), _MOST_PER_CHECK)):
-        return faults
     used = [known[host.name] for host in plan.hosts]
-    checks = [hosts.faults(spec, used, parts)]
+    checks = [hosts.problems(spec, used, components)]
     if spec.strategy == "RayDefault":
-        checks.append(hosts.unreserved_faults(used, parts))
+        checks.append(hosts.unreserved_problems(used, components))
     else:
         checks += [
-            (breach.message for breach in constraints.breaches(spec, plan, used, parts)),
-            peers.faults(parts),
-            pools.faults(spec, plan, parts),
-            bundles.faults(plan, parts),
-            hosts.capacity_faults(plan, used, previous),
-            groups.faults(spec.layout, plan, parts, replanned=previous is not None),
+            (each.message for each in constraints.required_violations(spec, plan, used, components)),
+            peers.problems(components),
+            pools.problems(spec, plan, components),
+            bundles.problems(plan, components),
+            hosts.capacity_problems(plan, used, previous),
+            groups.problems(spec.layout, plan, components, replanned=previous is not None),
         ]
-    return [fault for check in checks for fault in islice(check, _MOST_PER_CHECK)]
+    return [problem for check in checks for problem in islice(check, _MOST_PER_CHECK)]
 
 
 def misplaced_groups(spec: PlacementSpec, hosts: Mapping[str, Host], plan: Plan) -> dict[str, str]:
-    """The keys of the groups that break a required topology constraint, each with the reason.
+    """Returns the keys of the groups that break a required topology constraint, each with the reason.
 
     `spec` is the one that the plan was made for. `hosts` says where each of the plan's hosts is now;
     one that is absent is lost and constrains nothing. Of the groups that a constraint binds together,
@@ -58,20 +58,17 @@ def misplaced_groups(spec: PlacementSpec, hosts: Mapping[str, Host], plan: Plan)
         return {}
     now = [hosts.get(host.name) for host in plan.hosts]
     blamed: dict[str, str] = {}
-    for breach in constraints.breaches(spec, plan, now, parts_of(spec, plan)):
-        for group in sorted(_groups_to_blame(breach)):
-            blamed.setdefault(plan.groups[group].key, breach.message)
+    for violation in constraints.required_violations(spec, plan, now, columns_of(spec, plan)):
+        for group in sorted(_groups_to_blame(violation)):
+            blamed.setdefault(plan.groups[group].key, violation.message)
     return blamed
 
 
-def _groups_to_blame(breach: constraints.Breach) -> set[int]:
-    def groups_of(part: Part, positions: list[int]) -> set[int]:
-        return {part.groups[position] for position in positions}
-
+def _groups_to_blame(violation: constraints.Violation) -> set[int]:
     moved: set[int] = set()
     bound: set[int] = set()
-    for part, positions in breach.workers:
-        present = [each for each in positions if breach.level.domain[part.hosts[each]] is not None]
-        bound |= groups_of(part, present)
-        moved |= groups_of(part, [each for each in present if part.hosts[each] in breach.level.moved])
+    for component, positions in violation.workers:
+        present = [at for at in positions if violation.level.domain[component.hosts[at]] is not None]
+        bound.update(component.groups[at] for at in present)
+        moved.update(component.groups[at] for at in present if component.hosts[at] in violation.level.moved)
     return moved or bound

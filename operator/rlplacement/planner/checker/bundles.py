@@ -6,71 +6,84 @@ from itertools import accumulate
 from operator import add, sub
 
 from rlplacement.api.plan import Bundle, Plan
-from rlplacement.planner.checker.columns import STEPS, Part, differences
+from rlplacement.planner.checker.columns import STEPS, Columns, differences
+
+# For each component, the position of each worker's bundle among all the plan's bundles.
+_BundleOf = Mapping[Columns, list[int]]
 
 
-def faults(plan: Plan, parts: Mapping[str, Part]) -> Iterator[str]:
+def problems(plan: Plan, components: Mapping[str, Columns]) -> Iterator[str]:
     bundles = [bundle for group in plan.groups for bundle in group.bundles]
     starts = list(accumulate((len(group.bundles) for group in plan.groups), initial=0))
-    # Each worker's bundle, as a position in `bundles`.
-    held = {
-        part: list(map(add, map(starts.__getitem__, part.groups), part.bundle_indices))
-        for part in parts.values()
+    bundle_of = {
+        component: list(map(add, map(starts.__getitem__, component.groups), component.bundle_indices))
+        for component in components.values()
     }
-    yield from _location_faults(plan, bundles, held)
-    for position, problem in _amount_faults(bundles, held):
+    yield from _location_problems(plan, bundles, bundle_of)
+    for position, problem in _amount_problems(bundles, bundle_of):
         group = next(group for group, start in enumerate(starts) if start > position) - 1
         yield f"bundle {position - starts[group]} of group {plan.groups[group].key} {problem}"
 
 
-def _location_faults(plan: Plan, bundles: Sequence[Bundle], held: Mapping[Part, list[int]]) -> Iterator[str]:
+def _location_problems(plan: Plan, bundles: Sequence[Bundle], bundle_of: _BundleOf) -> Iterator[str]:
     hosts, gpus = [bundle.host for bundle in bundles], [bundle.gpus for bundle in bundles]
-    split: list[tuple[Part, int]] = []
+    split: list[tuple[Columns, int]] = []
     on_gpus: list[int] = []
-    for part, positions in held.items():
-        for worker in differences(part.hosts, list(map(hosts.__getitem__, positions))):
-            yield f"{part.worker(worker)} is not on the host of its bundle"
-        if part.asked.resources.gpu:
+    for component, positions in bundle_of.items():
+        for worker in differences(component.hosts, list(map(hosts.__getitem__, positions))):
+            yield f"{component.worker(worker)} is not on the host of its bundle"
+        if component.spec.resources.gpu:
             on_gpus += positions
-            split += [(part, each) for each in differences(part.gpus, list(map(gpus.__getitem__, positions)))]
+            own = list(map(gpus.__getitem__, positions))
+            split += [(component, worker) for worker in differences(component.gpus, own)]
     claimed = set(on_gpus)
     if len(claimed) < len(on_gpus) and any(len(gpus[at]) > 1 for at, n in Counter(on_gpus).items() if n > 1):
         yield "workers share a bundle of several GPUs, so Ray could not be told which one each takes"
     if split:
-        yield from _split_worker_faults(plan, split, claimed)
-    used = claimed.union(*(positions for part, positions in held.items() if not part.asked.resources.gpu))
+        yield from _split_worker_problems(plan, split, claimed)
+    used = claimed.union(*(own for each, own in bundle_of.items() if not each.spec.resources.gpu))
     if len(used) < len(bundles) or len(claimed) < len(bundles) - gpus.count(()):
         yield "a bundle reserves what no worker uses"
 
 
-def _split_worker_faults(plan: Plan, split: Sequence[tuple[Part, int]], claimed: set[int]) -> Iterator[str]:
+def _split_worker_problems(plan: Plan, split: list[tuple[Columns, int]], claimed: set[int]) -> Iterator[str]:
     """Checks workers that have a bundle for each GPU, and adds those bundles to `claimed`."""
     flat = ((group, each) for group, (_, bundles) in enumerate(plan.groups) for each in bundles)
     single = {(group, each.host, each.gpus): position for position, (group, each) in enumerate(flat)}
-    for part, worker in split:
-        group, gpus = part.groups[worker], part.gpus[worker]
-        own = [single.get((group, part.hosts[worker], (gpu,))) for gpu in gpus]
-        if None in own or plan.groups[group].bundles[part.bundle_indices[worker]].gpus != gpus[:1]:
-            yield f"{part.worker(worker)} does not have the GPUs of its bundles"
+    for component, worker in split:
+        group, gpus = component.groups[worker], component.gpus[worker]
+        own = [single.get((group, component.hosts[worker], (gpu,))) for gpu in gpus]
+        first = plan.groups[group].bundles[component.bundle_indices[worker]]
+        if None in own or first.gpus != gpus[:1]:
+            yield f"{component.worker(worker)} does not have the GPUs of its bundles"
         claimed.update(position for position in own if position is not None)
 
 
-def _amount_faults(bundles: Sequence[Bundle], held: Mapping[Part, list[int]]) -> Iterator[tuple[int, str]]:
-    reserved: dict[str, list[float]] = defaultdict(lambda: [0] * len(bundles))
-    reserved["CPU"] = [bundle.cpu for bundle in bundles]
-    reserved["memory"] = [bundle.memory for bundle in bundles]
-    for position, bundle in enumerate(bundles):
-        for name, amount in bundle.custom:
-            reserved[name][position] += amount
-    needed: dict[str, list[float]] = defaultdict(lambda: [0] * len(bundles))
-    for part, positions in held.items():
-        asked = part.asked.resources
+def _amount_problems(bundles: Sequence[Bundle], bundle_of: _BundleOf) -> Iterator[tuple[int, str]]:
+    needed: dict[str, list[tuple[list[int], float]]] = defaultdict(list)
+    for component, positions in bundle_of.items():
+        asked = component.spec.resources
         for name, amount in {"CPU": asked.cpu, "memory": asked.memory, **asked.custom}.items():
-            column = needed[name]
-            for position in positions if amount else ():
-                column[position] += amount
+            needed[name].append((positions if amount else [], amount))
+    with_custom: dict[tuple[tuple[str, float], ...], list[int]] = defaultdict(list)
+    for position, bundle in enumerate(bundles):
+        if bundle.custom:
+            with_custom[bundle.custom].append(position)
+    reserved: dict[str, list[tuple[list[int], float]]] = defaultdict(list)
+    for custom, positions in with_custom.items():
+        for name, amount in custom:
+            reserved[name].append((positions, amount))
+    built_in: dict[str, list[float]] = {
+        "CPU": [each.cpu for each in bundles],
+        "memory": [each.memory for each in bundles],
+    }
+    # A job may have a thousand custom resources, so only one resource's columns exist at a time.
     for name in sorted({*reserved, *needed}):
-        has, needs = reserved[name], needed[name]
+        has, needs = list(built_in.get(name, [0] * len(bundles))), list[float]([0] * len(bundles))
+        for column, amounts in ((has, reserved[name]), (needs, needed[name])):
+            for positions, amount in amounts:
+                for position in positions:
+                    column[position] += amount
         for position, gap in enumerate(map(sub, has, needs) if has != needs else ()):
             if abs(gap) * STEPS > 0.5:
                 yield position, f"reserves {has[position]:g} {name}, and its workers need {needs[position]:g}"

@@ -9,21 +9,21 @@ from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.summary import closest_domain
-from rlplacement.planner.checker.columns import Part, runs
+from rlplacement.planner.checker.columns import Columns, chunks
 from rlplacement.topology.inventory import Host
 
 _UNLABELLED = -1
 
 
 class LevelView:
-    """The plan's hosts at one level, as a constraint that keeps workers together or apart sees them."""
+    """Maps the plan's hosts to their domains at one level, for keeping workers together or `apart`."""
 
     def __init__(self, plan: Plan, now: Sequence[Host | None], name: str, apart: bool) -> None:
         self.name = name
         self._planned, self._now, self._apart = plan.hosts, now, apart
         self._depth = (*plan.levels, HOST_LEVEL).index(name)
         numbers: dict[Hashable, int] = {None: _UNLABELLED}
-        # For each host a number that stands for its domain; None if the host is lost.
+        # For each host, a number that stands for its domain, or None if the host is lost.
         self.domain = [
             numbers.setdefault(self._identity(planned.name, host.node, host.domains), len(numbers))
             if host
@@ -31,8 +31,8 @@ class LevelView:
             for planned, host in zip(plan.hosts, now, strict=True)
         ]
 
-    def of(self, part: Part) -> list[int | None]:
-        return list(map(self.domain.__getitem__, part.hosts))
+    def of(self, component: Columns) -> list[int | None]:
+        return list(map(self.domain.__getitem__, component.hosts))
 
     @cached_property
     def moved(self) -> set[int]:
@@ -50,117 +50,106 @@ class LevelView:
         return None if domains[self._depth] is None else domains[: self._depth + 1]
 
 
-Workers = Sequence[tuple[Part, Sequence[int]]]
-
-
-class Breach(NamedTuple):
+class Violation(NamedTuple):
     message: str
     level: LevelView
-    # Positions in each component.
-    workers: Workers
+    # The workers that the broken constraint binds, as positions in each component.
+    workers: Sequence[tuple[Columns, Sequence[int]]]
 
 
-def breaches(
-    spec: PlacementSpec, plan: Plan, now: Sequence[Host | None], parts: Mapping[str, Part]
-) -> Iterator[Breach]:
+def required_violations(
+    spec: PlacementSpec, plan: Plan, now: Sequence[Host | None], components: Mapping[str, Columns]
+) -> Iterator[Violation]:
     together: Callable[[str], LevelView] = cache(lambda level: LevelView(plan, now, level, apart=False))
     apart: Callable[[str], LevelView] = cache(lambda level: LevelView(plan, now, level, apart=True))
-    everyone = list(parts.values())
+    everyone = list(components.values())
     if spec.topology and spec.topology.required:
-        yield from _split_job(everyone, together(spec.topology.required))
+        job_level = together(spec.topology.required)
+        if (spanned := _count(job_level.domain)) > 1:
+            message = f"the job must be in one {job_level.name}, and spans {spanned}"
+            yield Violation(message, job_level, [(each, range(len(each))) for each in everyone])
     for level, most in spec.topology.max_hosts_per.items() if spec.topology else ():
-        yield from _crowded_domains(everyone, together(level), most)
+        yield from _too_many_hosts(everyone, together(level), most)
     for pool in spec.pools:
         if pool.exclusive:
             yield from _shared_with_other_pools(everyone, apart(pool.exclusive), pool.name)
-    for part in everyone:
-        asked = part.asked
-        if asked.topology and asked.topology.required:
-            yield from _split_runs(part, together(asked.topology.required), asked.workers)
-        for segment in asked.segments:
-            if segment.required:
-                yield from _split_runs(part, together(segment.required), segment.size)
+    for own in everyone:
+        asked = own.spec
+        for size, rule in [(asked.workers, asked.topology), *((each.size, each) for each in asked.segments)]:
+            if rule and rule.required:
+                yield from _split_chunks(own, together(rule.required), size)
         if asked.spread and asked.spread.required:
-            yield from _shared_by_replicas(part, apart(asked.spread.required))
-        if asked.near and asked.near.required and asked.near.component in parts:
-            yield from _far_from_peers(part, parts[asked.near.component], together(asked.near.required))
+            yield from _shared_by_replicas(own, apart(asked.spread.required))
+        if asked.near and asked.near.required and asked.near.component in components:
+            yield from _far_from_peers(own, components[asked.near.component], together(asked.near.required))
 
 
 def _count(domains: Iterable[int | None]) -> int:
     return len(set(domains) - {None})
 
 
-def _by_domain(part: Part, level: LevelView) -> dict[int, list[int]]:
+def _by_domain(component: Columns, level: LevelView) -> dict[int, list[int]]:
     positions = defaultdict(list)
-    for position, domain in enumerate(level.of(part)):
+    for position, domain in enumerate(level.of(component)):
         if domain is not None:
             positions[domain].append(position)
     return positions
 
 
-def _all_by_domain(parts: Sequence[Part], level: LevelView) -> dict[int, list[tuple[Part, list[int]]]]:
+def _all_by_domain(components: list[Columns], level: LevelView) -> dict[int, list[tuple[Columns, list[int]]]]:
     workers = defaultdict(list)
-    for part in parts:
-        for domain, positions in _by_domain(part, level).items():
-            workers[domain].append((part, positions))
+    for component in components:
+        for domain, positions in _by_domain(component, level).items():
+            workers[domain].append((component, positions))
     return workers
 
 
-def _split_job(parts: Sequence[Part], level: LevelView) -> Iterator[Breach]:
-    if (spanned := _count(level.domain)) > 1:
-        message = f"the job must be in one {level.name}, and spans {spanned}"
-        yield Breach(message, level, [(part, range(len(part))) for part in parts])
-
-
-def _crowded_domains(parts: Sequence[Part], level: LevelView, most: int) -> Iterator[Breach]:
-    for workers in _all_by_domain(parts, level).values():
-        used = len({part.hosts[position] for part, positions in workers for position in positions})
+def _too_many_hosts(components: list[Columns], level: LevelView, most: int) -> Iterator[Violation]:
+    for workers in _all_by_domain(components, level).values():
+        used = len({each.hosts[position] for each, positions in workers for position in positions})
         if used > most:
             message = f"the job uses {used} hosts of one {level.name}, and maxHostsPer allows {most}"
-            yield Breach(message, level, workers)
+            yield Violation(message, level, workers)
 
 
-def _shared_with_other_pools(parts: Sequence[Part], level: LevelView, pool: str) -> Iterator[Breach]:
-    if not any(part.planned.pool == pool for part in parts):
+def _shared_with_other_pools(components: list[Columns], level: LevelView, pool: str) -> Iterator[Violation]:
+    if not any(component.planned.pool == pool for component in components):
         return
     rule = f"pool {pool} is exclusive by {level.name}"
-    for domain, workers in _all_by_domain(parts, level).items():
-        pools = {part.planned.pool or "" for part, _ in workers}
+    for domain, workers in _all_by_domain(components, level).items():
+        pools = {component.planned.pool or "" for component, _ in workers}
         if domain == _UNLABELLED:
-            yield Breach(f"{rule}, and {workers[0][0].name} is on a host with no such label", level, workers)
+            name = workers[0][0].name
+            yield Violation(f"{rule}, and {name} is on a host with no such label", level, workers)
         elif pool in pools and len(pools) > 1:
-            yield Breach(f"{rule}, and shares one with pool {min(pools - {pool})}", level, workers)
+            yield Violation(f"{rule}, and shares one with pool {min(pools - {pool})}", level, workers)
 
 
-def _split_runs(part: Part, level: LevelView, size: int) -> Iterator[Breach]:
-    for index, run in enumerate(runs(level.of(part), size)):
-        if run.count(run[0]) < size and (spanned := _count(run)) > 1:
+def _split_chunks(component: Columns, level: LevelView, size: int) -> Iterator[Violation]:
+    for index, chunk in enumerate(chunks(level.of(component), size)):
+        if chunk.count(chunk[0]) < size and (spanned := _count(chunk)) > 1:
             first = index * size
-            ranks = f"ranks {part.ranks[first]}-{part.ranks[first + size - 1]}"
-            yield Breach(
-                f"{ranks} of {part.name} replica {part.replicas[first]} must be in one {level.name}, "
-                f"and span {spanned}",
-                level,
-                [(part, range(first, first + size))],
-            )
+            ranks = f"ranks {component.ranks[first]}-{component.ranks[first + size - 1]}"
+            who = f"{ranks} of {component.name} replica {component.replicas[first]}"
+            message = f"{who} must be in one {level.name}, and span {spanned}"
+            yield Violation(message, level, [(component, range(first, first + size))])
 
 
-def _shared_by_replicas(part: Part, level: LevelView) -> Iterator[Breach]:
-    rule = f"{part.name} must be spread by {level.name}"
-    for domain, positions in _by_domain(part, level).items():
-        first, last = part.replicas[positions[0]], part.replicas[positions[-1]]
+def _shared_by_replicas(component: Columns, level: LevelView) -> Iterator[Violation]:
+    rule = f"{component.name} must be spread by {level.name}"
+    for domain, positions in _by_domain(component, level).items():
+        first, last = component.replicas[positions[0]], component.replicas[positions[-1]]
+        workers = [(component, positions)]
         if domain == _UNLABELLED:
-            yield Breach(
-                f"{rule}, and replica {first} is on a host with no such label", level, [(part, positions)]
-            )
+            yield Violation(f"{rule}, and replica {first} is on a host with no such label", level, workers)
         elif first != last:
-            yield Breach(f"{rule}, and replicas {first} and {last} share one", level, [(part, positions)])
+            yield Violation(f"{rule}, and replicas {first} and {last} share one", level, workers)
 
 
-def _far_from_peers(part: Part, target: Part, level: LevelView) -> Iterator[Breach]:
+def _far_from_peers(component: Columns, target: Columns, level: LevelView) -> Iterator[Violation]:
     theirs = level.of(target)
-    for position, (domain, peers) in enumerate(zip(level.of(part), part.peers, strict=True)):
+    for position, (domain, peers) in enumerate(zip(level.of(component), component.peers, strict=True)):
         for peer in peers:
             if domain != theirs[peer] and None not in (domain, theirs[peer]):
-                message = f"{part.worker(position)} must share a {level.name} with {target.worker(peer)}"
-                yield Breach(message, level, [(part, [position]), (target, [peer])])
+                message = f"{component.worker(position)} must share a {level.name} with {target.worker(peer)}"
+                yield Violation(message, level, [(component, [position]), (target, [peer])])

@@ -1,4 +1,4 @@
-"""Checks that each host may be used, and has room for what the plan puts on it."""
+"""Checks that each host may be used, and has the resources for what the plan puts on it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,13 +6,13 @@ from itertools import chain
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
-from rlplacement.planner.checker.columns import STEPS, Part, runs
+from rlplacement.planner.checker.columns import STEPS, Columns, chunks
 from rlplacement.planner.outcome import Previous
 from rlplacement.topology.inventory import Host
 
 
-def faults(spec: PlacementSpec, hosts: Sequence[Host], parts: Mapping[str, Part]) -> Iterator[str]:
-    workers = Counter(chain.from_iterable(part.hosts for part in parts.values()))
+def problems(spec: PlacementSpec, hosts: Sequence[Host], components: Mapping[str, Columns]) -> Iterator[str]:
+    workers = Counter(chain.from_iterable(component.hosts for component in components.values()))
     most = spec.max_workers_per_host if spec.strategy != "RayDefault" else None
     for position, host in enumerate(hosts):
         if position not in workers:
@@ -21,14 +21,14 @@ def faults(spec: PlacementSpec, hosts: Sequence[Host], parts: Mapping[str, Part]
             yield f"host {host.name} is the head, and useHead is not set"
         elif most and workers[position] > most:
             yield f"host {host.name} runs {workers[position]} workers, and maxWorkersPerHost allows {most}"
-    for part in parts.values():
-        if selector := part.asked.node_selector:
-            for position in sorted(set(part.hosts) - {None}):
+    for component in components.values():
+        if selector := component.spec.node_selector:
+            for position in sorted(set(component.hosts) - {None}):
                 if not selector.matches(hosts[position].labels):
-                    yield f"host {hosts[position].name} does not match the nodeSelector of {part.name}"
+                    yield f"host {hosts[position].name} does not match the nodeSelector of {component.name}"
 
 
-def capacity_faults(plan: Plan, hosts: Sequence[Host], previous: Previous | None) -> Iterator[str]:
+def capacity_problems(plan: Plan, hosts: Sequence[Host], previous: Previous | None) -> Iterator[str]:
     gpus: list[list[int]] = [[] for _ in hosts]
     cpus, memories = [0.0] * len(hosts), [0] * len(hosts)
     customs: dict[tuple[int, str], float] = defaultdict(float)
@@ -52,23 +52,19 @@ def capacity_faults(plan: Plan, hosts: Sequence[Host], previous: Previous | None
         yield from _shortages(hosts[position], {name: amount})
 
 
-def unreserved_faults(hosts: Sequence[Host], parts: Mapping[str, Part]) -> Iterator[str]:
-    """Under RayDefault, where only buffers have hosts."""
+def unreserved_problems(hosts: Sequence[Host], components: Mapping[str, Columns]) -> Iterator[str]:
+    """Checks the hosts of buffers under RayDefault, where there are no bundles to check."""
     needs: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for part in parts.values():
-        if part.planned.role != "Buffer":
+    for component in components.values():
+        if component.planned.role != "Buffer":
             continue
-        replicas = [set(run) for run in runs(part.hosts, part.asked.workers)]
-        if sum(map(len, replicas)) > len(set(part.hosts)):
-            yield f"the replicas of {part.name} do not have a host each"
-        asked = part.asked.resources
-        for name, amount in {
-            "GPU": asked.gpu,
-            "CPU": asked.cpu,
-            "memory": asked.memory,
-            **asked.custom,
-        }.items():
-            for position in part.hosts:
+        replicas = [set(chunk) for chunk in chunks(component.hosts, component.spec.workers)]
+        if sum(map(len, replicas)) > len(set(component.hosts)):
+            yield f"the replicas of {component.name} do not have a host each"
+        asked = component.spec.resources
+        amounts = {"GPU": asked.gpu, "CPU": asked.cpu, "memory": asked.memory, **asked.custom}
+        for name, amount in amounts.items():
+            for position in component.hosts:
                 needs[position][name] += amount
     for position, need in needs.items():
         yield from _shortages(hosts[position], need)
@@ -77,7 +73,7 @@ def unreserved_faults(hosts: Sequence[Host], parts: Mapping[str, Part]) -> Itera
 def _shortages(host: Host, needs: Mapping[str, float]) -> Iterator[str]:
     free = {**host.custom, "GPU": host.gpus, "CPU": host.cpu, "memory": host.memory}
     for name, amount in needs.items():
-        # Half of Ray's step absorbs the error of adding floats.
+        # Half of Ray's smallest amount absorbs the error of adding floats.
         if (amount - free.get(name, 0)) * STEPS > 0.5:
             yield f"host {host.name} has {free.get(name, 0):g} {name} free, and the plan takes {amount:g}"
 

@@ -6,86 +6,86 @@ from collections.abc import Iterator, Mapping, Sequence
 from rlplacement.api.plan import Plan
 from rlplacement.api.ranges import parse_ranges
 from rlplacement.api.spec import PlacementSpec, Pool
-from rlplacement.planner.checker.columns import STEPS, Part, differences, steps
+from rlplacement.planner.checker.columns import STEPS, Columns, differences
 
-# A host's position in the plan, and the GPU's number on it.
+# A device is a host's position in the plan, and the GPU's number on that host.
 Device = tuple[int, int]
 
 
-def faults(spec: PlacementSpec, plan: Plan, parts: Mapping[str, Part]) -> Iterator[str]:
+def problems(spec: PlacementSpec, plan: Plan, components: Mapping[str, Columns]) -> Iterator[str]:
     pools: dict[str | None, dict[int, Device]] = defaultdict(dict)
-    filled: dict[Part, list[int]] = {}
-    for part in parts.values():
-        if (expected := _pool_of(spec, part)) not in (None, part.planned.pool):
-            yield f"{part.name} is in pool {part.planned.pool}, not {expected}"
-        devices = _devices(part)
-        yield from _fraction_faults(part)
-        if part.asked.per_host_of or not devices:
-            if part.planned.gpu_range is not None:
-                yield f"{part.name} takes no GPU of its pool, yet has a range"
-            # GPUs that follow another component's hosts are in no pool, so nothing may overlap them.
-            pools[f"/{part.name}"] = dict(enumerate(devices))
+    filled: dict[Columns, list[int]] = {}
+    for own in components.values():
+        if (expected := _pool_of(spec, own)) not in (None, own.planned.pool):
+            yield f"{own.name} is in pool {own.planned.pool}, not {expected}"
+        devices = _devices(own)
+        yield from _fraction_problems(own)
+        if own.spec.per_host_of or not devices:
+            if own.planned.gpu_range is not None:
+                yield f"{own.name} takes no GPU of its pool, yet has a range"
+            # The GPUs of a `perHostOf` component are in no pool, so nothing may overlap them.
+            pools[f"/{own.name}"] = dict(enumerate(devices))
             continue
-        numbers = filled[part] = _numbers(part.planned.gpu_range, len(devices))
+        numbers = filled[own] = _numbers(own.planned.gpu_range, len(devices))
         if len(numbers) < len(devices):
-            yield f"{part.name} fills {len(devices)} GPUs, and its range has {len(numbers)}"
+            yield f"{own.name} fills {len(devices)} GPUs, and its range has {len(numbers)}"
             return
-        if part.asked.gpu_range and numbers != _numbers(part.asked.gpu_range, len(devices)):
-            yield f"{part.name} fills GPUs {part.planned.gpu_range}, not {part.asked.gpu_range}"
-        pool = pools[part.planned.pool]
+        if own.spec.gpu_range and numbers != _numbers(own.spec.gpu_range, len(devices)):
+            yield f"{own.name} fills GPUs {own.planned.gpu_range}, not {own.spec.gpu_range}"
+        pool = pools[own.planned.pool]
         for at in differences(devices, list(map(pool.setdefault, numbers, devices))):
-            yield f"{part.name} has GPU {numbers[at]} of pool {part.planned.pool} elsewhere than others do"
-    yield from _double_use_faults(plan, pools)
+            yield f"{own.name} has GPU {numbers[at]} of pool {own.planned.pool} elsewhere than others do"
+    yield from _double_use_problems(plan, pools)
     for shape in spec.pools:
-        yield from _shape_faults(shape, pools[shape.name])
+        yield from _shape_problems(shape, pools[shape.name])
     if spec.strategy != "Manual":
-        yield from _strategy_faults(spec, filled)
+        yield from _strategy_problems(spec, filled)
 
 
-def _pool_of(spec: PlacementSpec, part: Part) -> str | None:
+def _pool_of(spec: PlacementSpec, own: Columns) -> str | None:
     if spec.strategy == "Manual":
-        return part.asked.pool
+        return own.spec.pool
     if spec.strategy == "Colocate":
         return "main"
-    return "train" if part.asked.effective_role in ("Train", "Buffer") else "rollout"
+    return "train" if own.spec.effective_role in ("Train", "Buffer") else "rollout"
 
 
 def _numbers(gpu_range: str | None, most: int) -> list[int]:
     numbers: list[int] = []
     try:
-        for run in parse_ranges(gpu_range or ""):
-            numbers += run[: most - len(numbers)]
+        for chunk in parse_ranges(gpu_range or ""):
+            numbers += chunk[: most - len(numbers)]
     except ValueError:
         return []
     return numbers
 
 
-def _first_on_gpu(part: Part) -> Sequence[int]:
-    """For each worker, the position of the first one on the same GPU."""
-    asked = part.asked
+def _first_on_same_gpu(own: Columns) -> Sequence[int]:
+    """Returns, for each worker, the position of the first worker on the same GPU."""
+    asked = own.spec
     if not 0 < asked.resources.gpu <= 0.5:
-        return range(len(part))
-    sharing = STEPS // steps(asked.resources.gpu)
+        return range(len(own))
+    sharing = STEPS // round(asked.resources.gpu * STEPS)
     # Replicas that can never be on one host cannot share a GPU either, so each starts a new one.
     if asked.per_host_of or (asked.spread and asked.spread.required):
-        return [position - rank % sharing for position, rank in enumerate(part.ranks)]
-    return [position - position % sharing for position in range(len(part))]
+        return [position - rank % sharing for position, rank in enumerate(own.ranks)]
+    return [position - position % sharing for position in range(len(own))]
 
 
-def _devices(part: Part) -> list[Device]:
-    """The GPUs that the component fills, in order."""
-    firsts = dict.fromkeys(_first_on_gpu(part))
-    return [(part.hosts[first], gpu) for first in firsts for gpu in part.gpus[first]]
+def _devices(own: Columns) -> list[Device]:
+    """Returns the GPUs that the component fills, in order."""
+    firsts = dict.fromkeys(_first_on_same_gpu(own))
+    return [(own.hosts[first], gpu) for first in firsts for gpu in own.gpus[first]]
 
 
-def _fraction_faults(part: Part) -> Iterator[str]:
-    if 0 < part.asked.resources.gpu < 1:
-        found = list(zip(part.hosts, part.gpus, strict=True))
-        for position in differences(found, [found[first] for first in _first_on_gpu(part)]):
-            yield f"{part.worker(position)} is not on the GPU that it shares with the worker before it"
+def _fraction_problems(own: Columns) -> Iterator[str]:
+    if 0 < own.spec.resources.gpu < 1:
+        found = list(zip(own.hosts, own.gpus, strict=True))
+        for position in differences(found, [found[first] for first in _first_on_same_gpu(own)]):
+            yield f"{own.worker(position)} is not on the GPU that it shares with the worker before it"
 
 
-def _double_use_faults(plan: Plan, pools: Mapping[str | None, Mapping[int, Device]]) -> Iterator[str]:
+def _double_use_problems(plan: Plan, pools: Mapping[str | None, Mapping[int, Device]]) -> Iterator[str]:
     seen: set[Device] = set()
     for pool in pools.values():
         for device in pool.values():
@@ -95,7 +95,7 @@ def _double_use_faults(plan: Plan, pools: Mapping[str | None, Mapping[int, Devic
             seen.add(device)
 
 
-def _shape_faults(shape: Pool, pool: Mapping[int, Device]) -> Iterator[str]:
+def _shape_problems(shape: Pool, pool: Mapping[int, Device]) -> Iterator[str]:
     if not (shape.hosts or shape.gpus_per_host):
         return
     hosts = {host for host, _ in pool.values()}
@@ -107,18 +107,18 @@ def _shape_faults(shape: Pool, pool: Mapping[int, Device]) -> Iterator[str]:
             yield f"pool {shape.name} does not give each run of {shape.gpus_per_host} GPUs its own host"
 
 
-def _strategy_faults(spec: PlacementSpec, filled: Mapping[Part, list[int]]) -> Iterator[str]:
-    # Within a layer nothing overlaps; the layers of one pool lie over each other.
+def _strategy_problems(spec: PlacementSpec, filled: Mapping[Columns, list[int]]) -> Iterator[str]:
+    # A layer is a set of components that lie end to end. Only different layers of a pool may overlap.
     layers: dict[tuple[str | None, str], list[int]] = defaultdict(list)
     roles: dict[str, set[int]] = defaultdict(set)
-    for part, numbers in filled.items():
-        role = part.asked.effective_role
+    for own, numbers in filled.items():
+        role = own.spec.effective_role
         roles[role].update(numbers)
         if spec.strategy == "Colocate" and role == "Train":
-            layers[part.planned.pool, part.name] = numbers
+            layers[own.planned.pool, own.name] = numbers
         else:
             over_rollout = role == "Env" and spec.env_strategy == "DeviceColocate"
-            layers[part.planned.pool, "/env" if over_rollout else "/"] += numbers
+            layers[own.planned.pool, "/env" if over_rollout else "/"] += numbers
     for (pool, layer), numbers in layers.items():
         if len(set(numbers)) < len(numbers):
             yield f"components overlap in pool {pool}, which {spec.strategy} does not ask for"

@@ -1,13 +1,14 @@
 """An integer program, and the one place that calls HiGHS.
 
-HiGHS runs on one thread and is limited by nodes, never by time, so its answer depends on the input alone.
+HiGHS runs on one thread and is limited by branch-and-bound nodes, so its answer depends on the input alone.
 """
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
-# (variable, coefficient) pairs; a variable may come up more than once.
+# A linear expression is a list of (variable, coefficient) pairs, in which a variable may repeat.
 Terms = list[tuple[int, int]]
 
 # Objectives are whole numbers, so a gap below 1 is closed.
@@ -25,14 +26,14 @@ _OPTIONS: dict[str, bool | int | float] = {
 
 
 class TooLarge(Exception):
-    pass
+    """The program would have more variables than its budget allows."""
 
 
-class Answer(NamedTuple):
+class Solution(NamedTuple):
     values: Sequence[int] | None
-    # That the values are the best or, if there are none, that none exist.
+    # Whether the values are proved the best or, if there are none, proved not to exist.
     proved: bool
-    # Simplex iterations, with an allowance for presolve. It follows the time taken closely.
+    # This counts simplex iterations, with an allowance for presolve. It follows the time taken closely.
     work: int
 
 
@@ -70,7 +71,7 @@ class Program:
         return len(self._upper)
 
     def variable(self, most: int) -> int:
-        """A whole number from 0 to `most`."""
+        """Adds a variable that takes a whole number from 0 to `most`."""
         if len(self._upper) >= self._most_variables:
             raise TooLarge
         self._upper.append(most)
@@ -92,8 +93,8 @@ class Program:
     def equal(self, terms: Terms, value: int) -> None:
         self._rows.append(_Row(_collect(terms), value, value))
 
-    def minimize(self, objective: Terms, below: int | None, nodes: int) -> Answer:
-        # Importing it takes longer than most plans do.
+    def minimize(self, objective: Terms, below: int | None, branches: int) -> Solution:
+        # The import is here because it takes longer than most plans do.
         import highspy
 
         rows = self._rows + ([] if below is None else [_Row(_collect(objective), -math.inf, below - 1)])
@@ -104,24 +105,21 @@ class Program:
         model.col_lower_, model.col_upper_ = [0.0] * self.size, list(map(float, self._upper))
         model.integrality_ = [highspy.HighsVarType.kInteger] * self.size
         model.row_lower_, model.row_upper_ = [row.least for row in rows], [row.most for row in rows]
-        starts = [0]
-        for row in rows:
-            starts.append(starts[-1] + len(row.coefficients))
         model.a_matrix_.format_ = highspy.MatrixFormat.kRowwise
-        model.a_matrix_.start_ = starts
+        model.a_matrix_.start_ = [0, *accumulate(len(row.coefficients) for row in rows)]
         model.a_matrix_.index_ = [variable for row in rows for variable in row.coefficients]
         model.a_matrix_.value_ = [float(value) for row in rows for value in row.coefficients.values()]
         solver = highspy.Highs()  # type: ignore[no-untyped-call]
-        for option, setting in {**_OPTIONS, "mip_max_nodes": nodes}.items():
+        for option, setting in {**_OPTIONS, "mip_max_nodes": branches}.items():
             solver.setOptionValue(option, setting)
         solver.passModel(model)
         solver.run()
         status, info = solver.getModelStatus(), solver.getInfo()
         work = max(0, info.simplex_iteration_count) + self.size // 2
         if info.primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
-            return Answer(None, status == highspy.HighsModelStatus.kInfeasible, work)
+            return Solution(None, status == highspy.HighsModelStatus.kInfeasible, work)
         values = [round(value) for value in solver.getSolution().col_value]
-        # The solver has tolerances and a host has none.
+        # The solver allows a small tolerance, so its rounded values could overfill a host.
         if not all(row.least <= value_of(list(row.coefficients.items()), values) <= row.most for row in rows):
-            return Answer(None, False, work)
-        return Answer(values, status == highspy.HighsModelStatus.kOptimal, work)
+            return Solution(None, False, work)
+        return Solution(values, status == highspy.HighsModelStatus.kOptimal, work)

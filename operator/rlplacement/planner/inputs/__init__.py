@@ -1,1 +1,1 @@
-"""The spec, the hosts and the previous plan, in the form that later stages read. Start at `request`."""
+"""Indexes the spec, the hosts and the previous plan for the later stages. Start at `request`."""

@@ -1,19 +1,21 @@
-"""The usable hosts as a tree of domains, in an order that does not depend on how they were listed.
+"""Arranges the usable hosts as a tree of domains, in an order that does not depend on how they were listed.
 
-Depth 0 is the whole cluster and the last depth is the hosts. Domains are numbers: hosts come first, and
-the hosts of any one domain are consecutive.
+A level is named by its depth in the tree: depth 0 is the whole cluster, and the last depth is the hosts.
+Hosts and domains share one numbering, in which hosts come first and those of one domain are consecutive.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress, groupby
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
 
-# Some hosts, by number, in ascending order.
-Region = Sequence[int]
+# Host numbers in ascending order.
+HostIds = Sequence[int]
+# An amount for each host number.
+Counts = dict[int, int]
 
 
 class DomainTree:
@@ -25,18 +27,14 @@ class DomainTree:
             by_path.setdefault(host.domains, []).append(host)
         paths = sorted(by_path, key=lambda path: [part or "" for part in path])
         self.hosts = [host for path in paths for host in sorted(by_path[path], key=lambda host: host.name)]
-        self.everywhere = range(len(self.hosts))
-        # By domain.
-        self.hosts_in = [range(host, host + 1) for host in self.everywhere]
-        # For each depth, the domain of each host.
-        self.above: list[Sequence[int]] = [
-            self._number([(path, len(by_path[path])) for path in paths], depth)
-            for depth in range(self.host_depth)
-        ]
-        self.above.append(self.everywhere)
-        self._apart: dict[int, list[int | None]] = {}
+        self.all_hosts = range(len(self.hosts))
+        # `hosts_in[domain]` is the hosts of a domain, and `domain_of[depth][host]` the domain of a host.
+        self.hosts_in = [range(host, host + 1) for host in self.all_hosts]
+        sizes = [(path, len(by_path[path])) for path in paths]
+        self.domain_of = [*(self._add_domains(sizes, at) for at in range(self.host_depth)), self.all_hosts]
+        self._spread_keys: dict[int, list[int | None]] = {}
 
-    def _number(self, paths: Sequence[tuple[Domains, int]], depth: int) -> list[int]:
+    def _add_domains(self, paths: Sequence[tuple[Domains, int]], depth: int) -> Sequence[int]:
         column: list[int] = []
         for known, same in groupby(paths, key=lambda each: _known_path(each[0], depth)):
             count = sum(size for _, size in same)
@@ -45,40 +43,68 @@ class DomainTree:
                 column += [len(self.hosts_in) - 1] * size
         return column
 
-    def depth_of(self, level: str) -> int:
-        return self.levels.index(level) + 1
+    def depth_of(self, level: str | None) -> int:
+        """With no level this is 0, the whole cluster, so a constraint at depth 0 asks for nothing."""
+        return self.levels.index(level) + 1 if level else 0
 
-    def at(self, depth: int) -> range:
-        """The domains at this depth."""
-        column = self.above[depth]
+    def domains_at(self, depth: int) -> range:
+        column = self.domain_of[depth]
         return range(column[0], column[-1] + 1) if column else range(0)
 
-    def split(self, region: Region, depth: int) -> list[Region]:
-        """The region's hosts, by their domain at this depth."""
-        return [list(hosts) for _, hosts in groupby(region, key=self.above[depth].__getitem__)]
+    def sums_at(self, depth: int, amounts: Sequence[int]) -> list[int]:
+        """Sums an amount for each host over each domain at this depth."""
+        domains = self.domains_at(depth)
+        return [sum(amounts[each.start : each.stop]) for each in self.hosts_in[domains.start : domains.stop]]
 
-    def within(self, region: Region, domain: int) -> Region:
-        hosts = self.hosts_in[domain]
-        if isinstance(region, range):
-            return range(max(region.start, hosts.start), min(region.stop, hosts.stop))
-        return region[bisect_left(region, hosts.start) : bisect_left(region, hosts.stop)]
+    def split(self, hosts: HostIds, depth: int) -> list[HostIds]:
+        """Groups these hosts by their domain at this depth."""
+        return [list(same) for _, same in groupby(hosts, key=self.domain_of[depth].__getitem__)]
 
-    def apart(self, depth: int) -> list[int | None]:
-        """For each host, what must differ for two hosts to be known apart; None if it has no label."""
-        if depth not in self._apart:
+    def within(self, hosts: HostIds, domain: int) -> HostIds:
+        inside = self.hosts_in[domain]
+        return hosts[bisect_left(hosts, inside.start) : bisect_left(hosts, inside.stop)]
+
+    def spread_keys(self, depth: int) -> list[int | None]:
+        """Returns a key for each host, or None if it has no label. Hosts are apart if their keys differ."""
+        if depth not in self._spread_keys:
             if depth == self.host_depth:
+                # Two hosts on one Kubernetes node fail together, so they are not apart.
                 first: dict[str, int] = {}
-                self._apart[depth] = [first.setdefault(each.node, at) for at, each in enumerate(self.hosts)]
+                self._spread_keys[depth] = [first.setdefault(h.node, at) for at, h in enumerate(self.hosts)]
             else:
-                self._apart[depth] = [
-                    domain if host.domains[depth - 1] else None
-                    for host, domain in zip(self.hosts, self.above[depth], strict=True)
-                ]
-        return self._apart[depth]
+                pairs = zip(self.hosts, self.domain_of[depth], strict=True)
+                self._spread_keys[depth] = [at if host.domains[depth - 1] else None for host, at in pairs]
+        return self._spread_keys[depth]
+
+    def roll_up(
+        self, counts: Mapping[int, int], multiples: Sequence[int], top: int = 0
+    ) -> tuple[dict[int, int], dict[int, list[int]]]:
+        """Sums the hosts' counts up to depth `top`, rounding each down to the multiple for its depth.
+
+        Returns the sum of each domain, and the children of each whose sums are not zero.
+        """
+        size = multiples[-1]
+        sums = dict(counts) if size == 1 else {at: n // size * size for at, n in counts.items() if n >= size}
+        children: dict[int, list[int]] = {}
+        layer = list(sums)
+        for depth in range(self.host_depth - 1, top - 1, -1):
+            domain_of, hosts_in = self.domain_of[depth], self.hosts_in
+            parents: dict[int, list[int]] = {}
+            for child in layer:
+                parents.setdefault(domain_of[hosts_in[child].start], []).append(child)
+            for parent, own in parents.items():
+                sums[parent] = sum([sums[child] for child in own]) // multiples[depth] * multiples[depth]
+            children.update(parents)
+            layer = [parent for parent in parents if sums[parent]]
+        return sums, children
+
+
+def nonzero(hosts: HostIds, counts: Sequence[int]) -> Counts:
+    return dict(compress(zip(hosts, counts, strict=True), counts))
 
 
 def _known_path(path: Domains, depth: int) -> Domains | None:
-    """A host with no label at a level is alone there with its next narrower domain."""
+    """A host with no label at this depth takes its next narrower domain in place of the missing one."""
     if depth == 0:
         return ()
     return next((path[:end] for end in range(depth, len(path) + 1) if path[end - 1]), None)

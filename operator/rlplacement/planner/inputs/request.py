@@ -1,60 +1,52 @@
-"""One call of the planner: the job, the cluster and the previous plan, each in the form that it searches."""
+"""Gathers the inputs of one search: the job, the cluster, the previous plan and the peers of `near`."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from rlplacement.api.spec import Levels, PlacementSpec
+from rlplacement.planner.inputs.bundle_table import BundleTable
 from rlplacement.planner.inputs.domains import DomainTree
-from rlplacement.planner.inputs.footprint import Footprint, Member
-from rlplacement.planner.inputs.history import NOWHERE, History
-from rlplacement.planner.inputs.supply import Supply
+from rlplacement.planner.inputs.history import ABSENT, History
+from rlplacement.planner.inputs.resources import FreeResources
 from rlplacement.planner.outcome import Previous
 from rlplacement.topology.inventory import Inventory
 
 _DEFAULT_JOB_LEVEL = "zone"
 
 
-class Request:
+class PlanRequest:
     def __init__(self, spec: PlacementSpec, tree: DomainTree, previous: Previous | None) -> None:
-        self.spec = spec
-        self.tree = tree
-        self.footprint = Footprint(spec)
-        self.members = self.footprint.members
-        self.supply = Supply(spec, tree)
-        self.history = History(previous, self.footprint, tree) if previous else None
+        self.spec, self.tree = spec, tree
+        self.table = BundleTable(spec)
+        self.components = self.table.components
+        self.free = FreeResources(spec, tree)
+        self.history = History(previous, spec.layout, self.table, tree) if previous else None
         self.repair = bool(previous and previous.repair)
-        self.topology = job_topology(spec, tree.levels)
-        # For each member with `near`, the peer of each worker.
-        self.peers = {
-            name: self._peers(member, self.members[member.component.near.component])
-            for name, member in self.members.items()
-            if member.component.near
-        }
+        topology = _job_topology(spec, tree.levels)
+        # The depths at which the whole job must, and should, be in one domain.
+        self.required, self.preferred = tree.depth_of(topology.required), tree.depth_of(topology.preferred)
+        self._near = {name: c.spec.near.component for name, c in self.components.items() if c.spec.near}
+        # For each component with `near`, the peer of each worker.
+        self.peers = {name: self._peers(name, target) for name, target in self._near.items()}
 
-    def depth(self, level: str | None) -> int:
-        """0, the whole cluster, for no level."""
-        return self.tree.depth_of(level) if level else 0
-
-    def _peers(self, member: Member, target: Member) -> list[int]:
-        count, targets = len(member.first_spots), len(target.first_spots)
-        even = [index * targets // count for index in range(count)]
-        before = self.history.peers(member, target.name) if self.history else []
-        return _keep_peers(before, targets) if any(peer != NOWHERE for peer in before) else even
+    def _peers(self, name: str, target: str) -> list[int]:
+        count, targets = (len(self.components[each].first_bundles) for each in (name, target))
+        before = self.history.peers(name, target) if self.history else []
+        if any(peer != ABSENT for peer in before):
+            return _keep_peers(before, targets)
+        return [index * targets // count for index in range(count)]
 
     @property
-    def peers_lose_nothing(self) -> bool:
-        """Whether every other even way to share workers out over their peers is ours, renumbered."""
-        targets = {each.near.component for each in self.spec.components if each.near}
+    def peer_choice_is_irrelevant(self) -> bool:
+        """Whether all even ways to give `near` workers their peers are the same but for numbering."""
         shaped = {pool.name for pool in self.spec.pools if pool.gpus_per_host}
-        for name, peers in self.peers.items():
-            member = self.members[name]
-            component = member.component
-            bound_by_gpus = member.share.ranges and (
-                member.overlaps or component.resources.gpu < 1 or member.share.pool in shaped
+        for name, target in self._near.items():
+            component = self.components[name]
+            bound_by_gpus = component.usage.ranges and (
+                component.overlaps or component.spec.resources.gpu < 1 or component.usage.pool in shaped
             )
-            target = self.members[component.near.component] if component.near else member
-            uneven = len(peers) % len(target.first_spots)
-            if uneven or component.workers > 1 or bound_by_gpus or name in targets:
+            uneven = len(self.peers[name]) % len(self.components[target].first_bundles)
+            if uneven or component.spec.workers > 1 or bound_by_gpus or name in self._near.values():
                 return False
         return True
 
@@ -63,7 +55,7 @@ def usable_tree(spec: PlacementSpec, inventory: Inventory) -> DomainTree:
     return DomainTree(inventory.levels, (host for host in inventory.hosts if spec.use_head or not host.head))
 
 
-def job_topology(spec: PlacementSpec, levels: Sequence[str]) -> Levels:
+def _job_topology(spec: PlacementSpec, levels: Sequence[str]) -> Levels:
     if spec.topology is not None:
         return spec.topology
     spreads = [each.spread for each in spec.components if each.spread]
@@ -76,11 +68,11 @@ def _keep_peers(before: Sequence[int], targets: int) -> list[int]:
     least, extra = divmod(len(before), targets)
     had = Counter(before)
     favoured = set(sorted(range(targets), key=lambda peer: had[peer] <= least)[:extra])
-    room = [least + (peer in favoured) for peer in range(targets)]
+    vacancies = [least + (peer in favoured) for peer in range(targets)]
     kept = []
     for peer in before:
-        stays = peer != NOWHERE and room[peer] > 0
-        room[peer] -= stays
-        kept.append(peer if stays else NOWHERE)
-    vacant = (peer for peer in range(targets) for _ in range(room[peer]))
-    return [next(vacant) if peer == NOWHERE else peer for peer in kept]
+        stays = peer != ABSENT and vacancies[peer] > 0
+        vacancies[peer] -= stays
+        kept.append(peer if stays else ABSENT)
+    vacant = (peer for peer in range(targets) for _ in range(vacancies[peer]))
+    return [next(vacant) if peer == ABSENT else peer for peer in kept]

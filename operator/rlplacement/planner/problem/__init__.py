@@ -1,1 +1,1 @@
-"""What both searches share: the things to place, their cost and its bounds. Start at `units`."""
+"""The problem that both searches solve: what to place, under which rules, at what cost. Start at `units`."""

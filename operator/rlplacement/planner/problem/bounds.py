@@ -1,4 +1,7 @@
-"""Costs that no placement can go below, and quick proofs that there is none."""
+"""Builds the problem to search, and computes lower bounds on its cost by counting what each domain holds.
+
+A search can stop as soon as it meets the bounds, and need not start if they show that the job cannot fit.
+"""
 
 import math
 from bisect import bisect_left
@@ -6,223 +9,199 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
-from rlplacement.planner.inputs.pools import gpus_reserved
-from rlplacement.planner.inputs.request import Request
-from rlplacement.planner.inputs.supply import GPU
-from rlplacement.planner.problem.counting import nonzero, required_multiples, roll_up
-from rlplacement.planner.problem.nesting import Nest, Nesting, Shape
-from rlplacement.planner.problem.room import UNLIMITED, Room
-from rlplacement.planner.problem.rules import Kind, Quota
-from rlplacement.planner.problem.units import Units
+from rlplacement.planner.inputs.domains import nonzero
+from rlplacement.planner.inputs.pools import gpus_reserved, worker_count
+from rlplacement.planner.inputs.request import PlanRequest
+from rlplacement.planner.inputs.resources import GPU
+from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
+from rlplacement.planner.problem.constraint_tree import ConstraintNode, ConstraintTree, NodeShape
+from rlplacement.planner.problem.rules import HostLimit, Spread, UnitType
+from rlplacement.planner.problem.units import Preferences, Units
 
-# For each depth, what each domain holds, the largest first.
-Holdings = list[list[int]]
-
-
-def fewest(holdings: Sequence[int], need: int) -> int:
-    """The domains that it takes to hold `need`; UNLIMITED if all of them do not."""
-    count = bisect_left(list(accumulate(holdings)), need) + 1
-    return count if count <= len(holdings) else UNLIMITED
+# For each depth, the capacity of each domain, the largest first.
+_Capacities = list[list[int]]
 
 
-class Bounds:
-    def __init__(self, units: Units, nesting: Nesting) -> None:
-        self._units = units
-        self._request = request = units.request
-        self._tree = tree = request.tree
-        room = Room(units)
-        self.kinds = Counter(units.kinds)
-        # How many units of each kind each host could take if it held nothing else.
-        self.alone = {kind: self._alone(room, kind) for kind in self.kinds}
-        self.open_hosts = sum(map(any, zip(*self.alone.values(), strict=True)))
-        self.total = nesting.root.shape.amount
-        # For each depth, what the job's share of a domain is always a multiple of.
-        self.multiples = [max(1, _common_amount(nesting.root, depth)) for depth in range(tree.host_depth)]
-        self.multiples.append(max(1, math.gcd(*(kind.demand[0] for kind in self.kinds))))
+def fewest(capacities: Sequence[int], need: int) -> int:
+    """Counts the leading domains that it takes to hold `need`, or gives UNLIMITED if all of them do not."""
+    count = bisect_left(list(accumulate(capacities)), need) + 1
+    return count if count <= len(capacities) else UNLIMITED
+
+
+class Problem:
+    """The units to place, the tree of their constraints, and the bounds on any assignment of them."""
+
+    def __init__(self, request: PlanRequest, preferences: Preferences) -> None:
+        self.request, self.tree = request, request.tree
+        self.units = Units(request, preferences)
+        self.constraints = ConstraintTree(self.units)
+        tree, root, empty = request.tree, self.constraints.root, ClusterState(self.units)
+        self._types = Counter(self.units.types)
+        self._job_limits = [limit for limit in self.units.rules.host_limits if limit.pool is None]
+        # How many units of each type each host could take if it held nothing else.
+        self.capacity = {each: empty.allowed_capacities(each, tree.all_hosts) for each in self._types}
+        self.eligible_hosts = sum(map(any, zip(*self.capacity.values(), strict=True)))
+        # For each depth, the job takes a multiple of this much of the main resource from every domain.
+        self.multiples = [max(1, _common_amount(root, depth)) for depth in range(tree.host_depth)]
+        self.multiples.append(max(1, math.gcd(*(each.demand[0] for each in self._types))))
         self.multiples[0] = self.multiples[1]
-        self.usable = self._usable()
-        self.shapes: Counter[Shape] = Counter()
-        for shape, nests in nesting.root.walk():
-            self.shapes[shape] += len(nests)
-        self._by_amount = self.holdings(self.usable, self.multiples, self._job_quotas())
+        # How much of the main resource the job needs, and how much of it the job could use on each host.
+        self.total, self.usable = root.shape.amount, self._usable()
+        self.shapes: Counter[NodeShape] = Counter()
+        for shape, nodes in root.walk():
+            self.shapes[shape] += len(nodes)
+        self._main_capacities = self._capacities(self.usable, self.multiples, self._job_limits)
+        # For each depth, the fewest domains that the job spans, and that all nodes of a shape span in sum.
         self.job_domains = self._job_domains()
-        # For each shape and depth, the fewest domains that all its nests span between them.
-        self.spans = {shape: self._spans(shape) for shape in self.shapes}
-        self.possible = self._possible()
-        self.cost = self._cost(nesting) if self.possible else ()
-        # A higher bound, for placements that break no more preferences than the first one does.
-        self._ideal = self.cost[: -tree.host_depth] + self._spread_out() if self.possible else ()
+        self._spans = {shape: self._fewest_spans(shape) for shape in self.shapes}
+        self.may_fit = self._may_fit()
+        self._bound = self._lowest_cost() if self.may_fit else ()
+        # This higher bound holds for assignments that break no more preferences than `_bound` does.
+        self._tight_bound = self._bound[: -tree.host_depth] + self._fully_spread() if self.may_fit else ()
 
-    def _alone(self, room: Room, kind: Kind) -> list[int]:
-        counts = room.by_resources(kind, self._tree.everywhere)
-        if kind.allowed:
-            counts = [count if allowed else 0 for count, allowed in zip(counts, kind.allowed, strict=True)]
-        return counts
+    def at_bound(self, cost: Sequence[int], terms: int | None = None) -> bool:
+        """Whether a cost is at the lower bound, in all its terms or in the first few."""
+        return tuple(cost[:terms]) == self._tight_bound[:terms]
 
-    def _job_quotas(self) -> list[Quota]:
-        return [quota for quota in self._units.rules.quotas if quota.pool is None]
+    def next_bound(self, earlier: Sequence[int]) -> int:
+        """Returns the lower bound on the term of the cost that follows these."""
+        return (self._tight_bound if self.at_bound(earlier, len(earlier)) else self._bound)[len(earlier)]
 
     def _usable(self) -> dict[int, int]:
-        """By host, the most of the measuring resource that the job could take."""
-        amounts = [0] * len(self._tree.hosts)
-        for kind, counts in self.alone.items():
-            if need := kind.demand[0]:
+        amounts = [0] * len(self.tree.hosts)
+        for unit_type, counts in self.capacity.items():
+            if need := unit_type.demand[0]:
                 amounts = [amount + count * need for amount, count in zip(amounts, counts, strict=True)]
-        size, free = self.multiples[-1], self._request.supply.free[0]
-        return nonzero(self._tree.everywhere, [n // size * size for n in map(min, amounts, free)])
+        size, free = self.multiples[-1], self.request.free.main
+        return nonzero(self.tree.all_hosts, [n // size * size for n in map(min, amounts, free)])
 
-    def holdings(self, counts: Mapping[int, int], sizes: Sequence[int], quotas: Iterable[Quota]) -> Holdings:
-        tree = self._tree
-        holds, children = roll_up(tree, counts, sizes)
-        limits = {quota.depth: quota.hosts for quota in quotas}
-        for depth in range(tree.host_depth - 1, -1, -1) if limits else ():
-            for domain in children.keys() & tree.at(depth):
-                most = sum(holds[child] for child in children[domain])
-                if depth in limits:
+    def _capacities(
+        self, counts: Mapping[int, int], multiples: Sequence[int], limits: Iterable[HostLimit]
+    ) -> _Capacities:
+        tree = self.tree
+        sums, children = tree.roll_up(counts, multiples)
+        most_hosts = {limit.depth: limit.hosts for limit in limits}
+        for depth in range(tree.host_depth - 1, -1, -1) if most_hosts else ():
+            for domain in children.keys() & tree.domains_at(depth):
+                most = sum(sums[child] for child in children[domain])
+                if depth in most_hosts:
                     largest = sorted((counts.get(host, 0) for host in tree.hosts_in[domain]), reverse=True)
-                    most = min(most, sum(largest[: limits[depth]]))
-                holds[domain] = most // sizes[depth] * sizes[depth]
-        return [
-            sorted(filter(None, map(holds.get, tree.at(depth))), reverse=True)
-            for depth in range(tree.host_depth + 1)
-        ]
+                    most = min(most, sum(largest[: most_hosts[depth]]))
+                sums[domain] = most // multiples[depth] * multiples[depth]
+        layers = map(tree.domains_at, range(tree.host_depth + 1))
+        return [sorted(filter(None, map(sums.get, layer)), reverse=True) for layer in layers]
 
-    def of_run(self, kind: Kind, sizes: Sequence[int]) -> Holdings:
-        quotas = [self._units.rules.quotas[index] for index in kind.quotas]
-        return self.holdings(nonzero(self._tree.everywhere, self.alone[kind]), sizes, quotas)
+    def _type_capacities(self, unit_type: UnitType, multiples: Sequence[int]) -> _Capacities:
+        limits = [self.units.rules.host_limits[index] for index in unit_type.host_limits]
+        return self._capacities(nonzero(self.tree.all_hosts, self.capacity[unit_type]), multiples, limits)
 
     def _job_domains(self) -> list[int]:
-        tree, supply = self._tree, self._request.supply
-        ones = [1] * (tree.host_depth + 1)
-        needs = [(self._by_amount, self.total)] if self.total else []
-        for resource in range(1, len(supply.resources)):
-            total = sum(kind.demand[resource] * count for kind, count in self.kinds.items())
-            free = nonzero(tree.everywhere, supply.free[resource])
-            needs += [(self.holdings(free, ones, self._job_quotas()), total)] if total else []
-        needs += [(self.of_run(kind, ones), count) for kind, count in self.kinds.items()]
-        domains = [max(fewest(holds[depth], need) for holds, need in needs) for depth in range(len(ones))]
-        for spread in self._units.rules.spreads:
-            if spread.required:
-                replicas = self._request.members[spread.member].component.replicas
-                offered = self.spread_domains(spread.member, spread.keys)
-                domains[spread.depth] = max(
-                    domains[spread.depth], replicas if offered >= replicas else UNLIMITED
+        ones = [1] * (self.tree.host_depth + 1)
+        needs = [(self._main_capacities, self.total)] if self.total else []
+        for resource, free in enumerate(self.request.free.amounts[1:], 1):
+            if total := sum(each.demand[resource] * count for each, count in self._types.items()):
+                needs.append(
+                    (self._capacities(nonzero(self.tree.all_hosts, free), ones, self._job_limits), total)
                 )
-        for quota in self._job_quotas():
-            domains[quota.depth] = max(domains[quota.depth], math.ceil(domains[-1] / quota.hosts))
+        needs += [(self._type_capacities(each, ones), count) for each, count in self._types.items()]
+        domains = [max(fewest(offer[depth], need) for offer, need in needs) for depth in range(len(ones))]
+        for spread in self.units.rules.spreads:
+            if spread.required:
+                need = spread.replicas if self._spread_domains(spread) == spread.replicas else UNLIMITED
+                domains[spread.depth] = max(domains[spread.depth], need)
+        for limit in self._job_limits:
+            domains[limit.depth] = max(domains[limit.depth], math.ceil(domains[-1] / limit.hosts))
         return list(accumulate(domains, max))
 
-    def spread_domains(self, member: str, keys: Sequence[int | None]) -> int:
-        """The domains in which some worker of this member could go."""
-        columns = [counts for kind, counts in self.alone.items() if member in kind.workers]
-        return len({key for counts in columns for key, count in zip(keys, counts, strict=True) if count})
+    def _spread_domains(self, spread: Spread) -> int:
+        """Counts the most domains that the replicas of a spread could be in, at one domain for each."""
+        columns = [counts for each, counts in self.capacity.items() if spread.component in each.workers]
+        keys = {key for counts in columns for key, count in zip(spread.keys, counts, strict=True) if count}
+        return min(spread.replicas, len(keys))
 
-    def _spans(self, shape: Shape) -> list[int]:
+    def _fewest_spans(self, shape: NodeShape) -> list[int]:
         copies = self.shapes[shape]
-        if shape.size == 1 or not (shape.kind or shape.amount):
-            return [copies] * (self._tree.host_depth + 1)
-        if shape.kind:
-            sizes = required_multiples(shape.segments, self._tree.host_depth)
-            holdings, need = self.of_run(shape.kind, sizes), shape.size
-        else:
-            holdings, need = self._by_amount, shape.amount
-        return list(accumulate((_spans_of_copies(holds, need, copies) for holds in holdings), max))
+        if shape.size == 1 or not (shape.unit_type or shape.amount):
+            return [copies] * (self.tree.host_depth + 1)
+        offers, need = self._main_capacities, shape.amount
+        if shape.unit_type:
+            offers, need = self._type_capacities(shape.unit_type, shape.multiples(self.tree)), shape.size
+        return list(accumulate((_spans_of_copies(offer, need, copies) for offer in offers), max))
 
-    def _possible(self) -> bool:
-        required = self._request.depth(self._request.topology.required)
+    def _may_fit(self) -> bool:
         return (
-            self.job_domains[-1] <= len(self._tree.hosts)
-            and self.job_domains[required] == 1
+            self.job_domains[-1] <= len(self.tree.hosts)
+            and self.job_domains[self.request.required] == 1
             and all(
                 spans[shape.required] == self.shapes[shape] and spans[-1] < UNLIMITED
-                for shape, spans in self.spans.items()
+                for shape, spans in self._spans.items()
             )
         )
 
-    def _cost(self, nesting: Nesting) -> tuple[int, ...]:
-        request, depths = self._request, range(1, self._tree.host_depth + 1)
-        broken = int(self.job_domains[request.depth(request.topology.preferred)] > 1)
-        uneven = 0
-        for spread in self._units.rules.spreads:
+    def _lowest_cost(self) -> tuple[int, ...]:
+        request, depths = self.request, range(1, self.tree.host_depth + 1)
+        broken, uneven = int(self.job_domains[request.preferred] > 1), 0
+        for spread in self.units.rules.spreads:
             if not spread.required:
-                replicas = request.members[spread.member].component.replicas
-                domains = min(replicas, self.spread_domains(spread.member, spread.keys))
-                least, extra = divmod(replicas, domains)
-                broken += replicas - domains
+                domains = self._spread_domains(spread)
+                least, extra = divmod(spread.replicas, domains)
+                broken += spread.replicas - domains
                 uneven += domains * math.comb(least, 2) + extra * least
-        spans = [sum(member.component.replicas for member in request.members.values())] * len(depths)
+        spans = [sum(each.spec.replicas for each in request.components.values())] * len(depths)
         for shape, copies in self.shapes.items():
             for depth in depths:
-                spans[depth - 1] += shape.replicas * (self.spans[shape][depth] - copies)
-        kinds = self._units.kinds
-        loose = Counter(
-            sum(kinds[unit].demand[0] for unit in tie.units) for tie in nesting.loose if tie.replica
-        )
-        for amount, copies in loose.items():
+                spans[depth - 1] += shape.replicas * (self._spans[shape][depth] - copies)
+        crossing = (each.units for each in self.constraints.crossing if each.is_replica)
+        amounts = Counter(sum(self.units.types[unit].demand[0] for unit in units) for units in crossing)
+        for amount, copies in amounts.items():
             for depth in depths if amount else ():
-                spans[depth - 1] += copies * (fewest(self._by_amount[depth], amount) - 1)
+                spans[depth - 1] += copies * (fewest(self._main_capacities[depth], amount) - 1)
         return (0, 0, broken, uneven, *spans, *self.job_domains[1:])
 
-    def _spread_out(self) -> tuple[int, ...]:
-        """The job's domains, if each preferred spread uses all that it can."""
+    def _fully_spread(self) -> tuple[int, ...]:
+        """Bounds the job's domains at each level, given that each spread uses all the domains it can."""
         domains = list(self.job_domains)
-        for spread in self._units.rules.spreads:
-            replicas = self._request.members[spread.member].component.replicas
-            used = min(replicas, self.spread_domains(spread.member, spread.keys))
+        for spread in self.units.rules.spreads:
+            used = self._spread_domains(spread)
             for depth in range(1, spread.depth + 1):
-                pairs = set(zip(self._tree.above[depth], spread.keys, strict=True))
+                pairs = set(zip(self.tree.domain_of[depth], spread.keys, strict=True))
                 offers = sorted(Counter(domain for domain, _ in pairs).values(), reverse=True)
                 domains[depth] = max(domains[depth], fewest(offers, used))
         return tuple(accumulate(domains[1:], max))
 
-    def reached_by(self, cost: Sequence[int], terms: int | None = None) -> bool:
-        """Whether a cost is at the bound, in all its terms or in the first few."""
-        return tuple(cost[:terms]) == self._ideal[:terms]
 
-    def least(self, earlier: Sequence[int]) -> int:
-        """The bound on the term that follows these."""
-        return (self._ideal if self.reached_by(earlier, len(earlier)) else self.cost)[len(earlier)]
-
-
-def plain_domains(request: Request, member: str | None = None) -> list[int]:
-    """For each depth, the domains that the GPUs or CPUs of the job, or of one member, fill by themselves."""
-    tree, resource = request.tree, request.supply.resources[0]
-    members = [request.members[member]] if member else list(request.members.values())
+def fewest_by_capacity(request: PlanRequest, name: str | None = None) -> list[int]:
+    """For each depth, counts the domains that the main resource of the job, or of one component, fills."""
+    tree, resource = request.tree, request.free.resources[0]
+    components = [request.components[name]] if name else list(request.components.values())
     if resource == GPU:
-        need = gpus_reserved(each.share for each in members)
+        need = gpus_reserved(each.usage for each in components)
     else:
-        need = sum(resource.asked_by(each.component) * len(each.first_spots) for each in members)
-    before = [0, *accumulate(request.supply.free[0])]
-    layers = ([tree.hosts_in[domain] for domain in tree.at(depth)] for depth in range(tree.host_depth + 1))
-    return [
-        fewest(sorted([before[hosts.stop] - before[hosts.start] for hosts in layer], reverse=True), need)
-        for layer in layers
-    ]
+        need = sum(resource.asked_by(each.spec) * worker_count(each.spec) for each in components)
+    layers = (tree.sums_at(depth, request.free.main) for depth in range(tree.host_depth + 1))
+    return [fewest(sorted(layer, reverse=True), need) for layer in layers]
 
 
-def unavoidably_broken(request: Request) -> int:
-    """The preferences of the job and of spreads that the size of the cluster alone breaks."""
-    broken = int(plain_domains(request)[request.depth(request.topology.preferred)] > 1)
-    for component in (member.component for member in request.members.values()):
-        if component.spread and (level := component.spread.preferred):
-            broken += max(0, component.replicas - len(set(request.tree.apart(request.depth(level)))))
+def unavoidably_broken(request: PlanRequest) -> int:
+    """Counts the preferences of the job and of spreads that the size of the cluster alone breaks."""
+    tree, broken = request.tree, int(fewest_by_capacity(request)[request.preferred] > 1)
+    for each in request.components.values():
+        if each.spec.spread and (level := each.spec.spread.preferred):
+            broken += max(0, each.spec.replicas - len(set(tree.spread_keys(tree.depth_of(level)))))
     return broken
 
 
-def _spans_of_copies(holdings: Sequence[int], need: int, copies: int) -> int:
-    alone = fewest(holdings, need)
-    together = fewest(holdings, need * copies)
-    whole = sum([holds // need for holds in holdings])
-    return min(UNLIMITED, max(alone * copies, together, 2 * copies - whole))
+def _spans_of_copies(capacities: Sequence[int], need: int, copies: int) -> int:
+    # A copy that does not fit whole into one domain spans two at least.
+    whole = sum([capacity // need for capacity in capacities])
+    bounds = fewest(capacities, need) * copies, fewest(capacities, need * copies), 2 * copies - whole
+    return min(UNLIMITED, max(bounds))
 
 
-def _common_amount(nest: Nest, depth: int) -> int:
-    """The greatest common divisor of the largest parts that each lie in one domain at this depth."""
-    return math.gcd(
-        *(
-            shape.amount
-            if shape.size == 1 or shape.required >= max(depth, 1)
-            else _common_amount(parts[0], depth)
-            for shape, parts in nest.parts.items()
-        )
+def _common_amount(node: ConstraintNode, depth: int) -> int:
+    """Returns the greatest common divisor of the largest nodes that each lie in one domain at this depth."""
+    amounts = (
+        shape.amount if shape.size == 1 or shape.required >= max(depth, 1) else _common_amount(same[0], depth)
+        for shape, same in node.children.items()
     )
+    return math.gcd(*amounts)

@@ -1,62 +1,62 @@
-"""The cost of a placement. Costs compare as tuples: the first difference decides."""
+"""Computes the cost of an assignment. Costs compare as tuples, so the first difference decides."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from rlplacement.api.spec import Levels
-from rlplacement.planner.inputs.footprint import Member
-from rlplacement.planner.inputs.request import Request
+from rlplacement.api.spec import Component
+from rlplacement.planner.inputs.bundle_table import rank_constraints
+from rlplacement.planner.inputs.history import WorkerHosts
+from rlplacement.planner.inputs.request import PlanRequest
 
-# The host of each worker, by member name.
-Hosts = Mapping[str, Sequence[int]]
-
-# Positions in a cost. The domains that replicas span follow, one term for each level; then the job's.
+# These are the positions in a cost. From SPANS on, it has one term for each level with the domains that
+# replicas span, then one for each level with the domains that the job spans.
 REBUILT, MOVED, BROKEN, UNEVEN, SPANS = range(5)
 
 
-class Placement(NamedTuple):
-    """What a search finds: a host for each worker, not yet cut into bundles."""
+class Assignment(NamedTuple):
+    """What a search finds: a host for each worker, with no bundles or groups yet."""
 
     cost: tuple[int, ...]
-    # What is free in the domains used, for each level. It breaks ties, and is no part of being optimal.
+    # For each level, what is free in the domains used. It only decides between equal costs.
     slack: tuple[int, ...]
-    hosts: Hosts
+    hosts: WorkerHosts
     broken_preferences: tuple[str, ...]
 
     @property
     def key(self) -> tuple[int, ...]:
         return self.cost + self.slack
 
+    def host_counts(self) -> dict[str, int]:
+        return {name: len(set(hosts)) for name, hosts in self.hosts.items()}
 
-def judge(request: Request, hosts: Hosts) -> Placement:
+
+def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
     tree = request.tree
     rebuilt = moved = uneven = 0
-    if request.history:
-        groups, moved = request.history.disturbed(hosts)
-        rebuilt = sum(request.history.keepable[group] for group in groups)
+    if history := request.history:
+        groups = history.moved_ranks(hosts)
+        rebuilt, moved = sum(history.keepable.get(group, 0) for group in set(groups)), len(groups)
     broken: list[tuple[int, str]] = []
     spans = [0] * tree.host_depth
-    used: set[int] = set()
-    for name, member in request.members.items():
-        own, workers = hosts[name], member.component.workers
-        used.update(own)
+    for name, component in request.components.items():
+        own, workers = hosts[name], component.spec.workers
         replicas = [set(own[start : start + workers]) for start in range(0, len(own), workers)]
-        for level, above in enumerate(tree.above[1:]):
-            spans[level] += len(own) if workers == 1 else sum([len({above[h] for h in r}) for r in replicas])
-        broken += _broken(request, member, hosts)
-        if member.component.spread and (apart := member.component.spread.preferred):
-            keys = tree.apart(tree.depth_of(apart))
-            crowds = Counter(key for replica in replicas for key in {keys[host] for host in replica}).values()
-            extra = sum(crowds) - len(crowds)
+        for level, of in enumerate(tree.domain_of[1:]):
+            spans[level] += len(own) if workers == 1 else sum([len({of[h] for h in r}) for r in replicas])
+        broken += _broken_preferences(request, component.spec, hosts)
+        if component.spec.spread and (apart := component.spec.spread.preferred):
+            keys = tree.spread_keys(tree.depth_of(apart))
+            counts = Counter(key for replica in replicas for key in {keys[host] for host in replica}).values()
+            extra = sum(counts) - len(counts)
             broken.append((extra, f"{name}: {extra} of {len(replicas)} replicas join another in a {apart}"))
-            uneven += sum(crowd * (crowd - 1) // 2 for crowd in crowds)
-    domains = [{above[host] for host in used} for above in tree.above[1:]]
-    if (wanted := request.topology.preferred) and (count := len(domains[request.depth(wanted) - 1])) > 1:
-        broken.append((1, f"the job prefers one {wanted} and spans {count}"))
-    free = request.supply.free[0]
-    hosts_in = tree.hosts_in
-    return Placement(
+            uneven += sum(count * (count - 1) // 2 for count in counts)
+    used = set().union(*hosts.values())
+    domains = [{domain_of[host] for host in used} for domain_of in tree.domain_of[1:]]
+    if request.preferred and (count := len(domains[request.preferred - 1])) > 1:
+        broken.append((1, f"the job prefers one {tree.levels[request.preferred - 1]} and spans {count}"))
+    free, hosts_in = request.free.main, tree.hosts_in
+    return Assignment(
         cost=(rebuilt, moved, sum(count for count, _ in broken), uneven, *spans, *map(len, domains)),
         slack=tuple(sum([sum(free[hosts_in[d].start : hosts_in[d].stop]) for d in each]) for each in domains),
         hosts=hosts,
@@ -64,25 +64,19 @@ def judge(request: Request, hosts: Hosts) -> Placement:
     )
 
 
-def _broken(request: Request, member: Member, hosts: Hosts) -> Iterator[tuple[int, str]]:
-    component, own = member.component, hosts[member.name]
-    runs: list[tuple[int, str, Levels]] = [
-        (each.size, f"segments of {each.size}", each) for each in component.segments
-    ]
-    runs += [(component.workers, "replicas", component.topology)] if component.topology else []
-    for size, what, levels in runs:
+def _broken_preferences(
+    request: PlanRequest, component: Component, hosts: WorkerHosts
+) -> Iterator[tuple[int, str]]:
+    """Yields how often each preferred segment, replica or `near` constraint is broken, with a sentence."""
+    tree, name, own = request.tree, component.name, hosts[component.name]
+    for size, what, levels in rank_constraints(component):
         if levels.preferred:
-            above = request.tree.above[request.depth(levels.preferred)]
-            domains = [above[host] for host in own]
+            domains = list(map(tree.domain_of[tree.depth_of(levels.preferred)].__getitem__, own))
             count = sum([len(set(domains[at : at + size])) > 1 for at in range(0, len(own), size)])
-            total = len(own) // size
-            yield count, f"{member.name}: {count} of {total} {what} span more than one {levels.preferred}"
+            yield count, f"{name}: {count} of {len(own) // size} {what} span more than one {levels.preferred}"
     if (near := component.near) and near.preferred:
-        above, theirs = request.tree.above[request.depth(near.preferred)], hosts[near.component]
-        pairs = zip(own, request.peers[member.name], strict=True)
-        count = sum([above[host] != above[theirs[peer]] for host, peer in pairs])
-        yield (
-            count,
-            f"{member.name}: {count} of {len(own)} workers share no {near.preferred} "
-            f"with their {near.component} peer",
-        )
+        domain_of, theirs = tree.domain_of[tree.depth_of(near.preferred)], hosts[near.component]
+        pairs = zip(own, request.peers[name], strict=True)
+        count = sum([domain_of[host] != domain_of[theirs[peer]] for host, peer in pairs])
+        problem = f"share no {near.preferred} with their {near.component} peer"
+        yield count, f"{name}: {count} of {len(own)} workers {problem}"

@@ -1,24 +1,25 @@
-"""The limits on where a unit may go, apart from its ties: selectors, spreads, exclusive pools and caps."""
+"""The rules other than same-domain constraints: selectors, spreads, exclusive pools and limits on hosts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rlplacement.planner.inputs.pools import exclusive_pools
-from rlplacement.planner.inputs.request import Request
-from rlplacement.planner.inputs.supply import Demand, Resource
+from rlplacement.planner.inputs.request import PlanRequest
+from rlplacement.planner.inputs.resources import Demand, Resource
 
 
-@dataclass(frozen=True)
-class Spread:
-    member: str
+class Spread(NamedTuple):
+    """The replicas of a component must, or should, be on hosts whose `DomainTree.spread_keys` differ."""
+
+    component: str
+    replicas: int
     depth: int
     required: bool
-    # For each host, what it counts as. Hosts with no label at the level all count as None.
     keys: Sequence[int | None]
 
 
-@dataclass(frozen=True)
-class Exclusion:
+class Exclusion(NamedTuple):
     """No domain holds both this pool and another."""
 
     pool: str
@@ -26,8 +27,7 @@ class Exclusion:
     keys: Sequence[int | None]
 
 
-@dataclass(frozen=True)
-class Quota:
+class HostLimit(NamedTuple):
     """At most this many hosts in each domain hold the pool's GPUs or, with no pool, any worker."""
 
     depth: int
@@ -36,78 +36,71 @@ class Quota:
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
-    """All that units of one kind ask of a host. Rules and followers are given by position."""
+class UnitType:
+    """Everything that a unit asks of a host. Equal types are the same object."""
 
-    # The workers of each member in one unit.
+    # The number of workers of each component in one unit.
     workers: Mapping[str, int]
     demand: Demand
-    # For each host, whether it may go there; None if it may go anywhere.
+    # For each host, whether the unit may go there; None if it may go anywhere.
     allowed: Sequence[bool] | None
-    followers: tuple[int, ...]
-    # (exclusion, whether the unit is of that exclusion's pool).
-    sides: tuple[tuple[int, bool], ...]
-    quotas: tuple[int, ...]
+    # These are positions in the lists of `Rules`. Each exclusion comes with whether the unit is of its pool.
+    per_host: tuple[int, ...]
+    exclusions: tuple[tuple[int, bool], ...]
+    host_limits: tuple[int, ...]
 
 
 class Rules:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: PlanRequest) -> None:
         self._request = request
-        spec, tree = request.spec, request.tree
+        spec, tree, depth = request.spec, request.tree, request.tree.depth_of
         self.spreads = [
-            Spread(name, tree.depth_of(level), required, tree.apart(tree.depth_of(level)))
-            for name, member in request.members.items()
-            if (spread := member.component.spread)
+            Spread(name, component.spec.replicas, depth(level), required, tree.spread_keys(depth(level)))
+            for name, component in request.components.items()
+            if (spread := component.spec.spread)
             for level, required in ((spread.required, True), (spread.preferred, False))
             if level and (required or level != spread.required)
         ]
-        self.exclusions = [
-            Exclusion(pool, tree.depth_of(level), tree.apart(tree.depth_of(level)))
-            for pool, level in exclusive_pools(spec).items()
-        ]
+        exclusive = exclusive_pools(spec).items()
+        self.exclusions = [Exclusion(pool, depth(at), tree.spread_keys(depth(at))) for pool, at in exclusive]
         caps = spec.topology.max_hosts_per if spec.topology else {}
-        self.quotas = [Quota(tree.depth_of(level), hosts) for level, hosts in sorted(caps.items())]
-        self.quotas += [Quota(0, pool.hosts, pool.name) for pool in spec.pools if pool.hosts]
-        self.follower_demands = [
-            request.supply.of_follower(each.component) for each in request.footprint.followers
-        ]
+        self.host_limits = [HostLimit(depth(level), hosts) for level, hosts in sorted(caps.items())]
+        self.host_limits += [HostLimit(0, pool.hosts, pool.name) for pool in spec.pools if pool.hosts]
+        self.per_host_demands = [request.free.per_host_demand(each.spec) for each in request.table.per_host]
+        selectors = {each.name: each.node_selector for each in spec.components if each.node_selector}
         self._selected = {
-            each.name: [each.node_selector.matches(host.labels) for host in tree.hosts]
-            for each in spec.components
-            if each.node_selector
+            name: [each.matches(h.labels) for h in tree.hosts] for name, each in selectors.items()
         }
 
-    def kind(self, counts: Mapping[str | Resource, int]) -> Kind:
-        """From a unit's workers by member name, and its amounts of what is not counted by worker."""
-        members, followers = self._request.members, self._request.footprint.followers
-        workers = {name: counts[name] for name in members if counts.get(name)}
+    def unit_type(self, counts: Mapping[str | Resource, int]) -> UnitType:
+        """`counts` has a unit's workers by component name, and its resources that do not go by worker."""
+        components = self._request.components
+        workers = {name: counts[name] for name in components if counts.get(name)}
         demand = tuple(
             counts.get(resource, 0)
-            + sum(resource.asked_by(members[name].component) * count for name, count in workers.items())
-            for resource in self._request.supply.resources
+            + sum(resource.asked_by(components[name].spec) * count for name, count in workers.items())
+            for resource in self._request.free.resources
         )
-        following = {at: each for at, each in enumerate(followers) if each.target in workers}
-        pools = {members[name].share.pool for name in workers} | {each.pool for each in following.values()}
-        gpu_pools = {members[name].share.pool for name in workers if members[name].share.ranges}
-        sides = sorted(
+        per_host = {
+            at: each for at, each in enumerate(self._request.table.per_host) if each.target in workers
+        }
+        usages = [components[name].usage for name in workers]
+        pools = {each.pool for each in usages} | {each.pool for each in per_host.values()}
+        limited = {None, *(each.pool for each in usages if each.ranges)}
+        exclusions = sorted(
             {(at, pool == each.pool) for at, each in enumerate(self.exclusions) for pool in pools if pool}
         )
-        names = [*workers, *(each.component.name for each in following.values())]
-        return Kind(
-            workers=workers,
-            demand=demand,
-            allowed=self._allowed(names, sides),
-            followers=tuple(following),
-            sides=tuple(sides),
-            quotas=tuple(at for at, each in enumerate(self.quotas) if each.pool in {None, *gpu_pools}),
-        )
+        allowed = self._allowed([*workers, *(each.spec.name for each in per_host.values())], exclusions)
+        limits = tuple(at for at, each in enumerate(self.host_limits) if each.pool in limited)
+        return UnitType(workers, demand, allowed, tuple(per_host), tuple(exclusions), limits)
 
-    def _allowed(self, names: Sequence[str], sides: Sequence[tuple[int, bool]]) -> list[bool] | None:
-        exclusions = {at for at, _ in sides}
-        if len(exclusions) < len(sides):
+    def _allowed(self, names: Sequence[str], exclusions: Sequence[tuple[int, bool]]) -> list[bool] | None:
+        positions = {at for at, _ in exclusions}
+        # A unit that is both inside and outside an exclusive pool can go nowhere.
+        if len(positions) < len(exclusions):
             return [False] * len(self._request.tree.hosts)
-        labelled = [self.exclusions[at].keys for at in exclusions]
-        labelled += [each.keys for each in self.spreads if each.required and each.member in names]
+        labelled = [self.exclusions[at].keys for at in positions]
+        labelled += [each.keys for each in self.spreads if each.required and each.component in names]
         tests = [[key is not None for key in keys] for keys in labelled]
         tests += [self._selected[name] for name in names if name in self._selected]
         return list(map(all, zip(*tests, strict=True))) if tests else None

@@ -1,180 +1,177 @@
-"""Turns a request into the problem that is searched: units, and the ties between them.
+"""Restates the job as units to place, and same-domain constraints between them.
 
-A *unit* is a set of workers that must share a host, because of their GPUs or their constraints. A *tie*
-is a set of units that must, or should, lie in few domains. Every strategy and constraint ends up as these.
+A unit is a set of workers that must share a host, because of their GPUs or their constraints. A same-domain
+constraint is a set of units that must, or should, share a domain at some wider level.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple, TypeVar
 
-from rlplacement.api.spec import Levels
-from rlplacement.planner.inputs.footprint import Member
-from rlplacement.planner.inputs.history import NOWHERE
-from rlplacement.planner.inputs.request import Request
-from rlplacement.planner.inputs.supply import GPU, Resource
-from rlplacement.planner.inputs.union_find import leaders
-from rlplacement.planner.problem.rules import Kind, Rules
+from rlplacement.planner.inputs.bundle_table import rank_constraints, union_find
+from rlplacement.planner.inputs.history import ABSENT
+from rlplacement.planner.inputs.request import PlanRequest
+from rlplacement.planner.inputs.resources import GPU, Resource
+from rlplacement.planner.problem.rules import Rules, UnitType
 
-# Counts are packed into one integer for each unit, which is far quicker than a tuple of them.
+# A unit's counts are packed into one integer, which is far quicker than a tuple of them.
 _FIELD_BITS = 32
+_T = TypeVar("_T")
 
+# This says how to treat the preferred levels of segments, replicas and `near`.
 Preferences = Literal["required", "preferred", "ignored"]
 
 
-class Tie(NamedTuple):
+class SameDomain(NamedTuple):
+    """An optional same-domain constraint, which adds to the cost if it is broken."""
+
     units: Sequence[int]
-    # The depth at which it would rather be in one domain; 0 for none.
+    # The depth at which the units should share a domain; 0 for none.
     preferred: int = 0
-    # A replica pays for every domain that it spans.
-    replica: bool = False
+    # A replica adds to the cost for every domain that it spans.
+    is_replica: bool = False
 
 
-class Claim(NamedTuple):
-    """A unit is part of this replica under this spread."""
+class ReplicaId(NamedTuple):
+    """Names one replica of a component with a spread, by the spread's position in `Rules.spreads`."""
 
     spread: int
     replica: int
 
 
-class Home(NamedTuple):
-    """Where some of a unit's ranks are in the previous plan."""
+class OldHost(NamedTuple):
+    """The host that some of a unit's ranks have in the previous plan."""
 
     host: int
-    # The healthy group that is rebuilt if the unit goes elsewhere, or NOWHERE.
+    # The healthy group that is rebuilt if the unit goes elsewhere, or ABSENT.
     group: int
     ranks: int
 
 
-@dataclass(frozen=True)
-class _Together:
-    """One constraint of one member, as runs of spots."""
+class _SpecConstraint(NamedTuple):
+    """One constraint of one component, with each set of bundle ids that it keeps together."""
 
-    runs: Sequence[Sequence[int]]
+    bundle_sets: Sequence[Sequence[int]]
     required: int
     preferred: int
     near: bool = False
 
 
 class Units:
-    """`preferences` says how to take the preferred levels of segments, replicas and `near`."""
-
-    def __init__(self, request: Request, preferences: Preferences) -> None:
-        self.request = request
-        self.rules = Rules(request)
-        constraints = [each for member in request.members.values() for each in self._constraints(member)]
+    def __init__(self, request: PlanRequest, preferences: Preferences) -> None:
+        self.request, self.rules = request, Rules(request)
+        constraints = list(self._spec_constraints())
         self.has_preferences = any(each.preferred > each.required for each in constraints)
         if preferences == "required":
-            constraints = [replace(each, required=max(each.required, each.preferred)) for each in constraints]
+            constraints = [each._replace(required=max(each.required, each.preferred)) for each in constraints]
         if preferences != "preferred":
-            constraints = [replace(each, preferred=0) for each in constraints]
-        self.of_spot, self.count = self._join_spots(constraints)
+            constraints = [each._replace(preferred=0) for each in constraints]
+        # These give the unit of each bundle id, and of each worker by component name.
+        self.of_bundle, self.count = self._join_bundles(constraints)
         self.of_worker = {
-            name: [self.of_spot[spot] for spot in member.first_spots]
-            for name, member in request.members.items()
+            name: [self.of_bundle[bundle] for bundle in component.first_bundles]
+            for name, component in request.components.items()
         }
-        self.kinds = self._kinds()
-        # The ties that must hold, by depth.
+        self.types = self._types()
+        # For each depth, the sets of units that must share a domain there.
         self.required: dict[int, list[Sequence[int]]] = {}
-        self.ties: list[Tie] = []
-        # A preferred `near`, as (worker's unit, peer's unit).
-        self.near: list[Tie] = []
+        self.optional: list[SameDomain] = []
+        # Each of these is a preferred `near`, with the worker's unit first and its peer's unit second.
+        self.near: list[SameDomain] = []
         for constraint in constraints:
-            self._add_ties(constraint)
-        for member in request.members.values():
-            if member.component.workers > 1:
-                replicas = self._several(list(member.runs(member.component.workers)))
-                self.ties += [Tie(units, replica=True) for units in replicas]
-        self.claims = self._claims()
-        self.homes = self._homes()
+            self._add_constraint(constraint)
+        for component in request.components.values():
+            if component.spec.workers > 1:
+                replicas = self._unit_sets(component.chunks(component.spec.workers))
+                self.optional += [SameDomain(units, is_replica=True) for units in replicas]
+        self.replica_ids = self.by_unit(dict.fromkeys(self._replica_ids()))
+        self.old_hosts = self.by_unit(self._old_hosts())
 
-    def _constraints(self, member: Member) -> Iterator[_Together]:
-        component, depth = member.component, self.request.depth
-        sized: list[tuple[int, Levels]] = [(segment.size, segment) for segment in component.segments]
-        sized += [(component.workers, component.topology)] if component.topology else []
-        for size, levels in sized:
-            if size > 1:
-                yield _Together(list(member.runs(size)), depth(levels.required), depth(levels.preferred))
-        if near := component.near:
-            spots = self.request.members[near.component].first_spots
-            peers = [spots[peer] for peer in self.request.peers[member.name]]
-            pairs = list(zip(member.first_spots, peers, strict=True))
-            yield _Together(pairs, depth(near.required), depth(near.preferred), near=True)
+    def by_unit(self, pairs: Iterable[tuple[int, _T]]) -> list[tuple[_T, ...]]:
+        """Collects (unit, value) pairs into the values of each unit."""
+        values: dict[int, list[_T]] = {}
+        for unit, value in pairs:
+            values.setdefault(unit, []).append(value)
+        return [tuple(values.get(unit, ())) for unit in range(self.count)] if values else [()] * self.count
+
+    def hosts_of_workers(self, unit_hosts: Sequence[int]) -> dict[str, list[int]]:
+        return {name: [unit_hosts[unit] for unit in units] for name, units in self.of_worker.items()}
+
+    def _spec_constraints(self) -> Iterator[_SpecConstraint]:
+        components, depth = self.request.components, self.request.tree.depth_of
+        for name, component in components.items():
+            for size, _, levels in rank_constraints(component.spec):
+                if size > 1:
+                    chunks = list(component.chunks(size))
+                    yield _SpecConstraint(chunks, depth(levels.required), depth(levels.preferred))
+            if near := component.spec.near:
+                theirs = components[near.component].first_bundles
+                peers = [theirs[peer] for peer in self.request.peers[name]]
+                pairs = list(zip(component.first_bundles, peers, strict=True))
+                yield _SpecConstraint(pairs, depth(near.required), depth(near.preferred), near=True)
 
     def _pool_hosts(self) -> Iterator[tuple[str, list[int]]]:
+        """Yields the bundle ids on each host of each pool that has `gpusPerHost`."""
         for pool in self.request.spec.pools:
             if pool.gpus_per_host:
                 hosts: dict[int, list[int]] = {}
-                for gpu, spot in self.request.footprint.pools.get(pool.name, {}).items():
-                    hosts.setdefault(gpu // pool.gpus_per_host, []).append(spot)
-                yield from ((pool.name, spots) for spots in hosts.values())
+                for gpu, bundle in self.request.table.pools.get(pool.name, {}).items():
+                    hosts.setdefault(gpu // pool.gpus_per_host, []).append(bundle)
+                yield from ((pool.name, bundles) for bundles in hosts.values())
 
-    def _join_spots(self, constraints: Sequence[_Together]) -> tuple[list[int], int]:
-        request = self.request
-        joins = [run for each in constraints if each.required == request.tree.host_depth for run in each.runs]
-        joins += [run for member in request.members.values() if member.width > 1 for run in member.runs(1)]
-        joins += [spots for _, spots in self._pool_hosts()]
-        leader = leaders(len(request.footprint.is_gpu), joins)
-        numbers = {spot: number for number, spot in enumerate(dict.fromkeys(leader))}
-        return [numbers[spot] for spot in leader], len(numbers)
+    def _join_bundles(self, constraints: Sequence[_SpecConstraint]) -> tuple[list[int], int]:
+        request, host_depth = self.request, self.request.tree.host_depth
+        joins = [ids for each in constraints if each.required == host_depth for ids in each.bundle_sets]
+        joins += [ids for each in request.components.values() if each.width > 1 for ids in each.chunks(1)]
+        joins += [ids for _, ids in self._pool_hosts()]
+        lowest = union_find(len(request.table.is_gpu), joins)
+        numbers = {bundle: number for number, bundle in enumerate(dict.fromkeys(lowest))}
+        return [numbers[bundle] for bundle in lowest], len(numbers)
 
-    def _kinds(self) -> list[Kind]:
-        gpus = zip(self.of_spot, self.request.footprint.is_gpu, strict=True)
+    def _types(self) -> list[UnitType]:
+        gpus = zip(self.of_bundle, self.request.table.is_gpu, strict=True)
         columns: dict[str | Resource, list[int]] = {GPU: [unit for unit, is_gpu in gpus if is_gpu]}
         columns.update(self.of_worker.items())
-        for pool, spots in self._pool_hosts():
-            columns.setdefault(Resource("pool", pool), []).append(self.of_spot[spots[0]])
+        for pool, bundles in self._pool_hosts():
+            columns.setdefault(Resource("pool", pool), []).append(self.of_bundle[bundles[0]])
         packed = [0] * self.count
         for field, units in enumerate(columns.values()):
             one = 1 << field * _FIELD_BITS
             for unit in units:
                 packed[unit] += one
-        kinds = {}
+        types = {}
         for value in dict.fromkeys(packed):
             counts = {key: (value >> at * _FIELD_BITS) % 2**_FIELD_BITS for at, key in enumerate(columns)}
-            kinds[value] = self.rules.kind(counts)
-        return [kinds[value] for value in packed]
+            types[value] = self.rules.unit_type(counts)
+        return [types[value] for value in packed]
 
-    def _several(self, runs: Sequence[Sequence[int]]) -> list[Sequence[int]]:
-        """The units of each run that has more than one."""
-        unit_of = self.of_spot.__getitem__
-        sets = (dict.fromkeys(map(unit_of, run)) for run in runs)
+    def _unit_sets(self, bundle_sets: Iterable[Sequence[int]]) -> list[Sequence[int]]:
+        """Maps sets of bundles to sets of units. A set of one unit is dropped, as it cannot be split."""
+        sets = (dict.fromkeys(map(self.of_bundle.__getitem__, bundles)) for bundles in bundle_sets)
         return [tuple(units) for units in sets if len(units) > 1]
 
-    def _add_ties(self, constraint: _Together) -> None:
+    def _add_constraint(self, constraint: _SpecConstraint) -> None:
         if constraint.required == self.request.tree.host_depth:
             return
-        runs = self._several(constraint.runs)
+        unit_sets = self._unit_sets(constraint.bundle_sets)
         if constraint.required:
-            self.required.setdefault(constraint.required, []).extend(runs)
+            self.required.setdefault(constraint.required, []).extend(unit_sets)
         if constraint.preferred > constraint.required:
-            (self.near if constraint.near else self.ties).extend(
-                Tie(units, constraint.preferred) for units in runs
-            )
+            optional = self.near if constraint.near else self.optional
+            optional += [SameDomain(units, constraint.preferred) for units in unit_sets]
 
-    def _claims(self) -> list[tuple[Claim, ...]]:
-        claims: list[tuple[Claim, ...]] = [()] * self.count
+    def _replica_ids(self) -> Iterator[tuple[int, ReplicaId]]:
         for index, spread in enumerate(self.rules.spreads):
-            workers = self.request.members[spread.member].component.workers
-            units = self.of_worker[spread.member]
-            for unit, replica in dict.fromkeys((unit, at // workers) for at, unit in enumerate(units)):
-                claims[unit] += (Claim(index, replica),)
-        return claims
+            workers = self.request.components[spread.component].spec.workers
+            for position, unit in enumerate(self.of_worker[spread.component]):
+                yield unit, ReplicaId(index, position // workers)
 
-    def _homes(self) -> list[tuple[Home, ...]]:
-        homes: list[tuple[Home, ...]] = [()] * self.count
+    def _old_hosts(self) -> Iterator[tuple[int, OldHost]]:
         if history := self.request.history:
             ranks = Counter(
-                (unit, host, group if group in history.keepable else NOWHERE)
+                (unit, host, group if group in history.keepable else ABSENT)
                 for name, units in self.of_worker.items()
-                for unit, host, group in zip(units, history.homes[name], history.groups[name], strict=True)
-                if host != NOWHERE
+                for unit, host, group in zip(units, history.hosts[name], history.groups[name], strict=True)
+                if host != ABSENT
             )
-            for (unit, host, group), count in ranks.items():
-                homes[unit] += (Home(host, group, count),)
-        return homes
-
-    def hosts_of_workers(self, hosts: Sequence[int]) -> dict[str, list[int]]:
-        """From the host of each unit."""
-        return {name: [hosts[unit] for unit in units] for name, units in self.of_worker.items()}
+            yield from ((unit, OldHost(host, group, count)) for (unit, host, group), count in ranks.items())

@@ -1,1 +1,1 @@
-"""Words a refusal. Start at `explanation`."""
+"""Explains why a job does not fit, and what would make it fit. Start at `explanation`."""

@@ -1,24 +1,26 @@
-"""Explains a no: what is short, which hosts were left out, and what would fit."""
+"""Explains a refusal: what is short, which hosts were left out, and what change would make the job fit."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
+from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spelling import counted
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.request import usable_tree
 from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.refusal.contention import contention
 from rlplacement.planner.refusal.edits import changed
 from rlplacement.planner.refusal.remedies import Remedies
 from rlplacement.planner.refusal.shortage import Shortage, Shortages
-from rlplacement.planner.refusal.wording import listed
+from rlplacement.planner.refusal.wording import listed, number, quantity, the_best
 from rlplacement.topology.inventory import Inventory
 
 
 def refuse(
-    spec: PlacementSpec, inventory: Inventory, previous: Previous | None, *, proved: bool, implied: bool
+    spec: PlacementSpec, inventory: Inventory, previous: Previous | None, *, proved: bool, generated: bool
 ) -> Refusal:
-    """`implied` says that RayDefault wrote the spec's topology constraints, not the user."""
+    """`generated` says that RayDefault wrote the spec's topology constraints, not the user."""
     tree = usable_tree(spec, inventory)
     shortages = Shortages(spec, tree)
     shortage = shortages.find()
@@ -27,20 +29,20 @@ def refuse(
     elif previous and previous.repair:
         shortage = _short_of_repair(spec, tree, previous)
         groups = listed(sorted(previous.broken), most=4) if previous.broken else "the plan"
-        why = shortage.text if shortage else contention(spec, tree, shortages)
+        why = shortage.text if shortage else _competing_requirements(spec, tree, shortages)
         text = f"{groups} cannot be rebuilt while the healthy groups stay in place: {why}"
     else:
         verdict = "there is no way to fit it all" if proved else "the search found no way to fit it all"
-        text = f"{contention(spec, tree, shortages)}, and {verdict}"
+        text = f"{_competing_requirements(spec, tree, shortages)}, and {verdict}"
     blamed = shortage.component if shortage else None
     left_out = Counter(inventory.left_out)
     left_out["Ray head (useHead is off)"] += len(inventory.hosts) - len(tree.hosts)
     for component in [blamed] if blamed else spec.components:
-        left_out |= shortages.open_hosts(component)[1]
+        left_out |= shortages.eligible_hosts(component)[1]
     sentences = [text]
     if causes := sorted((+left_out).items()):
         sentences.append(f"Hosts left out: {'; '.join(f'{count} {cause}' for cause, count in causes)}")
-    if remedies := Remedies(spec, inventory, previous, blamed).find(implied=implied):
+    if remedies := Remedies(spec, inventory, previous, blamed).find(generated=generated):
         sentences.append(f"Smallest change that would fit: {'; or '.join(remedies)}")
     else:
         sentences.append("No single change that was tried would make it fit")
@@ -48,18 +50,15 @@ def refuse(
 
 
 def _short_of_repair(spec: PlacementSpec, tree: DomainTree, previous: Previous) -> Shortage | None:
-    """What the wholly broken replicas are short of, on what the healthy groups leave."""
+    """Finds what the wholly broken replicas are short of, on what the healthy groups leave free."""
     plan = previous.plan
     hosts = {host.name: host for host in tree.hosts}
     healthy = {index for index, group in enumerate(plan.groups) if group.key not in previous.broken}
     for bundle in (bundle for index in sorted(healthy) for bundle in plan.groups[index].bundles):
         if host := hosts.get(plan.hosts[bundle.host].name):
             custom = {name: amount - dict(bundle.custom).get(name, 0) for name, amount in host.custom.items()}
-            gpus, cpu, memory = (
-                host.gpus - len(bundle.gpus),
-                host.cpu - bundle.cpu,
-                host.memory - bundle.memory,
-            )
+            gpus, cpu = host.gpus - len(bundle.gpus), host.cpu - bundle.cpu
+            memory = host.memory - bundle.memory
             hosts[host.name] = replace(host, gpus=gpus, cpu=cpu, memory=memory, custom=custom)
     staying = {each.name: {w.replica for w in each.workers if w.group in healthy} for each in plan.components}
     components = [
@@ -71,3 +70,52 @@ def _short_of_repair(spec: PlacementSpec, tree: DomainTree, previous: Previous) 
         return None
     rest = DomainTree(tree.levels[:-1], hosts.values())
     return next(Shortages(changed(spec, components=tuple(components)), rest).of_components(), None)
+
+
+def _competing_requirements(spec: PlacementSpec, tree: DomainTree, shortages: Shortages) -> str:
+    """Describes a job that does not fit though no one sum is short, as its parts need the same domains."""
+    names = listed([each.name for each in spec.components], most=6)
+    needs = listed(
+        f"{quantity(resource, shortages.total(resource))} of the {number(resource, sum(free))} free"
+        for resource, free in shortages.free.items()
+        if resource.kind != "workers"
+    )
+    rules = list(_requirements(spec))
+    under = f"with {listed(rules, most=8)}" if rules else "in whole workers on each host"
+    levels = [each.required for one in spec.components for each in (*one.segments, one.topology) if each]
+    levels += [pool.exclusive for pool in spec.pools]
+    level = min(filter(None, levels), key=tree.depth_of, default=HOST_LEVEL)
+    resource, free = next(iter(shortages.free.items()))
+    offers = tree.sums_at(tree.depth_of(level), free)
+    return (
+        f"{names} {'need' if len(spec.components) > 1 else 'needs'} {needs}, {under}; "
+        f"of the {level}s, {the_best(resource, offers, 4)} free"
+    )
+
+
+def _requirements(spec: PlacementSpec) -> Iterator[str]:
+    for each in spec.components:
+        yield from (
+            f"each {s.size} ranks of {each.name} in one {s.required}" for s in each.segments if s.required
+        )
+        if each.topology and each.topology.required:
+            yield f"each replica of {each.name} in one {each.topology.required}"
+        if each.spread and each.spread.required:
+            yield f"the replicas of {each.name} spread over different {each.spread.required}s"
+        if each.near and each.near.required:
+            yield f"{each.name} near {each.near.component} in one {each.near.required}"
+        if each.per_host_of:
+            yield f"{each.name} on each host of {each.per_host_of}"
+        if each.node_selector:
+            yield f"the nodeSelector of {each.name}"
+    for pool in spec.pools:
+        if pool.exclusive:
+            yield f"the pool {pool.name} exclusive in its {pool.exclusive}s"
+        if pool.hosts or pool.gpus_per_host:
+            yield f"the shape of the pool {pool.name}"
+    if spec.topology and spec.topology.required:
+        yield f"the job in one {spec.topology.required}"
+    for level, hosts in (spec.topology.max_hosts_per if spec.topology else {}).items():
+        yield f"at most {counted(hosts, 'host')} per {level} (maxHostsPer)"
+    if spec.max_workers_per_host:
+        yield f"at most {counted(spec.max_workers_per_host, 'worker')} on a host (maxWorkersPerHost)"

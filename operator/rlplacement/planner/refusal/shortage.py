@@ -1,39 +1,34 @@
 """Says what a job is short of, in the terms of its spec.
 
-Each finding is arithmetic on one component or on the job's totals, and so proves that there is no plan.
+Each finding is plain arithmetic on one component or on the job's totals, so it proves that no plan exists.
 """
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain
+from operator import gt
+from typing import NamedTuple
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.api.spelling import counted
+from rlplacement.planner.inputs import pools
+from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.domains import DomainTree
-from rlplacement.planner.inputs.pools import (
-    exclusive_pools,
-    gpus_filled,
-    gpus_reserved,
-    shares_of,
-    workers_per_gpu,
-)
-from rlplacement.planner.inputs.supply import GPU, Resource, Supply
+from rlplacement.planner.inputs.pools import gpus_filled, gpus_reserved, worker_count
+from rlplacement.planner.inputs.resources import GPU, FreeResources, Resource
 from rlplacement.planner.refusal.wording import listed, number, quantity, the_best
 
 
-@dataclass(frozen=True)
-class Shortage:
+class Shortage(NamedTuple):
     text: str
     # The component that is short, unless it is the job as a whole.
     component: Component | None = None
 
 
-@dataclass(frozen=True)
-class _Packing:
-    """Each `workers` consecutive workers need one domain of this level."""
+class _SameDomainRule(NamedTuple):
+    """Each `workers` consecutive workers need one domain of this level. Messages call them `source`."""
 
     workers: int
     level: str
@@ -43,17 +38,17 @@ class _Packing:
 class Shortages:
     def __init__(self, spec: PlacementSpec, tree: DomainTree) -> None:
         self._spec, self._tree = spec, tree
-        supply = Supply(spec, tree)
-        pairs = zip(supply.resources, supply.free, strict=True)
-        self.free = {resource: free for resource, free in pairs if resource.sort != "pool"}
-        self._shares = shares_of(spec)
+        free = FreeResources(spec, tree)
+        pairs = zip(free.resources, free.amounts, strict=True)
+        self.free = {resource: amounts for resource, amounts in pairs if resource.kind != "pool"}
+        self._usages = pools.pool_usages(spec)
 
     def of_totals(self) -> Shortage | None:
-        """Quick for a job of any size."""
+        """Compares the job's totals with the cluster's, which is quick for a job of any size."""
         for resource, free in self.free.items():
             if (need := self.total(resource)) > sum(free):
                 return Shortage(
-                    f"the job needs {quantity(resource, need)} ({self._parts(resource)}); "
+                    f"the job needs {quantity(resource, need)} ({self._breakdown(resource)}); "
                     f"its {counted(len(free), 'usable host')} {'has' if len(free) == 1 else 'have'} "
                     f"{number(resource, sum(free))} free"
                 )
@@ -61,8 +56,8 @@ class Shortages:
 
     def of_components(self) -> Iterator[Shortage]:
         for component in self._spec.components:
-            hosts = self.open_hosts(component)[0]
-            findings = chain(self._packings_short(component, hosts), self._spread_short(component, hosts))
+            hosts = self.eligible_hosts(component)[0]
+            findings = chain(self._capacity_short(component, hosts), self._spread_short(component, hosts))
             if text := next(findings, None):
                 yield Shortage(text, component)
 
@@ -72,9 +67,9 @@ class Shortages:
             return Shortage(f"{own.text}. In all, {totals.text}", own.component)
         return own or totals or next(chain(self._pools_short(), self._job_short()), None)
 
-    def open_hosts(self, component: Component) -> tuple[list[int], Counter[str]]:
-        """The hosts that a component may use, and the others counted by cause."""
-        hosts, left_out = list(self._tree.everywhere), Counter[str]()
+    def eligible_hosts(self, component: Component) -> tuple[list[int], Counter[str]]:
+        """Returns the hosts that a component may use, and the number left out for each cause."""
+        hosts, left_out = list(self._tree.all_hosts), Counter[str]()
 
         def keep(cause: str, kept: list[int]) -> None:
             if len(kept) < len(hosts):
@@ -85,91 +80,85 @@ class Shortages:
             matching = [host for host in hosts if selector.matches(self._tree.hosts[host].labels)]
             keep(f"not matching the nodeSelector of {component.name}", matching)
         needs = [(component.spread.required, f"the spread of {component.name}")] if component.spread else []
-        if self._shares[component.name].pool:
-            needs += [
-                (level, f"the exclusive pool {pool}") for pool, level in exclusive_pools(self._spec).items()
-            ]
+        if self._usages[component.name].pool:
+            exclusive = pools.exclusive_pools(self._spec)
+            needs += [(level, f"the exclusive pool {pool}") for pool, level in exclusive.items()]
         for level, asker in needs:
             if level:
-                keys = self._tree.apart(self._tree.depth_of(level))
+                keys = self._tree.spread_keys(self._tree.depth_of(level))
                 keep(f"with no {level} label for {asker}", [host for host in hosts if keys[host] is not None])
         return hosts, left_out
 
     def total(self, resource: Resource) -> int:
         if resource == GPU and self._spec.strategy == "RayDefault":
-            gpus = sum(each.replicas * each.workers * each.resources.gpu for each in self._spec.components)
+            gpus = sum(worker_count(each) * each.resources.gpu for each in self._spec.components)
             return math.ceil(round(gpus, 4))
         if resource == GPU:
-            followers = (each for each in self._spec.components if each.per_host_of)
-            return gpus_reserved(self._shares.values()) + sum(map(gpus_filled, followers))
-        return sum(_need(resource, each, each.replicas * each.workers) for each in self._spec.components)
+            per_host = (each for each in self._spec.components if each.per_host_of)
+            return gpus_reserved(self._usages.values()) + sum(map(gpus_filled, per_host))
+        return sum(_need(resource, each, worker_count(each)) for each in self._spec.components)
 
-    def _parts(self, resource: Resource) -> str:
+    def _breakdown(self, resource: Resource) -> str:
         needs = {
-            each.name: gpus_filled(each)
-            if resource == GPU
-            else _need(resource, each, each.replicas * each.workers)
+            each.name: gpus_filled(each) if resource == GPU else _need(resource, each, worker_count(each))
             for each in self._spec.components
         }
         largest = sorted((name for name in needs if needs[name]), key=lambda name: -needs[name])
-        parts = [f"{name} {number(resource, needs[name])}" for name in largest[:6]] + ["..."][
-            : len(largest) > 6
-        ]
-        return ", ".join(parts + ["with overlaps counted once"][: sum(needs.values()) > self.total(resource)])
+        parts = [f"{name} {number(resource, needs[name])}" for name in largest[:6]]
+        parts += ["..."] if len(largest) > 6 else []
+        parts += ["with overlaps counted once"] if sum(needs.values()) > self.total(resource) else []
+        return ", ".join(parts)
 
-    def _room(self, component: Component, resources: Sequence[Resource], host: int) -> int:
-        """In workers."""
+    def _worker_capacity(self, component: Component, resources: Sequence[Resource], host: int) -> int:
         return min(
-            self.free[each][host] * workers_per_gpu(component) // max(1, int(component.resources.gpu))
+            self.free[each][host] * pools.workers_per_gpu(component) // pools.gpus_per_worker(component)
             if each == GPU
             else self.free[each][host] // each.asked_by(component)
             for each in resources
         )
 
-    def _packings_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
+    def _capacity_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
         asked = [each for each in self.free if _need(each, component, 1)]
         # One resource is named if it is short by itself.
         for resources in [*([each] for each in asked), *([asked] if len(asked) > 1 else [])]:
-            room = {host: self._room(component, resources, host) for host in hosts}
-            if text := self._first_short_packing(component, resources, room):
+            capacity = {host: self._worker_capacity(component, resources, host) for host in hosts}
+            if text := self._first_unmet_rule(component, resources, capacity):
                 yield text
 
-    def _first_short_packing(
-        self, component: Component, resources: Sequence[Resource], room: dict[int, int]
+    def _first_unmet_rule(
+        self, component: Component, resources: Sequence[Resource], capacity: dict[int, int]
     ) -> str | None:
-        tree, total, hosts = self._tree, component.replicas * component.workers, list(room)
-        if not any(room.values()):
+        tree, total, hosts = self._tree, worker_count(component), list(capacity)
+        if not any(capacity.values()):
             return self._no_host(component, resources, hosts)
-        inner = ""
-        if any(
-            _need(resources[0], component, count) < self.free[resources[0]][h] for h, count in room.items()
-        ):
-            inner = ", counting only whole workers on a host" if len(resources) == 1 else ""
-        for packing in _packings(component, tree):
-            above, holds = tree.above[tree.depth_of(packing.level)], Counter[int]()
-            for domain, workers in room.items():
-                holds[above[tree.hosts_in[domain].start]] += workers
-            room = {domain: workers // packing.workers * packing.workers for domain, workers in holds.items()}
-            if sum(room.values()) < total:
-                wanted, got = total // packing.workers, sum(room.values()) // packing.workers
-                need, best = _in_words(component, resources, packing.workers, list(holds.values()), wanted)
-                asks = f"{counted(wanted, packing.level)} with {need}{' each' if wanted > 1 else ''}"
-                if max(room.values()) > packing.workers:
-                    # A domain that holds several makes the number of domains no requirement.
-                    asks = f"{need} in one {packing.level}, {wanted} times"
+        first, free, inner = resources[0], self.free[resources[0]], ""
+        if len(resources) == 1 and any(_need(first, component, n) < free[h] for h, n in capacity.items()):
+            inner = ", counting only whole workers on a host"
+        for rule in _same_domain_rules(component, tree):
+            domain_of, sums = tree.domain_of[tree.depth_of(rule.level)], Counter[int]()
+            for domain, workers in capacity.items():
+                sums[domain_of[tree.hosts_in[domain].start]] += workers
+            capacity = {domain: workers // rule.workers * rule.workers for domain, workers in sums.items()}
+            if sum(capacity.values()) < total:
+                wanted, got = total // rule.workers, sum(capacity.values()) // rule.workers
+                need, best = _in_words(component, resources, rule.workers, list(sums.values()), wanted)
+                asks = f"{counted(wanted, rule.level)} with {need}{' each' if wanted > 1 else ''}"
+                if max(capacity.values()) > rule.workers:
+                    # If one domain can hold several, the number of domains is not what is short.
+                    asks = f"{need} in one {rule.level}, {wanted} times"
                 return (
                     f"{component.name} needs {asks}; {best}{inner}. "
-                    f"Of its {packing.source} (required: {packing.level}), {got} of {wanted} fit"
+                    f"Of its {rule.source} (required: {rule.level}), {got} of {wanted} fit"
                 )
-            if any(holds[domain] != workers for domain, workers in room.items()):
-                inner = f", counting only whole {packing.source} in a {packing.level}"
-        if sum(room.values()) < total:
+            if any(sums[domain] != workers for domain, workers in capacity.items()):
+                inner = f", counting only whole {rule.source} in a {rule.level}"
+        if sum(capacity.values()) < total:
             need = _in_words(component, resources, total, [], 0)[0]
             have = listed(number(each, sum(self.free[each][host] for host in hosts)) for each in resources)
             return (
                 f"{component.name} needs {need} for its {counted(total, 'worker')}; "
                 f"the {counted(len(hosts), 'host')} that it may use {'has' if len(hosts) == 1 else 'have'} "
-                f"{have} free, with room for {counted(sum(room.values()), 'worker')}"
+                f"{have} free, with room for {counted(sum(capacity.values()), 'worker')}"
             )
         return None
 
@@ -187,34 +176,30 @@ class Shortages:
         if not (component.spread and (level := component.spread.required)):
             return
         tree, asked = self._tree, [each for each in self.free if _need(each, component, 1)]
-        keys, holds = tree.apart(tree.depth_of(level)), Counter[int | None]()
+        keys, sums = tree.spread_keys(tree.depth_of(level)), Counter[int | None]()
         for host in hosts:
-            holds[keys[host]] += self._room(component, asked, host)
-        narrow = [
-            each for each in _packings(component, tree) if tree.depth_of(each.level) >= tree.depth_of(level)
-        ]
-        least = max((each.workers for each in narrow), default=1)
-        if (roomy := sum(workers >= least for workers in holds.values())) < component.replicas:
-            need, best = _in_words(component, asked[:1], least, list(holds.values()), component.replicas)
+            sums[keys[host]] += self._worker_capacity(component, asked, host)
+        rules = _same_domain_rules(component, tree)
+        least = max((r.workers for r in rules if tree.depth_of(r.level) >= tree.depth_of(level)), default=1)
+        if (enough := sum(workers >= least for workers in sums.values())) < component.replicas:
+            need, best = _in_words(component, asked[:1], least, list(sums.values()), component.replicas)
             yield (
                 f"{component.name} needs {component.replicas} different {level}s with {need} each "
-                f"(spread required: {level}); there {'is' if roomy == 1 else 'are'} {roomy}, and {best}"
+                f"(spread required: {level}); there {'is' if enough == 1 else 'are'} {enough}, and {best}"
             )
 
     def _pools_short(self) -> Iterator[Shortage]:
         for pool in self._spec.pools:
-            names = [name for name, share in self._shares.items() if share.pool == pool.name and share.ranges]
+            names = [name for name, usage in self._usages.items() if usage.pool == pool.name and usage.ranges]
             if not names:
                 continue
             free = sorted(self.free[GPU], reverse=True)
             who = f"the pool {pool.name} ({listed(names)})"
-            need = gpus_reserved(self._shares[name] for name in names)
+            need = gpus_reserved(self._usages[name] for name in names)
             if pool.gpus_per_host:
-                gpus = {gpu for name in names for part in self._shares[name].ranges for gpu in part}
+                gpus = {gpu for name in names for part in self._usages[name].ranges for gpu in part}
                 sizes = sorted(Counter(gpu // pool.gpus_per_host for gpu in gpus).values(), reverse=True)
-                if len(sizes) > len(free) or any(
-                    size > have for size, have in zip(sizes, free, strict=False)
-                ):
+                if len(sizes) > len(free) or any(map(gt, sizes, free)):
                     each = quantity(GPU, sizes[0], "free" if sizes[0] == sizes[-1] else "or fewer free")
                     best = the_best(GPU, free, len(sizes))
                     yield Shortage(
@@ -230,10 +215,12 @@ class Shortages:
         topology, tree = self._spec.topology, self._tree
         if topology is None:
             return
-        depth = tree.depth_of(topology.required) if topology.required else 0
+        depth = tree.depth_of(topology.required)
         for level, cap in [(None, 0), *topology.max_hosts_per.items()]:
             for resource, free in self.free.items():
-                amounts = [self._capped(free, tree.hosts_in[each], level, cap) for each in tree.at(depth)]
+                amounts = [
+                    self._capped(free, tree.hosts_in[each], level, cap) for each in tree.domains_at(depth)
+                ]
                 if max(amounts, default=0) < (need := self.total(resource)):
                     where = [f"in one {topology.required} (spec.topology)"] if depth else []
                     where += [f"on at most {counted(cap, 'host')} per {level} (maxHostsPer)"] if level else []
@@ -242,7 +229,7 @@ class Shortages:
                         if depth
                         else f"that gives {number(resource, sum(amounts))}"
                     )
-                    parts = self._parts(resource)
+                    parts = self._breakdown(resource)
                     yield Shortage(
                         f"the job needs {quantity(resource, need, 'free')} ({parts}) {listed(where)}; {offer}"
                     )
@@ -255,35 +242,26 @@ class Shortages:
 
 
 def _need(resource: Resource, component: Component, workers: int) -> int:
-    if resource != GPU:
-        return resource.asked_by(component) * workers
-    gpu = component.resources.gpu
-    return int(gpu) * workers if gpu >= 1 or not gpu else math.ceil(workers / workers_per_gpu(component))
+    return pools.gpus_for(component, workers) if resource == GPU else resource.asked_by(component) * workers
 
 
 def _in_words(
     component: Component, resources: Sequence[Resource], workers: int, offers: Sequence[int], wanted: int
 ) -> tuple[str, str]:
-    """What so many workers need, and the best of some offers, which are in workers too."""
+    """Describes what this many workers need, and the best of the `offers`, which are counted in workers."""
     need = listed(quantity(each, _need(each, component, workers), "free") for each in resources)
     enough, *amounts = (_need(resources[0], component, each) for each in (workers, *offers))
     best = the_best(resources[0], amounts, wanted, enough)
     return need, best + (" that the other resources let it use" if len(resources) > 1 else "")
 
 
-def _packings(component: Component, tree: DomainTree) -> list[_Packing]:
-    """From narrow to wide, without those that a larger and narrower one implies."""
-    packings = [
-        _Packing(each.size, each.required, f"segments of {each.size}")
-        for each in component.segments
-        if each.required
-    ]
+def _same_domain_rules(component: Component, tree: DomainTree) -> list[_SameDomainRule]:
+    """Lists the required rules from narrow to wide, without those that a larger and narrower one implies."""
+    rules = [_SameDomainRule(n, c.required, what) for n, what, c in rank_constraints(component) if c.required]
     if component.per_host_of:
-        packings = [_Packing(component.workers, HOST_LEVEL, "replicas")]
-    elif component.topology and component.topology.required:
-        packings.append(_Packing(component.workers, component.topology.required, "replicas"))
-    kept: list[_Packing] = []
-    for packing in sorted(packings, key=lambda each: (-tree.depth_of(each.level), -each.workers)):
-        if packing.workers > (kept[-1].workers if kept else 1):
-            kept.append(packing)
+        rules = [_SameDomainRule(component.workers, HOST_LEVEL, "replicas")]
+    kept: list[_SameDomainRule] = []
+    for rule in sorted(rules, key=lambda each: (-tree.depth_of(each.level), -each.workers)):
+        if rule.workers > (kept[-1].workers if kept else 1):
+            kept.append(rule)
     return kept

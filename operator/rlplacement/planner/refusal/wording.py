@@ -1,9 +1,9 @@
-"""Numbers and lists as a refusal spells them."""
+"""Formats the numbers and lists in a refusal."""
 
 from collections.abc import Iterable, Sequence
 
 from rlplacement.planner.inputs.pools import STEPS
-from rlplacement.planner.inputs.supply import Resource
+from rlplacement.planner.inputs.resources import Resource
 
 _MOST_SHOWN = 10
 
@@ -16,26 +16,26 @@ def listed(words: Iterable[str], most: int = 64) -> str:
 
 
 def number(resource: Resource, amount: int) -> str:
-    if resource.sort == "memory":
+    if resource.kind == "memory":
         power = min(4, max(0, amount.bit_length() - 1) // 10)
         return f"{round(amount / 1024**power, 2):g}{('', 'Ki', 'Mi', 'Gi', 'Ti')[power]}"
-    if resource.sort in ("cpu", "custom"):
+    if resource.kind in ("cpu", "custom"):
         return f"{amount / STEPS:.4f}".rstrip("0").rstrip(".")
     return str(amount)
 
 
 def quantity(resource: Resource, amount: int, adjective: str = "") -> str:
-    """Such as "64 free GPUs" or "8Gi of memory"."""
+    """Formats an amount with its noun, such as "64 free GPUs" or "8Gi of memory"."""
     text, before = number(resource, amount), f"{adjective} " if adjective else ""
-    if resource.sort in ("memory", "custom"):
+    if resource.kind in ("memory", "custom"):
         return f"{text} of {before}{resource.name or 'memory'}"
-    noun = {"gpu": "GPU", "cpu": "CPU"}.get(resource.sort, "worker place")
-    limit = " under maxWorkersPerHost" if resource.sort == "workers" else ""
+    noun = {"gpu": "GPU", "cpu": "CPU"}.get(resource.kind, "worker place")
+    limit = " under maxWorkersPerHost" if resource.kind == "workers" else ""
     return f"{text} {before}{noun}{'' if text == '1' else 's'}{limit}"
 
 
 def the_best(resource: Resource, amounts: Sequence[int], wanted: int = 0, enough: int | None = None) -> str:
-    """The largest amounts, down to one more than are `wanted`. Of very many, those short of `enough`."""
+    """Lists the largest amounts, one more than are `wanted`. If many are `enough`, it lists the next ones."""
     ranked = sorted(amounts, reverse=True)
     if not ranked:
         return "there is none"

@@ -1,0 +1,106 @@
+"""Checks that the plan has every worker, and that each host, group, bundle and peer it refers to exists."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from operator import ge
+
+from rlplacement.api.plan import Plan
+from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner.checker.columns import Columns, differences
+from rlplacement.topology.inventory import Inventory
+
+
+def problems(
+    spec: PlacementSpec, inventory: Inventory, plan: Plan, components: Mapping[str, Columns]
+) -> Iterator[str]:
+    if plan.levels != inventory.levels:
+        yield f"the plan has the levels {list(plan.levels)}, not {list(inventory.levels)}"
+    found, asked = [each.name for each in plan.components], [each.name for each in spec.components]
+    if found != asked:
+        yield f"the plan has the components {found}, not {asked}"
+        return
+    yield from _host_problems(inventory, plan)
+    for key in _repeated(group.key for group in plan.groups):
+        yield f"two groups have the key {key}"
+    if not _within({bundle.host for group in plan.groups for bundle in group.bundles}, len(plan.hosts)):
+        yield "a bundle is on a host that the plan does not list"
+    if spec.strategy == "RayDefault" and plan.groups:
+        yield "the plan has groups, though RayDefault reserves nothing"
+    sizes = [len(group.bundles) for group in plan.groups]
+    for component in components.values():
+        yield from _description_problems(component)
+        yield from _order_problems(component)
+        if spec.strategy == "RayDefault":
+            yield from _unreserved_problems(component, len(plan.hosts))
+        else:
+            yield from _position_problems(component, len(plan.hosts), sizes)
+        target = components.get(component.planned.peer_component or "")
+        if not _within(set().union(*component.peers), len(target) if target else 0):
+            yield f"{component.name} has a peer that does not exist"
+
+
+def _host_problems(inventory: Inventory, plan: Plan) -> Iterator[str]:
+    known = {host.name: host for host in inventory.hosts}
+    for name in _repeated(host.name for host in plan.hosts):
+        yield f"host {name} is listed twice"
+    for host in plan.hosts:
+        real = known.get(host.name)
+        if real is None:
+            yield f"host {host.name} is not in the inventory"
+        elif real.node != host.node or real.domains != host.domains:
+            yield f"host {host.name} is on another node or in other domains than the plan says"
+
+
+def _description_problems(component: Columns) -> Iterator[str]:
+    asked, planned = component.spec, component.planned
+    if planned.role != asked.effective_role:
+        yield f"{component.name} has the role {planned.role}, not {asked.effective_role}"
+    if planned.resources != asked.resources:
+        yield f"{component.name} has other resources than the spec asks for"
+    target = asked.per_host_of or (asked.near.component if asked.near else None)
+    if planned.peer_component != target:
+        yield f"{component.name} has its peers in {planned.peer_component}, not {target}"
+
+
+def _order_problems(component: Columns) -> Iterator[str]:
+    workers = component.spec.workers
+    replicas = math.ceil(len(component) / workers) if component.spec.per_host_of else component.spec.replicas
+    if len(component) != replicas * workers:
+        yield f"{component.name} has {len(component)} workers, not {replicas * workers}"
+    elif component.ranks != tuple(range(workers)) * replicas or differences(
+        component.replicas, sorted(tuple(range(replicas)) * workers)
+    ):
+        yield f"the workers of {component.name} are not numbered in replica, then rank order"
+
+
+def _position_problems(component: Columns, hosts: int, sizes: list[int]) -> Iterator[str]:
+    if not _within(set(component.hosts), hosts):
+        yield f"a worker of {component.name} has no host"
+    if not _within(set(component.groups), len(sizes)):
+        yield f"a worker of {component.name} has no group"
+    elif not _within(set(component.bundle_indices), max(sizes, default=0)) or any(
+        map(ge, component.bundle_indices, map(sizes.__getitem__, component.groups))
+    ):
+        yield f"a worker of {component.name} has no bundle"
+    count = math.ceil(component.spec.resources.gpu)
+    if any(len(gpus) != count or len(set(gpus)) != count for gpus in set(component.gpus)):
+        yield f"a worker of {component.name} does not have exactly {count} different GPUs"
+
+
+def _unreserved_problems(component: Columns, hosts: int) -> Iterator[str]:
+    if {*component.groups, *component.bundle_indices} - {None}:
+        yield f"a worker of {component.name} has a bundle, though RayDefault reserves nothing"
+    if component.planned.role == "Buffer":
+        if not _within(set(component.hosts), hosts):
+            yield f"a worker of {component.name} has no host"
+    elif set(component.hosts) - {None}:
+        yield f"a worker of {component.name} has a host, though under RayDefault only buffers get one"
+
+
+def _within(positions: set[int], length: int) -> bool:
+    return not positions or (None not in positions and min(positions) >= 0 and max(positions) < length)
+
+
+def _repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]

@@ -1,0 +1,157 @@
+"""Tracks what the cluster has left while units are being placed. Every change can be undone."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from rlplacement.planner.inputs.domains import HostIds
+from rlplacement.planner.inputs.history import ABSENT
+from rlplacement.planner.problem.rules import UnitType
+from rlplacement.planner.problem.units import ReplicaId, Units
+
+UNLIMITED = sys.maxsize
+
+
+class ClusterState:
+    def __init__(self, units: Units) -> None:
+        self._units = units
+        self._rules = rules = units.rules
+        self._tree = tree = units.request.tree
+        self._free = [list(amounts) for amounts in units.request.free.amounts]
+        self.host_of = [ABSENT] * units.count
+        # For each domain, the units placed in it, and what it has left of the job's main resource.
+        self.placed = [0] * len(tree.hosts_in)
+        main = self._free[0]
+        self.left = main + [sum(main[each.start : each.stop]) for each in tree.hosts_in[len(main) :]]
+        # How much of the main resource the units without a host still need.
+        self.unplaced = sum([each.demand[0] for each in units.types])
+        # For each `perHostOf` component and host, the units of its target there.
+        self._target_units = [[0] * len(tree.hosts) for _ in rules.per_host_demands]
+        # For each spread and domain, the units of each replica there.
+        self._replicas: list[dict[int | None, Counter[int]]] = [{} for _ in rules.spreads]
+        # For each exclusive pool and domain, the units there that are (True) or are not (False) of the pool.
+        self._pool_units: Counter[tuple[int, int | None, bool]] = Counter()
+        # For each host limit, the units that it counts on each host, and the hosts in use in each domain.
+        self._limited_units = [[0] * len(tree.hosts) for _ in rules.host_limits]
+        self._limited_hosts: Counter[tuple[int, int]] = Counter()
+        self._log: list[tuple[Sequence[int], int, int]] = []
+
+    def capacities(self, unit: int, hosts: HostIds, max_replicas: int = UNLIMITED) -> list[int]:
+        """Returns how many more units like this one each host can take under every rule, all at once.
+
+        Under a preferred spread, a domain that holds `max_replicas` other replicas counts as full.
+        """
+        unit_type, replica_ids = self._units.types[unit], self._units.replica_ids[unit]
+        counts = self.allowed_capacities(unit_type, hosts)
+        for index, in_pool in unit_type.exclusions:
+            keys = self._rules.exclusions[index].keys
+            counts = [
+                0 if self._pool_units.get((index, keys[host], not in_pool)) else count
+                for host, count in zip(hosts, counts, strict=True)
+            ]
+        for replica_id in replica_ids:
+            spread = self._rules.spreads[replica_id.spread]
+            if spread.required and sum(each.spread == replica_id.spread for each in replica_ids) > 1:
+                return [0] * len(hosts)
+            if spread.required or max_replicas != UNLIMITED:
+                full = self._full_domains(replica_id, hosts, 1 if spread.required else max_replicas)
+                counts = [0 if spread.keys[h] in full else n for h, n in zip(hosts, counts, strict=True)]
+        for index in unit_type.host_limits:
+            self._apply_host_limit(index, hosts, counts)
+        return counts
+
+    def allowed_capacities(self, unit_type: UnitType, hosts: HostIds) -> list[int]:
+        """Like `resource_capacities`, but gives 0 for the hosts that this type may never use."""
+        counts = self.resource_capacities(unit_type, hosts)
+        if allowed := unit_type.allowed:
+            return [count if allowed[host] else 0 for host, count in zip(hosts, counts, strict=True)]
+        return counts
+
+    def resource_capacities(self, unit_type: UnitType, hosts: HostIds) -> list[int]:
+        """Returns how many more units each host has resources for, beside their `perHostOf` replicas."""
+        columns = []
+        for resource, (need, free) in enumerate(zip(unit_type.demand, self._free, strict=True)):
+            extras = [
+                (at, n) for at in unit_type.per_host if (n := self._rules.per_host_demands[at][resource])
+            ]
+            if extras:
+                amounts = [free[host] for host in hosts]
+                for per_host, extra in extras:
+                    there = self._target_units[per_host]
+                    amounts = [n if there[h] else n - extra for h, n in zip(hosts, amounts, strict=True)]
+                columns.append([0 if n < 0 else n // need if need else UNLIMITED for n in amounts])
+            elif need:
+                columns.append([free[host] // need for host in hosts])
+        return list(map(min, *columns)) if len(columns) > 1 else columns[0]
+
+    def _full_domains(self, own: ReplicaId, hosts: HostIds, max_replicas: int) -> set[int | None]:
+        keys, replicas = self._rules.spreads[own.spread].keys, self._replicas[own.spread]
+        in_use = {keys[host] for host in hosts} & replicas.keys()
+        return {
+            key for key in in_use if len(replicas[key]) >= max_replicas and own.replica not in replicas[key]
+        }
+
+    def _apply_host_limit(self, index: int, hosts: HostIds, counts: list[int]) -> None:
+        """Of each domain's unused hosts, keeps the largest that the limit allows, and zeroes the rest."""
+        limit, in_use = self._rules.host_limits[index], self._limited_units[index]
+        domain_of = self._tree.domain_of[limit.depth]
+        unused = [at for at, host in enumerate(hosts) if counts[at] and not in_use[host]]
+        for domain, positions in groupby(unused, key=lambda at: domain_of[hosts[at]]):
+            allowance = limit.hosts - self._limited_hosts[index, domain]
+            for at in sorted(positions, key=lambda at: -counts[at])[allowance:]:
+                counts[at] = 0
+
+    def replica_counts(self, spread: int, keys: Iterable[int | None]) -> list[int]:
+        """Returns how many replicas of this spread each of these domains holds."""
+        return [len(self._replicas[spread].get(key, ())) for key in keys]
+
+    def put(self, units: Sequence[int], host: int) -> None:
+        """The units must have the same type and the same replica ids."""
+        self._change(units, host, 1)
+        self._log.append((units, host, 1))
+
+    def remove(self, unit: int) -> None:
+        self._log.append(((unit,), self.host_of[unit], -1))
+        self._change(*self._log[-1])
+
+    def checkpoint(self) -> int:
+        return len(self._log)
+
+    def roll_back(self, checkpoint: int) -> None:
+        while len(self._log) > checkpoint:
+            units, host, sign = self._log.pop()
+            self._change(units, host, -sign)
+
+    def _change(self, units: Sequence[int], host: int, sign: int) -> None:
+        unit_type, count, rules = self._units.types[units[0]], sign * len(units), self._rules
+        for unit in units:
+            self.host_of[unit] = host if sign > 0 else ABSENT
+        for free, need in zip(self._free, unit_type.demand, strict=True):
+            free[host] -= need * count
+        amount = unit_type.demand[0] * count
+        self.unplaced -= amount
+        for per_host in unit_type.per_host:
+            if _crosses_zero(self._target_units[per_host], host, count):
+                amount += rules.per_host_demands[per_host][0] * sign
+                for free, need in zip(self._free, rules.per_host_demands[per_host], strict=True):
+                    free[host] -= need * sign
+        for domain_of in self._tree.domain_of:
+            self.placed[domain_of[host]] += count
+            self.left[domain_of[host]] -= amount
+        for index, in_pool in unit_type.exclusions:
+            self._pool_units[index, rules.exclusions[index].keys[host], in_pool] += count
+        for index in unit_type.host_limits:
+            if _crosses_zero(self._limited_units[index], host, count):
+                self._limited_hosts[index, self._tree.domain_of[rules.host_limits[index].depth][host]] += sign
+        for spread, replica in self._units.replica_ids[units[0]]:
+            replicas = self._replicas[spread].setdefault(rules.spreads[spread].keys[host], Counter())
+            replicas[replica] += count
+            if not replicas[replica]:
+                del replicas[replica]
+
+
+def _crosses_zero(counts: list[int], at: int, change: int) -> bool:
+    """Adds to a count, and says whether it was or has become zero."""
+    counts[at] += change
+    return counts[at] in (0, change)

@@ -1,0 +1,226 @@
+"""Nests the same-domain constraints into a tree whose leaves are units, and finds its identical nodes.
+
+Required constraints always nest, because two that share a unit lie together in a domain of the wider level.
+An optional one may overlap another only in part. It is then listed as `crossing`, and its node merely keeps
+its units close.
+
+Most nodes are uniform: they hold units of one type under evenly nested segments. For those only the number
+of units on each host matters, which is what keeps the search small.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rlplacement.planner.inputs.bundle_table import union_find
+from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.problem.rules import UnitType
+from rlplacement.planner.problem.units import SameDomain, Units
+
+
+class SegmentRule(NamedTuple):
+    """Each `size` consecutive units of a uniform node must, or should, share a domain at these depths."""
+
+    size: int
+    required: int
+    preferred: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class NodeShape:
+    """What identical nodes have in common. Equal shapes are the same object."""
+
+    # The number of units in the node, and how much of the job's main resource they need.
+    size: int
+    amount: int
+    # The depths at which the node must, and should, lie in one domain.
+    required: int = 0
+    preferred: tuple[int, ...] = ()
+    # The number of replicas that consist of exactly this node's units.
+    replicas: int = 0
+    # Only a uniform node has a unit type, and segments, which run from small to large.
+    unit_type: UnitType | None = None
+    segments: tuple[SegmentRule, ...] = ()
+    # Whether the node should span as few domains as it can, which a segment of a uniform node cannot say.
+    compact: bool = False
+
+    def multiples(self, tree: DomainTree, kept: int = 0) -> list[int]:
+        """For each depth, gives the number of which a domain must hold a multiple to split no segment.
+
+        It counts the required segments, and the `kept` smallest preferred ones.
+        """
+        required = [(each.size, each.required) for each in self.segments]
+        preferred = [(each.size, depth) for each in self.segments for depth in each.preferred]
+        rules = [(size, depth) for size, depth in required + preferred[:kept] if depth]
+        depths = range(tree.host_depth + 1)
+        return [max((size for size, depth in rules if depth >= wider), default=1) for wider in depths]
+
+
+class ConstraintNode(NamedTuple):
+    """A same-domain constraint with the nodes inside it, grouped by shape, or a single unit."""
+
+    shape: NodeShape
+    # All nodes of one shape list their units in corresponding order.
+    units: Sequence[int]
+    children: "dict[NodeShape, list[ConstraintNode]]"
+
+    def walk(self) -> "Iterator[tuple[NodeShape, list[ConstraintNode]]]":
+        """Yields the nodes below this one by shape, without entering uniform nodes."""
+        for shape, nodes in self.children.items():
+            yield shape, nodes
+            if shape.unit_type is None:
+                for node in nodes:
+                    yield from node.walk()
+
+
+@dataclass
+class _DraftNode:
+    size: int
+    required: int = 0
+    preferred: list[int] = field(default_factory=list)
+    replicas: int = 0
+    compact: bool = False
+
+
+_LEAF: dict[NodeShape, list[ConstraintNode]] = {}
+
+
+class ConstraintTree:
+    def __init__(self, units: Units) -> None:
+        self.units = units
+        # Units and draft nodes share one numbering: the units, then the root, then the other nodes.
+        self._root = units.count
+        self._parent = [self._root] * (units.count + 1)
+        self._drafts = {self._root: _DraftNode(units.count)}
+        self._shapes: dict[object, NodeShape] = {}
+        self._order: dict[NodeShape, int] = {}
+        self.crossing = list(units.near)
+        self._add_required()
+        for constraint in sorted(units.optional, key=lambda each: len(each.units)):
+            self._add_optional(constraint)
+        self.root = self._freeze()
+
+    def crossing_by_unit(self) -> list[tuple[int, ...]]:
+        """Lists each unit's positions in `crossing`. Units that differ in these are not interchangeable."""
+        return self.units.by_unit((unit, at) for at, each in enumerate(self.crossing) for unit in each.units)
+
+    def _add(self, draft: _DraftNode, children: Collection[int], parent: int) -> int:
+        number = len(self._parent)
+        self._parent.append(parent)
+        self._drafts[number] = draft
+        for child in children:
+            self._parent[child] = number
+        return number
+
+    def _add_required(self) -> None:
+        tops = list(range(self.units.count))
+        for depth, constraints in sorted(self.units.required.items(), reverse=True):
+            lowest = union_find(len(self._parent), ([tops[unit] for unit in each] for each in constraints))
+            joined: dict[int, list[int]] = {}
+            for top in dict.fromkeys(tops):
+                joined.setdefault(lowest[top], []).append(top)
+            for children in joined.values():
+                if len(children) > 1:
+                    self._add(_DraftNode(self._size(children), depth), children, self._root)
+            tops = [top if self._parent[top] == self._root else self._parent[top] for top in tops]
+
+    def _size(self, numbers: Collection[int]) -> int:
+        return sum([1 if each < self._root else self._drafts[each].size for each in numbers])
+
+    def _path_to_root(self, number: int) -> list[int]:
+        path = [number]
+        while path[-1] != self._root:
+            path.append(self._parent[path[-1]])
+        return path
+
+    def _common_ancestor(self, units: Sequence[int]) -> tuple[int, set[int]]:
+        """Returns the smallest node that holds all these units, and its children that hold some."""
+        parent, path = self._parent, self._path_to_root(units[0])
+        heights = {number: height for height, number in enumerate(path)}
+        arrivals: dict[int, set[int]] = {}
+        climbing = set(units)
+        while climbing:
+            parents = {parent[each] for each in climbing}
+            for reached in parents & heights.keys():
+                arrived = climbing if len(parents) == 1 else {e for e in climbing if parent[e] == reached}
+                arrivals.setdefault(heights[reached], set()).update(arrived)
+            climbing = parents - heights.keys()
+        height = max(arrivals)
+        return path[height], arrivals[height] | {path[height - 1]}
+
+    def _add_optional(self, constraint: SameDomain) -> None:
+        (node, children), preferred = self._common_ancestor(constraint.units), constraint.preferred
+        if preferred and any(self._drafts[each].required >= preferred for each in self._path_to_root(node)):
+            return
+        size = self._size(children)
+        nests_exactly = size == len(constraint.units)
+        if not nests_exactly:
+            self.crossing.append(constraint)
+            # Wrapping an optional node that it crosses could pile up a chain as long as the job.
+            if any(each > self._root and not self._drafts[each].required for each in children):
+                children = {e for e in children if e < self._root or self._drafts[e].required}
+                size = self._size(children)
+            if len(children) < 2:
+                return
+        if node == self._root or size < self._drafts[node].size:
+            node = self._add(_DraftNode(size), children, node)
+        draft = self._drafts[node]
+        draft.compact |= constraint.is_replica or not nests_exactly
+        if nests_exactly:
+            draft.replicas += constraint.is_replica
+            draft.preferred += [preferred] if preferred else []
+
+    def _freeze(self) -> ConstraintNode:
+        children: dict[int, list[int]] = {number: [] for number in self._drafts}
+        for number, parent in enumerate(self._parent):
+            if number != self._root:
+                children[parent].append(number)
+        for unit_type in dict.fromkeys(self.units.types):
+            self._register(unit_type, NodeShape(1, unit_type.demand[0], unit_type=unit_type))
+        return self._build(self._root, children)
+
+    def _build(self, number: int, numbers_below: Mapping[int, Sequence[int]]) -> ConstraintNode:
+        if number < self._root:
+            return ConstraintNode(self._shapes[self.units.types[number]], (number,), _LEAF)
+        children: dict[NodeShape, list[ConstraintNode]] = {}
+        for child in numbers_below[number]:
+            node = self._build(child, numbers_below)
+            children.setdefault(node.shape, []).append(node)
+        if len(children) > 1:
+            children = {shape: children[shape] for shape in sorted(children, key=self._order.__getitem__)}
+        units = [unit for nodes in children.values() for node in nodes for unit in node.units]
+        counts = tuple([(shape, len(nodes)) for shape, nodes in children.items()])
+        return ConstraintNode(self._shape_of(number, counts, units), units, children)
+
+    def _register(self, key: object, shape: NodeShape) -> NodeShape:
+        self._shapes[key] = shape
+        self._order[shape] = len(self._order)
+        return shape
+
+    def _shape_of(
+        self, number: int, counts: Sequence[tuple[NodeShape, int]], units: Sequence[int]
+    ) -> NodeShape:
+        draft, replica_ids, first = self._drafts[number], self.units.replica_ids, counts[0][0]
+        preferred = tuple(sorted(draft.preferred))
+        uniform = (
+            number != self._root
+            and len(counts) == 1
+            and first.unit_type is not None
+            and not first.compact
+            and (not self.units.rules.spreads or len({replica_ids[unit] for unit in units}) == 1)
+        )
+        key = (draft.required, preferred, draft.replicas, draft.compact, uniform, counts)
+        if key in self._shapes:
+            return self._shapes[key]
+        inner = (SegmentRule(first.size, first.required, first.preferred),) if first.size > 1 else ()
+        shape = NodeShape(
+            size=len(units),
+            amount=sum(shape.amount * count for shape, count in counts),
+            required=draft.required,
+            preferred=preferred,
+            replicas=draft.replicas,
+            unit_type=first.unit_type if uniform else None,
+            segments=first.segments + inner if uniform else (),
+            compact=draft.compact,
+        )
+        return self._register(key, shape)

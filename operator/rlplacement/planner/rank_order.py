@@ -1,0 +1,153 @@
+"""Reorders ranks once a search has chosen the hosts, so that consecutive ranks share a host, then a rack.
+
+No reordering here raises the cost.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+
+from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.problem.cluster_state import ClusterState
+from rlplacement.planner.problem.constraint_tree import ConstraintNode, ConstraintTree, SegmentRule
+from rlplacement.planner.problem.cost import Assignment, evaluate
+from rlplacement.planner.problem.units import Units
+
+# This is the budget of `sort_mixed_replicas`, in units and hosts over all its trials.
+_WORK = 20_000
+
+
+def in_rank_order(tree: DomainTree, counts: Mapping[int, int], segments: Sequence[SegmentRule]) -> list[int]:
+    """Turns a uniform node's count on each host into a host for each unit, splitting the fewest segments."""
+    along_tree = [host for host in sorted(counts) for _ in range(counts[host])]
+    if not any(each.preferred for each in segments):
+        return along_tree
+
+    def split_segments(hosts: Sequence[int]) -> int:
+        return sum(
+            len({tree.domain_of[depth][host] for host in hosts[start : start + each.size]}) > 1
+            for each in segments
+            for depth in each.preferred
+            for start in range(0, len(hosts), each.size)
+        )
+
+    whole_first = _whole_segments_first(tree, along_tree, segments)
+    return min(along_tree, _gather_domains(tree, whole_first, min), whole_first, key=split_segments)
+
+
+def _gather_domains(tree: DomainTree, hosts: Sequence[int], place: Callable[[list[int]], float]) -> list[int]:
+    """Makes each domain's ranks consecutive. `place` says where they go, given their present positions."""
+    positions: dict[int, list[int]] = {}
+    for position, host in enumerate(hosts):
+        for domain_of in tree.domain_of[1:]:
+            positions.setdefault(domain_of[host], []).append(position)
+    places = {domain: (place(own), domain) for domain, own in positions.items()}
+    return sorted(hosts, key=lambda host: [places[domain_of[host]] for domain_of in tree.domain_of[1:]])
+
+
+def _whole_segments_first(
+    tree: DomainTree, hosts: Sequence[int], segments: Sequence[SegmentRule]
+) -> list[int]:
+    """From the hosts up, each domain makes all the segments that it can, and passes on what is left."""
+    pieces = [[host] for host in hosts]
+    for depth in range(tree.host_depth, -1, -1):
+        domain_of = tree.domain_of[depth]
+        domains = [list(same) for _, same in groupby(pieces, key=lambda piece: domain_of[piece[0]])]
+        for each in segments:
+            if depth in (each.required, *each.preferred, 0):
+                domains = [_merge(own, each.size) for own in domains]
+        pieces = [piece for own in domains for piece in own]
+    return [host for piece in sorted(pieces) for host in piece]
+
+
+def _merge(pieces: Sequence[list[int]], size: int) -> list[list[int]]:
+    # Each piece's size divides all larger ones, so taking the largest first never overshoots.
+    done: list[list[int]] = []
+    pending: list[list[int]] = []
+    filled = 0
+    for piece in sorted(pieces, key=len, reverse=True):
+        pending.append(piece)
+        filled += len(piece)
+        if filled >= size:
+            done.append([host for each in pending for host in each])
+            pending, filled = [], 0
+    return done + pending
+
+
+def sort_and_evaluate(constraints: ConstraintTree, unit_hosts: Sequence[int]) -> Assignment:
+    """Swaps identical nodes so that replicas and segments are numbered in host order, except in a replan."""
+    units, hosts = constraints.units, list(unit_hosts)
+    if not any(units.old_hosts):
+        _sort_children(
+            constraints.root, constraints.crossing_by_unit() if constraints.crossing else None, hosts
+        )
+    return evaluate(units.request, units.hosts_of_workers(hosts))
+
+
+def _sort_children(
+    node: ConstraintNode, crossing: Sequence[tuple[int, ...]] | None, hosts: list[int]
+) -> None:
+    for shape, children in node.children.items():
+        identical: dict[object, list[ConstraintNode]] = {}
+        for child in children:
+            if shape.unit_type is None:
+                _sort_children(child, crossing, hosts)
+            identical.setdefault(crossing and tuple([crossing[unit] for unit in child.units]), []).append(
+                child
+            )
+        for same in identical.values():
+            places = sorted([[hosts[unit] for unit in child.units] for child in same])
+            for child, place in zip(sorted(same, key=lambda child: child.units[0]), places, strict=True):
+                for unit, host in zip(child.units, place, strict=True):
+                    hosts[unit] = host
+
+
+def sort_mixed_replicas(constraints: ConstraintTree, assignment: Assignment) -> Assignment:
+    """Reorders replicas whose units differ, such as a trainer that shares some of its GPUs with rollout.
+
+    The search places such a replica piece by piece, so its ranks can come back to a rack that they left.
+    """
+    units, tree = constraints.units, constraints.units.request.tree
+    all_uniform = all(shape.unit_type for shape in constraints.root.children) and not constraints.crossing
+    if all_uniform or any(units.old_hosts):
+        return assignment
+    hosts = [0] * units.count
+    for name, own in units.of_worker.items():
+        for unit, host in zip(own, assignment.hosts[name], strict=True):
+            hosts[unit] = host
+    trials = max(2, _WORK // (units.count + len(tree.hosts)))
+    # The smallest replicas go first, so that the order of a larger one that overlaps them wins.
+    for replica in sorted((c.units for c in units.optional if c.is_replica and len(c.units) > 2), key=len):
+        for plain_sort in (True, False):
+            if not trials or _follows_tree(tree, old := [hosts[unit] for unit in replica]):
+                break
+            trials -= 1
+            # If a plain sort fails, each domain's ranks gather at their mean position, which moves few.
+            new = sorted(old) if plain_sort else _gather_domains(tree, old, lambda at: sum(at) / len(at))
+            trial = list(hosts)
+            for unit, host in zip(replica, new, strict=True):
+                trial[unit] = host
+            if _is_valid(units, trial):
+                result = evaluate(units.request, units.hosts_of_workers(trial))
+                if result.cost <= assignment.cost:
+                    hosts, assignment = trial, result
+    return assignment
+
+
+def _follows_tree(tree: DomainTree, hosts: Sequence[int]) -> bool:
+    visits = ([domain for domain, _ in groupby(hosts, each.__getitem__)] for each in tree.domain_of[1:])
+    return all(len(set(domains)) == len(domains) for domains in visits)
+
+
+def _is_valid(units: Units, hosts: Sequence[int]) -> bool:
+    domain_of = units.request.tree.domain_of
+    for depth, unit_sets in units.required.items():
+        if any(len({domain_of[depth][hosts[unit]] for unit in each}) > 1 for each in unit_sets):
+            return False
+    state, done = ClusterState(units), 0
+    for (host, _, _), same in groupby(zip(hosts, units.types, units.replica_ids, strict=True)):
+        count = len(list(same))
+        if state.capacities(done, (host,))[0] < count:
+            return False
+        state.put(range(done, done + count), host)
+        done += count
+    return True
