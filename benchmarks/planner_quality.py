@@ -18,7 +18,7 @@ from benchmarks.planning.native_ray import BY_RACK, PACK, NativeRay
 from rlplacement.planner import Refusal, plan
 from tests import isolated
 from tests.clusters import component, grid, job
-from tests.planning.cost import Cost, cost, packings, placement_of, runs, spanned
+from tests.planning.cost import Cost, assignment_of, cost, packings, runs, spanned
 from tests.planning.oracle import optimum
 from tests.raylab import RayLab
 
@@ -64,25 +64,25 @@ def feasible_jobs():
             yield spec, cluster, Result(False, 0, exact.result, exact.wall)
 
 
-def judged(spec, placement, seconds):
-    if placement is None:
+def judged(spec, assignment, seconds):
+    if assignment is None:
         return Result(True, 0, None, seconds)
     split = sum(
         spanned(CLUSTER.levels, run, constraint.required) > 1
         for each in spec.components
         for constraint, size in packings(each)
-        for run in runs(placement[each.name], size)
+        for run in runs(assignment[each.name], size)
     )
-    return Result(False, split, cost(spec, CLUSTER.levels, placement, {}), seconds)
+    return Result(False, split, cost(spec, CLUSTER.levels, assignment, {}), seconds)
 
 
 def compare(jobs):
     results = defaultdict(list)
     for spec, cluster, exact in jobs:
         wall, _, made = timed(partial(plan, spec, cluster))
-        results[OURS].append(judged(spec, None if isinstance(made, Refusal) else placement_of(made), wall))
+        results[OURS].append(judged(spec, None if isinstance(made, Refusal) else assignment_of(made), wall))
         results[ORACLE].append(exact)
-        wall, _, tries = timed(partial(best_fit.placements, spec, cluster))
+        wall, _, tries = timed(partial(best_fit.assignments, spec, cluster))
         results["BestFit (reimplementation)"].append(
             min(judged(spec, each, wall / len(tries)) for each in tries)
         )

@@ -11,14 +11,14 @@ from itertools import permutations
 from tests.planning.cost import near_domain, packings
 
 
-def placements(spec, inventory):
+def assignments(spec, inventory):
     """What it places for each order of the components; None where it refuses."""
     return [_place(order, inventory) for order in permutations(spec.components)]
 
 
 def _place(components, inventory):
     free = {host.name: host.gpus for host in inventory.hosts}
-    placement = defaultdict(list)
+    assignment = defaultdict(list)
     for component in components:
         for _ in range(component.replicas):
             hosts = _Replica(component, inventory, free).place()
@@ -26,8 +26,8 @@ def _place(components, inventory):
                 return None
             for host in hosts:
                 free[host.name] -= int(component.resources.gpu)
-            placement[component.name] += hosts
-    return placement
+            assignment[component.name] += hosts
+    return assignment
 
 
 class _Replica:

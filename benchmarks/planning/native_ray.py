@@ -45,7 +45,7 @@ class NativeRay:
         self._settle(self._size)
 
     def attempts(self, spec, inventory, options):
-        """A placement or None, with its seconds, for each form and each order of the components."""
+        """An assignment or None, with its seconds, for each form and each order of the components."""
         # One group for a whole component can help PACK; it cannot be in one rack.
         cuts = (False, True) if options is PACK else (False,)
         return [
@@ -56,24 +56,24 @@ class NativeRay:
 
     def _attempt(self, components, inventory, options, whole):
         hosts = {host.name: host for host in inventory.hosts}
-        placement, groups, seconds = defaultdict(list), [], 0.0
+        assignment, groups, seconds = defaultdict(list), [], 0.0
         for name, bundle, count in (each for component in components for each in _groups(component, whole)):
             start = time.perf_counter()
             groups.append(placement_group([{"GPU": bundle}] * count, **options))
             nodes = _nodes_of(groups[-1])
             seconds += time.perf_counter() - start
             if nodes is None:
-                placement = None
+                assignment = None
                 break
             # The user numbers the ranks along the tree, as well as anyone could.
             chosen = sorted(
                 (hosts[self._name_of[node]] for node in nodes), key=lambda host: (host.domains, host.name)
             )
-            placement[name] += [host for host in chosen for _ in range(bundle)]
+            assignment[name] += [host for host in chosen for _ in range(bundle)]
         for group in reversed(groups):
             remove_placement_group(group)
         self._settle({host.name: host.gpus for host in inventory.hosts})
-        return placement, seconds
+        return assignment, seconds
 
     def _settle(self, free):
         """Waits until Ray's own view of the free GPUs, which lags, has stayed right for a while."""

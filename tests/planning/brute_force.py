@@ -1,4 +1,4 @@
-"""The best placement on a tiny cluster, by trying them all. It knows every feature that has a cost."""
+"""The best assignment on a tiny cluster, by trying them all. It knows every feature that has a cost."""
 
 from collections import Counter, defaultdict
 from functools import cache
@@ -17,24 +17,24 @@ from tests.planning.cost import (
 from tests.planning.ranges import pool_gpus, pool_of
 
 
-def best_cost(spec, inventory, *, widely=False, change=lambda placement: ()):
-    """The least `(change(placement), cost)` of a valid placement, or None if there is none.
+def best_cost(spec, inventory, *, widely=False, change=lambda assignment: ()):
+    """The least `(change(assignment), cost)` of a valid assignment, or None if there is none.
 
     `widely` reads the rules in the other way that they allow: any even sharing of `near` workers will
     do, and `perHostOf` replicas count. A claim of `optimal` or `proved` must hold in both.
     """
     gpus = pool_gpus(spec)
     costs = (
-        (change(placement), cost(spec, inventory.levels, placement, peers, widely))
-        for placement in placements(spec, inventory)
-        if is_valid(spec, inventory.levels, placement, gpus)
-        for peers in valid_peers(spec, inventory.levels, placement, widely)
+        (change(assignment), cost(spec, inventory.levels, assignment, peers, widely))
+        for assignment in assignments(spec, inventory)
+        if is_valid(spec, inventory.levels, assignment, gpus)
+        for peers in valid_peers(spec, inventory.levels, assignment, widely)
     )
     return min(costs, default=None)
 
 
-def tied_workers(spec):
-    """The sets of workers, as (component, position), that GPUs in common tie to one host."""
+def same_host_sets(spec):
+    """The sets of workers, as (component, position), that share a GPU and so must share a host."""
     gpus = pool_gpus(spec)
     sets = []
     for component in spec.components:
@@ -48,51 +48,51 @@ def tied_workers(spec):
     return [(sorted(workers), len(devices)) for workers, devices in sets]
 
 
-def placements(spec, inventory):
-    """Every placement that has enough GPUs."""
-    tied = tied_workers(spec)
+def assignments(spec, inventory):
+    """Every assignment that has enough GPUs."""
+    sets = same_host_sets(spec)
 
     def choices(index, free):
-        if index == len(tied):
+        if index == len(sets):
             yield ()
             return
-        need = tied[index][1]
+        need = sets[index][1]
         for at, host in enumerate(inventory.hosts):
             if free[at] >= need:
                 left = [*free[:at], free[at] - need, *free[at + 1 :]]
                 yield from ((host, *rest) for rest in choices(index + 1, left))
 
     for hosts in choices(0, [host.gpus for host in inventory.hosts]):
-        yield placement_from(spec, tied, hosts)
+        yield assignment_from(spec, sets, hosts)
 
 
-def placement_from(spec, tied, hosts):
-    placement = {each.name: [None] * each.replicas * each.workers for each in spec.components}
-    for (workers, _), host in zip(tied, hosts, strict=True):
+def assignment_from(spec, sets, hosts):
+    assignment = {each.name: [None] * each.replicas * each.workers for each in spec.components}
+    for (workers, _), host in zip(sets, hosts, strict=True):
         for name, position in workers:
-            placement[name][position] = host
+            assignment[name][position] = host
     for component in spec.components:
         if component.per_host_of:
-            served = {host.name: host for host in placement[component.per_host_of]}
-            placement[component.name] = [host for host in served.values() for _ in range(component.workers)]
-    return placement
+            served = {host.name: host for host in assignment[component.per_host_of]}
+            assignment[component.name] = [host for host in served.values() for _ in range(component.workers)]
+    return assignment
 
 
-def is_valid(spec, levels, placement, gpus):
+def is_valid(spec, levels, assignment, gpus):
     return (
-        all(_component_holds(levels, each, placement[each.name]) for each in spec.components)
-        and _hosts_have_room(spec, placement, gpus)
-        and _job_holds(spec, levels, placement)
-        and all(_pool_holds(spec, levels, pool, placement, gpus) for pool in spec.pools)
+        all(_component_holds(levels, each, assignment[each.name]) for each in spec.components)
+        and _hosts_have_room(spec, assignment, gpus)
+        and _job_holds(spec, levels, assignment)
+        and all(_pool_holds(spec, levels, pool, assignment, gpus) for pool in spec.pools)
     )
 
 
-def even_peers(spec, placement, widely):
+def even_peers(spec, assignment, widely):
     """The ways to share out the workers of `near` components evenly: in order or, `widely`, in any."""
     options = {}
     for component in spec.components:
         if component.near:
-            workers, targets = len(placement[component.name]), len(placement[component.near.component])
+            workers, targets = len(assignment[component.name]), len(assignment[component.near.component])
             in_order = [tuple(at * targets // workers for at in range(workers))]
             choices = _even_choices(workers, targets) if widely else in_order
             options[component.name] = [[(peer,) for peer in choice] for choice in choices]
@@ -108,13 +108,13 @@ def _even_choices(workers, targets):
     ]
 
 
-def valid_peers(spec, levels, placement, widely=False):
+def valid_peers(spec, levels, assignment, widely=False):
     required = [(each.name, each.near) for each in spec.components if each.near and each.near.required]
     return [
         peers
-        for peers in even_peers(spec, placement, widely)
+        for peers in even_peers(spec, assignment, widely)
         if not any(
-            far_from_peers(levels, placement[name], placement[near.component], peers[name], near.required)
+            far_from_peers(levels, assignment[name], assignment[near.component], peers[name], near.required)
             for name, near in required
         )
     ]
@@ -133,10 +133,10 @@ def _component_holds(levels, component, hosts):
     return not component.node_selector or all(component.node_selector.matches(host.labels) for host in hosts)
 
 
-def _hosts_have_room(spec, placement, gpus):
+def _hosts_have_room(spec, assignment, gpus):
     residents = defaultdict(list)
     for component in spec.components:
-        for position, host in enumerate(placement[component.name]):
+        for position, host in enumerate(assignment[component.name]):
             residents[host.name].append((host, component, position))
     for workers in residents.values():
         host = workers[0][0]
@@ -155,10 +155,10 @@ def _hosts_have_room(spec, placement, gpus):
     return True
 
 
-def _job_holds(spec, levels, placement):
+def _job_holds(spec, levels, assignment):
     if spec.topology is None:
         return True
-    used = {host.name: host for hosts in placement.values() for host in hosts}.values()
+    used = {host.name: host for hosts in assignment.values() for host in hosts}.values()
     if spec.topology.required and spanned(levels, used, spec.topology.required) > 1:
         return False
     return all(
@@ -167,13 +167,13 @@ def _job_holds(spec, levels, placement):
     )
 
 
-def _pool_holds(spec, levels, pool, placement, gpus):
+def _pool_holds(spec, levels, pool, assignment, gpus):
     members = [each.name for each in spec.components if pool_of(spec, each) == pool.name]
     located = {
         number: host.name
         for name in members
         if name in gpus
-        for numbers, host in zip(gpus[name], placement[name], strict=True)
+        for numbers, host in zip(gpus[name], assignment[name], strict=True)
         for number in numbers
     }
     if pool.hosts and len(set(located.values())) > pool.hosts:
@@ -186,7 +186,7 @@ def _pool_holds(spec, levels, pool, placement, gpus):
     if not pool.exclusive or not members:
         return True
     inside, outside = set(), set()
-    for name, hosts in placement.items():
+    for name, hosts in assignment.items():
         (inside if name in members else outside).update(
             far_domain(levels, host, pool.exclusive) for host in hosts
         )

@@ -1,6 +1,6 @@
-"""The cost of a placement, in the order that defines the best plan. Plain, not fast.
+"""The cost of an assignment, in the order that defines the best plan. Plain, not fast.
 
-A placement maps each component's name to the `Host` of each of its workers.
+An assignment maps each component's name to the `Host` of each of its workers.
 """
 
 from collections import Counter
@@ -67,16 +67,16 @@ def far_from_peers(levels, hosts, targets, peers, level):
     return sum(spanned(levels, [host, *(targets[peer] for peer in own)], level) > 1 for host, own in rows)
 
 
-def cost(spec, levels, placement, peers, count_followers=False):
-    """`count_followers` also sums the domains of `perHostOf` replicas, which the planner leaves out."""
-    everyone = [host for hosts in placement.values() for host in hosts]
+def cost(spec, levels, assignment, peers, count_per_host=False):
+    """`count_per_host` also sums the domains of `perHostOf` replicas, which the planner leaves out."""
+    everyone = [host for hosts in assignment.values() for host in hosts]
     wish = job_preference(spec, levels)
     broken = int(bool(wish) and spanned(levels, everyone, wish) > 1)
     crowding = 0
     replicas = []
     for component in spec.components:
-        hosts = placement[component.name]
-        if count_followers or not component.per_host_of:
+        hosts = assignment[component.name]
+        if count_per_host or not component.per_host_of:
             replicas += runs(hosts, component.workers)
         for constraint, size in packings(component):
             if constraint.preferred:
@@ -86,7 +86,7 @@ def cost(spec, levels, placement, peers, count_followers=False):
             broken += sum(count - 1 for count in counts)
             crowding += sum(count * (count - 1) // 2 for count in counts)
         if component.near and component.near.preferred:
-            targets = placement[component.near.component]
+            targets = assignment[component.near.component]
             broken += far_from_peers(levels, hosts, targets, peers[component.name], component.near.preferred)
     tree = (*levels, "host")
     return Cost(
@@ -97,10 +97,10 @@ def cost(spec, levels, placement, peers, count_followers=False):
     )
 
 
-def placement_of(plan):
+def assignment_of(plan):
     return {each.name: [plan.hosts[worker.host] for worker in each.workers] for each in plan.components}
 
 
-def cost_of_plan(spec, plan, count_followers=False):
+def cost_of_plan(spec, plan, count_per_host=False):
     peers = {each.name: [worker.peers for worker in each.workers] for each in plan.components}
-    return cost(spec, plan.levels, placement_of(plan), peers, count_followers)
+    return cost(spec, plan.levels, assignment_of(plan), peers, count_per_host)

@@ -1,4 +1,4 @@
-"""Turns a placement that was drawn without the planner into a plan, valid or not."""
+"""Turns an assignment that was drawn without the planner into a plan, valid or not."""
 
 from collections import Counter, defaultdict
 
@@ -10,14 +10,14 @@ from tests.planning.ranges import pool_gpus, pool_of
 def draw(spec, inventory, **host_names):
     """`draw(spec, inventory, train="a a b b")` names the host of each worker."""
     hosts = {host.name: host for host in inventory.hosts}
-    placement = {name: [hosts[each] for each in text.split()] for name, text in host_names.items()}
-    return plan_from(spec, inventory.levels, placement)
+    assignment = {name: [hosts[each] for each in text.split()] for name, text in host_names.items()}
+    return plan_from(spec, inventory.levels, assignment)
 
 
-def plan_from(spec, levels, placement, peers=None):
-    used = list({host.name: host for hosts in placement.values() for host in hosts}.values())
+def plan_from(spec, levels, assignment, peers=None):
+    used = list({host.name: host for hosts in assignment.values() for host in hosts}.values())
     position_of = {host.name: position for position, host in enumerate(used)}
-    hosts = {name: [position_of[host.name] for host in each] for name, each in placement.items()}
+    hosts = {name: [position_of[host.name] for host in each] for name, each in assignment.items()}
     numbers = pool_gpus(spec)
     devices = _devices(spec, hosts, numbers)
     keys = _group_keys(spec, hosts, devices)

@@ -6,10 +6,10 @@ from itertools import count
 
 from rlplacement.api.ranges import format_ranges
 from tests.clusters import GIB, component, host, inventory, job
-from tests.planning.brute_force import tied_workers
+from tests.planning.brute_force import same_host_sets
 
 _LEVELS = ("zone", "block", "rack", "host")
-_MOST_PLACEMENTS = 2500
+_MOST_ASSIGNMENTS = 2500
 
 
 def tiny(seed, plain=False):
@@ -18,9 +18,9 @@ def tiny(seed, plain=False):
         draw = random.Random(f"tiny {seed} {attempt}")
         hosts = [_host(draw, index, plain) for index in range(draw.randint(2, 5))]
         spec = _job(draw, plain)
-        tied = tied_workers(spec)
-        enough = sum(gpus for _, gpus in tied) <= sum(each.gpus for each in hosts)
-        if enough and len(tied) > 1 and len(hosts) ** len(tied) <= _MOST_PLACEMENTS:
+        sets = same_host_sets(spec)
+        enough = sum(gpus for _, gpus in sets) <= sum(each.gpus for each in hosts)
+        if enough and len(sets) > 1 and len(hosts) ** len(sets) <= _MOST_ASSIGNMENTS:
             return spec, inventory(*hosts)
     raise AssertionError
 

@@ -6,7 +6,7 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.planner import plan, validate
 from rlplacement.planner.outcome import Refusal
 from tests.planning.brute_force import best_cost, is_valid
-from tests.planning.cost import cost_of_plan, placement_of
+from tests.planning.cost import assignment_of, cost_of_plan
 from tests.planning.ranges import pool_gpus
 from tests.planning.tiny import tiny
 
@@ -33,12 +33,14 @@ def brute_force_verdict(spec, inventory):
     refused = isinstance(outcome, Refusal)
     if not refused:
         hosts = {host.name: host for host in inventory.hosts}
-        placement = {name: [hosts[each.name] for each in own] for name, own in placement_of(outcome).items()}
-        assert is_valid(spec, inventory.levels, placement, pool_gpus(spec))
+        assignment = {
+            name: [hosts[each.name] for each in own] for name, own in assignment_of(outcome).items()
+        }
+        assert is_valid(spec, inventory.levels, assignment, pool_gpus(spec))
     claimed = outcome.proved if refused else outcome.optimal
     if claimed and any(each.near or each.per_host_of for each in spec.components):
         _, best = best_cost(spec, inventory, widely=True) or ((), None)
-        found = None if refused else cost_of_plan(spec, outcome, count_followers=True)
+        found = None if refused else cost_of_plan(spec, outcome, count_per_host=True)
         assert found == best, f"{found} is called final, yet on a wider reading {best} exists"
     _, best = best_cost(spec, inventory) or ((), None)
     return verdict(spec, outcome, best)

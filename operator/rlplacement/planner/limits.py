@@ -18,6 +18,16 @@ from rlplacement.planner.inputs.pools import (
 MAX_PEERS = 16 * MAX_WORKERS
 # A plan lists a GPU once for each component that uses it.
 MAX_GPUS = 4 * MAX_WORKERS
+# The search counts each host's capacity for each distinct set of workers that must share a host.
+MAX_UNIT_TYPES = 1_024
+
+
+class TooManyUnitTypes(Exception):
+    def __init__(self, count: int) -> None:
+        super().__init__(
+            f"the job's gpuRanges and constraints make {count:,} different sets of workers that must share a "
+            f"host, which is more than the limit of {MAX_UNIT_TYPES:,}."
+        )
 
 
 def exceeded_limit(spec: PlacementSpec, hosts: Mapping[str, int], *, count_gpus: bool = True) -> str | None:

@@ -6,7 +6,7 @@ from rlplacement.planner import ray_default
 from rlplacement.planner.assembly.writing import PlanWriter
 from rlplacement.planner.checker import violations
 from rlplacement.planner.inputs.request import PlanRequest, usable_tree
-from rlplacement.planner.limits import exceeded_limit
+from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
 from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.refusal.explanation import refuse
 from rlplacement.planner.refusal.shortage import Shortages
@@ -38,7 +38,10 @@ def _plan(
     if excess := exceeded_limit(original, {}):
         return Refusal(f"{excess}.", proved=True)
     request = PlanRequest(spec, tree, previous)
-    assignment, proved, fewest = search(request)
+    try:
+        assignment, proved, fewest = search(request)
+    except TooManyUnitTypes as error:
+        return Refusal(str(error), proved=False)
     if assignment is None:
         return refuse(spec, inventory, previous, proved=proved, generated=generated)
     # No `perHostOf` worker has been created yet, and only now is their number known.

@@ -120,6 +120,6 @@ def test_the_greedy_search_plans_and_replans(first):
         broken = frozenset(key for key, bundles in old.items() if any(each[0] == lost for each in bundles))
         after = plan(spec, without(cluster, lost), Previous(before, broken, repair=True))
         if not isinstance(after, Refusal):
-            followers = tuple(each.name for each in spec.components if each.per_host_of)
-            healthy = [key for key in old.keys() - broken if not key.startswith(followers)]
+            per_host = tuple(each.name for each in spec.components if each.per_host_of)
+            healthy = [key for key in old.keys() - broken if not key.startswith(per_host)]
             assert {key: groups_of(after).get(key) for key in healthy} == {key: old[key] for key in healthy}

@@ -10,7 +10,7 @@ from rlplacement.planner import plan
 from rlplacement.planner.outcome import Refusal
 from tests.clusters import grid, without
 from tests.paths import ROOT
-from tests.planning.cost import placement_of, runs
+from tests.planning.cost import assignment_of, runs
 
 FOLDER = ROOT / "examples" / "jobs"
 # The nodes of each recipe, their GPUs, and the GPUs that it reserves.
@@ -78,8 +78,8 @@ def test_a_recipe_uses_the_fewest_nvl72_racks(name, missing):
 
 
 def test_rlightning_has_the_same_workers_on_each_node():
-    placement = placement_of(planned("rlightning-tracking", grid(racks=2, hosts=4, gpus=8)))
-    counts = {name: list(Counter(hosts).values()) for name, hosts in placement.items()}
+    assignment = assignment_of(planned("rlightning-tracking", grid(racks=2, hosts=4, gpus=8)))
+    counts = {name: list(Counter(hosts).values()) for name, hosts in assignment.items()}
     assert counts == {"train": [2] * 4, "eval": [2] * 4, "env": [2] * 4, "buffer": [1] * 4}
 
 
@@ -92,7 +92,7 @@ def test_rlinf_lays_env_and_rollout_under_the_halves_of_the_actor():
 def test_one_zone_with_one_rack_for_each_segment():
     # Zone z0 has one rack that is too small for a segment, so it holds only three.
     cluster = without(grid(zones=2, racks=4, hosts=17), "z0-b0-r0-h0", "z0-b0-r0-h1")
-    train = placement_of(planned("rack-per-segment", cluster))["train"]
+    train = assignment_of(planned("rack-per-segment", cluster))["train"]
     assert domains(train, 0) == {"z1"}
     assert [len(domains(segment, 2)) for segment in runs(train, 64)] == [1] * 4
     assert all(len(set(segment)) == 1 for segment in runs(train, 4))
@@ -100,7 +100,7 @@ def test_one_zone_with_one_rack_for_each_segment():
 
 def test_replicas_are_packed_and_spread_over_zones():
     replicas = runs(
-        placement_of(planned("spread-over-zones", grid(zones=3, racks=2, hosts=18)))["rollout"], 16
+        assignment_of(planned("spread-over-zones", grid(zones=3, racks=2, hosts=18)))["rollout"], 16
     )
     assert [(len(domains(each, 2)), len(set(each))) for each in replicas] == [(1, 4)] * 3
     assert sorted(zone for each in replicas for zone in domains(each, 0)) == ["z0", "z1", "z2"]

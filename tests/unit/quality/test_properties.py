@@ -14,7 +14,7 @@ from rlplacement.planner.outcome import Refusal
 from tests.clusters import component, grid, job
 from tests.paths import ROOT
 from tests.planning.cases import fragmented
-from tests.planning.cost import cost_of_plan, near_domain, packings, placement_of, runs
+from tests.planning.cost import assignment_of, cost_of_plan, near_domain, packings, runs
 from tests.planning.verdicts import consistent_tiny_cases
 
 pytestmark = pytest.mark.slow
@@ -75,7 +75,7 @@ def test_ranks_follow_the_tree(plans):
         for each in spec.components:
             if any(size < each.workers and constraint.preferred for constraint, size in packings(each)):
                 continue
-            for replica in runs(placement_of(made)[each.name], each.workers):
+            for replica in runs(assignment_of(made)[each.name], each.workers):
                 for level in (*cluster.levels, "host"):
                     visits = [
                         key

@@ -10,7 +10,7 @@ from rlplacement.planner.outcome import Previous, Refusal
 from tests.clusters import without
 from tests.planning.brute_force import best_cost
 from tests.planning.cases import fragmented
-from tests.planning.cost import cost_of_plan, placement_of, runs
+from tests.planning.cost import assignment_of, cost_of_plan, runs
 from tests.planning.verdicts import consistent_tiny_cases
 
 pytestmark = pytest.mark.slow
@@ -51,7 +51,7 @@ def assert_best(seed, spec, outcome, change, best):
         assert isinstance(outcome, Refusal), seed
     else:
         assert not isinstance(outcome, Refusal), (seed, outcome)
-        assert (change(placement_of(outcome)), cost_of_plan(spec, outcome)) == best, seed
+        assert (change(assignment_of(outcome)), cost_of_plan(spec, outcome)) == best, seed
 
 
 def test_with_nothing_changed_nothing_moves():
@@ -86,12 +86,12 @@ def test_a_repair_leaves_healthy_groups_exactly_as_they_are():
 def repair_against_brute_force(seed, spec, cluster, made):
     smaller, previous = lose_a_host(seed, cluster, made)
 
-    def change(placement):
-        old = placement_of(made)
+    def change(assignment):
+        old = assignment_of(made)
         gone = [
             made.groups[worker.group].key in previous.broken
             for each in made.components
-            for worker, left in zip(each.workers, moved(old[each.name], placement[each.name]), strict=True)
+            for worker, left in zip(each.workers, moved(old[each.name], assignment[each.name]), strict=True)
             if left
         ]
         return gone.count(False), len(gone)
@@ -119,10 +119,10 @@ def edit_against_brute_force(seed, spec, cluster):
     if isinstance(made, Refusal):
         return None
 
-    def change(placement):
-        old = placement_of(made)
+    def change(assignment):
+        old = assignment_of(made)
         replicas = [
-            run for each in before for run in runs(moved(old[each.name], placement[each.name]), each.workers)
+            run for each in before for run in runs(moved(old[each.name], assignment[each.name]), each.workers)
         ]
         return sum(len(replica) for replica in replicas if any(replica)), sum(map(sum, replicas))
 

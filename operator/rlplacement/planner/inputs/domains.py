@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress, groupby
 
 from rlplacement.api.names import HOST_LEVEL
+from rlplacement.api.selector import Selector
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
 
@@ -63,6 +64,14 @@ class DomainTree:
     def within(self, hosts: HostIds, domain: int) -> HostIds:
         inside = self.hosts_in[domain]
         return hosts[bisect_left(hosts, inside.start) : bisect_left(hosts, inside.stop)]
+
+    def matching(self, selector: Selector) -> list[bool]:
+        """Tests each host. A selector can be long, so hosts that agree on its labels share one test."""
+        keys = {*selector.match_labels, *(each.key for each in selector.match_expressions)}
+        values = [tuple(map(host.labels.get, keys)) for host in self.hosts]
+        distinct = dict(zip(values, self.hosts, strict=True))
+        results = {each: selector.matches(host.labels) for each, host in distinct.items()}
+        return [results[each] for each in values]
 
     def spread_keys(self, depth: int) -> list[int | None]:
         """Returns a key for each host, or None if it has no label. Hosts are apart if their keys differ."""

@@ -32,6 +32,8 @@ class ClusterState:
         self._replicas: list[dict[int | None, Counter[int]]] = [{} for _ in rules.spreads]
         # For each exclusive pool and domain, the units there that are (True) or are not (False) of the pool.
         self._pool_units: Counter[tuple[int, int | None, bool]] = Counter()
+        # For each depth and domain, a bit for each of those counts that is not 0, to test all pools at once.
+        self._pool_bits: dict[int, dict[int | None, int]] = {each.depth: {} for each in rules.exclusions}
         # For each host limit, the units that it counts on each host, and the hosts in use in each domain.
         self._limited_units = [[0] * len(tree.hosts) for _ in rules.host_limits]
         self._limited_hosts: Counter[tuple[int, int]] = Counter()
@@ -44,12 +46,13 @@ class ClusterState:
         """
         unit_type, replica_ids = self._units.types[unit], self._units.replica_ids[unit]
         counts = self.allowed_capacities(unit_type, hosts)
+        conflicts: dict[int, int] = {}
         for index, in_pool in unit_type.exclusions:
-            keys = self._rules.exclusions[index].keys
-            counts = [
-                0 if self._pool_units.get((index, keys[host], not in_pool)) else count
-                for host, count in zip(hosts, counts, strict=True)
-            ]
+            depth = self._rules.exclusions[index].depth
+            conflicts[depth] = conflicts.get(depth, 0) | _pool_bit(index, not in_pool)
+        for depth, bits in conflicts.items():
+            keys, present = self._tree.spread_keys(depth), self._pool_bits[depth]
+            counts = [0 if present.get(keys[h], 0) & bits else n for h, n in zip(hosts, counts, strict=True)]
         for replica_id in replica_ids:
             spread = self._rules.spreads[replica_id.spread]
             if spread.required and sum(each.spread == replica_id.spread for each in replica_ids) > 1:
@@ -140,7 +143,10 @@ class ClusterState:
             self.placed[domain_of[host]] += count
             self.left[domain_of[host]] -= amount
         for index, in_pool in unit_type.exclusions:
-            self._pool_units[index, rules.exclusions[index].keys[host], in_pool] += count
+            key, bits = rules.exclusions[index].keys[host], self._pool_bits[rules.exclusions[index].depth]
+            self._pool_units[index, key, in_pool] += count
+            if self._pool_units[index, key, in_pool] in (0, count):
+                bits[key] = bits.get(key, 0) ^ _pool_bit(index, in_pool)
         for index in unit_type.host_limits:
             if _crosses_zero(self._limited_units[index], host, count):
                 self._limited_hosts[index, self._tree.domain_of[rules.host_limits[index].depth][host]] += sign
@@ -149,6 +155,10 @@ class ClusterState:
             replicas[replica] += count
             if not replicas[replica]:
                 del replicas[replica]
+
+
+def _pool_bit(exclusion: int, in_pool: bool) -> int:
+    return 1 << 2 * exclusion + in_pool
 
 
 def _crosses_zero(counts: list[int], at: int, change: int) -> bool:

@@ -67,10 +67,7 @@ class Rules:
         self.host_limits = [HostLimit(depth(level), hosts) for level, hosts in sorted(caps.items())]
         self.host_limits += [HostLimit(0, pool.hosts, pool.name) for pool in spec.pools if pool.hosts]
         self.per_host_demands = [request.free.per_host_demand(each.spec) for each in request.table.per_host]
-        selectors = {each.name: each.node_selector for each in spec.components if each.node_selector}
-        self._selected = {
-            name: [each.matches(h.labels) for h in tree.hosts] for name, each in selectors.items()
-        }
+        self._selected = {c.name: tree.matching(c.node_selector) for c in spec.components if c.node_selector}
 
     def unit_type(self, counts: Mapping[str | Resource, int]) -> UnitType:
         """`counts` has a unit's workers by component name, and its resources that do not go by worker."""
@@ -99,7 +96,7 @@ class Rules:
         # A unit that is both inside and outside an exclusive pool can go nowhere.
         if len(positions) < len(exclusions):
             return [False] * len(self._request.tree.hosts)
-        labelled = [self.exclusions[at].keys for at in positions]
+        labelled = list({self.exclusions[at].depth: self.exclusions[at].keys for at in positions}.values())
         labelled += [each.keys for each in self.spreads if each.required and each.component in names]
         tests = [[key is not None for key in keys] for keys in labelled]
         tests += [self._selected[name] for name in names if name in self._selected]

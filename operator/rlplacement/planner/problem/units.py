@@ -12,6 +12,7 @@ from rlplacement.planner.inputs.bundle_table import rank_constraints, union_find
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.inputs.resources import GPU, Resource
+from rlplacement.planner.limits import MAX_UNIT_TYPES, TooManyUnitTypes
 from rlplacement.planner.problem.rules import Rules, UnitType
 
 # A unit's counts are packed into one integer, which is far quicker than a tuple of them.
@@ -139,8 +140,10 @@ class Units:
             one = 1 << field * _FIELD_BITS
             for unit in units:
                 packed[unit] += one
-        types = {}
-        for value in dict.fromkeys(packed):
+        distinct, types = dict.fromkeys(packed), {}
+        if len(distinct) > MAX_UNIT_TYPES:
+            raise TooManyUnitTypes(len(distinct))
+        for value in distinct:
             counts = {key: (value >> at * _FIELD_BITS) % 2**_FIELD_BITS for at, key in enumerate(columns)}
             types[value] = self.rules.unit_type(counts)
         return [types[value] for value in packed]

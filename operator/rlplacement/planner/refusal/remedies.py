@@ -14,7 +14,7 @@ from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import gpus_reserved, in_steps, pool_usages, worker_count
 from rlplacement.planner.inputs.request import PlanRequest, usable_tree
 from rlplacement.planner.inputs.resources import Resource
-from rlplacement.planner.limits import exceeded_limit
+from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
 from rlplacement.planner.outcome import Previous
 from rlplacement.planner.refusal import edits
 from rlplacement.planner.refusal.edits import EditSeries, changed
@@ -42,8 +42,7 @@ class Remedies:
         self._tree = usable_tree(spec, inventory)
         self._suspects = [each for each in spec.components if not blamed or each.name == blamed.name]
         self._work = 0
-        # Each trial reads the spec again, so long ranges, selectors and lists of resources count as work.
-        self._spec_work = _reading_work(spec, len(inventory.hosts))
+        self._complexity = _complexity(spec)
 
     def find(self, *, generated: bool) -> list[str]:
         """Returns at most one change of each kind: a looser constraint, more hosts, and a smaller job."""
@@ -77,7 +76,7 @@ class Remedies:
         """Checks the sums of resources, which costs far less than planning."""
         if self._work > _WORK:
             return False
-        self._work += len(inventory.hosts) // _SUMS_PER_PLAN + self._spec_work
+        self._work += len(inventory.hosts) // _SUMS_PER_PLAN * (1 + self._complexity // 8) + self._complexity
         return Shortages(spec, self._tree_of(spec, inventory)).of_totals() is None
 
     def _tree_of(self, spec: PlacementSpec, inventory: Inventory) -> DomainTree:
@@ -89,12 +88,13 @@ class Remedies:
             return False
         try:
             validate(spec, inventory.levels)
-        except InvalidSpec:
+            if not self._totals_fit(spec, inventory) or exceeded_limit(spec, {}):
+                return False
+            work = sum(map(worker_count, spec.components)) + len(inventory.hosts) * (1 + self._complexity)
+            self._work += max(_LEAST_WORK, work)
+            found = find_any(PlanRequest(spec, self._tree_of(spec, inventory), self._previous))[0]
+        except (InvalidSpec, TooManyUnitTypes):
             return False
-        if not self._totals_fit(spec, inventory) or exceeded_limit(spec, {}):
-            return False
-        self._work += max(_LEAST_WORK, sum(map(worker_count, spec.components)) + len(inventory.hosts))
-        found = find_any(PlanRequest(spec, self._tree_of(spec, inventory), self._previous))[0]
         return found is not None and not exceeded_limit(spec, found.host_counts())
 
     def _first_fitting_step(
@@ -150,11 +150,12 @@ class Remedies:
         return self._spec, replace(self._inventory, hosts=(*self._inventory.hosts, *extra[: step + 1]))
 
 
-def _reading_work(spec: PlacementSpec, hosts: int) -> int:
-    ranges = sum((each.gpu_range or "").count(",") for each in spec.components)
+def _complexity(spec: PlacementSpec) -> int:
+    """Estimates how many more times a trial visits each host than it does for an ordinary spec."""
+    ranges = sum((each.gpu_range or "").count(",") + 1 for each in spec.components)
     tests = sum(len(each.node_selector.match_expressions) for each in spec.components if each.node_selector)
     customs = len({name for each in spec.components for name in each.resources.custom})
-    return (ranges + (tests + customs) * hosts // _SUMS_PER_PLAN) // _SUMS_PER_PLAN
+    return (ranges + tests + customs) // 16
 
 
 def _size(spec: PlacementSpec) -> tuple[int, int]:

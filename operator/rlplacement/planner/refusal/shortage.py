@@ -6,7 +6,7 @@ Each finding is plain arithmetic on one component or on the job's totals, so it 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress
 from operator import gt
 from typing import NamedTuple
 
@@ -77,7 +77,7 @@ class Shortages:
                 hosts[:] = kept
 
         if selector := component.node_selector:
-            matching = [host for host in hosts if selector.matches(self._tree.hosts[host].labels)]
+            matching = list(compress(hosts, self._tree.matching(selector)))
             keep(f"not matching the nodeSelector of {component.name}", matching)
         needs = [(component.spread.required, f"the spread of {component.name}")] if component.spread else []
         if self._usages[component.name].pool:
