@@ -38,11 +38,17 @@ class DomainScorer:
 
     def score_hosts(self, hosts: Iterable[int]) -> list[int]:
         """Prefers the fewest domains at each level, then the lowest sum of each part of their scores."""
-        levels = []
+        spans, unfavoured, unused, slack = [], [], [], []
         for domain_of in self.tree.domain_of[1:]:
-            scores = [self.score(domain) for domain in {domain_of[host] for host in hosts}]
-            levels.append((len(scores), *map(sum, zip(*scores, strict=True))))
-        return [value for part in zip(*levels, strict=True) for value in part]
+            domains = {domain_of[host] for host in hosts}
+            first = second = third = 0
+            for score in map(self.score, domains):
+                first, second, third = first + score[0], second + score[1], third + score[2]
+            spans.append(len(domains))
+            unfavoured.append(first)
+            unused.append(second)
+            slack.append(third)
+        return spans + unfavoured + unused + slack
 
     def best_first(self, hosts: Iterable[int], depth: int) -> list[int]:
         """Sorts hosts that each stand for their domain at `depth`, by its score and those of wider ones."""

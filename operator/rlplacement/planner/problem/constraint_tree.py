@@ -180,11 +180,13 @@ class ConstraintTree:
         return self._build(self._root, children)
 
     def _build(self, number: int, numbers_below: Mapping[int, Sequence[int]]) -> ConstraintNode:
-        if number < self._root:
-            return ConstraintNode(self._shapes[self.units.types[number]], (number,), _LEAF)
+        types, shapes = self.units.types, self._shapes
         children: dict[NodeShape, list[ConstraintNode]] = {}
         for child in numbers_below[number]:
-            node = self._build(child, numbers_below)
+            if child < self._root:
+                node = ConstraintNode(shapes[types[child]], (child,), _LEAF)
+            else:
+                node = self._build(child, numbers_below)
             children.setdefault(node.shape, []).append(node)
         if len(children) > 1:
             children = {shape: children[shape] for shape in sorted(children, key=self._order.__getitem__)}

@@ -155,7 +155,7 @@ def _complexity(spec: PlacementSpec) -> int:
     ranges = sum((each.gpu_range or "").count(",") + 1 for each in spec.components)
     tests = sum(len(each.node_selector.match_expressions) for each in spec.components if each.node_selector)
     customs = len({name for each in spec.components for name in each.resources.custom})
-    return (ranges + tests + customs) // 16
+    return (ranges + tests + customs + len(spec.pools)) // 16
 
 
 def _size(spec: PlacementSpec) -> tuple[int, int]:
