@@ -4,7 +4,7 @@
 
     validation    rejects a spec that contradicts itself; `limits` rejects a job that is too large to plan
     inputs/       indexes the spec, the hosts and the previous plan
-    problem/      restates the job as units of workers and constraints on them, with a cost and lower bounds
+    problem/      groups workers that must share a host into units, with constraints, a cost and its bounds
     search        assigns hosts with greedy/, then with exact/ if the cost is above its lower bound
     assembly/     turns the assignment into a plan; if there is none, refusal/ explains why
     checker/      verifies the plan, with no logic in common with the stages above

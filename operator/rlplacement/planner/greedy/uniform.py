@@ -1,4 +1,4 @@
-"""Places identical nodes whose units all have one type, so that only the count on each host is chosen."""
+"""Places identical constraint nodes whose units all have one type, by choosing a count for each host."""
 
 import heapq
 from collections import deque

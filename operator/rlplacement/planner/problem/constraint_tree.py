@@ -1,5 +1,7 @@
 """Nests the same-domain constraints into a tree whose leaves are units, and finds its identical nodes.
 
+In the searches, "node" always means a node of this tree, never a Kubernetes or Ray node.
+
 Required constraints always nest, because two that share a unit lie together in a domain of the wider level.
 An optional one may overlap another only in part. It is then listed as `crossing`, and its node merely keeps
 its units close.
