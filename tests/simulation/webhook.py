@@ -1,0 +1,26 @@
+"""Our admission webhook: the real mutations, without the server around them. It fails open."""
+
+import jsonpatch
+
+from rlplacement.webhook.labels import Node
+from rlplacement.webhook.mutations import awaits_labels, mutate_binding, mutate_pod
+
+
+class Webhook:
+    def __init__(self, settings):
+        self._settings = settings
+        self.up = True
+
+    def admit_pod(self, pod):
+        if not self.up:
+            return pod
+        result = mutate_pod(pod, None, self._settings.levels, steering=self._settings.steering)
+        return jsonpatch.apply_patch(pod, list(result.patch))
+
+    def binding_annotations(self, pod, node):
+        if not self.up or not awaits_labels(pod["metadata"]):
+            return {}
+        binding = {"metadata": {}}
+        target = Node(node["metadata"]["name"], node["metadata"].get("labels") or {})
+        result = mutate_binding(binding, pod["metadata"], target, self._settings.levels)
+        return jsonpatch.apply_patch(binding, list(result.patch))["metadata"].get("annotations", {})
