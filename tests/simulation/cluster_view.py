@@ -1,6 +1,7 @@
 """One RayCluster as its user sees it: pods and their annotations, Events, and what Ray holds."""
 
 from rlplacement.api import names
+from rlplacement.api.packing import unpack
 from rlplacement.api.plan_codec import decode_plan
 from tests.simulation.kuberay import owner_uid
 
@@ -55,6 +56,18 @@ class ClusterView:
         bound = (pod for pod in self.pods() if slot_of(pod) and pod["spec"].get("nodeName"))
         return {slot_of(pod): pod["spec"]["nodeName"] for pod in bound}
 
+    def racks(self):
+        """The racks of the released pods that are bound. A node's name starts with its rack."""
+        return {node.split("-")[0] for node in self.nodes_of().values()}
+
+    def slot_table(self):
+        """The RLPlan in which steering keeps this cluster's slots, or None."""
+        return next((each for each in self._sim.items("rlplans", self.namespace) if owner_uid(each) == self.uid), None)
+
+    def stored_slots(self):
+        """The content of that RLPlan: `slots`, `retries` and `shunned`."""
+        return unpack(self.slot_table()["spec"]["data"])
+
     def ranks(self):
         """By slot id, the node rank of each released pod."""
         released = filter(slot_of, self.pods())
@@ -100,6 +113,12 @@ class ClusterView:
     def plan(self, placement="job"):
         """The plan that drivers are given."""
         return decode_plan(self.ray.published(placement)["plan"])
+
+    def machines_of(self, component, placement="job"):
+        """The Kubernetes nodes that hold a component's workers in that plan."""
+        plan = self.plan(placement)
+        (workers,) = (each.workers for each in plan.components if each.name == component)
+        return {plan.hosts[worker.host].node for worker in workers}
 
     def start_actors(self, placement="job"):
         """One restartable actor for each worker of the published plan, in place of any earlier one."""

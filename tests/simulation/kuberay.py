@@ -23,6 +23,8 @@ class KubeRay:
         self._api, self._webhook = api, webhook
         # The feature gate RayMultiHostIndexing.
         self.indexing = indexing
+        # Whether it makes a replacement as soon as a pod is terminating. KubeRay 1.5 does not.
+        self.replaces_terminating_pods = False
         # How many more pods may be created, as under a ResourceQuota.
         self._quota = math.inf
         self._reconcile_soon = clock.debounced(0.3, self._reconcile)
@@ -41,7 +43,8 @@ class KubeRay:
             metadata, spec = cluster["metadata"], cluster["spec"]
             groups = defaultdict(list)
             for pod in self._api.items("pods", metadata["namespace"]):
-                if owner_uid(pod) == metadata["uid"]:
+                ignored = self.replaces_terminating_pods and "deletionTimestamp" in pod["metadata"]
+                if owner_uid(pod) == metadata["uid"] and not ignored:
                     groups[pod["metadata"]["labels"]["ray.io/group"]].append(pod)
             if spec.get("suspend"):
                 self._delete(pod for pods in groups.values() for pod in pods)

@@ -85,7 +85,7 @@ class Network:
         return Rule(self._disturbances, mode, wanted)
 
     def before(self, action, *, skip=0, **wanted):
-        """Runs `action(call)` once, just before a call reaches its server, after skipping `skip` such calls."""
+        """Runs `action(call)` once, just before a call reaches its server. `skip` calls pass first."""
         return Rule(self._before, action, wanted, skip)
 
     def after(self, action, *, skip=0, **wanted):

@@ -1,4 +1,4 @@
-"""A whole cluster in memory, with a synchronous API. Time passes only in `run`, `run_until` and `wait_for`."""
+"""A whole cluster in memory, for synchronous tests. Time passes only in `run`, `run_until` and `wait_for`."""
 
 import asyncio
 import logging

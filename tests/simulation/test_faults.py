@@ -1,40 +1,63 @@
 """A thousand seeded faults, and a controller that is killed at every write of each kind of change."""
 
+from itertools import count
+
 import pytest
 
-from e2e.chaos.checks import assert_undisturbed
 from tests.simulation.chaos import checks, faults
 from tests.simulation.chaos.world import LAYOUTS, World
 
-SEEDS = 8
+SEEDS_PER_LAYOUT = 8
 FAULTS_PER_SEED = 25
 
 
-def launched(simulate, layout, seed):
-    world = World(simulate, layout, seed)
-    checks.Invariants(world)
-    world.launch()
-    checks.settle(world)
-    return world
-
-
 def start_actors(world):
+    checks.settle(world)
     world.cluster.start_actors("job")
     return checks.settle(world)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", range(SEEDS_PER_LAYOUT))
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_job_survives_a_series_of_faults(simulate, layout, seed):
-    world = launched(simulate, layout, f"{layout}-{seed}")
-    before = start_actors(world)
+    world = World(simulate, layout, f"{layout}-{seed}")
+    checks.Invariants(world)
+    world.launch()
+    state = start_actors(world)
     for fault in world.random.sample(faults.CATALOGUE, FAULTS_PER_SEED):
         print(world.sim.clock.timestamp(), fault.func.__name__, fault.keywords or "")
-        victims = fault(world) or set()
-        after = checks.settle(world)
-        assert_undisturbed(before, after, victims)
-        checks.assert_required_holds(world)
-        assert not world.sim.logged_bugs, world.sim.logged_bugs[0]
-        before = start_actors(world) if victims else after
+        victims = fault(world)
+        state = checks.assert_recovers(world, state, victims)
+        if victims:
+            state = start_actors(world)
     checks.assert_comes_to_rest(world)
-    assert_undisturbed(before, checks.settle(world), set())
+    checks.assert_recovers(world, state, None)
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize(
+    ("layout", "change"),
+    [
+        ("steered", World.launch),
+        ("unsteered", World.resize_job),
+        ("unsteered", World.delete_guest),
+        ("unsteered", faults.kill_node),
+        ("steered-full-racks", faults.kill_node),
+    ],
+)
+def test_the_next_leader_finishes_a_change_that_is_cut_short_at_any_write(simulate, layout, change, moment):
+    for writes in count():
+        print(f"killed {moment} write {writes}")
+        world, state = World(simulate, layout, seed=1), None
+        checks.Invariants(world)
+        if change is not World.launch:
+            world.launch()
+            world.add_guest()
+            state = start_actors(world)
+        hook = getattr(world.sim.network, moment)
+        kill = hook(lambda _, world=world: world.restart_controller(), write=True, skip=writes)
+        victims = change(world)
+        checks.assert_recovers(world, state or start_actors(world), victims)
+        if kill.call is None:
+            break
+    assert writes >= 2, "the change wrote next to nothing"

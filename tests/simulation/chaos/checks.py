@@ -4,10 +4,11 @@
 can only sample, `Invariants` sees every change.
 """
 
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
-from e2e.chaos.checks import State
+from e2e.chaos.checks import State, assert_undisturbed
 from rlplacement.api.record import decode_record
 from rlplacement.api.status import condition_of
 from tests.simulation.chaos.world import WORKER_PODS
@@ -44,6 +45,18 @@ def _settled_state(world):
     assert len(ours) == len(groups), f"a group has leaked: {[group.name for group in ours]}"
     assert all(job.status in FINISHED for job in ray.jobs.values()), "a Ray job is still running"
     return State(groups, uids["job"], cluster.actors("job"))
+
+
+def assert_recovers(world, before, victims):
+    """All that is checked after a fault. `victims` are the nodes whose groups it may have broken."""
+    after = settle(world)
+    edited_out = {(before.job, key) for key in world.edited_out}
+    world.edited_out.clear()
+    kept = {key: group for key, group in before.groups.items() if key not in edited_out}
+    assert_undisturbed(replace(before, groups=kept), after, victims or set())
+    assert_required_holds(world)
+    assert not world.sim.logged_bugs, world.sim.logged_bugs[0]
+    return after
 
 
 def assert_required_holds(world):

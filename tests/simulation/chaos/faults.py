@@ -171,7 +171,7 @@ def crash_container(world):
 
 def kill_node(world):
     sim, node = world.sim, world.random.choice(_hosts(world))
-    victims = _with_their_replicas(world, node)
+    victims = _with_their_replicas(world, *_moving_with(world, node))
     sim.fail_node(node)
     sim.run_until(lambda: sim.condition("job", "Degraded")["status"] == "True")
     _wait_for_the_repair(world)
@@ -224,6 +224,18 @@ def _wait_for_the_repair(world):
 def _hosts(world, *keys):
     groups = world.cluster.groups("job")
     return sorted({host for key in keys or groups for host in groups[key]["hosts"]})
+
+
+def _moving_with(world, node):
+    """Steering moves the whole trainer when its rack has no empty node to replace this one."""
+    trainer, rack = _hosts(world, "train-0"), node.split("-")[0]
+    in_rack = {each["metadata"]["name"] for each in world.sim.items("nodes") if _rack_of(each) == rack}
+    empty = in_rack - {pod["spec"]["nodeName"] for pod in world.cluster.pods()}
+    return trainer if world.steered and node in trainer and not empty else [node]
+
+
+def _rack_of(node):
+    return node["metadata"]["labels"].get(RACK_KEY)
 
 
 def _with_their_replicas(world, *nodes):

@@ -35,6 +35,12 @@ class World:
         self.cluster, self.random = self.sim.cluster(), self.sim.random
         # The placement `job` always exists, with this many rollout replicas; `guest` comes and goes.
         self.replicas, self.has_guest = 1, False
+        # The keys of the job's groups that an edit has taken away, though a later edit may want them again.
+        self.edited_out = set()
+
+    @property
+    def steered(self):
+        return "rlplacement.io/steer" in self.layout.group["template"]["metadata"]["annotations"]
 
     def launch(self):
         self.sim.apply(ray_cluster(self.layout.group))
@@ -42,6 +48,7 @@ class World:
 
     def resize_job(self):
         self.replicas = 3 - self.replicas
+        self.edited_out |= {"rollout-1"} if self.replicas == 1 else set()
         self._apply_job()
 
     def add_guest(self):
