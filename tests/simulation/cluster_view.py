@@ -62,7 +62,9 @@ class ClusterView:
 
     def slot_table(self):
         """The RLPlan in which steering keeps this cluster's slots, or None."""
-        return next((each for each in self._sim.items("rlplans", self.namespace) if owner_uid(each) == self.uid), None)
+        return next(
+            (each for each in self._sim.items("rlplans", self.namespace) if owner_uid(each) == self.uid), None
+        )
 
     def stored_slots(self):
         """The content of that RLPlan: `slots`, `retries` and `shunned`."""
