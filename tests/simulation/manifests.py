@@ -11,6 +11,7 @@ RACK_KEY = clusters.LABEL_KEYS["rack"]
 # Every simulation has this node. Only Ray heads run there, so any other node may be failed.
 SYSTEM_NODE = "system"
 _SYSTEM_ROLE = "example.com/system"
+ON_SYSTEM_NODE = {"nodeSelector": {_SYSTEM_ROLE: "true"}, "tolerations": [{"key": _SYSTEM_ROLE}]}
 
 
 def node(name, gpus=4, **fields):
@@ -48,8 +49,7 @@ def workers(name="gpu", replicas=1, *, hosts=1, steer=None, within=None, spec=No
 
 def ray_cluster(*groups, name="ray", head=None):
     """`head` is the head's pod template. By default the head runs on the system node."""
-    on_system_node = {"nodeSelector": {_SYSTEM_ROLE: "true"}, "tolerations": [{"key": _SYSTEM_ROLE}]}
-    head = head or {"spec": pod_spec(0, cpu=1, **on_system_node)}
+    head = head or {"spec": pod_spec(0, cpu=1, **ON_SYSTEM_NODE)}
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayCluster",

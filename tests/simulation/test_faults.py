@@ -6,6 +6,7 @@ import pytest
 
 from tests.simulation.chaos import checks, faults
 from tests.simulation.chaos.world import LAYOUTS, World
+from tests.simulation.manifests import SYSTEM_NODE
 
 SEEDS_PER_LAYOUT = 8
 FAULTS_PER_SEED = 25
@@ -23,7 +24,10 @@ def test_the_job_survives_a_series_of_faults(simulate, layout, seed):
     world = World(simulate, layout, f"{layout}-{seed}")
     checks.Invariants(world)
     world.launch()
+    neighbour = world.add_neighbour()
+    neighbours_groups = neighbour.groups()
     state = start_actors(world)
+    world.cluster.ray.create_group([{"CPU": 1}], name="mine", selectors=[{"host-id": SYSTEM_NODE}])
     for fault in world.random.sample(faults.CATALOGUE, FAULTS_PER_SEED):
         print(world.sim.clock.timestamp(), fault.func.__name__, fault.keywords or "")
         victims = fault(world)
@@ -32,6 +36,7 @@ def test_the_job_survives_a_series_of_faults(simulate, layout, seed):
             state = start_actors(world)
     checks.assert_comes_to_rest(world)
     checks.assert_recovers(world, state, None)
+    assert (neighbour.groups(), world.sim.is_ready("job", "neighbour")) == (neighbours_groups, True)
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])

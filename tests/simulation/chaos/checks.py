@@ -84,10 +84,15 @@ class Invariants:
         # By Ray session and placement UID, the sequence number that was last published.
         self._sequences = {}
         self._sim.api.watchers.append(self._on_object)
-        self._sim.kubelets.on_ray_started.append(lambda ray: ray.watchers.append(partial(self._on_ray, ray)))
+        self._sim.kubelets.on_ray_started.append(self._watch)
+
+    def _watch(self, ray):
+        if ray.name == self._cluster.name:
+            ray.watchers.append(partial(self._on_ray, ray))
 
     def _on_object(self, kind, change, body):
-        if kind == "rlplacements" and (ray := self._cluster.ray):
+        ours = kind == "rlplacements" and body["metadata"]["namespace"] == self._cluster.namespace
+        if ours and (ray := self._cluster.ray):
             try:
                 self._check_trainer_is_in_one_rack(ray)
                 if change == "DELETED":
@@ -105,6 +110,7 @@ class Invariants:
         elif change == "group placed":
             self._check_trainer_is_in_one_rack(ray)
         elif change == "group removed":
+            assert subject.name.startswith("rlplacement/"), f"another user's group {subject.name} was removed"
             self._check_ready_was_cleared_first(ray, subject)
         elif subject.startswith("placement/"):
             self._check_publication(ray, ray.published(subject.removeprefix("placement/")))

@@ -69,7 +69,7 @@ def deliver_a_job_late(world):
     world.wait_until_leading()
     change = world.toggle_guest if of_guest else world.resize_job
     # The first job only surveys.
-    held = sim.network.before(lambda _: world.restart_controller(), target="dashboard", write=True, skip=1)
+    held = sim.network.before(lambda _: world.restart_controller(), cluster="ray", write=True, skip=1)
     change()
     sim.run_until(lambda: held.call)
     change()
@@ -105,6 +105,26 @@ def kill_a_job(world):
     world.change_something()
     checks.settle(world)
     ray.watchers.remove(count_down)
+
+
+def take_the_gpus_meanwhile(world):
+    """Another user takes every free GPU between the survey and the reservation, which is rolled back."""
+    sim, ray, actors = world.sim, world.cluster.ray, []
+
+    def take(_):
+        for node, free in ray.available().items():
+            actors.append(ray.start_actor(f"thief-{node}", {"GPU": free["GPU"]}, node=ray.nodes[node]))
+
+    if world.has_guest:
+        world.delete_guest()
+        checks.settle(world)
+    world.wait_until_leading()
+    sim.network.before(take, cluster="ray", write=True, skip=1)
+    world.add_guest()
+    sim.wait_for("guest", "DoesNotFit")
+    assert world.cluster.groups("guest") == {}, "a part of the guest's groups was left behind"
+    for actor in actors:
+        ray.kill_actor(actor.name)
 
 
 def outage(world, *, target, mode):
@@ -256,7 +276,7 @@ def _catalogue():
     kinds += [partial(kill_controller_during, fault=fault) for fault in (kill_pod, kill_node, restart_head)]
     kinds += [partial(kill_pod, force=True)]
     counts = {
-        kill_controller_at_a_write: 8,
+        kill_controller_at_a_write: 7,
         kill_controller_some_time: 2,
         hand_the_lease_over: 2,
         cut_the_leader_off: 2,
@@ -264,6 +284,7 @@ def _catalogue():
         deliver_a_job_late: 2,
         start_jobs_late: 1,
         kill_a_job: 3,
+        take_the_gpus_meanwhile: 1,
         delay_events: 3,
         edit_twice: 2,
         delete_while_ray_is_unreachable: 1,

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from e2e.chaos.world import GRACE_SECONDS, TRAIN
 from e2e.placements import component, placement
-from tests.simulation.manifests import nodes, ray_cluster, workers
+from tests.simulation.manifests import ON_SYSTEM_NODE, nodes, pod_spec, ray_cluster, workers
 
 WORKER_PODS = 6
-SETTINGS = {"release_timeout_seconds": 30}
+SETTINGS = {"release_timeout_seconds": 30, "reserve_timeout_seconds": 30}
 
 
 class Layout(NamedTuple):
@@ -45,6 +45,14 @@ class World:
     def launch(self):
         self.sim.apply(ray_cluster(self.layout.group))
         self._apply_job()
+
+    def add_neighbour(self):
+        """Another tenant, with a cluster of its own and a placement that is also called `job`."""
+        group = workers("cpu", spec=pod_spec(0, **ON_SYSTEM_NODE))
+        job = placement("job", "other", component("env", gpu=0, replicas=2))
+        self.sim.apply(ray_cluster(group, name="other"), job, namespace="neighbour")
+        self.sim.wait_for("job", namespace="neighbour")
+        return self.sim.cluster("other", "neighbour")
 
     def resize_job(self):
         self.replicas = 3 - self.replicas

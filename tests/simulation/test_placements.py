@@ -1,0 +1,54 @@
+"""A placement beside other users of its Ray cluster, and with a Ray that is hard to read."""
+
+import pytest
+
+from tests.simulation.manifests import component, nodes, placement, ray_cluster, workers
+
+TRAIN = component("train", workers=8, gpu=1, topology={"required": "rack"})
+
+
+@pytest.fixture
+def sim(simulate):
+    """Four Ray workers in two racks, and no placement yet."""
+    sim = simulate(nodes(2, 2)).apply(ray_cluster(workers(replicas=4)))
+    sim.run_until(lambda: len(sim.cluster().ray_workers()) == 4)
+    return sim
+
+
+def test_a_placement_waits_for_gpus_that_other_users_hold_and_takes_them_when_they_are_free(sim):
+    cluster = sim.cluster()
+    group = cluster.ray.create_group([{"GPU": 1}], selectors=[{"host-id": "r0-h0"}])
+    (node,) = (each for each in cluster.ray_workers() if each.machine == "r1-h1")
+    cluster.ray.start_actor("theirs", {"GPU": 0.5}, node=node)
+    sim.apply(placement(TRAIN)).wait_for("job", "DoesNotFit")
+    cluster.ray.kill_actor("theirs")
+    sim.wait_for(timeout=30)
+    assert (cluster.machines_of("train"), group.state) == ({"r1-h0", "r1-h1"}, "CREATED")
+
+
+def test_a_list_of_groups_that_ray_cuts_off_breaks_nothing(sim):
+    cluster = sim.cluster()
+    cluster.ray.row_limit = 20
+    for _ in range(20):
+        cluster.ray.remove_group(cluster.ray.create_group([{"CPU": 1}]))
+    sim.apply(placement(TRAIN)).wait_for()
+    groups = cluster.groups()
+    assert all(sim.run(5).is_ready() for _ in range(40))
+    assert cluster.groups() == groups
+
+
+def test_a_head_that_wants_a_token_is_named_as_the_cause(sim):
+    sim.cluster().ray.token = "secret"
+    assert "Ray wants a token" in sim.apply(placement(TRAIN)).wait_for("job", "RayUnreachable")
+
+
+def test_a_seed_decides_the_whole_run(simulate):
+    def calls(seed):
+        sim = simulate(nodes(2, 2), seed=seed).apply(
+            ray_cluster(workers(replicas=2, steer="job")), placement(TRAIN)
+        )
+        sim.wait_for()
+        sim.fail_node("r0-h0")
+        return [(call.at, call.method, call.path) for call in sim.run(60).network.calls()]
+
+    assert calls(1) == calls(1) != calls(2)
