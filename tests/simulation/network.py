@@ -1,17 +1,20 @@
 """Carries each call from a controller to the API server or to a Ray dashboard, well or badly.
 
-Calls are chosen by keywords that name the fields of `Call`. `path` matches any part of the path.
+Calls are chosen by keywords that name attributes of `Call`. `path` matches any part of the path.
 
     with sim.network.disturb("down", target="dashboard"): ...
     with sim.network.disturb(403, method="PATCH", path="/pods/"): ...
     with sim.network.disturb("silent", method="WATCH"): ...     # events wait until the block ends
     sim.network.after(lambda call: sim.controller.kill(), write=True, skip=2)
-    sim.network.before(lambda call: sim.fail_node("r0-h0"), method="POST", path="/api/jobs/")
+    sim.network.before(lambda call: sim.fail_node("r0-h0"), job="apply")
 """
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+
+from rlplacement.api.packing import unpack
 
 _REQUEST_TIMEOUT_SECONDS = 20
 SLOW_SECONDS = 1.5
@@ -47,6 +50,22 @@ class Call:
         return (
             self.method not in ("GET", "WATCH") and "/leases" not in self.path and "/events" not in self.path
         )
+
+    @property
+    def job(self):
+        """What the Ray job that it submits is for: "survey", "apply" or "release". Otherwise None."""
+        return self._order.get("action")
+
+    @property
+    def creates_groups(self):
+        return any(group["bundles"] for group in self._order.get("groups", ()))
+
+    @cached_property
+    def _order(self):
+        """Empty for other calls, and for an order that was uploaded beforehand."""
+        submits = (self.method, self.path) == ("POST", "/api/jobs/")
+        argument = self.body["entrypoint"].rsplit(maxsplit=1)[1] if submits else ""
+        return unpack(argument) if argument and not argument.startswith("gcs://") else {}
 
     def matches(self, wanted):
         return all(

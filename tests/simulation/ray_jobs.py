@@ -6,6 +6,7 @@ so jobs interleave with each other and with faults, in an order that the seed de
 
 import contextlib
 import io
+import math
 import sys
 import time
 import traceback
@@ -52,7 +53,9 @@ class Job:
 
     def _start(self):
         if self.status == "PENDING" and self.ray.hold_jobs:
-            self.ray.clock.call_later(0.5, self._start)
+            # Held jobs look again at the same moments, so that they start together.
+            clock = self.ray.clock
+            clock.call_at(math.floor(clock.time()) + 1 + self.ray.random.uniform(0, 0.02), self._start)
         elif self.status == "PENDING":
             self.status = "RUNNING"
             self._resume()

@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 
-from tests.simulation.chaos import checks, faults
+from tests.simulation.chaos import checks, faults, losses
 from tests.simulation.chaos.world import LAYOUTS, World
 from tests.simulation.manifests import SYSTEM_NODE
 
@@ -46,8 +46,8 @@ def test_the_job_survives_a_series_of_faults(simulate, layout, seed):
         ("steered", World.launch),
         ("unsteered", World.resize_job),
         ("unsteered", World.delete_guest),
-        ("unsteered", faults.kill_node),
-        ("steered-full-racks", faults.kill_node),
+        ("unsteered", losses.kill_node),
+        ("steered-full-racks", losses.kill_node),
     ],
 )
 def test_the_next_leader_finishes_a_change_that_is_cut_short_at_any_write(simulate, layout, change, moment):

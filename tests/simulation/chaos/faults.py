@@ -1,11 +1,13 @@
-"""The faults. Each takes the world, and returns the nodes whose groups it may break."""
+"""Faults of the controller, its calls and its jobs, which may break no group. `CATALOGUE` adds `losses`."""
 
 from functools import partial
 
-from tests.simulation.chaos import checks
-from tests.simulation.manifests import RACK_KEY
+import pytest
 
-_REPLICA_NAME = "ray.io/worker-group-replica-name"
+from tests.simulation.api_server import ApiError
+from tests.simulation.chaos import checks, losses
+from tests.simulation.ray_jobs import FINISHED
+
 # The Lease is lost in a longer outage, and kept in a shorter one.
 _OUTAGE_SECONDS = (3, 25)
 
@@ -68,13 +70,41 @@ def deliver_a_job_late(world):
     sim, of_guest = world.sim, not world.has_guest and world.random.random() < 0.5
     world.wait_until_leading()
     change = world.toggle_guest if of_guest else world.resize_job
-    # The first job only surveys.
-    held = sim.network.before(lambda _: world.restart_controller(), cluster="ray", write=True, skip=1)
+    held = sim.network.before(lambda _: world.restart_controller(), cluster="ray", job="apply")
     change()
     sim.run_until(lambda: held.call)
     change()
     checks.settle(world)
     held.call.deliver()
+
+
+def race_two_jobs(world):
+    """A dead leader's job starts at the same moment as its successor's, which undoes the edit."""
+    sim, ray = world.sim, world.cluster.ray
+    world.wait_until_leading()
+    old = sim.network.before(lambda _: world.restart_controller(), cluster="ray", job="apply")
+    world.resize_job()
+    sim.run_until(lambda: old.call)
+    world.resize_job()
+    new = sim.network.after(lambda _: old.call.deliver(), cluster="ray", job="apply")
+    sim.run_until(lambda: new.call)
+    ray.hold_jobs = True
+    sim.run(3)
+    ray.hold_jobs = False
+
+
+def deliver_a_write_late(world):
+    """A dead leader's write reaches the API server only after the next leader has moved on."""
+    sim, path = world.sim, world.random.choice(["/rlplans/job", "/rlplacements/job"])
+    world.wait_until_leading()
+    skip = world.random.randrange(2)
+    held = sim.network.before(lambda _: world.restart_controller(), path=path, write=True, skip=skip)
+    world.resize_job()
+    sim.run_until(lambda: held.call)
+    world.resize_job()
+    checks.settle(world)
+    with pytest.raises(ApiError, match="has been modified"):
+        held.call.deliver()
 
 
 def start_jobs_late(world):
@@ -119,10 +149,13 @@ def take_the_gpus_meanwhile(world):
         world.delete_guest()
         checks.settle(world)
     world.wait_until_leading()
-    sim.network.before(take, cluster="ray", write=True, skip=1)
+    sim.network.before(take, cluster="ray", creates_groups=True)
     world.add_guest()
+    sim.run_until(lambda: world.cluster.groups("guest"))
+    reserving = list(ray.jobs.values())[-1]
+    sim.run_until(lambda: reserving.status in FINISHED)
+    assert world.cluster.groups("guest") == {}, "the job left pending groups behind"
     sim.wait_for("guest", "DoesNotFit")
-    assert world.cluster.groups("guest") == {}, "a part of the guest's groups was left behind"
     for actor in actors:
         ray.kill_actor(actor.name)
 
@@ -166,135 +199,39 @@ def delete_while_ray_is_unreachable(world):
             world.restart_controller()
 
 
-def kill_pod(world, *, force=False):
-    node = world.random.choice(_hosts(world))
-    victims, pod = _with_their_replicas(world, node), world.cluster.pod_on(node)
-    world.cluster.delete_pod(pod, force=force)
-    world.sim.run_until(lambda: not world.sim.get("pods", pod["metadata"]["name"]))
-    return victims
-
-
-def kill_pod_with_webhook_down(world):
-    """The replacement has no gate and no Ray labels, so its groups cannot heal and are planned again."""
-    world.sim.webhook.up = False
-    victims = kill_pod(world)
-    world.sim.run(15)
-    world.sim.webhook.up = True
-    return victims
-
-
-def crash_container(world):
-    node = world.random.choice(_hosts(world))
-    world.sim.kubelets.crash_container(world.cluster.pod_on(node))
-    return {node}
-
-
-def kill_node(world):
-    sim, node = world.sim, world.random.choice(_hosts(world))
-    victims = _with_their_replicas(world, *_moving_with(world, node))
-    sim.fail_node(node)
-    sim.run_until(lambda: sim.condition("job", "Degraded")["status"] == "True")
-    _wait_for_the_repair(world)
-    sim.restore_node(node)
-    return victims
-
-
-def lose_kubelet(world):
-    """The node turns NotReady for a while, but Ray runs on, so nothing may be rebuilt."""
-    node = world.random.choice(_hosts(world))
-    world.sim.fail_node(node, pods_survive=True)
-    world.sim.run(world.random.uniform(30, 60))
-    world.sim.restore_node(node)
-
-
-def move_node_to_another_rack(world):
-    sim, node = world.sim, world.random.choice(_hosts(world, "train-0"))
-    sim.label_node(node, {RACK_KEY: "elsewhere"})
-    sim.wait_for("job", "Repairing")
-    _wait_for_the_repair(world)
-    checks.assert_required_holds(world)
-    sim.label_node(node, {RACK_KEY: node.split("-")[0]})
-    return {node}
-
-
-def restart_head(world):
-    """Ray forgets every group, perhaps in the middle of a change."""
-    if world.random.random() < 0.5:
-        world.change_something()
-        world.sim.run(world.random.uniform(0, 6))
-    old = world.cluster.ray
-    world.cluster.delete_pod(world.cluster.pods("head")[0])
-    world.sim.run_until(lambda: world.cluster.ray is not old)
-    return {node["metadata"]["name"] for node in world.sim.items("nodes")}
-
-
-def kill_controller_during(world, *, fault):
-    sim, random = world.sim, world.random
-    hook = random.choice([sim.network.before, sim.network.after])
-    with hook(lambda _: world.restart_controller(), write=True, skip=random.randrange(10)):
-        victims = fault(world)
-        checks.settle(world)
-    return victims
-
-
-def _wait_for_the_repair(world):
-    world.sim.run_until(lambda: world.sim.reason("job") in ("Reserved", "DoesNotFit"))
-
-
-def _hosts(world, *keys):
-    groups = world.cluster.groups("job")
-    return sorted({host for key in keys or groups for host in groups[key]["hosts"]})
-
-
-def _moving_with(world, node):
-    """Steering moves the whole trainer when its rack has no empty node to replace this one."""
-    trainer, rack = _hosts(world, "train-0"), node.split("-")[0]
-    in_rack = {each["metadata"]["name"] for each in world.sim.items("nodes") if _rack_of(each) == rack}
-    empty = in_rack - {pod["spec"]["nodeName"] for pod in world.cluster.pods()}
-    return trainer if world.steered and node in trainer and not empty else [node]
-
-
-def _rack_of(node):
-    return node["metadata"]["labels"].get(RACK_KEY)
-
-
-def _with_their_replicas(world, *nodes):
-    """KubeRay deletes the rest of a multi-host replica when one of its pods goes."""
-    replicas = {world.cluster.pod_on(node)["metadata"]["labels"].get(_REPLICA_NAME) for node in nodes} - {
-        None
-    }
-    mates = (pod for pod in world.cluster.pods() if pod["metadata"]["labels"].get(_REPLICA_NAME) in replicas)
-    return {*nodes, *(pod["spec"]["nodeName"] for pod in mates)}
-
-
 def _catalogue():
     kinds = [
         partial(outage, target=target, mode=mode)
         for target in ("api", "dashboard")
         for mode in ("down", "silent", "slow", "nonsense")
     ]
-    kinds += [partial(kill_controller_during, fault=fault) for fault in (kill_pod, kill_node, restart_head)]
-    kinds += [partial(kill_pod, force=True)]
+    kinds += [
+        partial(losses.kill_controller_during, fault=fault)
+        for fault in (losses.kill_pod, losses.kill_node, losses.restart_head)
+    ]
+    kinds += [partial(losses.kill_pod, force=True)]
     counts = {
-        kill_controller_at_a_write: 7,
+        kill_controller_at_a_write: 5,
         kill_controller_some_time: 2,
         hand_the_lease_over: 2,
         cut_the_leader_off: 2,
         two_controllers: 3,
         deliver_a_job_late: 2,
         start_jobs_late: 1,
-        kill_a_job: 3,
+        race_two_jobs: 2,
+        deliver_a_write_late: 2,
+        kill_a_job: 2,
         take_the_gpus_meanwhile: 1,
         delay_events: 3,
-        edit_twice: 2,
+        edit_twice: 1,
         delete_while_ray_is_unreachable: 1,
-        kill_pod: 2,
-        kill_pod_with_webhook_down: 1,
-        crash_container: 1,
-        kill_node: 2,
-        lose_kubelet: 1,
-        move_node_to_another_rack: 1,
-        restart_head: 1,
+        losses.kill_pod: 2,
+        losses.kill_pod_with_webhook_down: 1,
+        losses.crash_container: 1,
+        losses.kill_node: 2,
+        losses.lose_kubelet: 1,
+        losses.move_node_to_another_rack: 1,
+        losses.restart_head: 1,
     }
     return kinds + [partial(fault) for fault, count in counts.items() for _ in range(count)]
 
