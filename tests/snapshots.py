@@ -4,16 +4,18 @@ from dataclasses import replace
 
 from rlplacement.api import names
 from rlplacement.api.record import Record
-from rlplacement.controller.health import assess
-from rlplacement.controller.objects import Placement, RayCluster
-from rlplacement.controller.planning import propose
-from rlplacement.controller.snapshot import Snapshot
+from rlplacement.controller.health import assess_health
+from rlplacement.controller.objects import Placement
+from rlplacement.controller.proposal import propose
+from rlplacement.controller.ray_view import Hosts, RayView
+from rlplacement.controller.snapshot import PlacementSnapshot
 from rlplacement.controller.targets import Target
-from rlplacement.controller.view import Hosts, RayView
-from rlplacement.reservation.groups import bundle_resources, group_names
-from rlplacement.reservation.hosts import LiveHost
-from rlplacement.reservation.survey import RayGroup, RayNode, Survey
+from rlplacement.reservation.groups import group_names
 from rlplacement.runtime.settings import Settings
+from rlplacement.topology.live_hosts import LiveHost
+from rlplacement.topology.objects import RayCluster
+from rlplacement.topology.ray_resources import bundle_resources
+from rlplacement.topology.ray_state import RayGroup, RayNode, Survey
 from tests.clusters import LEVELS, component
 
 NOW = 10_000.0
@@ -55,7 +57,7 @@ def groups_of(reservation, live_hosts):
         nodes = tuple(ids.get(reservation.pins[bundle.host], "") for bundle in group.bundles)
         bundles = tuple(map(bundle_resources, group.bundles))
         state = "CREATED" if all(nodes) else "RESCHEDULING"
-        found.append(RayGroup(id=name, name=name, state=state, bundles=bundles, nodes=nodes))
+        found.append(RayGroup(id=name, name=name, owner=UID, state=state, bundles=bundles, nodes=nodes))
     return tuple(found)
 
 
@@ -63,9 +65,17 @@ def snapshot(wanted=None, *, on=None, record=None, groups=None, **fields):
     on, record = hosts() if on is None else on, record or Record("cluster-1")
     held = record.reservation
     groups = tuple(groups) if groups is not None else groups_of(held, on) if held else ()
-    ray = RayView("session-1", Hosts(on), groups, settled_since=NOW)
-    health = held and assess(UID, held, groups, on, LEVELS)
-    built = Snapshot(NOW, Settings(), wanted or placement(), Target(cluster()), record, None, ray, health)
+    ray = RayView("session-1", Hosts(on), groups, workers_changed_at=NOW)
+    health = held and assess_health(UID, held, groups, on, LEVELS)
+    built = PlacementSnapshot(
+        now=NOW,
+        settings=Settings(),
+        placement=wanted or placement(),
+        target=Target(cluster()),
+        record=record,
+        ray=ray,
+        health=health,
+    )
     return replace(built, **fields)
 
 

@@ -76,6 +76,9 @@ controller:
   # How often Ray is asked for the state of the groups.
   # @schema {type: number, exclusiveMinimum: 0}
   pollIntervalSeconds: 5
+  # The memory that all planning may use at once, in MiB. Keep it well under the container's limit.
+  # @schema {minimum: 64}
+  planningMemoryMiB: 1024
   # The container's resources. A CPU limit would slow down planning.
   # @schema {type: object}
   resources:

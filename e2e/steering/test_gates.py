@@ -19,7 +19,7 @@ from e2e.steering.clusters import (
 )
 from e2e.steering.comparison import EXAMPLE
 from rlplacement.api import names
-from rlplacement.steering.upkeep import MAX_RETRIES
+from rlplacement.steering.slot_lifecycle import MAX_RETRIES
 
 WITHIN_RACK = {names.REPLICA_WITHIN: "rack"}
 STEERED = {names.STEER: "job"}

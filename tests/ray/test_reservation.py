@@ -9,16 +9,19 @@ import pytest
 
 from rlplacement.api.published import Published
 from rlplacement.controller.cache import Cache
-from rlplacement.controller.objects import Pod
-from rlplacement.controller.observer import Observer
+from rlplacement.controller.clients import Clients
+from rlplacement.controller.poller import Poller
+from rlplacement.controller.subprocesses import Subprocesses
 from rlplacement.planner import plan
 from rlplacement.reservation import dashboard as dashboard_module
 from rlplacement.reservation.dashboard import Dashboard, open_session
-from rlplacement.reservation.hosts import LiveHost, free_inventory
 from rlplacement.reservation.jobs import run_job
-from rlplacement.reservation.orders import apply_order, pinned, release_order, survey_order
-from rlplacement.reservation.survey import Applied, Survey
+from rlplacement.reservation.orders import OrderResult, apply_order, pin_plan, release_order, survey_order
 from rlplacement.runtime.settings import Settings
+from rlplacement.topology.live_hosts import LiveHost
+from rlplacement.topology.objects import Pod
+from rlplacement.topology.ray_resources import free_inventory
+from rlplacement.topology.ray_state import Survey
 from tests.clusters import LEVELS, component, job
 from tests.ray_versions import OLDEST_RAY, python_with_ray
 from tests.raylab import RayLab
@@ -37,7 +40,7 @@ def lab(request):
 
 
 class Sender:
-    """Sends one placement's orders, all made from its first plan."""
+    """Sends one placement's orders, all made from its latest plan."""
 
     def __init__(self, dashboard):
         self.dashboard, self.uid = dashboard, str(uuid.uuid4())
@@ -45,14 +48,14 @@ class Sender:
     async def survey(self):
         return await run_job(self.dashboard, survey_order("job", self.uid, deadline=120), Survey)
 
-    async def plan(self):
+    async def plan(self, spec=SPEC):
         survey = await self.survey()
         workers = {node.labels["host-id"]: node for node in survey.nodes if not node.head}
         self.hosts = [
             LiveHost(node, name, name, {}, (None,) * 3, ("host-id", name)) for name, node in workers.items()
         ]
-        made = plan(SPEC, free_inventory(self.hosts, LEVELS, survey, self.uid))
-        self.reservation = pinned(made, self.hosts, SPEC, generation=1, revision=1)
+        made = plan(spec, free_inventory(self.hosts, LEVELS, survey, self.uid))
+        self.reservation = pin_plan(made, self.hosts, spec, generation=1, revision=1)
 
     async def apply(self, sequence, *, message="", deadline=120):
         heading = Published(
@@ -64,13 +67,12 @@ class Sender:
             message=message,
             observed_generation=1,
         )
-        order = apply_order(
-            heading, self.reservation, self.hosts, create={"rollout-0", "rollout-1"}, deadline=deadline
-        )
-        return await run_job(self.dashboard, order, Applied)
+        keys = {group.key for group in self.reservation.plan.groups}
+        order = apply_order(heading, self.reservation, self.hosts, create=keys, deadline=deadline)
+        return await run_job(self.dashboard, order, OrderResult)
 
     async def release(self):
-        await run_job(self.dashboard, release_order([self.uid], deadline=120), Applied)
+        await run_job(self.dashboard, release_order([self.uid], deadline=120), OrderResult)
 
     async def groups(self):
         return (await self.dashboard.groups(detail=True)).rows
@@ -84,13 +86,15 @@ async def sender(lab):
         yield made
 
 
-def observer_of(lab, session):
+def poller_of(lab, session):
     address, port = lab.dashboard_url.removeprefix("http://").split(":")
     cache, labels = Cache(), {"ray.io/node-type": "head"}
     cache.pods.put(
         Pod(namespace="ns", name="head", uid="h", labels=labels, owner_uid="cluster-1", address=address)
     )
-    return Observer(cache, None, session, Settings()), cluster(dashboard_port=int(port))
+    return Poller(Clients(Settings(), cache, None, session, Subprocesses(512))), cluster(
+        dashboard_port=int(port)
+    )
 
 
 async def test_orders_are_serial_adopted_once_and_refused_when_overtaken(lab, sender, tmp_path, monkeypatch):
@@ -99,7 +103,7 @@ async def test_orders_are_serial_adopted_once_and_refused_when_overtaken(lab, se
     text = f"'\"; {touch}; $({touch}) `{touch}`\n{secrets.token_hex(150_000)}"
     both = await asyncio.gather(sender.apply(2, message=text), sender.apply(2, message=text))
     assert [each.outcome for each in both] == ["done", "done"]
-    assert await sender.apply(1) == Applied(outcome="overtaken", sequence=2)
+    assert await sender.apply(1) == OrderResult(outcome="overtaken", sequence=2)
 
     survey = await sender.survey()
     assert [group.state for group in survey.groups] == ["CREATED"] * 2
@@ -107,21 +111,47 @@ async def test_orders_are_serial_adopted_once_and_refused_when_overtaken(lab, se
     assert (survey.published["ready"], survey.published["message"]) == (True, text)
     assert list(tmp_path.iterdir()) == []
 
-    # With Ray's list cut off, a look still finds every group.
+    # With Ray's list cut off, a poll still finds every group.
     with monkeypatch.context() as patch:
-        patch.setattr(dashboard_module, "_MAX_ROWS", 3)
+        patch.setattr(dashboard_module, "MAX_ROWS", 3)
         lab.run("import ray; [ray.util.placement_group([{'x': 1}], lifetime='detached') for _ in range(9)]")
-        observer, seen = observer_of(lab, sender.dashboard.session)
-        view = await observer.look(seen, with_actors=False)
+        poller, seen = poller_of(lab, sender.dashboard.session)
+        view = await poller.poll(seen)
         assert (view.complete, len(view.groups)) == (False, 11)
 
     await sender.release()
-    assert await sender.apply(3) == Applied(outcome="overtaken", sequence=None)
+    assert await sender.apply(3) == OrderResult(outcome="overtaken", sequence=None)
     assert [group.name for group in await sender.groups()] == [""] * 9
-    while observer.janitor.busy:
+    while poller.cleaner.has_work:
         await asyncio.sleep(1)
-        await observer.janitor.tidy(sender.dashboard)
+        await poller.cleaner.delete_finished_jobs(sender.dashboard)
     assert [each for each in lab.get("/api/jobs/") if each["submission_id"]] == []
+
+
+async def test_an_edit_removes_an_old_group_only_when_that_makes_room_for_the_new_ones(lab, sender):
+    async def ours():
+        return {group.id for group in await sender.groups() if group.owner == sender.uid}
+
+    await sender.plan(job(component("train", gpu=1)))
+    await sender.apply(1)
+    old = await ours()
+    await sender.plan()
+    lab.run("""
+        import ray
+        ray.init(namespace="theirs")
+        assert ray.util.placement_group([{"GPU": 2}], name="theirs", lifetime="detached").wait(120)
+    """)
+    result = await sender.apply(2, deadline=5)
+    assert (result.outcome, result.displaced, await ours()) == ("rolledBack", (), old)
+
+    lab.run("""
+        import ray
+        ray.init(namespace="theirs")
+        ray.util.remove_placement_group(ray.util.get_placement_group("theirs"))
+    """)
+    assert (await sender.apply(3)).outcome == "done"
+    assert (len(new := await ours()), new & old) == (2, set())
+    await sender.release()
 
 
 async def test_groups_that_stay_pending_are_all_rolled_back_even_after_a_dead_job_held_the_lock(lab, sender):

@@ -6,14 +6,17 @@ the cache in its place.
 
 import asyncio
 import contextlib
+import pickle
 from collections import deque
 from functools import partial
 
 from rlplacement.controller import objects
+from rlplacement.controller.app import Leader
 from rlplacement.controller.cache import Cache
+from rlplacement.controller.clients import Clients
 from rlplacement.controller.lease import Election
-from rlplacement.controller.reconciler import Reconciler
-from rlplacement.controller.steering import Steering
+from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
+from rlplacement.reservation.dashboard import read_in_this_process
 from rlplacement.runtime.kube import Kube, KubeError
 from tests.simulation.api_server import ApiError
 from tests.simulation.network import SLOW_SECONDS, Call, Disturbed
@@ -53,10 +56,7 @@ class Controller:
         session = Session(self, self._sim.network, self._sim.kubelets.rays)
         self.leading = True
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(Reconciler(cache, kube, session, settings).run())
-                if settings.steering:
-                    tasks.create_task(Steering(cache, kube, settings).run())
+            await Leader(Clients(settings, cache, kube, session, _Subprocesses(self._sim))).run()
         finally:
             self.leading = False
 
@@ -71,7 +71,7 @@ class Controller:
             ("rayclusters", cache.clusters, read_cluster, ""),
             ("rayjobs", cache.jobs, objects.read_job, ""),
             ("rlplacements", cache.placements, read_placement, ""),
-            ("rlplans", cache.plans, objects.read_stored_plan, ""),
+            ("rlplans", cache.plans, objects.read_rlplan, ""),
         )
 
     async def _run(self):
@@ -88,6 +88,30 @@ class Controller:
     def _report_crash(self, task):
         if not task.cancelled():
             self._sim.clock.fail(task.exception())
+
+
+class _Subprocesses:
+    """Works in this process, on a copy as a child process would, for as long as the test says it takes."""
+
+    def __init__(self, sim):
+        self._sim = sim
+
+    async def plan(self, namespace, work, is_outdated):
+        request, began = pickle.dumps(work), self._sim.now
+        await asyncio.sleep(self._sim.random.uniform(0.01, 0.1))
+        while self._sim.now < began + self._sim.planning_seconds.get(namespace, 0):
+            if is_outdated():
+                raise WorkOutdated
+            await asyncio.sleep(0.1)
+        if error := self._sim.planning_errors.get(namespace):
+            raise OverLimit(error)
+        return pickle.loads(pickle.dumps(pickle.loads(request)()))
+
+    async def in_thread(self, namespace, work, *arguments):
+        return await asyncio.to_thread(work, *arguments)
+
+    async def read(self, namespace, parse, chunks):
+        return await read_in_this_process(pickle.loads(pickle.dumps(parse)), chunks)
 
 
 class _Kube(Kube):

@@ -90,8 +90,7 @@ def output_fields():
 
 
 def metrics():
-    for module in ("controller.steering.metrics", "webhook.metrics"):
-        importlib.import_module(f"rlplacement.{module}")
+    importlib.import_module("rlplacement.webhook.metrics")
     families = [*REGISTRY.collect(), *CacheCollector(Cache()).collect()]
     return [family.name for family in families if family.name.startswith("rlplacement_")]
 

@@ -1,7 +1,10 @@
 """The names that users and other programs see: API group, annotations and Ray labels."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
+
+from rlplacement.api.errors import InvalidSpec
 
 GROUP = "rlplacement.io"
 VERSION = "v1alpha1"
@@ -57,6 +60,17 @@ KUBERAY_HOST_INDEX = "ray.io/replica-host-index"
 def level_label(level: str) -> str:
     """The Ray label that names a node's domain at this level."""
     return f"{level}-id"
+
+
+def slot_table_name(cluster_uid: str) -> str:
+    """The name of the RLPlan that holds a RayCluster's slots."""
+    return f"slots-{cluster_uid}"
+
+
+def check_placement_name(name: str) -> None:
+    """A placement's plan is stored under the placement's name, where it must not replace a slot table."""
+    if re.fullmatch(slot_table_name("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"), name):
+        raise InvalidSpec("metadata.name", "slots-<UID> is kept for a RayCluster's slots; use another name")
 
 
 def requested(metadata: Mapping[str, Any], key: str) -> str | None:

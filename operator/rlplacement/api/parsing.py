@@ -1,6 +1,6 @@
 """Turns plain data into a spec, or into an error that names the field."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -73,7 +73,7 @@ def _root_causes(errors: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]
     """Puts unknown fields first, and drops the errors that are only a result of another error."""
     unknown = [each for each in errors if each["type"] == "extra_forbidden"]
     meant = {
-        (*each["loc"][:-1], nearest(each["loc"][-1], _fields(_model_at(each["loc"][:-1]))))
+        (*each["loc"][:-1], nearest(each["loc"][-1], _fields_at(each["loc"][:-1])))
         for each in unknown[:_MAX_REPORTED]
     }
     return unknown + [
@@ -111,14 +111,14 @@ def _quoting_hint(kind: str, value: object) -> str:
 
 
 def _field_hint(location: Sequence[Any]) -> str:
-    word, fields = location[-1], _fields(_model_at(location[:-1]))
+    word, fields = location[-1], _fields_at(location[:-1])
     # The field may be written one level too high or too low, such as `gpu` beside `resources`.
     below: dict[str, str] = {}
-    for name, model in fields.items():
-        for inner in _fields(model):
+    for name, inner_fields in fields.items():
+        for inner in inner_fields:
             below.setdefault(inner, f"{name}.{inner}")
     if nearest(word, fields) is None:
-        if len(location) > 1 and word in _fields(_model_at(_parent(location[:-1]))):
+        if len(location) > 1 and word in _fields_at(_parent(location[:-1])):
             return f"it belongs one level up, in {_path(_parent(location[:-1]))}"
         if best := nearest(word, below):
             return f"did you mean {below[best]!r}?"
@@ -129,26 +129,21 @@ def _parent(location: Sequence[Any]) -> Sequence[Any]:
     return location[:-2] if isinstance(location[-1], int) else location[:-1]
 
 
-def _model_at(location: Iterable[int | str]) -> type[BaseModel] | None:
-    model: type[BaseModel] | None = PlacementSpec
+def _fields_at(location: Iterable[int | str]) -> dict[str, Any]:
+    fields = _field_tree(PlacementSpec)
     for part in location:
         if isinstance(part, str):
-            model = _fields(model).get(part)
-    return model
+            fields = fields.get(part, {})
+    return fields
 
 
-def _fields(model: type[BaseModel] | None) -> dict[str, type[BaseModel] | None]:
-    """Maps the name of each field, as users write it, to the model that it holds, if any."""
-    fields = model.model_fields if model else {}
-    return {field.alias or name: next(_models(field.annotation), None) for name, field in fields.items()}
-
-
-def _models(annotation: object) -> Iterator[type[BaseModel]]:
+def _field_tree(annotation: object) -> dict[str, Any]:
+    """Maps the name of each field of a type, as users write it, to the fields below it."""
     if arguments := get_args(annotation):
-        for argument in arguments:
-            yield from _models(argument)
-    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
+        return {name: below for each in arguments for name, below in _field_tree(each).items()}
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return {str(field.alias): _field_tree(field.annotation) for field in annotation.model_fields.values()}
+    return {}
 
 
 def _path(location: Iterable[int | str]) -> str:

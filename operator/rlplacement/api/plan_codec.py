@@ -48,24 +48,20 @@ def decode_plan(text: str) -> Plan:
             f"the plan is stored in format {version}, and this version reads {FORMAT}; upgrade rlplacement"
         )
     try:
-        return _decode(data)
+        levels = tuple(data["levels"])
+        hosts = _decode_hosts(data["hosts"], len(levels))
+        groups = _decode_groups(data["groups"], len(hosts))
+        return Plan(
+            levels=levels,
+            hosts=hosts,
+            groups=groups,
+            components=tuple(_decode_component(each, len(hosts), groups) for each in data["components"]),
+            optimal=data["optimal"],
+            fewest_domains=dict(data["fewestDomains"]),
+            broken_preferences=tuple(data["brokenPreferences"]),
+        )
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise UnreadableFormat(f"the stored plan is damaged: {type(error).__name__}: {error}") from None
-
-
-def _decode(data: _Columns) -> Plan:
-    levels = tuple(data["levels"])
-    hosts = _decode_hosts(data["hosts"], len(levels))
-    groups = _decode_groups(data["groups"], len(hosts))
-    return Plan(
-        levels=levels,
-        hosts=hosts,
-        groups=groups,
-        components=tuple(_decode_component(each, len(hosts), groups) for each in data["components"]),
-        optimal=data["optimal"],
-        fewest_domains=dict(data["fewestDomains"]),
-        broken_preferences=tuple(data["brokenPreferences"]),
-    )
 
 
 def _encode_hosts(hosts: Sequence[PlannedHost]) -> _Columns:

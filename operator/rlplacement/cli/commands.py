@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import click
@@ -20,7 +21,6 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 EXIT_BUG = 3
 EXIT_INTERRUPTED = 130
 EXIT_BROKEN_PIPE = 141
-_KUBECTL_FLAGS = "rlplacement.kubectl"
 
 
 class _Commands(click.Group):
@@ -44,22 +44,18 @@ class _Commands(click.Group):
 
 def _store_kubectl_flag(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
     if value is not None:
-        ctx.meta.setdefault(_KUBECTL_FLAGS, {})[parameter.name] = value
+        ctx.obj = replace(ctx.obj, **{str(parameter.name): value})
 
 
-def _kubectl(ctx: click.Context) -> Kubectl:
-    return Kubectl(**ctx.meta.get(_KUBECTL_FLAGS, {}))
-
-
-def _cluster_flags(command: _Command) -> _Command:
-    """Adds kubectl's flags, which may come before or after the command's name."""
+def _cluster_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds kubectl's flags, before or after the command's name, and passes the command a Kubectl."""
     for flags, text in (
         (["--kubeconfig"], "The kubeconfig file to use."),
         (["--context"], "The kubeconfig context to use."),
         (["-n", "--namespace"], "The namespace; by default the context's."),
     ):
         command = click.option(*flags, help=text, expose_value=False, callback=_store_kubectl_flag)(command)
-    return command
+    return click.pass_obj(command)
 
 
 def _output(*formats: str) -> Callable[[_Command], _Command]:
@@ -96,20 +92,19 @@ def _topology_flags(command: _Command) -> _Command:
 
 def _placement_names(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
     try:
-        found = _kubectl(ctx).run(
-            "get", "rlplacements", "-o", "jsonpath={.items[*].metadata.name}", seconds=5
-        )
+        found = ctx.obj.run("get", "rlplacements", "-o", "jsonpath={.items[*].metadata.name}", seconds=5)
     except BadInput:
         return []
     return [name for name in found.split() if name.startswith(start)]
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "obj": Kubectl()},
 )
 @click.version_option(__version__, message="rlplacement %(version)s")
 @_cluster_flags
-def rlplacement() -> None:
+def rlplacement(_: Kubectl) -> None:
     """Plan and inspect the placement of RL jobs on KubeRay, from the rack to the rank."""
 
 
@@ -131,8 +126,7 @@ def rlplacement() -> None:
 )
 @_output("text", "wide", "json", "yaml", "svg", "manual")
 @_cluster_flags
-@click.pass_context
-def plan(ctx: click.Context, /, **options: Any) -> None:
+def plan(kubectl: Kubectl, /, **options: Any) -> None:
     """Show where a job would go, and change nothing.
 
     NAME chooses among several placements. Exits with 0 for a plan, 1 if the job does not fit, and 2 for
@@ -144,46 +138,43 @@ def plan(ctx: click.Context, /, **options: Any) -> None:
     """
     from rlplacement.cli.plan import run
 
-    ctx.exit(run(_kubectl(ctx), **options))
+    sys.exit(run(kubectl, **options))
 
 
 @rlplacement.command()
 @click.argument("name", shell_complete=_placement_names)
 @_output("text", "wide", "json", "yaml", "svg")
 @_cluster_flags
-@click.pass_context
-def status(ctx: click.Context, name: str, output: str) -> None:
+def status(kubectl: Kubectl, name: str, output: str) -> None:
     """Draw a live placement, with what is broken or awaited."""
     from rlplacement.cli.status import run
 
-    run(_kubectl(ctx), name, output)
+    run(kubectl, name, output)
 
 
 @rlplacement.command()
 @_topology_flags
 @_output("text", "wide", "json", "yaml")
 @_cluster_flags
-@click.pass_context
-def topology(ctx: click.Context, /, **options: Any) -> None:
+def topology(kubectl: Kubectl, /, **options: Any) -> None:
     """Show the levels, their labels and the nodes that lack one."""
     from rlplacement.cli.topology import run
 
-    run(_kubectl(ctx), **options)
+    run(kubectl, **options)
 
 
 @rlplacement.command()
 @click.option("-A", "--all-namespaces", is_flag=True, help="Check the Ray clusters of every namespace.")
 @_output("text", "json", "yaml")
 @_cluster_flags
-@click.pass_context
-def doctor(ctx: click.Context, all_namespaces: bool, output: str) -> None:
+def doctor(kubectl: Kubectl, all_namespaces: bool, output: str) -> None:
     """Check the installation and say how to mend it.
 
     Exits with 1 if a check fails. It changes nothing.
     """
     from rlplacement.cli.doctor import run
 
-    ctx.exit(run(_kubectl(ctx), all_namespaces, output))
+    sys.exit(run(kubectl, all_namespaces, output))
 
 
 @rlplacement.command("import")
@@ -206,9 +197,8 @@ def doctor(ctx: click.Context, all_namespaces: bool, output: str) -> None:
 )
 @_output("yaml", "json")
 @_cluster_flags
-@click.pass_context
 def import_config(
-    ctx: click.Context, /, paths: tuple[str, ...], files: tuple[str, ...], **options: Any
+    kubectl: Kubectl, /, paths: tuple[str, ...], files: tuple[str, ...], **options: Any
 ) -> None:
     """Turn an RLightning or RLinf config into an RLPlacement.
 
@@ -219,7 +209,7 @@ def import_config(
 
     if not paths + files:
         raise click.UsageError("Missing argument 'FILE'.")
-    run(paths + files, namespace=_kubectl(ctx).namespace, **options)
+    run(paths + files, namespace=kubectl.namespace, **options)
 
 
 @rlplacement.command()

@@ -5,7 +5,11 @@ import subprocess
 from dataclasses import dataclass
 from typing import Any
 
+from rlplacement.api import names
 from rlplacement.cli.messages import BadInput
+
+PLACEMENTS = f"{names.PLURAL}.{names.GROUP}"
+PLANS = f"{names.PLAN_PLURAL}.{names.GROUP}"
 
 
 class KubectlFailed(BadInput):

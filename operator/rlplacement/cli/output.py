@@ -10,8 +10,6 @@ import click
 
 from rlplacement.api.yaml_dialect import dump_yaml
 from rlplacement.cli.drawing.picture import Picture
-from rlplacement.cli.messages import printable
-from rlplacement.planner import Refusal
 
 
 def write_data(
@@ -46,11 +44,3 @@ def draw(picture: Picture, output: str) -> None:
         from rlplacement.cli.drawing.terminal import print_picture
 
         print_picture(picture, wide=output == "wide")
-
-
-def say_refusal(name: str, refusal: Refusal, *, to_stderr: bool) -> None:
-    verdict = (
-        f"{name} does not fit" if refusal.proved else f"No plan was found for {name}, though one may exist"
-    )
-    click.secho(f"{verdict}:", fg="red", bold=True, err=to_stderr)
-    click.echo(f"  {printable(refusal.reason)}", err=to_stderr)

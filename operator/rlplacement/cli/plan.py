@@ -1,12 +1,19 @@
 """`rlplacement plan`."""
 
-from collections.abc import Sequence
+import contextlib
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
+from typing import Any
+
+import click
 
 from rlplacement import planner
+from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.plan import Plan
+from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec, Pool
 from rlplacement.api.spelling import counted, nearest
 from rlplacement.cli import reports
@@ -15,17 +22,24 @@ from rlplacement.cli.files.documents import source_name
 from rlplacement.cli.files.objects import read_manifests
 from rlplacement.cli.files.placements import FoundPlacement, find_placement, manifest
 from rlplacement.cli.kubectl import Kubectl, KubectlFailed
-from rlplacement.cli.messages import BadInput, note, progress
-from rlplacement.cli.output import draw, say_refusal, write_data
-from rlplacement.cli.planning import Outcome, is_worker_of, plan_on_nodes, plan_on_pods
+from rlplacement.cli.messages import BadInput, note, printable, progress
+from rlplacement.cli.output import draw, write_data
 from rlplacement.cli.shorthand import GPU_RESOURCE
-from rlplacement.cli.site import Site, load_site, parse_levels
+from rlplacement.cli.site import Site, load_site, other_reservations, parse_levels
 from rlplacement.planner import Refusal
-from rlplacement.topology.kuberay import PodShape, cluster_spec, head_shape, worker_shapes
-from rlplacement.topology.levels import DEFAULT_LEVELS
-from rlplacement.topology.node_rules import NodeRules, unjudged_rules
+from rlplacement.planner.pods.constraints import PendingPod, SameDomain
+from rlplacement.planner.pods.planning import PodPlan, plan_pods
+from rlplacement.topology.capacity import NodeCapacity
+from rlplacement.topology.hosts import PlacedPod, inventory_of_nodes, running_hosts, use_by_plan
+from rlplacement.topology.kuberay import WorkerGroup, head_shape, shape_of_pod, worker_groups
+from rlplacement.topology.levels import DEFAULT_LEVELS, replica_rack
+from rlplacement.topology.node_rules import NodeRules
+from rlplacement.topology.pods import HOST_PORT, use_of_pods
 
 EXIT_DOES_NOT_FIT = 1
+
+# Kubernetes itself runs no more than this.
+_MAX_PODS = 150_000
 
 
 def run(
@@ -49,14 +63,13 @@ def run(
             # Here the levels are known already, and the nodes may take long to read.
             planner.validate(placement.spec, [each.name for each in parse_levels(levels) or DEFAULT_LEVELS])
         site = load_site(kubectl, nodes, levels, gpu_resources, with_pods=True)
-        site = _without_own_workers(site, placement, kubectl)
-        outcome = _plan(placement, site, [] if whole_nodes else _shapes(placement, site))
+        planned = _plan(placement, site, [] if whole_nodes else _worker_groups(placement, site), kubectl)
     except InvalidSpec as error:
         raise placement.found.mistake(error.path, error.problem) from None
-    for text in (*_unused_levels(site, asked_for=bool(levels)), *outcome.notes):
+    for text in (*_unused_levels(site, asked_for=bool(levels)), *planned.shortages):
         note(text)
-    _show(placement, outcome, output)
-    return 0 if isinstance(outcome.result, Plan) else EXIT_DOES_NOT_FIT
+    _show(placement, planned, output)
+    return 0 if isinstance(planned.outcome, Plan) else EXIT_DOES_NOT_FIT
 
 
 def as_manual(spec: PlacementSpec, plan: Plan) -> PlacementSpec:
@@ -72,66 +85,138 @@ def as_manual(spec: PlacementSpec, plan: Plan) -> PlacementSpec:
     return spec if spec.strategy == "Manual" else spec.model_copy(update=changes)
 
 
-def _plan(placement: FoundPlacement, site: Site, shapes: Sequence[PodShape]) -> Outcome:
+def _plan(placement: FoundPlacement, site: Site, groups: Sequence[WorkerGroup], kubectl: Kubectl) -> PodPlan:
+    """If the job's cluster is running, its workers count as free unless another placement uses them."""
     spec = placement.spec
     if site.origin == "shorthand" and any(each.node_selector for each in spec.components):
         note("made-up nodes are taken to match every nodeSelector")
         components = tuple(each.model_copy(update={"node_selector": None}) for each in spec.components)
         spec = spec.model_copy(update={"components": components})
+    namespace, cluster = _running_cluster(placement, site, kubectl)
+    workers = [(_placed_pod(pod, site), pod) for pod in site.pods if _is_worker_of(pod, namespace, cluster)]
+    others = {}
+    if workers and site.origin == "live":
+        others = other_reservations(replace(kubectl, namespace=namespace), cluster, placement.name)
+    held = {name for each in others.values() for name, _ in use_by_plan(each, [pod for pod, _ in workers])}
+    staying = [pod for pod, _ in workers if pod.name in held]
+    if freed := {id(body) for pod, body in workers if pod.name not in held}:
+        note(f"what {counted(len(freed), 'worker pod')} of {cluster} hold is counted as free")
+        site = replace(site, pods=[pod for pod in site.pods if id(pod) not in freed])
+    if staying:
+        note(f"the groups of {', '.join(sorted(others))} stay on {counted(len(staying), 'worker pod')}")
     with progress(f"Planning {placement.name} on {counted(len(site.nodes), 'node')}"):
-        return plan_on_pods(spec, site, shapes) if shapes else plan_on_nodes(spec, site)
+        if groups:
+            return _plan_on_pods(
+                spec, site, _usable_groups(groups, placement.name, others), staying, list(others.values())
+            )
+        inventory = inventory_of_nodes(site.nodes, site.levels, site.gpu_resources, use_of_pods(site.pods))
+        return PodPlan(planner.plan(spec, inventory), inventory)
 
 
-def _without_own_workers(site: Site, placement: FoundPlacement, kubectl: Kubectl) -> Site:
-    """The job's cluster may be running already. What its workers hold is the job's to use."""
-    if not site.pods:
-        return site
+def _usable_groups(groups: Sequence[WorkerGroup], name: str, reserved: Collection[str]) -> list[WorkerGroup]:
+    """Steering does not count on pods that are steered for another placement, until that is reserved."""
+    steered = any(group.steered_for == name for group in groups)
+    usable = [group for group in groups if not steered or group.steered_for in (None, name, *reserved)]
+    if left_out := [group.shape.group for group in groups if group not in usable]:
+        note(f"left out, as they are steered for another placement: the pods of {', '.join(left_out)}")
+    return usable
+
+
+def _is_worker_of(pod: Mapping[str, Any], namespace: str | None, cluster: str) -> bool:
+    metadata = pod.get("metadata") or {}
+    labels = metadata.get("labels") or {}
+    return (
+        namespace in (None, metadata.get("namespace"))
+        and labels.get(names.KUBERAY_CLUSTER) == cluster
+        and labels.get(names.KUBERAY_NODE_TYPE) == "worker"
+    )
+
+
+def _placed_pod(pod: Mapping[str, Any], site: Site) -> PlacedPod:
+    metadata, spec = pod["metadata"], pod["spec"]
+    shape = shape_of_pod(spec, metadata["labels"], site.gpu_resources)
+    slot_id = metadata.get("annotations", {}).get(names.SLOT_ANNOTATION)
+    return PlacedPod(
+        metadata.get("name", ""), spec.get("nodeName", ""), shape, slot_id, replica_rack(metadata["labels"])
+    )
+
+
+def _plan_on_pods(
+    spec: PlacementSpec,
+    site: Site,
+    groups: Sequence[WorkerGroup],
+    staying: Sequence[PlacedPod],
+    others: Sequence[Reservation],
+) -> PodPlan:
+    """Plans on the pods that a RayCluster would have, as steering does in a live cluster.
+
+    The pods that are `staying` keep their nodes, because the `others` have groups on them.
+    """
+    capacity = NodeCapacity(site.nodes, site.levels, use_of_pods(site.pods))
+    depths = {name: depth for depth, name in enumerate((*capacity.level_names, names.HOST_LEVEL))}
+    running = Counter(pod.shape.group for pod in staying)
+    pods, same_domain = [], []
+    for group in groups:
+        shape, size = group.shape, group.shape.hosts_per_replica
+        # Steering starts all of a group's pods or none. Without it, the job can do without a spare pod.
+        optional = not group.steered_for
+        for first in range(running[shape.group], shape.count, size):
+            replica = f"{shape.group}-{first // size}"
+            ids = [f"{replica}-{host}" for host in range(min(size, shape.count - first))]
+            pods += [
+                PendingPod(each, shape, None, replica, replica if size > 1 else None, optional)
+                for each in ids
+            ]
+            if group.replica_within in depths:
+                same_domain.append(SameDomain(depths[group.replica_within], frozenset(ids)))
+    hosts = running_hosts(staying, capacity, None, others)
+    return plan_pods(spec, pods, capacity, running=hosts, same_domain=same_domain)
+
+
+def _running_cluster(placement: FoundPlacement, site: Site, kubectl: Kubectl) -> tuple[str | None, str]:
+    """The namespace and the name of the RayCluster that the job's pods would belong to."""
     reference = placement.spec.cluster_ref
     namespace = kubectl.namespace or placement.found.metadata.get("namespace")
-    cluster = reference.name
-    if site.origin == "live":
-        namespace = namespace or kubectl.current_namespace()
-        if reference.kind == "RayJob":
-            try:
-                job = replace(kubectl, namespace=namespace).get("rayjobs.ray.io", reference.name) or {}
-            except KubectlFailed:
-                job = {}
-            cluster = (job.get("status") or {}).get("rayClusterName") or cluster
-    others = [pod for pod in site.pods if not is_worker_of(pod, namespace, cluster)]
-    if own := len(site.pods) - len(others):
-        note(f"what the {counted(own, 'worker pod')} of {cluster} hold is counted as free")
-    return replace(site, pods=others)
+    if site.origin != "live" or not site.pods:
+        return namespace, reference.name
+    namespace, job = namespace or kubectl.current_namespace(), None
+    if reference.kind == "RayJob":
+        with contextlib.suppress(KubectlFailed):
+            job = replace(kubectl, namespace=namespace).get("rayjobs.ray.io", reference.name)
+    return namespace, ((job or {}).get("status") or {}).get("rayClusterName") or reference.name
 
 
-def _shapes(placement: FoundPlacement, site: Site) -> list[PodShape]:
+def _worker_groups(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
     if placement.cluster is None:
         return []
     owner = placement.cluster.checked()
     title = f"{placement.cluster.kind} {placement.spec.cluster_ref.name}"
     try:
-        shapes = [shape for shape in worker_shapes(owner, site.gpu_resources) if shape.count]
+        groups = [group for group in worker_groups(owner, site.gpu_resources) if group.shape.count]
         head = head_shape(owner, site.gpu_resources) if placement.spec.use_head else None
     except ValueError as error:
         raise placement.cluster.mistake("spec", str(error)) from None
-    shapes += [head] if head else []
+    groups += [WorkerGroup(head)] if head else []
+    shapes = [group.shape for group in groups]
     if not any(shape.ray.gpus or shape.ray.cpu for shape in shapes):
         note(f"{title} has no worker pods with resources, so each node is taken as one host")
         return []
-    pods = counted(sum(shape.count for shape in shapes), "pod")
-    note(
-        f"planning on the {pods} of {title}, on the nodes that steering would choose (or give --whole-nodes)"
-    )
-    for group in cluster_spec(owner).get("workerGroupSpecs", ()):
-        if rules := unjudged_rules(group.get("template", {}).get("spec", {})):
-            note(f"not judged for the pods of {group['groupName']}: {', '.join(rules)}")
-    return [_for_made_up_nodes(shape) for shape in shapes] if site.origin == "shorthand" else shapes
+    if (pods := sum(shape.count for shape in shapes)) > _MAX_PODS:
+        raise placement.cluster.mistake("spec", f"{pods:,} pods are more than the limit of {_MAX_PODS:,}")
+    where = "on the nodes that steering would choose (or give --whole-nodes)"
+    note(f"planning on the {counted(pods, 'pod')} of {title}, {where}")
+    for shape in shapes:
+        if shape.unjudged_rules and not shape.head:
+            note(f"not judged for the pods of {shape.group}: {', '.join(shape.unjudged_rules)}")
+    return [_for_made_up_nodes(group) for group in groups] if site.origin == "shorthand" else groups
 
 
-def _for_made_up_nodes(shape: PodShape) -> PodShape:
+def _for_made_up_nodes(group: WorkerGroup) -> WorkerGroup:
     """Made-up nodes have the labels, the GPUs' vendor and the devices that any pod asks for."""
-    requests = {name: shape.requests[name] for name in ("cpu", "memory") if name in shape.requests}
+    shape = group.shape
+    requests = {k: v for k, v in shape.requests.items() if k in ("cpu", "memory") or k.startswith(HOST_PORT)}
     requests |= {GPU_RESOURCE: Decimal(shape.ray.gpus)} if shape.ray.gpus else {}
-    return replace(shape, requests=requests, rules=NodeRules())
+    return replace(group, shape=replace(shape, requests=requests, rules=NodeRules()))
 
 
 def _unused_levels(site: Site, *, asked_for: bool) -> list[str]:
@@ -150,17 +235,25 @@ def _unused_levels(site: Site, *, asked_for: bool) -> list[str]:
     return notes
 
 
-def _show(placement: FoundPlacement, outcome: Outcome, output: str) -> None:
-    result = outcome.result
+def _show(placement: FoundPlacement, planned: PodPlan, output: str) -> None:
+    result = planned.outcome
     if isinstance(result, Refusal):
         if output in ("json", "yaml"):
             write_data({"fits": False, "proved": result.proved, "reason": result.reason}, output)
         else:
-            say_refusal(placement.name, result, to_stderr=output in ("svg", "manual"))
+            _print_refusal(placement.name, result, to_stderr=output in ("svg", "manual"))
     elif output in ("json", "yaml"):
-        ranks = reports.rank_rows(result, outcome.inventory, outcome.pod_groups)
+        ranks = reports.rank_rows(result, planned.inventory.hosts)
         write_data({"fits": True, **reports.plan_summary(result)}, output, ranks=ranks)
     elif output == "manual":
         write_data(manifest(placement.found.metadata, as_manual(placement.spec, result)), "yaml")
     else:
-        draw(picture_of(placement.name, result, outcome.inventory), output)
+        draw(picture_of(placement.name, result, planned.inventory), output)
+
+
+def _print_refusal(name: str, refusal: Refusal, *, to_stderr: bool) -> None:
+    verdict = (
+        f"{name} does not fit" if refusal.proved else f"No plan was found for {name}, though one may exist"
+    )
+    click.secho(f"{verdict}:", fg="red", bold=True, err=to_stderr)
+    click.echo(f"  {printable(refusal.reason)}", err=to_stderr)

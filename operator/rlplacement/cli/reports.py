@@ -1,12 +1,12 @@
 """A plan as plain data, for `-o json` and `-o yaml`."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from rlplacement.api.plan import Plan, PlannedHost
 from rlplacement.api.summary import domains_spanned
-from rlplacement.topology.inventory import Inventory
+from rlplacement.topology.inventory import Host
 
 
 def plan_summary(plan: Plan) -> dict[str, Any]:
@@ -31,21 +31,15 @@ def plan_summary(plan: Plan) -> dict[str, Any]:
 
 
 def rank_rows(
-    plan: Plan,
-    inventory: Inventory | None = None,
-    pod_groups: Mapping[str, str] | None = None,
-    broken: Collection[str] | None = None,
+    plan: Plan, hosts: Sequence[Host] = (), broken: Collection[str] | None = None
 ) -> Iterator[dict[str, Any]]:
-    """A row's `host` is the node. With an inventory, GPU numbers continue from one pod to the next on it."""
-    offsets = _gpu_offsets(inventory) if inventory and pod_groups else {}
-    extras = [_about_pod(host, pod_groups or {}) for host in plan.hosts]
+    """A row's `host` is the node. If `hosts` are pods, GPU numbers continue from one to the next on it."""
+    pod_groups = {host.name: host.worker_group for host in hosts if host.worker_group}
+    offsets = _gpu_offsets(hosts) if pod_groups else {}
+    extras = [_about_pod(host, pod_groups) for host in plan.hosts]
     for component in plan.components:
         for worker in component.workers:
-            row: dict[str, Any] = {
-                "component": component.name,
-                "replica": worker.replica,
-                "rank": worker.rank,
-            }
+            row = {"component": component.name, "replica": worker.replica, "rank": worker.rank}
             if worker.host is None:
                 row.update(host=None, gpus=[])
             else:
@@ -63,10 +57,10 @@ def _about_pod(host: PlannedHost, pod_groups: Mapping[str, str]) -> dict[str, An
     return {} if host.name == host.node else {"pod": host.name}
 
 
-def _gpu_offsets(inventory: Inventory) -> dict[str, int]:
+def _gpu_offsets(hosts: Sequence[Host]) -> dict[str, int]:
     taken: Counter[str] = Counter()
     offsets = {}
-    for host in inventory.hosts:
+    for host in hosts:
         offsets[host.name] = taken[host.node]
         taken[host.node] += host.gpus
     return offsets

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.record import Reservation, decode_record
 from rlplacement.cli import shorthand
 from rlplacement.cli.files.documents import NODES_LIMIT, read_text, source_name
 from rlplacement.cli.files.nodes import parse_state
 from rlplacement.cli.installation import installed_settings
-from rlplacement.cli.kubectl import Kubectl, KubectlFailed
+from rlplacement.cli.kubectl import PLACEMENTS, PLANS, Kubectl, KubectlFailed
 from rlplacement.cli.messages import BadInput, note, progress
 from rlplacement.topology.levels import DEFAULT_LEVELS, Level, check_levels
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
@@ -59,6 +61,19 @@ def load_site(
     with progress(f"Reading {source_name(nodes)}"):
         state = parse_state(read_text(nodes, NODES_LIMIT), source_name(nodes))
     return Site("file", levels, gpu_resources, state.nodes, state.pods)
+
+
+def other_reservations(kubectl: Kubectl, cluster: str, own_name: str) -> dict[str, Reservation]:
+    """The stored plans of the cluster's other placements, by placement name."""
+    try:
+        statuses = {each["metadata"]["name"]: each.get("status", {}) for each in kubectl.items(PLACEMENTS)}
+        others = {name for name, status in statuses.items() if status.get("cluster") == cluster} - {own_name}
+        stored = {each["metadata"]["name"]: each["spec"] for each in kubectl.items(PLANS)} if others else {}
+        records = {name: decode_record(spec) for name, spec in stored.items() if name in others}
+    except (KubectlFailed, UnreadableFormat) as error:
+        note(f"what other placements hold is not counted: {error}")
+        return {}
+    return {name: record.reservation for name, record in records.items() if record.reservation}
 
 
 def _live(kubectl: Kubectl, levels: tuple[Level, ...], gpu_flags: Sequence[str], with_pods: bool) -> Site:

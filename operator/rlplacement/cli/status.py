@@ -1,7 +1,9 @@
 """`rlplacement status`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from rich.text import Text
@@ -15,11 +17,9 @@ from rlplacement.cli import reports
 from rlplacement.cli.drawing.picture import picture_of, ranks_in_words
 from rlplacement.cli.drawing.terminal import print_lines
 from rlplacement.cli.files.placements import is_object_name
-from rlplacement.cli.kubectl import Kubectl, KubectlFailed
+from rlplacement.cli.kubectl import PLACEMENTS, PLANS, Kubectl, KubectlFailed
 from rlplacement.cli.messages import BadInput, note, printable
 from rlplacement.cli.output import draw, write_data
-
-_PLACEMENTS = f"{names.PLURAL}.{names.GROUP}"
 
 
 def run(kubectl: Kubectl, name: str, output: str) -> None:
@@ -27,8 +27,7 @@ def run(kubectl: Kubectl, name: str, output: str) -> None:
     name, status = placement["metadata"]["name"], placement.get("status") or {}
     record = _get_record(kubectl, placement)
     plan = record.reservation.plan if record.reservation else None
-    awaited = _unready_pods(_get_pods(kubectl, status.get("cluster")))
-    broken = _broken(plan, record) if plan else {}
+    awaited = _unready_pods(kubectl, status["cluster"]) if status.get("cluster") else {}
 
     if output in ("json", "yaml"):
         data = {
@@ -44,7 +43,7 @@ def run(kubectl: Kubectl, name: str, output: str) -> None:
             data |= reports.plan_summary(plan)
         write_data(data, output, reports.rank_rows(plan, broken=record.broken_since) if plan else None)
         return
-    lines = list(_state_lines(placement, record, awaited, broken))
+    lines = list(_state_lines(placement, record, awaited))
     picture = picture_of(name, plan, broken=record.broken_since) if plan else None
     if output == "svg":
         if picture is None:
@@ -57,16 +56,16 @@ def run(kubectl: Kubectl, name: str, output: str) -> None:
 
 
 def _get_placement(kubectl: Kubectl, name: str) -> dict[str, Any]:
-    if placement := is_object_name(name) and kubectl.get(_PLACEMENTS, name):
+    if placement := is_object_name(name) and kubectl.get(PLACEMENTS, name):
         return placement
-    known = [each["metadata"]["name"] for each in kubectl.items(_PLACEMENTS)]
+    known = [each["metadata"]["name"] for each in kubectl.items(PLACEMENTS)]
     place = f"the namespace {kubectl.current_namespace()}"
     raise BadInput(f"no {names.KIND} is named {name!r} in {place}; {suggestion(name, known)}")
 
 
 def _get_record(kubectl: Kubectl, placement: Mapping[str, Any]) -> Record:
     try:
-        stored = kubectl.get(f"{names.PLAN_PLURAL}.{names.GROUP}", placement["metadata"]["name"])
+        stored = kubectl.get(PLANS, placement["metadata"]["name"])
         owners = stored["metadata"].get("ownerReferences") or () if stored else ()
         # A deleted placement of the same name may have left an RLPlan that is not garbage-collected yet.
         if stored and any(owner["uid"] == placement["metadata"]["uid"] for owner in owners):
@@ -76,22 +75,15 @@ def _get_record(kubectl: Kubectl, placement: Mapping[str, Any]) -> Record:
     return Record()
 
 
-def _get_pods(kubectl: Kubectl, cluster: str | None) -> list[dict[str, Any]]:
+def _unready_pods(kubectl: Kubectl, cluster: str) -> dict[str, list[str]]:
+    """Returns the names of the cluster's pods that are not ready, by reason."""
     try:
-        return kubectl.items("pods", f"--selector={names.KUBERAY_CLUSTER}={cluster}") if cluster else []
+        pods = kubectl.items("pods", f"--selector={names.KUBERAY_CLUSTER}={cluster}")
     except KubectlFailed as error:
         note(f"the cluster's pods are not shown: {error}")
-        return []
-
-
-def _unready_pods(pods: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
-    """Returns the names of the pods that are not ready, by reason."""
-    by_reason: dict[str, list[str]] = {}
-    for reason, name in sorted(
-        (why, pod["metadata"]["name"]) for pod in pods if (why := _why_not_ready(pod))
-    ):
-        by_reason.setdefault(reason, []).append(name)
-    return by_reason
+        return {}
+    unready = sorted((reason, pod["metadata"]["name"]) for pod in pods if (reason := _why_not_ready(pod)))
+    return {reason: [name for _, name in same] for reason, same in groupby(unready, key=itemgetter(0))}
 
 
 def _why_not_ready(pod: Mapping[str, Any]) -> str | None:
@@ -110,18 +102,17 @@ def _why_not_ready(pod: Mapping[str, Any]) -> str | None:
     return f"not ready: {next(filter(None, waits), status.get('phase', 'Unknown'))}"
 
 
-def _broken(plan: Plan, record: Record) -> dict[str, str]:
-    """Describes the ranks that are in broken groups, by component."""
-    groups = {index for index, group in enumerate(plan.groups) if group.key in record.broken_since}
-    found = {}
+def _broken_lines(plan: Plan, broken_keys: Collection[str]) -> Iterator[Text]:
+    """Names the ranks that are in broken groups, by component."""
+    groups = {index for index, group in enumerate(plan.groups) if group.key in broken_keys}
     for component in plan.components:
         if lost := [(worker.replica, worker.rank) for worker in component.workers if worker.group in groups]:
-            found[component.name] = ranks_in_words(lost, component)
-    return found
+            ranks = ranks_in_words(lost, component)
+            yield Text.assemble(("Broken", "bold red"), f": {component.name} {ranks}")
 
 
 def _state_lines(
-    placement: Mapping[str, Any], record: Record, awaited: Mapping[str, list[str]], broken: Mapping[str, str]
+    placement: Mapping[str, Any], record: Record, awaited: Mapping[str, list[str]]
 ) -> Iterator[Text]:
     metadata, status = placement["metadata"], placement.get("status") or {}
     reference = placement["spec"]["clusterRef"]
@@ -144,8 +135,8 @@ def _state_lines(
         )
     if metadata.get("deletionTimestamp"):
         yield Text("It is being deleted, and waits for its groups to be released.")
-    for component, ranks in broken.items():
-        yield Text.assemble(("Broken", "bold red"), f": {component} {ranks}")
+    if record.reservation:
+        yield from _broken_lines(record.reservation.plan, record.broken_since)
     for reason, pods in awaited.items():
         detail = f": {counted(len(pods), 'pod')} {printable(reason)} ({some(pods)})"
         yield Text.assemble(("Awaited", "bold yellow"), detail)

@@ -13,8 +13,8 @@ from rlplacement.cli.kubectl import Kubectl
 from rlplacement.cli.messages import printable
 from rlplacement.cli.output import write_data
 from rlplacement.cli.site import Site, load_site
+from rlplacement.topology.hosts import inventory_of_nodes
 from rlplacement.topology.levels import domains_of
-from rlplacement.topology.nodes import inventory_of_nodes
 
 _LISTED = 8
 _LOOKS_LIKE_TOPOLOGY = re.compile(
@@ -47,14 +47,9 @@ def describe_topology(site: Site) -> dict[str, Any]:
             {"id": domain, "nodes": len(nodes), "gpus": sum(gpus.get(name, 0) for name in nodes)}
             for domain, nodes in sorted(members.items(), key=lambda item: str(item[0]))
         ]
-        keys = Counter(filter(None, map(level.key_on, labels.values())))
+        keys = dict(Counter(filter(None, map(level.key_on, labels.values()))).most_common())
         levels.append(
-            {
-                "name": level.name,
-                "nodeLabels": dict(keys.most_common()),
-                "domains": domains,
-                "unlabelledNodes": lacking,
-            }
+            {"name": level.name, "nodeLabels": keys, "domains": domains, "unlabelledNodes": lacking}
         )
     in_use = {key for level in site.levels for key in level.node_labels}
     return {
@@ -79,15 +74,8 @@ def _lines(found: Mapping[str, Any], *, wide: bool) -> Iterator[Text]:
             f"{key} ({count:,})" if several else key for key, count in level["nodeLabels"].items()
         )
         spans = [extent([domain[field] for domain in level["domains"]]) for field in ("nodes", "gpus")]
-        table.append(
-            [
-                level["name"],
-                f"{len(level['domains']):,}",
-                *spans,
-                f"{len(level['unlabelledNodes']):,}",
-                printable(keys) or "none found",
-            ]
-        )
+        domains, unlabelled = f"{len(level['domains']):,}", f"{len(level['unlabelledNodes']):,}"
+        table.append([level["name"], domains, *spans, unlabelled, printable(keys) or "none found"])
     yield from table_lines(table, range(1, 5))
 
     for level in found["levels"]:

@@ -2,5 +2,5 @@
 
 `connection` has the entry points. `waiting` reads the published value through `ray_state`, and
 `snapshot` decodes it. `placement`, `component`, `worker` and `nodes` are what drivers see. Only `probes`
-starts Ray tasks. `plain_ray` and `plain_hosts` plan and reserve where there is no operator.
+starts Ray tasks. `plain_ray` plans and reserves where there is no operator.
 """

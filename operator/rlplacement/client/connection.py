@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from rlplacement.client import probes, ray_state
 from rlplacement.client.placement import Placement
-from rlplacement.client.plain_hosts import DEFAULT_LEVEL_NAMES
 from rlplacement.client.snapshot import owned_by_operator
 from rlplacement.client.spec_source import SpecSource, read_spec
 from rlplacement.client.waiting import wait_for_ready
-from rlplacement.reservation.survey import HEAD_RESOURCE
+from rlplacement.topology.plain_hosts import DEFAULT_LEVEL_NAMES
+from rlplacement.topology.ray_state import HEAD_RESOURCE
 
 # KubeRay sets it in every Ray container.
 _KUBERAY_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"

@@ -6,19 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlplacement import planner
-from rlplacement.api.parsing import dump_spec
+from rlplacement.api.parsing import dump_spec, parse_spec
 from rlplacement.api.plan import Plan
 from rlplacement.api.published import LOCAL_UID_PREFIX, Published
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.client import ray_state
 from rlplacement.client.errors import NotReady, PlacementError, Refused
-from rlplacement.client.plain_hosts import levels_named, plain_hosts
 from rlplacement.client.snapshot import Snapshot, owned_by_operator
 from rlplacement.client.waiting import check
 from rlplacement.planner import Previous, Refusal
 from rlplacement.reservation import orders, script
-from rlplacement.reservation.hosts import LiveHost, free_inventory, has_passing_use
-from rlplacement.reservation.survey import Applied, Survey
+from rlplacement.reservation.orders import OrderResult
+from rlplacement.topology.live_hosts import LiveHost
+from rlplacement.topology.plain_hosts import levels_named, plain_hosts
+from rlplacement.topology.ray_resources import free_inventory, has_unexplained_use
+from rlplacement.topology.ray_state import Survey
 
 _DEADLINE_SECONDS = 120
 # Ray's count of free resources lags, so a refusal just after a release may not stand.
@@ -45,7 +47,7 @@ def reserve(name: str, spec: PlacementSpec, level_names: Sequence[str]) -> None:
             plan = _plan(spec, hosts, level_names, survey, uid, before)
             if isinstance(plan, Plan):
                 break
-            if time.monotonic() > settled or not has_passing_use(survey, ()):
+            if time.monotonic() > settled or not has_unexplained_use(survey, ()):
                 raise Refused(name, "DoesNotFit", plan.reason)
             time.sleep(0.5)
         generation = (before.generation if before else 0) + (not unchanged)
@@ -60,19 +62,22 @@ def reserve(name: str, spec: PlacementSpec, level_names: Sequence[str]) -> None:
         )
         order = orders.apply_order(
             heading,
-            orders.pinned(plan, hosts, spec, generation=generation, revision=revision),
+            orders.pin_plan(plan, hosts, spec, generation=generation, revision=revision),
             hosts,
             create=_keys_to_create(plan, before),
             deadline=_DEADLINE_SECONDS,
             take_over=False,
         )
-        applied = Applied.model_validate(script.run(order))
+        applied = OrderResult.model_validate(script.run(order))
         if applied.outcome == "done":
             return
         if applied.outcome == "rolledBack":
             if before is None:
                 release(uid)
-            raise NotReady(name, "Reserving", f"Ray left these groups pending: {', '.join(applied.pending)}")
+            elif before.spec and not unchanged:
+                # This publishes the old plan as Ready again, and remakes any group that had to make room.
+                reserve(name, parse_spec(before.spec), level_names)
+            raise NotReady(name, "Reserving", applied.describe_rollback())
     raise NotReady(name, "Reserving", "the nodes, or another driver, kept changing what was planned on")
 
 

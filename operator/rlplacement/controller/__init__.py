@@ -1,11 +1,12 @@
-"""The controller: gather one snapshot, decide, act. Any event only means "look again".
+"""The controller process. Only the replica that holds the Lease acts.
 
-    run     app, lease, queue, and reconciler, which takes each Ray cluster through the three steps
-    gather  Kubernetes: watches -> objects -> cache -> targets
-            Ray: observer -> live_hosts -> view; health compares that with the plan
-            snapshot holds both
-    decide  decide chooses a step; planning and autoscaling turn a survey into a plan or a verdict. All pure
-    act     act takes the step; writer, plan_store, status and events write to Kubernetes
-
-`steering` is the leader's second duty, and `uninstall` runs once the chart is removed.
+running      app starts everything, lease elects the leader, and queue runs each loop
+             subprocesses do the planning, so that no tenant can stall the leader
+reading      watches fills the cache with Kubernetes objects, and poller keeps a ray_view of each cluster
+placements   is the loop that takes each RLPlacement through these three stages:
+             1. snapshot gathers its targets (which cluster), its stored plan and its health in Ray
+             2. decide chooses the next step, and proposal works out a new plan; both are pure
+             3. steps carries the step out, in Ray and through the writer, with its status and events
+steering/    is the loop that chooses nodes for gated pods
+uninstall    runs once, after the chart is removed
 """

@@ -1,4 +1,4 @@
-"""`python -m rlplacement.controller`"""
+"""Starts the controller, as `python -m rlplacement.controller`."""
 
 import argparse
 import asyncio

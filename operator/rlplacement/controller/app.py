@@ -1,20 +1,24 @@
-"""Wires the controller together: watches on every replica, work on the leader, probes and metrics."""
+"""Wires the controller together. Every replica watches and serves probes, and the leader runs the loops."""
 
 import asyncio
+import contextlib
 import signal
 import uuid
 from collections.abc import Iterable
-from typing import Any, Protocol
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 
 from rlplacement.controller.cache import Cache
+from rlplacement.controller.clients import Clients
 from rlplacement.controller.lease import Election
 from rlplacement.controller.metrics import CacheCollector
+from rlplacement.controller.placements import PlacementController
 from rlplacement.controller.queue import WorkQueue
-from rlplacement.controller.reconciler import Reconciler
-from rlplacement.controller.steering import Steering
+from rlplacement.controller.steering.clusters import SteeringController
+from rlplacement.controller.subprocesses import TIME_LIMIT_SECONDS, Subprocesses
 from rlplacement.controller.watches import Watches
 from rlplacement.reservation.dashboard import open_session
 from rlplacement.reservation.jobs import longest_job_seconds
@@ -22,53 +26,69 @@ from rlplacement.runtime.kube import Kube
 from rlplacement.runtime.settings import Settings
 
 
-class Duty(Protocol):
-    """Work that only the leader does. It is made afresh for each term, and cancelled at its end."""
+class Leader:
+    """Runs the loops. They are made afresh for each term, so nothing that one term remembers outlives it."""
 
-    queue: WorkQueue[Any]
+    def __init__(self, clients: Clients) -> None:
+        self._clients = clients
+        self.queues: list[WorkQueue[Any]] = []
 
-    async def run(self) -> None: ...
+    async def run(self) -> None:
+        """Runs until it is cancelled."""
+        cache, placements = self._clients.cache, PlacementController(self._clients)
+        queues, listeners = (
+            [placements.pollers.queue, placements.queue, placements.jobs],
+            [placements.on_change],
+        )
+        async with contextlib.AsyncExitStack() as stack:
+            if self._clients.settings.steering:
+                steering = SteeringController(self._clients, placements.pollers)
+                stack.callback(steering.close)
+                queues.append(steering.queue)
+                listeners.append(steering.on_change)
+            self.queues = queues
+            for queue in queues:
+                stack.push_async_callback(queue.close)
+            for listener in listeners:
+                stack.enter_context(cache.listening(listener))
+                for each in sorted(
+                    [*cache.placements, *cache.pods, *cache.plans], key=lambda each: each.created
+                ):
+                    listener(each)
+            await asyncio.Event().wait()
 
 
-class Controller:
-    def __init__(self, kube: Kube, settings: Settings) -> None:
-        self._kube, self._settings = kube, settings
-        self._cache = Cache()
-        self._watches = Watches(self._cache, kube, settings)
-        self._duties: list[Duty] = []
+class Operator:
+    def __init__(self, clients: Clients) -> None:
+        self._clients, self._leader = clients, Leader(clients)
+        self._watches = Watches(clients.cache, clients.kube, clients.settings)
 
     async def run(self, port: int) -> None:
-        settings = self._settings
-        REGISTRY.register(CacheCollector(self._cache))
+        clients, settings = self._clients, self._clients.settings
+        REGISTRY.register(CacheCollector(clients.cache))
         server = web.AppRunner(self._application(), access_log=None)
         await server.setup()
         await web.TCPSite(server, port=port).start()
-        election = Election(self._kube, settings.pod_namespace, f"{settings.pod_name}_{uuid.uuid4().hex[:8]}")
+        election = Election(
+            clients.kube, settings.pod_namespace, f"{settings.pod_name}_{uuid.uuid4().hex[:8]}"
+        )
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watches.run())
+                await clients.subprocesses.start()
                 await self._watches.synced.wait()
-                tasks.create_task(election.run(self._lead))
+                tasks.create_task(election.run(self._leader.run))
         finally:
             await election.resign()
             await server.cleanup()
 
-    async def _lead(self) -> None:
-        try:
-            async with open_session() as session, asyncio.TaskGroup() as tasks:
-                self._duties = [Reconciler(self._cache, self._kube, session, self._settings)]
-                if self._settings.steering:
-                    self._duties.append(Steering(self._cache, self._kube, self._settings))
-                for duty in self._duties:
-                    tasks.create_task(duty.run())
-        finally:
-            self._duties = []
-
     def _application(self) -> web.Application:
         async def live(_: web.Request) -> web.Response:
-            # A pass runs at most four jobs: to list groups, to sweep, to survey and to reserve.
-            limit = 4 * longest_job_seconds(self._settings.reserve_timeout_seconds)
-            problem = stuck_because(self._watches, [duty.queue for duty in self._duties], limit)
+            # A pass surveys, plans and reserves at most. The limit leaves as much again for slow calls.
+            job_seconds = longest_job_seconds(self._clients.settings.reserve_timeout_seconds)
+            problem = why_not_live(
+                self._watches, self._leader.queues, 2 * (2 * job_seconds + TIME_LIMIT_SECONDS)
+            )
             return web.Response(status=503 if problem else 200, text=problem or "ok")
 
         async def ready(_: web.Request) -> web.Response:
@@ -86,20 +106,23 @@ class Controller:
         return application
 
 
-def stuck_because(
+def why_not_live(
     watches: Watches, queues: Iterable[WorkQueue[Any]], longest_pass_seconds: float
 ) -> str | None:
     if watches.stalled:
         return "the watches deliver no events"
-    if any(queue.longest_look_seconds() > longest_pass_seconds for queue in queues):
+    if any(queue.longest_running_seconds() > longest_pass_seconds for queue in queues):
         return f"a pass has been running for over {longest_pass_seconds:.0f} s"
     return None
 
 
 async def serve(settings: Settings, port: int) -> None:
-    """Until SIGTERM or SIGINT."""
-    async with Kube() as kube:
-        running = asyncio.create_task(Controller(kube, settings).run(port))
+    """Runs until SIGTERM or SIGINT."""
+    # Each namespace uses one thread at a time, and none should have to wait for another's.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(max_workers=64))
+    async with Kube() as kube, open_session() as session:
+        clients = Clients(settings, Cache(), kube, session, Subprocesses(settings.planning_memory_mib))
+        running = asyncio.create_task(Operator(clients).run(port))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, running.cancel)
         await asyncio.wait([running])

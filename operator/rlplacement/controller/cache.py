@@ -2,25 +2,29 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from rlplacement.controller.objects import Node, Object, Placement, Pod, RayCluster, RayJob, StoredPlan
-from rlplacement.controller.verdict import Verdict
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.record import Record
+from rlplacement.controller.objects import Placement, RayJob, RLPlan
+from rlplacement.controller.status import ReadyCondition
+from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 
 T = TypeVar("T", bound=Object)
 
-# Called with the object as it now is, or as it last was.
+# A listener is called with the object as it now is or, once it is deleted, as it last was.
 Listener = Callable[[Object], None]
 
 
-@dataclass(frozen=True)
-class LiveSlots:
-    """The `slot-id` labels of a cluster's live Ray nodes."""
+class ClusterKey(NamedTuple):
+    """Names a RayCluster in a work queue. An empty UID stands for whatever has no cluster."""
 
-    ids: frozenset[str]
-    # When the look began, in seconds since the epoch.
-    seen_at: float
+    namespace: str
+    uid: str
+
+    @classmethod
+    def of_pod(cls, pod: Pod) -> "ClusterKey":
+        return cls(pod.namespace, pod.owner_uid or "")
 
 
 class Store(Generic[T]):
@@ -34,7 +38,7 @@ class Store(Generic[T]):
         return (each for namespace in self._namespaces.values() for each in namespace.values())
 
     def within(self, namespace: str) -> Mapping[str, T]:
-        """By name. The mapping is live: copy it before any `await`."""
+        """The objects by name. The mapping keeps changing, so copy it before any `await`."""
         return self._namespaces.get(namespace, {})
 
     def get(self, namespace: str, name: str) -> T | None:
@@ -63,30 +67,39 @@ class Cache:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
         self.nodes = Store[Node](self._notify)
-        # Only KubeRay's pods.
+        # Only KubeRay's pods are watched.
         self.pods = Store[Pod](self._notify)
         self.clusters = Store[RayCluster](self._notify)
         self.jobs = Store[RayJob](self._notify)
         self.placements = Store[Placement](self._notify)
-        self.plans = Store[StoredPlan](self._notify)
-        # The leader's two duties tell each other these. By RayCluster UID; absent while unknown.
-        self.live_slots: dict[str, LiveSlots] = {}
-        # By namespace and placement name, why its pods are held back.
-        self.steering_notes: dict[tuple[str, str], Verdict] = {}
+        self.plans = Store[RLPlan](self._notify)
+        # Steering writes this for the placements' loop to report. The key has the placement's name.
+        self.why_pods_are_gated: dict[tuple[ClusterKey, str], ReadyCondition] = {}
 
-    def set_steering_note(self, namespace: str, name: str, note: Verdict | None) -> None:
-        if self.steering_notes.get((namespace, name)) == note:
+    def set_why_pods_are_gated(self, cluster: ClusterKey, name: str, why: ReadyCondition | None) -> None:
+        if self.why_pods_are_gated.get((cluster, name)) == why:
             return
-        if note:
-            self.steering_notes[namespace, name] = note
+        if why:
+            self.why_pods_are_gated[cluster, name] = why
         else:
-            del self.steering_notes[namespace, name]
-        if placement := self.placements.get(namespace, name):
+            del self.why_pods_are_gated[cluster, name]
+        if placement := self.placements.get(cluster.namespace, name):
             self._notify(placement)
 
-    def pods_of(self, cluster: RayCluster) -> list[Pod]:
-        """By owner, not by label: anyone can put a cluster's label on a pod."""
-        return [pod for pod in self.pods.within(cluster.namespace).values() if pod.owner_uid == cluster.uid]
+    def cluster(self, key: ClusterKey) -> RayCluster | None:
+        return next(
+            (each for each in self.clusters.within(key.namespace).values() if each.uid == key.uid), None
+        )
+
+    def pods_of(self, cluster: RayCluster | ClusterKey) -> list[Pod]:
+        """Pods are matched by their owner, because anyone can put a cluster's label on a pod."""
+        pods = self.pods.within(cluster.namespace).values()
+        return [pod for pod in pods if (pod.owner_uid or "") == cluster.uid]
+
+    def record_of(self, placement: Placement) -> Record | UnreadableFormat:
+        """An RLPlan of this name that the placement does not own says nothing about it."""
+        stored = self.plans.get(placement.namespace, placement.name)
+        return stored.record if stored and stored.owner_uid == placement.uid else Record()
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:

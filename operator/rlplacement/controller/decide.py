@@ -1,4 +1,4 @@
-"""Chooses the next step for one placement. Pure: a snapshot in, a step out."""
+"""Chooses the next step for one placement. It is pure: a snapshot goes in, and a step comes out."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,217 +6,241 @@ from dataclasses import dataclass, replace
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.record import Record, Reservation
-from rlplacement.api.spec import PlacementSpec, Repair
+from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.health import Health
-from rlplacement.controller.snapshot import Purpose, Snapshot
-from rlplacement.controller.verdict import RESERVED, Verdict
-from rlplacement.controller.view import Outage, RayView, digest
+from rlplacement.controller.ray_view import Outage, RayView, digest
+from rlplacement.controller.snapshot import PlacementSnapshot, Purpose
+from rlplacement.controller.status import RESERVED, ReadyCondition
 
 # Ray may miss this many polls before the status stops saying Ready.
-_POLLS_OF_DOUBT = 3
+_TOLERATED_MISSED_POLLS = 3
 _WORKER_COUNT = re.compile(r"^\d+ of \d+(?= workers are up)")
 
 
 @dataclass(frozen=True)
-class Protect:
-    """Add the finalizer, before anything is created."""
+class AddFinalizer:
+    """This comes before anything is created."""
 
 
 @dataclass(frozen=True)
-class Release:
-    """Free a deleted placement's groups, then let it go."""
+class RemoveFinalizer:
+    """Let a deleted placement go without asking Ray."""
 
 
 @dataclass(frozen=True)
-class LetGo:
-    """Remove the finalizer without asking Ray."""
+class UpdateStatus:
+    """There is nothing to do in Ray. With no condition, the status stays as it is."""
 
-
-@dataclass(frozen=True)
-class Report:
-    """Nothing to do in Ray. With no verdict, the status stays as it is."""
-
-    verdict: Verdict | None
-    # What is stored from now on, if that changes.
+    condition: ReadyCondition | None
+    # This is set if what is stored must change too.
     record: Record | None = None
 
 
 @dataclass(frozen=True)
-class Announce:
-    """Publish the verdict inside Ray. Groups that the record's reservation lacks are removed."""
+class ReleaseGroups:
+    """Remove a deleted placement's groups, and then its finalizer."""
 
-    verdict: Verdict
+
+@dataclass(frozen=True)
+class Publish:
+    """Tell drivers the condition, inside Ray. Groups that are not in the record's reservation are removed."""
+
+    condition: ReadyCondition
     record: Record
 
 
 @dataclass(frozen=True)
 class Replan:
-    """Survey, plan and reserve."""
+    """Survey the cluster, plan, and create the groups."""
 
     purpose: Purpose
-    # For the status meanwhile, and for drivers once it has worked.
-    verdict: Verdict
-    then: Verdict = RESERVED
+    # The status shows the first meanwhile, and drivers are told the second once it has worked.
+    condition: ReadyCondition
+    on_success: ReadyCondition = RESERVED
 
 
-Step = Protect | Release | LetGo | Report | Announce | Replan
+KubernetesStep = AddFinalizer | RemoveFinalizer | UpdateStatus
+# Each of these needs a Ray job.
+JobStep = ReleaseGroups | Publish | Replan
 
 
-def decide(snapshot: Snapshot) -> Step:
+def decide(snapshot: PlacementSnapshot) -> KubernetesStep | JobStep:
     if snapshot.placement.deleted is not None:
-        step = _deletion(snapshot, snapshot.placement.deleted)
+        step = _decide_deletion(snapshot, snapshot.placement.deleted)
+    elif problem := _why_nothing_can_be_stored(snapshot):
+        return UpdateStatus(problem)
     elif names.FINALIZER not in snapshot.placement.finalizers:
-        return Protect()
+        return AddFinalizer()
+    elif not isinstance(snapshot.ray, RayView):
+        return _decide_without_ray(snapshot, snapshot.ray)
+    elif snapshot.target.inactive:
+        step = _publish_then_report(snapshot, snapshot.target.inactive, None)
     else:
-        step = _upkeep(snapshot)
-    failure = snapshot.failure
-    if failure and snapshot.now < failure.retry_at and isinstance(step, Release | Announce | Replan):
-        return Report(failure.verdict if failure.lasting else None)
+        step = _decide_with_ray(snapshot)
+    failure = snapshot.job_failure
+    if failure and snapshot.now < failure.retry_at and isinstance(step, JobStep):
+        return UpdateStatus(failure.to_report)
     return step
 
 
-def announcement_digest(
-    verdict: Verdict, generation: int, reservation: Reservation | None, broken: list[str], ray: RayView
+def published_digest(
+    snapshot: PlacementSnapshot, condition: ReadyCondition, reservation: Reservation | None, broken: list[str]
 ) -> str:
-    """Equal for two announcements that would tell drivers the same."""
+    """This is equal for two publications that would tell drivers the same."""
+    ray, generation = snapshot.view, snapshot.placement.generation
     plan = reservation and (reservation.revision, ray.hosts.published_digest)
     return digest(
-        [ray.session, generation, verdict.reason, public(verdict).message, verdict.serving, plan, broken]
+        [
+            ray.session,
+            generation,
+            condition.reason,
+            message_for_drivers(condition),
+            condition.serving,
+            plan,
+            broken,
+        ]
     )
 
 
-def public(verdict: Verdict) -> Verdict:
-    """Without the count of workers, each change of which would cost a job."""
-    return replace(verdict, message=_WORKER_COUNT.sub("not all", verdict.message))
+def message_for_drivers(condition: ReadyCondition) -> str:
+    """The count of workers is left out, because each change of it would cost a Ray job."""
+    return _WORKER_COUNT.sub("not all", condition.message)
 
 
-def _deletion(snapshot: Snapshot, deleted: float) -> Step:
+def _decide_deletion(snapshot: PlacementSnapshot, deleted: float) -> KubernetesStep | JobStep:
     placement = snapshot.placement
     if names.FINALIZER not in placement.finalizers:
-        return Report(None)
+        return UpdateStatus(None)
     never_acted = not (snapshot.record.sequence or snapshot.unreadable or placement.status.get("plan"))
     if snapshot.target.cluster is None or snapshot.ray is None or never_acted:
-        return LetGo()
+        return RemoveFinalizer()
     overdue = snapshot.now > deleted + snapshot.settings.release_timeout_seconds
     if isinstance(snapshot.ray, Outage):
-        waiting = Verdict("RayUnreachable", f"waiting to release the groups: {snapshot.ray.verdict.message}")
-        return LetGo() if overdue else Report(waiting)
-    return LetGo() if overdue and snapshot.failure else Release()
+        message = f"waiting to release the groups: {snapshot.ray.condition.message}"
+        return RemoveFinalizer() if overdue else UpdateStatus(ReadyCondition("RayUnreachable", message))
+    return RemoveFinalizer() if overdue and snapshot.job_failure else ReleaseGroups()
 
 
-def _upkeep(snapshot: Snapshot) -> Step:
-    record, idle, ray = snapshot.record, snapshot.target.idle, snapshot.ray
-    spec = snapshot.placement.spec
+def _why_nothing_can_be_stored(snapshot: PlacementSnapshot) -> ReadyCondition | None:
     if snapshot.unreadable:
         advice = "delete the RLPlan of this name to have it recovered from Ray"
-        return Report(Verdict("UnreadablePlan", f"{snapshot.unreadable}; or {advice}"))
-    if isinstance(ray, RayView):
-        return _announced(snapshot, ray, idle, None) if idle else _with_ray(snapshot, ray)
-    if isinstance(spec, InvalidSpec) and not record.reservation:
-        return Report(Verdict("InvalidSpec", str(spec)))
-    if ray is None:
-        blank = Record(revision=record.revision, sequence=record.sequence)
-        return Report(idle, blank if record.reservation else None)
-    if idle or not record.reservation:
-        return Report(idle or ray.verdict)
-    if snapshot.now - ray.since < _POLLS_OF_DOUBT * snapshot.settings.poll_interval_seconds:
-        return Report(None)
-    lost_touch = ray.verdict.reason == "WaitingForCluster"
-    return Report(replace(ray.verdict, reason="RayUnreachable") if lost_touch else ray.verdict)
-
-
-def _with_ray(snapshot: Snapshot, ray: RayView) -> Step:
-    health, spec = snapshot.health, snapshot.placement.spec
-    held = health.reservation if health else None
-    # What keeps the latest spec from being the one in force.
-    obstacle = None
-    if isinstance(spec, InvalidSpec):
-        obstacle = Verdict("InvalidSpec", str(spec))
-    elif held is None or held.generation != snapshot.placement.generation:
-        setback = snapshot.standing_setback("spec")
-        obstacle = setback.verdict if setback else _awaited_workers(snapshot, ray)
-        if obstacle is None:
-            return Replan("spec", _meanwhile(snapshot, "spec", Verdict("Reserving", "planning")))
-    if health is None:
-        assert obstacle is not None
-        return _announced(snapshot, ray, obstacle, None)
-
-    whole = RESERVED
-    if obstacle:
-        kept = f"{obstacle.message}; the plan of generation {health.reservation.generation} stays in force"
-        whole = Verdict(obstacle.reason, kept, serving=True)
-    if not health.broken:
-        return _announced(snapshot, ray, whole, health)
-    setback = snapshot.standing_setback("repair")
-    delay = setback.verdict if setback else _repair_delay(snapshot, ray, health)
-    if delay:
-        if (note := snapshot.steering_note) and note != delay:
-            delay = replace(delay, message=f"{delay.message}; {note.message}")
-        return _announced(snapshot, ray, delay, health)
-    return Replan(
-        "repair", _meanwhile(snapshot, "repair", Verdict("Repairing", "replanning the broken groups")), whole
-    )
-
-
-def _meanwhile(snapshot: Snapshot, purpose: Purpose, otherwise: Verdict) -> Verdict:
-    """A refusal stays in the status while we try again, so that the condition does not flicker."""
-    setback = snapshot.setbacks.get(purpose)
-    current = snapshot.placement.status.get("observedGeneration") == snapshot.placement.generation
-    return setback.verdict if setback and current else otherwise
-
-
-def _awaited_workers(snapshot: Snapshot, ray: RayView) -> Verdict | None:
-    """A plan is there to stay, so it is not made from half a cluster."""
-    assert snapshot.target.cluster is not None
-    desired = snapshot.target.cluster.desired_workers
-    if snapshot.steering_note and ray.hosts.workers < desired:
-        return snapshot.steering_note
-    if (
-        ray.hosts.workers >= desired
-        or snapshot.now - ray.settled_since >= snapshot.settings.settle_timeout_seconds
-    ):
-        return None
-    return Verdict("WaitingForWorkers", f"{ray.hosts.workers} of {desired} workers are up")
-
-
-def _repair_delay(snapshot: Snapshot, ray: RayView, health: Health) -> Verdict | None:
-    """Why the broken groups are not replanned yet, if they are not."""
-    if health.holds_nothing:
-        return _awaited_workers(snapshot, ray)
-    healing = [since for key, since in _broken_since(snapshot, health).items() if key not in health.missing]
-    if not healing:
-        return None
-    policy = _repair_policy(snapshot, health)
-    if not policy.replan:
-        return Verdict("Repairing", "waiting for the lost hosts to return, as spec.repair.replan is false")
-    # Broken groups are replanned together. A later loss extends the wait, but at most to twice the period.
-    grace = policy.grace_period_seconds
-    if snapshot.now < min(max(healing) + grace, min(healing) + 2 * grace):
-        return Verdict("Repairing", f"giving the broken groups {grace} s to heal before they are replanned")
+        return ReadyCondition("UnreadablePlan", f"{snapshot.unreadable}; or {advice}")
+    try:
+        # A placement that holds groups under such a name already owns that RLPlan, and keeps running.
+        if not snapshot.record.reservation:
+            names.check_placement_name(snapshot.placement.name)
+    except InvalidSpec as error:
+        return ReadyCondition("InvalidSpec", str(error))
     return None
 
 
-def _repair_policy(snapshot: Snapshot, health: Health) -> Repair:
+def _decide_without_ray(snapshot: PlacementSnapshot, outage: Outage | None) -> UpdateStatus:
+    record, inactive, spec = snapshot.record, snapshot.target.inactive, snapshot.placement.spec
+    if isinstance(spec, InvalidSpec) and not record.reservation:
+        return UpdateStatus(ReadyCondition("InvalidSpec", str(spec)))
+    if outage is None:
+        # The plan goes with its cluster, but the two counters must never fall.
+        blank = Record(revision=record.revision, sequence=record.sequence)
+        return UpdateStatus(inactive, blank if record.reservation else None)
+    if inactive or not record.reservation:
+        return UpdateStatus(inactive or outage.condition)
+    if snapshot.now - outage.since < _TOLERATED_MISSED_POLLS * snapshot.settings.poll_interval_seconds:
+        return UpdateStatus(None)
+    # A head that was up before is no longer one that we are waiting for.
+    head_is_lost = outage.condition.reason == "WaitingForCluster"
+    return UpdateStatus(
+        replace(outage.condition, reason="RayUnreachable") if head_is_lost else outage.condition
+    )
+
+
+def _decide_with_ray(snapshot: PlacementSnapshot) -> KubernetesStep | JobStep:
+    health, spec = snapshot.health, snapshot.placement.spec
+    # This is what keeps the latest spec from being the one in force, if anything does.
+    obstacle = None
+    if isinstance(spec, InvalidSpec):
+        obstacle = ReadyCondition("InvalidSpec", str(spec))
+    elif health is None or health.reservation.generation != snapshot.placement.generation:
+        obstacle = snapshot.why_not_try_again("spec") or _waiting_for_workers(snapshot)
+        if obstacle is None:
+            return Replan("spec", _condition_while_planning(snapshot, "spec"))
+    if health is None:
+        assert obstacle is not None
+        return _publish_then_report(snapshot, obstacle, None)
+
+    when_healthy = RESERVED
+    if obstacle:
+        kept = f"{obstacle.message}; the plan of generation {health.reservation.generation} stays in force"
+        when_healthy = ReadyCondition(obstacle.reason, kept, serving=True)
+    if not health.broken:
+        return _publish_then_report(snapshot, when_healthy, health)
+    if health.missing and health.has_other_groups and not snapshot.record.announced:
+        # The last job may have left an edit unfinished. Publishing it would remove the groups that drivers
+        # still use, so a survey must first show which plan is in force.
+        if failed := snapshot.why_not_try_again("repair"):
+            return UpdateStatus(failed)
+    elif delay := snapshot.why_not_try_again("repair") or _why_not_repair_yet(snapshot, health):
+        if (gated := snapshot.why_pods_are_gated) and gated != delay:
+            delay = replace(delay, message=f"{delay.message}; {gated.message}")
+        return _publish_then_report(snapshot, delay, health)
+    return Replan("repair", _condition_while_planning(snapshot, "repair"), when_healthy)
+
+
+def _condition_while_planning(snapshot: PlacementSnapshot, purpose: Purpose) -> ReadyCondition:
+    """A refusal stays in the status while we try again, so that the condition does not flicker."""
+    last = snapshot.failed_attempts.get(purpose)
+    if last and last.generation == snapshot.placement.generation:
+        return last.condition
+    if purpose == "repair":
+        return ReadyCondition("Repairing", "replanning the broken groups")
+    return ReadyCondition("Reserving", "planning")
+
+
+def _waiting_for_workers(snapshot: PlacementSnapshot) -> ReadyCondition | None:
+    """A plan is not improved later, so it is not made on half of a cluster."""
+    up, desired = snapshot.view.hosts.workers, snapshot.cluster.desired_workers
+    if up >= desired:
+        return None
+    if snapshot.why_pods_are_gated:
+        return snapshot.why_pods_are_gated
+    if snapshot.now - snapshot.view.workers_changed_at >= snapshot.settings.settle_timeout_seconds:
+        return None
+    return ReadyCondition("WaitingForWorkers", f"{up} of {desired} workers are up")
+
+
+def _why_not_repair_yet(snapshot: PlacementSnapshot, health: Health) -> ReadyCondition | None:
+    if health.holds_nothing:
+        return _waiting_for_workers(snapshot)
+    healing = [since for key, since in _broken_since(snapshot, health).items() if key not in health.missing]
+    if not healing:
+        return None
     spec = snapshot.placement.spec
-    return (spec if isinstance(spec, PlacementSpec) else health.reservation.spec).repair
+    policy = (spec if isinstance(spec, PlacementSpec) else health.reservation.spec).repair
+    if not policy.replan:
+        return ReadyCondition(
+            "Repairing", "waiting for the lost hosts to return, as spec.repair.replan is false"
+        )
+    # Broken groups are replanned together. A later loss extends the wait, but at most to twice the period.
+    grace = policy.grace_period_seconds
+    if snapshot.now < min(max(healing) + grace, min(healing) + 2 * grace):
+        return ReadyCondition(
+            "Repairing", f"giving the broken groups {grace} s to heal before they are replanned"
+        )
+    return None
 
 
-def _broken_since(snapshot: Snapshot, health: Health | None) -> dict[str, float]:
+def _broken_since(snapshot: PlacementSnapshot, health: Health | None) -> dict[str, float]:
     return {
         key: snapshot.record.broken_since.get(key, snapshot.now) for key in (health.broken if health else ())
     }
 
 
-def _announced(snapshot: Snapshot, ray: RayView, verdict: Verdict, health: Health | None) -> Step:
-    """Reports the verdict once drivers have been told the same; tells them first otherwise."""
-    reservation = health.reservation if health else None
-    broken_since = _broken_since(snapshot, health)
-    wanted = announcement_digest(
-        verdict, snapshot.placement.generation, reservation, sorted(broken_since), ray
-    )
+def _publish_then_report(
+    snapshot: PlacementSnapshot, condition: ReadyCondition, health: Health | None
+) -> UpdateStatus | Publish:
+    """Reports the condition if drivers have been told the same already, and otherwise tells them first."""
+    reservation, broken_since = health.reservation if health else None, _broken_since(snapshot, health)
+    wanted = published_digest(snapshot, condition, reservation, sorted(broken_since))
     if snapshot.record.announced == wanted:
-        return Report(verdict)
-    return Announce(
-        verdict,
-        replace(snapshot.record, reservation=reservation, announced=wanted, broken_since=broken_since),
-    )
+        return UpdateStatus(condition)
+    record = replace(snapshot.record, reservation=reservation, announced=wanted, broken_since=broken_since)
+    return Publish(condition, record)

@@ -14,8 +14,8 @@ from rlplacement.api.spelling import some
 from rlplacement.planner import validate
 from rlplacement.planner.checker import misplaced_groups
 from rlplacement.reservation.groups import group_names
-from rlplacement.reservation.hosts import LiveHost
-from rlplacement.reservation.survey import RayGroup
+from rlplacement.topology.live_hosts import LiveHost
+from rlplacement.topology.ray_state import RayGroup
 
 _MOST_LISTED = 12
 _MISSING = "it is not in Ray"
@@ -23,14 +23,16 @@ _MISSING = "it is not in Ray"
 
 @dataclass(frozen=True)
 class Health:
-    # With its hosts as they are now: Ray may have healed a group onto another pod or node.
+    # This has the hosts as they are now, since Ray may have healed a group onto another pod or node.
     reservation: Reservation
-    # By group key, what is wrong. Under RayDefault, which has no groups, by component name.
+    # What is wrong with each broken group, by its key. RayDefault has no groups, and uses component names.
     broken: Mapping[str, str]
     # The broken groups that Ray does not hold, and so will never heal.
     missing: frozenset[str]
-    # Positions among the plan's hosts.
+    # These are positions among the plan's hosts.
     lost_hosts: frozenset[int]
+    # Whether Ray holds groups of this placement that the reservation does not have.
+    has_other_groups: bool
 
     @property
     def holds_nothing(self) -> bool:
@@ -60,7 +62,7 @@ class Health:
         )
 
 
-def assess(
+def assess_health(
     uid: str,
     reservation: Reservation,
     groups: Sequence[RayGroup],
@@ -69,20 +71,20 @@ def assess(
 ) -> Health:
     plan = reservation.plan
     by_name = {group.name: group for group in groups}
-    in_ray = {key: by_name.get(name) for key, name in group_names(uid, reservation).items()}
-    located = _locate(reservation, in_ray, hosts)
+    in_ray = {key: by_name.pop(name, None) for key, name in group_names(uid, reservation).items()}
+    located = _locate_hosts(reservation, in_ray, hosts)
 
-    faults = {group.key: _fault(group, in_ray[group.key], located, plan) for group in plan.groups}
-    broken = {key: fault for key, fault in faults.items() if fault}
-    missing = frozenset(key for key, fault in broken.items() if fault == _MISSING)
+    problems = {group.key: _why_broken(group, in_ray[group.key], located, plan) for group in plan.groups}
+    broken = {key: problem for key, problem in problems.items() if problem}
+    missing = frozenset(key for key, problem in broken.items() if problem == _MISSING)
     for component in plan.components:
         if any(w.group is None and w.host is not None and w.host not in located for w in component.workers):
             broken[component.name] = "a host is lost"
 
     # The check blames the groups whose hosts have changed domains, so it needs the old ones.
-    renamed = _rehosted(plan, located, levels, keep_domains=plan.levels == levels)
-    misplaced = _misplaced(reservation, renamed, located)
-    current = renamed if misplaced else _rehosted(plan, located, levels, keep_domains=False)
+    renamed = _with_current_hosts(plan, located, levels, keep_domains=plan.levels == levels)
+    misplaced = _misplaced_groups(reservation, renamed, located)
+    current = renamed if misplaced else _with_current_hosts(plan, located, levels, keep_domains=False)
     return Health(
         reservation=reservation
         if current.hosts == plan.hosts and levels == plan.levels
@@ -90,13 +92,14 @@ def assess(
         broken=misplaced | broken,
         missing=missing,
         lost_hosts=frozenset(range(len(plan.hosts))).difference(located),
+        has_other_groups=any(group.owner == uid for group in by_name.values()),
     )
 
 
-def _locate(
+def _locate_hosts(
     reservation: Reservation, in_ray: Mapping[str, RayGroup | None], hosts: Sequence[LiveHost]
 ) -> dict[int, LiveHost]:
-    """The live host behind each of the plan's: where its bundles are, or else what its pin selects."""
+    """Finds the live host behind each planned one: where its bundles are, or else what its pin selects."""
     unclaimed = {host.ray.id: host for host in hosts}
     votes = Counter(
         (bundle.host, node)
@@ -119,7 +122,9 @@ def _locate(
     return located
 
 
-def _fault(group: Group, found: RayGroup | None, located: Mapping[int, LiveHost], plan: Plan) -> str | None:
+def _why_broken(
+    group: Group, found: RayGroup | None, located: Mapping[int, LiveHost], plan: Plan
+) -> str | None:
     if found is None or (found.state in ("PENDING", "PREPARED") and not any(found.nodes)):
         return _MISSING
     if lost := sorted(
@@ -133,7 +138,7 @@ def _fault(group: Group, found: RayGroup | None, located: Mapping[int, LiveHost]
     return None
 
 
-def _rehosted(
+def _with_current_hosts(
     plan: Plan, located: Mapping[int, LiveHost], levels: tuple[str, ...], *, keep_domains: bool
 ) -> Plan:
     taken = {host.name for host in located.values()}
@@ -149,7 +154,9 @@ def _rehosted(
     return replace(plan, levels=levels, hosts=tuple(hosts))
 
 
-def _misplaced(reservation: Reservation, plan: Plan, located: Mapping[int, LiveHost]) -> dict[str, str]:
+def _misplaced_groups(
+    reservation: Reservation, plan: Plan, located: Mapping[int, LiveHost]
+) -> dict[str, str]:
     try:
         validate(reservation.spec, plan.levels)
     except InvalidSpec:

@@ -2,7 +2,7 @@
 
 The elector in the `kubernetes` package has no request timeouts, ends at the first connection error and
 never hands the Lease on. Two leaders at once waste work but do no harm: plans are stored by
-compare-and-swap, and Ray refuses an overtaken job.
+compare-and-swap, and our script in Ray refuses an order with a lower sequence number than the last.
 """
 
 import asyncio
@@ -34,14 +34,14 @@ class Election:
     async def run(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Runs `lead` whenever we hold the Lease, and cancels it when we no longer do."""
         while True:
-            while not await self._claim():
+            while not await self._acquire_or_renew():
                 await asyncio.sleep(_RETRY_SECONDS)
             log.info("leading")
             metrics.LEADER.set(1)
             try:
                 async with asyncio.TaskGroup() as tasks:
                     leading = tasks.create_task(lead())
-                    await self._keep()
+                    await self._renew_until_lost()
                     leading.cancel()
             finally:
                 metrics.LEADER.set(0)
@@ -57,15 +57,15 @@ class Election:
                         self._path, {**lease, "spec": {**lease["spec"], "holderIdentity": ""}}
                     )
 
-    async def _keep(self) -> None:
+    async def _renew_until_lost(self) -> None:
         with contextlib.suppress(TimeoutError):
             while True:
                 async with asyncio.timeout(_RENEW_WITHIN_SECONDS):
                     await asyncio.sleep(_RETRY_SECONDS)
-                    while not await self._claim():
+                    while not await self._acquire_or_renew():
                         await asyncio.sleep(_RETRY_SECONDS / 2)
 
-    async def _claim(self) -> bool:
+    async def _acquire_or_renew(self) -> bool:
         try:
             lease = await self._kube.get(self._path)
             if lease is None:
@@ -76,7 +76,7 @@ class Election:
             else:
                 return False
         except KubeError as error:
-            log.warning("could not claim the Lease: %s", error)
+            log.warning("could not acquire the Lease: %s", error)
             return False
         return True
 

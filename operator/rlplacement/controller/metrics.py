@@ -24,6 +24,11 @@ TIME_TO_READY = Histogram(
     "Time from a placement's creation, or from when it stopped being Ready, until it is Ready.",
     buckets=(2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600),
 )
+SENT_PODS = Counter("rlplacement_steering_sent_pods", "Pods whose gate was lifted, each for one node.")
+DELETED_PODS = Counter(
+    "rlplacement_steering_deleted_pods", "Steered pods that were deleted, to be sent elsewhere."
+)
+GATED_PODS = Gauge("rlplacement_steering_gated_pods", "Pods that stay gated for now.")
 
 
 class CacheCollector(Collector):

@@ -1,13 +1,9 @@
-"""Kubernetes objects, cut down to what the controller reads, so that thousands stay small.
-
-Two values are equal when nothing that matters has changed, whatever their resource versions.
-"""
+"""Reads the objects that the API server sends into the small values that the cache keeps."""
 
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -18,88 +14,11 @@ from rlplacement.api.record import Record, decode_record
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import validate
 from rlplacement.runtime.kube import Json
-from rlplacement.topology.kuberay import PodShape, desired_pods, worker_shapes
+from rlplacement.topology.kuberay import desired_pods, worker_groups
+from rlplacement.topology.objects import DEFAULT_DASHBOARD_PORT, Node, Object, Pod, RayCluster, TokenSource
 from rlplacement.topology.pods import pod_requests
 
-_DEFAULT_DASHBOARD_PORT = 8265
 _OUR_KEYS = ("ray.io/", f"{names.GROUP}/")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Object:
-    namespace: str
-    name: str
-    uid: str
-    version: int = field(default=0, compare=False)
-    # In seconds since the epoch.
-    created: float = 0
-    deleted: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Node(Object):
-    # Shaped like the original, for the functions of `topology`.
-    body: Json
-
-    @property
-    def labels(self) -> Mapping[str, str]:
-        return self.body["metadata"]["labels"]  # type: ignore[no-any-return]
-
-
-@dataclass(frozen=True)
-class TokenSource:
-    """Where the head pod itself gets RAY_AUTH_TOKEN from."""
-
-    secret: str = ""
-    key: str = ""
-    literal: str = field(default="", repr=False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pod(Object):
-    # KubeRay's and ours.
-    labels: Mapping[str, str]
-    annotations: Mapping[str, str] = field(default_factory=dict)
-    owner_uid: str | None = None
-    node: str | None = None
-    address: str | None = None
-    phase: str = "Running"
-    ready: bool = True
-    gates: tuple[str, ...] = ()
-    requests: Mapping[str, Decimal] = field(default_factory=dict)
-    token: TokenSource | None = None
-
-    @property
-    def cluster(self) -> str:
-        return self.labels.get(names.KUBERAY_CLUSTER, "")
-
-    @property
-    def head(self) -> bool:
-        return self.labels.get(names.KUBERAY_NODE_TYPE) == "head"
-
-    @property
-    def metadata(self) -> Json:
-        return {"annotations": self.annotations, "labels": self.labels}
-
-    def requested(self, key: str) -> str | None:
-        return names.requested(self.metadata, key)
-
-
-@dataclass(frozen=True)
-class WorkerGroup:
-    shape: PodShape
-    min_replicas: int
-    max_replicas: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class RayCluster(Object):
-    suspended: bool = False
-    autoscaling: bool = False
-    desired_workers: int = 0
-    dashboard_port: int = _DEFAULT_DASHBOARD_PORT
-    # None if a group's resources can't be read.
-    groups: tuple[WorkerGroup, ...] | None = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,14 +46,16 @@ class Placement(Object):
         return spec
 
     @property
-    def target(self) -> tuple[str, str]:
+    def cluster_ref(self) -> tuple[str, str]:
         """The kind and name in `clusterRef`, which is read even from a spec that is otherwise invalid."""
         reference = self.raw_spec.get("clusterRef") or {}
         return reference.get("kind") or "RayCluster", reference.get("name") or ""
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredPlan(Object):
+class RLPlan(Object):
+    """Holds a placement's record or a cluster's slot table."""
+
     owner_uid: str | None
     raw_spec: Json
     # What we wrote ourselves needs no decoding.
@@ -179,19 +100,15 @@ def read_pod(body: Json) -> Pod:
 
 def read_cluster(body: Json, gpu_resources: Sequence[str]) -> RayCluster:
     spec = body.get("spec") or {}
-    listed = spec.get("workerGroupSpecs") or ()
     try:
-        groups = tuple(
-            WorkerGroup(shape, group.get("minReplicas") or 0, group.get("maxReplicas", 2**31 - 1))
-            for group, shape in zip(listed, worker_shapes(body, gpu_resources), strict=True)
-        )
+        groups = worker_groups(body, gpu_resources)
     except ValueError:
         groups = None
     return RayCluster(
         **_identity(body),
         suspended=bool(spec.get("suspend")),
         autoscaling=bool(spec.get("enableInTreeAutoscaling")),
-        desired_workers=sum(map(desired_pods, listed)),
+        desired_workers=sum(map(desired_pods, spec.get("workerGroupSpecs") or ())),
         dashboard_port=_dashboard_port(spec.get("headGroupSpec") or {}),
         groups=groups,
     )
@@ -217,8 +134,8 @@ def read_placement(body: Json, levels: tuple[str, ...]) -> Placement:
     )
 
 
-def read_stored_plan(body: Json, written: Record | None = None) -> StoredPlan:
-    return StoredPlan(
+def read_rlplan(body: Json, written: Record | None = None) -> RLPlan:
+    return RLPlan(
         **_identity(body), owner_uid=_controller_uid(body), raw_spec=body.get("spec") or {}, written=written
     )
 
@@ -268,4 +185,4 @@ def _dashboard_port(head: Json) -> int:
     ]
     flag = str((head.get("rayStartParams") or {}).get("dashboard-port", "")).strip("'\" ")
     candidates = [int(flag)] if flag.isascii() and flag.isdigit() and len(flag) <= 5 else []
-    return next((port for port in (*candidates, *named) if 0 < port < 65536), _DEFAULT_DASHBOARD_PORT)
+    return next((port for port in (*candidates, *named) if 0 < port < 65536), DEFAULT_DASHBOARD_PORT)

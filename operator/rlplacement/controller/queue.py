@@ -1,4 +1,4 @@
-"""Runs a function for each key that is woken: never twice at once, and again when it asks or fails."""
+"""The work queue behind each of the leader's loops."""
 
 import asyncio
 import contextlib
@@ -18,57 +18,72 @@ _MAX_BACKOFF_SECONDS = 15
 
 
 class WorkQueue(Generic[Key]):
-    """`look` returns the seconds until it wants to run again, or None to wait until it is woken."""
+    """Calls `reconcile` for each key that is added: never twice at once for one key, and again if it fails.
 
-    def __init__(self, look: Callable[[Key], Awaitable[float | None]], *, debounce: float = 0.05) -> None:
-        self._look, self._debounce = look, debounce
-        self._woken: dict[Key, asyncio.Event] = {}
-        self._busy_since: dict[Key, float] = {}
+    `reconcile` returns the seconds after which it wants to run again, or None to wait until its key is
+    added. Each key has a task of its own, so a slow key holds up no other.
+    """
+
+    def __init__(
+        self, reconcile: Callable[[Key], Awaitable[float | None]], *, debounce: float = 0.05
+    ) -> None:
+        self._reconcile, self._debounce = reconcile, debounce
+        self._added: dict[Key, asyncio.Event] = {}
+        self._running_since: dict[Key, float] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
 
-    def wake(self, key: Key) -> None:
-        if key not in self._woken:
-            self._woken[key] = asyncio.Event()
+    def add(self, key: Key) -> None:
+        if self._closed:
+            return
+        if key not in self._added:
+            self._added[key] = asyncio.Event()
             task = asyncio.create_task(self._serve(key))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        self._woken[key].set()
+        self._added[key].set()
 
-    def longest_look_seconds(self) -> float:
-        return time.monotonic() - min(self._busy_since.values(), default=time.monotonic())
+    def longest_running_seconds(self) -> float:
+        return time.monotonic() - min(self._running_since.values(), default=time.monotonic())
 
     async def close(self) -> None:
+        self._closed = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _serve(self, key: Key) -> None:
-        woken, failures = self._woken[key], 0
+        added, failures = self._added[key], 0
         while True:
             await asyncio.sleep(self._debounce)
-            woken.clear()
+            added.clear()
             try:
-                delay = await self._timed_look(key)
+                delay = await self._timed_reconcile(key)
             except Exception as error:
                 _log_failure(key, error)
                 failures += 1
-                await asyncio.sleep(min(0.1 * 2 ** min(failures, 10), _MAX_BACKOFF_SECONDS))
+                await asyncio.sleep(backoff_seconds(failures, 0.2, _MAX_BACKOFF_SECONDS))
                 continue
             failures = 0
-            if delay is None and not woken.is_set():
-                del self._woken[key]
+            if delay is None and not added.is_set():
+                del self._added[key]
                 return
             with contextlib.suppress(TimeoutError):
-                # Not `wait_for`, which on Python 3.11 loses a cancellation that comes with a wake-up.
+                # On Python 3.11, `wait_for` would lose a cancellation that comes just as the key is added.
                 async with asyncio.timeout(delay):
-                    await woken.wait()
+                    await added.wait()
 
-    async def _timed_look(self, key: Key) -> float | None:
-        self._busy_since[key] = time.monotonic()
+    async def _timed_reconcile(self, key: Key) -> float | None:
+        self._running_since[key] = time.monotonic()
         try:
-            return await self._look(key)
+            return await self._reconcile(key)
         finally:
-            del self._busy_since[key]
+            del self._running_since[key]
+
+
+def backoff_seconds(failures: int, first: float, longest: float) -> float:
+    """The pause after this many failures in a row, which doubles with each."""
+    return float(min(first * 2 ** min(failures - 1, 20), longest))
 
 
 def _log_failure(key: object, error: Exception) -> None:

@@ -7,78 +7,95 @@ from typing import Literal
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.record import Record
 from rlplacement.controller.health import Health
-from rlplacement.controller.objects import Placement
+from rlplacement.controller.objects import Placement, RLPlan
+from rlplacement.controller.ray_view import Outage, RayView, digest
+from rlplacement.controller.status import ReadyCondition
 from rlplacement.controller.targets import Target
-from rlplacement.controller.verdict import Verdict
-from rlplacement.controller.view import Outage, RayView, digest
 from rlplacement.runtime.settings import Settings
+from rlplacement.topology.objects import RayCluster
 
-# To plan the latest spec, or to mend the plan in force under its own spec.
+# A plan is made either for the latest spec, or to repair the plan in force under that plan's own spec.
 Purpose = Literal["spec", "repair"]
 
 
 @dataclass(frozen=True)
-class Setback:
+class FailedAttempt:
     """A refusal or a rollback. Planning again is pointless until something has changed."""
 
-    verdict: Verdict
-    circumstances: str
-    # The ids of the groups and actors that held resources then.
-    holders: frozenset[str]
-    # Set where resources could come free without our seeing it.
+    condition: ReadyCondition
+    generation: int
+    # A digest of what the attempt was made on. If it is None, only an edit or `retry_at` ends the wait.
+    inputs: str | None
+    # The ids of the groups and actors that held resources then. If one of them ends, there may be room.
+    resource_holders: frozenset[str]
+    # This is set where resources could come free without our seeing it.
     retry_at: float | None
-    # How many in a row, under the same circumstances.
+    # How many attempts in a row have failed on the same inputs.
     count: int = 1
 
 
 @dataclass(frozen=True)
 class JobFailure:
-    """A step that needed a job did not get done."""
+    """A step that needed a Ray job did not get done."""
 
-    verdict: Verdict
+    # This is None if the fault lay with the API server, which says nothing about the placement.
+    condition: ReadyCondition | None
     retry_at: float
     count: int = 1
 
     @property
-    def lasting(self) -> bool:
+    def to_report(self) -> ReadyCondition | None:
         """A single failure is not worth a change of status."""
-        return self.count > 1
+        return self.condition if self.count > 1 else None
 
 
-@dataclass(frozen=True)
-class Snapshot:
+@dataclass(frozen=True, kw_only=True)
+class PlacementSnapshot:
     now: float
     settings: Settings
     placement: Placement
     target: Target
+    # The RLPlan of the placement's name, whoever owns it, and what it says about this placement.
+    stored_plan: RLPlan | None = None
     record: Record = field(default_factory=Record)
     unreadable: UnreadableFormat | None = None
-    # None if there is no cluster, or no need to look at it.
+    # This is None if there is no cluster, or no need to poll it.
     ray: RayView | Outage | None = None
-    # Set if Ray answered and there is a reservation.
+    # This is set if Ray answered and there is a reservation.
     health: Health | None = None
-    setbacks: Mapping[Purpose, Setback] = field(default_factory=dict)
-    failure: JobFailure | None = None
-    # Why steering holds the cluster's pods back.
-    steering_note: Verdict | None = None
+    failed_attempts: Mapping[Purpose, FailedAttempt] = field(default_factory=dict)
+    job_failure: JobFailure | None = None
+    why_pods_are_gated: ReadyCondition | None = None
 
-    def circumstances(self) -> str:
+    @property
+    def view(self) -> RayView:
+        """For code that runs only if Ray answered."""
         assert isinstance(self.ray, RayView)
+        return self.ray
+
+    @property
+    def cluster(self) -> RayCluster:
+        """For code that runs only if there is a cluster."""
         assert self.target.cluster is not None
-        limits = [(group.min_replicas, group.max_replicas) for group in self.target.cluster.groups or ()]
-        broken = sorted(self.health.broken) if self.health else []
-        return digest([self.placement.generation, self.ray.hosts.planning_digest, limits, broken])
+        return self.target.cluster
 
-    def holders(self) -> frozenset[str]:
-        assert isinstance(self.ray, RayView)
-        return frozenset([*(group.id for group in self.ray.groups), *(actor.id for actor in self.ray.actors)])
-
-    def standing_setback(self, purpose: Purpose) -> Setback | None:
-        setback = self.setbacks.get(purpose)
-        if setback is None or (setback.retry_at is not None and self.now >= setback.retry_at):
-            return None
-        return (
-            setback
-            if setback.circumstances == self.circumstances() and setback.holders <= self.holders()
-            else None
+    def planning_inputs(self) -> str:
+        limits = [(group.min_replicas, group.max_replicas) for group in self.cluster.groups or ()]
+        return digest(
+            [self.view.hosts.planning_digest, limits, sorted(self.health.broken if self.health else ())]
         )
+
+    def resource_holders(self) -> frozenset[str]:
+        return frozenset(
+            [*(group.id for group in self.view.groups), *(actor.id for actor in self.view.actors)]
+        )
+
+    def why_not_try_again(self, purpose: Purpose) -> ReadyCondition | None:
+        """The last refusal or rollback, unless something has happened that could change the outcome."""
+        last = self.failed_attempts.get(purpose)
+        if last is None or last.generation != self.placement.generation:
+            return None
+        if last.retry_at is not None and self.now >= last.retry_at:
+            return None
+        unchanged = last.inputs == self.planning_inputs() and last.resource_holders <= self.resource_holders()
+        return last.condition if last.inputs is None or unchanged else None

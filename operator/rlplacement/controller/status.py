@@ -1,4 +1,4 @@
-"""Builds a placement's status, and the Events that a change to it deserves. Pure."""
+"""Builds a placement's status, and the Events that a change to it deserves. It is pure."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -6,13 +6,25 @@ from typing import Literal
 
 from rlplacement.api.record import Reservation
 from rlplacement.api.spelling import counted
-from rlplacement.api.status import Condition, PlacementStatus, condition_of
+from rlplacement.api.status import Condition, PlacementStatus, Reason, condition_of
 from rlplacement.controller.objects import Placement
-from rlplacement.controller.verdict import Verdict
 from rlplacement.runtime.kube import Json
 
 _MAX_MESSAGE = 8192
 _WARNINGS = ("DoesNotFit", "InvalidSpec", "RayUnreachable", "UnsupportedRay", "UnreadablePlan")
+
+
+@dataclass(frozen=True)
+class ReadyCondition:
+    """What we have to say about a placement, in its status and to drivers inside Ray."""
+
+    reason: Reason
+    message: str = ""
+    # Whether drivers may use the plan in force, which they can even while the latest spec is refused.
+    serving: bool = False
+
+
+RESERVED = ReadyCondition("Reserved", serving=True)
 
 
 @dataclass(frozen=True)
@@ -24,7 +36,7 @@ class Event:
 
 def build_status(
     placement: Placement,
-    verdict: Verdict,
+    ready: ReadyCondition,
     *,
     cluster: str | None,
     reservation: Reservation | None,
@@ -33,10 +45,10 @@ def build_status(
 ) -> Json:
     """`damage` is empty if no group is broken, and None if Ray can't be asked."""
     summary = reservation.summary if reservation else None
-    message = verdict.message
-    if verdict.reason == "Reserved" and reservation:
+    message = ready.message
+    if ready.reason == "Reserved" and reservation:
         message = _describe(reservation)
-    ready = ("True" if verdict.reason == "Reserved" else "False", verdict.reason, message)
+    ready_fields = ("True" if ready.reason == "Reserved" else "False", ready.reason, message)
     if summary is None:
         degraded = ("False", "NothingReserved", "")
     elif damage is None:
@@ -47,7 +59,7 @@ def build_status(
         {
             "observedGeneration": placement.generation,
             "conditions": [
-                _condition(placement, "Ready", *ready, now),
+                _condition(placement, "Ready", *ready_fields, now),
                 _condition(placement, "Degraded", *degraded, now),
             ],
             "cluster": cluster,

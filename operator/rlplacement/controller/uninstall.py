@@ -28,11 +28,13 @@ async def uninstall(kube: Kube, settings: Settings, deployment: str) -> None:
         return
     quiet = 0
     for _ in range(_MOST_ROUNDS):
-        found = await _strip(kube, settings, PLACEMENTS, {}, ("metadata", "finalizers"), names.FINALIZER)
+        found = await _remove_entry(
+            kube, settings, PLACEMENTS, {}, ("metadata", "finalizers"), names.FINALIZER
+        )
         if settings.steering:
             unscheduled = {"labelSelector": names.KUBERAY_CLUSTER, "fieldSelector": "spec.nodeName="}
             gate = {"name": names.STEERING_GATE}
-            found += await _strip(kube, settings, PODS, unscheduled, ("spec", "schedulingGates"), gate)
+            found += await _remove_entry(kube, settings, PODS, unscheduled, ("spec", "schedulingGates"), gate)
         quiet = 0 if found else quiet + 1
         if quiet == _QUIET_ROUNDS:
             return
@@ -40,7 +42,7 @@ async def uninstall(kube: Kube, settings: Settings, deployment: str) -> None:
     raise RuntimeError("something keeps putting back the finalizers or gates")
 
 
-async def _strip(
+async def _remove_entry(
     kube: Kube, settings: Settings, kind: Kind, params: Json, field: tuple[str, str], entry: object
 ) -> int:
     """Takes our entry out of a list in each object, and counts the objects that had it."""

@@ -1,4 +1,4 @@
-"""Fills the cache through kopf, and audits it.
+"""Fills the cache through kopf's watches, and checks it against a list from time to time.
 
 kopf does not report what was deleted while a watch was down, nor when its first listing is over, nor
 that a watch has stalled. Comparing the cache with a list of names and versions shows all three.
@@ -22,33 +22,38 @@ from rlplacement.controller.cache import Cache, Store
 from rlplacement.runtime import kube as api
 from rlplacement.runtime.kube import Json, Kind, Kube, KubeError
 from rlplacement.runtime.settings import Settings
+from rlplacement.topology.objects import Object
 
 log = logging.getLogger(__name__)
 
-_AUDIT_SECONDS = 60
-_DOUBT_SECONDS = 5
-# How long audits must keep finding events missing before the watches count as stalled.
+_RELIST_SECONDS = 60
+_CHECK_SECONDS = 5
+# The watches count as stalled once relists have kept finding events missing for this long.
 _STALLED_SECONDS = 150
-# Before that, kopf is started afresh once: a bad answer while it starts leaves it watching nothing.
+# Before that, kopf is restarted once, because a bad answer as it starts leaves it watching nothing.
 _RESTART_SECONDS = 30
 
 # Namespace, name, UID and resource version.
-_Sighting = tuple[str, str, str, int]
+_ListedVersion = tuple[str, str, str, int]
 
 
 @dataclass
 class _Watch:
     kind: Kind
     store: Store[Any]
-    read: Callable[[Json], objects.Object]
+    read: Callable[[Json], Object]
     params: Mapping[str, str] = field(default_factory=dict)
-    # What the last audit saw and the cache did not have yet.
-    awaited: list[_Sighting] | None = None
+    # What the last relist saw and the cache did not have yet.
+    missing_last_time: list[_ListedVersion] | None = None
+    # The UIDs of objects that we failed to read. Waiting for them would let one object stop the controller.
+    unreadable: set[str] = field(default_factory=set)
 
-    def lacks(self, sighting: _Sighting) -> bool:
-        namespace, name, uid, version = sighting
+    def lacks(self, listed: _ListedVersion) -> bool:
+        namespace, name, uid, version = listed
         cached = self.store.get(namespace, name)
-        return cached is None or cached.uid != uid or cached.version < version
+        return uid not in self.unreadable and (
+            cached is None or cached.uid != uid or cached.version < version
+        )
 
 
 class Watches:
@@ -67,7 +72,7 @@ class Watches:
             _Watch(
                 api.PLACEMENTS, cache.placements, partial(objects.read_placement, levels=settings.level_names)
             ),
-            _Watch(api.PLANS, cache.plans, objects.read_stored_plan),
+            _Watch(api.PLANS, cache.plans, objects.read_rlplan),
         )
         self.synced = asyncio.Event()
         self.stalled = False
@@ -77,28 +82,30 @@ class Watches:
         self._has_stopped_kopf = False
 
     async def run(self) -> None:
-        await self._await_kinds()
+        await self._wait_for_kinds()
         stop, restarted = threading.Event(), asyncio.Event()
         loop = asyncio.get_running_loop()
         # kopf takes over the signals of the main thread, and cancels all of its loop's tasks when it ends.
         threading.Thread(target=self._keep_kopf_running, args=(loop, stop, restarted), daemon=True).start()
         try:
             while True:
-                await self.audit()
-                await self._pause(restarted)
+                await self.relist()
+                await self._sleep_until_relist(restarted)
         finally:
             stop.set()
 
-    async def _pause(self, restarted: asyncio.Event) -> None:
-        """Until the next audit is due, or there is cause for doubt."""
-        for _ in range(_AUDIT_SECONDS // _DOUBT_SECONDS):
-            await asyncio.sleep(_DOUBT_SECONDS if self.synced.is_set() else 0.5)
-            lacking = any(watch.lacks(each) for watch in self._watches for each in watch.awaited or ())
+    async def _sleep_until_relist(self, restarted: asyncio.Event) -> None:
+        """Sleeps until the next relist, or until a watch looks stalled."""
+        for _ in range(_RELIST_SECONDS // _CHECK_SECONDS):
+            await asyncio.sleep(_CHECK_SECONDS if self.synced.is_set() else 0.5)
+            lacking = any(
+                watch.lacks(each) for watch in self._watches for each in watch.missing_last_time or ()
+            )
             if lacking or restarted.is_set() or self._overdue_since or not self.synced.is_set():
                 break
         restarted.clear()
 
-    async def _await_kinds(self) -> None:
+    async def _wait_for_kinds(self) -> None:
         """kopf looks for the kinds only once, and KubeRay may be installed after us."""
         for watch in self._watches:
             while True:
@@ -111,11 +118,11 @@ class Watches:
                     await asyncio.sleep(5)
         self.awaiting_kuberay = False
 
-    async def audit(self) -> None:
+    async def relist(self) -> None:
         try:
-            overdue = [watch.kind.plural for watch in self._watches if await self._is_overdue(watch)]
+            overdue = [watch.kind.plural for watch in self._watches if await self._misses_events(watch)]
         except KubeError as error:
-            log.warning("the cache could not be audited: %s", error)
+            log.warning("the cache could not be checked: %s", error)
             return
         if not overdue:
             self._overdue_since, self.stalled, self._has_stopped_kopf = None, False, False
@@ -131,10 +138,10 @@ class Watches:
             with contextlib.suppress(RuntimeError):
                 self._stop_kopf()
 
-    async def _is_overdue(self, watch: _Watch) -> bool:
-        """Drops what no longer exists. True if the cache still lacks what the last audit saw."""
+    async def _misses_events(self, watch: _Watch) -> bool:
+        """Drops what no longer exists, and says whether the cache still lacks what the last relist saw."""
         before = list(watch.store)
-        listed: list[_Sighting] = []
+        listed: list[_ListedVersion] = []
         for path in self._paths(watch):
             async for item in self._kube.items(path, watch.params, metadata_only=True):
                 metadata = item["metadata"]
@@ -142,12 +149,13 @@ class Watches:
                     version = int(metadata["resourceVersion"])
                     listed.append((metadata.get("namespace", ""), metadata["name"], metadata["uid"], version))
         existing = {uid for _, _, uid, _ in listed}
+        watch.unreadable &= existing
         for cached in before:
             if cached.uid not in existing:
                 watch.store.drop(cached)
-        awaited = listed if watch.awaited is None else watch.awaited
-        overdue = any(each[2] in existing and watch.lacks(each) for each in awaited)
-        watch.awaited = [each for each in listed if watch.lacks(each)]
+        missing_last_time = listed if watch.missing_last_time is None else watch.missing_last_time
+        overdue = any(each[2] in existing and watch.lacks(each) for each in missing_last_time)
+        watch.missing_last_time = [each for each in listed if watch.lacks(each)]
         return overdue
 
     def _paths(self, watch: _Watch) -> list[str]:
@@ -163,13 +171,13 @@ class Watches:
     ) -> None:
         while not stop.is_set():
             try:
-                asyncio.run(self._operator(loop))
+                asyncio.run(self._run_kopf(loop))
             except Exception as error:
                 log.warning("the watches ended and will start again: %r", error)
             if not stop.wait(2):
                 loop.call_soon_threadsafe(restarted.set)
 
-    async def _operator(self, loop: asyncio.AbstractEventLoop) -> None:
+    async def _run_kopf(self, loop: asyncio.AbstractEventLoop) -> None:
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True
@@ -205,9 +213,16 @@ class Watches:
 
     def _handler(self, watch: _Watch, loop: asyncio.AbstractEventLoop) -> Callable[..., Any]:
         async def on_event(event: Json, **_: Any) -> None:
-            if self._in_scope(event["object"]["metadata"]):
-                change = watch.store.drop if event["type"] == "DELETED" else watch.store.put
+            if not self._in_scope(metadata := event["object"]["metadata"]):
+                return
+            change = watch.store.drop if event["type"] == "DELETED" else watch.store.put
+            try:
                 loop.call_soon_threadsafe(change, watch.read(event["object"]))
+            except Exception:
+                log.exception(
+                    "an object cannot be read", extra={"kind": watch.kind.plural, "uid": metadata["uid"]}
+                )
+                loop.call_soon_threadsafe(lambda: watch.unreadable.add(metadata["uid"]))
 
         return on_event
 

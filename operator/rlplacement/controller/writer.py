@@ -1,4 +1,4 @@
-"""Every write about a placement. Each is conditional on the version that the decision was made from."""
+"""Writes placements, RLPlans and Events. A change fails unless the object is as it was decided from."""
 
 import logging
 import time
@@ -9,26 +9,85 @@ from rlplacement.api.record import Record, encode_record
 from rlplacement.api.status import condition_of
 from rlplacement.controller import metrics
 from rlplacement.controller.cache import Cache
-from rlplacement.controller.events import post_event
-from rlplacement.controller.objects import Placement, StoredPlan, read_placement, read_stored_plan
-from rlplacement.controller.plan_store import write_plan
-from rlplacement.controller.status import events_for
-from rlplacement.runtime.kube import PLACEMENTS, PLANS, Json, Kube, KubeError
+from rlplacement.controller.objects import Placement, RLPlan, read_placement, read_rlplan
+from rlplacement.controller.status import Event, events_for, timestamp
+from rlplacement.runtime.kube import EVENTS, PLACEMENTS, PLANS, Json, Kube, KubeError
+from rlplacement.topology.objects import Object
 
 log = logging.getLogger(__name__)
 
+# An object's `apiVersion` and `kind`.
+TypeMeta = tuple[str, str]
+
+_PLACEMENT = (names.API_VERSION, names.KIND)
+
+
+async def write_plan(
+    kube: Kube,
+    cache: Cache,
+    name: str,
+    spec: Json,
+    owner: Object,
+    owner_type: TypeMeta,
+    over: RLPlan | None,
+    record: Record | None = None,
+) -> RLPlan:
+    """Fails with 409 unless `over` is still what is stored. Giving the `record` saves decoding it again."""
+    metadata: Json = {
+        "name": name,
+        "ownerReferences": [{**_reference(owner, owner_type), "controller": True}],
+    }
+    body = {"apiVersion": names.API_VERSION, "kind": names.PLAN_KIND, "metadata": metadata, "spec": spec}
+    if over is None:
+        answer = await kube.create(PLANS.path(owner.namespace), body)
+    else:
+        metadata["resourceVersion"] = str(over.version)
+        try:
+            answer = await kube.replace(PLANS.path(owner.namespace, name), body)
+        except KubeError as error:
+            if error.status == 404:
+                cache.plans.drop(over)
+            raise
+    # The next pass must see this, however late its event comes.
+    cache.plans.put(stored := read_rlplan(answer, record))
+    return stored
+
+
+async def post_event(kube: Kube, about: Object, about_type: TypeMeta, event: Event) -> None:
+    """Events are for people, so a failure to post one stops nothing."""
+    now = timestamp(time.time())
+    body = {
+        "metadata": {"generateName": f"{about.name[:200].rstrip('.-')}-"},
+        "involvedObject": {**_reference(about, about_type), "namespace": about.namespace},
+        "type": event.type,
+        "reason": event.reason,
+        "message": event.message,
+        "source": {"component": "rlplacement"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+    try:
+        await kube.create(EVENTS.path(about.namespace), body)
+    except KubeError as error:
+        log.warning("could not post an Event: %s", error)
+
+
+def _reference(to: Object, type_meta: TypeMeta) -> Json:
+    return {"apiVersion": type_meta[0], "kind": type_meta[1], "name": to.name, "uid": to.uid}
+
 
 class Writer:
-    """Lives for one step, and follows the versions of its own writes only."""
+    """Writes about one placement for one step. Only its own writes move the versions that it expects."""
 
-    def __init__(self, kube: Kube, cache: Cache, placement: Placement, stored: StoredPlan | None) -> None:
+    def __init__(self, kube: Kube, cache: Cache, placement: Placement, stored: RLPlan | None) -> None:
         self._kube, self._cache, self._stored = kube, cache, stored
         self.placement = placement
 
-    async def protect(self) -> None:
+    async def add_finalizer(self) -> None:
         await self._set_finalizers([*self.placement.finalizers, names.FINALIZER])
 
-    async def let_go(self) -> None:
+    async def remove_finalizer(self) -> None:
         await self._set_finalizers([each for each in self.placement.finalizers if each != names.FINALIZER])
 
     async def set_status(self, status: Json) -> None:
@@ -36,10 +95,10 @@ class Writer:
         if status == old:
             return
         await self._patch("/status", {"op": "add", "path": "/status", "value": status})
-        self._time_readiness(old, status)
+        self._observe_time_to_ready(old, status)
         for event in events_for(old, status):
             log.info(event.message, extra={"reason": event.reason, **self.log_fields})
-            await post_event(self._kube, names.API_VERSION, names.KIND, self.placement, event)
+            await post_event(self._kube, self.placement, _PLACEMENT, event)
 
     async def store(self, record: Record) -> None:
         placement, stored = self.placement, self._stored
@@ -48,18 +107,16 @@ class Writer:
             # An earlier placement of this name left it, and the garbage collector has not come yet.
             await self._kube.delete(path, uid=stored.uid)
             stored = None
-        kind = {"apiVersion": names.API_VERSION, "kind": names.KIND}
-        answer = await write_plan(
+        self._stored = await write_plan(
             self._kube,
             self._cache,
             placement.name,
             encode_record(record),
-            owner=placement,
-            kind=kind,
-            over=stored,
+            placement,
+            _PLACEMENT,
+            stored,
+            record,
         )
-        self._stored = read_stored_plan(answer, record)
-        self._cache.plans.put(self._stored)
 
     @property
     def log_fields(self) -> dict[str, str]:
@@ -86,7 +143,7 @@ class Writer:
         if cached and cached.uid == old.uid:
             self._cache.placements.put(self.placement)
 
-    def _time_readiness(self, old: Json, new: Json) -> None:
+    def _observe_time_to_ready(self, old: Json, new: Json) -> None:
         before = condition_of(old, "Ready")
         if condition_of(new, "Ready")["status"] == "True" and before.get("status") == "False":
             since = datetime.fromisoformat(before["lastTransitionTime"]).timestamp()

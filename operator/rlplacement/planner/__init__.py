@@ -9,6 +9,8 @@
     assembly/     turns the assignment into a plan; if there is none, refusal/ explains why
     checker/      verifies the plan, with no logic in common with the stages above
 
+`pods/` builds on that, to plan on pods that have no node yet.
+
 The same input must give the same plan. So a search is limited by work done, never by time, and no choice
 may depend on the order of the inventory or of a set of strings.
 """

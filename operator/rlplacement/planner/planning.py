@@ -1,5 +1,7 @@
 """The planner's entry point, which turns a spec and an inventory into a verified plan or a refusal."""
 
+from functools import partial
+
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import ray_default
@@ -15,26 +17,39 @@ from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 
 
-def plan(spec: PlacementSpec, inventory: Inventory, previous: Previous | None = None) -> Plan | Refusal:
-    """Returns the best plan found, or a refusal. Raises InvalidSpec if the spec contradicts itself."""
+def plan(
+    spec: PlacementSpec, inventory: Inventory, previous: Previous | None = None, *, explain: bool = True
+) -> Plan | Refusal:
+    """Returns the best plan found, or a refusal. Raises InvalidSpec if the spec contradicts itself.
+
+    A refusal's remedies cost many more plans, so a caller that will not show them turns `explain` off.
+    """
     validate(spec, inventory.levels)
     if spec.strategy == "RayDefault":
         outcome = _plan_ray_default(spec, inventory, previous)
     else:
-        outcome = _plan(spec, inventory, previous, original=spec)
+        outcome = _plan(spec, inventory, previous, spec, explain=explain)
     if isinstance(outcome, Plan) and (problems := violations(spec, inventory, outcome, previous)):
         raise AssertionError(f"the planner made an invalid plan: {'; '.join(problems[:3])}")
     return outcome
 
 
 def _plan(
-    spec: PlacementSpec, inventory: Inventory, previous: Previous | None, original: PlacementSpec
+    spec: PlacementSpec,
+    inventory: Inventory,
+    previous: Previous | None,
+    original: PlacementSpec,
+    *,
+    explain: bool = True,
 ) -> Plan | Refusal:
     """`original` is the spec as the user wrote it. Under RayDefault, `spec` is only a part of it."""
     tree, generated = usable_tree(spec, inventory), original.strategy == "RayDefault"
+    refusal = (
+        partial(refuse, spec, inventory, previous, generated=generated) if explain else partial(Refusal, "")
+    )
     # These two checks come first because PlanRequest allocates memory for each GPU of the job.
     if Shortages(spec, tree).of_totals():
-        return refuse(spec, inventory, previous, proved=True, generated=generated)
+        return refusal(proved=True)
     if excess := exceeded_limit(original, {}):
         return Refusal(f"{excess}.", proved=True)
     request = PlanRequest(spec, tree, previous)
@@ -43,7 +58,7 @@ def _plan(
     except TooManyUnitTypes as error:
         return Refusal(str(error), proved=False)
     if assignment is None:
-        return refuse(spec, inventory, previous, proved=proved, generated=generated)
+        return refusal(proved=proved)
     # No `perHostOf` worker has been created yet, and only now is their number known.
     if excess := exceeded_limit(original, assignment.host_counts()):
         return Refusal(f"{excess}.", proved=bool(exceeded_limit(original, fewest_target_hosts(request))))

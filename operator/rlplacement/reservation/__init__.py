@@ -1,5 +1,5 @@
 """Turns a plan into Ray placement groups, and reads back what Ray holds.
 
-`orders` says what to do, `jobs` sends it through `dashboard`, `script` does it inside Ray, and `survey` has
-the answers. `groups` names the groups, and `hosts` works out what is free.
+`orders` says what is to be done, `jobs` sends an order through Ray's `dashboard`, and `script` carries it
+out inside Ray. `groups` gives the groups their names.
 """

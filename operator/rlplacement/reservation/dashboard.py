@@ -1,23 +1,31 @@
 """Ray's HTTP API, the only way in which the operator reaches a Ray cluster.
 
 Whoever owns the cluster controls what answers here. So no redirect is followed, replies are capped and
-validated, and an error repeats no reply but the last line of a failed job.
+validated, and an error repeats no reply but the last line of a failed job. JSON can take many times its
+size in memory, so a reply that is large or compressed is not read in the caller's process.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import aiohttp
 
-from rlplacement.reservation.survey import RayActor, RayGroup, RayNode
+from rlplacement.reservation.script import owner_of
+from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode
 
+# Ray's API returns no more rows than this.
+MAX_ROWS = 10_000
 _MAX_REPLY_BYTES = 48 * 2**20
-_MAX_ROWS = 10_000
+_SMALL_REPLY_BYTES = 128 * 2**10
 _REQUEST_SECONDS = 20
 
 T = TypeVar("T")
+
+# Calls a function on the whole of a stream of bytes. The function can be pickled, to run in another process.
+StreamReader = Callable[[Callable[[bytes], Any], AsyncIterator[bytes]], Awaitable[Any]]
 
 
 class RayError(Exception):
@@ -45,19 +53,20 @@ def open_session() -> aiohttp.ClientSession:
     )
 
 
+async def read_in_this_process(parse: Callable[[bytes], T], chunks: AsyncIterator[bytes]) -> T:
+    return parse(b"".join([chunk async for chunk in chunks]))
+
+
 @dataclass(frozen=True)
 class Dashboard:
     session: aiohttp.ClientSession
     url: str
     token: str | None = field(default=None, repr=False)
+    read_large_reply: StreamReader = read_in_this_process
 
     async def identity(self) -> tuple[str, str]:
         """Ray's version, and a name that changes when the head starts with empty storage."""
-        return await self.call(
-            "GET",
-            "/api/version",
-            lambda reply: (str.strip(reply["ray_version"])[:40], str(reply.get("session_name"))),
-        )
+        return await self.call("GET", "/api/version", _identity)
 
     async def nodes(self) -> Listing[RayNode]:
         return await self._list("nodes", ("state", "=", "ALIVE"), _node, detail=True)
@@ -69,13 +78,8 @@ class Dashboard:
         return await self._list("actors", ("state", "=", "ALIVE"), _actor, detail=True)
 
     async def pod_names(self) -> dict[str, str]:
-        """By Ray node id. KubeRay gives each node its pod's name as the instance id."""
-
-        def read(reply: Any) -> dict[str, str]:
-            raylets = (node["raylet"] for node in reply["data"]["summary"])
-            return {str(each["nodeId"]): str(each.get("instanceId") or "") for each in raylets}
-
-        return await self.call("GET", "/nodes", read, params={"view": "summary"})
+        """The pod of each Ray node, by the node's id. KubeRay passes it to Ray as the instance id."""
+        return await self.call("GET", "/nodes", _pod_names, params={"view": "summary"})
 
     async def call(
         self,
@@ -85,10 +89,12 @@ class Dashboard:
         *,
         params: Mapping[str, str] | None = None,
         body: object = None,
+        compressed: bool = False,
     ) -> T:
-        """`read` picks the reply apart; whatever it trips over is reported as nonsense."""
+        """`read` picks the JSON apart, and must be picklable. `compressed` says that it unpacks a part."""
         payload: dict[str, Any] = {"data": body} if isinstance(body, bytes) else {"json": body}
         headers = {"X-Ray-Authorization": f"Bearer {self.token}"} if self.token else {}
+        parse = partial(_parse, path, read)
         try:
             async with self.session.request(
                 method, self.url + path, params=params, headers=headers, allow_redirects=False, **payload
@@ -97,37 +103,62 @@ class Dashboard:
                     raise RayError(
                         f"the dashboard answered {path} with HTTP {response.status}", response.status
                     )
-                reply = bytearray()
-                async for chunk in response.content.iter_any():
-                    reply += chunk
-                    if len(reply) > _MAX_REPLY_BYTES:
-                        raise RayError(f"the dashboard's answer to {path} is too large")
-            return read(json.loads(reply) if reply else None)
+                chunks, start = aiter(response.content.iter_any()), bytearray()
+                while len(start) <= _SMALL_REPLY_BYTES and (chunk := await anext(chunks, None)):
+                    start += chunk
+                if len(start) <= _SMALL_REPLY_BYTES and not compressed:
+                    return parse(bytes(start))
+                result: T = await self.read_large_reply(parse, _capped(path, bytes(start), chunks))
+                return result
         except TimeoutError:
             raise RayError(f"the dashboard at {self.url} did not answer in time") from None
         except aiohttp.ClientError:
             raise RayError(f"the dashboard at {self.url} cannot be reached") from None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise RayError(f"the dashboard's answer to {path} makes no sense") from None
 
     async def _list(
         self, kind: str, test: tuple[str, str, str], read_row: Callable[[Any], T | None], *, detail: bool
     ) -> Listing[T]:
-        def read(reply: Any) -> Listing[T]:
-            page = reply["data"]["result"]
-            rows = page["result"]
-            fetched = page["num_after_truncation"]
-            complete = (
-                # Ray filters nodes and actors at the source, and `total` counts those filtered out too.
-                (fetched >= page["total"] or (kind != "placement_groups" and fetched < _MAX_ROWS))
-                and len(rows) >= page["num_filtered"]
-                and not page.get("partial_failure_warning")
-            )
-            return Listing(tuple(row for row in map(read_row, rows) if row is not None), complete)
-
         params = dict(zip(("filter_keys", "filter_predicates", "filter_values"), test, strict=True))
-        params |= {"limit": str(_MAX_ROWS), "detail": str(int(detail))}
-        return await self.call("GET", f"/api/v0/{kind}", read, params=params)
+        params |= {"limit": str(MAX_ROWS), "detail": str(int(detail))}
+        return await self.call("GET", f"/api/v0/{kind}", partial(_listing, kind, read_row), params=params)
+
+
+async def _capped(path: str, start: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    chunk, size = start, len(start)
+    while chunk:
+        if size > _MAX_REPLY_BYTES:
+            raise RayError(f"the dashboard's answer to {path} is too large")
+        yield chunk
+        chunk = await anext(rest, b"")
+        size += len(chunk)
+
+
+def _parse(path: str, read: Callable[[Any], T], reply: bytes) -> T:
+    try:
+        return read(json.loads(reply) if reply else None)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise RayError(f"the dashboard's answer to {path} makes no sense") from None
+
+
+def _identity(reply: Any) -> tuple[str, str]:
+    return str.strip(reply["ray_version"])[:40], str(reply.get("session_name"))[:200]
+
+
+def _pod_names(reply: Any) -> dict[str, str]:
+    raylets = (node["raylet"] for node in reply["data"]["summary"])
+    return {str(each["nodeId"]): str(each.get("instanceId") or "") for each in raylets}
+
+
+def _listing(kind: str, read_row: Callable[[Any], T | None], reply: Any) -> Listing[T]:
+    page = reply["data"]["result"]
+    rows, fetched = page["result"], page["num_after_truncation"]
+    complete = (
+        # Ray filters nodes and actors at the source, and `total` counts those filtered out too.
+        (fetched >= page["total"] or (kind != "placement_groups" and fetched < MAX_ROWS))
+        and len(rows) >= page["num_filtered"]
+        and not page.get("partial_failure_warning")
+    )
+    return Listing(tuple(row for row in map(read_row, rows) if row is not None), complete)
 
 
 def _node(row: Any) -> RayNode:
@@ -141,6 +172,7 @@ def _group(row: Any) -> RayGroup:
     return RayGroup(
         id=row["placement_group_id"],
         name=row["name"],
+        owner=owner_of(row["name"]),
         state=row["state"],
         bundles=tuple(bundle["unit_resources"] for bundle in bundles),
         nodes=tuple(bundle.get("node_id") or "" for bundle in bundles),

@@ -9,7 +9,7 @@ import time
 import uuid
 import zipfile
 import zlib
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,10 +26,10 @@ _JOB_ID = re.compile(r"rlplacement-[0-9a-f]{32}")
 _FINISHED = ("SUCCEEDED", "FAILED", "STOPPED")
 # An entrypoint of about 140 kB never starts, and stalls the cluster's later jobs too.
 _MAX_INLINE_BYTES = 60_000
-# For starting the job and for creating its groups.
+# This is the time that a job gets to start and to submit its groups.
 _SLACK_SECONDS = 90
 _MONITOR_SECONDS = 5
-_TIDY_RETRY_SECONDS = 30
+_CLEAN_RETRY_SECONDS = 30
 _LOADER = "import base64,sys,zlib;exec(zlib.decompress(base64.b64decode(sys.argv[1])));main(sys.argv[2])"
 
 Result = TypeVar("Result", bound=BaseModel)
@@ -47,21 +47,23 @@ async def run_job(dashboard: Dashboard, order: Order, result: type[Result]) -> R
     if len(argument) > _MAX_INLINE_BYTES:
         argument = await _upload(dashboard, argument)
     # Users' text is only ever inside the base64, so the shell sees none of it.
-    entrypoint = f"exec \"$(command -v python || command -v python3)\" -c '{_LOADER}' {_source()} {argument}"
+    entrypoint = (
+        f"exec \"$(command -v python || command -v python3)\" -c '{_LOADER}' {_packed_script()} {argument}"
+    )
     await dashboard.call(
         "POST", "/api/jobs/", _ignore, body={"submission_id": job_id, "entrypoint": entrypoint}
     )
 
-    status, message = await _wait(dashboard, path, longest_job_seconds(order["deadline"]))
+    status, message = await _wait_for_job(dashboard, path, longest_job_seconds(order["deadline"]))
     if status != "SUCCEEDED":
-        raise RayError(f"the {order['action']} job {status.lower()}: {_last_line(message)}")
-    return await dashboard.call("GET", f"{path}/logs", lambda reply: _read_result(reply["logs"], result))
+        raise RayError(f"the {order['action']} job {status.lower()}: {message}")
+    return await dashboard.call("GET", f"{path}/logs", partial(_read_result, result), compressed=True)
 
 
-class Janitor:
-    """Deletes our finished jobs, those of an earlier controller too.
+class JobCleaner:
+    """Deletes our finished jobs, including those of an earlier controller.
 
-    Not at once: Ray's monitor goes on for some seconds, and brings back as failed a job that it misses.
+    It waits first, as Ray monitors a job for some seconds longer and brings back a missing one as failed.
     """
 
     def __init__(self) -> None:
@@ -69,13 +71,13 @@ class Janitor:
         self._finished: set[str] = set()
 
     @property
-    def busy(self) -> bool:
+    def has_work(self) -> bool:
         return self._due is not None
 
     def expect_jobs(self) -> None:
         self._due = self._due or time.monotonic() + _MONITOR_SECONDS
 
-    async def tidy(self, dashboard: Dashboard) -> None:
+    async def delete_finished_jobs(self, dashboard: Dashboard) -> None:
         if self._due is None or time.monotonic() < self._due:
             return
         try:
@@ -83,9 +85,9 @@ class Janitor:
             for job_id in self._finished & ours.keys():
                 await dashboard.call("DELETE", f"/api/jobs/{job_id}", _ignore)
         except RayError as error:
-            # No outage: on a busy cluster, the list of jobs alone can be too long to fetch.
+            # This is no outage, because on a busy cluster the list of jobs alone can be too long to fetch.
             log.warning("could not delete finished jobs: %s", error)
-            self._due = time.monotonic() + _TIDY_RETRY_SECONDS
+            self._due = time.monotonic() + _CLEAN_RETRY_SECONDS
             return
         self._finished = {job_id for job_id, status in ours.items() if status in _FINISHED} - self._finished
         self._due = time.monotonic() + _MONITOR_SECONDS if ours else None
@@ -96,13 +98,11 @@ def _our_jobs(reply: Any) -> dict[str, str]:
     return {job_id: status for job_id, status in jobs.items() if _JOB_ID.fullmatch(job_id)}
 
 
-async def _wait(dashboard: Dashboard, path: str, seconds: float) -> tuple[str, str]:
+async def _wait_for_job(dashboard: Dashboard, path: str, seconds: float) -> tuple[str, str]:
     start = time.monotonic()
     while (waited := time.monotonic() - start) < seconds:
         await asyncio.sleep(min(1, 0.05 + waited / 50))
-        status, message = await dashboard.call(
-            "GET", path, lambda job: (str(job["status"]), str(job["message"]))
-        )
+        status, message = await dashboard.call("GET", path, _job_status)
         if status in _FINISHED:
             return status, message
     await dashboard.call("POST", f"{path}/stop", _ignore)
@@ -119,16 +119,17 @@ async def _upload(dashboard: Dashboard, text: str) -> str:
 
 
 @cache
-def _source() -> str:
+def _packed_script() -> str:
     return base64.b64encode(zlib.compress(Path(script.__file__).read_bytes(), 9)).decode()
 
 
-def _read_result(logs: str, result: type[Result]) -> Result:
-    return result.model_validate(unpack(logs.rsplit(script.RESULT_MARK, 1)[1].split()[0]))
+def _read_result(result: type[Result], reply: Any) -> Result:
+    return result.model_validate(unpack(reply["logs"].rsplit(script.RESULT_MARK, 1)[1].split()[0]))
 
 
-def _last_line(message: str) -> str:
-    return next((line.strip() for line in reversed(message.splitlines()) if line.strip()), "")[:300]
+def _job_status(job: Any) -> tuple[str, str]:
+    """The job's status, and the last line of its message."""
+    return str(job["status"])[:40], str(job["message"]).strip().rpartition("\n")[2].strip()[:300]
 
 
 def _ignore(_: Any) -> None:

@@ -1,20 +1,48 @@
 """Builds the orders that `script.run` carries out."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from pydantic import BaseModel
+
+from rlplacement.api import names
 from rlplacement.api.parsing import dump_spec
 from rlplacement.api.plan import Plan
-from rlplacement.api.published import Published, encode_nodes
+from rlplacement.api.published import Published, PublishedNode, encode_nodes
 from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec
-from rlplacement.reservation.groups import bundle_resources, group_names
-from rlplacement.reservation.hosts import LiveHost, published_nodes
+from rlplacement.api.spelling import some
+from rlplacement.reservation.groups import group_names
+from rlplacement.topology.live_hosts import LiveHost
+from rlplacement.topology.ray_resources import bundle_resources
 
 Order = dict[str, Any]
 
 
-def pinned(
+class OrderResult(BaseModel, frozen=True):
+    """How an order to apply or to release ended.
+
+    overtaken    A later order has run, or the placement is deleted.
+    taken        Another placement is published under this name.
+    rolledBack   Some new groups stayed pending, so all of the new ones were removed.
+    moved        A group is not where the order expects it, so nothing was published as Ready.
+    """
+
+    outcome: Literal["done", "overtaken", "taken", "rolledBack", "moved"]
+    sequence: int | None = None
+    # After a rollback, these are the keys of the groups that stayed pending, and of the old groups that
+    # had already been removed to make room for them.
+    pending: tuple[str, ...] = ()
+    displaced: tuple[str, ...] = ()
+
+    def describe_rollback(self) -> str:
+        text = f"rolled back, as Ray left these groups pending: {some(self.pending)}"
+        lost = f"; the old groups {some(self.displaced)} had made room, and are put back without their actors"
+        return text + lost if self.displaced else text
+
+
+def pin_plan(
     plan: Plan, hosts: Iterable[LiveHost], spec: PlacementSpec, *, generation: int, revision: int
 ) -> Reservation:
     pins = {host.name: host.pin for host in hosts}
@@ -39,7 +67,7 @@ def apply_order(
     deadline: float,
     take_over: bool = True,
 ) -> Order:
-    """Makes the placement's groups those of the reservation, then publishes it under the heading.
+    """Makes the placement's groups those of the reservation, then publishes it with the rest of `heading`.
 
     The groups whose keys are in `create` are made, all or none, unless they are there already. Others
     of the reservation are left as they are, and the rest of the placement's are removed. Without
@@ -58,7 +86,7 @@ def apply_order(
     }
     if reservation is None:
         return order
-    plan, names = reservation.plan, group_names(heading.uid, reservation)
+    plan, name_of = reservation.plan, group_names(heading.uid, reservation)
     node_ids = {host.name: host.ray.id for host in hosts}
     order["published"] |= {
         "generation": reservation.generation,
@@ -74,7 +102,7 @@ def apply_order(
     order["groups"] = [
         {
             "key": group.key,
-            "name": names[group.key],
+            "name": name_of[group.key],
             "hosts": [bundle.host for bundle in group.bundles],
             "bundles": [bundle_resources(bundle) for bundle in group.bundles]
             if group.key in create
@@ -83,3 +111,19 @@ def apply_order(
         for group in plan.groups
     ]
     return order
+
+
+def published_nodes(hosts: Iterable[LiveHost]) -> list[PublishedNode]:
+    """The head comes first. The rest follow by their `node-rank` labels, or else along the topology."""
+
+    def order(host: LiveHost) -> tuple[object, ...]:
+        label = host.ray.labels.get(names.NODE_RANK, "")
+        rank = int(label) if label.isascii() and label.isdigit() else math.inf
+        return not host.ray.head, rank, [domain or "" for domain in host.domains], host.name
+
+    return [
+        PublishedNode(
+            h.name, h.ray.id, h.ray.address, h.domains, int(h.ray.total.get("GPU", 0)), h.ray.head, h.pin
+        )
+        for h in sorted(hosts, key=order)
+    ]

@@ -13,27 +13,38 @@ import base64
 import contextlib
 import io
 import json
+import re
 import time
 import uuid
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 RESULT_MARK = "rlplacement-result:"
 GROUP_PREFIX = "rlplacement/"
 KV_NAMESPACE = "rlplacement"
+_GROUP_NAME = re.compile(GROUP_PREFIX + r"([^/]+)/[^/]+/[0-9a-f]{10}")
 _DELETED = b"deleted"
 _LOCK = "lock"
-# Beyond its own deadline, a holder is given this long before its lock is taken over.
+# A job that holds the lock gets this long beyond its own deadline before another takes the lock over.
 _LOCK_SLACK_SECONDS = 300
+_ROUNDING_ERROR = 1e-6
 
 
 def run(order: dict[str, Any]) -> dict[str, Any]:
     """Carries out an order in a process that is connected to Ray."""
     action = {"survey": _survey, "apply": _apply, "release": _release}[order["action"]]
-    with _locked(order["deadline"]):
+    # A survey for no placement only feeds a poll, which must not wait for another job to end.
+    with contextlib.nullcontext() if order.get("uid") == "" else _locked(order["deadline"]):
         return action(order)
+
+
+def owner_of(group_name: str) -> str | None:
+    """The UID of the placement that made this group. A name that only resembles ours has no owner."""
+    match = _GROUP_NAME.fullmatch(group_name)
+    return match[1] if match else None
 
 
 def main(argument: str) -> None:
@@ -52,30 +63,31 @@ def main(argument: str) -> None:
 
 
 def _survey(order: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "groups": _groups(),
+        "nodes": _nodes(),
+        "published": _published(order["name"]),
+        "sequence": _sequence(order["uid"]),
+    }
+
+
+def _nodes() -> list[dict[str, Any]]:
     import ray
     from ray._private.state import available_resources_per_node
 
-    groups = _groups()
     available = available_resources_per_node()
-    nodes = [
+    return [
         {
             "id": node["NodeID"],
             "address": node["NodeManagerAddress"],
             "hostname": node["NodeManagerHostname"],
             "labels": node["Labels"],
-            "total": _plain(node["Resources"]),
-            "available": _plain(available.get(node["NodeID"], {})),
+            "total": _without_bundle_resources(node["Resources"]),
+            "available": _without_bundle_resources(available.get(node["NodeID"], {})),
         }
         for node in ray.nodes()
         if node["Alive"]
     ]
-    return {
-        "outcome": "done",
-        "nodes": nodes,
-        "groups": groups,
-        "published": _published(order["name"]),
-        "sequence": _sequence(order["uid"]),
-    }
 
 
 def _apply(order: dict[str, Any]) -> dict[str, Any]:
@@ -90,26 +102,21 @@ def _apply(order: dict[str, Any]) -> dict[str, Any]:
 
     held = {group["name"]: group for group in _groups(uid)}
     wanted = {group["name"] for group in order["groups"]}
-    fresh = [group for group in order["groups"] if group["bundles"] is not None]
-    surplus = [group for name, group in held.items() if name not in wanted]
-    if fresh or surplus:
+    new = [group for group in order["groups"] if group["bundles"] is not None]
+    old = [group for name, group in held.items() if name not in wanted]
+    if new or old:
         interim = before if before and ours else {**value, "plan": None, "generation": 0, "revision": 0}
         _publish(
             {**interim, "ready": False, "reason": "Reserving", "message": "the groups are being changed"}
         )
-        # Created first, so that ours are already in the queue when the old ones free their GPUs.
-        ids = [held[g["name"]]["id"] if g["name"] in held else _create(g, order["hosts"]) for g in fresh]
-        _remove([group["id"] for group in surplus])
-        pending = _await_groups(ids, order)
+        pending, displaced = _create_all_or_none(new, old, held, order)
         if pending:
-            _remove(ids)
-            return {
-                "outcome": "rolledBack",
-                "pending": [g["key"] for i, g in enumerate(fresh) if ids[i] in pending],
-            }
+            return {"outcome": "rolledBack", "pending": pending, "displaced": displaced}
         held = {group["name"]: group for group in _groups(uid)}
 
-    if value["ready"] and not all(_in_place(g, held.get(g["name"]), order["hosts"]) for g in order["groups"]):
+    if value["ready"] and not all(
+        _is_in_place(g, held.get(g["name"]), order["hosts"]) for g in order["groups"]
+    ):
         return {"outcome": "moved"}
     _publish(
         {**value, "groups": {g["key"]: held[g["name"]]["id"] for g in order["groups"] if g["name"] in held}}
@@ -122,16 +129,15 @@ def _release(order: dict[str, Any]) -> dict[str, Any]:
     for uid in order["uids"]:
         _kv()._internal_kv_put(f"sequence/{uid}", _DELETED, namespace=KV_NAMESPACE)
     for key in _kv()._internal_kv_list("placement/", namespace=KV_NAMESPACE):
-        value = _published(key.decode()[len("placement/") :])
+        value = _published(key.decode(errors="replace")[len("placement/") :])
         if value and value["uid"] in order["uids"]:
             emptied: dict[str, Any] = {"plan": None, "spec": None, "nodes": None, "groups": {}, "broken": []}
             _publish({**value, **emptied, "ready": False, "reason": "Released", "message": "it was deleted"})
-    prefixes = tuple(f"{GROUP_PREFIX}{uid}/" for uid in order["uids"])
-    _remove([group["id"] for group in _groups() if group["name"].startswith(prefixes)])
+    _remove([group["id"] for group in _groups() if group["owner"] in order["uids"]])
     return {"outcome": "done"}
 
 
-def _in_place(wanted: dict[str, Any], found: dict[str, Any] | None, hosts: list[Any]) -> bool:
+def _is_in_place(wanted: dict[str, Any], found: dict[str, Any] | None, hosts: list[Any]) -> bool:
     expected = [hosts[host]["id"] for host in wanted["hosts"]]
     return found is not None and found["state"] == "CREATED" and found["nodes"] == expected
 
@@ -149,24 +155,80 @@ def _create(group: dict[str, Any], hosts: list[Any]) -> str:
     return str(handle.id.hex())
 
 
-def _await_groups(ids: list[str], order: dict[str, Any]) -> set[str]:
-    """The groups still pending at the deadline, or as soon as one of their nodes has died."""
-    import ray
+def _create_all_or_none(
+    new: list[dict[str, Any]], old: list[dict[str, Any]], held: dict[str, Any], order: dict[str, Any]
+) -> tuple[list[str], list[str]]:
+    """Replaces the old groups by the new ones, and keeps each old one for as long as it can.
+
+    Returns the keys of the new groups that stayed pending, and of the old ones that had to go early.
+    """
     from ray.util import placement_group_table
 
-    needed = {
-        order["hosts"][h]["id"] for g in order["groups"] if g["bundles"] is not None for h in g["hosts"]
-    }
-    end = time.monotonic() + order["deadline"]
-    pending, pause = list(ids), 0.02
+    hosts, began, pause = order["hosts"], time.monotonic(), 0.02
+    needed_nodes = {hosts[host]["id"] for group in new for host in group["hosts"]}
+    in_the_way = _groups_in_the_way(new, old, hosts, stalled=False)
+    # The new groups are created first, so that they are already in Ray's queue when room comes free.
+    ids = {g["key"]: held[g["name"]]["id"] if g["name"] in held else _create(g, hosts) for g in new}
+    pending, displaced = dict(ids), {}
     while True:
-        pending = [each for each in pending if placement_group_table(_handle(each)).get("state") != "CREATED"]
-        if not pending or time.monotonic() > end:
-            return set(pending)
-        if pause >= 1 and not needed <= {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
-            return set(pending)
+        _remove([group["id"] for group in in_the_way])
+        displaced.update({group["id"]: group["name"].split("/")[2] for group in in_the_way})
+        old, in_the_way = [group for group in old if group["id"] not in displaced], []
+        pending = {
+            k: v for k, v in pending.items() if placement_group_table(_handle(v))["state"] != "CREATED"
+        }
+        waited = time.monotonic() - began
+        node_died = pause >= 1 and not needed_nodes <= {node["id"] for node in _nodes()}
+        if not pending or waited > order["deadline"] or node_died:
+            break
+        # Ray's count of free resources lags, so just after a removal it would make us remove too much.
+        stalled = waited > order["deadline"] / 2
+        if pause >= 1 and (stalled or not displaced):
+            in_the_way = _groups_in_the_way(
+                [g for g in new if g["key"] in pending], old, hosts, stalled=stalled
+            )
         time.sleep(pause)
         pause = min(pause * 1.5, 1)
+    _remove(list(ids.values()) if pending else [group["id"] for group in old])
+    return list(pending), list(displaced.values())
+
+
+def _groups_in_the_way(
+    new: list[dict[str, Any]], old: list[dict[str, Any]], hosts: list[Any], *, stalled: bool
+) -> list[dict[str, Any]]:
+    """The old groups whose resources the new ones need, or none if removing them would not be enough.
+
+    Amounts can add up and still not fit, as when GPUs are partly used. So once the new groups have
+    `stalled`, every old group that holds a resource of theirs on one of their nodes is in the way.
+    """
+    if not (new and old):
+        return []
+    nodes, groups = {node["id"]: node for node in _nodes()}, _groups()
+    new_names, old_ids = {group["name"] for group in new}, {group["id"] for group in old}
+    lacking = _amounts([{**group, "nodes": [hosts[host]["id"] for host in group["hosts"]]} for group in new])
+    reserved, have_already = _amounts(groups), _amounts([g for g in groups if g["name"] in new_names])
+    for key in lacking:
+        node, name = nodes.get(key[0], {"available": {}, "total": {}}), key[1]
+        free = min(node["available"].get(name, 0), node["total"].get(name, 0) - reserved[key])
+        lacking[key] -= free + have_already[key]
+    found = []
+    # Broken groups go first, because they run nothing of use.
+    for group in sorted((g for g in groups if g["id"] in old_ids), key=lambda g: g["state"] == "CREATED"):
+        useful = {key: amount for key, amount in _amounts([group]).items() if key in lacking}
+        if any(stalled or lacking[key] > _ROUNDING_ERROR for key in useful):
+            found.append(group)
+            lacking.update({key: lacking[key] - amount for key, amount in useful.items()})
+    return found if all(amount <= _ROUNDING_ERROR for amount in lacking.values()) else []
+
+
+def _amounts(groups: list[dict[str, Any]]) -> dict[tuple[str, str], float]:
+    """Sums the groups' bundles by node and resource."""
+    totals: dict[tuple[str, str], float] = defaultdict(float)
+    for group in groups:
+        for index, node in enumerate(group["nodes"]):
+            for name, amount in group["bundles"][index].items():
+                totals[node, name] += amount
+    return totals
 
 
 def _remove(ids: list[str]) -> None:
@@ -186,22 +248,22 @@ def _handle(group_id: str) -> Any:
 def _groups(uid: str | None = None) -> list[dict[str, Any]]:
     from ray.util import placement_group_table
 
-    prefix = f"{GROUP_PREFIX}{uid}/" if uid else ""
     return [
         {
             "id": group_id,
             "name": group["name"],
+            "owner": owner_of(group["name"]),
             "state": group["state"],
             "bundles": [group["bundles"][index] for index in sorted(group["bundles"])],
             "nodes": [group["bundles_to_node_id"][index] for index in sorted(group["bundles"])],
         }
         for group_id, group in placement_group_table().items()
-        if group["state"] != "REMOVED" and group["name"].startswith(prefix)
+        if group["state"] != "REMOVED" and uid in (None, owner_of(group["name"]))
     ]
 
 
-def _plain(resources: dict[str, float]) -> dict[str, float]:
-    """Without the resources by which Ray tracks bundles, which end in a group's id."""
+def _without_bundle_resources(resources: dict[str, float]) -> dict[str, float]:
+    """Ray tracks bundles as resources whose names end in the group's id."""
     return {
         name: amount
         for name, amount in resources.items()
@@ -221,12 +283,12 @@ def _get(key: str) -> bytes | None:
 
 
 def _put(key: str, value: str, *, overwrite: bool = True) -> bool:
-    """Whether the key was new."""
+    """Returns whether the key was new."""
     return not _kv()._internal_kv_put(key, value.encode(), overwrite=overwrite, namespace=KV_NAMESPACE)
 
 
 def _sequence(uid: str) -> int | None:
-    """That of the placement's last order; None once the placement is deleted."""
+    """The sequence number of the placement's last order, or None once the placement is deleted."""
     value = _get(f"sequence/{uid}")
     return None if value == _DELETED else int(value or 0)
 
@@ -276,7 +338,7 @@ def _try_lock(me: str) -> list[str]:
         if holder is None or _is_alive(holder):
             return []
         first = first or holder
-        keys.append(f"{_LOCK}-after/{json.loads(holder)[0]}")
+        keys.append(f"{_LOCK}-after/{_read_holder(holder)[0] or len(keys)}")
     if first is not None and _get(_LOCK) != first:
         # Another successor has come and gone meanwhile.
         _kv()._internal_kv_del(keys[-1], namespace=KV_NAMESPACE)
@@ -284,8 +346,17 @@ def _try_lock(me: str) -> list[str]:
     return keys
 
 
+def _read_holder(holder: bytes) -> tuple[str, str, float]:
+    """The holder's own id, its Ray job and its expiry. Whatever else was put under the key has expired."""
+    try:
+        holder_id, job_id, expiry = json.loads(holder)
+        return holder_id, job_id, float(expiry)
+    except (ValueError, TypeError):
+        return "", "", 0
+
+
 def _is_alive(holder: bytes) -> bool:
     from ray._private.state import jobs
 
-    _, job_id, expiry = json.loads(holder)
+    _, job_id, expiry = _read_holder(holder)
     return time.time() < expiry and any(job["JobID"] == job_id and not job["IsDead"] for job in jobs())

@@ -15,6 +15,7 @@ from urllib.parse import quote
 import aiohttp
 import kubernetes.client
 import kubernetes.config
+from aiohttp.http import HttpProcessingError
 
 from rlplacement.api import names
 
@@ -57,8 +58,8 @@ class KubeError(Exception):
         self.status = status
 
     @property
-    def passing(self) -> bool:
-        """Whether it says nothing about the request itself: a conflict, an overload or an outage."""
+    def retryable(self) -> bool:
+        """Whether the same request could succeed later, as after a conflict, an overload or an outage."""
         return self.status in (0, 409, 429) or self.status >= 500
 
 
@@ -165,7 +166,14 @@ class Kube:
                     if event["type"] == "ERROR":
                         raise KubeError(event["object"].get("code", 0), event["object"].get("message", ""))
                     yield event
-        except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError) as error:
+        except (
+            aiohttp.ClientError,
+            HttpProcessingError,
+            TimeoutError,
+            ValueError,
+            KeyError,
+            TypeError,
+        ) as error:
             raise KubeError(0, f"watching {path}: {_describe(error)}") from None
 
     async def request(

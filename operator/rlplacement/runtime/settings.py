@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import PositiveFloat, TypeAdapter
+from pydantic import PositiveFloat, PositiveInt, TypeAdapter
 
 from rlplacement.topology.levels import DEFAULT_LEVELS, Level, check_levels
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
@@ -19,7 +19,7 @@ class Settings:
     pod_namespace: str = "default"
     levels: tuple[Level, ...] = DEFAULT_LEVELS
     gpu_resources: tuple[str, ...] = DEFAULT_GPU_RESOURCES
-    # Empty means all.
+    # If this is empty, all namespaces are served.
     namespaces: tuple[str, ...] = ()
     excluded_namespaces: tuple[str, ...] = ()
     steering: bool = True
@@ -31,6 +31,8 @@ class Settings:
     # How long a deleted placement waits for an unreachable cluster.
     release_timeout_seconds: float = 120
     poll_interval_seconds: float = 5
+    # How much memory the processes that plan and that read large replies may use together.
+    planning_memory_mib: int = 1024
 
     @property
     def level_names(self) -> tuple[str, ...]:
@@ -91,4 +93,5 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "reserve_timeout_seconds": _seconds,
     "release_timeout_seconds": _seconds,
     "poll_interval_seconds": _seconds,
+    "planning_memory_mib": TypeAdapter[int](PositiveInt).validate_strings,
 }

@@ -1,14 +1,14 @@
-"""Chooses the node, the slot and the node rank of each gated pod. Pure: no I/O, no clock.
+"""Chooses the node, the slot and the node rank of each gated pod. It does no I/O and reads no clock.
 
-`controller.steering` gathers a `Scene`, all that is known about one RayCluster, and takes it through:
+`controller.steering` takes a `snapshot` of one RayCluster through these steps:
 
-1. `upkeep` minds the pods that have slots: which must go, and when a slot is free again.
-2. `triage` gives each of the others a slot (`seating`), and sorts them into holds, which stay gated,
-   and tasks, whose pods go together or not at all.
-3. `deciding` carries the tasks out, one after the other, on a `draft` of the decision:
-   - `filling` a task that needs no new plan, by a `search` for nodes that keep the `rules`;
-   - `launching` a task that does, by `planning` on the running `hosts` and the free `room`.
-4. The new table of `slots` is stored, and only then does `release` lift a gate.
+1. `slot_lifecycle` looks after the pods that have slots: which must be deleted, and when a slot is free.
+2. `batches` offers each of the other gated pods a slot (`slot_assignment`), and sorts them into those that
+   must wait and batches that can get nodes now. A batch starts whole or not at all.
+3. `node_choice` finds nodes for one batch after the other, and collects the result in a `decision`:
+   - `with_plan` plans the placement on the batch's pods;
+   - `without_plan` needs no new plan, and only keeps the `constraints` of the stored ones.
+4. The new table of `slots` is stored, and only then is the `gate_patch` sent to any pod.
 
-A pod is *sent* once its slot names a node, *released* once its gate is lifted, and *bound* by the scheduler.
+A pod is *sent* to a node once its slot names that node. Then its gate is *lifted*, and it is *bound*.
 """

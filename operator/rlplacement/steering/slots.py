@@ -12,16 +12,16 @@ FORMAT = 1
 
 
 class Slot(NamedTuple):
-    """A place in the cluster that outlives its pods."""
+    """A steered pod's identity, which its replacement inherits. The order of the fields is stored."""
 
     group: str
     replica: int
     host: int
-    # The node rank; 0, which is the head's, until the slot is first given a node.
+    # The node rank is 0, which is the head's, until the slot is first given a node.
     rank: int = 0
-    # Where its pod was sent, or where the next one should go.
+    # The node to which its pod was sent, or to which the next one should go.
     node: str = ""
-    # The UID of its latest pod, and when that was sent, in seconds since the epoch.
+    # The UID of its latest pod, and when the node was chosen, in seconds since the epoch.
     pod: str = ""
     since: float = 0
     # Whether that pod is to be deleted.
@@ -46,19 +46,19 @@ def whole_number(text: str | None) -> int | None:
     return int(text) if text and text.isascii() and text.isdigit() and len(text) < 10 else None
 
 
-def placement_scope(placement: str) -> str:
-    """A key of `SlotTable.retries`. The others are replica ids, which have no slash."""
+def placement_retry_key(placement: str) -> str:
+    """A key of `SlotTable.retries`. Its other keys are replica ids, which never have a slash."""
     return f"placement/{placement}"
 
 
 @dataclass(frozen=True)
 class SlotTable:
-    # By id.
+    # The key is the slot's id.
     slots: Mapping[str, Slot] = field(default_factory=dict)
-    # How often pods were deleted to be sent elsewhere since all were last bound; see `Scene.scope`.
+    # How often pods were deleted to be sent elsewhere, by `ClusterSnapshot.retry_key`.
     retries: Mapping[str, int] = field(default_factory=dict)
-    # Until when each node that would not take a pod is left out.
-    shunned: Mapping[str, float] = field(default_factory=dict)
+    # For each node on which the scheduler refused a pod, the time until which it is left out.
+    avoided_nodes: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def by_pod(self) -> dict[str, Slot]:
@@ -75,8 +75,12 @@ class SlotTable:
         changed = {slot.id: slot for slot in slots}
         return replace(self, slots={**self.slots, **changed}) if changed else self
 
-    def with_retry(self, scopes: Iterable[str]) -> "SlotTable":
-        raised = {scope: self.retries.get(scope, 0) + 1 for scope in scopes}
+    def with_chosen_at(self, old: float, new: float) -> "SlotTable":
+        """Dates the slots whose nodes were chosen at the `old` time to the `new` one."""
+        return self.with_slots(slot._replace(since=new) for slot in self.slots.values() if slot.since == old)
+
+    def with_retry(self, keys: Iterable[str]) -> "SlotTable":
+        raised = {key: self.retries.get(key, 0) + 1 for key in keys}
         return replace(self, retries={**self.retries, **raised})
 
 
@@ -85,7 +89,7 @@ def encode_table(table: SlotTable) -> dict[str, Any]:
     data = {
         "slots": sorted(table.slots.values()),
         "retries": dict(table.retries),
-        "shunned": dict(table.shunned),
+        "shunned": dict(table.avoided_nodes),
     }
     return {"format": FORMAT, "data": pack(data)}
 
@@ -95,7 +99,7 @@ def decode_table(spec: Mapping[str, Any]) -> SlotTable:
         raise UnreadableFormat(f"the slots are stored in format {spec.get('format')}; upgrade rlplacement")
     try:
         data = unpack(spec["data"])
-        empty = SlotTable(retries=dict(data["retries"]), shunned=dict(data["shunned"]))
+        empty = SlotTable(retries=dict(data["retries"]), avoided_nodes=dict(data["shunned"]))
         return empty.with_slots(Slot(*row) for row in data["slots"])
     except (KeyError, TypeError, ValueError) as error:
         raise UnreadableFormat(f"the stored slots are damaged: {error}") from None

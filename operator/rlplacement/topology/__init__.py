@@ -1,7 +1,15 @@
-"""Reads Kubernetes objects, with no I/O, into the `inventory` of hosts that a plan may use.
+"""The only place that builds hosts, so that the command line, steering and the controller agree on them.
 
-- `levels`: the levels, their label keys, and a node's domains.
-- `nodes`: each node as one host.
-- `candidates`: the hosts that pods with no node yet could become. It builds on what KubeRay makes of a
-  group (`kuberay`), what a pod takes from its node (`pods`), and where it may go (`node_rules`).
+Nothing here does I/O. `inventory` defines a host, and the other modules go from objects to hosts:
+
+    Kubernetes   objects      the parts of nodes, pods and RayClusters that we read
+                 levels       the label keys of each level, and a node's domains
+                 nodes        whether a node is usable; node_rules: whether it admits a given pod
+                 pods         what a pod takes from its node; kuberay: what it offers to Ray
+                 capacity     what each node has left
+                 hosts        whole nodes, and pods that have a node, as hosts
+                 candidates   the hosts that pods without a node could become
+    Ray          ray_state    what Ray reports about its nodes, groups and actors
+                 live_hosts   Ray's nodes joined with their pods; plain_hosts: the same without Kubernetes
+                 ray_resources   what a placement may use of those nodes
 """

@@ -1,203 +1,159 @@
 """The hosts that pods which have no node yet could become.
 
 All of the candidates fit on their nodes at once, so any choice among them can be scheduled. There are
-usually more of them than there are pods: the planner chooses, and `narrowed` holds it to the count.
+usually more candidates than pods: the planner chooses, and `narrowed_to` holds it to the number of pods.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any, TypeVar
 
-from rlplacement.api.plan import Plan
-from rlplacement.topology.inventory import Host, Inventory
+from rlplacement.topology.capacity import NodeCapacity
+from rlplacement.topology.hosts import PlacedPod, host_of_pod
+from rlplacement.topology.inventory import Host
 from rlplacement.topology.kuberay import PodShape
-from rlplacement.topology.levels import Level, domains_of
-from rlplacement.topology.pods import Amounts, room_for, short_of, take
 
-# Small pods on many nodes would make millions of candidates.
-_MAX_SPARE = 50_000
-
-_Refusal = TypeVar("_Refusal")
-
-
-@dataclass(frozen=True)
-class PodKind:
-    """Groups whose pods can stand in for each other."""
-
-    shapes: tuple[PodShape, ...]
-
-    @property
-    def name(self) -> str:
-        return "+".join(shape.group for shape in self.shapes)
-
-    @property
-    def count(self) -> int:
-        return sum(shape.count for shape in self.shapes)
+# Small pods on many nodes would otherwise make millions of candidates.
+_MAX_EXTRA_CANDIDATES = 50_000
 
 
 @dataclass(frozen=True)
 class Candidates:
-    inventory: Inventory
-    kinds: tuple[PodKind, ...]
-    # By host name, a position in `kinds`.
-    kind_of: Mapping[str, int]
+    # Groups whose pods can stand in for each other are merged into one shape, named such as `a+b`.
+    shapes: tuple[PodShape, ...]
+    hosts: tuple[Host, ...]
+    # By host name, the stand-in rack of each candidate that is part of a replica on unlabelled nodes.
+    replica_racks: Mapping[str, str]
     # Whether every way to put the pods on the nodes is among them. If not, a refusal proves nothing.
     complete: bool
 
-    def overdrawn(self, used: Iterable[str]) -> list[tuple[PodKind, int]]:
-        """The kinds that have fewer pods than these hosts need, each with the number needed."""
-        needs = Counter(self.kind_of[name] for name in used)
-        return [(kind, needs[index]) for index, kind in enumerate(self.kinds) if needs[index] > kind.count]
+    def overdrawn_by(self, used: Collection[str]) -> list[tuple[PodShape, int]]:
+        """The shapes that have fewer pods than these hosts need, each with the number that they need."""
+        hosts, replicas = Counter[str](), defaultdict[str, set[str]](set)
+        for host in self.hosts:
+            if host.name in used and host.name in self.replica_racks:
+                replicas[host.worker_group].add(self.replica_racks[host.name])
+            elif host.name in used:
+                hosts[host.worker_group] += 1
+        needs = [hosts[s.group] + len(replicas[s.group]) * s.hosts_per_replica for s in self.shapes]
+        return [(shape, need) for shape, need in zip(self.shapes, needs, strict=True) if need > shape.count]
 
-    def lacking(self) -> list[tuple[PodKind, int]]:
-        """The kinds with more pods than candidates, each with the number of its candidates."""
-        offered = Counter(self.kind_of.values())
-        return [
-            (kind, offered[index]) for index, kind in enumerate(self.kinds) if offered[index] < kind.count
-        ]
+    def lacking_room(self) -> list[tuple[PodShape, int]]:
+        """The shapes with more pods than candidates, each with the number of its candidates."""
+        offered = Counter(host.worker_group for host in self.hosts)
+        return [(shape, offered[shape.group]) for shape in self.shapes if offered[shape.group] < shape.count]
 
-    def narrowed(self, used: Collection[str]) -> "Candidates":
-        """Leaves each overdrawn kind as many hosts as it has pods, from among those in use."""
-        left = {self.kinds.index(kind): kind.count for kind, _ in self.overdrawn(used)}
-        hosts = []
-        for host in self.inventory.hosts:
-            kind = self.kind_of[host.name]
-            if kind not in left:
-                hosts.append(host)
-            elif left[kind] and host.name in used:
-                left[kind] -= 1
-                hosts.append(host)
-        kind_of = {host.name: self.kind_of[host.name] for host in hosts}
-        inventory = replace(self.inventory, hosts=tuple(hosts))
-        return Candidates(inventory, self.kinds, kind_of, self.complete and not left)
-
-    def plan_within_counts(
-        self, plan: Callable[[Inventory], Plan | _Refusal]
-    ) -> tuple[Plan | _Refusal, "Candidates", list[str]]:
-        """Plans until no kind is overdrawn. Also gives the candidates left, and why they were narrowed."""
-        candidates = self
-        shortages = []
-        while isinstance(result := plan(candidates.inventory), Plan):
-            used = {host.name for host in result.hosts} & candidates.kind_of.keys()
-            if not (overdrawn := candidates.overdrawn(used)):
-                break
-            for kind, need in overdrawn:
-                shortages.append(f"the best plan takes {need} pods of {kind.name}, which has {kind.count}")
-            candidates = candidates.narrowed(used)
-        return result, candidates, shortages
+    def narrowed_to(self, used: Collection[str]) -> "Candidates":
+        """Leaves each overdrawn shape only as many hosts as it has pods, from among those in use."""
+        overdrawn = {shape.group: shape for shape, _ in self.overdrawn_by(used)}
+        pods_left = {group: shape.count for group, shape in overdrawn.items()}
+        racks_in_use = {self.replica_racks[name] for name in used if name in self.replica_racks}
+        kept, kept_racks = [], set[str | None]()
+        for host in self.hosts:
+            group, rack = host.worker_group, self.replica_racks.get(host.name)
+            if group not in overdrawn or rack in kept_racks:
+                kept.append(host)
+            elif host.name in used or rack in racks_in_use:
+                pods = overdrawn[group].hosts_per_replica if rack else 1
+                if pods <= pods_left[group]:
+                    pods_left[group] -= pods
+                    kept.append(host)
+                    kept_racks |= {rack} if rack else set()
+        return replace(self, hosts=tuple(kept), complete=self.complete and not overdrawn)
 
 
 def candidate_hosts(
-    shapes: Iterable[PodShape],
-    nodes: Iterable[Mapping[str, Any]],
-    free: Mapping[str, Amounts],
-    levels: Sequence[Level],
+    shapes: Iterable[PodShape], capacity: NodeCapacity, placed: Iterable[Host] = ()
 ) -> Candidates:
-    """`free` is from `free_on_nodes`. A host is named `<node>/<number>`."""
-    kinds = _kinds(shapes)
-    by_name = {node["metadata"]["name"]: node for node in nodes}
-    labels = {name: node["metadata"].get("labels") or {} for name, node in by_name.items()}
-    domains = {name: domains_of(labels[name], levels) for name in by_name}
-
-    room: list[dict[str, int]] = [{} for _ in kinds]
-    left_out: Counter[str] = Counter()
-    for name in sorted(by_name, key=lambda name: ([domain or "" for domain in domains[name]], name)):
-        causes = [_cause(kind.shapes[0], by_name[name], free[name]) for kind in kinds]
-        for index, kind in enumerate(kinds):
-            if causes[index] is None:
-                room[index][name] = room_for(kind.shapes[0].requests, free[name], kind.count)
-        if causes and all(causes):
-            left_out[str(causes[0])] += 1
-
-    shares = _share_nodes(kinds, room, free, domains)
-    hosts, kind_of = [], {}
-    numbers: Counter[str] = Counter()
-    for index, share in enumerate(shares):
-        shape = kinds[index].shapes[0]
-        for name in [node for node in room[index] for _ in range(share[node])]:
-            host = _host(f"{name}/{numbers[name]}", name, shape, free[name])
-            numbers[name] += 1
-            hosts.append(replace(host, domains=domains[name], labels=labels[name]))
-            kind_of[host.name] = index
-    inventory = Inventory(tuple(level.name for level in levels), tuple(hosts), dict(left_out))
+    """A candidate is named `<node>/<number>`, counting on from the hosts that are `placed` on its node."""
+    merged = _merge_alike(shapes)
+    room = [
+        {node: min(pods, shape.count) for node, pods in capacity.room_for(shape).items() if pods}
+        for shape in merged
+    ]
+    shares = _share_nodes(merged, room, capacity)
     complete = all(dict(+share) == offer for share, offer in zip(shares, room, strict=True))
-    return Candidates(inventory, kinds, kind_of, complete)
+    hosts, replica_racks = [], dict[str, str]()
+    numbers = Counter(host.node for host in placed)
+    for shape, offer, share in zip(merged, room, shares, strict=True):
+        nodes = [node for node in offer for _ in range(share[node])]
+        racks = _replica_racks(shape, nodes, capacity)
+        for node, rack in zip(nodes, racks, strict=True):
+            name = f"{node}/{numbers[node]}"
+            numbers[node] += 1
+            hosts.append(host_of_pod(PlacedPod(name, node, shape, replica_rack=rack), capacity))
+            replica_racks |= {name: rack} if rack else {}
+        if any(racks):
+            # Only one way to form the replicas is offered, which loses nothing if the nodes are all alike.
+            alike = len({frozenset(capacity.labels(node).items()) for node in nodes}) == 1
+            complete = complete and alike and len(nodes) == len(offer)
+    return Candidates(merged, tuple(hosts), replica_racks, complete)
 
 
-def _kinds(shapes: Iterable[PodShape]) -> tuple[PodKind, ...]:
-    """The largest pods come first, since they are the hardest to find room for."""
-    alike: list[list[PodShape]] = []
-    for shape in sorted((shape for shape in shapes if shape.count > 0), key=_size):
-        same = (each for each in alike if replace(each[0], group=shape.group, count=shape.count) == shape)
-        if (found := next(same, None)) is None:
-            alike.append([shape])
+def _merge_alike(shapes: Iterable[PodShape]) -> tuple[PodShape, ...]:
+    """The largest pods come first, since it is hardest to find room for them."""
+
+    def size(shape: PodShape) -> tuple[int, Decimal, str]:
+        return -shape.ray.gpus, -shape.requests.get("cpu", Decimal(0)), shape.group
+
+    merged: list[PodShape] = []
+    for shape in sorted((shape for shape in shapes if shape.count > 0), key=size):
+        index = next((i for i, each in enumerate(merged) if each.is_like(shape)), None)
+        if index is None:
+            merged.append(shape)
         else:
-            found.append(shape)
-    return tuple(PodKind(tuple(each)) for each in alike)
+            like = merged[index]
+            merged[index] = replace(like, group=f"{like.group}+{shape.group}", count=like.count + shape.count)
+    return tuple(merged)
 
 
-def _size(shape: PodShape) -> tuple[int, Decimal, str]:
-    return -shape.ray.gpus, -shape.requests.get("cpu", Decimal(0)), shape.group
-
-
-def _cause(shape: PodShape, node: Mapping[str, Any], free: Amounts) -> str | None:
-    if cause := shape.rules.rejects(node):
-        return cause
-    resource = short_of(shape.requests, free)
-    return f"short of {resource} for a pod of {shape.group}" if resource else None
+def _replica_racks(shape: PodShape, nodes: Sequence[str], capacity: NodeCapacity) -> list[str | None]:
+    """Forms replicas from neighbours among the nodes that have no rack label, as each counts as a rack."""
+    racks: list[str | None] = []
+    replica, members, domains = -1, 0, None
+    for node in nodes:
+        if shape.hosts_per_replica == 1 or not capacity.lacks_rack(node):
+            racks.append(None)
+            continue
+        if members == shape.hosts_per_replica or capacity.domains[node] != domains:
+            replica, members, domains = replica + 1, 0, capacity.domains[node]
+        members += 1
+        # This must differ from the rack of any running replica, which is `<group>-<index>`.
+        racks.append(f"{shape.group.replace('+', '.')}.{replica}")
+    return racks
 
 
 def _share_nodes(
-    kinds: Sequence[PodKind],
-    room: Sequence[Mapping[str, int]],
-    free: Mapping[str, Amounts],
-    domains: Mapping[str, object],
+    shapes: Sequence[PodShape], room: Sequence[Mapping[str, int]], capacity: NodeCapacity
 ) -> list[Counter[str]]:
-    """For each kind, its candidates on each node. Where kinds compete, whole domains go to one."""
-    rest = {name: dict(amounts) for name, amounts in free.items()}
-    shares: list[Counter[str]] = [Counter() for _ in kinds]
-    totals = [0] * len(kinds)
+    """Counts each shape's candidates on each node. Where shapes compete, whole domains go to one of them."""
+    shares: list[Counter[str]] = [Counter() for _ in shapes]
+    totals = [0] * len(shapes)
 
-    def give(index: int, name: str, total: int) -> None:
-        requests = kinds[index].shapes[0].requests
-        wanted = min(room[index].get(name, 0) - shares[index][name], total - totals[index])
-        if wanted > 0 and (pods := room_for(requests, rest[name], wanted)):
-            take(rest[name], requests, pods)
-            shares[index][name] += pods
+    def give(index: int, node: str, up_to_total: int) -> None:
+        wanted = min(room[index].get(node, 0) - shares[index][node], up_to_total - totals[index])
+        if wanted > 0 and (pods := min(wanted, capacity.room_for(shapes[index])[node])):
+            capacity.take(node, shapes[index].requests, pods)
+            shares[index][node] += pods
             totals[index] += pods
 
-    rivals = Counter(name for offer in room for name in offer)
-    members: dict[object, list[str]] = defaultdict(list)
-    for name in rivals:
-        members[domains[name]].append(name)
-    # First each kind gets its count: the one with the fewest nodes first, on the least wanted nodes.
-    for index in sorted(
-        range(len(kinds)), key=lambda each: (not kinds[each].shapes[0].ray.gpus, len(room[each]))
-    ):
-        for name in sorted(room[index], key=lambda name: (rivals[name], -len(members[domains[name]]))):
-            give(index, name, kinds[index].count)
-    for names in members.values():
-        neediest = sorted(
-            range(len(kinds)),
-            key=lambda each: (not kinds[each].shapes[0].ray.gpus, totals[each] / kinds[each].count),
-        )
-        for index in neediest:
-            for name in names:
-                give(index, name, kinds[index].count + _MAX_SPARE)
+    competitors = Counter(node for offer in room for node in offer)
+    domains: dict[object, list[str]] = defaultdict(list)
+    for node in competitors:
+        domains[capacity.domains[node]].append(node)
+    indices = range(len(shapes))
+    # First each shape gets one candidate for each pod. The shape with the fewest nodes to choose from
+    # starts, on the nodes that the fewest others could use.
+    for index in sorted(indices, key=lambda i: (not shapes[i].ray.gpus, len(room[i]))):
+        for node in sorted(room[index], key=lambda n: (competitors[n], -len(domains[capacity.domains[n]]))):
+            give(index, node, shapes[index].count)
+    # Then what is left of each domain goes to the shape that has the fewest candidates for each pod.
+    for nodes in domains.values():
+        for index in sorted(indices, key=lambda i: (not shapes[i].ray.gpus, totals[i] / shapes[i].count)):
+            for node in nodes:
+                give(index, node, shapes[index].count + _MAX_EXTRA_CANDIDATES)
+    for shape, share in zip(shapes, shares, strict=True):
+        for node, pods in share.items():
+            capacity.give_back(node, shape.requests, pods)
     return shares
-
-
-def _host(name: str, node: str, shape: PodShape, free: Amounts) -> Host:
-    ray = shape.ray
-    return Host(
-        name=name,
-        node=node,
-        domains=(),
-        gpus=ray.gpus,
-        cpu=float(free.get("cpu", 0)) if ray.cpu is None else ray.cpu,
-        memory=int(free.get("memory", 0)) if ray.memory is None else ray.memory,
-        custom=ray.custom,
-        head=shape.head,
-    )

@@ -4,18 +4,19 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
 from rlplacement.api import names
 from rlplacement.api.quantity import parse_quantity
-from rlplacement.topology.node_rules import NodeRules, node_rules
+from rlplacement.topology.node_rules import NodeRules, node_rules, unjudged_rules
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES, is_gpu_resource
 from rlplacement.topology.pods import Amounts, amounts_of, pod_requests
 
 HEAD_GROUP = "headgroup"
 
+_NO_MAX_REPLICAS = 2**31 - 1
 _ACCELERATORS = {"aws.amazon.com/neuroncore": "neuron_cores", "google.com/tpu": "TPU"}
 _MIG_SLICE = re.compile(r"nvidia\.com/mig-\d+g\.\d+gb$")
 # A flag with a plain number, or with JSON in single quotes. What a shell would expand can't be known.
@@ -25,10 +26,16 @@ _START_FLAG = re.compile(r"--(num-cpus|num-gpus|memory|resources)[= ]+(?:['\"]?(
 @dataclass(frozen=True)
 class RayResources:
     gpus: int = 0
-    # None where nothing sets it. Ray then takes what it sees of the node.
+    # These two are None where nothing sets them.
     cpu: float | None = None
     memory: int | None = None
     custom: Mapping[str, float] = field(default_factory=dict)
+
+    def amounts(self, node_cpu: float, node_memory: int) -> dict[str, float]:
+        """Where nothing sets the CPUs or the memory, Ray offers what it sees of the whole node."""
+        cpu = node_cpu if self.cpu is None else self.cpu
+        memory = node_memory if self.memory is None else self.memory
+        return {**self.custom, "GPU": self.gpus, "CPU": cpu, "memory": memory}
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class PodShape:
     """Identical pods of one KubeRay group."""
 
     group: str
-    # Pods, not replicas.
+    # This counts pods, not replicas.
     count: int
     requests: Amounts
     ray: RayResources
@@ -44,6 +51,26 @@ class PodShape:
     # KubeRay's `numOfHosts`.
     hosts_per_replica: int = 1
     head: bool = False
+    # These scheduling rules of the pods are beyond what we can judge.
+    unjudged_rules: tuple[str, ...] = ()
+
+    def is_like(self, other: "PodShape") -> bool:
+        """Whether the pods of the two can stand in for each other."""
+        return replace(self, group=other.group, count=other.count) == other
+
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    shape: PodShape
+    min_replicas: int = 0
+    max_replicas: int = _NO_MAX_REPLICAS
+    # The pod template asks for these two, as `Pod` describes.
+    steered_for: str | None = None
+    replica_within: str | None = None
+
+    @property
+    def replicas(self) -> int:
+        return self.shape.count // self.shape.hosts_per_replica
 
 
 def is_ray_pod(metadata: Mapping[str, Any]) -> bool:
@@ -78,13 +105,20 @@ def desired_pods(group: Mapping[str, Any]) -> int:
     return replicas * int(group.get("numOfHosts") or 1)
 
 
-def worker_shapes(
+def worker_groups(
     owner: Mapping[str, Any], gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES
-) -> tuple[PodShape, ...]:
+) -> tuple[WorkerGroup, ...]:
     """Raises ValueError for a quantity or a start parameter that can't be read."""
     return tuple(
-        _shape(group, group["groupName"], desired_pods(group), gpu_resources, head=False)
+        WorkerGroup(
+            _shape(group, group["groupName"], desired_pods(group), gpu_resources, head=False),
+            group.get("minReplicas") or 0,
+            group.get("maxReplicas", _NO_MAX_REPLICAS),
+            names.requested(metadata, names.STEER),
+            names.requested(metadata, names.REPLICA_WITHIN),
+        )
         for group in cluster_spec(owner).get("workerGroupSpecs") or ()
+        for metadata in [(group.get("template") or {}).get("metadata") or {}]
     )
 
 
@@ -96,10 +130,19 @@ def head_shape(
 
 
 def shape_of_pod(
-    pod_spec: Mapping[str, Any], group: str, count: int, gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES
+    pod_spec: Mapping[str, Any],
+    labels: Mapping[str, str],
+    gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES,
 ) -> PodShape:
-    """The shape of a pod that KubeRay has created, with what admission added to its template."""
-    return _shape({"template": {"spec": pod_spec}}, group, count, gpu_resources, head=False)
+    """The shape of one pod that KubeRay has created, with whatever admission added to its template."""
+    group, head = labels.get(names.KUBERAY_GROUP, ""), labels.get(names.KUBERAY_NODE_TYPE) == "head"
+    try:
+        return _shape({"template": {"spec": pod_spec}}, group, 1, gpu_resources, head=head)
+    except ValueError as error:
+        unreadable = (f"its Ray resources ({error})",)
+        return PodShape(
+            group, 1, pod_requests(pod_spec), RayResources(), head=head, unjudged_rules=unreadable
+        )
 
 
 def _shape(
@@ -115,6 +158,7 @@ def _shape(
         rules=node_rules(pod_spec),
         hosts_per_replica=group.get("numOfHosts") or 1,
         head=head,
+        unjudged_rules=unjudged_rules(pod_spec),
     )
 
 
@@ -123,7 +167,7 @@ def _ray_resources(
 ) -> RayResources:
     resources = container.get("resources") or {}
     limits = {name: amount for name, amount in amounts_of(resources.get("limits")).items() if amount}
-    # Weakest first, as KubeRay and then `ray start` merge them.
+    # A later source overrides an earlier one, as it does in KubeRay and then in `ray start`.
     flags: dict[str, Any] = {
         "num-cpus": limits.get("cpu") or amounts_of(resources.get("requests")).get("cpu") or None,
         "num-gpus": next((limits[name] for name in sorted(limits) if _is_gpu(name, gpu_resources)), 0),
@@ -133,12 +177,12 @@ def _ray_resources(
         **_command_flags(container),
     }
     custom = {ray_name: float(limits[name]) for name, ray_name in _ACCELERATORS.items() if name in limits}
-    cpu, memory = (_whole(flags, name) for name in ("num-cpus", "memory"))
+    cpu, memory = (_whole_number_flag(flags, name) for name in ("num-cpus", "memory"))
     return RayResources(
-        gpus=_whole(flags, "num-gpus") or 0,
+        gpus=_whole_number_flag(flags, "num-gpus") or 0,
         cpu=None if cpu is None else float(cpu),
         memory=memory,
-        custom=custom | _custom(flags.get("resources")),
+        custom=custom | _custom_resources(flags.get("resources")),
     )
 
 
@@ -165,7 +209,7 @@ def _command_flags(container: Mapping[str, Any]) -> dict[str, str]:
     return {name: number or text for name, number, text in _START_FLAG.findall(flags)}
 
 
-def _whole(flags: Mapping[str, Any], name: str) -> int | None:
+def _whole_number_flag(flags: Mapping[str, Any], name: str) -> int | None:
     value = flags[name]
     if value is None or isinstance(value, Decimal):
         return None if value is None else math.ceil(value)
@@ -175,7 +219,7 @@ def _whole(flags: Mapping[str, Any], name: str) -> int | None:
         raise ValueError(f"rayStartParams.{name} is {str(value)[:40]!r}, not a number") from None
 
 
-def _custom(text: object) -> dict[str, float]:
+def _custom_resources(text: object) -> dict[str, float]:
     if not text:
         return {}
     # People write both '{"a": 1}' and "{\"a\": 1}", with the quotes, since a shell reads it.

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from rlplacement.api import names
 
+RACK_LEVEL = "rack"
 ZONE_KEY = "topology.kubernetes.io/zone"
-# Each names an NVLink domain.
+# Each of these labels names an NVLink domain.
 GPU_DOMAIN_KEYS = (
     "nvidia.com/gpu.clique",
     "topology.k8s.aws/ultraserver-id",
@@ -28,7 +29,7 @@ Domains = tuple[str | None, ...]
 @dataclass(frozen=True)
 class Level:
     name: str
-    # The first that a node has, with a value, wins.
+    # The first of these labels that has a value on a node names the node's domain.
     node_labels: tuple[str, ...]
 
     def key_on(self, labels: Mapping[str, str]) -> str | None:
@@ -50,7 +51,7 @@ DEFAULT_LEVELS = (
         ),
     ),
     Level(
-        "rack",
+        RACK_LEVEL,
         (
             "rlplacement.io/rack",
             *GPU_DOMAIN_KEYS,
@@ -101,7 +102,7 @@ def domains_of(labels: Mapping[str, str], levels: Sequence[Level], *, replica: s
         path.append(labels[key] if key else "")
         if key:
             domains.append(_path_id(path))
-        elif replica and level.name == "rack":
+        elif replica and level.name == RACK_LEVEL:
             path[-1] = replica
             domains.append(label_value(replica))
         else:
@@ -110,7 +111,7 @@ def domains_of(labels: Mapping[str, str], levels: Sequence[Level], *, replica: s
 
 
 def replica_rack(pod_labels: Mapping[str, str]) -> str | None:
-    """The rack that a pod of a multi-host KubeRay replica is taken to be in."""
+    """On a node with no rack label, a pod's multi-host KubeRay replica counts as its rack."""
     index = pod_labels.get(names.KUBERAY_REPLICA_INDEX)
     if not index or not pod_labels.get(names.KUBERAY_HOST_INDEX):
         return None

@@ -1,4 +1,4 @@
-"""Whether kube-scheduler would let a pod onto a node, room aside."""
+"""Whether kube-scheduler would let a pod onto a node that has enough free resources for it."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 @dataclass(frozen=True)
 class NodeRules:
     selector: Mapping[str, str] = field(default_factory=dict)
-    # Of the required node affinity: any one must match. None if there is no such affinity.
+    # One of these terms of the required node affinity must match. It is None if there is no such affinity.
     terms: tuple[Mapping[str, Any], ...] | None = None
     tolerations: tuple[Mapping[str, Any], ...] = ()
     node_name: str | None = None
@@ -51,8 +51,6 @@ def node_rules(pod_spec: Mapping[str, Any]) -> NodeRules:
 def unjudged_rules(pod_spec: Mapping[str, Any]) -> tuple[str, ...]:
     """The pod's hard scheduling rules that neither `NodeRules` nor its requests account for."""
     affinity = pod_spec.get("affinity") or {}
-    containers = [*(pod_spec.get("initContainers") or ()), *(pod_spec.get("containers") or ())]
-    ports = [port for container in containers for port in container.get("ports") or ()]
     spreads = pod_spec.get("topologySpreadConstraints") or ()
     found = {
         f"required {kind}": (affinity.get(kind) or {}).get("requiredDuringSchedulingIgnoredDuringExecution")
@@ -62,7 +60,6 @@ def unjudged_rules(pod_spec: Mapping[str, Any]) -> tuple[str, ...]:
             each.get("whenUnsatisfiable") == "DoNotSchedule" for each in spreads
         ),
         "resourceClaims": pod_spec.get("resourceClaims"),
-        "host ports": any(port.get("hostPort") or pod_spec.get("hostNetwork") for port in ports),
     }
     return tuple(rule for rule, present in found.items() if present)
 

@@ -1,6 +1,6 @@
 """What Kubernetes pods take from their nodes, counted as kube-scheduler counts it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -10,8 +10,11 @@ from rlplacement.api.quantity import parse_quantity
 Amounts = Mapping[str, Decimal]
 
 ENDED_PHASES = ("Succeeded", "Failed")
+# A host port is counted as a resource with this prefix, of which every node has one.
+HOST_PORT = "host port "
 
-_ZERO = Decimal(0)
+_ZERO, _ONE = Decimal(0), Decimal(1)
+_MORE_THAN_ANY_NODE_HAS = Decimal(10) ** 30
 
 
 def amounts_of(quantities: Mapping[str, Any] | None) -> dict[str, Decimal]:
@@ -19,7 +22,7 @@ def amounts_of(quantities: Mapping[str, Any] | None) -> dict[str, Decimal]:
 
 
 def pod_requests(pod_spec: Mapping[str, Any]) -> dict[str, Decimal]:
-    """The effective requests of a pod or a pod template. They include one of the node's `pods`."""
+    """All that a pod or a pod template takes: its effective requests, its host ports and one of `pods`."""
     total: dict[str, Decimal] = {}
     start_up: dict[str, Decimal] = {}
     for container in pod_spec.get("initContainers") or ():
@@ -27,66 +30,74 @@ def pod_requests(pod_spec: Mapping[str, Any]) -> dict[str, Decimal]:
             total = _sum(total, _requests(container))
         else:
             # It runs beside the sidecars that are listed before it.
-            start_up = _most(start_up, _sum(total, _requests(container)))
+            start_up = _larger(start_up, _sum(total, _requests(container)))
     for container in pod_spec.get("containers") or ():
         total = _sum(total, _requests(container))
-    total = _most(total, start_up)
+    total = _larger(total, start_up)
 
     pod_level = pod_spec.get("resources") or {}
-    total = amounts_of(pod_level.get("limits")) | total | amounts_of(pod_level.get("requests"))
-    total = _sum(total, amounts_of(pod_spec.get("overhead")))
-    return {name: amount for name, amount in total.items() if amount > 0} | {"pods": Decimal(1)}
+    total = _requested(pod_level.get("limits")) | total | _requested(pod_level.get("requests"))
+    total = _sum(total, _requested(pod_spec.get("overhead")))
+    total |= dict.fromkeys([*_host_ports(pod_spec), "pods"], _ONE)
+    return {name: amount for name, amount in total.items() if amount > 0}
 
 
-def occupied_node(pod: Mapping[str, Any]) -> str | None:
-    """The node whose resources the pod holds. A pod that is being deleted still holds them."""
-    if (pod.get("status") or {}).get("phase") in ENDED_PHASES:
-        return None
-    return (pod.get("spec") or {}).get("nodeName") or None
+def use_of_pods(pods: Iterable[Mapping[str, Any]]) -> list[tuple[str, Amounts]]:
+    """The node and the requests of each bound pod. A pod that is being deleted still holds them."""
+    return [
+        (pod["spec"]["nodeName"], pod_requests(pod["spec"]))
+        for pod in pods
+        if pod["spec"].get("nodeName") and (pod.get("status") or {}).get("phase") not in ENDED_PHASES
+    ]
 
 
-def free_on_nodes(
-    nodes: Iterable[Mapping[str, Any]], pods: Iterable[Mapping[str, Any]]
-) -> dict[str, dict[str, Decimal]]:
-    """By node name: what is allocatable, less what the pods there request."""
-    free = {
-        node["metadata"]["name"]: amounts_of((node.get("status") or {}).get("allocatable")) for node in nodes
-    }
-    for pod in pods:
-        if (name := occupied_node(pod)) in free:
-            take(free[name], pod_requests(pod["spec"]))
-    return free
-
-
-def take(free: dict[str, Decimal], requests: Amounts, times: int = 1) -> None:
-    for name in requests.keys() & free.keys():
-        free[name] = max(_ZERO, free[name] - requests[name] * times)
-
-
-def room_for(requests: Amounts, free: Amounts, at_most: int) -> int:
-    """How many pods with these requests fit."""
-    return min([at_most, *(int(free.get(name, _ZERO) / requests[name]) for name in _limited(requests, free))])
+def pods_that_fit(requests: Amounts, free: Amounts, at_most: int) -> int:
+    counts = (int(left / requests[name]) for name, left in _free_of_requested(requests, free))
+    return max(0, min([at_most, *counts]))
 
 
 def short_of(requests: Amounts, free: Amounts) -> str | None:
-    """A resource of which there is too little for one such pod."""
-    return next((name for name in _limited(requests, free) if free.get(name, _ZERO) < requests[name]), None)
+    """Names a resource of which there is too little for one such pod."""
+    return min(
+        (name for name, left in _free_of_requested(requests, free) if left < requests[name]), default=None
+    )
 
 
-def _limited(requests: Amounts, free: Amounts) -> list[str]:
-    # A kubelet always reports `pods`; a node file that was written by hand may not.
-    return sorted(name for name in requests if name != "pods" or name in free)
+def _free_of_requested(requests: Amounts, free: Amounts) -> Iterator[tuple[str, Decimal]]:
+    for name in requests:
+        # A kubelet always reports `pods`, but a node file that was written by hand may not.
+        if name in free or name != "pods":
+            yield name, free.get(name, _ONE if name.startswith(HOST_PORT) else _ZERO)
 
 
 def _requests(container: Mapping[str, Any]) -> dict[str, Decimal]:
     # The API server fills in a missing request from the limit; a template has not been through that.
     resources = container.get("resources") or {}
-    return amounts_of(resources.get("limits")) | amounts_of(resources.get("requests"))
+    return _requested(resources.get("limits")) | _requested(resources.get("requests"))
+
+
+def _requested(quantities: Mapping[str, Any] | None) -> dict[str, Decimal]:
+    """The API server takes amounts such as 1e200, and one such pod must not stop us counting the rest."""
+    amounts = {}
+    for name, value in (quantities or {}).items():
+        try:
+            amounts[name] = parse_quantity(value)
+        except ValueError:
+            amounts[name] = _MORE_THAN_ANY_NODE_HAS
+    return amounts
+
+
+def _host_ports(pod_spec: Mapping[str, Any]) -> Iterator[str]:
+    sidecars = [each for each in pod_spec.get("initContainers") or () if each.get("restartPolicy")]
+    for container in (*sidecars, *(pod_spec.get("containers") or ())):
+        for port in container.get("ports") or ():
+            if number := port.get("hostPort") or (pod_spec.get("hostNetwork") and port.get("containerPort")):
+                yield f"{HOST_PORT}{number}/{port.get('protocol') or 'TCP'}"
 
 
 def _sum(first: Amounts, second: Amounts) -> dict[str, Decimal]:
     return {name: first.get(name, _ZERO) + second.get(name, _ZERO) for name in {**first, **second}}
 
 
-def _most(first: Amounts, second: Amounts) -> dict[str, Decimal]:
+def _larger(first: Amounts, second: Amounts) -> dict[str, Decimal]:
     return {name: max(first.get(name, _ZERO), second.get(name, _ZERO)) for name in {**first, **second}}

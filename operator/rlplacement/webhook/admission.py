@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from weakref import WeakValueDictionary
 
+from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import parse_spec
 from rlplacement.planner import validate
@@ -53,6 +54,8 @@ class Hooks:
         if not new or new["metadata"].get("deletionTimestamp") or (old and old["spec"] == new["spec"]):
             return _IGNORED
         try:
+            if not old:
+                names.check_placement_name(new["metadata"].get("name", ""))
             # A large spec takes most of a second, which would delay every pod if it ran on the event loop.
             async with self._turn_of(request["namespace"]):
                 await asyncio.to_thread(lambda: validate(parse_spec(new["spec"]), self.settings.level_names))

@@ -52,7 +52,7 @@ def test_none_is_released_when_the_job_does_not_fit(simulate):
 
 def test_none_is_released_when_a_spare_pod_has_no_room(simulate):
     cluster = launch(simulate(nodes(2)), placement(train()), steered(3))
-    assert "room for 2 of the 3 pods of gpu, and they are released together" in cluster.why_gated()[1]
+    assert "room for 2 of the 3 pods of gpu, and they start together" in cluster.why_gated()[1]
     assert cluster.sent_to() == {}
 
 

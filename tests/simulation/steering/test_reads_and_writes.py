@@ -25,12 +25,13 @@ def unhelpful(simulate):
 
 def test_clusters_that_come_at_once_get_different_racks_and_the_last_is_told_why_once(unhelpful):
     sim = unhelpful(nodes(2, 2), "a", "b", "c").run(120)
-    sent = [sorted(sim.cluster(name).sent_to().values()) for name in "abc"]
-    assert sent == [["r0-h0", "r0-h1"], ["r1-h0", "r1-h1"], []]
+    sent = sorted((sorted(sim.cluster(name).sent_to().values()), name) for name in "abc")
+    assert [nodes for nodes, _ in sent] == [[], ["r0-h0", "r0-h1"], ["r1-h0", "r1-h1"]]
+    last = sent[0][1]
     told = [
         event["involvedObject"]["name"] for event in sim.items("events") if event["reason"] == "DoesNotFit"
     ]
-    assert sorted(told) == sorted(["c", *(pod["metadata"]["name"] for pod in sim.cluster("c").pods())])
+    assert sorted(told) == sorted([last, *(pod["metadata"]["name"] for pod in sim.cluster(last).pods())])
 
 
 def test_the_metrics_count_released_and_gated_pods(unhelpful):

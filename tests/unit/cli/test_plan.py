@@ -7,11 +7,14 @@ import pytest
 import yaml
 
 from rlplacement import planner
+from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import dump_spec, parse_spec
 from rlplacement.api.plan import Plan
+from rlplacement.api.record import encode_record
 from rlplacement.cli import messages
 from rlplacement.cli.plan import as_manual
+from tests import snapshots
 from tests.clusters import component
 from tests.command_line import (
     kube_list,
@@ -277,3 +280,33 @@ def test_a_refusal_asks_for_no_more_domains_than_are_needed(tmp_path):
     assert refusal["reason"].startswith(
         "train needs 4 free GPUs in one host, 8 times; the best have 8, 8 and 8"
     )
+
+
+def steered_for(name, group):
+    return group | {"template": group["template"] | {"metadata": {"annotations": {names.STEER: name}}}}
+
+
+def test_pods_that_are_steered_for_another_placement_are_left_out(files):
+    groups = steered_for("job", worker_group("a")), steered_for("other", worker_group("b"))
+    assert (
+        "another placement: the pods of b"
+        in run(*files(placement(TRAIN), ray_cluster(*groups)), code=1).stderr
+    )
+
+
+def test_a_spare_pod_without_room_stops_only_a_steered_job(files):
+    group = worker_group(replicas=5)
+    assert "room for 4 of the 5 pods" in run(*files(placement(TRAIN), ray_cluster(group))).stderr
+    run(*files(placement(TRAIN), ray_cluster(steered_for("job", group))), code=1)
+
+
+@pytest.mark.parametrize(("gpus", "code"), [(2, 0), (3, 1)])
+def test_what_another_placement_holds_on_the_clusters_pods_is_counted(files, answers, gpus, code):
+    held = snapshots.reserved(snapshots.placement(component("rollout", gpu=2)), snapshots.hosts("a"))
+    own = {"ray.io/cluster": "ray", "ray.io/node-type": "worker", "ray.io/group": "gpu"}
+    answers["get nodes"] = [kube_node("a")]
+    answers["get pods"] = [kube_pod("worker", "a", gpus=4, labels=own)]
+    answers["get rlplacements"] = [{"metadata": {"name": "other"}, "status": {"cluster": "ray"}}]
+    answers["get rlplans"] = [{"metadata": {"name": "other"}, "spec": encode_record(held)}]
+    command = files(placement(component("train", gpu=gpus)), ray_cluster(worker_group()), nodes=None)
+    assert "the groups of other stay on 1 worker pod" in run(*command, code=code).stderr

@@ -2,9 +2,9 @@ import pytest
 import yaml
 
 from rlplacement import InvalidSpec
-from rlplacement.client.plain_hosts import levels_named, plain_hosts
 from rlplacement.client.spec_source import read_spec
-from rlplacement.reservation.survey import RayNode
+from rlplacement.topology.plain_hosts import levels_named, plain_hosts
+from rlplacement.topology.ray_state import RayNode
 
 SPEC = {"components": [{"name": "env"}]}
 

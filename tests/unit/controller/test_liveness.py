@@ -1,14 +1,14 @@
-"""The queue, the audit of the cache, and the probe that depends on both."""
+"""The queue, the relists that check the cache, and the probe that depends on both."""
 
 import asyncio
 from dataclasses import replace
 
 from rlplacement.controller import app, watches
 from rlplacement.controller.cache import Cache
-from rlplacement.controller.objects import Node
 from rlplacement.controller.queue import WorkQueue
 from rlplacement.runtime.kube import NODES, KubeError
 from rlplacement.runtime.settings import Settings
+from rlplacement.topology.objects import Node
 
 NODE = Node(namespace="", name="n1", uid="u1", version=5, body={})
 
@@ -35,7 +35,7 @@ async def test_a_key_runs_once_for_a_burst_and_again_after_a_failure():
 
     queue = WorkQueue(look)
     for _ in range(100):
-        queue.wake("a")
+        queue.add("a")
     await done.wait()
     await queue.close()
     assert calls == ["a", "a"]
@@ -50,10 +50,10 @@ async def test_closing_ends_the_work_even_just_as_a_key_is_woken():
             return 3600
 
         queue = WorkQueue(look, debounce=0)
-        queue.wake("a")
+        queue.add("a")
         await looked.wait()
         await asyncio.sleep(0.01)
-        queue.wake("a")
+        queue.add("a")
         for _ in range(turns):
             await asyncio.sleep(0)
         closing = asyncio.create_task(queue.close())
@@ -69,10 +69,10 @@ def test_the_cache_keeps_the_later_version_and_tells_only_of_real_changes():
     assert (heard, cache.nodes.get("", "n1").version) == ([NODE], 6)
 
 
-async def test_the_audit_drops_what_was_deleted_while_no_one_watched():
+async def test_a_relist_drops_what_was_deleted_while_no_one_watched():
     cache = Cache()
     cache.nodes.put(NODE)
-    await watches.Watches(cache, ApiWithDeadWatches(), Settings()).audit()
+    await watches.Watches(cache, ApiWithDeadWatches(), Settings()).relist()
     assert list(cache.nodes) == []
 
 
@@ -80,16 +80,16 @@ async def test_work_starts_only_with_a_full_cache_and_dead_watches_fail_the_prob
     monkeypatch.setattr(watches, "_STALLED_SECONDS", 0)
     cache, api = Cache(), ApiWithDeadWatches(NODE)
     watching = watches.Watches(cache, api, Settings())
-    await watching.audit()
+    await watching.relist()
     assert not watching.synced.is_set()
     cache.nodes.put(NODE)
-    await watching.audit()
+    await watching.relist()
     assert watching.synced.is_set()
-    assert app.stuck_because(watching, [], 1) is None
+    assert app.why_not_live(watching, [], 1) is None
     api.nodes = [replace(NODE, version=6)]
     for _ in range(2):
-        await watching.audit()
-    assert app.stuck_because(watching, [], 1) == "the watches deliver no events"
+        await watching.relist()
+    assert app.why_not_live(watching, [], 1) == "the watches deliver no events"
 
 
 async def test_a_pass_that_never_ends_fails_the_probe():
@@ -100,8 +100,8 @@ async def test_a_pass_that_never_ends_fails_the_probe():
         await asyncio.Event().wait()
 
     queue = WorkQueue(look)
-    queue.wake("a")
+    queue.add("a")
     await started.wait()
-    assert app.stuck_because(watching, [queue], 3600) is None
-    assert "a pass has been running" in app.stuck_because(watching, [queue], 0)
+    assert app.why_not_live(watching, [queue], 3600) is None
+    assert "a pass has been running" in app.why_not_live(watching, [queue], 0)
     await queue.close()

@@ -3,7 +3,7 @@ import pytest
 from rlplacement.api.names import INJECT, RAY_LABELS_ANNOTATION, TOPOLOGY_UNKNOWN
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.metrics import CacheCollector
-from rlplacement.controller.objects import Pod
+from rlplacement.topology.objects import Pod
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 from rlplacement.api.status import condition_of
-from rlplacement.controller.status import build_status, events_for
-from rlplacement.controller.verdict import RESERVED, Verdict
+from rlplacement.controller.status import RESERVED, ReadyCondition, build_status, events_for
 from tests.snapshots import placement, reserved
 
 
@@ -10,8 +9,8 @@ def status(verdict, *, old=None, now=0, reservation=None, damage=""):
 
 
 def test_a_conditions_time_changes_only_with_its_status():
-    first = status(Verdict("WaitingForWorkers"))
-    second = status(Verdict("Reserving"), old=first, now=60)
+    first = status(ReadyCondition("WaitingForWorkers"))
+    second = status(ReadyCondition("Reserving"), old=first, now=60)
     third = status(RESERVED, old=second, now=120, reservation=reserved().reservation)
     times = [condition_of(each, "Ready")["lastTransitionTime"][-6:] for each in (first, second, third)]
     assert times == ["00:00Z", "00:00Z", "02:00Z"]
@@ -26,7 +25,7 @@ def test_degraded_is_unknown_while_ray_cannot_be_asked():
 
 def test_each_new_refusal_is_an_event_and_a_new_count_of_workers_is_not():
     def events(reason):
-        return events_for(status(Verdict(reason, "before")), status(Verdict(reason, "after")))
+        return events_for(status(ReadyCondition(reason, "before")), status(ReadyCondition(reason, "after")))
 
     assert [(event.type, event.message) for event in events("DoesNotFit")] == [("Warning", "after")]
     assert events("WaitingForWorkers") == []

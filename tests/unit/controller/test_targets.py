@@ -1,8 +1,9 @@
 import pytest
 
 from rlplacement.controller.cache import Cache
-from rlplacement.controller.objects import Pod, RayJob
+from rlplacement.controller.objects import RayJob
 from rlplacement.controller.targets import target_of
+from rlplacement.topology.objects import Pod
 from tests.snapshots import cluster, placement
 
 ON_JOB = {"clusterRef": {"kind": "RayJob", "name": "rl"}}
@@ -33,14 +34,14 @@ def cache_with(*, state=None, job_cluster="ray", **fields):
 )
 def test_the_target_follows_the_cluster_or_job(cache, spec, has_cluster, idle):
     target = target_of(placement(spec=spec), cache)
-    assert (target.cluster is not None, target.idle and target.idle.message) == (has_cluster, idle)
+    assert (target.cluster is not None, target.inactive and target.inactive.message) == (has_cluster, idle)
 
 
 def test_groups_in_a_shared_cluster_are_not_forgotten_with_their_job():
     target = target_of(
         placement(spec=ON_JOB, status={"cluster": "ray", "plan": {"revision": 1}}), cache_with()
     )
-    assert (target.cluster.name, target.idle.reason) == ("ray", "WaitingForCluster")
+    assert (target.cluster.name, target.inactive.reason) == ("ray", "WaitingForCluster")
 
 
 def test_a_pod_with_the_label_but_another_owner_is_not_the_clusters():

@@ -1,13 +1,20 @@
 """A stand-in dashboard that misbehaves. The real one is in tests/ray."""
 
 import contextlib
+import tracemalloc
+from dataclasses import replace
+from functools import partial
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from rlplacement.reservation import dashboard
+from rlplacement.api.packing import pack
+from rlplacement.controller.subprocesses import Subprocesses
+from rlplacement.reservation import dashboard, script
 from rlplacement.reservation.dashboard import Dashboard, RayError, open_session
+from rlplacement.reservation.jobs import run_job
+from rlplacement.topology.ray_state import Survey
 
 
 @contextlib.asynccontextmanager
@@ -19,7 +26,7 @@ async def answering(**reply):
         return web.json_response(**reply) if "data" in reply else web.Response(**reply)
 
     application = web.Application()
-    application.router.add_get("/{path:.*}", handle)
+    application.router.add_route("*", "/{path:.*}", handle)
     async with Server(application) as server, open_session() as session:
         yield Dashboard(session, str(server.make_url("")).rstrip("/"), "s3cret"), paths
 
@@ -66,8 +73,24 @@ async def test_no_redirect_is_followed():
 
 
 async def test_replies_are_capped_and_the_token_is_never_shown(monkeypatch):
-    monkeypatch.setattr(dashboard, "_MAX_REPLY_BYTES", 1000)
-    async with answering(body=b" " * 1001) as (ray, _):
+    monkeypatch.setattr(dashboard, "_MAX_REPLY_BYTES", 1_000_000)
+    async with answering(body=b" " * 1_000_001) as (ray, _):
         with pytest.raises(RayError, match="too large"):
             await ray.identity()
         assert "s3cret" not in repr(ray)
+
+
+async def test_a_small_reply_that_unpacks_to_a_huge_one_is_not_read_in_this_process():
+    packed, subprocesses = pack([[]] * 900_000), Subprocesses(memory_mib=512)
+    job = {"status": "SUCCEEDED", "message": "", "logs": script.RESULT_MARK + packed}
+    await subprocesses.start()
+    async with answering(data=job) as (ray, _):
+        tracemalloc.start()
+        with pytest.raises(RayError, match="makes no sense"):
+            await run_job(
+                replace(ray, read_large_reply=partial(subprocesses.read, "a")), {"deadline": 1}, Survey
+            )
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    # Reading it takes over 50 MiB.
+    assert (len(packed) < 4000, peak < 10 * 2**20) == (True, True)

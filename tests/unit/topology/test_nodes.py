@@ -1,7 +1,7 @@
 import pytest
 
+from rlplacement.topology.hosts import inventory_of_nodes
 from rlplacement.topology.levels import DEFAULT_LEVELS
-from rlplacement.topology.nodes import inventory_of_nodes
 from tests.clusters import grid, host, node, node_list
 
 

@@ -6,11 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlplacement.topology.candidates import candidate_hosts
-from rlplacement.topology.kuberay import RayResources, desired_pods, head_shape, shape_of_pod, worker_shapes
+from rlplacement.topology.capacity import NodeCapacity
+from rlplacement.topology.kuberay import RayResources, desired_pods, head_shape, shape_of_pod, worker_groups
 from rlplacement.topology.levels import DEFAULT_LEVELS
 from rlplacement.topology.node_rules import node_rules, unjudged_rules
-from rlplacement.topology.pods import free_on_nodes, pod_requests
+from rlplacement.topology.pods import pod_requests, use_of_pods
 from tests.command_line import container, kube_node, kube_pod, ray_cluster, worker_group
+
+
+def worker_shapes(owner):
+    return tuple(group.shape for group in worker_groups(owner))
 
 
 def sidecar(cpu):
@@ -47,7 +52,8 @@ def test_only_pods_that_hold_resources_count():
         kube_pod("elsewhere", "gone", gpus=2),
         kube_pod("more than there is", "b", gpus=9),
     ]
-    free = free_on_nodes([kube_node("a", pods="10"), kube_node("b")], pods)
+    capacity = NodeCapacity([kube_node("a", pods="10"), kube_node("b")], DEFAULT_LEVELS, use_of_pods(pods))
+    free = {name: capacity.free(name) for name in "ab"}
     assert (free["a"]["nvidia.com/gpu"], free["a"]["cpu"], free["a"]["pods"]) == (3, 30, 9)
     assert free["b"]["nvidia.com/gpu"] == 0
 
@@ -90,7 +96,7 @@ def test_start_parameters_beat_limits_and_group_resources_beat_both():
 def test_a_created_pod_is_read_from_its_command():
     command = "ulimit -n 65536; ray start  --block  --num-cpus=16  --num-gpus=2  --resources='{\"sim\":3}' "
     pod = {"containers": [container(gpus=4, cpu=1) | {"command": ["/bin/bash", "-c"], "args": [command]}]}
-    assert shape_of_pod(pod, "gpu", 1).ray == RayResources(2, 16.0, None, {"sim": 3.0})
+    assert shape_of_pod(pod, {}).ray == RayResources(2, 16.0, None, {"sim": 3.0})
 
 
 @pytest.mark.parametrize("params", [{"num-gpus": "many"}, {"resources": "sim=2"}, {"resources": "[1]"}])
@@ -164,12 +170,12 @@ def test_rules_that_are_not_judged_are_named():
         "topologySpreadConstraints": [{"whenUnsatisfiable": "ScheduleAnyway"}],
         "containers": [{"ports": [{"hostPort": 80}]}],
     }
-    assert unjudged_rules(pod) == ("required podAntiAffinity", "host ports")
+    assert unjudged_rules(pod) == ("required podAntiAffinity",)
 
 
 def candidates(nodes, *groups, pods=()):
     shapes = worker_shapes(ray_cluster(*groups))
-    return candidate_hosts(shapes, nodes, free_on_nodes(nodes, pods), DEFAULT_LEVELS)
+    return candidate_hosts(shapes, NodeCapacity(nodes, DEFAULT_LEVELS, use_of_pods(pods)))
 
 
 def test_candidates_fill_the_room_that_is_left():
@@ -177,25 +183,26 @@ def test_candidates_fill_the_room_that_is_left():
     nodes = [kube_node("a"), kube_node("b"), kube_node("c"), cordoned]
     pods = [kube_pod("x", "b", gpus=1), kube_pod("y", "c", gpus=3)]
     found = candidates(nodes, worker_group(replicas=4, gpus=2), pods=pods)
-    assert [host.name for host in found.inventory.hosts] == ["a/0", "a/1", "b/0"]
-    assert found.inventory.left_out == {"short of nvidia.com/gpu for a pod of gpu": 1, "cordoned": 1}
-    assert [(kind.name, room) for kind, room in found.lacking()] == [("gpu", 3)]
+    assert [host.name for host in found.hosts] == ["a/0", "a/1", "b/0"]
+    capacity = NodeCapacity(nodes, DEFAULT_LEVELS, use_of_pods(pods))
+    assert capacity.nodes_without_room(*found.shapes) == {"short of nvidia.com/gpu": 1, "cordoned": 1}
+    assert [(shape.group, room) for shape, room in found.lacking_room()] == [("gpu", 3)]
     assert found.complete
 
 
-def test_like_groups_are_one_kind_and_narrowing_holds_to_their_count():
+def test_like_groups_are_one_shape_and_narrowing_holds_to_their_count():
     found = candidates([kube_node(name) for name in "abcd"], worker_group("x"), worker_group("y"))
-    assert [(kind.name, kind.count) for kind in found.kinds] == [("x+y", 2)]
-    assert not found.overdrawn(["a/0", "d/0"])
-    narrowed = found.narrowed({"b/0", "c/0", "d/0"})
-    assert [host.node for host in narrowed.inventory.hosts] == ["b", "c"]
+    assert [(shape.group, shape.count) for shape in found.shapes] == [("x+y", 2)]
+    assert not found.overdrawn_by(["a/0", "d/0"])
+    narrowed = found.narrowed_to({"b/0", "c/0", "d/0"})
+    assert [host.node for host in narrowed.hosts] == ["b", "c"]
     assert not narrowed.complete
 
 
 def test_a_group_with_few_nodes_is_not_crowded_out():
     nodes = [kube_node("a", labels={"fast": "yes"}), kube_node("b"), kube_node("c")]
     picky = worker_group("picky", pod={"nodeSelector": {"fast": "yes"}})
-    assert not candidates(nodes, worker_group("any", replicas=2), picky).lacking()
+    assert not candidates(nodes, worker_group("any", replicas=2), picky).lacking_room()
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -210,7 +217,7 @@ def test_all_candidates_fit_at_once_in_any_order_of_nodes(sizes, shapes):
     ]
     found = candidates(nodes, *groups)
     used = Counter()
-    for host in found.inventory.hosts:
+    for host in found.hosts:
         used.update({(host.node, 0): host.gpus, (host.node, 1): host.cpu})
     assert all(amount <= sizes[int(node[1:])][resource] for (node, resource), amount in used.items())
     assert candidates(nodes[::-1], *groups) == found

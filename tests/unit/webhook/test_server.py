@@ -263,6 +263,12 @@ async def test_only_a_new_bad_spec_is_refused(webhook, metadata, spec, old_spec,
         assert response["status"]["message"].startswith("spec.topology.required: ")
 
 
+async def test_the_name_of_a_slot_table_is_refused(webhook):
+    item = {"metadata": {"name": "slots-6f1c2a52-3b0e-4c7d-9a11-0123456789ab"}, "spec": job()}
+    response = await webhook.ask("/validate-placements", names.KIND, item, oldObject=None)
+    assert response["status"]["message"].startswith("metadata.name: slots-<UID> is kept for")
+
+
 async def test_a_stopping_replica_answers_and_closes_the_connection(webhook):
     webhook.stopping.set()
     reply = await webhook.client.post("/validate-placements", json={"request": {"uid": "u"}})

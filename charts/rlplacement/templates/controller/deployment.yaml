@@ -26,3 +26,13 @@ spec:
             - name: RLPLACEMENT_{{ snakecase . | upper }}_SECONDS
               value: {{ get $.Values.controller (printf "%sSeconds" .) | toJson | quote }}
             {{- end }}
+            {{- with .Values.controller.planningMemoryMiB }}
+            - name: RLPLACEMENT_PLANNING_MEMORY_MIB
+              value: {{ int64 . | quote }}
+            {{- end }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        # This holds only the socket of the server that starts the planning processes.
+        - name: tmp
+          emptyDir: {sizeLimit: 1Mi}

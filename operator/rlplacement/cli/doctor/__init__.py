@@ -12,7 +12,7 @@ from rlplacement.cli.doctor import rbac
 from rlplacement.cli.doctor.checks import ClusterObjects, Finding, run_checks
 from rlplacement.cli.drawing.terminal import print_lines
 from rlplacement.cli.installation import find_deployments
-from rlplacement.cli.kubectl import Kubectl
+from rlplacement.cli.kubectl import PLACEMENTS, Kubectl
 from rlplacement.cli.messages import printable, progress
 from rlplacement.cli.output import write_data
 
@@ -67,7 +67,7 @@ def _read_cluster(kubectl: Kubectl, all_namespaces: bool) -> ClusterObjects:
             nodes=pool.submit(kubectl.items, "nodes"),
             pods=pool.submit(kubectl.items, "pods", f"--selector={names.KUBERAY_CLUSTER}", *scope),
             ray_clusters=pool.submit(kubectl.items, "rayclusters.ray.io", *scope),
-            placements=pool.submit(kubectl.items, f"{names.PLURAL}.{names.GROUP}", *scope),
+            placements=pool.submit(kubectl.items, PLACEMENTS, *scope),
             rbac=pool.submit(kubectl.items, rbac.KINDS, "--all-namespaces"),
         )
 

@@ -167,22 +167,16 @@ def _check_feature_gate(objects: ClusterObjects) -> Finding:
 
 def _check_ray(objects: ClusterObjects) -> Finding:
     versions = {_name(cluster): _ray_version(cluster) for cluster in objects.ray_clusters.result()}
-    old = [
-        f"{name} ({_dotted(version)})"
-        for name, version in versions.items()
-        if version and version < OLDEST_RAY
-    ]
-    old += [
-        _name(each)
-        for each in _or_empty(objects.placements)
-        if _ready_condition(each).get("reason") == "UnsupportedRay"
-    ]
+    known = {name: version for name, version in versions.items() if version}
+    old = [f"{name} ({_dotted(version)})" for name, version in known.items() if version < OLDEST_RAY]
+    reasons = {_name(each): _ready_condition(each).get("reason") for each in _or_empty(objects.placements)}
+    old += [name for name, reason in reasons.items() if reason == "UnsupportedRay"]
     if old:
         return Finding("failed", f"too old a Ray: {some(old)}", f"use Ray {_dotted(OLDEST_RAY)} or later")
     if unknown := [name for name, version in versions.items() if version is None]:
         return Finding("unknown", f"neither the image nor spec.rayVersion names a version: {some(unknown)}")
-    known = sorted({version for version in versions.values() if version})
-    return Finding("ok", f"Ray {', '.join(map(_dotted, known))}" if known else "there is no RayCluster")
+    listed = ", ".join(map(_dotted, sorted(set(known.values()))))
+    return Finding("ok", f"Ray {listed}" if known else "there is no RayCluster")
 
 
 def _check_node_labels(objects: ClusterObjects) -> Finding:
@@ -227,10 +221,9 @@ def _check_pod_labels(objects: ClusterObjects) -> Finding:
 def _check_placements(objects: ClusterObjects) -> Finding:
     placements = objects.placements.result()
     waiting = [
-        f"{_name(each)} ({_ready_condition(each).get('reason', 'not seen by the controller')})"
+        f"{_name(each)} ({ready.get('reason', 'not seen by the controller')})"
         for each in placements
-        if _ready_condition(each).get("status") != "True"
-        and _ready_condition(each).get("reason") != "Released"
+        if (ready := _ready_condition(each)).get("status") != "True" and ready.get("reason") != "Released"
     ]
     if waiting:
         return Finding("warning", f"not Ready: {some(waiting)}", "`rlplacement status NAME` says why")

@@ -3,7 +3,7 @@
 import re
 import string
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -65,8 +65,9 @@ class Picture:
     table: list[list[str]]
     remarks: list[str]
 
-    def has_broken(self) -> bool:
-        return any(box.broken for row in self.rows for box in row.boxes)
+    @property
+    def boxes(self) -> list[Box]:
+        return [box for row in self.rows for box in row.boxes]
 
     def contents(self, box: Box) -> str:
         return ", ".join(
@@ -133,16 +134,15 @@ def ranks_in_words(workers: Sequence[tuple[int, int]], component: PlannedCompone
     for replica, rank in workers:
         by_replica[replica].append(rank)
     if not last.replica:
-        return _runs(by_replica[0], "")
+        return format_ranges(by_replica[0])
     whole = [replica for replica, ranks in by_replica.items() if len(ranks) == last.rank + 1]
     parts = [
-        f"#{replica} {_runs(ranks, '')}" for replica, ranks in by_replica.items() if len(ranks) <= last.rank
+        f"#{replica} {format_ranges(ranks)}"
+        for replica, ranks in by_replica.items()
+        if len(ranks) <= last.rank
     ]
-    return " ".join(filter(None, [_runs(whole, "#"), *parts]))
-
-
-def _runs(numbers: Sequence[int], mark: str) -> str:
-    return re.sub(r"\d+", rf"{mark}\g<0>", format_ranges(numbers))
+    numbered = re.sub(r"\d+", r"#\g<0>", format_ranges(whole))
+    return " ".join(filter(None, [numbered, *parts]))
 
 
 def _natural_order(text: str) -> list[str]:
@@ -215,28 +215,23 @@ def _title(name: str, plan: Plan, levels: Sequence[str]) -> str:
 
 
 def _table(plan: Plan, levels: Sequence[str]) -> list[list[str]]:
-    def line(name: str, workers: str, components: Sequence[PlannedComponent], only: str | None) -> list[str]:
-        spanned = domains_spanned(plan, only)
+    def usage(components: Sequence[PlannedComponent], spanned: Mapping[str, int]) -> list[str]:
         counts = [_gpus_of(components), *(spanned[level] for level in levels)]
-        return [name, workers, *(f"{count:,}" if count else "-" for count in counts)]
+        return [f"{count:,}" if count else "-" for count in counts]
 
     # The last column counts each replica's domains at the narrowest level above the host.
     level = levels[-2] if len(levels) > 1 else HOST_LEVEL
     table = [["component", "workers", "GPUs", *(f"{each}s" for each in levels), f"{level}s per replica"]]
     for each in plan.components:
-        last = each.workers[-1]
-        size = (
-            f"{last.replica + 1:,} x {last.rank + 1:,}"
-            if last.replica and last.rank
-            else f"{len(each.workers):,}"
-        )
-        table.append([*line(each.name, size, [each], each.name), _per_replica(plan, each, level)])
+        replicas, ranks = each.workers[-1].replica + 1, each.workers[-1].rank + 1
+        size = f"{replicas:,} x {ranks:,}" if replicas > 1 and ranks > 1 else f"{len(each.workers):,}"
+        used = usage([each], domains_spanned(plan, each.name))
+        table.append([each.name, size, *used, _per_replica(plan, each, level)])
     workers = sum(len(each.workers) for each in plan.components)
-    table.append([*line("whole job", f"{workers:,}", plan.components, None), ""])
+    table.append(["whole job", f"{workers:,}", *usage(plan.components, domains_spanned(plan)), ""])
     if plan.groups:
-        table.append(
-            ["lower bound", "", "", *(f"{plan.fewest_domains.get(each, 1):,}" for each in levels), ""]
-        )
+        bounds = [f"{plan.fewest_domains.get(each, 1):,}" for each in levels]
+        table.append(["lower bound", "", "", *bounds, ""])
     return table
 
 

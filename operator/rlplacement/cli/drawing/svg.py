@@ -14,14 +14,12 @@ _CELL_WIDTH, _CELL_HEIGHT, _STEP, _DOT = 22, 13, 2, 9
 _HOSTS_PER_COLUMN = 18
 _MAX_DOTS = 6
 _LINE, _LETTER = 20, 7.0
-_INK, _FAINT, _FREE, _CARD, _BORDER, _BROKEN = (
-    "#1f2328",
-    "#656d76",
-    "#dfe3e8",
-    "#f6f8fa",
-    "#d0d7de",
-    "#cf222e",
-)
+_INK = "#1f2328"
+_FAINT = "#656d76"
+_FREE = "#dfe3e8"
+_CARD = "#f6f8fa"
+_BORDER = "#d0d7de"
+_BROKEN = "#cf222e"
 _ODD_REPLICA = ' opacity=".65"'
 
 
@@ -128,14 +126,8 @@ def _host(canvas: _Canvas, picture: Picture, box: Box, x: float, y: float) -> No
     for number, gpu in enumerate(box.gpus):
         canvas.gpu(x + number * (_CELL_WIDTH + _STEP), y, gpu)
     if not box.gpus:
-        canvas.rect(
-            x,
-            y + 0.5,
-            _CELL_WIDTH,
-            _CELL_HEIGHT - 1,
-            "#fff",
-            f' stroke="{_BROKEN if box.broken else _BORDER}"',
-        )
+        outline = _BROKEN if box.broken else _BORDER
+        canvas.rect(x, y + 0.5, _CELL_WIDTH, _CELL_HEIGHT - 1, "#fff", f' stroke="{outline}"')
     x += (len(box.gpus) or 1) * (_CELL_WIDTH + _STEP) + _DOT / 2
     for position, index in enumerate(_dots(picture, box)):
         canvas.dot(x + position * _DOT, y + _CELL_HEIGHT / 2, colour_of(index))
@@ -143,9 +135,9 @@ def _host(canvas: _Canvas, picture: Picture, box: Box, x: float, y: float) -> No
 
 
 def _legend(canvas: _Canvas, picture: Picture, y: float) -> float:
-    odd = any(gpu.replica % 2 for row in picture.rows for box in row.boxes for gpu in box.gpus)
+    odd = any(gpu.replica % 2 for box in picture.boxes for gpu in box.gpus)
     words = "Each line is a host and each cell a GPU; grey is free"
-    words += ", red is broken" if picture.has_broken() else ""
+    words += ", red is broken" if any(box.broken for box in picture.boxes) else ""
     words += ", lighter is an odd replica" if odd else ""
     words += ", stripes share a GPU" if any(len(each) > 1 for each in picture.symbols) else ""
     canvas.text(_MARGIN, y + 8, f"{words}.", f' fill="{_FAINT}" font-size="12"', letter=5.6)

@@ -22,11 +22,6 @@ _PIPE_WIDTH = 140
 _MAX_LABEL = 32
 
 
-def print_picture(picture: Picture, *, wide: bool) -> None:
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_WIDTH
-    print_lines(picture_lines(picture, width, wide=wide))
-
-
 def print_lines(lines: Sequence[Text]) -> None:
     console = Console(soft_wrap=True, highlight=False)
     for line in lines:
@@ -43,22 +38,17 @@ def print_lines(lines: Sequence[Text]) -> None:
 def table_lines(table: Sequence[Sequence[str]], numeric: range) -> list[Text]:
     """The first row is the header. The columns in `numeric` are set to the right."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        Text(
-            "  ".join(
-                cell.rjust(widths[i]) if i in numeric else cell.ljust(widths[i]) for i, cell in enumerate(row)
-            )
-        )
-        for row in table
-    ]
+    formats = [f">{width}" if column in numeric else f"<{width}" for column, width in enumerate(widths)]
+    lines = [Text("  ".join(map(format, row, formats))) for row in table]
     lines[0].stylize("dim")
     return lines
 
 
-def picture_lines(picture: Picture, width: int, *, wide: bool) -> list[Text]:
-    listed = wide or sum(len(row.boxes) for row in picture.rows) <= _MAX_LISTED_HOSTS
+def print_picture(picture: Picture, *, wide: bool) -> None:
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_WIDTH
+    listed = wide or len(picture.boxes) <= _MAX_LISTED_HOSTS
     lines = [Text(picture.title, "bold"), Text()]
-    if any(box.workers for row in picture.rows for box in row.boxes):
+    if any(box.workers for box in picture.boxes):
         for heading, rows in groupby(picture.rows, key=lambda row: row.heading):
             lines += [Text(heading, "dim")] if heading else []
             section = list(rows)
@@ -68,7 +58,7 @@ def picture_lines(picture: Picture, width: int, *, wide: bool) -> list[Text]:
     for index, line in enumerate(table_lines(picture.table, range(1, len(picture.table[0]))), -1):
         symbol = picture.symbols.get((index,), " ")
         lines.append(Text.assemble((symbol, _style((index,)) if symbol != " " else ""), " ", line))
-    return [*lines, *([Text()] if picture.remarks else []), *map(Text, picture.remarks)]
+    print_lines([*lines, Text(), *map(Text, picture.remarks)] if picture.remarks else lines)
 
 
 def _style(components: Sequence[int]) -> str:
@@ -104,9 +94,8 @@ def _hosts(picture: Picture, row: Row) -> Iterator[Text]:
 
 
 def _line_per_host(picture: Picture, rows: Sequence[Row]) -> Iterator[Text]:
-    boxes = [box for row in picture.rows for box in row.boxes]
-    name_width = max(len(box.name) for box in boxes)
-    gpu_width = max(len(box.gpus) or 1 for box in boxes)
+    name_width = max(len(box.name) for box in picture.boxes)
+    gpu_width = max(len(box.gpus) or 1 for box in picture.boxes)
     for row in rows:
         if row.label:
             yield Text(f"  {row.label}")
@@ -147,14 +136,14 @@ def _wrapped(label: str, pieces: Sequence[Text], width: int) -> Iterator[Text]:
 
 
 def _legend(picture: Picture, listed: bool) -> Iterator[Text]:
-    boxes = [box for row in picture.rows for box in row.boxes]
-    gpus = {gpu for box in boxes for gpu in box.gpus}
+    gpus = {gpu for box in picture.boxes for gpu in box.gpus}
+    has_cpu_hosts = any(not box.gpus for box in picture.boxes)
     entries = {
         "each word is a host, each character a GPU": not listed and bool(gpus),
         f"{_FREE} free": Gpu() in gpus,
         "lower case: odd replicas": any(gpu.replica % 2 and len(gpu.components) == 1 for gpu in gpus),
-        f"{_BROKEN} broken": picture.has_broken(),
-        f"{_BUSY_HOST} used and {_IDLE_HOST} unused host without GPUs": any(not box.gpus for box in boxes),
+        f"{_BROKEN} broken": any(box.broken for box in picture.boxes),
+        f"{_BUSY_HOST} used and {_IDLE_HOST} unused host without GPUs": has_cpu_hosts,
         "#N replica N": listed and any(each.workers[-1].replica for each in picture.components),
     }
     yield Text("; ".join(text for text, applies in entries.items() if applies), "dim")

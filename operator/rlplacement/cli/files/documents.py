@@ -1,13 +1,14 @@
 """Reads a file or standard input, and parses its YAML or JSON documents into plain data."""
 
 import codecs
+import json
 import re
 import sys
+from collections import Counter
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 from rlplacement.api.yaml_reader import Malformed, Trim, YamlReader
-from rlplacement.cli.files.json_reader import NotJson, read_json
 from rlplacement.cli.messages import BadInput, note
 
 MIB = 2**20
@@ -17,6 +18,7 @@ MANIFEST_LIMIT = 4 * MIB
 NODES_LIMIT = 1024 * MIB
 
 _JSON_START = re.compile(r"\s*[{\[]")
+_NOT_SPACE = re.compile(r"\S")
 
 
 def source_name(path: str) -> str:
@@ -68,9 +70,13 @@ def _decoded(stream: BinaryIO, limit: int) -> str:
 
 def _json_or_yaml(text: str, reader: YamlReader) -> list[Any]:
     try:
-        return read_json(text, reader.trim)
-    except NotJson as error:
-        json_error = error
+        return _read_json(text, reader.trim)
+    except json.JSONDecodeError as error:
+        json_error = Malformed(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}")
+    except RecursionError:
+        raise Malformed("it is nested too deeply") from None
+    except ValueError as error:
+        raise Malformed(str(error)) from None
     # YAML may start with a brace too: in flow style, or as JSON documents between `---` lines.
     if len(text) > MANIFEST_LIMIT and "\n---" not in text:
         raise json_error
@@ -78,3 +84,42 @@ def _json_or_yaml(text: str, reader: YamlReader) -> list[Any]:
         return reader.read(text.encode())
     except Malformed as error:
         raise (json_error if "not valid YAML" in str(error) else error) from None
+
+
+def _read_json(text: str, trim: Trim) -> list[Any]:
+    """Reads one or more JSON values, and refuses duplicate keys."""
+    duplicates: list[tuple[dict[str, Any], str]] = []
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            duplicates.append((result, Counter(key for key, _ in pairs).most_common(1)[0][0]))
+        # After a duplicate nothing more is trimmed, so that the error can give the duplicate's path.
+        return result if duplicates else trim(result)
+
+    decoder = json.JSONDecoder(object_pairs_hook=mapping, parse_constant=_refuse_constant)
+    documents = []
+    position = 0
+    while start := _NOT_SPACE.search(text, position):
+        document, position = decoder.raw_decode(text, start.start())
+        if duplicates:
+            # The last duplicate is reported, since an earlier one may be in a value that was replaced.
+            holder, key = duplicates[-1]
+            path = f"{_path(document, holder)}.{key}".lstrip(".")
+            raise ValueError(f"{path[:200]}: duplicate key: it is already set in this object")
+        documents.append(document)
+    return documents
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number that Kubernetes takes")
+
+
+def _path(value: object, target: object) -> str | None:
+    if value is target:
+        return ""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if (rest := _path(item, target)) is not None:
+                return f"[{key}]{rest}" if isinstance(key, int) else f".{key}{rest}"
+    return None

@@ -1,16 +1,15 @@
 """Nodes, and the pods on them, from the output of kubectl."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from rlplacement.api.errors import InvalidSpec
 from rlplacement.cli.files.documents import parse_documents
 from rlplacement.cli.files.objects import Found, objects_in
-from rlplacement.cli.files.schemas import SCHEMAS, SchemaError, prune
+from rlplacement.cli.files.schemas import SCHEMAS, prune
 from rlplacement.cli.messages import BadInput
 
 
-@dataclass(frozen=True)
-class ClusterState:
+class ClusterState(NamedTuple):
     nodes: list[dict[str, Any]]
     pods: list[dict[str, Any]]
 
@@ -52,6 +51,6 @@ def _trim(mapping: dict[str, Any]) -> dict[str, Any]:
         return mapping
     try:
         return _Trimmed(prune(mapping, SCHEMAS[kind]), kind=kind)
-    except SchemaError:
+    except InvalidSpec:
         # The error is raised again later, when the object's place in the file is known.
         return mapping

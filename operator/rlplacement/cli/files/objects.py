@@ -5,9 +5,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import described
 from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents, read_text, source_name
-from rlplacement.cli.files.schemas import SCHEMAS, SchemaError, prune
+from rlplacement.cli.files.schemas import SCHEMAS, prune
 from rlplacement.cli.messages import BadInput
 
 _MAX_LIST_DEPTH = 8
@@ -35,8 +36,8 @@ class Found(NamedTuple):
         """Returns the fields in the schema of its kind. Raises BadInput if one is invalid."""
         try:
             fields: dict[str, Any] = prune(self.data, SCHEMAS[self.kind])
-        except SchemaError as error:
-            raise self.mistake(error.path.lstrip("."), str(error)) from None
+        except InvalidSpec as error:
+            raise self.mistake(error.path.lstrip("."), error.problem) from None
         return fields
 
 

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
@@ -23,8 +22,7 @@ _OBJECT_NAME = re.compile(r"(?=.{1,253}\Z)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
-@dataclass(frozen=True)
-class FoundPlacement:
+class FoundPlacement(NamedTuple):
     name: str
     spec: PlacementSpec
     found: Found
@@ -36,13 +34,13 @@ def find_placement(objects: Sequence[Found], name: str | None, source: str) -> F
     found = _choose(objects, name, source)
     _check_kind_and_metadata(found)
     try:
+        names.check_placement_name(found.metadata.get("name") or "")
         spec = parse_spec(found.data["spec"])
     except InvalidSpec as error:
         raise found.mistake(error.path, error.problem) from None
     name = found.metadata.get("name") or found.metadata["generateName"]
-    return FoundPlacement(
-        name, spec, found, _find_cluster(objects, spec.cluster_ref, found.metadata.get("namespace"))
-    )
+    cluster = _find_cluster(objects, spec.cluster_ref, found.metadata.get("namespace"))
+    return FoundPlacement(name, spec, found, cluster)
 
 
 def _find_cluster(objects: Sequence[Found], reference: ClusterRef, namespace: str | None) -> Found | None:

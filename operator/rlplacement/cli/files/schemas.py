@@ -9,22 +9,18 @@ from functools import lru_cache
 from typing import Any
 
 from rlplacement.api import names
+from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import described
 from rlplacement.api.quantity import parse_quantity
 from rlplacement.api.yaml_dialect import plain_value
 
 
-class SchemaError(ValueError):
-    def __init__(self, problem: str, path: str = "") -> None:
-        super().__init__(problem)
-        self.path = path
-
-
 def prune(value: Any, schema: Any) -> Any:
+    """Raises InvalidSpec for a mistake in a field, with a path such as `.spec.taints[0]`."""
     if type(schema) not in (dict, list):
         return schema(value)
     if not isinstance(value, type(schema)):
-        raise SchemaError(f"expected {described(schema)}, not {described(value)}")
+        raise ValueError(f"expected {described(schema)}, not {described(value)}")
     if isinstance(schema, list):
         return [_prune_field(index, item, schema[0]) for index, item in enumerate(value)]
     if schema is _TEXTS and set(map(type, value.values())) <= {str}:
@@ -38,7 +34,7 @@ def prune(value: Any, schema: Any) -> Any:
         if value.get(key) is not None:
             fields[key] = _prune_field(key, value[key], inner)
         elif key != name:
-            raise SchemaError("is required", f".{key}")
+            raise InvalidSpec(f".{key}", "is required")
     return fields
 
 
@@ -46,21 +42,22 @@ def _prune_field(key: str | int, value: object, schema: object) -> Any:
     try:
         return prune(value, schema)
     except ValueError as error:
+        path, problem = (error.path, error.problem) if isinstance(error, InvalidSpec) else ("", str(error))
         step = f"[{key}]" if isinstance(key, int) else f".{key}"
-        raise SchemaError(str(error), step + getattr(error, "path", "")) from None
+        raise InvalidSpec(step + path, problem) from None
 
 
 def _text(value: object) -> str:
     if type(value) is str:
         return sys.intern(value)
     if isinstance(value, dict | list) or value is None:
-        raise SchemaError(f"expected text, not {described(value)}")
+        raise ValueError(f"expected text, not {described(value)}")
     return str(value).lower()
 
 
 def _name(value: object) -> str:
     if not (name := _text(value)):
-        raise SchemaError("must not be empty")
+        raise ValueError("must not be empty")
     return name
 
 
@@ -72,13 +69,13 @@ def _condition_status(value: object) -> str:
 def _boolean(value: object) -> bool:
     truth = plain_value(value) if isinstance(value, str) else value
     if not isinstance(truth, bool):
-        raise SchemaError(f"expected true or false, not {described(value)}")
+        raise ValueError(f"expected true or false, not {described(value)}")
     return truth
 
 
 def _count(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**31 or value % 1:
-        raise SchemaError(f"expected a whole number from 0 up, not {described(value)}")
+        raise ValueError(f"expected a whole number from 0 up, not {described(value)}")
     return int(value)
 
 
@@ -98,7 +95,7 @@ def _quantity(value: object) -> str:
 @lru_cache(maxsize=1024)
 def _quantity_text(text: str) -> str:
     if not 0 <= parse_quantity(text) < 2**63:
-        raise SchemaError(f"must be from 0 to 8Ei, not {text}")
+        raise ValueError(f"must be from 0 to 8Ei, not {text}")
     return text
 
 

@@ -1,9 +1,5 @@
 """Gathers what `rlplacement.steering` decides on, and carries its decisions out.
 
-`duty` is the loop. It gathers from `scenes` and `usage`, stores in `tables`, acts on `pods`, and has its
-`reporter` say why pods stay gated.
+`clusters` is the loop. It reads `snapshots` and the nodes' `usage`, keeps its choices in the `slot_store`,
+patches and deletes `pods`, and has its `reporter` say why any pods stay gated.
 """
-
-from rlplacement.controller.steering.duty import Steering
-
-__all__ = ["Steering"]

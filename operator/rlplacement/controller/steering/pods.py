@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from rlplacement.api import names
-from rlplacement.controller.cache import Cache
-from rlplacement.controller.objects import RayCluster, read_pod
-from rlplacement.controller.steering import metrics
-from rlplacement.runtime.kube import PODS, Json, Kube, KubeError
-from rlplacement.steering.release import release_patch
-from rlplacement.steering.scene import Hold, RayPod, Seat
+from rlplacement.controller import metrics
+from rlplacement.controller.clients import Clients
+from rlplacement.controller.objects import read_pod
+from rlplacement.runtime.kube import PODS, Json, KubeError
+from rlplacement.steering.gate_patch import lift_gate_patch
+from rlplacement.steering.snapshot import SlotAssignment, WaitingPods
+from rlplacement.topology.objects import Pod, RayCluster
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +20,11 @@ T = TypeVar("T")
 
 _CALLS_AT_ONCE = 16
 _CONTAINER_FIELDS = ("command", "args", "ports", "resources", "restartPolicy")
-_REFUSALS = ("Unschedulable", "SchedulerError")
+_UNSCHEDULABLE_REASONS = ("Unschedulable", "SchedulerError")
 
 
 async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[None]]) -> None:
-    """A few at a time. All are tried; the first error is raised at the end."""
+    """Makes a few calls at a time. All items are tried, and the first error is raised at the end."""
     queue, errors = iter(items), []
 
     async def work() -> None:
@@ -39,16 +40,16 @@ async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[None]]) -> 
 
 
 class ClusterPods:
-    def __init__(self, cache: Cache, kube: Kube, cluster: RayCluster) -> None:
-        self._cache, self._kube, self._cluster = cache, kube, cluster
+    def __init__(self, clients: Clients, cluster: RayCluster) -> None:
+        self._cache, self._kube, self._cluster = clients.cache, clients.kube, cluster
 
     async def bodies(self, *, unbound_only: bool = False) -> dict[str, Json]:
-        """By UID. The cache has no specs."""
+        """Fetches the pods by UID, because the cache does not keep their specs."""
         params = {"labelSelector": f"{names.KUBERAY_CLUSTER}={self._cluster.name}"}
         if unbound_only:
             params["fieldSelector"] = "spec.nodeName="
         listed = self._kube.items(PODS.path(self._cluster.namespace), params)
-        return {pod["metadata"]["uid"]: _slim(pod) async for pod in listed}
+        return {pod["metadata"]["uid"]: _scheduling_fields(pod) async for pod in listed}
 
     async def unschedulable(self) -> dict[str, str]:
         """What the scheduler said of each pod that it has refused, unless it is making room for it."""
@@ -56,37 +57,44 @@ class ClusterPods:
             uid: condition.get("message", "")
             for uid, pod in (await self.bodies(unbound_only=True)).items()
             for condition in pod["status"].get("conditions") or ()
-            if condition.get("reason") in _REFUSALS and not pod["status"].get("nominatedNodeName")
+            if condition.get("reason") in _UNSCHEDULABLE_REASONS
+            and not pod["status"].get("nominatedNodeName")
         }
 
-    async def release(self, seats: Sequence[Seat], bodies: Mapping[str, Json]) -> list[Hold]:
-        """Returns a hold for each pod whose patch was refused, such as by an admission policy."""
-        holds = []
+    async def lift_gates(
+        self, assignments: Sequence[SlotAssignment], bodies: Mapping[str, Json]
+    ) -> list[WaitingPods]:
+        """Returns the pods whose patch was refused, such as by an admission policy."""
+        refused = []
 
-        async def release_one(seat: Seat) -> None:
-            body = bodies.get(seat.pod.uid)
+        async def lift_gate(assignment: SlotAssignment) -> None:
+            body = bodies.get(assignment.pod.uid)
             if body is None or {"name": names.STEERING_GATE} not in body["spec"].get("schedulingGates", ()):
                 return
             try:
-                answer = await self._kube.patch(self._path(seat.pod), release_patch(body, seat.slot))
+                answer = await self._kube.patch(
+                    self._path(assignment.pod), lift_gate_patch(body, assignment.slot)
+                )
             except KubeError as error:
                 if error.status != 404:
                     log.warning("could not lift a gate: %s", error)
-                    cause = str(error).replace(seat.pod.name, "POD")
-                    holds.append(
-                        Hold("WaitingForPods", f"the gate could not be lifted: {cause}", (seat.pod,))
+                    cause = str(error).replace(assignment.pod.name, "POD")
+                    refused.append(
+                        WaitingPods(
+                            "WaitingForPods", f"the gate could not be lifted: {cause}", (assignment.pod,)
+                        )
                     )
                 return
-            metrics.SENT.inc()
-            cached = self._cache.pods.get(self._cluster.namespace, seat.pod.name)
-            if cached and cached.uid == seat.pod.uid:
+            metrics.SENT_PODS.inc()
+            cached = self._cache.pods.get(self._cluster.namespace, assignment.pod.name)
+            if cached and cached.uid == assignment.pod.uid:
                 self._cache.pods.put(read_pod(answer))
 
-        await for_each(seats, release_one)
-        return holds
+        await for_each(assignments, lift_gate)
+        return refused
 
-    async def delete(self, pods: Iterable[RayPod], *, force: bool = False) -> None:
-        async def delete_one(pod: RayPod) -> None:
+    async def delete(self, pods: Iterable[Pod], *, force: bool = False) -> None:
+        async def delete_one(pod: Pod) -> None:
             options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
             try:
                 await self._kube.request("DELETE", self._path(pod), body=options)
@@ -94,15 +102,15 @@ class ClusterPods:
                 if error.status not in (404, 409):
                     raise
             else:
-                metrics.DELETED.inc()
+                metrics.DELETED_PODS.inc()
 
         await for_each(pods, delete_one)
 
-    def _path(self, pod: RayPod) -> str:
+    def _path(self, pod: Pod) -> str:
         return PODS.path(self._cluster.namespace, pod.name)
 
 
-def _slim(pod: Json) -> Json:
+def _scheduling_fields(pod: Json) -> Json:
     """Most of a pod is its variables, mounts and probes, and there may be thousands."""
     containers = {
         kind: [

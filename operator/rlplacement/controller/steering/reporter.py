@@ -4,20 +4,20 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from rlplacement.controller.cache import Cache
-from rlplacement.controller.events import post_event
-from rlplacement.controller.objects import Object, RayCluster
-from rlplacement.controller.status import Event
-from rlplacement.controller.steering import metrics
+from rlplacement.controller import metrics
+from rlplacement.controller.cache import ClusterKey
+from rlplacement.controller.clients import Clients
+from rlplacement.controller.status import Event, ReadyCondition
 from rlplacement.controller.steering.pods import for_each
-from rlplacement.controller.verdict import Verdict
-from rlplacement.runtime.kube import RAY_CLUSTERS, Kube
-from rlplacement.steering.scene import Hold, Notice, RayPod, Reason
+from rlplacement.controller.writer import post_event
+from rlplacement.runtime.kube import RAY_CLUSTERS
+from rlplacement.steering.snapshot import ClusterEvent, WaitingPods, WaitReason
+from rlplacement.topology.objects import Pod
 
 log = logging.getLogger(__name__)
 
-# How long a hold lasts before it is worth reporting: most are over in a moment.
-_PATIENCE: dict[Reason, float] = {
+# Most waits are over in a moment, so one is reported only after it has lasted this long.
+_REPORT_AFTER_SECONDS: dict[WaitReason, float] = {
     "DoesNotFit": 0,
     "CannotSteer": 0,
     "WaitingForPlacement": 5,
@@ -31,91 +31,98 @@ _MAX_MESSAGE = 4096
 
 
 class _Reported(NamedTuple):
-    reason: Reason
+    reason: WaitReason
     message: str
     at: float
 
 
 class Reporter:
-    """Speaks for one cluster, and remembers what it has said."""
+    """Reports on one cluster, and remembers what it has said so as not to repeat it."""
 
-    def __init__(self, cache: Cache, kube: Kube, namespace: str) -> None:
-        self._cache, self._kube, self._namespace = cache, kube, namespace
-        # By pod UID.
-        self._held_since: dict[str, float] = {}
+    def __init__(self, clients: Clients, key: ClusterKey) -> None:
+        self._cache, self._kube, self._key = clients.cache, clients.kube, key
+        # These two are by pod UID.
+        self._waiting_since: dict[str, float] = {}
         self._reported: dict[str, _Reported] = {}
-        self._notices: set[Notice] = set()
-        self._noted: set[str] = set()
+        self._posted: set[ClusterEvent] = set()
+        self._told_placements: set[str] = set()
 
     async def report(
-        self, cluster: RayCluster | None, holds: Sequence[Hold], notices: Sequence[Notice], now: float
+        self, waiting: Sequence[WaitingPods], events: Sequence[ClusterEvent], now: float
     ) -> None:
-        merged = _merged(holds)
-        held = {pod.uid: self._held_since.get(pod.uid, now) for hold in merged for pod in hold.pods}
-        metrics.GATED.inc(len(held) - len(self._held_since))
-        self._held_since = held
-        self._reported = {uid: last for uid, last in self._reported.items() if uid in held}
+        merged = _merge_by_message(waiting)
+        since = {pod.uid: self._waiting_since.get(pod.uid, now) for each in merged for pod in each.pods}
+        metrics.GATED_PODS.inc(len(since) - len(self._waiting_since))
+        self._waiting_since = since
+        self._reported = {uid: last for uid, last in self._reported.items() if uid in since}
         lasting = [
-            hold for hold in merged if now >= max(held[pod.uid] for pod in hold.pods) + _PATIENCE[hold.reason]
+            each
+            for each in merged
+            if now >= max(since[pod.uid] for pod in each.pods) + _REPORT_AFTER_SECONDS[each.reason]
         ]
-        self._note(lasting)
-        for notice in notices:
-            if cluster and notice not in self._notices:
-                await self._post(cluster, notice.reason, notice.message)
-        self._notices = {notice for notice in notices if notice.reason != "Steered"}
-        for hold in lasting:
-            await self._report_hold(cluster, hold, now)
+        self._tell_placements(lasting)
+        for event in events:
+            if event not in self._posted:
+                await self._post_on_cluster(event.reason, event.message)
+        self._posted = {event for event in events if event.reason != "Steered"}
+        for each in lasting:
+            await self._report_waiting(each, now)
 
     def close(self) -> None:
-        metrics.GATED.dec(len(self._held_since))
-        self._held_since = {}
-        self._note(())
+        metrics.GATED_PODS.dec(len(self._waiting_since))
+        self._waiting_since = {}
+        self._tell_placements(())
 
-    async def _report_hold(self, cluster: RayCluster | None, hold: Hold, now: float) -> None:
-        pods = [pod for pod in hold.pods if self._is_news(pod, hold, now)]
+    async def _report_waiting(self, waiting: WaitingPods, now: float) -> None:
+        pods = [pod for pod in waiting.pods if self._is_news(pod, waiting, now)]
         if not pods:
             return
-        self._reported |= {pod.uid: _Reported(hold.reason, hold.message, now) for pod in pods}
-        if cluster:
-            count = f"{len(hold.pods)} pods stay" if len(hold.pods) > 1 else "1 pod stays"
-            await self._post(cluster, hold.reason, f"{count} gated: {hold.message}")
-        about = (Object(namespace=self._namespace, name=pod.name, uid=pod.uid) for pod in pods)
-        event = _event(hold.reason, hold.message)
-        await for_each(about, lambda pod: post_event(self._kube, "v1", "Pod", pod, event))
+        self._reported |= {pod.uid: _Reported(waiting.reason, waiting.message, now) for pod in pods}
+        count = f"{len(waiting.pods)} pods stay" if len(waiting.pods) > 1 else "1 pod stays"
+        await self._post_on_cluster(waiting.reason, f"{count} gated: {waiting.message}")
+        event = _event(waiting.reason, waiting.message)
+        await for_each(pods, lambda pod: post_event(self._kube, pod, ("v1", "Pod"), event))
 
-    def _is_news(self, pod: RayPod, hold: Hold, now: float) -> bool:
+    def _is_news(self, pod: Pod, waiting: WaitingPods, now: float) -> bool:
         last = self._reported.get(pod.uid)
-        if last is None or last.reason != hold.reason:
+        if last is None or last.reason != waiting.reason:
             return True
-        # The numbers in a refusal follow other people's pods, and each report costs an Event a pod.
-        gap = _REPEAT_SECONDS if last.message == hold.message else max(_REWORD_SECONDS, len(hold.pods))
+        # The numbers in a refusal change with other people's pods, and a report costs one Event per pod.
+        gap = _REPEAT_SECONDS if last.message == waiting.message else max(_REWORD_SECONDS, len(waiting.pods))
         return now >= last.at + min(gap, _REPEAT_SECONDS)
 
-    async def _post(self, cluster: RayCluster, reason: str, message: str) -> None:
-        log.info(message, extra={"reason": reason, "namespace": cluster.namespace, "cluster": cluster.name})
-        await post_event(self._kube, RAY_CLUSTERS.api_version, "RayCluster", cluster, _event(reason, message))
+    async def _post_on_cluster(self, reason: str, message: str) -> None:
+        if cluster := self._cache.cluster(self._key):
+            log.info(
+                message, extra={"reason": reason, "namespace": cluster.namespace, "cluster": cluster.name}
+            )
+            await post_event(
+                self._kube, cluster, (RAY_CLUSTERS.api_version, "RayCluster"), _event(reason, message)
+            )
 
-    def _note(self, holds: Iterable[Hold]) -> None:
-        notes = {}
-        for hold in sorted(holds, key=lambda hold: -_PATIENCE[hold.reason]):
-            # The placement says for itself what is wrong with it, and one of another cluster is not ours.
+    def _tell_placements(self, waiting: Iterable[WaitingPods]) -> None:
+        conditions = {}
+        for each in sorted(waiting, key=lambda each: -_REPORT_AFTER_SECONDS[each.reason]):
+            # A placement that is missing or invalid needs no word from us.
             for name in {
-                pod.steer for pod in hold.pods if pod.steer and hold.reason != "WaitingForPlacement"
+                pod.steered_for
+                for pod in each.pods
+                if pod.steered_for and each.reason != "WaitingForPlacement"
             }:
-                notes[name] = Verdict(
-                    "DoesNotFit" if hold.reason == "DoesNotFit" else "WaitingForWorkers",
-                    f"its pods stay gated: {hold.message}",
+                conditions[name] = ReadyCondition(
+                    "DoesNotFit" if each.reason == "DoesNotFit" else "WaitingForWorkers",
+                    f"its pods stay gated: {each.message}",
                 )
-        for name in self._noted | notes.keys():
-            self._cache.set_steering_note(self._namespace, name, notes.get(name))
-        self._noted = set(notes)
+        for name in self._told_placements | conditions.keys():
+            self._cache.set_why_pods_are_gated(self._key, name, conditions.get(name))
+        self._told_placements = set(conditions)
 
 
-def _merged(holds: Iterable[Hold]) -> list[Hold]:
-    pods: dict[tuple[Reason, str], list[RayPod]] = {}
-    for hold in holds:
-        pods.setdefault((hold.reason, hold.message), []).extend(hold.pods)
-    return [Hold(reason, message, tuple(own)) for (reason, message), own in pods.items()]
+def _merge_by_message(waiting: Iterable[WaitingPods]) -> list[WaitingPods]:
+    pods: dict[tuple[WaitReason, str], list[Pod]] = {}
+    for each in waiting:
+        pods.setdefault((each.reason, each.message), []).extend(each.pods)
+    return [WaitingPods(reason, message, tuple(own)) for (reason, message), own in pods.items()]
 
 
 def _event(reason: str, message: str) -> Event:

@@ -1,0 +1,57 @@
+"""What the leader's loops share, and a client for the dashboard of any Ray head."""
+
+import base64
+import ipaddress
+import re
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import aiohttp
+
+from rlplacement.controller.cache import Cache
+from rlplacement.controller.subprocesses import OverLimit, Subprocesses
+from rlplacement.reservation.dashboard import Dashboard, RayError
+from rlplacement.runtime.kube import SECRETS, Kube, KubeError
+from rlplacement.runtime.settings import Settings
+from rlplacement.topology.objects import Pod
+
+_TOKEN = re.compile(r"[!-~]+")
+
+
+@dataclass(frozen=True)
+class Clients:
+    """What all of the leader's loops share."""
+
+    settings: Settings
+    cache: Cache
+    kube: Kube
+    session: aiohttp.ClientSession
+    subprocesses: Subprocesses
+
+
+async def connect(clients: Clients, head: Pod, port: int) -> Dashboard:
+    """Only a Secret that the head pod itself uses is read, and it is sent only to that pod."""
+    address = ipaddress.ip_address(head.address or "")
+    url = f"http://{f'[{address}]' if address.version == 6 else address}:{port}"
+    token = head.token.literal if head.token else ""
+    if head.token and head.token.secret:
+        try:
+            secret = await clients.kube.request("GET", SECRETS.path(head.namespace, head.token.secret))
+        except KubeError as error:
+            advice = "; see the chart's rayTokens" if error.status == 403 else ""
+            problem = f"the head's token Secret {head.token.secret} cannot be read (HTTP {error.status})"
+            raise RayError(problem + advice) from None
+        token = base64.b64decode((secret.get("data") or {}).get(head.token.key, "")).decode(errors="replace")
+    read = partial(_read_in_subprocess, clients.subprocesses, head.namespace)
+    return Dashboard(clients.session, url, token.strip() if _TOKEN.fullmatch(token.strip()) else None, read)
+
+
+async def _read_in_subprocess(
+    subprocesses: Subprocesses, namespace: str, parse: Callable[[bytes], Any], chunks: AsyncIterator[bytes]
+) -> Any:
+    try:
+        return await subprocesses.read(namespace, parse, chunks)
+    except OverLimit as error:
+        raise RayError(f"reading the dashboard's answer was stopped, as {error}") from None

@@ -1,0 +1,250 @@
+"""Polls each Ray cluster over HTTP. The placements' loop and steering both read the latest view."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from rlplacement.controller import metrics
+from rlplacement.controller.cache import ClusterKey
+from rlplacement.controller.clients import Clients, connect
+from rlplacement.controller.queue import WorkQueue
+from rlplacement.controller.ray_view import Hosts, Outage, RayView
+from rlplacement.controller.status import ReadyCondition
+from rlplacement.reservation.dashboard import MAX_ROWS, Dashboard, Listing, RayError
+from rlplacement.reservation.jobs import JobCleaner, Result, longest_job_seconds, run_job
+from rlplacement.reservation.orders import Order, survey_order
+from rlplacement.topology.live_hosts import JoinedNode, join_with_pods, live_hosts
+from rlplacement.topology.objects import Node, Object, Pod, RayCluster
+from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode, Survey
+from rlplacement.version import OLDEST_RAY
+
+log = logging.getLogger(__name__)
+
+# Polls come this often for a while after a change, when a node is likely to join.
+_EAGER_POLL_SECONDS = 1
+# While nothing changes, listing groups takes at most this share of the dashboard's time.
+_LISTING_SHARE = 0.1
+_LONGEST_LISTING_PAUSE_SECONDS = 60
+
+
+class _UnsupportedRay(Exception):
+    pass
+
+
+class Pollers:
+    """Runs one poller for each cluster that the placements' loop has asked for."""
+
+    def __init__(self, clients: Clients, after_poll: Callable[[ClusterKey], None]) -> None:
+        self._clients, self._after_poll = clients, after_poll
+        self._pollers: dict[ClusterKey, Poller] = {}
+        self.queue = WorkQueue[ClusterKey](self._poll)
+
+    def get(self, key: ClusterKey) -> "Poller | None":
+        return self._pollers.get(key)
+
+    def start(self, key: ClusterKey) -> "Poller":
+        if key not in self._pollers:
+            self._pollers[key] = Poller(self._clients)
+            self.queue.add(key)
+        return self._pollers[key]
+
+    def stop(self, key: ClusterKey) -> None:
+        self._pollers.pop(key, None)
+
+    def refresh(self, key: ClusterKey) -> None:
+        """Polls again now. The view counts as outdated until a poll that begins after this call has ended."""
+        if poller := self._pollers.get(key):
+            poller.refreshes += 1
+            self.queue.add(key)
+
+    def on_change(self, changed: Object) -> None:
+        if isinstance(changed, RayCluster):
+            self.refresh(ClusterKey(changed.namespace, changed.uid))
+        elif isinstance(changed, Pod) and ClusterKey.of_pod(changed) in self._pollers:
+            self.queue.add(ClusterKey.of_pod(changed))
+        elif isinstance(changed, Node):
+            for key, poller in self._pollers.items():
+                if isinstance(poller.view, RayView) and changed.name in poller.view.hosts.nodes:
+                    self.queue.add(key)
+
+    async def _poll(self, key: ClusterKey) -> float | None:
+        poller, cluster, settings = (
+            self._pollers.get(key),
+            self._clients.cache.cluster(key),
+            self._clients.settings,
+        )
+        if poller is None or cluster is None:
+            return None
+        view = await poller.poll(cluster)
+        self._after_poll(key)
+        changed_at = view.workers_changed_at if isinstance(view, RayView) else view.since
+        incomplete = isinstance(view, Outage) or view.hosts.workers != cluster.desired_workers
+        if incomplete and time.time() - changed_at < settings.settle_timeout_seconds:
+            return min(_EAGER_POLL_SECONDS, settings.poll_interval_seconds)
+        return settings.poll_interval_seconds
+
+
+class Poller:
+    """Polls one cluster, and remembers enough to keep each poll cheap. Its Ray jobs also go through here."""
+
+    def __init__(self, clients: Clients) -> None:
+        self._clients = clients
+        self.view: RayView | Outage | None = None
+        self.lists_actors = False
+        self.cleaner = JobCleaner()
+        # The view is up to date while these two counts are equal.
+        self.refreshes, self._refreshes_seen = 0, -1
+        self._dashboard: Dashboard | None = None
+        self._connected_to: object = None
+        self._jobs_running = 0
+        self._pod_names: dict[str, str] = {}
+        self._joined: tuple[JoinedNode, ...] = ()
+        # These two are made again only when the values beside them change.
+        self._hosts, self._hosts_made_from = Hosts(()), object()
+        self._groups, self._groups_made_from = tuple[RayGroup, ...](), object()
+        self._brief_groups = Listing[RayGroup]((), complete=True)
+        self._list_groups_at = 0.0
+        self._worker_counts, self._workers_changed_at = (-1, -1), 0.0
+
+    @property
+    def outdated(self) -> bool:
+        return self.refreshes != self._refreshes_seen
+
+    @property
+    def dashboard(self) -> Dashboard:
+        assert self._dashboard is not None, "no poll has succeeded yet"
+        return self._dashboard
+
+    async def run_job(self, order: Order, result: type[Result]) -> Result:
+        metrics.RAY_JOBS.labels(order["action"]).inc()
+        self.cleaner.expect_jobs()
+        self._jobs_running += 1
+        try:
+            return await run_job(self.dashboard, order, result)
+        finally:
+            self._jobs_running -= 1
+
+    async def poll(self, cluster: RayCluster) -> RayView | Outage:
+        refreshes = self.refreshes
+        if self.outdated:
+            self._groups_made_from = None
+        try:
+            # A head that answers each call just in time must not hold the poll until liveness fails.
+            async with asyncio.timeout(
+                2 * longest_job_seconds(self._clients.settings.reserve_timeout_seconds)
+            ):
+                found = await self._try_poll(cluster)
+        except Exception as error:
+            # Without a view nothing would be decided for this cluster, not even a deletion.
+            log.exception("a poll failed", extra={"namespace": cluster.namespace, "cluster": cluster.name})
+            found = ReadyCondition("RayUnreachable", f"polling failed with {type(error).__name__}")
+        if isinstance(found, ReadyCondition):
+            self.view = Outage(found, self.view.since if isinstance(self.view, Outage) else time.time())
+        else:
+            self.view = found
+        self._refreshes_seen = refreshes
+        return self.view
+
+    async def _try_poll(self, cluster: RayCluster) -> RayView | ReadyCondition:
+        pods = self._clients.cache.pods_of(cluster)
+        heads = (pod for pod in pods if pod.head and pod.phase == "Running" and pod.deleted is None)
+        head = next(heads, None)
+        if head is None or head.address is None:
+            return ReadyCondition("WaitingForCluster", f"RayCluster {cluster.name} has no running head")
+        try:
+            if self._connected_to != (target := (head.uid, head.address, cluster.dashboard_port)):
+                self._dashboard = await connect(self._clients, head, cluster.dashboard_port)
+                self._connected_to = target
+                # An earlier leader may have left finished jobs behind.
+                self.cleaner.expect_jobs()
+            return await self._read(cluster, with_actors=self.lists_actors or any(pod.gated for pod in pods))
+        except _UnsupportedRay as error:
+            return ReadyCondition("UnsupportedRay", str(error))
+        except RayError as error:
+            if error.status in (401, 403):
+                self._connected_to = None
+                source = "the operator takes from RAY_AUTH_TOKEN in the head container's env"
+                return ReadyCondition("RayUnreachable", f"Ray wants a token, which {source}")
+            if not head.ready:
+                problem = f"the head of RayCluster {cluster.name} is not ready: {error}"
+                return ReadyCondition("WaitingForCluster", problem)
+            return ReadyCondition("RayUnreachable", str(error))
+
+    async def _read(self, cluster: RayCluster, *, with_actors: bool) -> RayView | ReadyCondition:
+        began = time.time()
+        version, session = await self.dashboard.identity()
+        _check_version(version)
+        nodes = await self._list_nodes_and_groups()
+        if not nodes.rows:
+            return ReadyCondition("WaitingForCluster", f"RayCluster {cluster.name} is starting")
+        if not nodes.complete and len(nodes.rows) >= MAX_ROWS:
+            raise _UnsupportedRay(f"the cluster has {MAX_ROWS:,} Ray nodes or more; Ray's API lists no more")
+        if not nodes.complete:
+            raise RayError("Ray's list of nodes is incomplete")
+        groups = await self._groups_with_bundles(nodes.rows)
+        hosts = await self._live_hosts(cluster, nodes.rows)
+        actors = await self.dashboard.actors() if with_actors else Listing[RayActor]((), complete=True)
+        if not self._jobs_running:
+            await self.cleaner.delete_finished_jobs(self.dashboard)
+        if self._worker_counts != (counts := (hosts.workers, cluster.desired_workers)):
+            self._worker_counts, self._workers_changed_at = counts, time.time()
+        complete = self._brief_groups.complete and actors.complete
+        return RayView(session, hosts, groups, self._workers_changed_at, began, actors.rows, complete)
+
+    async def _list_nodes_and_groups(self) -> Listing[RayNode]:
+        """To list groups, the head converts every bundle that it knows, including removed ones.
+
+        That takes seconds for a large job, so the last list is used for a while unless a node has changed.
+        """
+        if time.monotonic() < self._list_groups_at:
+            nodes = await self.dashboard.nodes()
+            if self._states(nodes.rows) == self._groups_made_from:
+                return nodes
+        began = time.monotonic()
+        self._brief_groups = await self.dashboard.groups(detail=False)
+        pause = min((time.monotonic() - began) / _LISTING_SHARE, _LONGEST_LISTING_PAUSE_SECONDS)
+        healing = any(group.owner and group.state != "CREATED" for group in self._brief_groups.rows)
+        # Groups that a running job is creating are pending too, but the job's end brings a refresh.
+        self._list_groups_at = 0 if healing and not self._jobs_running else began + pause
+        return await self.dashboard.nodes()
+
+    def _states(self, nodes: Sequence[RayNode]) -> object:
+        return self._brief_groups.rows, [node.id for node in nodes]
+
+    async def _groups_with_bundles(self, nodes: Sequence[RayNode]) -> tuple[RayGroup, ...]:
+        """Bundles move only when a node or a group's state changes, so only then are they fetched."""
+        if (states := self._states(nodes)) != self._groups_made_from:
+            listed = await self.dashboard.groups(detail=True)
+            groups = listed.rows
+            if not listed.complete:
+                order = survey_order("", "", deadline=self._clients.settings.reserve_timeout_seconds)
+                groups = (await self.run_job(order, Survey)).groups
+            self._groups, self._groups_made_from = groups, states
+        return self._groups
+
+    async def _live_hosts(self, cluster: RayCluster, nodes: Sequence[RayNode]) -> Hosts:
+        cache = self._clients.cache
+        if any(node.id not in self._pod_names for node in nodes):
+            known = self._pod_names | await self.dashboard.pod_names()
+            self._pod_names = {node.id: known[node.id] for node in nodes if node.id in known}
+        self._joined = join_with_pods(
+            nodes, self._pod_names, cache.pods_of(cluster), cache.nodes.within(""), self._joined
+        )
+        if (self._joined, cluster) != self._hosts_made_from:
+            build = partial(live_hosts, self._joined, cluster, self._clients.settings.levels)
+            hosts = Hosts(await self._clients.subprocesses.in_thread(cluster.namespace, build))
+            self._hosts = self._hosts if hosts == self._hosts else hosts
+            self._hosts_made_from = (self._joined, cluster)
+        return self._hosts
+
+
+def _check_version(version: str) -> None:
+    match = re.match(r"(\d{1,4})\.(\d{1,4})", version)
+    if match is None:
+        raise RayError("the dashboard's answer to /api/version makes no sense")
+    if (int(match[1]), int(match[2])) < OLDEST_RAY:
+        oldest = ".".join(map(str, OLDEST_RAY))
+        raise _UnsupportedRay(f"the cluster runs Ray {match[0]}; {oldest} or later is needed")

@@ -1,0 +1,63 @@
+"""The result of one poll of a Ray cluster, as plain values."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+
+from rlplacement.controller.status import ReadyCondition
+from rlplacement.reservation.orders import published_nodes
+from rlplacement.topology.live_hosts import LiveHost
+from rlplacement.topology.ray_state import RayActor, RayGroup
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """The poller keeps one such object for as long as nothing changes, so that its digests are made once."""
+
+    all: tuple[LiveHost, ...]
+
+    @cached_property
+    def workers(self) -> int:
+        """Counts those that are up. One on a cordoned node takes no work, but is not waited for either."""
+        return sum(not host.ray.head and host.unusable_because in (None, "cordoned") for host in self.all)
+
+    @cached_property
+    def nodes(self) -> frozenset[str]:
+        return frozenset(host.node for host in self.all)
+
+    @cached_property
+    def published_digest(self) -> str:
+        # A host's pin changes whenever a second pod could share its node, which is not worth a Ray job.
+        return digest([node._replace(pin=("", "")) for node in published_nodes(self.all)])
+
+    @cached_property
+    def planning_digest(self) -> str:
+        return digest([(h.ray.id, h.domains, h.unusable_because, dict(h.labels)) for h in self.all])
+
+
+@dataclass(frozen=True)
+class RayView:
+    # This changes when the head restarts and forgets everything.
+    session: str
+    hosts: Hosts
+    groups: tuple[RayGroup, ...]
+    # When the number of live or of desired workers last changed.
+    workers_changed_at: float
+    polled_at: float = 0
+    # Actors are listed only while a placement or a pod is waiting for room.
+    actors: tuple[RayActor, ...] = ()
+    # This is false if Ray cut a list off, so that something may end without our seeing it.
+    complete: bool = True
+
+
+@dataclass(frozen=True)
+class Outage:
+    """Ray could not be polled."""
+
+    condition: ReadyCondition
+    since: float
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]

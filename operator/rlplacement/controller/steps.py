@@ -1,0 +1,277 @@
+"""Carries out one step for one placement: it stores first, then changes Ray, and then reports."""
+
+import logging
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from rlplacement.api.published import Published
+from rlplacement.api.record import Record, Reservation
+from rlplacement.controller import metrics
+from rlplacement.controller.clients import Clients
+from rlplacement.controller.decide import (
+    AddFinalizer,
+    JobStep,
+    KubernetesStep,
+    Publish,
+    ReleaseGroups,
+    RemoveFinalizer,
+    Replan,
+    UpdateStatus,
+    decide,
+    message_for_drivers,
+    published_digest,
+)
+from rlplacement.controller.poller import Poller
+from rlplacement.controller.proposal import Proposal, propose
+from rlplacement.controller.queue import backoff_seconds
+from rlplacement.controller.ray_view import RayView
+from rlplacement.controller.snapshot import FailedAttempt, JobFailure, PlacementSnapshot, Purpose
+from rlplacement.controller.status import RESERVED, ReadyCondition, build_status
+from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
+from rlplacement.controller.writer import Writer
+from rlplacement.reservation.dashboard import RayError
+from rlplacement.reservation.orders import OrderResult, apply_order, release_order, survey_order
+from rlplacement.runtime.kube import KubeError
+from rlplacement.topology.ray_resources import has_unexplained_use
+from rlplacement.topology.ray_state import Survey
+
+log = logging.getLogger(__name__)
+
+# Each pair is the first and the longest pause, in seconds.
+_PLAN_RETRY = 10, 600
+_JOB_RETRY = 1, 30
+# This equals no digest. Unlike an empty `announced`, it says that no job's outcome is open.
+_NOT_PUBLISHED = "not published"
+
+
+@dataclass
+class RetryState:
+    """What the leader knows about a placement beyond what is stored. Losing it costs one more survey."""
+
+    failed_attempts: dict[Purpose, FailedAttempt] = field(default_factory=dict)
+    job_failure: JobFailure | None = None
+    # Whether the placement's groups have been released for good.
+    released: bool = False
+
+
+class StepRunner:
+    def __init__(
+        self, clients: Clients, poller: Poller | None, snapshot: PlacementSnapshot, retries: RetryState
+    ) -> None:
+        self._clients, self._poller_if_any, self.snapshot, self._retries = clients, poller, snapshot, retries
+        self._writer = Writer(clients.kube, clients.cache, snapshot.placement, snapshot.stored_plan)
+        self._deadline = clients.settings.reserve_timeout_seconds
+
+    async def run(self, step: KubernetesStep) -> None:
+        match step:
+            case AddFinalizer():
+                await self._writer.add_finalizer()
+            case RemoveFinalizer():
+                await self._writer.remove_finalizer()
+            case UpdateStatus(condition, record):
+                if condition == RESERVED:
+                    self._retries.failed_attempts.clear()
+                    self._retries.job_failure = None
+                if record:
+                    await self._writer.store(record)
+                if condition:
+                    await self._set_status(condition, record.reservation if record else self._reservation)
+
+    async def report_before(self, step: KubernetesStep | JobStep) -> None:
+        """Bad news goes into the status without waiting for a Ray job, and good news only after the job."""
+        failure = self.snapshot.job_failure
+        condition = step.condition if isinstance(step, Publish | Replan | UpdateStatus) else None
+        if condition and condition.reason != "Reserved" and not (failure and failure.to_report):
+            await self._set_status(condition, self._reservation)
+
+    async def report_damage_since(self, running_from: PlacementSnapshot) -> None:
+        """While the placement's own job runs, only damage to the plan that was in force before is news."""
+        old, new = running_from.health, self.snapshot.health
+        same_plan = old and new and old.reservation.revision == new.reservation.revision
+        # The job itself may be removing the groups that are missing.
+        if same_plan and old and new and new.broken.keys() - new.missing - old.broken.keys():
+            await self.report_before(decide(self.snapshot))
+
+    async def run_job(self, step: JobStep) -> None:
+        try:
+            match step:
+                case ReleaseGroups():
+                    await self._release_groups()
+                case Publish():
+                    await self._publish(step)
+                case Replan():
+                    await self._replan(step)
+        except WorkOutdated:
+            log.info("stopped planning, as the placement has changed", extra=self._writer.log_fields)
+        except RayError as error:
+            self._record_job_failure(ReadyCondition("RayUnreachable", str(error)))
+            log.warning("a Ray job failed: %s", error, extra=self._writer.log_fields)
+        except Exception as error:
+            # A pause lets the cluster's other placements have their turn. A conflict needs none.
+            if not (isinstance(error, KubeError) and error.retryable):
+                message = f"the controller failed and will try again: {error}"
+                self._record_job_failure(ReadyCondition("Reserving", message))
+            elif error.status != 409:
+                self._record_job_failure(None)
+            raise
+        else:
+            self._retries.job_failure = None
+
+    def _record_job_failure(self, condition: ReadyCondition | None) -> None:
+        count = self._retries.job_failure.count + 1 if self._retries.job_failure else 1
+        self._retries.job_failure = JobFailure(
+            condition, time.time() + backoff_seconds(count, *_JOB_RETRY), count
+        )
+
+    async def _release_groups(self) -> None:
+        if not self._retries.released:
+            order = release_order([self.snapshot.placement.uid], deadline=self._deadline)
+            await self._poller.run_job(order, OrderResult)
+            self._retries.released = True
+            log.info("released the groups", extra=self._writer.log_fields)
+        await self._writer.remove_finalizer()
+
+    async def _publish(self, step: Publish) -> None:
+        # Until the job is done, what is stored must still name every group that Ray may hold.
+        before = replace(step.record, reservation=step.record.reservation or self.snapshot.record.reservation)
+        stored, _ = await self._apply(before, step.record.reservation, step.condition)
+        await self._writer.store(
+            replace(stored, reservation=step.record.reservation, announced=step.record.announced)
+        )
+
+    async def _replan(self, step: Replan) -> None:
+        placement, ray = self.snapshot.placement, self.snapshot.view
+        # Actors are listed first, so that one which ends in between makes us try again.
+        actors = await self._poller.dashboard.actors()
+        survey = await self._poller.run_job(
+            survey_order(placement.name, placement.uid, deadline=self._deadline), Survey
+        )
+        if survey.sequence is None:
+            raise RayError("Ray has this placement's UID on record as deleted")
+        record = replace(self.snapshot.record, sequence=max(self.snapshot.record.sequence, survey.sequence))
+        ray = replace(ray, actors=actors.rows, complete=ray.complete and actors.complete)
+        self.snapshot = replace(self.snapshot, record=record, ray=ray)
+        try:
+            with metrics.PLANNING_SECONDS.time():
+                work = partial(propose, self.snapshot, step.purpose, survey)
+                outcome = await self._clients.subprocesses.plan(
+                    placement.namespace, work, self._spec_has_changed
+                )
+        except OverLimit as error:
+            stopped = ReadyCondition("DoesNotFit", f"planning was stopped, as {error}; will try again")
+            self._record_failed_attempt(step.purpose, stopped, retry=True)
+            return
+        if isinstance(outcome, Proposal):
+            await self._reserve(step, outcome)
+            return
+        if outcome.refusal:
+            metrics.REFUSALS.inc()
+            retry = not ray.complete or has_unexplained_use(survey, ray.actors)
+            self._record_failed_attempt(step.purpose, outcome.refusal, retry=retry)
+        old, new = (each.revision if each else 0 for each in (record.reservation, outcome.in_force))
+        if old != new or (new and not record.announced):
+            # The next publication removes the groups that the plan in force does not have.
+            record = replace(record, reservation=outcome.in_force, revision=max(record.revision, old, new))
+            await self._writer.store(replace(record, announced=_NOT_PUBLISHED))
+
+    def _spec_has_changed(self) -> bool:
+        """Deletion raises the generation too."""
+        planned = self.snapshot.placement
+        latest = self._clients.cache.placements.get(planned.namespace, planned.name)
+        return latest is None or (latest.uid, latest.generation) != (planned.uid, planned.generation)
+
+    async def _reserve(self, step: Replan, proposal: Proposal) -> None:
+        reservation, old = proposal.reservation, self.snapshot.record
+        if step.purpose == "spec":
+            # This also records the cluster in which there will be groups to release.
+            await self._set_status(ReadyCondition("Reserving", "creating the groups"), reservation)
+        revision = max(old.revision, reservation.revision)
+        record = replace(old, reservation=reservation, revision=revision, broken_since={})
+        stored, result = await self._apply(record, reservation, step.on_success, proposal.create)
+        if result.outcome == "done":
+            announced = published_digest(self.snapshot, step.on_success, reservation, [])
+            await self._writer.store(replace(stored, announced=announced))
+            self._retries.failed_attempts.pop(step.purpose, None)
+            (metrics.PLANS if step.purpose == "spec" else metrics.REPAIRS).inc()
+            counts = {"revision": reservation.revision, "new_groups": len(proposal.create)}
+            log.info("reserved", extra={**counts, **self._writer.log_fields})
+            return
+        metrics.ROLLBACKS.inc()
+        rolled_back = ReadyCondition("Reserving", f"{result.describe_rollback()}; will try again")
+        # The old groups that made room must be put back first, and doing so must not start the edit again.
+        wait = step.purpose == "spec" and bool(result.displaced)
+        self._record_failed_attempt(step.purpose, rolled_back, retry=True, whatever_changes=wait)
+        await self._writer.store(
+            replace(stored, reservation=proposal.fallback, broken_since=old.broken_since)
+        )
+
+    async def _apply(
+        self,
+        record: Record,
+        reservation: Reservation | None,
+        condition: ReadyCondition,
+        create: Collection[str] = (),
+    ) -> tuple[Record, OrderResult]:
+        """Stores the record under a new sequence number, and then has Ray match the reservation."""
+        placement, hosts = self.snapshot.placement, self.snapshot.view.hosts.all
+        record = replace(record, sequence=record.sequence + 1, announced="")
+        await self._writer.store(record)
+        heading = Published(
+            name=placement.name,
+            uid=placement.uid,
+            sequence=record.sequence,
+            ready=condition.serving,
+            reason=condition.reason,
+            message=message_for_drivers(condition),
+            observed_generation=placement.generation,
+            broken=tuple(sorted(record.broken_since)),
+        )
+        build_order = partial(
+            apply_order, heading, reservation, hosts, create=create, deadline=self._deadline
+        )
+        order = await self._clients.subprocesses.in_thread(placement.namespace, build_order)
+        result = await self._poller.run_job(order, OrderResult)
+        if result.outcome == "overtaken":
+            # Either another controller did that, and then this write fails, or the stored number was lost.
+            await self._writer.store(replace(record, sequence=max(record.sequence, result.sequence or 0)))
+        if result.outcome not in ("done", "rolledBack"):
+            raise RayError("the cluster changed while a job was running")
+        return record, result
+
+    def _record_failed_attempt(
+        self, purpose: Purpose, condition: ReadyCondition, *, retry: bool, whatever_changes: bool = False
+    ) -> None:
+        """With `retry`, the next attempt comes after a pause even if no change is seen."""
+        snapshot, last = self.snapshot, self._retries.failed_attempts.get(purpose)
+        generation, inputs = (
+            snapshot.placement.generation,
+            None if whatever_changes else snapshot.planning_inputs(),
+        )
+        count = last.count + 1 if last and (last.generation, last.inputs) == (generation, inputs) else 1
+        retry_at = time.time() + backoff_seconds(count, *_PLAN_RETRY) if retry else None
+        self._retries.failed_attempts[purpose] = FailedAttempt(
+            condition, generation, inputs, snapshot.resource_holders(), retry_at, count
+        )
+
+    async def _set_status(self, condition: ReadyCondition, reservation: Reservation | None) -> None:
+        snapshot, damage = self.snapshot, None
+        if isinstance(snapshot.ray, RayView):
+            damage = snapshot.health.damage if snapshot.health and snapshot.health.broken else ""
+        cluster = snapshot.target.cluster.name if snapshot.target.cluster else None
+        placement = self._writer.placement
+        await self._writer.set_status(
+            build_status(
+                placement, condition, cluster=cluster, reservation=reservation, damage=damage, now=time.time()
+            )
+        )
+
+    @property
+    def _reservation(self) -> Reservation | None:
+        return self.snapshot.health.reservation if self.snapshot.health else self.snapshot.record.reservation
+
+    @property
+    def _poller(self) -> Poller:
+        assert self._poller_if_any is not None, "a job is only ever due for a cluster that is polled"
+        return self._poller_if_any

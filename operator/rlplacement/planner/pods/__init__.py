@@ -1,0 +1,6 @@
+"""Plans on pods that have no node yet, for the command line, steering and advice alike.
+
+planning      chooses the pods' nodes so that a placement fits on them
+node_search   finds nodes for pods under plain `constraints`, where no new plan is needed
+autoscaling   works out how many more pods a cluster would need
+"""

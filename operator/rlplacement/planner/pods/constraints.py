@@ -1,0 +1,80 @@
+"""Pods that wait for a node, and the constraints on which nodes they may get."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from rlplacement.api.selector import Selector
+from rlplacement.topology.kuberay import PodShape
+
+
+class PendingPod(NamedTuple):
+    # Constraints and results refer to the pod by this id. Steering uses the id of the pod's slot.
+    id: str
+    # Pods of one shape must share this object, because free room is cached by its identity.
+    shape: PodShape
+    # The pod should be on this node, or close to it.
+    near: str | None = None
+    # This is the same for the pods of one KubeRay replica.
+    replica: str = ""
+    # See `topology.levels.replica_rack`.
+    replica_rack: str | None = None
+    # If the plan does not need an optional pod, the pod needs no node either.
+    optional: bool = False
+
+
+class SameDomain(NamedTuple):
+    """These pods must share a domain at this depth."""
+
+    depth: int
+    pods: frozenset[str]
+    whole_job: bool = False
+
+
+class DomainLimit(NamedTuple):
+    """A pod brings a `value` to its domain, which may hold at most `limit` different values of one `rule`.
+
+    For a spread the value is the pod's replica, for `maxHostsPer` it is the pod itself, and for an
+    exclusive pool it is whether the pod belongs to that pool.
+    """
+
+    rule: Hashable
+    depth: int
+    value: Hashable
+    limit: int = 1
+    # Two unlabelled nodes may be in one domain, so keeping pods apart needs the label.
+    needs_label: bool = True
+
+
+@dataclass(frozen=True)
+class PodConstraints:
+    same_domain: Sequence[SameDomain] = ()
+    # These two are by pod id.
+    limits: Mapping[str, set[DomainLimit]] = field(default_factory=dict)
+    selectors: Mapping[str, list[Selector]] = field(default_factory=dict)
+
+    @cached_property
+    def _sets_by_depth(self) -> dict[int, dict[str, frozenset[str]]]:
+        deepest = max((each.depth for each in self.same_domain), default=-1)
+        return {
+            depth: connected_sets(each.pods for each in self.same_domain if each.depth >= depth)
+            for depth in range(deepest + 1)
+        }
+
+    def sharing_domain_with(self, pod: str, depth: int) -> frozenset[str] | None:
+        """All the pods that must be in this pod's domain at a depth, or None if it is unconstrained there."""
+        return self._sets_by_depth.get(depth, {}).get(pod)
+
+
+def connected_sets(sets: Iterable[Iterable[str]]) -> dict[str, frozenset[str]]:
+    """For each member, the union of the sets that it is connected to through shared members."""
+    owner: dict[str, set[str]] = {}
+    for members in sets:
+        parts = {id(part): part for member in members for part in [owner.setdefault(member, {member})]}
+        largest, *rest = sorted(parts.values(), key=len, reverse=True)
+        for part in rest:
+            largest |= part
+            owner.update(dict.fromkeys(part, largest))
+    frozen = {key: frozenset(part) for key, part in {id(each): each for each in owner.values()}.items()}
+    return {member: frozen[id(part)] for member, part in owner.items()}

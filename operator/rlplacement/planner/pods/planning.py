@@ -1,0 +1,272 @@
+"""Chooses nodes for pending pods so that a placement can be planned on them.
+
+It first plans as if a pod ran wherever one fits, and then gives the hosts of that plan to the real pods.
+The planner knows neither how many pods of each shape there are nor `replica-within`, so that can fail.
+Then the largest pods are packed closely together, and the planner is asked again with those as given.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+from rlplacement.api import names
+from rlplacement.api.plan import Plan
+from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner.planning import plan
+from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain
+from rlplacement.planner.pods.node_search import find_nodes
+from rlplacement.topology.candidates import Candidates, candidate_hosts
+from rlplacement.topology.capacity import NodeCapacity
+from rlplacement.topology.hosts import PlacedPod, host_of_pod
+from rlplacement.topology.inventory import ROUNDING_ERROR, Host, Inventory
+from rlplacement.topology.kuberay import PodShape
+
+_MAX_PACKINGS = 12
+# With more shapes than this, all pods are packed at once instead of shape by shape.
+_MAX_PACKING_STEPS = 4
+
+# The name of each pod's node, by the pod's id.
+NodeOfPod = dict[str, str]
+
+
+@dataclass(frozen=True)
+class PodPlan:
+    outcome: Plan | Refusal
+    # All the hosts that the planner could choose from.
+    inventory: Inventory
+    nodes: NodeOfPod = field(default_factory=dict)
+    # One sentence for each worker group that has more pods than the nodes have room for.
+    shortages: tuple[str, ...] = ()
+
+
+def plan_pods(
+    spec: PlacementSpec,
+    pods: Sequence[PendingPod],
+    capacity: NodeCapacity,
+    *,
+    running: Sequence[Host] = (),
+    placed: Mapping[str, str] | None = None,
+    same_domain: Sequence[SameDomain] = (),
+    previous: Previous | None = None,
+) -> PodPlan:
+    """Takes the chosen nodes' resources from `capacity`, unless the outcome is a refusal.
+
+    `running` are hosts that the plan may use as they are. `same_domain` is what `replica-within` asks,
+    and `placed` has the nodes of any other pods that it refers to.
+    """
+    by_shape: dict[int, list[PendingPod]] = defaultdict(list)
+    for pod in pods:
+        by_shape[id(pod.shape)].append(pod)
+    largest_first = sorted(by_shape.values(), key=lambda alike: (-alike[0].shape.ray.gpus, -len(alike)))
+    return _PodPlanner(spec, capacity, same_domain, previous).place(
+        largest_first, dict(placed or {}), running
+    )
+
+
+class _PodPlanner:
+    """In its methods, `pending` has the pods still to place by shape, and `placed` and `hosts` the others."""
+
+    def __init__(
+        self,
+        spec: PlacementSpec,
+        capacity: NodeCapacity,
+        same_domain: Sequence[SameDomain],
+        previous: Previous | None,
+    ) -> None:
+        self._spec, self._capacity, self._same_domain, self._previous = spec, capacity, same_domain, previous
+        self._within_depth = {pod: each.depth for each in same_domain for pod in each.pods}
+        self._packings_left = _MAX_PACKINGS
+
+    def place(self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]) -> PodPlan:
+        first = self._plan_on_candidates(pending, placed, hosts)
+        if isinstance(first.outcome, Plan) or first.outcome.proved or not pending:
+            return first
+        step = 1 if len(pending) <= _MAX_PACKING_STEPS else len(pending)
+        pods = [pod for alike in pending[:step] for pod in alike]
+        for nodes in self._packings(pods, placed, hosts[-1].node if hosts else None):
+            rest = self.place(pending[step:], placed | nodes, self._with_hosts_of(pods, nodes, hosts))
+            if isinstance(rest.outcome, Plan):
+                return replace(rest, outcome=replace(rest.outcome, optimal=False), nodes=nodes | rest.nodes)
+        return first
+
+    def _plan_on_candidates(
+        self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]
+    ) -> PodPlan:
+        capacity, shapes = self._capacity, [self._shape_of(alike) for alike in pending]
+        offered = candidates = candidate_hosts(shapes, capacity, hosts)
+        left_out = dict(capacity.nodes_without_room(*offered.shapes)) if offered.shapes else {}
+        inventory = Inventory(capacity.level_names, (*hosts, *offered.hosts), left_out)
+        shortages = tuple(
+            f"the nodes have room for {room} of the {shape.count} pods of {shape.group}"
+            for shape, room in offered.lacking_room()
+        )
+        too_few_pods = []
+        while True:
+            # Only the refusal from before the first packing is ever shown.
+            on_offer = replace(inventory, hosts=(*hosts, *candidates.hosts))
+            outcome = plan(self._spec, on_offer, self._previous, explain=self._packings_left == _MAX_PACKINGS)
+            used = {host.name for host in outcome.hosts} if isinstance(outcome, Plan) else set()
+            if not (overdrawn := candidates.overdrawn_by(used)):
+                break
+            too_few_pods += [
+                f"the best plan takes {need} pods of {shape.group}, which has {shape.count}"
+                for shape, need in overdrawn
+            ]
+            candidates = candidates.narrowed_to(used)
+
+        if isinstance(outcome, Refusal):
+            gpus = sum(host.gpus for host in hosts) + sum(each.count * each.ray.gpus for each in shapes)
+            proved = (outcome.proved and candidates.complete) or _needs_more_gpus(self._spec, gpus)
+            reason = "; ".join([*too_few_pods, outcome.reason.rstrip("."), *shortages])
+            return PodPlan(Refusal(reason, proved), inventory)
+        alike_pods = {
+            merged.group: [
+                pod
+                for shape, pods in zip(shapes, pending, strict=True)
+                if shape.is_like(merged)
+                for pod in pods
+            ]
+            for merged in offered.shapes
+        }
+        nodes = self._assign(outcome, candidates, alike_pods, placed)
+        if nodes is not None:
+            outcome = replace(outcome, optimal=outcome.optimal and candidates.complete)
+            return PodPlan(outcome, inventory, nodes, shortages)
+        asked = f", as {names.REPLICA_WITHIN} asks" if self._same_domain else ""
+        problem = "; ".join(shortages) or f"there is no room for all of the pods around the plan{asked}"
+        reason = f"{problem}, and they start together{capacity.describe_nodes_without_room(shapes[0])}"
+        all_needed = not any(pod.optional for alike in pending for pod in alike)
+        return PodPlan(Refusal(reason, bool(shortages) and offered.complete and all_needed), inventory)
+
+    def _shape_of(self, pods: Sequence[PendingPod]) -> PodShape:
+        """The size of a replica only tells two groups apart where it stands in for a missing rack label."""
+        capacity, shape = self._capacity, pods[0].shape
+        racks = Counter(pod.replica_rack for pod in pods if pod.replica_rack)
+        matters = racks and any(map(capacity.lacks_rack, capacity.room_for(shape)))
+        return replace(shape, count=len(pods), hosts_per_replica=max(racks.values()) if matters else 1)
+
+    def _assign(
+        self, found: Plan, candidates: Candidates, pods: Mapping[str, list[PendingPod]], placed: NodeOfPod
+    ) -> NodeOfPod | None:
+        """Gives the plan's hosts to pods, and finds nodes near them for the spare pods that are left over."""
+        used = {host.name for host in found.hosts}
+        nodes: NodeOfPod = {}
+        for group, alike in pods.items():
+            hosts = [host for host in candidates.hosts if host.name in used and host.worker_group == group]
+            shared_out = self._share_out(alike, hosts, candidates.replica_racks)
+            if len(shared_out) < len(hosts):
+                return None
+            nodes |= shared_out
+        if not self._keeps_same_domain(nodes, placed | nodes):
+            return None
+        everyone = [pod for alike in pods.values() for pod in alike]
+        planned = [pod for pod in everyone if pod.id in nodes]
+        self._take(planned, nodes, 1)
+        node_of_replica = {pod.replica: nodes[pod.id] for pod in planned}
+        last_node = found.hosts[-1].node if found.hosts else None
+        spares = [
+            pod._replace(near=node_of_replica.get(pod.replica, last_node))
+            for pod in everyone
+            if pod.id not in nodes and not pod.optional
+        ]
+        spare_nodes = find_nodes(spares, placed | nodes, PodConstraints(self._same_domain), self._capacity)
+        if spare_nodes is None:
+            self._take(planned, nodes, -1)
+            return None
+        return nodes | spare_nodes
+
+    def _share_out(
+        self, pods: Sequence[PendingPod], hosts: Sequence[Host], replica_racks: Mapping[str, str]
+    ) -> NodeOfPod:
+        """Shares hosts out among pods that are alike. Hosts are left over if no pod may go there.
+
+        KubeRay deletes a whole replica for one lost pod, so each replica is kept as close as it can be.
+        """
+        # Replicas are taken from the end: the largest first, and among equals the first.
+        replicas = sorted(_by_replica(pods), key=len, reverse=True)[::-1]
+        nodes: NodeOfPod = {}
+        stand_in_racks: dict[str | None, list[str]] = defaultdict(list)
+        for host in hosts:
+            stand_in_racks[replica_racks.get(host.name)].append(host.node)
+        left = stand_in_racks.pop(None, [])
+        # The plan counts on each of these racks being one replica.
+        for rack in list(stand_in_racks.values())[: len(replicas)]:
+            nodes |= {pod.id: node for pod, node in zip(replicas.pop(), rack, strict=False)}
+        # Whole replicas go into each domain, narrowest first. What remains goes to parts of replicas.
+        for depth in reversed(range(-1, self._capacity.node_depth + 1)):
+            domains, left = self._capacity.split_by_domain(left, depth) if depth >= 0 else [left], []
+            for domain in domains:
+                while domain and replicas:
+                    last_chance = self._within_depth.get(replicas[-1][0].id, -1) >= depth
+                    if len(domain) < len(replicas[-1]) and not last_chance:
+                        break
+                    replica = replicas.pop()
+                    nodes |= {pod.id: node for pod, node in zip(replica, domain, strict=False)}
+                    del domain[: len(replica)]
+                left += domain
+        return nodes
+
+    def _keeps_same_domain(self, new: NodeOfPod, everyone: NodeOfPod) -> bool:
+        return all(
+            len({self._capacity.domain(everyone[pod], each.depth) for pod in each.pods if pod in everyone})
+            <= 1
+            for each in self._same_domain
+            if any(pod in new for pod in each.pods)
+        )
+
+    def _packings(
+        self, pods: Sequence[PendingPod], placed: NodeOfPod, near: str | None
+    ) -> Iterator[NodeOfPod]:
+        """Yields the closest packing first. Each holds its resources until the next one is asked for."""
+        depths, ids = range(self._capacity.node_depth), frozenset(pod.id for pod in pods)
+        replicas = [frozenset(pod.id for pod in each) for each in _by_replica(pods) if len(each) > 1]
+        closest_first = [
+            *([SameDomain(depth, ids)] for depth in reversed(depths)),
+            [SameDomain(depth, replica) for depth in depths[-1:] for replica in replicas],
+            [],
+        ]
+        near_the_others = [pod._replace(near=pod.near or near) for pod in pods]
+        anywhere = [pod._replace(near=None) for pod in pods]
+        tried = []
+        for together, wanted in product(closest_first, [near_the_others, anywhere]):
+            if not self._packings_left:
+                return
+            constraints = PodConstraints([*self._same_domain, *together])
+            if nodes := find_nodes(wanted, placed, constraints, self._capacity):
+                if nodes not in tried:
+                    tried.append(nodes)
+                    self._packings_left -= 1
+                    yield nodes
+                self._take(pods, nodes, -1)
+
+    def _with_hosts_of(
+        self, pods: Iterable[PendingPod], nodes: NodeOfPod, hosts: Sequence[Host]
+    ) -> list[Host]:
+        """Adds the pods to `hosts`, under names like those of candidates."""
+        numbers, found = Counter(host.node for host in hosts), list(hosts)
+        for pod in pods:
+            node = nodes[pod.id]
+            placed = PlacedPod(f"{node}/{numbers[node]}", node, pod.shape, replica_rack=pod.replica_rack)
+            numbers[node] += 1
+            found.append(host_of_pod(placed, self._capacity))
+        return found
+
+    def _take(self, pods: Iterable[PendingPod], nodes: NodeOfPod, times: int) -> None:
+        for pod in pods:
+            self._capacity.take(nodes[pod.id], pod.shape.requests, times)
+
+
+def _by_replica(pods: Iterable[PendingPod]) -> list[list[PendingPod]]:
+    replicas: dict[str, list[PendingPod]] = defaultdict(list)
+    for pod in pods:
+        replicas[pod.replica].append(pod)
+    return list(replicas.values())
+
+
+def _needs_more_gpus(spec: PlacementSpec, gpus: int) -> bool:
+    """Components may share GPUs with each other under some strategies, but never with themselves."""
+    needs = [each.replicas * each.workers * each.resources.gpu for each in spec.components]
+    apart = spec.strategy == "Disaggregate" and spec.env_strategy == "Default"
+    return (sum(needs) if apart else max(needs)) > gpus + ROUNDING_ERROR

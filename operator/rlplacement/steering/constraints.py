@@ -1,0 +1,218 @@
+"""Turns `replica-within` and the stored plans into constraints on the nodes that pods may get.
+
+Bundles stay with their slots, so a plan's constraints on workers become constraints on slots.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+from rlplacement.api import names
+from rlplacement.api.plan import Plan, PlannedComponent
+from rlplacement.api.record import Reservation
+from rlplacement.api.selector import Selector
+from rlplacement.api.spec import Component, Levels, PlacementSpec
+from rlplacement.api.summary import closest_domain
+from rlplacement.planner.pods.constraints import DomainLimit, PodConstraints, SameDomain
+from rlplacement.steering.snapshot import ClusterSnapshot, SlotAssignment
+from rlplacement.topology.levels import label_value
+from rlplacement.topology.objects import Pod
+
+# How much of a stored plan's quality to keep. "job" keeps everything as close together as it was planned,
+# "parts" does so for replicas and segments but not for the job as a whole, and "required" keeps no more
+# than the spec requires.
+Strictness = Literal["job", "parts", "required"]
+STRICTEST_FIRST: tuple[Strictness, ...] = ("job", "parts", "required")
+
+
+def replica_constraints(snapshot: ClusterSnapshot, assignments: Iterable[SlotAssignment]) -> list[SameDomain]:
+    """What `replica-within` asks of these pods and of those that have slots."""
+    return [
+        SameDomain(snapshot.depths[pod.replica_within], slots.union(nodes_of_escaped_pods(snapshot, pod)))
+        for slots, pod in slots_by_replica(snapshot, assignments)
+        if pod.replica_within in snapshot.depths
+    ]
+
+
+def nodes_of_escaped_pods(snapshot: ClusterSnapshot, pod: Pod) -> dict[str, str]:
+    """By UID, the nodes of those pods of its replica that were never gated. The rest must join them."""
+    others = snapshot.pods_by_replica.get(pod.replica_name, ())
+    return {
+        other.uid: other.node for other in others if other.node and other.uid not in snapshot.table.by_pod
+    }
+
+
+def slots_by_replica(
+    snapshot: ClusterSnapshot, assignments: Iterable[SlotAssignment]
+) -> list[tuple[frozenset[str], Pod]]:
+    """The slot ids of each replica that has a pod, with one of its pods."""
+    pods = {
+        slot.replica_id: pod for slot in snapshot.table.slots.values() if (pod := snapshot.occupant(slot))
+    }
+    members = {key: {slot.id for slot in slots} for key, slots in snapshot.table.replicas.items()}
+    for slot, pod in assignments:
+        pods[slot.replica_id] = pod
+        members.setdefault(slot.replica_id, set()).add(slot.id)
+    return [(frozenset(members[key]), pod) for key, pod in pods.items()]
+
+
+def host_keys(snapshot: ClusterSnapshot, reservation: Reservation) -> list[str]:
+    """For each of the plan's hosts, its slot's id. A host without a slot gets a key that no slot can have."""
+    ids = {(names.SLOT_ID, label_value(slot_id)): slot_id for slot_id in snapshot.table.slots}
+    return [ids.get(pin) or "=".join(pin) for pin in reservation.pins]
+
+
+def nodes_of_unsteered_hosts(snapshot: ClusterSnapshot) -> dict[str, str]:
+    """The node of each planned host that is not steered, by its key from `host_keys`."""
+    return {
+        key: host.node
+        for reservation in snapshot.reservations
+        for key, host in zip(host_keys(snapshot, reservation), reservation.plan.hosts, strict=True)
+        if key not in snapshot.table.slots and not key.startswith(f"{names.SLOT_ID}=")
+    }
+
+
+def constraints_of_plans(
+    snapshot: ClusterSnapshot, strictness: Strictness, more: Iterable[SameDomain] = ()
+) -> PodConstraints:
+    # Where no node is labelled, a plan's racks are KubeRay's replicas, and those go wherever their pods go.
+    labelled = (
+        depth
+        for depth, level in enumerate(snapshot.levels)
+        if any(level.key_on(node["metadata"].get("labels") or {}) for node in snapshot.nodes.values())
+    )
+    deepest_label = max(labelled, default=-1)
+    same_domain: list[SameDomain] = []
+    limits: dict[str, set[DomainLimit]] = defaultdict(set)
+    selectors: dict[str, list[Selector]] = defaultdict(list)
+    for number, reservation in enumerate(snapshot.reservations):
+        if reservation.plan.levels != snapshot.level_names:
+            continue
+        keys = host_keys(snapshot, reservation)
+        if reservation.spec.strategy != "RayDefault":
+            reader = _PlanReader(reservation, keys, strictness)
+            same_domain += [each for each in reader.same_domain() if each.depth <= deepest_label]
+            for key, limit in reader.limits():
+                if limit.depth <= deepest_label or limit.depth == len(snapshot.levels):
+                    limits[key].add(limit._replace(rule=(number, limit.rule)))
+        for key, selector in _selectors_by_host(reservation.spec, reservation.plan, keys):
+            selectors[key].append(selector)
+    return PodConstraints([*same_domain, *more], dict(limits), dict(selectors))
+
+
+def latest_selectors(
+    snapshot: ClusterSnapshot, assignments: Sequence[SlotAssignment]
+) -> dict[str, list[Selector]]:
+    """By slot id, the node selectors in the latest specs, whether or not those are in force yet.
+
+    A spare pod is there to replace another of its worker group, so it gets the selectors of all of those.
+    """
+    slots = snapshot.table.slots
+    by_slot: dict[str, list[Selector]] = defaultdict(list)
+    by_group: dict[str, list[Selector]] = defaultdict(list)
+    for placement in snapshot.placements.values():
+        if reservation := placement.reservation:
+            spec = placement.spec if isinstance(placement.spec, PlacementSpec) else reservation.spec
+            for key, selector in _selectors_by_host(spec, reservation.plan, host_keys(snapshot, reservation)):
+                by_slot[key].append(selector)
+                if key in slots and selector not in by_group[slots[key].group]:
+                    by_group[slots[key].group].append(selector)
+    return {
+        slot.id: by_slot[slot.id] if snapshot.has_bundles(slot) else by_group[slot.group]
+        for slot, _ in assignments
+    }
+
+
+def _selectors_by_host(
+    spec: PlacementSpec, plan: Plan, keys: Sequence[str]
+) -> Iterator[tuple[str, Selector]]:
+    selectors = {component.name: component.node_selector for component in spec.components}
+    for component in plan.components:
+        if selector := selectors.get(component.name):
+            hosts = {worker.host for worker in component.workers if worker.host is not None}
+            yield from ((keys[host], selector) for host in hosts)
+
+
+class _PlanReader:
+    """Turns one stored plan into constraints on the keys of its hosts."""
+
+    def __init__(self, reservation: Reservation, keys: Sequence[str], strictness: Strictness) -> None:
+        self._spec, self._plan, self._keys = reservation.spec, reservation.plan, keys
+        self._strictness = strictness
+        self._depths = {name: depth for depth, name in enumerate((*self._plan.levels, names.HOST_LEVEL))}
+        self._components = list(zip(self._spec.components, self._plan.components, strict=True))
+
+    def same_domain(self) -> list[SameDomain]:
+        found = [self._keep_together(range(len(self._keys)), self._spec.topology, whole_job=True)]
+        for asked, planned in self._components:
+            found += [self._keep_together(*each) for each in _constrained_hosts(asked, planned, self._plan)]
+        return [each for each in found if each]
+
+    def _keep_together(
+        self, hosts: Iterable[int], levels: Levels | None, *, whole_job: bool = False
+    ) -> SameDomain | None:
+        members = [self._plan.hosts[host] for host in hosts]
+        if len(members) < 2:
+            return None
+        depth = self._depths[levels.required] if levels and levels.required else -1
+        if self._strictness == "job" or (self._strictness == "parts" and not whole_job):
+            shared = (
+                each
+                for each in range(len(self._plan.levels))
+                if len({closest_domain(host.name, host.domains, each) for host in members}) == 1
+            )
+            depth = max([depth, *shared])
+        return (
+            SameDomain(depth, frozenset(self._keys[host] for host in hosts), whole_job)
+            if depth >= 0
+            else None
+        )
+
+    def limits(self) -> Iterator[tuple[str, DomainLimit]]:
+        for level, most in self._spec.topology.max_hosts_per.items() if self._spec.topology else ():
+            for key in self._keys if level != names.HOST_LEVEL else ():
+                yield key, DomainLimit(level, self._depths[level], key, most, needs_label=False)
+        for asked, planned in self._components:
+            placed = {(self._keys[w.host], w.replica) for w in planned.workers if w.host is not None}
+            for depth in self._spread_depths(asked, planned):
+                yield from (
+                    (key, DomainLimit(("spread", asked.name), depth, replica)) for key, replica in placed
+                )
+            for pool in self._spec.pools:
+                if pool.exclusive and any(each.pool == pool.name for each in self._plan.components):
+                    limit = DomainLimit(
+                        ("pool", pool.name), self._depths[pool.exclusive], planned.pool == pool.name
+                    )
+                    yield from ((key, limit) for key, _ in placed)
+
+    def _spread_depths(self, asked: Component, planned: PlannedComponent) -> list[int]:
+        """A preferred spread is kept only if the plan achieved it."""
+        if asked.spread is None:
+            return []
+        depths = [self._depths[asked.spread.required]] if asked.spread.required else []
+        if asked.spread.preferred and self._strictness != "required":
+            depth = self._depths[asked.spread.preferred]
+            hosts = [(self._plan.hosts[w.host], w.replica) for w in planned.workers if w.host is not None]
+            pairs = {((*host.domains, host.node)[depth], replica) for host, replica in hosts}
+            domains = {domain for domain, _ in pairs}
+            if None not in domains and len(domains) == len(pairs):
+                depths.append(depth)
+        return depths
+
+
+def _constrained_hosts(
+    asked: Component, planned: PlannedComponent, plan: Plan
+) -> Iterator[tuple[set[int], Levels | None]]:
+    """The hosts of each replica, segment and pair of peers, with the levels that the spec asks for them."""
+    hosts = [worker.host or 0 for worker in planned.workers]
+    runs: list[tuple[int, Levels | None]] = [(asked.workers, asked.topology)]
+    for size, levels in [*runs, *((segment.size, segment) for segment in asked.segments)]:
+        yield from ((set(hosts[first : first + size]), levels) for first in range(0, len(hosts), size))
+    if asked.near:
+        target = next(each for each in plan.components if each.name == asked.near.component)
+        pairs = {
+            (host, target.workers[peer].host or 0)
+            for host, worker in zip(hosts, planned.workers, strict=True)
+            for peer in worker.peers
+        }
+        yield from ((set(pair), asked.near) for pair in sorted(pairs))

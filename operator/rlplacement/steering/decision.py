@@ -1,0 +1,144 @@
+"""What one pass of steering has decided, and the builder in which the batches' choices add up."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+
+from rlplacement.api.spelling import counted
+from rlplacement.planner.pods.constraints import PendingPod, PodConstraints
+from rlplacement.steering.batches import GatedPods
+from rlplacement.steering.constraints import (
+    STRICTEST_FIRST,
+    constraints_of_plans,
+    nodes_of_escaped_pods,
+    nodes_of_unsteered_hosts,
+    replica_constraints,
+)
+from rlplacement.steering.slot_lifecycle import promised_room
+from rlplacement.steering.slots import Slot, SlotTable
+from rlplacement.steering.snapshot import ClusterEvent, SlotAssignment, WaitingPods, pods_of
+from rlplacement.topology.capacity import NodeCapacity, NodeUse
+from rlplacement.topology.kuberay import PodShape
+from rlplacement.topology.levels import replica_rack
+from rlplacement.topology.objects import Pod
+from rlplacement.topology.pods import Amounts
+
+
+@dataclass(frozen=True)
+class Decision:
+    table: SlotTable
+    # These are the pods of the batches that got no nodes.
+    waiting: tuple[WaitingPods, ...] = ()
+    events: tuple[ClusterEvent, ...] = ()
+
+
+class DecisionBuilder:
+    """Each batch sees the nodes and the free room that the batches before it have left."""
+
+    def __init__(self, gated: GatedPods, shapes: Mapping[str, PodShape], used: Iterable[NodeUse]) -> None:
+        self.snapshot = snapshot = gated.snapshot
+        self.table, self.shapes = snapshot.table, shapes
+        self.waiting: list[WaitingPods] = []
+        self.events: list[ClusterEvent] = []
+        self.sent: list[SlotAssignment] = []
+        self._assignments = [
+            each for batch in gated.batches if not batch.plan_for for each in batch.assignments
+        ]
+        self._promised = promised_room(snapshot)
+        own = [*snapshot.use_of_bound_pods(), *self._promised.values()]
+        avoided = {node for node, until in self.table.avoided_nodes.items() if until > snapshot.now}
+        self.capacity = NodeCapacity(snapshot.nodes.values(), snapshot.levels, [*used, *own], avoided)
+        # The nodes of all that new pods may have constraints with, by slot id or another unique key.
+        self.placed = {key: node for key, node in self._known_nodes() if node and node in snapshot.nodes}
+
+    def _known_nodes(self) -> Iterator[tuple[str, str | None]]:
+        yield from nodes_of_unsteered_hosts(self.snapshot).items()
+        for slot in self.table.slots.values():
+            if pod := self.snapshot.occupant(slot):
+                yield slot.id, self.node_of(pod)
+        for pods in self.snapshot.pods_by_replica.values():
+            yield from nodes_of_escaped_pods(self.snapshot, pods[0]).items()
+
+    @cached_property
+    def constraints(self) -> list[PodConstraints]:
+        """Sets of constraints to try, from the strictest down to only what the specs require."""
+        within = replica_constraints(self.snapshot, self._assignments)
+        levels = STRICTEST_FIRST if self.snapshot.reservations else STRICTEST_FIRST[-1:]
+        return [constraints_of_plans(self.snapshot, strictness, within) for strictness in levels]
+
+    def node_of(self, pod: Pod) -> str | None:
+        """The node to which the pod is bound or has been sent."""
+        slot = self.table.by_pod.get(pod.uid)
+        return pod.node or (slot.node if slot else None)
+
+    def pending_pod(self, assignment: SlotAssignment, near: str | None) -> PendingPod:
+        slot, pod = assignment
+        return PendingPod(slot.id, self.shapes[pod.uid], near, slot.replica_id, replica_rack(pod.labels))
+
+    def placed_except(self, assignments: Iterable[SlotAssignment]) -> dict[str, str]:
+        own = {each.slot.id for each in assignments}
+        return {key: node for key, node in self.placed.items() if key not in own}
+
+    def supports_scheduling_rules(self, assignments: Sequence[SlotAssignment]) -> bool:
+        """If a pod has a scheduling rule that is beyond us, the whole batch is reported as waiting."""
+        for _, pod in assignments:
+            if rules := self.shapes[pod.uid].unjudged_rules:
+                message = (
+                    f"steering cannot judge {' or '.join(rules)} in the pods of {pod.group}; "
+                    "remove that from the template, or do not steer the group"
+                )
+                self.waiting.append(WaitingPods("CannotSteer", message, pods_of(assignments)))
+                return False
+        return True
+
+    @contextmanager
+    def with_room_freed(self, assignments: Iterable[SlotAssignment]) -> Iterator[None]:
+        """Within this block, what these pods hold and what their slots were promised counts as free."""
+        freed: list[tuple[str, Amounts, str | None]] = []
+        for slot, pod in assignments:
+            if node := self.node_of(pod):
+                freed.append((node, pod.requests, None))
+            elif slot.id in self._promised:
+                freed.append((*self._promised[slot.id], slot.id))
+        for node, amounts, _ in freed:
+            self.capacity.give_back(node, amounts)
+        yield
+        for node, amounts, slot_id in freed:
+            # A slot that has been given a new node meanwhile no longer needs its old promise.
+            if slot_id is None or slot_id in self._promised:
+                self.capacity.take(node, amounts)
+
+    def send(self, assignments: Iterable[SlotAssignment], nodes: Mapping[str, str]) -> None:
+        """Only records the pods' nodes, whose resources the search has already taken from `capacity`."""
+        for slot, pod in assignments:
+            sent = slot._replace(node=nodes[slot.id], pod=pod.uid, since=self.snapshot.now, leaving=False)
+            self.sent.append(SlotAssignment(sent, pod))
+            self.placed[slot.id] = sent.node
+            self._promised.pop(slot.id, None)
+
+    def retry(self, slots: Sequence[Slot], retry_keys: Iterable[str]) -> None:
+        """Records slots whose pods are to be deleted, or whose next pods should go to other nodes."""
+        restarted = (slot._replace(since=self.snapshot.now) for slot in slots)
+        self.table = self.table.with_slots(restarted).with_retry(retry_keys)
+        for slot in slots:
+            self.placed.pop(slot.id, None)
+            self._promised.pop(slot.id, None)
+
+    def build(self) -> Decision:
+        """New slots get the lowest node ranks that are free, in the order of the topology."""
+        taken = {slot.rank for slot in self.table.slots.values()}
+        ranks = (rank for rank in count(1) if rank not in taken)
+        sent = sorted((each.slot for each in self.sent), key=lambda s: (self.capacity.sort_key(s.node), s))
+        table = self.table.with_slots(slot if slot.rank else slot._replace(rank=next(ranks)) for slot in sent)
+        summary = [ClusterEvent("Steered", self._describe_sent())] if sent else []
+        return Decision(table, tuple(self.waiting), (*self.events, *summary))
+
+    def _describe_sent(self) -> str:
+        capacity, nodes = self.capacity, {each.slot.node for each in self.sent}
+        text = f"sent {counted(len(self.sent), 'pod')} to {counted(len(nodes), 'node')}"
+        if not all(capacity.domains[node][-1] for node in nodes):
+            return text
+        domains = capacity.split_by_domain(nodes, capacity.node_depth - 1)
+        return f"{text} in {counted(len(domains), capacity.level_names[-1])}"

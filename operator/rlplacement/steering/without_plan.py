@@ -1,0 +1,166 @@
+"""Sends pods that need no new plan: replacements, spares, and replicas that only ask to stay together."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spelling import some
+from rlplacement.planner.checker import misplaced_groups
+from rlplacement.planner.pods.node_search import find_nodes
+from rlplacement.steering.batches import Batch
+from rlplacement.steering.constraints import host_keys, latest_selectors
+from rlplacement.steering.decision import DecisionBuilder
+from rlplacement.steering.slot_lifecycle import MAX_RETRIES, mark_leaving
+from rlplacement.steering.slots import Slot
+from rlplacement.steering.snapshot import ClusterEvent, ClusterSnapshot, SlotAssignment, WaitingPods, pods_of
+from rlplacement.topology.inventory import build_host
+
+_MAX_SLOTS_LISTED = 6
+_MAX_DOMAINS_LISTED = 3
+
+
+def send_without_plan(builder: DecisionBuilder, batch: Batch) -> None:
+    """If the batch does not fit around the running pods, it tries moving as few of those as it can."""
+    own = batch.assignments
+    with builder.with_room_freed(own):
+        if nodes := _find_nodes(builder, own):
+            builder.send(own, nodes)
+            return
+        obstacle = _why_not_move_running_pods(builder.snapshot, batch)
+        for running in () if obstacle else _running_pods_to_move(builder, batch):
+            with builder.with_room_freed(running):
+                if nodes := _find_nodes(builder, [*own, *running]):
+                    _move(builder, batch, running, nodes)
+                    return
+        message = _explain_refusal(builder, batch, obstacle)
+    builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(own)))
+
+
+def _find_nodes(builder: DecisionBuilder, assignments: Sequence[SlotAssignment]) -> dict[str, str] | None:
+    snapshot, placed = builder.snapshot, builder.placed_except(assignments)
+    pods = [builder.pending_pod(each, _preferred_node(snapshot, each)) for each in assignments]
+    has_bundles = any(snapshot.has_bundles(each.slot) for each in assignments)
+    attempts = builder.constraints if has_bundles else builder.constraints[-1:]
+    selectors = latest_selectors(snapshot, assignments)
+    if any(selectors[pod.id] != attempts[0].selectors.get(pod.id, []) for pod in pods):
+        attempts = [*(replace(each, selectors=selectors) for each in attempts), *attempts]
+    for constraints in attempts:
+        if nodes := find_nodes(pods, placed, constraints, builder.capacity):
+            if not has_bundles or _misplaced(builder, placed | nodes) <= _misplaced(builder, placed):
+                return nodes
+            for pod in pods:
+                builder.capacity.give_back(nodes[pod.id], pod.shape.requests)
+    return None
+
+
+def _preferred_node(snapshot: ClusterSnapshot, assignment: SlotAssignment) -> str | None:
+    """A replacement stays as close to its old node as it can, and a spare pod stays close to the job."""
+    slot, pod = assignment
+    if not snapshot.has_bundles(slot) and not pod.steered_for:
+        return None
+    placement = snapshot.placements.get(pod.steered_for or "")
+    planned = placement.reservation.plan.hosts if placement and placement.reservation else ()
+    choices = (slot.node, *(host.node for host in planned[-1:]))
+    return next((node for node in choices if node in snapshot.nodes), None)
+
+
+def _misplaced(builder: DecisionBuilder, nodes: Mapping[str, str]) -> set[tuple[int, str]]:
+    """The groups that the controller would find misplaced on these nodes, by the checker that it uses."""
+    snapshot, found = builder.snapshot, set()
+    for number, reservation in enumerate(snapshot.reservations):
+        if reservation.plan.levels != snapshot.level_names:
+            continue
+        hosts = {}
+        for key, planned in zip(host_keys(snapshot, reservation), reservation.plan.hosts, strict=True):
+            if node := nodes.get(key):
+                # A rack that no label names is a KubeRay replica, which keeps its name on any node.
+                pairs = zip(builder.capacity.domains[node], planned.domains, strict=True)
+                hosts[planned.name] = build_host(planned.name, node, tuple(a or b for a, b in pairs), {}, {})
+        found |= {(number, key) for key in misplaced_groups(reservation.spec, hosts, reservation.plan)}
+    return found
+
+
+def _why_not_move_running_pods(snapshot: ClusterSnapshot, batch: Batch) -> str | None:
+    for name, placement in sorted(snapshot.placements.items()):
+        reservation = placement.reservation
+        if reservation and batch.related_slots.intersection(host_keys(snapshot, reservation)):
+            spec = placement.spec if isinstance(placement.spec, PlacementSpec) else reservation.spec
+            if not spec.repair.replan:
+                return f"no running pod is moved, as spec.repair.replan of {name} is false"
+    if any(snapshot.table.retries.get(slot.replica_id, 0) >= MAX_RETRIES for slot, _ in batch.assignments):
+        return f"no running pod is moved again after {MAX_RETRIES} retries"
+    return None
+
+
+def _running_pods_to_move(builder: DecisionBuilder, batch: Batch) -> Iterator[list[SlotAssignment]]:
+    """Yields ever larger sets of running pods: first the segment's, and at last the replica's."""
+    snapshot, required = builder.snapshot, builder.constraints[-1]
+    # Healthy replicas are never moved just to keep the whole job together.
+    required = replace(required, same_domain=[each for each in required.same_domain if not each.whole_job])
+    own = {each.slot.id for each in batch.assignments}
+    tried: set[str] = set()
+    for depth in reversed(range(-1, len(snapshot.levels) + 1)):
+        related = {other for slot in own for other in required.sharing_domain_with(slot, depth) or ()}
+        related = (related if depth >= 0 else set(batch.related_slots)) - own
+        running = [
+            slot for slot in snapshot.table.slots.values() if slot.id in related and snapshot.occupant(slot)
+        ]
+        slots = [
+            slot._replace(leaving=False)
+            for slot in mark_leaving(snapshot, running)
+            if slot.pod in snapshot.pods
+        ]
+        if (ids := {slot.id for slot in slots}) != tried:
+            tried = ids
+            yield [SlotAssignment(slot, snapshot.pods[slot.pod]) for slot in slots]
+
+
+def _move(
+    builder: DecisionBuilder, batch: Batch, running: Sequence[SlotAssignment], nodes: Mapping[str, str]
+) -> None:
+    """Only the deletions happen now. The slots keep their new nodes until KubeRay has made the pods."""
+    moved = mark_leaving(
+        builder.snapshot, [slot for slot, pod in running if nodes[slot.id] != builder.node_of(pod)]
+    )
+    own = [each.slot for each in batch.assignments]
+    vacant = [slot for slot in own if slot.id in builder.table.slots]
+    builder.retry(
+        [slot._replace(node=nodes.get(slot.id, slot.node)) for slot in (*moved, *vacant)],
+        {slot.replica_id for slot in own},
+    )
+    message = f"no node for {_name_slots(own)} keeps the constraints, so {_name_slots(moved)} must move too"
+    builder.events.append(ClusterEvent("MovingPods", message))
+    builder.waiting.append(WaitingPods("WaitingForPods", message, pods_of(batch.assignments)))
+
+
+def _explain_refusal(builder: DecisionBuilder, batch: Batch, obstacle: str | None) -> str:
+    capacity, required, (slot, pod) = builder.capacity, builder.constraints[-1], batch.assignments[0]
+    shape, levels = builder.shapes[pod.uid], list(builder.snapshot.depths)
+    left_out = capacity.describe_nodes_without_room(shape)
+    if level := pod.replica_within:
+        depth, room = levels.index(level), capacity.room_for(shape)
+        size = len(required.sharing_domain_with(slot.id, depth) or ())
+        domains = capacity.split_by_domain(room, depth)
+        offers = sorted((sum(room[node] for node in nodes) for nodes in domains), reverse=True)
+        if max(offers, default=0) < size:
+            best = ", ".join(map(str, offers[:_MAX_DOMAINS_LISTED])) or "none"
+            unlabelled = sum(not capacity.is_labelled(node, depth) for node in room)
+            return (
+                f"a replica of {pod.group} needs one {level} with room for {size} pods; "
+                f"the best have room for {best}"
+                + (f"; {unlabelled} nodes have no {level} label" if unlabelled else "")
+                + left_out
+            )
+    shared = [name for depth, name in enumerate(levels) if required.sharing_domain_with(slot.id, depth)]
+    message = f"there is no room for {_name_slots([each.slot for each in batch.assignments])}"
+    if shared or builder.snapshot.has_bundles(slot):
+        message += " that keeps the required constraints" + (f", down to one {shared[-1]}" if shared else "")
+    if obstacle:
+        message += f"; {obstacle}"
+    elif len(batch.related_slots) > len(batch.assignments):
+        message += ", even if the rest of its segment or replica moves too"
+    return message + left_out
+
+
+def _name_slots(slots: Sequence[Slot]) -> str:
+    return f"slot{'s' * (len(slots) > 1)} {some([slot.id for slot in sorted(slots)], _MAX_SLOTS_LISTED)}"

@@ -1,0 +1,140 @@
+"""What each node has left for new pods, once all that is bound or promised there has been counted."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+from rlplacement.api.summary import closest_domain
+from rlplacement.topology.kuberay import PodShape
+from rlplacement.topology.levels import RACK_LEVEL, Level, domains_of
+from rlplacement.topology.pods import HOST_PORT, Amounts, amounts_of, pods_that_fit, short_of
+
+_ZERO, _ONE = Decimal(0), Decimal(1)
+_MAX_PODS_PER_NODE = 10_000
+
+# A node's name, and what one pod takes from that node.
+NodeUse = tuple[str, Amounts]
+
+
+class NodeCapacity:
+    """A running account of free resources, which a search changes as it tries pods on nodes.
+
+    A `depth` is a level's position, from 0 for the widest to `node_depth` for the node itself.
+    """
+
+    def __init__(
+        self,
+        nodes: Iterable[Mapping[str, Any]],
+        levels: Sequence[Level],
+        used: Iterable[NodeUse] = (),
+        avoided: Collection[str] = (),
+    ) -> None:
+        """`avoided` names the nodes on which the scheduler has just refused a pod."""
+        self.nodes = {node["metadata"]["name"]: node for node in nodes}
+        self.levels, self.node_depth, self._avoided = levels, len(levels), avoided
+        self.level_names = tuple(level.name for level in levels)
+        self.domains = {name: domains_of(self.labels(name), levels) for name in self.nodes}
+        # Amounts may go below zero here, so that whatever was taken can be given back exactly.
+        self._free = {name: self.allocatable(name) for name in self.nodes}
+        # The key is the shape's id. The shape is kept too, so that its id is not reused.
+        self._pod_counts: dict[int, tuple[PodShape, dict[str, int]]] = {}
+        for node, amounts in used:
+            self.take(node, amounts)
+
+    def labels(self, node: str) -> Mapping[str, str]:
+        return self.nodes[node]["metadata"].get("labels") or {}
+
+    def allocatable(self, node: str) -> dict[str, Decimal]:
+        return amounts_of((self.nodes[node].get("status") or {}).get("allocatable"))
+
+    def sort_key(self, node: str) -> tuple[list[str], str]:
+        """Sorts nodes along the topology, so that those of one domain are next to each other."""
+        return [domain or "" for domain in self.domains[node]], node
+
+    @cached_property
+    def sorted_nodes(self) -> list[str]:
+        return sorted(self.nodes, key=self.sort_key)
+
+    @cached_property
+    def _domain_keys(self) -> dict[str, tuple[Hashable, ...]]:
+        depths = range(self.node_depth + 1)
+        return {
+            name: tuple(closest_domain(name, domains, depth) for depth in depths)
+            for name, domains in self.domains.items()
+        }
+
+    def domain(self, node: str, depth: int) -> Hashable:
+        """A value that two nodes share only if they are known to be in one domain at this depth."""
+        return self._domain_keys[node][depth]
+
+    def is_labelled(self, node: str, depth: int) -> bool:
+        return depth == self.node_depth or self.domains[node][depth] is not None
+
+    def lacks_rack(self, node: str) -> bool:
+        """Whether a pod's replica would stand in for the node's rack."""
+        levels = self.level_names
+        return RACK_LEVEL in levels and not self.is_labelled(node, levels.index(RACK_LEVEL))
+
+    def split_by_domain(self, nodes: Iterable[str], depth: int) -> list[list[str]]:
+        parts: dict[Hashable, list[str]] = {}
+        for node in nodes:
+            parts.setdefault(self._domain_keys[node][depth], []).append(node)
+        return list(parts.values())
+
+    def closeness(self, node: str, other: str | None) -> int:
+        """The number of depths at which the two nodes share a domain."""
+        theirs = self._domain_keys.get(other or "", ())
+        return sum(mine == same for mine, same in zip(self._domain_keys[node], theirs, strict=False))
+
+    def take(self, node: str, amounts: Amounts, times: int = 1) -> None:
+        if (free := self._free.get(node)) is None:
+            return
+        for name, amount in amounts.items():
+            if name in free or name.startswith(HOST_PORT):
+                free[name] = free.get(name, _ONE) - amount * times
+        for shape, counts in self._pod_counts.values():
+            if node in counts:
+                counts[node] = self._count(shape, node)
+
+    def give_back(self, node: str, amounts: Amounts, times: int = 1) -> None:
+        self.take(node, amounts, -times)
+
+    def free(self, node: str) -> dict[str, Decimal]:
+        return {name: max(_ZERO, amount) for name, amount in self._free[node].items()}
+
+    def overdrawn(self) -> dict[tuple[str, str], Decimal]:
+        """By node and resource, how much more has been taken than there is."""
+        return {(node, name): -n for node, free in self._free.items() for name, n in free.items() if n < 0}
+
+    def room_for(self, shape: PodShape) -> Mapping[str, int]:
+        """How many such pods fit on each node that admits them. The mapping follows later changes."""
+        if id(shape) not in self._pod_counts:
+            admitting = (
+                node
+                for node in self.sorted_nodes
+                if node not in self._avoided and not shape.rules.rejects(self.nodes[node])
+            )
+            self._pod_counts[id(shape)] = shape, {node: self._count(shape, node) for node in admitting}
+        return self._pod_counts[id(shape)][1]
+
+    def nodes_without_room(self, *shapes: PodShape) -> Counter[str]:
+        """Counts the nodes that can take none of these pods, by what stops the first of them."""
+        rooms = [self.room_for(shape) for shape in shapes]
+        full = (node for node in self.sorted_nodes if not any(room.get(node) for room in rooms))
+        return Counter(self._why_no_room(shapes[0], node) for node in full)
+
+    def describe_nodes_without_room(self, shape: PodShape) -> str:
+        """Words with which to end a refusal, or nothing if every node has room."""
+        causes = sorted(self.nodes_without_room(shape).items())
+        return "; nodes left out: " + ", ".join(f"{n} {cause}" for cause, n in causes) if causes else ""
+
+    def _why_no_room(self, shape: PodShape, node: str) -> str:
+        if cause := shape.rules.rejects(self.nodes[node]):
+            return cause
+        resource = short_of(shape.requests, self._free[node])
+        return f"short of {resource}" if resource else "just refused by the scheduler"
+
+    def _count(self, shape: PodShape, node: str) -> int:
+        return pods_that_fit(shape.requests, self._free[node], _MAX_PODS_PER_NODE)

@@ -1,0 +1,144 @@
+"""Builds hosts from Kubernetes objects: whole nodes, and pods as the Ray nodes that they will be.
+
+What is built here must equal what `ray_resources` finds once the pods run. Otherwise steering would lift
+the gates of pods on which the controller then finds no plan.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rlplacement.api import names
+from rlplacement.api.record import Reservation
+from rlplacement.topology.capacity import NodeCapacity, NodeUse
+from rlplacement.topology.inventory import Host, Inventory, RayAmounts, build_host
+from rlplacement.topology.kuberay import PodShape
+from rlplacement.topology.levels import Level, domains_of, label_value
+from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES, is_gpu_resource, unusable_because
+from rlplacement.topology.pods import HOST_PORT
+from rlplacement.topology.ray_resources import (
+    ResourceUse,
+    bundle_resources,
+    total_by_host,
+    unusable_gpu_fractions,
+    usable_part,
+)
+
+
+class PlacedPod(NamedTuple):
+    """A pod that is bound to a node, or has been given one."""
+
+    name: str
+    node: str
+    shape: PodShape
+    slot_id: str | None = None
+    # See `replica_rack`.
+    replica_rack: str | None = None
+
+
+def inventory_of_nodes(
+    nodes: Iterable[Mapping[str, Any]],
+    levels: Sequence[Level],
+    gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES,
+    used: Iterable[NodeUse] = (),
+) -> Inventory:
+    """Takes each usable node as one host, as if one Ray pod filled all that is free there."""
+    capacity = NodeCapacity(nodes, levels, used)
+    hosts, left_out = [], Counter[str]()
+    for name, node in capacity.nodes.items():
+        if cause := unusable_because(node):
+            left_out[cause] += 1
+            continue
+        free = {key: float(amount) for key, amount in capacity.free(name).items() if HOST_PORT not in key}
+        gpus = [key for key in free if is_gpu_resource(key, gpu_resources)]
+        free |= {"GPU": sum(int(free.pop(key)) for key in gpus), "CPU": free.pop("cpu", 0)}
+        hosts.append(build_host(name, name, capacity.domains[name], free, capacity.labels(name)))
+    return Inventory(capacity.level_names, tuple(hosts), dict(left_out))
+
+
+def host_of_pod(pod: PlacedPod, capacity: NodeCapacity, free: RayAmounts | None = None) -> Host:
+    """The host has the pod's name. Unless `free` says otherwise, nothing of it is in use."""
+    labels = capacity.labels(pod.node)
+    domains = capacity.domains[pod.node]
+    if pod.replica_rack:
+        domains = domains_of(labels, capacity.levels, replica=pod.replica_rack)
+    if free is not None:
+        return build_host(pod.name, pod.node, domains, free, labels, head=pod.shape.head)
+    total, shape = _offered_to_ray(pod, capacity), pod.shape
+    return build_host(pod.name, pod.node, domains, total, labels, head=shape.head, worker_group=shape.group)
+
+
+def running_hosts(
+    pods: Sequence[PlacedPod],
+    capacity: NodeCapacity,
+    own: Reservation | None,
+    others: Iterable[Reservation],
+    foreign: Sequence[ResourceUse] = (),
+) -> list[Host]:
+    """What a placement may use of pods that have nodes, under the names that its plan in force has for them.
+
+    `own` is that plan, `others` are the plans of the cluster's other placements, and `foreign` is what
+    groups and actors of no placement hold, by pod name.
+    """
+    planned_names = {pod: own.plan.hosts[at].name for at, pod in _pods_of(own, pods).items()} if own else {}
+    ours = total_by_host(use_by_plan(own, pods) if own else ())
+    fractions = [(pod, {"GPU": left}) for pod, left in unusable_gpu_fractions(foreign).items()]
+    planned = (use for reservation in others for use in use_by_plan(reservation, pods))
+    theirs = total_by_host([*foreign, *fractions, *planned])
+    hosts = []
+    for pod in pods:
+        unusable = unusable_because(capacity.nodes[pod.node])
+        free = usable_part(_offered_to_ray(pod, capacity), ours[pod.name], theirs[pod.name], unusable)
+        if free is not None:
+            name = planned_names.get(pod.name) or f"{pod.node}/{pod.name}"
+            hosts.append(host_of_pod(pod._replace(name=name), capacity, free))
+    return hosts
+
+
+def use_by_plan(reservation: Reservation, pods: Sequence[PlacedPod]) -> list[ResourceUse]:
+    """The bundles that a stored plan has on these pods, by pod name."""
+    pod_names = _pods_of(reservation, pods)
+    bundles = (bundle for group in reservation.plan.groups for bundle in group.bundles)
+    return [(pod_names[each.host], bundle_resources(each)) for each in bundles if each.host in pod_names]
+
+
+def hosts_on_new_nodes(shape: PodShape, replicas: int, inventory: Inventory, *, apart: bool) -> list[Host]:
+    """Guesses at pods on nodes that do not exist yet, taking the largest running host as their model.
+
+    They are all in the model's domains or, with `apart`, each replica has a narrowest domain of its own.
+    """
+    model = max(inventory.hosts, key=lambda host: (not host.head, host.gpus, host.name), default=None)
+    domains = model.domains if model and any(model.domains) else ("new",) * len(inventory.levels)
+    total = shape.ray.amounts(model.cpu if model else 0, model.memory if model else 0)
+    labels = {**(model.labels if model else {}), **shape.rules.selector}
+    hosts = []
+    for replica in (f"{shape.group}+{number}" for number in range(replicas)):
+        own_domains = (*domains[:-1], replica) if apart and domains else domains
+        for name in (f"{replica}+{index}" for index in range(shape.hosts_per_replica)):
+            hosts.append(build_host(name, name, own_domains, total, labels))
+    return hosts
+
+
+def _offered_to_ray(pod: PlacedPod, capacity: NodeCapacity) -> RayAmounts:
+    whole_node = capacity.allocatable(pod.node)
+    return pod.shape.ray.amounts(float(whole_node.get("cpu", 0)), int(whole_node.get("memory", 0)))
+
+
+def _pods_of(reservation: Reservation, pods: Sequence[PlacedPod]) -> dict[int, str]:
+    """The name of the pod behind each of a plan's hosts, by the host's position in the plan."""
+    by_slot, by_name = {}, {}
+    for position, (host, (label, value)) in enumerate(
+        zip(reservation.plan.hosts, reservation.pins, strict=True)
+    ):
+        if label == names.SLOT_ID:
+            by_slot[value] = position
+        else:
+            by_name[host.name] = position
+    found = {}
+    # A host is named after its pod or its node, and a worker has the first right to the node's name.
+    for pod in sorted(pods, key=lambda pod: (pod.shape.head, pod.name)):
+        if pod.slot_id and label_value(pod.slot_id) in by_slot:
+            found[by_slot[label_value(pod.slot_id)]] = pod.name
+        elif name := next((each for each in (pod.name, pod.node) if each in by_name), None):
+            found[by_name.pop(name)] = pod.name
+    return found

@@ -1,0 +1,163 @@
+"""Joins Ray's nodes with their pods and Kubernetes nodes, and chooses the label that pins each."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rlplacement.api import names
+from rlplacement.api.record import Pin
+from rlplacement.topology.inventory import Host, RayAmounts, build_host
+from rlplacement.topology.levels import Domains, Level, domains_of, label_value, replica_rack
+from rlplacement.topology.nodes import unusable_because
+from rlplacement.topology.objects import Node, Pod, RayCluster
+from rlplacement.topology.pods import amounts_of, short_of
+from rlplacement.topology.ray_state import RayNode
+
+
+@dataclass(frozen=True)
+class LiveHost:
+    ray: RayNode
+    # No two live hosts have the same name.
+    name: str
+    # The Kubernetes node and its labels. On plain Ray, these are the machine and the Ray labels.
+    node: str
+    labels: Mapping[str, str]
+    domains: Domains
+    pin: Pin
+    # Why the host takes no new work, such as "cordoned".
+    unusable_because: str | None = None
+    pod_name: str | None = None
+
+    def with_resources(self, free: RayAmounts) -> Host:
+        return build_host(self.name, self.node, self.domains, free, self.labels, head=self.ray.head)
+
+
+@dataclass(frozen=True)
+class JoinedNode:
+    """A Ray node with its pod and its Kubernetes node, as they are or as they were last seen."""
+
+    ray: RayNode
+    pod: Pod | None
+    node: Node | None
+    # Why the Ray node is about to go, if it is.
+    leaving_because: str | None = None
+
+
+def join_with_pods(
+    ray_nodes: Sequence[RayNode],
+    pod_names: Mapping[str, str],
+    pods: Sequence[Pod],
+    nodes: Mapping[str, Node],
+    before: Sequence[JoinedNode],
+) -> tuple[JoinedNode, ...]:
+    """Ray takes a while to notice a dead node; until then it keeps the topology that it had `before`."""
+    by_name = {pod.name: pod for pod in pods}
+    addresses = Counter(pod.address for pod in pods)
+    by_address = {pod.address: pod for pod in pods if addresses[pod.address] == 1}
+    earlier = {each.ray.id: each for each in before}
+    joined = []
+    for ray in ray_nodes:
+        last = earlier.get(ray.id, JoinedNode(ray, None, None))
+        # An address is a last resort: it is reused, and shared under hostNetwork.
+        name = pod_names.get(ray.id) or (last.pod.name if last.pod else None)
+        pod = by_name.get(name) if name else by_address.get(ray.address)
+        node = nodes.get(pod.node or "") if pod else None
+        leaving = None
+        if pod is None or node is None:
+            leaving = "with no pod or node in Kubernetes"
+        elif pod.terminating:
+            leaving = "shutting down"
+        joined.append(JoinedNode(ray, pod or last.pod, node or last.node, leaving))
+    return tuple(joined)
+
+
+def live_hosts(
+    joined: Sequence[JoinedNode], cluster: RayCluster, levels: Sequence[Level]
+) -> tuple[LiveHost, ...]:
+    labels_in_ray = Counter(
+        (label, each.ray.labels.get(label)) for each in joined for label in (names.SLOT_ID, names.HOST_ID)
+    )
+    return tuple(
+        LiveHost(
+            ray=each.ray,
+            name=name,
+            node=each.node.name if each.node else name,
+            labels=each.node.labels if each.node else {},
+            domains=_domains(each, levels),
+            pin=next(pin for pin in _possible_pins(each, cluster) if labels_in_ray[pin] <= 1),
+            unusable_because=each.leaving_because
+            or (unusable_because(each.node.body) if each.node else None),
+            pod_name=each.pod.name if each.pod else None,
+        )
+        for each, name in zip(joined, _host_names(joined), strict=True)
+    )
+
+
+def _host_names(joined: Sequence[JoinedNode]) -> list[str]:
+    """A host has its node's name if no other has as good a right to it, and otherwise its pod's name."""
+
+    def priority(each: JoinedNode) -> tuple[bool, bool]:
+        return each.leaving_because is None, not each.ray.head
+
+    rivals: dict[str, Counter[tuple[bool, bool]]] = defaultdict(Counter)
+    for each in joined:
+        if each.node:
+            rivals[each.node.name][priority(each)] += 1
+    found: dict[str, None] = {}
+    for each in joined:
+        # A restarted container is a second Ray node of the same pod, until Ray notices.
+        choices = [*([each.pod.name] if each.pod else []), f"ray-{each.ray.id}"]
+        if each.node and sum(n for rank, n in rivals[each.node.name].items() if rank >= priority(each)) == 1:
+            choices.insert(0, each.node.name)
+        found[next(name for name in choices if name not in found)] = None
+    return list(found)
+
+
+def _domains(each: JoinedNode, levels: Sequence[Level]) -> Domains:
+    """Kubernetes knows best. Where it knows nothing, the labels that Ray was started with answer."""
+    replica = replica_rack(each.pod.labels) if each.pod else None
+    known = domains_of(each.node.labels if each.node else {}, levels, replica=replica)
+    return tuple(
+        domain or each.ray.labels.get(names.level_label(level.name)) or None
+        for domain, level in zip(known, levels, strict=True)
+    )
+
+
+def _possible_pins(each: JoinedNode, cluster: RayCluster) -> list[Pin]:
+    """The most durable pin comes first. A label counts only if Ray shows the value that we gave it."""
+    pod, node, labels = each.pod, each.node, each.ray.labels
+    pins = []
+    slot = pod.annotations.get(names.SLOT_ANNOTATION) if pod else None
+    if slot and labels.get(names.SLOT_ID) == label_value(slot):
+        pins.append((names.SLOT_ID, label_value(slot)))
+    if (
+        pod
+        and node
+        and labels.get(names.HOST_ID) == label_value(node.name)
+        and not _second_worker_fits(pod, node, cluster)
+    ):
+        pins.append((names.HOST_ID, label_value(node.name)))
+    return [*pins, (names.RAY_NODE_ID, each.ray.id)]
+
+
+def _second_worker_fits(pod: Pod, node: Node, cluster: RayCluster) -> bool:
+    """Whether another worker of the cluster could ever share the node, and so its `host-id`."""
+    if cluster.groups is None:
+        return True
+    left = amounts_of(node.body["status"]["allocatable"])
+    left |= {name: left[name] - amount for name, amount in pod.requests.items() if name in left}
+    # A pin outlives a cordon or an outage, so the node is judged as it will be once it is back in service.
+    taints = [
+        each
+        for each in node.body["spec"].get("taints", ())
+        if not each["key"].startswith("node.kubernetes.io/")
+    ]
+    in_service = {
+        **node.body,
+        "spec": {"taints": taints},
+        "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+    }
+    return any(
+        short_of(group.shape.requests, left) is None and group.shape.rules.rejects(in_service) is None
+        for group in cluster.groups
+    )

@@ -1,0 +1,117 @@
+"""Nodes, pods and RayClusters, cut down to the fields that we read so that thousands of them stay small.
+
+Two values are equal when nothing that matters to us has changed, whatever their resource versions.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlplacement.api import names
+from rlplacement.topology.kuberay import WorkerGroup
+from rlplacement.topology.pods import ENDED_PHASES, Amounts
+
+DEFAULT_DASHBOARD_PORT = 8265
+
+
+@dataclass(frozen=True, kw_only=True)
+class Object:
+    namespace: str
+    name: str
+    uid: str
+    version: int = field(default=0, compare=False)
+    # Both are in seconds since the epoch.
+    created: float = 0
+    deleted: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node(Object):
+    # This has the layout of the original, so that it can be read like a node from a file.
+    body: dict[str, Any]
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self.body["metadata"]["labels"]  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class TokenSource:
+    """Where the head pod itself gets RAY_AUTH_TOKEN from."""
+
+    secret: str = ""
+    key: str = ""
+    literal: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod(Object):
+    """A head or worker pod of KubeRay's."""
+
+    # Only KubeRay's keys and ours are kept.
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    owner_uid: str | None = None
+    node: str | None = None
+    address: str | None = None
+    phase: str = "Running"
+    ready: bool = True
+    gates: tuple[str, ...] = ()
+    requests: Amounts = field(default_factory=dict)
+    token: TokenSource | None = None
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return {"annotations": self.annotations, "labels": self.labels}
+
+    @property
+    def head(self) -> bool:
+        return self.labels.get(names.KUBERAY_NODE_TYPE) == "head"
+
+    @property
+    def group(self) -> str:
+        return self.labels.get(names.KUBERAY_GROUP, "")
+
+    @property
+    def replica_name(self) -> str | None:
+        """KubeRay deletes all pods with this name when one is lost. It needs RayMultiHostIndexing."""
+        return self.labels.get(names.KUBERAY_REPLICA_NAME)
+
+    @property
+    def steered_for(self) -> str | None:
+        """The name of the placement that the pod asks to be steered for."""
+        return names.requested(self.metadata, names.STEER)
+
+    @property
+    def replica_within(self) -> str | None:
+        """The level at which the pod asks to share a domain with the rest of its replica."""
+        return names.requested(self.metadata, names.REPLICA_WITHIN)
+
+    @property
+    def gated(self) -> bool:
+        return names.STEERING_GATE in self.gates
+
+    @property
+    def ended(self) -> bool:
+        return self.phase in ENDED_PHASES
+
+    @property
+    def terminating(self) -> bool:
+        """Whether the pod is being deleted, or has ended and will be."""
+        return self.deleted is not None or self.ended
+
+
+@dataclass(frozen=True, kw_only=True)
+class RayCluster(Object):
+    suspended: bool = False
+    autoscaling: bool = False
+    desired_workers: int = 0
+    dashboard_port: int = DEFAULT_DASHBOARD_PORT
+    # This is None if the resources of a group cannot be read.
+    groups: tuple[WorkerGroup, ...] | None = ()
+
+    @property
+    def stopped_because(self) -> str | None:
+        if self.deleted is not None:
+            return "is being deleted"
+        return "is suspended" if self.suspended else None

@@ -1,0 +1,59 @@
+"""What Ray says about its nodes and groups. Any user of the cluster can shape it, so it is validated."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, FiniteFloat
+
+# Only the head has this resource.
+HEAD_RESOURCE = "node:__internal_head__"
+
+Amounts = dict[str, FiniteFloat]
+
+
+class _Reply(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class RayNode(_Reply):
+    id: str
+    address: str
+    hostname: str = ""
+    labels: dict[str, str]
+    total: Amounts
+    # Only a survey knows this.
+    available: Amounts = {}
+
+    @property
+    def head(self) -> bool:
+        return HEAD_RESOURCE in self.total
+
+
+class RayGroup(_Reply):
+    id: str
+    name: str
+    # PENDING, PREPARED, CREATED or RESCHEDULING.
+    state: str
+    # The UID of the placement that made the group, if one did.
+    owner: str | None = None
+    bundles: tuple[Amounts, ...] = ()
+    # The id of each bundle's node, which is empty while the bundle is not placed.
+    nodes: tuple[str, ...] = ()
+
+
+class RayActor(_Reply):
+    """A live actor that holds resources outside any group."""
+
+    id: str
+    node: str
+    resources: Amounts
+
+
+class Survey(_Reply):
+    """The state of a Ray cluster as a Ray job reads it. Unlike Ray's HTTP API, it shows what is free."""
+
+    nodes: tuple[RayNode, ...]
+    groups: tuple[RayGroup, ...]
+    # What is published under the placement's name, by whichever placement.
+    published: dict[str, Any] | None
+    # The sequence number of the placement's last order, or None if the placement is deleted.
+    sequence: int | None
