@@ -13,10 +13,22 @@ import ray
 
 from rlplacement.api.spec import Role
 from rlplacement.client import probes
-from rlplacement.client.environment import PATH_LIKE, join_paths, merge_runtime_envs, wrapped_interpreter
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.nodes import Node
-from rlplacement.client.worker import Worker
+from rlplacement.client.worker import Worker, merge_runtime_envs
+
+# These variables hold lists of directories, which are searched in order.
+_PATH_LIKE = frozenset(
+    {
+        "CMAKE_PREFIX_PATH",
+        "CPATH",
+        "LD_LIBRARY_PATH",
+        "LIBRARY_PATH",
+        "PATH",
+        "PKG_CONFIG_PATH",
+        "PYTHONPATH",
+    }
+)
 
 
 class _Workers(Sequence[Worker]):
@@ -81,7 +93,7 @@ class Component(_Workers):
         for name, value in variables.items():
             if not isinstance(value, str):
                 raise TypeError(f"the value of {name} must be a string, not {value!r}")
-        appended = sorted(PATH_LIKE.intersection(variables)) if paths == "append" else []
+        appended = sorted(_PATH_LIKE.intersection(variables)) if paths == "append" else []
         found = (
             probes.processes([node.node_id for node in self.nodes], variables=appended) if appended else {}
         )
@@ -136,8 +148,11 @@ class Component(_Workers):
                 return {}
             python = found[worker.node_id].python if worker.node_id else sys.executable
             interpreter = worker.runtime_env.get("py_executable") or of_job or shlex.quote(python)
-            names = {"component": worker.component, "replica": worker.replica, "rank": worker.rank}
-            return {"py_executable": wrapped_interpreter(words, interpreter, names)}
+            filled = words
+            for name in ("component", "replica", "rank"):
+                filled = [word.replace(f"{{{name}}}", str(getattr(worker, name))) for word in filled]
+            # Ray hands this to a shell, so each word is quoted.
+            return {"py_executable": f"{shlex.join(filled)} {interpreter}"}
 
         return self._with(wrapped)
 
@@ -147,6 +162,11 @@ class Component(_Workers):
             for worker in self
         )
         return replace(self, workers=workers)
+
+
+def join_paths(new: str, old: str) -> str:
+    """Puts new entries first. Drops repeats, and empty entries, which would mean the working directory."""
+    return ":".join(dict.fromkeys(entry for entry in f"{new}:{old}".split(":") if entry))
 
 
 def _starting_values(

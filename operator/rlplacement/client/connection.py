@@ -1,14 +1,24 @@
 """The driver's entry points: `connect` and `reserve`."""
 
-from collections.abc import Sequence
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+from rlplacement.api.errors import InvalidSpec
+from rlplacement.api.names import KIND
+from rlplacement.api.parsing import parse_spec
+from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.yaml_reader import Malformed, YamlReader
 from rlplacement.client import probes, ray_state
 from rlplacement.client.placement import Placement
 from rlplacement.client.snapshot import owned_by_operator
-from rlplacement.client.spec_source import SpecSource, read_spec
 from rlplacement.client.waiting import wait_for_ready
 from rlplacement.topology.plain_hosts import DEFAULT_LEVEL_NAMES
 from rlplacement.topology.ray_state import HEAD_RESOURCE
+
+SpecSource = str | os.PathLike[str] | Mapping[str, Any] | PlacementSpec
 
 # KubeRay sets it in every Ray container.
 _KUBERAY_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"
@@ -48,6 +58,31 @@ def reserve(name: str, spec: SpecSource, *, levels: Sequence[str] = DEFAULT_LEVE
     ray_state.require_ray()
     plain_ray.reserve(name, parsed, levels)
     return Placement(wait_for_ready(name, timeout=0, min_generation=0, fail_fast=True), release_on_exit=True)
+
+
+def read_spec(source: SpecSource, name: str) -> PlacementSpec:
+    """Reads a manifest file, a resource as plain data, or a bare spec."""
+    if isinstance(source, PlacementSpec):
+        return source
+    data: object = source if isinstance(source, Mapping) else _placement_in(Path(source), name)
+    if isinstance(data, Mapping) and "spec" in data:
+        data = data["spec"]
+    # Plain Ray has no cluster object to refer to.
+    return parse_spec({"clusterRef": {"name": "ray"}, **data} if isinstance(data, Mapping) else data)
+
+
+def _placement_in(path: Path, name: str) -> object:
+    reader = YamlReader(as_text=False, trim=lambda mapping: mapping, warn=warnings.warn)
+    try:
+        documents = [each for each in reader.read(path.read_bytes()) if isinstance(each, dict)]
+    except Malformed as error:
+        raise InvalidSpec(str(path), str(error)) from None
+    found = [each for each in documents if each.get("kind", KIND) == KIND]
+    if len(found) > 1:
+        found = [each for each in found if (each.get("metadata") or {}).get("name") == name]
+    if len(found) != 1:
+        raise InvalidSpec(str(path), f"must hold one {KIND}, or one that is named {name!r}")
+    return found[0]
 
 
 def _require_name(name: str) -> None:

@@ -32,16 +32,8 @@ def rank_nodes(published: Sequence[PublishedNode], levels: Sequence[str]) -> tup
         domains = {**dict(zip(levels, node.domains, strict=False)), HOST_LEVEL: node.name}
         gpu_ranks = range(gpus_before, gpus_before + node.gpus)
         gpus_before = gpu_ranks.stop
+        pin = dict([node.pin])
         nodes.append(
-            Node(
-                rank,
-                node.name,
-                node.ray_node_id,
-                node.address,
-                domains,
-                gpu_ranks,
-                node.head,
-                dict([node.pin]),
-            )
+            Node(rank, node.name, node.ray_node_id, node.address, domains, gpu_ranks, node.head, pin)
         )
     return tuple(nodes)

@@ -14,9 +14,10 @@ from rlplacement.client import ray_state
 from rlplacement.client.errors import NotReady, PlacementError, Refused
 from rlplacement.client.snapshot import Snapshot, owned_by_operator
 from rlplacement.client.waiting import check
-from rlplacement.planner import Previous, Refusal
+from rlplacement.planner import Previous
 from rlplacement.reservation import orders, script
 from rlplacement.reservation.orders import OrderResult
+from rlplacement.topology.levels import Level
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.plain_hosts import levels_named, plain_hosts
 from rlplacement.topology.ray_resources import free_inventory, has_unexplained_use
@@ -38,18 +39,7 @@ def reserve(name: str, spec: PlacementSpec, level_names: Sequence[str]) -> None:
         if isinstance(found, Snapshot) and found.plan.levels == tuple(level_names):
             return
         uid = before.uid if before else f"{LOCAL_UID_PREFIX}{uuid.uuid4().hex}"
-        settled = time.monotonic() + _SETTLE_SECONDS
-        while True:
-            survey = Survey.model_validate(
-                script.run(orders.survey_order(name, uid, deadline=_DEADLINE_SECONDS))
-            )
-            hosts = plain_hosts(survey.nodes, levels)
-            plan = _plan(spec, hosts, level_names, survey, uid, before)
-            if isinstance(plan, Plan):
-                break
-            if time.monotonic() > settled or not has_unexplained_use(survey, ()):
-                raise Refused(name, "DoesNotFit", plan.reason)
-            time.sleep(0.5)
+        plan, hosts, survey = _survey_and_plan(name, uid, spec, levels, before)
         generation = (before.generation if before else 0) + (not unchanged)
         revision = (before.revision if before else 0) + 1
         heading = Published(
@@ -94,22 +84,27 @@ def _own_published(name: str) -> Published | None:
     return published if published and published.reason != "Released" else None
 
 
-def _plan(
-    spec: PlacementSpec,
-    hosts: Sequence[LiveHost],
-    level_names: Sequence[str],
-    survey: Survey,
-    uid: str,
-    before: Published | None,
-) -> Plan | Refusal:
-    inventory = free_inventory(hosts, level_names, survey, uid)
-    if len(inventory.hosts) == 1:
-        # A laptop: the head is all there is.
-        inventory = replace(inventory, hosts=(replace(inventory.hosts[0], head=False),))
-    previous = None
-    if before and before.plan and (plan := Snapshot(before).plan).levels == inventory.levels:
-        previous = Previous(plan, broken=frozenset(before.groups) - _healthy_keys(before))
-    return planner.plan(spec, inventory, previous)
+def _survey_and_plan(
+    name: str, uid: str, spec: PlacementSpec, levels: Sequence[Level], before: Published | None
+) -> tuple[Plan, list[LiveHost], Survey]:
+    """Plans on what Ray has free now. Raises `Refused` if the spec does not fit."""
+    settled = time.monotonic() + _SETTLE_SECONDS
+    while True:
+        survey = Survey.model_validate(script.run(orders.survey_order(name, uid, deadline=_DEADLINE_SECONDS)))
+        hosts = plain_hosts(survey.nodes, levels)
+        inventory = free_inventory(hosts, [level.name for level in levels], survey, uid)
+        if len(inventory.hosts) == 1:
+            # On a single machine, such as a laptop, the head has to take the workers.
+            inventory = replace(inventory, hosts=(replace(inventory.hosts[0], head=False),))
+        previous = None
+        if before and before.plan and (old := Snapshot(before).plan).levels == inventory.levels:
+            previous = Previous(old, broken=frozenset(before.groups) - _healthy_keys(before))
+        outcome = planner.plan(spec, inventory, previous)
+        if isinstance(outcome, Plan):
+            return outcome, hosts, survey
+        if time.monotonic() > settled or not has_unexplained_use(survey, ()):
+            raise Refused(name, "DoesNotFit", outcome.reason)
+        time.sleep(0.5)
 
 
 def _healthy_keys(published: Published) -> set[str]:
@@ -118,7 +113,7 @@ def _healthy_keys(published: Published) -> set[str]:
 
 
 def _keys_to_create(plan: Plan, before: Published | None) -> set[str]:
-    """Not the groups that stay: if the new ones are rolled back, all that were to be created go."""
+    """Leaves out the groups that stay, because a rollback removes every group that was to be created."""
     if not before or not before.plan:
         return {group.key for group in plan.groups}
 

@@ -59,7 +59,6 @@ def _probe_devices(bundles: Iterable[BundleLocation], needed: Sequence[BundleLoc
 
     # Without max_calls=0, Ray starts a new process for each task that asks for a GPU.
     task = ray.remote(num_cpus=0, max_calls=0)(own_devices)
-    bundles = list(bundles)
     _require_in_place(needed)
     waiting = {_start_in(bundle, task): bundle for bundle in bundles}
     deadline = time.monotonic() + _TIMEOUT_SECONDS
@@ -71,20 +70,15 @@ def _probe_devices(bundles: Iterable[BundleLocation], needed: Sequence[BundleLoc
             done, _ = ray.wait(list(waiting), num_returns=len(waiting), timeout=_POLL_SECONDS)
             for reference in done:
                 bundle = waiting.pop(reference)
-                if bundle in missing or _succeeded(reference):
+                try:
                     _cache_devices(bundle, *_results([reference])[0])
+                except PlacementError:
+                    if bundle in missing:
+                        raise
             _read_devices_in_use([bundle for bundle in missing if bundle not in _known_devices])
     finally:
         for reference in waiting:
             ray.cancel(reference)
-
-
-def _succeeded(reference: Any) -> bool:
-    try:
-        ray.get(reference)
-    except ray.exceptions.RayError:
-        return False
-    return True
 
 
 def _require_in_place(bundles: Sequence[BundleLocation]) -> None:

@@ -6,15 +6,18 @@ from functools import cached_property
 from typing import Any
 
 from rlplacement.api.errors import UnreadableFormat
-from rlplacement.api.plan import PlannedComponent
+from rlplacement.api.fields import RAY_PRECISION
+from rlplacement.api.plan import Plan, PlannedComponent, PlannedWorker
 from rlplacement.api.plan_codec import decode_plan
 from rlplacement.api.published import LOCAL_UID_PREFIX, Published, decode_nodes
 from rlplacement.client.component import Component
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.nodes import rank_nodes
 from rlplacement.client.ray_state import GroupState
-from rlplacement.client.shares import GpuShares
 from rlplacement.client.worker import ProbeBatch, Worker, bundles_with_gpus
+
+# Ray counts a GPU in this many steps.
+_STEPS = int(1 / RAY_PRECISION)
 
 
 def owned_by_operator(published: Published | None) -> bool:
@@ -63,8 +66,8 @@ class Snapshot:
         return self._components[name]
 
     @cached_property
-    def _shares(self) -> GpuShares:
-        return GpuShares(self.plan)
+    def _shares(self) -> "_GpuShares":
+        return _GpuShares(self.plan)
 
     def _workers(self, component: PlannedComponent) -> tuple[Worker, ...]:
         peers = self.component(component.peer_component).workers if component.peer_component else ()
@@ -91,3 +94,38 @@ class Snapshot:
             on_host[planned.replica, planned.host] += 1
         batch.extend(bundles_with_gpus(workers))
         return tuple(workers)
+
+
+class _GpuShares:
+    """How much of a GPU to ask Ray for. Footprints that add up to more than 1 are scaled down to fit."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._load: Counter[tuple[int | None, int]] = Counter()
+        for component in plan.components:
+            steps = _steps_on_each_gpu(component.resources.gpu)
+            for worker in component.workers:
+                for gpu in worker.gpus:
+                    self._load[worker.host, gpu] += steps
+        self._bundle_of = {
+            (bundle.host, gpu): index
+            for group in plan.groups
+            for index, bundle in enumerate(group.bundles)
+            for gpu in bundle.gpus
+        }
+
+    def bundles(self, worker: PlannedWorker) -> tuple[int, ...]:
+        """The bundles of the worker's group that hold its GPUs, in the order of the GPUs."""
+        if worker.group is None or worker.host is None:
+            return ()
+        return tuple(dict.fromkeys(self._bundle_of[worker.host, gpu] for gpu in worker.gpus))
+
+    def num_gpus(self, worker: PlannedWorker, footprint: float) -> float:
+        bundles = self.bundles(worker)
+        if not bundles or (footprint > 1 and len(bundles) == 1):
+            return footprint
+        load = max(self._load[worker.host, worker.gpus[0]], _STEPS)
+        return max(1, _steps_on_each_gpu(footprint) * _STEPS // load) / _STEPS
+
+
+def _steps_on_each_gpu(footprint: float) -> int:
+    return round(min(footprint, 1) * _STEPS)

@@ -10,7 +10,6 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlplacement.api.spec import Resources
 from rlplacement.client import probes, ray_state
-from rlplacement.client.environment import merge_runtime_envs
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.nodes import Node
 from rlplacement.client.probes import BundleLocation
@@ -87,7 +86,9 @@ class Worker:
             options["label_selector"] = dict(self.node.label_selector)
         runtime_env = self.runtime_env
         if len(self.gpu_bundles) > 1:
-            runtime_env = merge_runtime_envs({"env_vars": self._device_variables()}, runtime_env)
+            variable = self._devices()[0].variable
+            devices = {variable: ",".join(self.gpu_ids()), f"RAY_EXPERIMENTAL_NOSET_{variable}": "1"}
+            runtime_env = merge_runtime_envs({"env_vars": devices}, runtime_env)
             if ray_state.ray_version() < _FIRST_RAY_WITHOUT_GPU_CRASH:
                 options["num_gpus"] = 0
         if runtime_env := merge_runtime_envs(runtime_env, overrides.pop("runtime_env", None)):
@@ -103,9 +104,14 @@ class Worker:
             raise PlacementError(f"{self} has no GPUs of its own: under RayDefault, Ray chooses them")
         return probes.devices(bundles_with_gpus([self]), along_with=self._batch)
 
-    def _device_variables(self) -> dict[str, str]:
-        variable = self._devices()[0].variable
-        return {variable: ",".join(self.gpu_ids()), f"RAY_EXPERIMENTAL_NOSET_{variable}": "1"}
+
+def merge_runtime_envs(under: Mapping[str, Any], over: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Keys of `over` replace those of `under`, except `env_vars`, which is merged variable by variable."""
+    over = over or {}
+    merged = {**under, **over}
+    if variables := {**under.get("env_vars", {}), **(over.get("env_vars") or {})}:
+        merged["env_vars"] = variables
+    return merged
 
 
 def bundles_with_gpus(workers: Iterable[Worker]) -> list[BundleLocation]:

@@ -10,10 +10,7 @@ import json
 import logging
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from rlplacement.frameworks.verl_pools import Pools
+from typing import Any
 
 VARIABLE = "RLPLACEMENT_VERL"
 
@@ -25,12 +22,16 @@ def _install(name: str) -> None:
     from verl.single_controller.ray import base
 
     from rlplacement.client import ray_state
-    from rlplacement.frameworks.verl_pools import NodeBundles
+    from rlplacement.client.connection import connect
+    from rlplacement.frameworks.verl_pools import NodeBundles, Pools
+
+    # Only the process that builds the pools connects, and only once.
+    planned_pools = functools.cache(lambda: Pools(connect(name)))
 
     @_replaces(base.RayResourcePool, "get_placement_groups")
     def from_plan(original: _Function, pool: Any, *args: Any, **kwargs: Any) -> Any:
         if pool.pgs is None and pool.use_gpu:
-            by_node = _pools(name).bundles(pool.name_prefix, pool.store)
+            by_node = planned_pools().bundles(pool.name_prefix, pool.store)
             pool.pgs = [NodeBundles(bundles, pool.max_colocate_count) for bundles in by_node]
         return original(pool, *args, **kwargs)
 
@@ -84,14 +85,6 @@ def _install(name: str) -> None:
             runtime_env["env_vars"] = {VARIABLE: name, **(runtime_env.get("env_vars") or {})}
             kwargs["runtime_env"] = runtime_env
         return original(*args, **kwargs)
-
-
-@functools.cache
-def _pools(name: str) -> "Pools":
-    from rlplacement.client.connection import connect
-    from rlplacement.frameworks.verl_pools import Pools
-
-    return Pools(connect(name))
 
 
 def _replaces(owner: Any, attribute: str) -> Callable[[_Function], None]:

@@ -24,7 +24,9 @@ Json = dict[str, Any]
 _REQUEST_SECONDS = 20
 _WATCH_SECONDS = 300
 _PAGE = 250
-_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
+_METADATA_ONLY_LIST = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}
+_NO_USABLE_ANSWER = (aiohttp.ClientError, TimeoutError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -124,26 +126,21 @@ class Kube:
             if error.status not in (404, 409):
                 raise
 
-    async def pages(
+    async def items(
         self, path: str, params: Mapping[str, str] | None = None, *, metadata_only: bool = False
     ) -> AsyncIterator[Json]:
+        """Lists the objects, one page at a time."""
         query = {**(params or {}), "limit": str(_PAGE)}
-        headers = {"Accept": _METADATA_ONLY} if metadata_only else {}
+        headers = _METADATA_ONLY_LIST if metadata_only else {}
         while True:
             page = await self.request("GET", path, params=query, headers=headers)
             if "items" not in page:
                 raise KubeError(0, f"GET {path}: the answer is not a list")
-            yield page
+            for item in page["items"] or ():
+                yield item
             if not page["metadata"].get("continue"):
                 return
             query["continue"] = page["metadata"]["continue"]
-
-    async def items(
-        self, path: str, params: Mapping[str, str] | None = None, *, metadata_only: bool = False
-    ) -> AsyncIterator[Json]:
-        async for page in self.pages(path, params, metadata_only=metadata_only):
-            for item in page["items"] or ():
-                yield item
 
     async def watch(
         self, path: str, since: str, params: Mapping[str, str] | None = None, *, metadata_only: bool = False
@@ -154,9 +151,7 @@ class Kube:
             async with self._session.get(
                 self._credentials.host + path,
                 params={**query, "timeoutSeconds": str(_WATCH_SECONDS)},
-                headers=self._headers(
-                    {"Accept": _METADATA_ONLY.replace("List", "")} if metadata_only else {}
-                ),
+                headers=self._headers(METADATA_ONLY if metadata_only else {}),
                 timeout=aiohttp.ClientTimeout(total=_WATCH_SECONDS + 10, sock_connect=_REQUEST_SECONDS),
             ) as response:
                 if response.status != 200:
@@ -166,14 +161,7 @@ class Kube:
                     if event["type"] == "ERROR":
                         raise KubeError(event["object"].get("code", 0), event["object"].get("message", ""))
                     yield event
-        except (
-            aiohttp.ClientError,
-            HttpProcessingError,
-            TimeoutError,
-            ValueError,
-            KeyError,
-            TypeError,
-        ) as error:
+        except (*_NO_USABLE_ANSWER, HttpProcessingError, KeyError, TypeError) as error:
             raise KubeError(0, f"watching {path}: {_describe(error)}") from None
 
     async def request(
@@ -198,7 +186,7 @@ class Kube:
                 reply = await response.read()
             # An unknown kind gets its 404 in plain text.
             answer = json.loads(reply) if response.status < 300 or reply.startswith(b"{") else {}
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        except _NO_USABLE_ANSWER as error:
             raise KubeError(0, f"{method} {path}: {_describe(error)}") from None
         if not isinstance(answer, dict):
             raise KubeError(0, f"{method} {path}: the answer is not an object")

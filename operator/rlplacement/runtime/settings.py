@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_type_hints
 
 from pydantic import PositiveFloat, PositiveInt, TypeAdapter
 
@@ -25,14 +25,14 @@ class Settings:
     steering: bool = True
     log_level: str = "INFO"
     # How long the number of workers must stand still before we plan without the missing ones.
-    settle_timeout_seconds: float = 120
+    settle_timeout_seconds: PositiveFloat = 120
     # How long groups may stay pending before they are rolled back.
-    reserve_timeout_seconds: float = 120
+    reserve_timeout_seconds: PositiveFloat = 120
     # How long a deleted placement waits for an unreachable cluster.
-    release_timeout_seconds: float = 120
-    poll_interval_seconds: float = 5
+    release_timeout_seconds: PositiveFloat = 120
+    poll_interval_seconds: PositiveFloat = 5
     # How much memory the processes that plan and that read large replies may use together.
-    planning_memory_mib: int = 1024
+    planning_memory_mib: PositiveInt = 1024
 
     @property
     def level_names(self) -> tuple[str, ...]:
@@ -52,9 +52,10 @@ class Settings:
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
         """Raises ValueError, naming the variable, for a value that makes no sense."""
         values: dict[str, Any] = {"pod_name": socket.gethostname()}
-        for name, parse in _PARSERS.items():
+        for name, annotation in get_type_hints(cls, include_extras=True).items():
             variable = name.upper() if name.startswith("pod_") else f"RLPLACEMENT_{name.upper()}"
             if text := environment.get(variable):
+                parse = _PARSERS.get(name) or TypeAdapter(annotation).validate_strings
                 try:
                     values[name] = parse(text)
                 except (ValueError, KeyError, TypeError) as error:
@@ -63,7 +64,6 @@ class Settings:
 
 
 _STRINGS = TypeAdapter(tuple[str, ...])
-_seconds = TypeAdapter[float](PositiveFloat).validate_strings
 
 
 def _levels(text: str) -> tuple[Level, ...]:
@@ -80,18 +80,11 @@ def _log_level(text: str) -> str:
     return text.upper()
 
 
+# A setting that is not listed here is read as the type of its field.
 _PARSERS: dict[str, Callable[[str], object]] = {
-    "pod_name": str,
-    "pod_namespace": str,
     "levels": _levels,
     "gpu_resources": lambda text: _STRINGS.validate_json(text) or DEFAULT_GPU_RESOURCES,
     "namespaces": _STRINGS.validate_json,
     "excluded_namespaces": _STRINGS.validate_json,
-    "steering": TypeAdapter(bool).validate_strings,
     "log_level": _log_level,
-    "settle_timeout_seconds": _seconds,
-    "reserve_timeout_seconds": _seconds,
-    "release_timeout_seconds": _seconds,
-    "poll_interval_seconds": _seconds,
-    "planning_memory_mib": TypeAdapter[int](PositiveInt).validate_strings,
 }

@@ -14,7 +14,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 LIFETIME = timedelta(days=365)
 RENEW_BEFORE = LIFETIME / 3
@@ -78,7 +78,8 @@ def _needs_renewal(pair: KeyPair, host: str, now: datetime) -> bool:
 def issue(host: str, now: datetime) -> KeyPair:
     authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     # Two authorities share the bundle at times, so each has a name of its own.
-    issuer = _name(f"rlplacement webhook authority {x509.random_serial_number() % 2**64:016x}")
+    suffix = f"{x509.random_serial_number() % 2**64:016x}"
+    issuer = x509.Name.from_rfc4514_string(f"CN=rlplacement webhook authority {suffix}")
     common = (
         x509.CertificateBuilder()
         .issuer_name(issuer)
@@ -96,7 +97,7 @@ def issue(host: str, now: datetime) -> KeyPair:
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(authority_key.public_key()), critical=False)
     )
     certificate = (
-        common.subject_name(_name("rlplacement webhook"))
+        common.subject_name(x509.Name.from_rfc4514_string("CN=rlplacement webhook"))
         .serial_number(x509.random_serial_number())
         .public_key(key.public_key())
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(host)]), critical=False)
@@ -108,10 +109,6 @@ def issue(host: str, now: datetime) -> KeyPair:
         certificate.sign(authority_key, hashes.SHA256()).public_bytes(pem),
         key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
     )
-
-
-def _name(text: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
 def secret_data(keyring: Keyring) -> dict[str, str]:

@@ -34,13 +34,6 @@ _MENTION = re.compile(rf"\bray\W+start\b|{GENERATED_VARIABLE}")
 _Edit = tuple[int, int, str]
 
 
-class Command(NamedTuple):
-    # A container's command and args, joined.
-    argv: tuple[str, ...]
-    # The value of KubeRay's variable, if the container has it.
-    generated: str | None = None
-
-
 class _RayStart(NamedTuple):
     """One place where Ray is started."""
 
@@ -50,17 +43,19 @@ class _RayStart(NamedTuple):
     runs_generated: bool
 
 
-def with_labels(command: Command) -> Command:
-    """Raises `CannotRewrite` unless every `ray start` in the command can be rewritten safely."""
-    if len(" ".join(command.argv)) + len(command.generated or "") > MAX_COMMAND_LENGTH:
+def with_labels(argv: list[str], generated: str | None) -> tuple[list[str], str | None]:
+    """Rewrites a container's command and args, joined, and the value of KubeRay's variable if it has one.
+
+    Raises `CannotRewrite` unless every `ray start` in the command can be rewritten safely.
+    """
+    if len(" ".join(argv)) + len(generated or "") > MAX_COMMAND_LENGTH:
         raise CannotRewrite("it is too long to parse")
-    words = [_argument(index, text) for index, text in enumerate(command.argv)]
-    program = _without_wrappers(words)
+    program = _without_wrappers([_argument(index, text) for index, text in enumerate(argv)])
     if _is_ray_start(program):
-        return command._replace(argv=_merged_argv(command.argv, program))
+        return _merged_argv(argv, program), generated
     index = _script_index(program)
-    script, generated = _merged_script(command.argv[index], command.generated)
-    return Command((*command.argv[:index], script, *command.argv[index + 1 :]), generated)
+    script, generated = _merged_script(argv[index], generated)
+    return [*argv[:index], script, *argv[index + 1 :]], generated
 
 
 def _argument(index: int, text: str) -> Word:
@@ -109,7 +104,7 @@ def _flag(reference: str, parts: Sequence[str]) -> str:
     return f"{FLAG}=" + ",".join([reference, *parts])
 
 
-def _merged_argv(argv: tuple[str, ...], program: Sequence[Word]) -> tuple[str, ...]:
+def _merged_argv(argv: list[str], program: Sequence[Word]) -> list[str]:
     labels = user_labels(program[2:])
     if labels.merged:
         return argv
@@ -121,7 +116,7 @@ def _merged_argv(argv: tuple[str, ...], program: Sequence[Word]) -> tuple[str, .
             merged.append(text)
         if index == place:
             merged.append(_flag(_KUBERNETES_REFERENCE, labels.parts))
-    return tuple(merged)
+    return merged
 
 
 # The pods of a worker group all have the same script.

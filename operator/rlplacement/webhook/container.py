@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlplacement.api import names
-from rlplacement.webhook.command import GENERATED_VARIABLE, Command, with_labels
+from rlplacement.webhook.command import GENERATED_VARIABLE, with_labels
 from rlplacement.webhook.shell import CannotRewrite
 
 Container = Mapping[str, Any]
@@ -43,15 +43,13 @@ def with_labels_flag(container: Container) -> Container:
     if tag and int(tag[1]) < _FIRST_MINOR_WITH_PAIRS:
         raise CannotRewrite("its image's tag names an old Ray")
     command, args = container.get("command") or [], container.get("args") or []
-    before = Command((*command, *args), _variable(container, GENERATED_VARIABLE).get("value"))
-    after = with_labels(before)
-    if after.generated is not None and after.generated != before.generated:
-        container = _with_value(container, GENERATED_VARIABLE, after.generated)
-    if after.argv == before.argv:
-        return container
+    generated = _variable(container, GENERATED_VARIABLE).get("value")
+    argv, new_generated = with_labels([*command, *args], generated)
+    if new_generated is not None and new_generated != generated:
+        container = _with_value(container, GENERATED_VARIABLE, new_generated)
     # Kubernetes joins the two lists, so they can be split anywhere, if an empty `command` stays empty.
-    cut = len(command) if args else len(after.argv)
-    parts = {"command": list(after.argv[:cut]), "args": list(after.argv[cut:])}
+    cut = len(command) if args else len(argv)
+    parts = {"command": argv[:cut], "args": argv[cut:]}
     return {**container, **{key: value for key, value in parts.items() if container.get(key)}}
 
 

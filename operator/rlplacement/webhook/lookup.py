@@ -9,7 +9,7 @@ import json
 import logging
 
 from rlplacement.api import names
-from rlplacement.runtime.kube import NODES, PODS, Json, Kind, Kube, KubeError
+from rlplacement.runtime.kube import METADATA_ONLY, NODES, PODS, Json, Kind, Kube, KubeError
 from rlplacement.runtime.settings import Settings
 from rlplacement.webhook import metrics
 from rlplacement.webhook.labels import Metadata, Node, asks_for_steering
@@ -18,7 +18,6 @@ _UNBOUND_RAY_PODS = {
     "labelSelector": f"{names.KUBERAY_CLUSTER},{names.KUBERAY_NODE_TYPE} in (head,worker)",
     "fieldSelector": "spec.nodeName=",
 }
-_METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
 # A binding may need two reads, and both must end within the webhook's default timeout of 10 seconds.
 _READ_SECONDS = 4
 _RETRY_SECONDS = 2
@@ -60,7 +59,7 @@ class Lookup:
         metrics.DIRECT_READS.labels(kind.plural).inc()
         try:
             async with asyncio.timeout(_READ_SECONDS):
-                found = await self._kube.request("GET", kind.path(namespace, name), headers=_METADATA_ONLY)
+                found = await self._kube.request("GET", kind.path(namespace, name), headers=METADATA_ONLY)
         except KubeError as error:
             if error.status == 404:
                 return None

@@ -63,7 +63,10 @@ class _Scanner:
         subshells = 0
         while char := self._skip_gap():
             if redirection := self._take(_REDIRECTION):
-                self._skip_target(redirection, depth)
+                if redirection.lstrip("0123456789") == "<<":
+                    raise CannotRewrite("it has a here-document")
+                self._skip_gap()
+                self._word(depth)  # The redirection's target is no argument of the command.
             elif char in "\n;&|()":
                 if char == "(" and (
                     self._looking_at("((") or any(w.source not in KEYWORDS for w in found[-1])
@@ -79,12 +82,6 @@ class _Scanner:
         if depth:
             raise CannotRewrite("a substitution is not closed")
         return [words for words in found if words]
-
-    def _skip_target(self, redirection: str, depth: int) -> None:
-        if redirection.lstrip("0123456789") == "<<":
-            raise CannotRewrite("it has a here-document")
-        self._skip_gap()
-        self._word(depth)
 
     def _word(self, depth: int) -> Word:
         start = self.at

@@ -7,7 +7,7 @@ import pytest
 
 import rlplacement
 from rlplacement.client import probes, ray_state
-from rlplacement.client.environment import join_paths
+from rlplacement.client.component import join_paths
 from rlplacement.client.ray_state import GroupState
 from rlplacement.client.snapshot import Snapshot
 from tests.clusters import component, grid, job, racks

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from rlplacement import InvalidSpec
-from rlplacement.client.spec_source import read_spec
+from rlplacement.client.connection import read_spec
 from rlplacement.topology.plain_hosts import levels_named, plain_hosts
 from rlplacement.topology.ray_state import RayNode
 
