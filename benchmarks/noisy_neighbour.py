@@ -37,9 +37,9 @@ POOL = "noisy"
 RACKS, RACK_SIZE = 12, 8
 # The number of pods, by their GPUs.
 SLOW_PODS = {4: 40, 2: 40}
-# The number of replicas, by their workers. The job fits the nodes and not the pods, so steering tries one
+# The number of replicas, by their workers. The job needs every GPU of the pods, so steering tries one
 # packing of the pods after another, and each is a hard problem for the planner.
-SLOW_REPLICAS = {14: 6, 9: 5, 7: 5, 6: 9, 5: 9}
+SLOW_REPLICAS = {17: 7, 13: 4, 11: 3, 7: 3, 5: 3}
 
 # A container sees its own cgroup, which counts child processes too, also those that have ended.
 READ_CPU_SECONDS = """

@@ -48,16 +48,16 @@ class ClusterView:
         return [pod for pod in self.pods() if pod["spec"].get("schedulingGates")]
 
     def sent_to(self):
-        """By slot id, the node that each released pod was sent to."""
+        """By slot id, the node that each pod was sent to."""
         return {slot_of(pod): annotation(pod, names.NODE_ANNOTATION) for pod in self.pods() if slot_of(pod)}
 
     def nodes_of(self):
-        """By slot id, the node of each released pod that is bound."""
+        """By slot id, the node of each steered pod that is bound."""
         bound = (pod for pod in self.pods() if slot_of(pod) and pod["spec"].get("nodeName"))
         return {slot_of(pod): pod["spec"]["nodeName"] for pod in bound}
 
     def racks(self):
-        """The racks of the released pods that are bound. A node's name starts with its rack."""
+        """The racks of the steered pods that are bound. A node's name starts with its rack."""
         return {node.split("-")[0] for node in self.nodes_of().values()}
 
     def slot_table(self):
@@ -71,9 +71,9 @@ class ClusterView:
         return unpack(self.slot_table()["spec"]["data"])
 
     def ranks(self):
-        """By slot id, the node rank of each released pod."""
-        released = filter(slot_of, self.pods())
-        return {slot_of(pod): int(annotation(pod, names.NODE_RANK_ANNOTATION)) for pod in released}
+        """By slot id, the node rank of each steered pod."""
+        steered = filter(slot_of, self.pods())
+        return {slot_of(pod): int(annotation(pod, names.NODE_RANK_ANNOTATION)) for pod in steered}
 
     def deleted_slots(self):
         """The slot of each worker pod that has gone, in order; None for a pod that had none."""

@@ -30,7 +30,7 @@ _AT_ONCE = {"plan": 4, "read": 4, "thread": 1}
 _CHECK_SECONDS = 0.1
 _FULL_PRIORITY_SECONDS = 1
 _LOWEST_PRIORITY = 19
-# The leader keeps results, so they are limited too.
+# The leader keeps what is read from a reply, so that is limited too. Plans have the planner's limits.
 _MAX_RESULT_MIB = 128
 _MIB = 2**20
 
@@ -167,7 +167,8 @@ def _serve(connection: socket.socket, memory_mib: int) -> None:
         try:
             work, reads_stream = pickle.load(stream)
             answer = pickle.dumps(work(stream.read()) if reads_stream else work())
-            _check_size_when_loaded(answer)
+            if reads_stream:
+                _check_size_when_loaded(answer)
         except Exception as error:
             error.add_note("".join(traceback.format_tb(error.__traceback__)))
             answer = pickle.dumps(error)

@@ -1,1 +1,1 @@
-"""Steering, seen from outside: which pods are released to which nodes, and what the Events say."""
+"""Steering, seen from outside: which pods are sent to which nodes, and what the Events say."""
