@@ -32,7 +32,7 @@ class Clients:
 
 
 async def connect(clients: Clients, head: Pod, port: int) -> Dashboard:
-    """Only a Secret that the head pod itself uses is read, and it is sent only to that pod."""
+    """Returns a client for a head's dashboard. Only that pod's token is read, and sent only there."""
     address = ipaddress.ip_address(head.address or "")
     url = f"http://{f'[{address}]' if address.version == 6 else address}:{port}"
     token = head.token.literal if head.token else ""

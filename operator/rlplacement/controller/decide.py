@@ -196,7 +196,7 @@ def _condition_while_planning(snapshot: PlacementSnapshot, purpose: Purpose) -> 
 
 
 def _waiting_for_workers(snapshot: PlacementSnapshot) -> ReadyCondition | None:
-    """A plan is not improved later, so it is not made on half of a cluster."""
+    """Says why planning must wait for workers, if it must. A plan is not improved when more arrive."""
     up, desired = snapshot.view.hosts.workers, snapshot.cluster.desired_workers
     if up >= desired:
         return None

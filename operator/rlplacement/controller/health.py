@@ -1,4 +1,4 @@
-"""Compares a reservation with what Ray really holds."""
+"""Finds a reservation's missing, broken or misplaced groups, and updates its hosts to the live ones."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Works out the next reservation from a survey, or the reason why there is none. It is pure."""
+"""Plans the next reservation on the free resources that a Ray job has listed, or refuses. It is pure."""
 
 import json
 from dataclasses import dataclass, replace

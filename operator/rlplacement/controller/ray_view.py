@@ -13,7 +13,7 @@ from rlplacement.topology.ray_state import RayActor, RayGroup
 
 @dataclass(frozen=True)
 class Hosts:
-    """The poller keeps one such object for as long as nothing changes, so that its digests are made once."""
+    """A cluster's live Ray hosts. The poller reuses the object until they change, so digests are cached."""
 
     all: tuple[LiveHost, ...]
 

@@ -45,7 +45,7 @@ class JobFailure:
 
     @property
     def to_report(self) -> ReadyCondition | None:
-        """A single failure is not worth a change of status."""
+        """The condition for the status. It is None until the second failure, as one may be a blip."""
         return self.condition if self.count > 1 else None
 
 

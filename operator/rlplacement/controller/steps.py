@@ -177,7 +177,7 @@ class StepRunner:
             await self._writer.store(replace(record, announced=_NOT_PUBLISHED))
 
     def _spec_has_changed(self) -> bool:
-        """Deletion raises the generation too."""
+        """Whether the placement was edited, deleted or made anew. A deletion raises the generation too."""
         planned = self.snapshot.placement
         latest = self._clients.cache.placements.get(planned.namespace, planned.name)
         return latest is None or (latest.uid, latest.generation) != (planned.uid, planned.generation)

@@ -86,7 +86,7 @@ def _changed_healthy_group(spec: PlacementSpec, previous: Previous, result: Plan
 
 
 def _plan_ray_default(spec: PlacementSpec, inventory: Inventory, previous: Previous | None) -> Plan | Refusal:
-    relaxed, hosts = ray_default.unconstrained(spec), ray_default.one_host_per_node(inventory)
+    relaxed, hosts = ray_default.unconstrained(spec), ray_default.with_a_node_for_each_host(inventory)
     if Shortages(relaxed, usable_tree(spec, hosts)).find():
         return refuse(relaxed, hosts, None, proved=True, generated=True)
     buffers = ray_default.part_to_plan(relaxed)

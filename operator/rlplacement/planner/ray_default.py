@@ -30,8 +30,11 @@ def unconstrained(spec: PlacementSpec) -> PlacementSpec:
     return changed(spec, components=components, topology=JobTopology(), max_workers_per_host=None, pools=())
 
 
-def one_host_per_node(inventory: Inventory) -> Inventory:
-    """A spread by host compares Kubernetes nodes, but two buffer replicas may share a node."""
+def with_a_node_for_each_host(inventory: Inventory) -> Inventory:
+    """Treats each host as a Kubernetes node of its own.
+
+    A spread by host compares nodes, and this lets two buffer replicas share a real one.
+    """
     return replace(inventory, hosts=tuple(replace(host, node=host.name) for host in inventory.hosts))
 
 

@@ -19,7 +19,10 @@ class SearchResult(NamedTuple):
 
 
 def search(request: PlanRequest) -> SearchResult:
-    """Searches, and withdraws a proof that does not cover what `near` and `perHostOf` leave open."""
+    """Returns the cheapest assignment found, and whether it is proved optimal, or proved not to exist.
+
+    The proof is withdrawn where it does not cover the choices that `near` and `perHostOf` leave open.
+    """
     assignment, proved, fewest = _search(request)
     if not request.peer_choice_is_irrelevant:
         fewest = fewest_by_capacity(request)[1:]

@@ -26,7 +26,7 @@ STRICTEST_FIRST: tuple[Strictness, ...] = ("job", "parts", "required")
 
 
 def replica_constraints(snapshot: ClusterSnapshot, assignments: Iterable[SlotAssignment]) -> list[SameDomain]:
-    """What `replica-within` asks of these pods and of those that have slots."""
+    """Keeps each KubeRay replica in one domain, such as a rack, of its pods' `replica-within` level."""
     return [
         SameDomain(snapshot.depths[pod.replica_within], slots.union(nodes_of_escaped_pods(snapshot, pod)))
         for slots, pod in slots_by_replica(snapshot, assignments)

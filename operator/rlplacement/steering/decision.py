@@ -1,4 +1,4 @@
-"""What one pass of steering has decided, and the builder in which the batches' choices add up."""
+"""Collects the nodes chosen for each batch of pods into a new slot table, with waiting pods and Events."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -82,7 +82,7 @@ class DecisionBuilder:
         return {key: node for key, node in self.placed.items() if key not in own}
 
     def supports_scheduling_rules(self, assignments: Sequence[SlotAssignment]) -> bool:
-        """If a pod has a scheduling rule that is beyond us, the whole batch is reported as waiting."""
+        """Whether we can evaluate every pod's scheduling rules. If not, the batch is recorded as waiting."""
         for _, pod in assignments:
             if rules := self.shapes[pod.uid].unjudged_rules:
                 message = (

@@ -42,7 +42,10 @@ class Usage:
         self._expires = 0
 
     def of_bound_pods(self, *, except_cluster: str) -> Iterator[NodeUse]:
-        """KubeRay's pods come from the cache, as promises do, so that each counts as bound or as promised."""
+        """Yields the node and the requests of each bound pod outside one RayCluster.
+
+        Ray pods come from the same cache as the slots, so that each counts once: as bound or as promised.
+        """
         yield from self._unwatched
         for pod in self._clients.cache.pods:
             if pod.node and pod.owner_uid != except_cluster and not pod.ended:

@@ -1,4 +1,4 @@
-"""Checks that each component fills its range of its pool, and that a pool's GPU is one real GPU."""
+"""Checks that each GPU number of a pool is one real GPU, and that components fill their ranges of them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

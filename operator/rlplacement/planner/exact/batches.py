@@ -1,4 +1,4 @@
-"""The variables that say where a batch of interchangeable nodes of the constraint tree goes.
+"""Integer variables that place identical nodes of the constraint tree, such as replicas, on hosts.
 
 A single node needs only a count on each host. Several small nodes are counted in pieces instead, where a
 piece is the part of one node that lies in one domain. Each domain has so many pieces of each size, joined

@@ -141,7 +141,7 @@ class _PodPlanner:
         return PodPlan(Refusal(reason, bool(shortages) and offered.complete and all_needed), inventory)
 
     def _shape_of(self, pods: Sequence[PendingPod]) -> PodShape:
-        """The size of a replica only tells two groups apart where it stands in for a missing rack label."""
+        """Returns the pods' shape and count. A replica's size counts only where it stands in for a rack."""
         capacity, shape = self._capacity, pods[0].shape
         racks = Counter(pod.replica_rack for pod in pods if pod.replica_rack)
         matters = racks and any(map(capacity.lacks_rack, capacity.room_for(shape)))
@@ -266,7 +266,7 @@ def _by_replica(pods: Iterable[PendingPod]) -> list[list[PendingPod]]:
 
 
 def _needs_more_gpus(spec: PlacementSpec, gpus: int) -> bool:
-    """Components may share GPUs with each other under some strategies, but never with themselves."""
+    """Whether the job needs more GPUs than this, even with all the sharing that its strategy allows."""
     needs = [each.replicas * each.workers * each.resources.gpu for each in spec.components]
     apart = spec.strategy == "Disaggregate" and spec.env_strategy == "Default"
     return (sum(needs) if apart else max(needs)) > gpus + ROUNDING_ERROR
