@@ -295,8 +295,8 @@ def test_pods_that_are_steered_for_another_placement_are_left_out(files):
 
 
 def test_a_spare_pod_without_room_stops_only_a_steered_job(files):
-    group = worker_group(replicas=5)
-    assert "room for 4 of the 5 pods" in run(*files(placement(TRAIN), ray_cluster(group))).stderr
+    group = worker_group(replicas=len(NODES) + 1)
+    assert "room for 5 of the 6 pods" in run(*files(placement(TRAIN), ray_cluster(group))).stderr
     run(*files(placement(TRAIN), ray_cluster(steered_for("job", group))), code=1)
 
 
