@@ -12,6 +12,7 @@ from rlplacement.controller.snapshot import PlacementSnapshot
 from rlplacement.controller.targets import Target
 from rlplacement.reservation.groups import group_names
 from rlplacement.runtime.settings import Settings
+from rlplacement.topology.levels import DEFAULT_LEVELS
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.objects import RayCluster
 from rlplacement.topology.ray_resources import bundle_resources
@@ -66,7 +67,7 @@ def snapshot(wanted=None, *, on=None, record=None, groups=None, **fields):
     held = record.reservation
     groups = tuple(groups) if groups is not None else groups_of(held, on) if held else ()
     ray = RayView("session-1", Hosts(on), groups, workers_changed_at=NOW)
-    health = held and assess_health(UID, held, groups, on, LEVELS)
+    health = held and assess_health(UID, held, groups, on, DEFAULT_LEVELS)
     built = PlacementSnapshot(
         now=NOW,
         settings=Settings(),

@@ -147,6 +147,17 @@ def test_ready_is_withdrawn_when_a_required_constraint_stops_holding(ray):
         assert ray.groups(found) == groups
 
 
+def test_a_rack_label_that_vanishes_rebuilds_nothing_though_a_later_key_answers(ray):
+    found, groups, actors = start(ray, "unlabelled", repair={"gracePeriodSeconds": 0})
+    vanished = {RACK_KEY: None, "cloud.google.com/gce-topology-subblock": "elsewhere"}
+    with faults.node_labels(groups["train-0"]["hosts"][:1], vanished):
+        # Only a pass that has seen the node's change can report on an edit that came after it.
+        kube.patch("rlp", "unlabelled", {"spec": {"repair": {"gracePeriodSeconds": 1}}}, ray.namespace)
+        found = wait_for("unlabelled", ray.namespace)
+        assert ray.groups(found) == groups
+        assert ray.actors("unlabelled") == actors
+
+
 def test_edits_keep_the_other_replicas_and_one_that_does_not_fit_changes_nothing(ray):
     found, groups, actors = start(ray, "edit")
     edit(ray, "edit", TRAIN, {**ROLLOUT, "replicas": 4})

@@ -36,6 +36,8 @@ class Reservation:
     pins: tuple[Pin, ...]
     # By group key, the names of groups that were created when their hosts had other pins.
     inherited_names: Mapping[str, str] = field(default_factory=dict)
+    # By node, the labels that last gave the plan's hosts their domains. They stand in for any that vanish.
+    node_labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     @cached_property
     def encoded_plan(self) -> str:
@@ -75,6 +77,7 @@ def encode_record(record: Record) -> dict[str, Any]:
             "plan": held.encoded_plan,
             "pins": held.pins,
             "inheritedNames": dict(held.inherited_names),
+            "nodeLabels": dict(held.node_labels),
         },
     }
     return {"format": FORMAT, "revision": record.revision, "data": pack(data)}
@@ -101,6 +104,8 @@ def decode_record(spec: Mapping[str, Any]) -> Record:
                 plan=decode_plan(held["plan"]),
                 pins=tuple((label, value) for label, value in held["pins"]),
                 inherited_names=held["inheritedNames"],
+                # Records that 0.1 wrote have none.
+                node_labels=held.get("nodeLabels", {}),
             ),
         )
     except (KeyError, TypeError, InvalidSpec) as error:

@@ -101,6 +101,21 @@ class Cache:
         stored = self.plans.get(placement.namespace, placement.name)
         return stored.record if stored and stored.owner_uid == placement.uid else Record()
 
+    def nodes_seen_by(self, cluster: RayCluster) -> dict[str, Node]:
+        """All nodes by name. Those in the cluster's plans keep any topology label that has vanished.
+
+        GPU Feature Discovery takes its labels away while it restarts. The next key of the level would then
+        put the node in another rack, and healthy groups would be rebuilt.
+        """
+        nodes = dict(self.nodes.within(""))
+        for stored in self.plans.within(cluster.namespace).values():
+            record = stored.record
+            if isinstance(record, Record) and record.reservation and record.cluster_uid == cluster.uid:
+                for name, labels in record.reservation.node_labels.items():
+                    if name in nodes:
+                        nodes[name] = nodes[name].with_default_labels(labels)
+        return nodes
+
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
         self._listeners.append(listener)

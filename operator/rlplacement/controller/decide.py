@@ -240,7 +240,9 @@ def _publish_then_report(
     """Reports the condition if drivers have been told the same already, and otherwise tells them first."""
     reservation, broken_since = health.reservation if health else None, _broken_since(snapshot, health)
     wanted = published_digest(snapshot, condition, reservation, sorted(broken_since))
-    if snapshot.record.announced == wanted:
-        return UpdateStatus(condition)
     record = replace(snapshot.record, reservation=reservation, announced=wanted, broken_since=broken_since)
-    return Publish(condition, record)
+    if snapshot.record.announced != wanted:
+        return Publish(condition, record)
+    stored = snapshot.record.reservation
+    labels_changed = reservation and stored and reservation.node_labels != stored.node_labels
+    return UpdateStatus(condition, record if labels_changed else None)

@@ -14,6 +14,7 @@ from rlplacement.api.spelling import some
 from rlplacement.planner import validate
 from rlplacement.planner.checker import misplaced_groups
 from rlplacement.reservation.groups import group_names
+from rlplacement.topology.levels import Level, domain_labels
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.ray_state import RayGroup
 
@@ -67,9 +68,9 @@ def assess_health(
     reservation: Reservation,
     groups: Sequence[RayGroup],
     hosts: Sequence[LiveHost],
-    levels: tuple[str, ...],
+    installed_levels: Sequence[Level],
 ) -> Health:
-    plan = reservation.plan
+    plan, levels = reservation.plan, tuple(level.name for level in installed_levels)
     by_name = {group.name: group for group in groups}
     in_ray = {key: by_name.pop(name, None) for key, name in group_names(uid, reservation).items()}
     located = _locate_hosts(reservation, in_ray, hosts)
@@ -85,15 +86,25 @@ def assess_health(
     renamed = _with_current_hosts(plan, located, levels, keep_domains=plan.levels == levels)
     misplaced = _misplaced_groups(reservation, renamed, located)
     current = renamed if misplaced else _with_current_hosts(plan, located, levels, keep_domains=False)
+    if current.hosts != plan.hosts or levels != plan.levels:
+        reservation = replace(reservation, plan=current)
     return Health(
-        reservation=reservation
-        if current.hosts == plan.hosts and levels == plan.levels
-        else replace(reservation, plan=current),
+        reservation=with_domain_labels(reservation, hosts, installed_levels),
         broken=misplaced | broken,
         missing=missing,
         lost_hosts=frozenset(range(len(plan.hosts))).difference(located),
         has_other_groups=any(group.owner == uid for group in by_name.values()),
     )
+
+
+def with_domain_labels(
+    reservation: Reservation, hosts: Sequence[LiveHost], levels: Sequence[Level]
+) -> Reservation:
+    """Records the labels that name the domains of the plan's nodes. A lost host keeps its last ones."""
+    live = {host.node: domain_labels(host.labels, levels) for host in hosts}
+    nodes = dict.fromkeys(host.node for host in reservation.plan.hosts)
+    labels = {node: found for node in nodes if (found := live.get(node) or reservation.node_labels.get(node))}
+    return reservation if labels == reservation.node_labels else replace(reservation, node_labels=labels)
 
 
 def _locate_hosts(

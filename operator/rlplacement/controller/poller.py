@@ -231,7 +231,7 @@ class Poller:
             known = self._pod_names | await self.dashboard.pod_names()
             self._pod_names = {node.id: known[node.id] for node in nodes if node.id in known}
         self._joined = join_with_pods(
-            nodes, self._pod_names, cache.pods_of(cluster), cache.nodes.within(""), self._joined
+            nodes, self._pod_names, cache.pods_of(cluster), cache.nodes_seen_by(cluster), self._joined
         )
         if (self._joined, cluster) != self._hosts_made_from:
             build = partial(live_hosts, self._joined, cluster, self._clients.settings.levels)

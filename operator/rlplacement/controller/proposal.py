@@ -11,7 +11,7 @@ from rlplacement.api.plan_codec import decode_plan
 from rlplacement.api.published import Published, decode_nodes, read_published
 from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec
-from rlplacement.controller.health import Health, assess_health
+from rlplacement.controller.health import Health, assess_health, with_domain_labels
 from rlplacement.controller.snapshot import PlacementSnapshot, Purpose
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.planner import Previous, Refusal, plan
@@ -40,7 +40,7 @@ class NoProposal:
 
 
 def propose(snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey) -> Proposal | NoProposal:
-    ray, placement, levels = snapshot.view, snapshot.placement, snapshot.settings.level_names
+    ray, placement, levels = snapshot.view, snapshot.placement, snapshot.settings.levels
     published = _published_by(placement.uid, survey)
     held = snapshot.health.reservation if snapshot.health else None
     if published and (held is None or published.revision > held.revision):
@@ -71,7 +71,9 @@ def propose(snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey) -> Pr
         previous = Previous(old, broken, repair=bool(published) and same_spec)
         fallback = health.reservation if published or health.holds_nothing else None
 
-    inventory = free_inventory(ray.hosts.all, levels, survey, placement.uid, ray.actors)
+    inventory = free_inventory(
+        ray.hosts.all, snapshot.settings.level_names, survey, placement.uid, ray.actors
+    )
     try:
         outcome = plan(spec, inventory, previous)
     except InvalidSpec as error:
@@ -85,7 +87,9 @@ def propose(snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey) -> Pr
     revision = max(snapshot.record.revision, held.revision if held else 0) + 1
     reservation = pin_plan(outcome, ray.hosts.all, spec, generation=generation, revision=revision)
     kept = _names_of_unchanged_groups(health, outcome, placement.uid) if health else {}
-    reservation = _with_group_names(reservation, kept, placement.uid)
+    reservation = with_domain_labels(
+        _with_group_names(reservation, kept, placement.uid), ray.hosts.all, levels
+    )
     # These two are cached, so working them out here spares the leader that.
     _ = reservation.encoded_plan, reservation.summary
     existing = kept.keys() - previous.broken if previous else set()

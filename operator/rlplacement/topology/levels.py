@@ -110,6 +110,11 @@ def domains_of(labels: Mapping[str, str], levels: Sequence[Level], *, replica: s
     return tuple(domains)
 
 
+def domain_labels(labels: Mapping[str, str], levels: Sequence[Level]) -> dict[str, str]:
+    """Those of a node's labels that name its domains."""
+    return {key: labels[key] for level in levels if (key := level.key_on(labels))}
+
+
 def replica_rack(pod_labels: Mapping[str, str]) -> str | None:
     """On a node with no rack label, a pod's multi-host KubeRay replica counts as its rack."""
     index = pod_labels.get(names.KUBERAY_REPLICA_INDEX)

@@ -4,7 +4,7 @@ Two values are equal when nothing that matters to us has changed, whatever their
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlplacement.api import names
@@ -33,6 +33,14 @@ class Node(Object):
     @property
     def labels(self) -> Mapping[str, str]:
         return self.body["metadata"]["labels"]  # type: ignore[no-any-return]
+
+    def with_default_labels(self, defaults: Mapping[str, str]) -> "Node":
+        """Adds those of the labels for which the node has no value."""
+        missing = {key: value for key, value in defaults.items() if not self.labels.get(key)}
+        if not missing:
+            return self
+        metadata = self.body["metadata"] | {"labels": {**self.labels, **missing}}
+        return replace(self, body=self.body | {"metadata": metadata})
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a release has stored must open in every later one. Add samples; never change these."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,13 @@ def test_a_stored_plan_of_format_1_opens_whole():
     assert record.reservation.pins == (("host-id", "a1"), ("host-id", "a2"), ("host-id", "c1"))
     assert record.reservation.spec.components[0].topology.required == "rack"
     assert decode_record(encode_record(record)) == record
+
+
+def test_a_stored_plan_of_format_1_with_node_labels_opens_whole():
+    record = decode_record(json.loads((HERE / "record-format-1-node-labels.json").read_text()))
+    racks = {"a1": "a", "a2": "a", "c1": "c"}
+    labels = {node: {"nvidia.com/gpu.clique": rack} for node, rack in racks.items()}
+    assert record.reservation == replace(decode_record(RECORD).reservation, node_labels=labels)
 
 
 def test_its_groups_keep_their_names_or_an_upgrade_would_rebuild_them():

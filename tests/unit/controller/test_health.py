@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 from rlplacement.controller.health import assess_health
+from rlplacement.topology.levels import DEFAULT_LEVELS
 from tests.clusters import component
 from tests.snapshots import UID, groups_of, hosts, hosts_of, live, placement, reserved, snapshot
 
@@ -46,7 +47,7 @@ def test_a_lost_host_never_shares_its_name_with_one_that_moved_to_its_node():
 def test_an_installation_that_loses_a_level_breaks_no_group():
     held = reserved().reservation
     flat = tuple(replace(host, domains=("z",)) for host in hosts())
-    health = assess_health(UID, held, groups_of(held, hosts()), flat, ("zone",))
+    health = assess_health(UID, held, groups_of(held, hosts()), flat, DEFAULT_LEVELS[:1])
     assert (health.broken, health.reservation.plan.levels) == ({}, ("zone",))
 
 

@@ -187,7 +187,7 @@ class SteeringController:
         placement_uids = {each.uid for each in placements_on(cluster, self._cache)}
         return replace(
             snapshot,
-            nodes={node.name: node.body for node in self._cache.nodes},
+            nodes={name: node.body for name, node in self._cache.nodes_seen_by(cluster).items()},
             ray=summarise_view(view, placement_uids) if isinstance(view, RayView) else None,
             lost_pods=dict(state.lost_pods),
             unschedulable=state.unschedulable,
