@@ -34,6 +34,7 @@ POOLS = {
     "never": (1,) * (MAX_RETRIES + 1),
     "queued": (3,),
     "restart": (2, 2),
+    "claims": (2, 3),
 }
 
 
@@ -64,13 +65,43 @@ def with_volume(group):
     return group
 
 
+def owned_by(namespace):
+    """Metadata with which an object outside the namespace is deleted along with it."""
+    uid = kube.get("namespace", namespace)["metadata"]["uid"]
+    return {"ownerReferences": [{"apiVersion": "v1", "kind": "Namespace", "name": namespace, "uid": uid}]}
+
+
+def provide_channels(namespace, nodes):
+    """One device on each of these nodes, as a compute domain's channel is, and a template that claims it."""
+    owner, driver = owned_by(namespace), f"{namespace}.example.com"
+
+    def resource(kind, name, spec, **metadata):
+        return {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": kind,
+            "metadata": {"name": name, **metadata},
+            "spec": spec,
+        }
+
+    def devices_of(node):
+        pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
+        return {"driver": driver, "nodeName": node, "pool": pool, "devices": [{"name": "channel-0"}]}
+
+    of_driver = {"selectors": [{"cel": {"expression": f"device.driver == '{driver}'"}}]}
+    request = {"name": "channel", "exactly": {"deviceClassName": driver}}
+    kube.create(
+        resource("DeviceClass", driver, of_driver, **owner),
+        *(resource("ResourceSlice", f"{namespace}-{node}", devices_of(node), **owner) for node in nodes),
+        resource("ResourceClaimTemplate", "channel", {"spec": {"devices": {"requests": [request]}}}),
+        namespace=namespace,
+    )
+
+
 def provide_volume(namespace):
     access = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
     volume = {"capacity": {"storage": "1Mi"}, "hostPath": {"path": "/nowhere"}, **access}
     claim = {"resources": {"requests": {"storage": "1Mi"}}, "volumeName": namespace, **access}
-    owner = {"apiVersion": "v1", "kind": "Namespace", "name": namespace}
-    owner["uid"] = kube.get("namespace", namespace)["metadata"]["uid"]
-    metadata = {"name": namespace, "ownerReferences": [owner]}
+    metadata = {"name": namespace, **owned_by(namespace)}
     kube.create(
         {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume},
         {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": claim},
@@ -175,6 +206,21 @@ def test_clusters_that_are_steered_at_once_do_not_share_nodes(namespace):
     kube.delete("raycluster", first, namespace)
     (third,) = set(clusters) - {first, second}
     assert {node[:-3] for node in nodes_in(bound_slots(third, namespace, 2))} == racks[0]
+
+
+def test_pods_with_claims_are_steered_and_leave_a_node_that_lacks_the_device(namespace):
+    """The first rack is the tighter fit, but one of its nodes has no channel."""
+    provide_channels(namespace, ["claims-r0-h0", "claims-r1-h0", "claims-r1-h1", "claims-r1-h2"])
+    group = kuberay.worker_group(replicas=2, annotations=STEERED)
+    group["template"]["spec"]["resourceClaims"] = [
+        {"name": "channel", "resourceClaimTemplateName": "channel"}
+    ]
+    kube.apply(trainer(), idle_cluster("ray", "claims", group), namespace=namespace)
+    assert "resourceClaims are left to the scheduler" in wait_for_event(namespace, "Steered")
+    assert "could not be bound to claims-r0-h1" in " ".join(
+        kube.wait_until(lambda: events(namespace, "SteeringAgain"), "a retry")
+    )
+    assert all(node.startswith("claims-r1") for node in nodes_in(bound_slots("ray", namespace, 2)))
 
 
 def test_the_placement_says_why_its_pods_are_gated_and_a_gate_can_be_lifted_by_hand(namespace):

@@ -84,11 +84,7 @@ class DecisionBuilder:
     def supports_scheduling_rules(self, assignments: Sequence[SlotAssignment]) -> bool:
         """Whether we can evaluate every pod's scheduling rules. If not, the batch is recorded as waiting."""
         for _, pod in assignments:
-            if rules := self.shapes[pod.uid].unjudged_rules:
-                message = (
-                    f"steering cannot judge {' or '.join(rules)} in the pods of {pod.group}; "
-                    "remove that from the template, or do not steer the group"
-                )
+            if message := self.shapes[pod.uid].why_not_steerable:
                 self.waiting.append(WaitingPods("CannotSteer", message, pods_of(assignments)))
                 return False
         return True
@@ -138,7 +134,9 @@ class DecisionBuilder:
     def _describe_sent(self) -> str:
         capacity, nodes = self.capacity, {each.slot.node for each in self.sent}
         text = f"sent {counted(len(self.sent), 'pod')} to {counted(len(nodes), 'node')}"
-        if not all(capacity.domains[node][-1] for node in nodes):
-            return text
-        domains = capacity.split_by_domain(nodes, capacity.node_depth - 1)
-        return f"{text} in {counted(len(domains), capacity.level_names[-1])}"
+        if all(capacity.domains[node][-1] for node in nodes):
+            domains = capacity.split_by_domain(nodes, capacity.node_depth - 1)
+            text += f" in {counted(len(domains), capacity.level_names[-1])}"
+        if any(self.shapes[each.pod.uid].has_claims for each in self.sent):
+            text += "; their resourceClaims are left to the scheduler"
+        return text

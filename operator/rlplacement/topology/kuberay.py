@@ -3,13 +3,14 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
 from rlplacement.api import names
 from rlplacement.api.quantity import parse_quantity
+from rlplacement.api.spelling import suggestion
 from rlplacement.topology.node_rules import NodeRules, node_rules, unjudged_rules
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES, is_gpu_resource
 from rlplacement.topology.pods import Amounts, amounts_of, pod_requests
@@ -53,6 +54,17 @@ class PodShape:
     head: bool = False
     # These scheduling rules of the pods are beyond what we can judge.
     unjudged_rules: tuple[str, ...] = ()
+    # Claimed devices are not counted. If the scheduler refuses a node for them, steering tries another.
+    has_claims: bool = False
+
+    @property
+    def why_not_steerable(self) -> str | None:
+        if not self.unjudged_rules:
+            return None
+        return (
+            f"steering cannot judge {' or '.join(self.unjudged_rules)} in the pods of {self.group}; "
+            "remove that from the template, or do not steer the group"
+        )
 
     def is_like(self, other: "PodShape") -> bool:
         """Whether the pods of the two can stand in for each other."""
@@ -71,6 +83,14 @@ class WorkerGroup:
     @property
     def replicas(self) -> int:
         return self.shape.count // self.shape.hosts_per_replica
+
+
+def unknown_level(group: str, replica_within: str | None, levels: Collection[str]) -> str | None:
+    """Says so if a worker group's `replica-within` names none of the levels."""
+    if not replica_within or replica_within in levels:
+        return None
+    level = replica_within[:63]
+    return f"{names.REPLICA_WITHIN} of group {group} names no level: {level!r}; {suggestion(level, levels)}"
 
 
 def is_ray_pod(metadata: Mapping[str, Any]) -> bool:
@@ -159,6 +179,7 @@ def _shape(
         hosts_per_replica=group.get("numOfHosts") or 1,
         head=head,
         unjudged_rules=unjudged_rules(pod_spec),
+        has_claims=bool(pod_spec.get("resourceClaims")),
     )
 
 

@@ -59,7 +59,6 @@ def unjudged_rules(pod_spec: Mapping[str, Any]) -> tuple[str, ...]:
         "topologySpreadConstraints": any(
             each.get("whenUnsatisfiable") == "DoNotSchedule" for each in spreads
         ),
-        "resourceClaims": pod_spec.get("resourceClaims"),
     }
     return tuple(rule for rule, present in found.items() if present)
 
