@@ -1,10 +1,8 @@
 """`rlplacement plan`."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from decimal import Decimal
 from typing import Any
 
 import click
@@ -13,10 +11,10 @@ from rlplacement import planner
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.plan import Plan
-from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec, Pool
 from rlplacement.api.spelling import counted, nearest
 from rlplacement.cli import reports
+from rlplacement.cli.cluster_pods import groups_in_files, plan_on_pods, usable_groups
 from rlplacement.cli.drawing.picture import picture_of
 from rlplacement.cli.files.documents import source_name
 from rlplacement.cli.files.objects import read_manifests
@@ -24,22 +22,15 @@ from rlplacement.cli.files.placements import FoundPlacement, find_placement, man
 from rlplacement.cli.kubectl import Kubectl, KubectlFailed
 from rlplacement.cli.messages import BadInput, note, printable, progress
 from rlplacement.cli.output import draw, write_data
-from rlplacement.cli.shorthand import GPU_RESOURCE
 from rlplacement.cli.site import Site, load_site, other_reservations, parse_levels
 from rlplacement.planner import Refusal
-from rlplacement.planner.pods.constraints import PendingPod, SameDomain
-from rlplacement.planner.pods.planning import PodPlan, plan_pods
-from rlplacement.topology.capacity import NodeCapacity
-from rlplacement.topology.hosts import PlacedPod, inventory_of_nodes, running_hosts, use_by_plan
-from rlplacement.topology.kuberay import WorkerGroup, head_shape, shape_of_pod, worker_groups
+from rlplacement.planner.pods.planning import PodPlan
+from rlplacement.topology.hosts import PlacedPod, inventory_of_nodes, use_by_plan
+from rlplacement.topology.kuberay import WorkerGroup, shape_of_pod
 from rlplacement.topology.levels import DEFAULT_LEVELS, replica_rack
-from rlplacement.topology.node_rules import NodeRules
-from rlplacement.topology.pods import HOST_PORT, use_of_pods
+from rlplacement.topology.pods import use_of_pods
 
 EXIT_DOES_NOT_FIT = 1
-
-# Kubernetes itself runs no more than this.
-_MAX_PODS = 150_000
 
 
 def run(
@@ -63,7 +54,7 @@ def run(
             # Here the levels are known already, and the nodes may take long to read.
             planner.validate(placement.spec, [each.name for each in parse_levels(levels) or DEFAULT_LEVELS])
         site = load_site(kubectl, nodes, levels, gpu_resources, with_pods=True)
-        planned = _plan(placement, site, [] if whole_nodes else _worker_groups(placement, site), kubectl)
+        planned = _plan(placement, site, [] if whole_nodes else groups_in_files(placement, site), kubectl)
     except InvalidSpec as error:
         raise placement.found.mistake(error.path, error.problem) from None
     for text in (*_unused_levels(site, asked_for=bool(levels)), *planned.shortages):
@@ -106,20 +97,10 @@ def _plan(placement: FoundPlacement, site: Site, groups: Sequence[WorkerGroup], 
         note(f"the groups of {', '.join(sorted(others))} stay on {counted(len(staying), 'worker pod')}")
     with progress(f"Planning {placement.name} on {counted(len(site.nodes), 'node')}"):
         if groups:
-            return _plan_on_pods(
-                spec, site, _usable_groups(groups, placement.name, others), staying, list(others.values())
-            )
+            usable = usable_groups(groups, placement.name, others)
+            return plan_on_pods(spec, site, usable, staying, list(others.values()))
         inventory = inventory_of_nodes(site.nodes, site.levels, site.gpu_resources, use_of_pods(site.pods))
         return PodPlan(planner.plan(spec, inventory), inventory)
-
-
-def _usable_groups(groups: Sequence[WorkerGroup], name: str, reserved: Collection[str]) -> list[WorkerGroup]:
-    """Steering does not count on pods that are steered for another placement, until that is reserved."""
-    steered = any(group.steered_for == name for group in groups)
-    usable = [group for group in groups if not steered or group.steered_for in (None, name, *reserved)]
-    if left_out := [group.shape.group for group in groups if group not in usable]:
-        note(f"left out, as they are steered for another placement: the pods of {', '.join(left_out)}")
-    return usable
 
 
 def _is_worker_of(pod: Mapping[str, Any], namespace: str | None, cluster: str) -> bool:
@@ -141,38 +122,6 @@ def _placed_pod(pod: Mapping[str, Any], site: Site) -> PlacedPod:
     )
 
 
-def _plan_on_pods(
-    spec: PlacementSpec,
-    site: Site,
-    groups: Sequence[WorkerGroup],
-    staying: Sequence[PlacedPod],
-    others: Sequence[Reservation],
-) -> PodPlan:
-    """Plans on the pods that a RayCluster would have, as steering does in a live cluster.
-
-    The pods that are `staying` keep their nodes, because the `others` have groups on them.
-    """
-    capacity = NodeCapacity(site.nodes, site.levels, use_of_pods(site.pods))
-    depths = {name: depth for depth, name in enumerate((*capacity.level_names, names.HOST_LEVEL))}
-    running = Counter(pod.shape.group for pod in staying)
-    pods, same_domain = [], []
-    for group in groups:
-        shape, size = group.shape, group.shape.hosts_per_replica
-        # Steering starts all of a group's pods or none. Without it, the job can do without a spare pod.
-        optional = not group.steered_for
-        for first in range(running[shape.group], shape.count, size):
-            replica = f"{shape.group}-{first // size}"
-            ids = [f"{replica}-{host}" for host in range(min(size, shape.count - first))]
-            pods += [
-                PendingPod(each, shape, None, replica, replica if size > 1 else None, optional)
-                for each in ids
-            ]
-            if group.replica_within in depths:
-                same_domain.append(SameDomain(depths[group.replica_within], frozenset(ids)))
-    hosts = running_hosts(staying, capacity, None, others)
-    return plan_pods(spec, pods, capacity, running=hosts, same_domain=same_domain)
-
-
 def _running_cluster(placement: FoundPlacement, site: Site, kubectl: Kubectl) -> tuple[str | None, str]:
     """The namespace and the name of the RayCluster that the job's pods would belong to."""
     reference = placement.spec.cluster_ref
@@ -184,39 +133,6 @@ def _running_cluster(placement: FoundPlacement, site: Site, kubectl: Kubectl) ->
         with contextlib.suppress(KubectlFailed):
             job = replace(kubectl, namespace=namespace).get("rayjobs.ray.io", reference.name)
     return namespace, ((job or {}).get("status") or {}).get("rayClusterName") or reference.name
-
-
-def _worker_groups(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
-    if placement.cluster is None:
-        return []
-    owner = placement.cluster.checked()
-    title = f"{placement.cluster.kind} {placement.spec.cluster_ref.name}"
-    try:
-        groups = [group for group in worker_groups(owner, site.gpu_resources) if group.shape.count]
-        head = head_shape(owner, site.gpu_resources) if placement.spec.use_head else None
-    except ValueError as error:
-        raise placement.cluster.mistake("spec", str(error)) from None
-    groups += [WorkerGroup(head)] if head else []
-    shapes = [group.shape for group in groups]
-    if not any(shape.ray.gpus or shape.ray.cpu for shape in shapes):
-        note(f"{title} has no worker pods with resources, so each node is taken as one host")
-        return []
-    if (pods := sum(shape.count for shape in shapes)) > _MAX_PODS:
-        raise placement.cluster.mistake("spec", f"{pods:,} pods are more than the limit of {_MAX_PODS:,}")
-    where = "on the nodes that steering would choose (or give --whole-nodes)"
-    note(f"planning on the {counted(pods, 'pod')} of {title}, {where}")
-    for shape in shapes:
-        if shape.unjudged_rules and not shape.head:
-            note(f"not judged for the pods of {shape.group}: {', '.join(shape.unjudged_rules)}")
-    return [_for_made_up_nodes(group) for group in groups] if site.origin == "shorthand" else groups
-
-
-def _for_made_up_nodes(group: WorkerGroup) -> WorkerGroup:
-    """Made-up nodes have the labels, the GPUs' vendor and the devices that any pod asks for."""
-    shape = group.shape
-    requests = {k: v for k, v in shape.requests.items() if k in ("cpu", "memory") or k.startswith(HOST_PORT)}
-    requests |= {GPU_RESOURCE: Decimal(shape.ray.gpus)} if shape.ray.gpus else {}
-    return replace(group, shape=replace(shape, requests=requests, rules=NodeRules()))
 
 
 def _unused_levels(site: Site, *, asked_for: bool) -> list[str]:

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
-from rlplacement.api.spelling import suggestion
 from rlplacement.planner.pods.constraints import connected_sets
 from rlplacement.steering.constraints import constraints_of_plans, slots_by_replica
 from rlplacement.steering.slot_assignment import assign_slots
 from rlplacement.steering.slot_lifecycle import is_on_unready_node, why_slot_is_taken
 from rlplacement.steering.slots import Slot
 from rlplacement.steering.snapshot import ClusterSnapshot, SlotAssignment, WaitingPods, WaitReason, pods_of
+from rlplacement.topology.kuberay import unknown_level
 
 # Node ranks follow the topology only among pods that get their nodes together, so the first batch
 # waits this long for each further pod.
@@ -134,9 +134,8 @@ def _batches_without_plan(snapshot: ClusterSnapshot, assignments: Sequence[SlotA
 def _pod_obstacle(snapshot: ClusterSnapshot, batch: Batch) -> _Obstacle | None:
     pods = pods_of(batch.assignments)
     for pod in pods:
-        if (level := pod.replica_within) and level not in snapshot.depths:
-            problem = f"{names.REPLICA_WITHIN} of group {pod.group} names no level: {level[:63]!r}"
-            return "CannotSteer", f"{problem}; {suggestion(level[:63], snapshot.depths)}"
+        if problem := unknown_level(pod.group, pod.replica_within, snapshot.depths):
+            return "CannotSteer", problem
     if gates := sorted({gate for pod in pods for gate in pod.gates} - {names.STEERING_GATE}):
         return "WaitingForPods", f"another controller has yet to lift its gate: {', '.join(gates)}"
     taken = next(filter(None, (why_slot_is_taken(snapshot, each.slot) for each in batch.assignments)), None)

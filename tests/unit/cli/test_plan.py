@@ -300,6 +300,51 @@ def test_a_spare_pod_without_room_stops_only_a_steered_job(files):
     run(*files(placement(TRAIN), ray_cluster(steered_for("job", group))), code=1)
 
 
+@pytest.mark.parametrize(
+    ("gpus", "fields", "code"),
+    [
+        (4, {"maxReplicas": 2}, 0),
+        (4, {}, 0),
+        (4, {"maxReplicas": 1}, 1),
+        (4, {"maxReplicas": 0}, 1),
+        (1, {}, 1),
+    ],
+)
+def test_a_cluster_that_scales_from_zero_is_judged_by_the_pods_that_it_could_have(files, gpus, fields, code):
+    train = component("train", workers=8, gpu=1, segments=[{"size": 4, "required": "host"}])
+    group = steered_for("job", worker_group(replicas=0, gpus=gpus, **fields))
+    notes = run(*files(placement(train), ray_cluster(group)), code=code).stderr
+    assert "the job can start only once minReplicas is raised" in notes
+
+
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_pods_that_steering_would_refuse_are_refused(files, replicas):
+    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "x"}]}}
+    group = worker_group(replicas=replicas, pod={"affinity": apart})
+    notes = run(*files(placement(TRAIN), ray_cluster(group))).stderr
+    assert "not judged for the pods of gpu: required podAntiAffinity" in notes
+    refusal = run_json(*files(placement(TRAIN), ray_cluster(steered_for("job", group))), code=1)
+    assert refusal["reason"].startswith("steering cannot judge required podAntiAffinity in the pods of gpu")
+
+
+def test_a_mistyped_level_in_replica_within_is_refused(files):
+    group = worker_group(replicas=2)
+    group["template"]["metadata"] = {"annotations": {names.REPLICA_WITHIN: "rak"}}
+    refusal = run_json(*files(placement(TRAIN), ray_cluster(group)), code=1)
+    assert refusal["reason"].endswith("of group gpu names no level: 'rak'; did you mean 'rack'?")
+
+
+def test_steered_pods_with_claims_are_planned_and_the_claims_are_named(files):
+    group = steered_for("job", worker_group(replicas=2, pod={"resourceClaims": [{"name": "channel"}]}))
+    notes = run(*files(placement(TRAIN), ray_cluster(group))).stderr
+    assert "not judged for the pods of gpu: resourceClaims" in notes
+
+
+def test_pods_that_wait_for_a_placement_of_another_name_are_noted(files):
+    notes = run(*files(placement(TRAIN), ray_cluster(steered_for("jbo", worker_group(replicas=2))))).stderr
+    assert "the pods of gpu stay gated until RLPlacement 'jbo' exists" in notes
+
+
 @pytest.mark.parametrize(("gpus", "code"), [(2, 0), (3, 1)])
 def test_what_another_placement_holds_on_the_clusters_pods_is_counted(files, answers, gpus, code):
     held = snapshots.reserved(snapshots.placement(component("rollout", gpu=2)), snapshots.hosts("a"))
