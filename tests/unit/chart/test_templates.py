@@ -140,7 +140,8 @@ def test_cert_manager_issues_for_the_name_that_is_dialled(render, issuer):
     assert (("Issuer", "rlplacement-webhook", "ops") in objects) == (not issuer)
     for each in configurations(objects):
         assert each["metadata"]["annotations"] == {
-            "cert-manager.io/inject-ca-from": "ops/rlplacement-webhook"
+            "cert-manager.io/inject-ca-from": "ops/rlplacement-webhook",
+            "admissions.enforcer/disabled": "true",
         }
 
 

@@ -1,10 +1,12 @@
 {{- define "rlplacement.configurationMetadata" -}}
 {{- $part := list $ "webhook" -}}
 {{ include "rlplacement.clusterMetadata" $part }}
-{{- if .Values.webhook.certManager.enabled }}
 annotations:
+  {{- /* AKS would otherwise take over namespaceSelector, and Helm's next upgrade would conflict with it. */}}
+  admissions.enforcer/disabled: "true"
+  {{- if .Values.webhook.certManager.enabled }}
   cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ include "rlplacement.partName" $part }}
-{{- end }}
+  {{- end }}
 {{- end -}}
 
 {{/* Takes (list $ PATH). No caBundle: the webhook or cert-manager writes it, and an upgrade leaves it alone. */}}
