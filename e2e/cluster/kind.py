@@ -45,7 +45,7 @@ def create():
     for version in RAY_VERSIONS:
         with tempfile.TemporaryDirectory() as context:
             images.write_ray_context(version, Path(context))
-            call("docker", "build", "-t", ray_image(version), context)
+            _build(ray_image(version), context)
         cluster.load_docker_image(ray_image(version))
     resume()
 
@@ -97,7 +97,7 @@ def configuration():
 
 
 def load_operator_image(image, source):
-    call("docker", "build", "-t", image, source)
+    _build(image, source)
     call(_kind(), "load", "docker-image", "--name", NAME, "--nodes", CONTAINER_OF[SYSTEM_NODE], image)
 
 
@@ -136,6 +136,11 @@ def docker_runs():
     return (
         bool(shutil.which("docker")) and subprocess.run(["docker", "ps"], capture_output=True).returncode == 0
     )
+
+
+def _build(image, context):
+    # `kind load` can fail on an image with a provenance attestation.
+    call("docker", "build", "--provenance=false", "-t", image, context)
 
 
 def _cluster():

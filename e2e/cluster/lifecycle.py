@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 from e2e import kube
 from e2e.cluster import kind, layout, local, programs
@@ -17,6 +18,10 @@ KUBERAY_NAMESPACE = "kuberay-system"
 
 @functools.cache
 def backend():
+    if sys.platform != "linux":
+        raise programs.MissingPrerequisite(
+            "the test cluster needs Linux, as tests reach its pods by their IPs"
+        )
     name = os.environ.get(BACKEND_VARIABLE) or (
         "kind" if not local.is_running() and kind.docker_runs() else "local"
     )
