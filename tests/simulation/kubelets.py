@@ -165,7 +165,7 @@ class Kubelets:
     def _ray_resources(self, pod):
         """Where no flag sets an amount, Ray takes what it sees of the machine."""
         machine = self._api.get("nodes", "", pod["spec"]["nodeName"])["status"]["allocatable"]
-        flags = {"num-cpus": machine["cpu"], "num-gpus": 0, "memory": machine["memory"]}
+        flags = {"num-cpus": machine["cpu"], "num-gpus": 0, "memory": quantity(machine["memory"]) * 7 // 10}
         flags |= dict(_START_FLAG.findall(" ".join(pod["spec"]["containers"][0]["args"])))
         amounts = zip(("CPU", "GPU", "memory"), map(quantity, flags.values()), strict=True)
         return {name: float(amount) for name, amount in amounts if amount}

@@ -46,6 +46,8 @@ class Session:
 def _serve(ray, method, path, params, headers, body):
     if ray is None or not ray.running:
         raise Disturbed("down")
+    if not ray.token and "X-Ray-Authorization" in headers:
+        return 401, b""
     if ray.token and headers.get("X-Ray-Authorization") != f"Bearer {ray.token}":
         return 403 if "X-Ray-Authorization" in headers else 401, b""
     status, reply = _route(ray, method, path.strip("/").split("/"), params, body)

@@ -42,6 +42,19 @@ def test_a_head_that_wants_a_token_is_named_as_the_cause(sim):
     assert "Ray wants a token" in sim.apply(placement(TRAIN)).wait_for("job", "RayUnreachable")
 
 
+@pytest.mark.parametrize(
+    "source",
+    [{"value": "old"}, {"valueFrom": {"secretKeyRef": {"name": "gone", "key": "k", "optional": True}}}],
+)
+def test_a_token_that_is_left_over_on_a_head_without_authentication_is_not_used(simulate, source):
+    cluster = ray_cluster(workers(replicas=2))
+    (head,) = cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    head["env"] = [{"name": "RAY_AUTH_TOKEN", **source}]
+    sim = simulate(nodes(2)).apply(cluster, placement(TRAIN))
+    sim.wait_for()
+    assert not [call for call in sim.network.calls() if "/secrets/" in call.path]
+
+
 def test_a_seed_decides_the_whole_run(simulate):
     def calls(seed):
         sim = simulate(nodes(2, 2), seed=seed).apply(

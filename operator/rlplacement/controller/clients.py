@@ -4,7 +4,7 @@ import base64
 import ipaddress
 import re
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from rlplacement.controller.subprocesses import OverLimit, Subprocesses
 from rlplacement.reservation.dashboard import Dashboard, RayError
 from rlplacement.runtime.kube import SECRETS, Kube, KubeError
 from rlplacement.runtime.settings import Settings
-from rlplacement.topology.objects import Pod
+from rlplacement.topology.objects import Pod, TokenSource
 
 _TOKEN = re.compile(r"[!-~]+")
 
@@ -35,17 +35,25 @@ async def connect(clients: Clients, head: Pod, port: int) -> Dashboard:
     """Returns a client for a head's dashboard. Only that pod's token is read, and sent only there."""
     address = ipaddress.ip_address(head.address or "")
     url = f"http://{f'[{address}]' if address.version == 6 else address}:{port}"
-    token = head.token.literal if head.token else ""
-    if head.token and head.token.secret:
+    dashboard = Dashboard(
+        clients.session, url, None, partial(_read_in_subprocess, clients.subprocesses, head.namespace)
+    )
+    if head.token and await dashboard.wants_token():
+        return replace(dashboard, token=await _read_token(clients.kube, head.namespace, head.token))
+    return dashboard
+
+
+async def _read_token(kube: Kube, namespace: str, source: TokenSource) -> str | None:
+    token = source.literal
+    if source.secret:
         try:
-            secret = await clients.kube.request("GET", SECRETS.path(head.namespace, head.token.secret))
+            secret = await kube.request("GET", SECRETS.path(namespace, source.secret))
         except KubeError as error:
             advice = "; see the chart's rayTokens" if error.status == 403 else ""
-            problem = f"the head's token Secret {head.token.secret} cannot be read (HTTP {error.status})"
+            problem = f"the head's token Secret {source.secret} cannot be read (HTTP {error.status})"
             raise RayError(problem + advice) from None
-        token = base64.b64decode((secret.get("data") or {}).get(head.token.key, "")).decode(errors="replace")
-    read = partial(_read_in_subprocess, clients.subprocesses, head.namespace)
-    return Dashboard(clients.session, url, token.strip() if _TOKEN.fullmatch(token.strip()) else None, read)
+        token = base64.b64decode((secret.get("data") or {}).get(source.key, "")).decode(errors="replace")
+    return token.strip() if _TOKEN.fullmatch(token.strip()) else None
 
 
 async def _read_in_subprocess(

@@ -17,6 +17,7 @@ from rlplacement.runtime.kube import Json
 from rlplacement.topology.kuberay import desired_pods, worker_groups
 from rlplacement.topology.objects import DEFAULT_DASHBOARD_PORT, Node, Object, Pod, RayCluster, TokenSource
 from rlplacement.topology.pods import pod_requests
+from rlplacement.topology.ray_start import Container, find_variable, ray_container
 
 _OUR_KEYS = ("ray.io/", f"{names.GROUP}/")
 
@@ -94,7 +95,7 @@ def read_pod(body: Json) -> Pod:
         ready=_is_ready(status),
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates") or ()),
         requests=pod_requests(spec),
-        token=_token_source(spec["containers"][0]) if labels.get(names.KUBERAY_NODE_TYPE) == "head" else None,
+        token=_token_source(ray_container(spec)) if labels.get(names.KUBERAY_NODE_TYPE) == "head" else None,
     )
 
 
@@ -170,12 +171,11 @@ def _is_ready(status: Json) -> bool:
     )
 
 
-def _token_source(container: Json) -> TokenSource | None:
-    for variable in reversed(container.get("env") or ()):
-        if variable["name"] == "RAY_AUTH_TOKEN":
-            reference = (variable.get("valueFrom") or {}).get("secretKeyRef") or {}
-            return TokenSource(reference.get("name", ""), reference.get("key", ""), variable.get("value", ""))
-    return None
+def _token_source(container: Container) -> TokenSource | None:
+    if not (variable := find_variable(container, "RAY_AUTH_TOKEN")):
+        return None
+    reference = (variable.get("valueFrom") or {}).get("secretKeyRef") or {}
+    return TokenSource(reference.get("name", ""), reference.get("key", ""), variable.get("value", ""))
 
 
 def _dashboard_port(head: Json) -> int:

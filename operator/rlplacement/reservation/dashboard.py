@@ -7,7 +7,7 @@ size in memory, so a reply that is large or compressed is not read in the caller
 
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -67,6 +67,16 @@ class Dashboard:
     async def identity(self) -> tuple[str, str]:
         """Ray's version, and a name that changes when the head starts with empty storage."""
         return await self.call("GET", "/api/version", _identity)
+
+    async def wants_token(self) -> bool:
+        """Asks without one, because a Ray whose authentication is off refuses any request that has one."""
+        try:
+            await replace(self, token=None).identity()
+        except RayError as error:
+            if error.status not in (401, 403):
+                raise
+            return True
+        return False
 
     async def nodes(self) -> Listing[RayNode]:
         return await self._list("nodes", ("state", "=", "ALIVE"), _node, detail=True)

@@ -30,6 +30,8 @@ _MAX_INLINE_BYTES = 60_000
 _SLACK_SECONDS = 90
 _MONITOR_SECONDS = 5
 _CLEAN_RETRY_SECONDS = 30
+# If the head runs under `uv run`, Ray would otherwise upload its working directory for each of our jobs.
+_RUN_PYTHON = 'exec env RAY_ENABLE_UV_RUN_RUNTIME_ENV=0 "$(command -v python || command -v python3)"'
 _LOADER = "import base64,sys,zlib;exec(zlib.decompress(base64.b64decode(sys.argv[1])));main(sys.argv[2])"
 
 Result = TypeVar("Result", bound=BaseModel)
@@ -47,9 +49,7 @@ async def run_job(dashboard: Dashboard, order: Order, result: type[Result]) -> R
     if len(argument) > _MAX_INLINE_BYTES:
         argument = await _upload(dashboard, argument)
     # Users' text is only ever inside the base64, so the shell sees none of it.
-    entrypoint = (
-        f"exec \"$(command -v python || command -v python3)\" -c '{_LOADER}' {_packed_script()} {argument}"
-    )
+    entrypoint = f"{_RUN_PYTHON} -c '{_LOADER}' {_packed_script()} {argument}"
     await dashboard.call(
         "POST", "/api/jobs/", _ignore, body={"submission_id": job_id, "entrypoint": entrypoint}
     )

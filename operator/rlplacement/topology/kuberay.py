@@ -1,42 +1,19 @@
-"""The pods that KubeRay makes of a RayCluster or RayJob, and the Ray resources that each starts with."""
+"""The pods that KubeRay makes of a RayCluster or RayJob."""
 
-import json
-import math
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from typing import Any
 
 from rlplacement.api import names
-from rlplacement.api.quantity import parse_quantity
 from rlplacement.api.spelling import suggestion
 from rlplacement.topology.node_rules import NodeRules, node_rules, unjudged_rules
-from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES, is_gpu_resource
-from rlplacement.topology.pods import Amounts, amounts_of, pod_requests
+from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
+from rlplacement.topology.pods import Amounts, pod_requests
+from rlplacement.topology.ray_start import RayResources, ray_container, resources_at_start
 
 HEAD_GROUP = "headgroup"
 
 _NO_MAX_REPLICAS = 2**31 - 1
-_ACCELERATORS = {"aws.amazon.com/neuroncore": "neuron_cores", "google.com/tpu": "TPU"}
-_MIG_SLICE = re.compile(r"nvidia\.com/mig-\d+g\.\d+gb$")
-# A flag with a plain number, or with JSON in single quotes. What a shell would expand can't be known.
-_START_FLAG = re.compile(r"--(num-cpus|num-gpus|memory|resources)[= ]+(?:['\"]?(\d+)\b|'(\{[^']*\})')")
-
-
-@dataclass(frozen=True)
-class RayResources:
-    gpus: int = 0
-    # These two are None where nothing sets them.
-    cpu: float | None = None
-    memory: int | None = None
-    custom: Mapping[str, float] = field(default_factory=dict)
-
-    def amounts(self, node_cpu: float, node_memory: int) -> dict[str, float]:
-        """Where nothing sets the CPUs or the memory, Ray offers what it sees of the whole node."""
-        cpu = node_cpu if self.cpu is None else self.cpu
-        memory = node_memory if self.memory is None else self.memory
-        return {**self.custom, "GPU": self.gpus, "CPU": cpu, "memory": memory}
 
 
 @dataclass(frozen=True)
@@ -169,83 +146,14 @@ def _shape(
     group: Mapping[str, Any], name: str, count: int, gpu_resources: Sequence[str], *, head: bool
 ) -> PodShape:
     pod_spec = (group.get("template") or {}).get("spec") or {}
-    container = (pod_spec.get("containers") or [{}])[0]
     return PodShape(
         group=name,
         count=count,
         requests=pod_requests(pod_spec),
-        ray=_ray_resources(group, container, gpu_resources),
+        ray=resources_at_start(group, ray_container(pod_spec), gpu_resources),
         rules=node_rules(pod_spec),
         hosts_per_replica=group.get("numOfHosts") or 1,
         head=head,
         unjudged_rules=unjudged_rules(pod_spec),
         has_claims=bool(pod_spec.get("resourceClaims")),
     )
-
-
-def _ray_resources(
-    group: Mapping[str, Any], container: Mapping[str, Any], gpu_resources: Sequence[str]
-) -> RayResources:
-    resources = container.get("resources") or {}
-    limits = {name: amount for name, amount in amounts_of(resources.get("limits")).items() if amount}
-    # A later source overrides an earlier one, as it does in KubeRay and then in `ray start`.
-    flags: dict[str, Any] = {
-        "num-cpus": limits.get("cpu") or amounts_of(resources.get("requests")).get("cpu") or None,
-        "num-gpus": next((limits[name] for name in sorted(limits) if _is_gpu(name, gpu_resources)), 0),
-        "memory": limits.get("memory"),
-        **(group.get("rayStartParams") or {}),
-        **_group_flags(group.get("resources") or {}, gpu_resources),
-        **_command_flags(container),
-    }
-    custom = {ray_name: float(limits[name]) for name, ray_name in _ACCELERATORS.items() if name in limits}
-    cpu, memory = (_whole_number_flag(flags, name) for name in ("num-cpus", "memory"))
-    return RayResources(
-        gpus=_whole_number_flag(flags, "num-gpus") or 0,
-        cpu=None if cpu is None else float(cpu),
-        memory=memory,
-        custom=custom | _custom_resources(flags.get("resources")),
-    )
-
-
-def _is_gpu(name: str, gpu_resources: Sequence[str]) -> bool:
-    return name.endswith("gpu") or is_gpu_resource(name, gpu_resources) or bool(_MIG_SLICE.search(name))
-
-
-def _group_flags(resources: Mapping[str, Any], gpu_resources: Sequence[str]) -> dict[str, Any]:
-    flags: dict[str, Any] = {}
-    custom = {}
-    for name, amount in amounts_of(resources).items():
-        if flag := {"cpu": "num-cpus", "memory": "memory"}.get(name.lower()):
-            flags[flag] = amount
-        elif _is_gpu(name.lower(), gpu_resources):
-            flags["num-gpus"] = amount
-        else:
-            custom[name] = float(amount)
-    return flags | ({"resources": json.dumps(custom)} if custom else {})
-
-
-def _command_flags(container: Mapping[str, Any]) -> dict[str, str]:
-    command = " ".join([*(container.get("command") or ()), *(container.get("args") or ())])
-    _, _, flags = command.partition("ray start")
-    return {name: number or text for name, number, text in _START_FLAG.findall(flags)}
-
-
-def _whole_number_flag(flags: Mapping[str, Any], name: str) -> int | None:
-    value = flags[name]
-    if value is None or isinstance(value, Decimal):
-        return None if value is None else math.ceil(value)
-    try:
-        return max(0, math.ceil(parse_quantity(str(value).strip("'\" "))))
-    except ValueError:
-        raise ValueError(f"rayStartParams.{name} is {str(value)[:40]!r}, not a number") from None
-
-
-def _custom_resources(text: object) -> dict[str, float]:
-    if not text:
-        return {}
-    # People write both '{"a": 1}' and "{\"a\": 1}", with the quotes, since a shell reads it.
-    try:
-        amounts = json.loads(str(text).strip("'\"` ").replace('\\"', '"'))
-        return {name: float(parse_quantity(amount)) for name, amount in amounts.items()}
-    except (ValueError, AttributeError, RecursionError):
-        raise ValueError(f"rayStartParams.resources is {str(text)[:60]!r}, not JSON of numbers") from None

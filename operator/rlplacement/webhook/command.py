@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from rlplacement.topology.ray_start import GENERATED_VARIABLE
 from rlplacement.webhook.flags import FLAG, LABELS_VARIABLE, UserLabels, user_labels
 from rlplacement.webhook.shell import KEYWORDS, CannotRewrite, Word, simple_commands
-
-GENERATED_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"
 
 # Commands are parsed on the event loop, where this many characters take up to about 30 ms.
 MAX_COMMAND_LENGTH = 8192

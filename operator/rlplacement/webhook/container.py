@@ -1,14 +1,11 @@
 """Changes to the Ray container. Each function returns a new container and leaves its input alone."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 from rlplacement.api import names
-from rlplacement.webhook.command import GENERATED_VARIABLE, with_labels
+from rlplacement.topology.ray_start import GENERATED_VARIABLE, Container, find_variable
+from rlplacement.webhook.command import with_labels
 from rlplacement.webhook.shell import CannotRewrite
-
-Container = Mapping[str, Any]
 
 OVERRIDE_VARIABLE = "RAY_OVERRIDE_LABELS"
 MEMBERS_VARIABLE = "RLPLACEMENT_OVERRIDE_LABELS"
@@ -22,16 +19,11 @@ _OUR_KEY = re.compile(
 )
 
 
-def ray_container_index(containers: Sequence[Container]) -> int:
-    # KubeRay puts it first, but another webhook may have put a sidecar in front.
-    return next((i for i, each in enumerate(containers) if _variable(each, GENERATED_VARIABLE)), 0)
-
-
 def with_annotation_variable(container: Container, name: str, annotation: str) -> Container:
     """Defines the variable from the pod's annotation, first, so that it expands inside the others."""
     field = {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{annotation}']"}
     variable = {"name": name, "valueFrom": {"fieldRef": field}}
-    if _variable(container, name) == variable:
+    if find_variable(container, name) == variable:
         return container
     others = (each for each in container.get("env") or () if each["name"] != name)
     return {**container, "env": [variable, *others]}
@@ -43,7 +35,7 @@ def with_labels_flag(container: Container) -> Container:
     if tag and int(tag[1]) < _FIRST_MINOR_WITH_PAIRS:
         raise CannotRewrite("its image's tag names an old Ray")
     command, args = container.get("command") or [], container.get("args") or []
-    generated = _variable(container, GENERATED_VARIABLE).get("value")
+    generated = find_variable(container, GENERATED_VARIABLE).get("value")
     argv, new_generated = with_labels([*command, *args], generated)
     if new_generated is not None and new_generated != generated:
         container = _with_value(container, GENERATED_VARIABLE, new_generated)
@@ -55,7 +47,7 @@ def with_labels_flag(container: Container) -> Container:
 
 def with_override(container: Container) -> Container:
     """Merges our labels into RAY_OVERRIDE_LABELS, or raises `CannotRewrite`. In JSON the last key wins."""
-    theirs = _variable(container, OVERRIDE_VARIABLE)
+    theirs = find_variable(container, OVERRIDE_VARIABLE)
     value = (theirs.get("value") or "").strip() or "{}"
     ours = f"{{$({MEMBERS_VARIABLE})"
     if "valueFrom" in theirs or not value.startswith("{"):
@@ -73,12 +65,7 @@ def user_label_keys(container: Container) -> list[str]:
     return sorted(set(_OUR_KEY.findall("\n".join(texts))))
 
 
-def _variable(container: Container, name: str) -> Mapping[str, Any]:
-    # If a variable is defined twice, Kubernetes uses the last definition.
-    return next((each for each in reversed(container.get("env") or ()) if each["name"] == name), {})
-
-
 def _with_value(container: Container, name: str, value: str) -> Container:
-    old, new = _variable(container, name), {"name": name, "value": value}
+    old, new = find_variable(container, name), {"name": name, "value": value}
     env = container.get("env") or []
     return {**container, "env": [new if each is old else each for each in env] if old else [*env, new]}

@@ -7,9 +7,8 @@ from typing import Any
 from rlplacement.api import names
 from rlplacement.topology.kuberay import is_ray_pod, opts_out
 from rlplacement.topology.levels import Level
+from rlplacement.topology.ray_start import Container, ray_container_index
 from rlplacement.webhook.container import (
-    Container,
-    ray_container_index,
     user_label_keys,
     with_annotation_variable,
     with_labels_flag,

@@ -8,7 +8,8 @@ from rlplacement.controller.proposal import NoProposal, propose
 from rlplacement.controller.targets import Target
 from rlplacement.reservation.groups import group_names
 from rlplacement.reservation.orders import apply_order
-from rlplacement.topology.kuberay import PodShape, RayResources, WorkerGroup
+from rlplacement.topology.kuberay import PodShape, WorkerGroup
+from rlplacement.topology.ray_start import RayResources
 from tests.snapshots import (
     ROLLOUT,
     TRAIN,

@@ -4,11 +4,12 @@ from decimal import Decimal
 import pytest
 
 from rlplacement.api import names
-from rlplacement.topology.kuberay import PodShape, RayResources, WorkerGroup
+from rlplacement.topology.kuberay import PodShape, WorkerGroup
 from rlplacement.topology.levels import DEFAULT_LEVELS
 from rlplacement.topology.live_hosts import join_with_pods, live_hosts
 from rlplacement.topology.node_rules import NodeRules
 from rlplacement.topology.objects import Node, Pod
+from rlplacement.topology.ray_start import RayResources
 from rlplacement.topology.ray_state import RayNode
 from tests import clusters
 from tests.snapshots import cluster

@@ -4,14 +4,21 @@ from decimal import Decimal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ray._private import ray_constants
 
+from rlplacement.cli.files.schemas import SCHEMAS, prune
+from rlplacement.controller.objects import read_pod
+from rlplacement.controller.steering.pods import scheduling_fields
 from rlplacement.topology.candidates import candidate_hosts
 from rlplacement.topology.capacity import NodeCapacity
-from rlplacement.topology.kuberay import RayResources, desired_pods, head_shape, shape_of_pod, worker_groups
+from rlplacement.topology.kuberay import desired_pods, head_shape, shape_of_pod, worker_groups
 from rlplacement.topology.levels import DEFAULT_LEVELS
 from rlplacement.topology.node_rules import node_rules, unjudged_rules
 from rlplacement.topology.pods import pod_requests, use_of_pods
+from rlplacement.topology.ray_start import RayResources
 from tests.command_line import container, kube_node, kube_pod, ray_cluster, worker_group
+from tests.unit.webhook.forms import GENERATED
+from tests.unit.webhook.pods import pod_running, ray_pod
 
 
 def worker_shapes(owner):
@@ -97,6 +104,50 @@ def test_a_created_pod_is_read_from_its_command():
     command = "ulimit -n 65536; ray start  --block  --num-cpus=16  --num-gpus=2  --resources='{\"sim\":3}' "
     pod = {"containers": [container(gpus=4, cpu=1) | {"command": ["/bin/bash", "-c"], "args": [command]}]}
     assert shape_of_pod(pod, {}).ray == RayResources(2, 16.0, None, {"sim": 3.0})
+
+
+def test_a_proxy_in_front_is_not_taken_for_the_ray_container():
+    pod = ray_pod(node_type="head")
+    pod["spec"]["containers"][0]["env"].append({"name": "RAY_AUTH_TOKEN", "value": "secret"})
+    pod["spec"]["containers"].insert(0, {"name": "proxy", **container(cpu=1)})
+    pod["metadata"] |= {
+        "name": "head",
+        "uid": "1",
+        "resourceVersion": "1",
+        "creationTimestamp": "2026-01-01T00:00:00Z",
+    }
+    assert shape_of_pod(pod["spec"], {}).ray.gpus == 4
+    assert read_pod(pod).token.literal == "secret"
+
+
+@pytest.mark.parametrize(
+    "read", [scheduling_fields, lambda pod: prune(pod, SCHEMAS["Pod"])], ids=["steering", "plan"]
+)
+def test_a_pod_that_is_cut_down_keeps_kuberays_variable_and_no_other(read):
+    pod = pod_running("sh", "-c", f"eval ${GENERATED}", env={"PASSWORD": "hunter2"}) | {"status": {}}
+    assert shape_of_pod(read(pod)["spec"], {}).ray.gpus == 4
+    assert "hunter2" not in str(read(pod))
+
+
+def test_a_command_that_starts_ray_itself_gets_no_start_parameters():
+    params = {"num-gpus": "1", "object-store-memory": "5"}
+    limits = {"nvidia.com/gpu": 4, "memory": 1000}
+    assert ray_of(limits, command=["ray start"], rayStartParams=params) == RayResources(4, None, 700)
+    assert ray_of(limits, command=[f"${GENERATED} --num-cpus=3"], rayStartParams=params) == RayResources(
+        1, 3, 1000
+    )
+
+
+@pytest.mark.parametrize(
+    ("params", "node", "offered"),
+    [
+        ({}, 10**11, 10**11 * (1 - ray_constants.DEFAULT_OBJECT_STORE_MEMORY_PROPORTION)),
+        ({}, 10**12, 10**12 - ray_constants.DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES),
+        ({"object-store-memory": "1000"}, 10**11, 10**11 - 1000),
+    ],
+)
+def test_with_no_limit_ray_offers_the_nodes_memory_less_its_object_store(params, node, offered):
+    assert ray_of(rayStartParams=params).amounts(8, node)["memory"] == pytest.approx(offered, abs=1)
 
 
 @pytest.mark.parametrize("params", [{"num-gpus": "many"}, {"resources": "sim=2"}, {"resources": "[1]"}])

@@ -13,6 +13,7 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import described
 from rlplacement.api.quantity import parse_quantity
 from rlplacement.api.yaml_dialect import plain_value
+from rlplacement.topology.ray_start import only_generated_variable
 
 
 def prune(value: Any, schema: Any) -> Any:
@@ -88,6 +89,11 @@ def _our_annotations(value: object) -> dict[str, str]:
     return {key: text for key, text in prune(value, _TEXTS).items() if key.startswith(f"{names.GROUP}/")}
 
 
+def _generated_variable(value: object) -> list[Any]:
+    named = prune(value, [{"name": _text, "value": lambda unread: unread}])
+    return list(prune(only_generated_variable(named), [{"name": _text, "value": _text}]))
+
+
 def _quantity(value: object) -> str:
     return _quantity_text(_text(value))
 
@@ -109,7 +115,7 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _POD_SPEC = {
     "nodeName": _text,
     "hostNetwork": _boolean,
-    "containers": [_CONTAINER | {"command": [_text], "args": [_text]}],
+    "containers": [_CONTAINER | {"command": [_text], "args": [_text], "env": _generated_variable}],
     "initContainers": [_CONTAINER],
     "resources": _RESOURCES,
     "overhead": _QUANTITIES,

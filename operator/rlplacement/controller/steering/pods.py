@@ -13,6 +13,7 @@ from rlplacement.runtime.kube import PODS, Json, KubeError
 from rlplacement.steering.gate_patch import lift_gate_patch
 from rlplacement.steering.snapshot import SlotAssignment, WaitingPods
 from rlplacement.topology.objects import Pod, RayCluster
+from rlplacement.topology.ray_start import only_generated_variable
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class ClusterPods:
         if unbound_only:
             params["fieldSelector"] = "spec.nodeName="
         listed = self._kube.items(PODS.path(self._cluster.namespace), params)
-        return {pod["metadata"]["uid"]: _scheduling_fields(pod) async for pod in listed}
+        return {pod["metadata"]["uid"]: scheduling_fields(pod) async for pod in listed}
 
     async def unschedulable(self) -> dict[str, str]:
         """What the scheduler said of each pod that it has refused, unless it is making room for it."""
@@ -110,11 +111,13 @@ class ClusterPods:
         return PODS.path(self._cluster.namespace, pod.name)
 
 
-def _scheduling_fields(pod: Json) -> Json:
+def scheduling_fields(pod: Json) -> Json:
     """Most of a pod is its variables, mounts and probes, and there may be thousands."""
     containers = {
         kind: [
-            {key: each[key] for key in _CONTAINER_FIELDS if key in each} for each in pod["spec"].get(kind, ())
+            {key: each[key] for key in _CONTAINER_FIELDS if key in each}
+            | {"env": only_generated_variable(each.get("env") or ())}
+            for each in pod["spec"].get(kind, ())
         ]
         for kind in ("containers", "initContainers")
     }
