@@ -23,7 +23,11 @@ _SHELL_REFERENCE = f'"${{{LABELS_VARIABLE}}}"'
 _KUBERNETES_REFERENCE = f"$({LABELS_VARIABLE})"
 _SHELLS = frozenset({"ash", "bash", "dash", "sh", "zsh"})
 # Each runs the words after it as a command, unchanged.
-_WRAPPER = re.compile(r"--|command|dumb-init|env|exec|nohup|setsid|sudo|tini")
+_WRAPPER = re.compile(r"--|command|dumb-init|env|exec|nohup|setsid|tini")
+# None of these options changes how sudo reads the command after it.
+_SUDO_OPTION = re.compile(
+    r"-[EHn]+|--preserve-env(=[\w,]+)?|--(user|group)=[-\w]+|(?P<takes_value>-[EHn]*[ug]|--user|--group)"
+)
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _GENERATED = re.compile(rf"\$(?:{GENERATED_VARIABLE}|\{{{GENERATED_VARIABLE}\}}|\({GENERATED_VARIABLE}\))")
 _SAFE_TO_EVAL = re.compile(r'"?[-\w$][-\w=,./:"${}]*')
@@ -68,11 +72,19 @@ def _without_wrappers(words: Sequence[Word]) -> Sequence[Word]:
         name, source = _basename(words[at]), words[at].source
         if name == "uv" and at + 1 < len(words) and words[at + 1].equals("run"):
             at += 2
+        elif name == "sudo":
+            at = _after_sudo_options(words, at + 1)
         elif _WRAPPER.fullmatch(name) or source in KEYWORDS or _ASSIGNMENT.match(source):
             at += 1
         else:
             break
     return words[at:]
+
+
+def _after_sudo_options(words: Sequence[Word], at: int) -> int:
+    while at < len(words) and (option := _SUDO_OPTION.fullmatch(words[at].source)):
+        at += 2 if option["takes_value"] else 1
+    return at
 
 
 def _basename(word: Word) -> str:

@@ -13,6 +13,9 @@ MEMBERS_VARIABLE = "RLPLACEMENT_OVERRIDE_LABELS"
 # Versions of Ray 2 before this one may take only JSON in `--labels`.
 _FIRST_MINOR_WITH_PAIRS = 47
 _RAY_2_TAG = re.compile(r":2\.([0-9]{1,3})\.[0-9][^/:]*$")
+_CLEARS_VARIABLES = re.compile(
+    r"\bsudo\s(?!-[Hn]*E|--preserve-env\s)|\b(su|runuser)\s(\w{1,32}\s)?(-l?|--login)\s|\benv\s-i?\s"
+)
 _OUR_KEY = re.compile(
     rf"(?<![-\w./])([a-z][-a-z0-9]{{0,31}}-id|{names.REPLICA_INDEX}|{names.HOST_INDEX}|{names.NODE_RANK}"
     rf"""|{re.escape(names.RAY_ZONE)}|{re.escape(names.RAY_GPU_DOMAIN)})["'\\ ]{{0,8}}[=:]"""
@@ -56,6 +59,15 @@ def with_override(container: Container) -> Container:
         rest = value[1:].lstrip()
         container = _with_value(container, OVERRIDE_VARIABLE, ours + ("" if rest == "}" else ",") + rest)
     return with_annotation_variable(container, MEMBERS_VARIABLE, names.OVERRIDE_LABELS_ANNOTATION)
+
+
+def may_clear_variables(container: Container) -> bool:
+    """Whether the command runs anything in a way that drops the container's variables."""
+    return bool(
+        _CLEARS_VARIABLES.search(
+            " ".join([*(container.get("command") or ()), *(container.get("args") or ())])
+        )
+    )
 
 
 def user_label_keys(container: Container) -> list[str]:

@@ -9,6 +9,8 @@ from rlplacement.topology.kuberay import is_ray_pod, opts_out
 from rlplacement.topology.levels import Level
 from rlplacement.topology.ray_start import Container, ray_container_index
 from rlplacement.webhook.container import (
+    OVERRIDE_VARIABLE,
+    may_clear_variables,
     user_label_keys,
     with_annotation_variable,
     with_labels_flag,
@@ -60,6 +62,11 @@ def mutate_pod(
             outcome = "unlabelled"
             warnings.append(f"the Ray node will have no topology labels: {why}")
         else:
+            if outcome == "override" and may_clear_variables(container):
+                warnings.append(
+                    "if Ray is started under sudo, su - or env -i, it will have no topology labels, "
+                    f"as those drop {OVERRIDE_VARIABLE}; use sudo -E, or run `ray start` directly"
+                )
             annotations |= markers
             annotations |= label_annotations({**metadata, "annotations": annotations}, node, levels)
 

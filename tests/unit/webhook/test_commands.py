@@ -128,6 +128,9 @@ def test_exec_forms(command, args, outcome, theirs, home):
         ("uv run", "flag"),
         ("/usr/bin/tini --", "flag"),
         ("sudo", "flag"),
+        ("sudo -H -u ray", "flag"),
+        ("sudo -Eu ray --preserve-env=PATH env A=1", "flag"),
+        ("sudo -i", "override"),
         ("./run", "override"),
         ("ssh a", "override"),
     ],
@@ -135,6 +138,24 @@ def test_exec_forms(command, args, outcome, theirs, home):
 def test_only_known_wrappers_are_trusted_to_pass_arguments_on(wrapper, outcome):
     assert verdict_on(pod_running(*wrapper.split(), "ray", "start")).outcome == outcome
     assert verdict_on(pod_running("sh", "-c", f"{wrapper} ray start")).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("script", "warns"),
+    [
+        ("sudo ./start.sh", True),
+        ("sudo -u ray bash -c 'ray start'", True),
+        ("su - ray -c 'ray start'", True),
+        ("su ray -l -c 'ray start'", True),
+        ("env -i ./start.sh", True),
+        ("sudo -E ./start.sh", False),
+        ("su ray -c 'ray start'", False),
+        ("sudo apt-get update; sudo -u ray ray start", False),
+    ],
+)
+def test_a_command_that_may_lose_the_override_gets_a_warning(script, warns):
+    warnings = verdict_on(pod_running("sh", "-c", script)).warnings
+    assert ["drop RAY_OVERRIDE_LABELS" in each for each in warnings] == [True] * warns
 
 
 @pytest.mark.parametrize(
