@@ -1,7 +1,13 @@
 import pytest
 
-from rlplacement.api.names import INJECT, RAY_LABELS_ANNOTATION
-from tests.command_line import kube_node, kube_pod, placement, ray_cluster, run, run_json
+from rlplacement.api.names import (
+    INJECT,
+    KUBERAY_GROUP,
+    KUBERAY_HOST_INDEX,
+    KUBERAY_REPLICA_INDEX,
+    RAY_LABELS_ANNOTATION,
+)
+from tests.command_line import kube_node, kube_pod, placement, ray_cluster, run, run_json, worker_group
 
 OURS = "get deployments --all-namespaces --selector=app.kubernetes.io/name=rlplacement"
 KUBERAY = "get deployments --all-namespaces --selector=app.kubernetes.io/name=kuberay-operator"
@@ -71,6 +77,56 @@ def test_a_healthy_cluster(healthy):
     assert found["healthy"]
     assert {check["result"] for check in found["checks"]} == {"ok"}
     assert found["checks"][0].keys() == {"check", "result", "detail", "remedy"}
+
+
+def finding(check):
+    return next(each for each in run_json("doctor")["checks"] if each["check"] == check)
+
+
+def zone(name):
+    return {"rack": None, "labels": {"topology.kubernetes.io/zone": name}}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "rack_ids", "flag", "result"),
+    [
+        ([zone("z1"), zone("z2")], ["gpu-0", "gpu-0"], "", "warning"),
+        ([{"rack": "r0"}, {"rack": "r1"}], ["gpu-0", "gpu-0"], "", "warning"),
+        ([{"rack": "r0"}, {"rack": "r1"}], ["r0", "r1"], "--labels=rack-id=$REPLICA_INDEX", "warning"),
+        ([{"rack": "r0"}, {"rack": "r1"}], ["r0", "r1"], "", "ok"),
+        ([{"rack": "r0"}, {"rack": None}], ["r0", "r0"], "", "ok"),
+        ([zone("z1"), zone("z1")], ["gpu-0", "gpu-0"], "", "ok"),
+    ],
+    ids=["two zones", "labelled later", "the user's own", "says two", "a vanished label", "may be one"],
+)
+def test_a_replica_that_spans_racks_under_one_rack_id(healthy, nodes, rack_ids, flag, result):
+    healthy["get nodes"] = [kube_node(f"n{index}", **fields) for index, fields in enumerate(nodes)]
+    healthy["get pods"] = pods = [ray_pod({RAY_LABELS_ANNOTATION: f"rack-id={each}"}) for each in rack_ids]
+    for index, pod in enumerate(pods):
+        replica = {KUBERAY_GROUP: "gpu", KUBERAY_REPLICA_INDEX: "0", KUBERAY_HOST_INDEX: str(index)}
+        pod["metadata"]["labels"] |= replica
+        pod["spec"] = {"nodeName": f"n{index}", "containers": [{"args": [f"ray start {flag}"]}]}
+    found = finding("replica-racks")
+    assert (found["result"], "default/ray/gpu-0" in found["detail"]) == (result, result == "warning")
+
+
+@pytest.mark.parametrize(
+    ("autoscaled", "planned", "group", "result"),
+    [
+        (True, True, {"numOfHosts": 18, "minReplicas": 1}, "warning"),
+        (True, True, {"numOfHosts": 18, "minReplicas": 2}, "ok"),
+        (True, True, {}, "ok"),
+        (True, False, {"numOfHosts": 18}, "ok"),
+        (False, True, {"numOfHosts": 18}, "ok"),
+    ],
+)
+def test_an_autoscaler_that_may_delete_a_reserved_replica(healthy, autoscaled, planned, group, result):
+    cluster = ray_cluster(worker_group(replicas=2, **group))
+    cluster["spec"]["enableInTreeAutoscaling"] = autoscaled
+    status = {"cluster": "ray", "plan": {"revision": 1} if planned else None}
+    healthy |= {"get rayclusters": [cluster], "get rlplacements": [placement() | {"status": status}]}
+    found = finding("autoscaler")
+    assert (found["result"], "ray/gpu (minReplicas: 2)" in found["remedy"]) == (result, result == "warning")
 
 
 ELSEWHERE = {"name": "RLPLACEMENT_NAMESPACES", "value": '["other"]'}

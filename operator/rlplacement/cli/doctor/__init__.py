@@ -9,7 +9,8 @@ from rich.text import Text
 
 from rlplacement.api import names
 from rlplacement.cli.doctor import rbac
-from rlplacement.cli.doctor.checks import ClusterObjects, Finding, run_checks
+from rlplacement.cli.doctor.checks import run_checks
+from rlplacement.cli.doctor.findings import ClusterObjects, Finding
 from rlplacement.cli.drawing.terminal import print_lines
 from rlplacement.cli.installation import find_deployments
 from rlplacement.cli.kubectl import PLACEMENTS, Kubectl

@@ -2,14 +2,23 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from rlplacement.api import names
 from rlplacement.api.spelling import counted, some
 from rlplacement.api.status import condition_of
+from rlplacement.cli.doctor.findings import (
+    CannotCheck,
+    ClusterObjects,
+    Finding,
+    Object,
+    name_of,
+    or_empty,
+    settings_of,
+)
+from rlplacement.cli.doctor.multi_host import check_autoscaler, check_replica_racks
 from rlplacement.cli.doctor.rbac import ALL, readable_secrets
-from rlplacement.cli.installation import controller_settings, deployment_of
+from rlplacement.cli.installation import deployment_of
 from rlplacement.cli.kubectl import KubectlFailed
 from rlplacement.runtime.settings import Settings
 from rlplacement.topology.kuberay import is_ray_pod, lacks_topology, opts_out
@@ -20,34 +29,6 @@ OLDEST_KUBERAY = (1, 5)
 _GATE = "RayMultiHostIndexing"
 _GATE_ON_FROM = (1, 6)
 _INSTALL = "install the chart: helm upgrade --install rlplacement charts/rlplacement -n rlplacement-system"
-
-Object = dict[str, Any]
-
-
-class CannotCheck(Exception):
-    """A check lacks what it needs, so its result is `unknown`."""
-
-
-class ClusterObjects(NamedTuple):
-    """What kubectl returned. `result()` raises KubectlFailed if it failed, most often for lack of a right."""
-
-    namespace: str
-    api_groups: frozenset[str]
-    our_deployments: Future[list[Object]]
-    kuberay_deployments: Future[list[Object]]
-    # A Ray pod as the API server would have stored it.
-    trial_pod: Future[Object]
-    nodes: Future[list[Object]]
-    pods: Future[list[Object]]
-    ray_clusters: Future[list[Object]]
-    placements: Future[list[Object]]
-    rbac: Future[list[Object]]
-
-
-class Finding(NamedTuple):
-    result: Literal["ok", "warning", "failed", "unknown"]
-    detail: str
-    remedy: str = ""
 
 
 def run_checks(objects: ClusterObjects) -> dict[str, Finding]:
@@ -61,6 +42,8 @@ def run_checks(objects: ClusterObjects) -> dict[str, Finding]:
         "node-labels": _check_node_labels,
         "pod-labels": _check_pod_labels,
         "placements": _check_placements,
+        "replica-racks": check_replica_racks,
+        "autoscaler": check_autoscaler,
     }
     findings = {}
     for name, check in checks.items():
@@ -84,7 +67,7 @@ def _check_deployment(objects: ClusterObjects, part: str) -> Finding:
     metadata = deployment["metadata"]
     ready = deployment.get("status", {}).get("readyReplicas", 0)
     wanted = deployment["spec"].get("replicas", 1)
-    detail = f"{_name(deployment)} has {ready} of {counted(wanted, 'replica')} ready"
+    detail = f"{name_of(deployment)} has {ready} of {counted(wanted, 'replica')} ready"
     if ready and ready >= wanted:
         return Finding("ok", detail)
     remedy = f"see its logs, and kubectl -n {metadata['namespace']} describe deployment/{metadata['name']}"
@@ -97,7 +80,7 @@ def _check_webhook(objects: ClusterObjects) -> Finding:
     if running and running.result == "failed":
         return running
     place = f"the namespace {objects.namespace}"
-    if not _settings(objects).serves(objects.namespace):
+    if not settings_of(objects).serves(objects.namespace):
         return Finding(
             "failed", f"{place} is outside its scope", "use another, or change the chart's namespaces"
         )
@@ -141,7 +124,7 @@ def _check_kuberay(objects: ClusterObjects) -> Finding:
         return Finding("failed", "the cluster has no RayCluster resource", f"install {needed}")
     deployment, container = _kuberay_operator(objects)
     if not deployment.get("status", {}).get("readyReplicas"):
-        return Finding("failed", f"{_name(deployment)} has no ready replica", "see its events and logs")
+        return Finding("failed", f"{name_of(deployment)} has no ready replica", "see its events and logs")
     if (version := _image_version(container)) is None:
         return Finding("unknown", f"the image {container['image']} names no version; {needed} is needed")
     if version < OLDEST_KUBERAY:
@@ -166,10 +149,10 @@ def _check_feature_gate(objects: ClusterObjects) -> Finding:
 
 
 def _check_ray(objects: ClusterObjects) -> Finding:
-    versions = {_name(cluster): _ray_version(cluster) for cluster in objects.ray_clusters.result()}
+    versions = {name_of(cluster): _ray_version(cluster) for cluster in objects.ray_clusters.result()}
     known = {name: version for name, version in versions.items() if version}
     old = [f"{name} ({_dotted(version)})" for name, version in known.items() if version < OLDEST_RAY]
-    reasons = {_name(each): _ready_condition(each).get("reason") for each in _or_empty(objects.placements)}
+    reasons = {name_of(each): _ready_condition(each).get("reason") for each in or_empty(objects.placements)}
     old += [name for name, reason in reasons.items() if reason == "UnsupportedRay"]
     if old:
         return Finding("failed", f"too old a Ray: {some(old)}", f"use Ray {_dotted(OLDEST_RAY)} or later")
@@ -180,14 +163,14 @@ def _check_ray(objects: ClusterObjects) -> Finding:
 
 
 def _check_node_labels(objects: ClusterObjects) -> Finding:
-    settings = _settings(objects)
+    settings = settings_of(objects)
     level = settings.levels[-1]
     nodes = [node for node in objects.nodes.result() if _has_gpus(node, settings)]
     if not nodes:
         return Finding(
             "warning", "no node offers GPUs", "run the vendor's device plugin, or set gpuResources"
         )
-    if lacking := [_name(node) for node in nodes if not level.key_on(node["metadata"].get("labels") or {})]:
+    if lacking := [name_of(node) for node in nodes if not level.key_on(node["metadata"].get("labels") or {})]:
         return Finding(
             "warning",
             f"no {level.name} label on {counted(len(lacking), 'GPU node')}: {some(lacking)}",
@@ -198,9 +181,9 @@ def _check_node_labels(objects: ClusterObjects) -> Finding:
 
 
 def _check_pod_labels(objects: ClusterObjects) -> Finding:
-    settings = _settings(objects)
+    settings = settings_of(objects)
     pods = {
-        _name(pod): metadata
+        name_of(pod): metadata
         for pod in objects.pods.result()
         if pod["spec"].get("nodeName")
         and is_ray_pod(metadata := pod["metadata"])
@@ -221,24 +204,13 @@ def _check_pod_labels(objects: ClusterObjects) -> Finding:
 def _check_placements(objects: ClusterObjects) -> Finding:
     placements = objects.placements.result()
     waiting = [
-        f"{_name(each)} ({ready.get('reason', 'not seen by the controller')})"
+        f"{name_of(each)} ({ready.get('reason', 'not seen by the controller')})"
         for each in placements
         if (ready := _ready_condition(each)).get("status") != "True" and ready.get("reason") != "Released"
     ]
     if waiting:
         return Finding("warning", f"not Ready: {some(waiting)}", "`rlplacement status NAME` says why")
     return Finding("ok", f"{counted(len(placements), 'placement')}, none waiting")
-
-
-def _or_empty(objects: Future[list[Object]]) -> list[Object]:
-    return [] if objects.exception() else objects.result()
-
-
-def _settings(objects: ClusterObjects) -> Settings:
-    try:
-        return controller_settings(_or_empty(objects.our_deployments))
-    except ValueError as error:
-        raise CannotCheck(str(error)) from None
 
 
 def _kuberay_operator(objects: ClusterObjects) -> tuple[Object, Object]:
@@ -272,10 +244,6 @@ def _has_gpus(node: Object, settings: Settings) -> bool:
 
 def _ready_condition(placement: Object) -> Object:
     return condition_of(placement.get("status") or {}, "Ready")
-
-
-def _name(found: Object) -> str:
-    return "/".join(filter(None, [found["metadata"].get("namespace"), found["metadata"]["name"]]))
 
 
 def _dotted(version: Sequence[int]) -> str:
