@@ -1,7 +1,7 @@
 """What to look at when a test fails."""
 
 from e2e import install, kube
-from e2e.cluster.lifecycle import KUBERAY_NAMESPACE
+from e2e.cluster import kuberay_operator
 
 
 def describe(namespace):
@@ -24,7 +24,7 @@ def describe(namespace):
             "--field-selector=reason!=Pulled,reason!=Created,reason!=Started",
         ),
         "Ray": (namespace, *logs, "ray.io/cluster", "--tail=8"),
-        "KubeRay": (KUBERAY_NAMESPACE, *logs, "app.kubernetes.io/name", "--tail=3"),
+        "KubeRay": (kuberay_operator.NAMESPACE, *logs, "app.kubernetes.io/name", "--tail=3"),
         "operator pods": (install.NAMESPACE, "get", "pods"),
         "webhook": (install.NAMESPACE, *logs, "app.kubernetes.io/component=webhook", "--tail=15"),
         "controller": (install.NAMESPACE, *logs, "app.kubernetes.io/component=controller", "--tail=60"),

@@ -11,7 +11,6 @@ from e2e.cluster import images, programs
 from e2e.cluster.layout import (
     GPU_NODES,
     KUBECONFIG,
-    KUBERAY_VERSION,
     KUBERNETES_VERSION,
     NODE_GRACE_SECONDS,
     NODES,
@@ -25,7 +24,6 @@ from tests.paths import ROOT
 from tests.waiting import wait_until
 
 NAME = "rlplacement"
-KUBERAY_IMAGE = f"quay.io/kuberay/operator:{KUBERAY_VERSION}"
 CONTAINER_OF = {SYSTEM_NODE: f"{NAME}-control-plane"} | {
     node: f"{NAME}-worker{number if number > 1 else ''}" for number, node in enumerate(GPU_NODES, 1)
 }
@@ -101,6 +99,10 @@ def load_operator_image(image, source):
     call(_kind(), "load", "docker-image", "--name", NAME, "--nodes", CONTAINER_OF[SYSTEM_NODE], image)
 
 
+def image_of(program):
+    return f"{program.published_image}:{program.version}"
+
+
 def kill_node(node):
     call("docker", "stop", "--signal=KILL", CONTAINER_OF[node])
 
@@ -152,7 +154,7 @@ def _cluster():
 
 
 def _kind():
-    return programs.go_program("kind", "sigs.k8s.io/kind@v0.31.0")
+    return programs.GoProgram("sigs.k8s.io/kind", "v0.31.0").binary()
 
 
 def _kubectl(*arguments):

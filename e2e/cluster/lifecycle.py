@@ -5,7 +5,7 @@ import os
 import sys
 
 from e2e import kube
-from e2e.cluster import kind, layout, local, programs
+from e2e.cluster import kind, kuberay_operator, layout, local, programs
 from e2e.cluster.layout import GPU, GPU_NODES, GPUS_PER_NODE, KUBECONFIG, NODES, STATE
 from e2e.cluster.programs import say
 
@@ -13,7 +13,6 @@ BACKENDS = {"local": local, "kind": kind}
 # By default kind where a Docker engine runs, else local.
 BACKEND_VARIABLE = "RLPLACEMENT_TEST_BACKEND"
 COMPLETE = STATE / "complete"
-KUBERAY_NAMESPACE = "kuberay-system"
 
 
 @functools.cache
@@ -60,7 +59,7 @@ def up():
             backend().create()
             for node in NODES:
                 equip(node)
-            _install_kuberay()
+            kuberay_operator.install(backend())
         except BaseException:
             for log in sorted(STATE.glob("logs/*.log")):
                 say("\n".join([f"end of {log.name}:", *log.read_text(errors="replace").splitlines()[-5:]]))
@@ -109,31 +108,3 @@ def _set_environment():
     os.environ["KUBECONFIG"] = str(KUBECONFIG)
     os.environ["KUBECACHEDIR"] = str(STATE / "kubectl")
     os.environ["PATH"] = f"{programs.client('kubectl').parent}{os.pathsep}{os.environ['PATH']}"
-
-
-def _install_kuberay():
-    kube.kubectl("apply", "--server-side", "-f", programs.kuberay_config())
-    name, namespace = "kuberay-operator", KUBERAY_NAMESPACE
-    labels = {"app.kubernetes.io/name": name, "app.kubernetes.io/component": name}
-    container = {
-        "name": name,
-        "image": backend().KUBERAY_IMAGE,
-        "args": ["--enable-leader-election=false", "--feature-gates=RayMultiHostIndexing=true"],
-        "resources": {"requests": {"cpu": "100m"}},
-        "readinessProbe": {"httpGet": {"path": "/readyz", "port": 8082}, "periodSeconds": 3},
-    }
-    pod = {"serviceAccountName": name, "nodeSelector": layout.ON_SYSTEM_NODE, "containers": [container]}
-    template = {"metadata": {"labels": labels}, "spec": pod}
-    kube.create_namespace(namespace)
-    kube.kubectl("create", "serviceaccount", name, "-n", namespace)
-    kube.kubectl(
-        "create", "clusterrolebinding", name, "--clusterrole", name, "--serviceaccount", f"{namespace}:{name}"
-    )
-    deployment = {
-        "apiVersion": "apps/v1",
-        "kind": "Deployment",
-        "metadata": {"name": name, "labels": labels},
-        "spec": {"selector": {"matchLabels": labels}, "template": template},
-    }
-    kube.apply(deployment, namespace=namespace)
-    kube.kubectl("rollout", "status", f"deployment/{name}", "-n", namespace, "--timeout=300s")

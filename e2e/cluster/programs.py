@@ -8,13 +8,13 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-from e2e.cluster.layout import KUBERAY_VERSION, KUBERNETES_VERSION
+from e2e.cluster.layout import KUBERNETES_VERSION
 from tests.isolated import online
 from tests.paths import CACHE
 
-KUBERAY_MODULE = f"github.com/ray-project/kuberay/ray-operator@{KUBERAY_VERSION}"
 CLIENTS = (f"kubernetes-client={KUBERNETES_VERSION}", "kubernetes-helm=4.2")
 SERVERS = (
     f"kubernetes-server={KUBERNETES_VERSION}",
@@ -38,6 +38,35 @@ DEBIAN_PACKAGE_OF = {
 
 class MissingPrerequisite(Exception):
     """Something that the user has to install."""
+
+
+@dataclass(frozen=True)
+class GoProgram:
+    """A release of another project's program. Without a registry to pull its image from, it is built."""
+
+    module: str
+    version: str
+    # The main package's folder in the module.
+    package: str = ""
+    published_image: str = ""
+
+    @property
+    def name(self):
+        return Path(self.module, self.package).name
+
+    def binary(self):
+        target = f"{Path(self.module, self.package)}@{self.version}"
+        # Leaving out the debug data and collecting less garbage shortens builds that take many minutes.
+        flags = ["-gcflags=all=-dwarf=false", "-ldflags=-s -w"]
+
+        def make(folder):
+            go("install", *flags, target, GOBIN=str(folder), CGO_ENABLED="0", GOGC="400")
+
+        return cached(f"{self.name}-{self.version}", target, make) / self.name
+
+    def source(self):
+        """Return the module's folder, which has its CRDs and roles."""
+        return Path(json.loads(go("mod", "download", "-json", f"{self.module}@{self.version}"))["Dir"])
 
 
 def say(text):
@@ -114,24 +143,8 @@ def coredns():
 
 
 def go(*arguments, **variables):
-    need("go", "install Go 1.24 or later (https://go.dev/dl); it builds KubeRay")
+    need("go", "install Go 1.24 or later (https://go.dev/dl); it builds KubeRay and Kueue")
     return call(*online(["go", *arguments]), env={**os.environ, **variables}, cwd=CACHE)
-
-
-def go_program(name, module):
-    return cached(name, module, lambda folder: go("install", module, GOBIN=str(folder))) / name
-
-
-def kuberay_config():
-    """Return KubeRay's own folder of CRDs and roles."""
-
-    def make(folder):
-        source = Path(json.loads(go("mod", "download", "-json", KUBERAY_MODULE))["Dir"]) / "config"
-        folder.mkdir()
-        for file in (*source.glob("crd/bases/*.yaml"), source / "rbac" / "role.yaml"):
-            shutil.copyfile(file, folder / file.name)
-
-    return cached("kuberay-config", KUBERAY_MODULE, make)
 
 
 def install_debian_packages():

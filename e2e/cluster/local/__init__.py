@@ -6,18 +6,17 @@ each lives as long as its processes, so a killed run leaves only files and empty
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from e2e.cluster import programs
-from e2e.cluster.layout import KUBERAY_VERSION, NODES, STATE
+from e2e.cluster import kuberay_operator, programs
+from e2e.cluster.layout import NODES, STATE
 from e2e.cluster.local import buildah, controlplane, nodes, pki
 from e2e.cluster.local.controlplane import enter, set_api_server, set_node_monitoring
 from e2e.cluster.local.nodes import kill_node, start_node
 from e2e.cluster.local.processes import Process
 
 __all__ = ["enter", "kill_node", "set_api_server", "set_node_monitoring", "start_node"]
-
-KUBERAY_IMAGE = f"localhost/kuberay/operator:{KUBERAY_VERSION}"
 
 
 def is_running():
@@ -27,7 +26,10 @@ def is_running():
 def create():
     _check_machine()
     programs.install_debian_packages()
-    buildah.seed(KUBERAY_IMAGE)
+    with ThreadPoolExecutor() as pool:
+        # The compiler uses the cores while the images wait for their downloads.
+        pool.submit(kuberay_operator.program().binary)
+        buildah.seed()
     pki.write_all()
     controlplane.make_network()
     enter()
@@ -54,6 +56,15 @@ def load_operator_image(image, source):
     if image not in nodes.ctr("images", "list", "-q").split():
         with buildah.operator_archive(image, source) as archive:
             nodes.ctr("images", "import", archive)
+
+
+def image_of(program):
+    """Give the system node an image that runs a Go program, and return the image's name."""
+    image = f"localhost/{program.name}:{program.version}"
+    if image not in nodes.ctr("images", "list", "-q").split():
+        with buildah.program_archive(image, program.binary()) as archive:
+            nodes.ctr("images", "import", archive)
+    return image
 
 
 def _check_machine():

@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from e2e.cluster import images, programs
@@ -28,9 +27,9 @@ kill $! && wait
 """
 
 
-def seed(kuberay_image):
-    inputs = (kuberay_image, BASE_PACKAGES, [images.ray_files(version) for version in RAY_VERSIONS])
-    cached(SEED.name, inputs, lambda folder: _make_seed(folder, kuberay_image))
+def seed():
+    inputs = (BASE_PACKAGES, [images.ray_files(version) for version in RAY_VERSIONS])
+    cached(SEED.name, inputs, _make_seed)
 
 
 @contextlib.contextmanager
@@ -42,17 +41,24 @@ def operator_archive(image, source):
         yield folder / "operator.tar"
 
 
-def _make_seed(folder, kuberay_image):
-    with _scratch() as scratch, ThreadPoolExecutor() as pool:
-        kuberay = pool.submit(programs.go_program, "ray-operator", programs.KUBERAY_MODULE)
+@contextlib.contextmanager
+def program_archive(image, binary):
+    with _scratch() as folder:
+        _wrap(image, binary, '["/program"]')
+        _save(image, folder / "program.tar")
+        _buildah("rmi", image)
+        yield folder / "program.tar"
+
+
+def _make_seed(folder):
+    with _scratch() as scratch:
         _base()
         for version in RAY_VERSIONS:
             with _scratch() as context:
                 images.write_ray_context(version, context)
                 _build(ray_image(version), context)
-        _wrap(PAUSE_IMAGE, "scratch", shutil.which("catatonit"), '["/program", "-P"]')
-        _wrap(kuberay_image, BASE_IMAGE, kuberay.result(), '["/program"]')
-        for index, image in enumerate([*map(ray_image, RAY_VERSIONS), PAUSE_IMAGE, kuberay_image]):
+        _wrap(PAUSE_IMAGE, shutil.which("catatonit"), '["/program", "-P"]')
+        for index, image in enumerate([*map(ray_image, RAY_VERSIONS), PAUSE_IMAGE]):
             _save(image, scratch / f"{index}.tar")
             _buildah("rmi", image)
         (scratch / "config.toml").write_text(
@@ -77,10 +83,10 @@ def _base():
     cached(STORE.name, BASE_PACKAGES, make)
 
 
-def _wrap(image, base, program, entrypoint):
+def _wrap(image, program, entrypoint):
     with _scratch() as context:
         shutil.copy(program, context / "program")
-        (context / "Dockerfile").write_text(f"FROM {base}\nCOPY program /program\nENTRYPOINT {entrypoint}\n")
+        (context / "Dockerfile").write_text(f"FROM scratch\nCOPY program /program\nENTRYPOINT {entrypoint}\n")
         _build(image, context)
 
 
