@@ -274,7 +274,8 @@ spec:
                             anyOf:
                             - multipleOf: 1
                             - maximum: 1
-                          description: Ray custom resources, by name.
+                          description: 'Ray custom resources by name, including accelerators other than GPUs: NPU,
+                            TPU or neuron_cores.'
                       description: What one worker needs; one CPU if left out.
                     segments:
                       type: array

@@ -57,12 +57,16 @@ class ApiServer:
         self._objects = defaultdict(dict)
         # Each is called with the kind, "ADDED", "MODIFIED" or "DELETED", and the object.
         self.watchers = []
+        # The HTTP status with which every request for a kind is refused.
+        self.refused_kinds = {}
         self._collect_garbage_soon = clock.debounced(_GARBAGE_COLLECTION_SECONDS, self._collect_garbage)
 
     def serve(self, method, path, body=None, params=None, headers=None):
         """Answers an HTTP request, or raises ApiError."""
         parts = _PATH.fullmatch(path).groups("")
         namespace, kind, name, subresource = map(unquote, parts)
+        if status := self.refused_kinds.get(kind):
+            raise ApiError(status, f"{kind} cannot be served")
         match method:
             case "GET" if name:
                 answer = self._existing(kind, namespace, name)

@@ -6,6 +6,7 @@ from random import Random
 
 from rlplacement.api.status import condition_of
 from rlplacement.runtime.settings import Settings
+from rlplacement.topology.device_catalog import PLURALS
 from tests.simulation.api_server import ApiServer
 from tests.simulation.clock import Clock
 from tests.simulation.cluster_view import ClusterView
@@ -88,7 +89,7 @@ class Simulation:
     def apply(self, *manifests, namespace=DEFAULT):
         """Creates each object, or replaces its spec."""
         for body in manifests:
-            kind, name = body["kind"].lower() + "s", body["metadata"]["name"]
+            kind, name = PLURALS.get(body["kind"]) or body["kind"].lower() + "s", body["metadata"]["name"]
             scope = _scope(kind, body["metadata"].get("namespace", namespace))
             if self.api.get(kind, scope, name):
                 self.api.patch(kind, scope, name, [{"op": "add", "path": "/spec", "value": body["spec"]}])
@@ -190,4 +191,4 @@ class _BugHandler(logging.Handler):
 
 
 def _scope(kind, namespace):
-    return "" if kind == "nodes" else namespace
+    return "" if kind in ("nodes", "deviceclasses", "resourceslices") else namespace

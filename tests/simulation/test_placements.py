@@ -65,3 +65,33 @@ def test_a_seed_decides_the_whole_run(simulate):
         return [(call.at, call.method, call.path) for call in sim.run(60).network.calls()]
 
     assert calls(1) == calls(1) != calls(2)
+
+
+@pytest.mark.parametrize("steer", [None, "job"])
+def test_a_refusal_names_the_placement_that_holds_the_gpus(simulate, steer):
+    sim = simulate(nodes(2)).apply(
+        ray_cluster(workers("shared")), placement(component("a", gpu=3), name="first")
+    )
+    sim.wait_for("first")
+    sim.apply(
+        ray_cluster(workers("shared"), workers(steer=steer)), placement(component("b", workers=2, gpu=4))
+    )
+    sim.run_until(lambda: "RLPlacement first holds 3 GPUs" in sim.wait_for("job", "DoesNotFit"))
+
+
+def test_a_refusal_says_first_that_a_worker_is_missing(simulate):
+    sim = simulate(nodes(1)).apply(
+        ray_cluster(workers(replicas=2)), placement(component("a", workers=2, gpu=4))
+    )
+    assert sim.wait_for("job", "DoesNotFit").startswith(
+        "only 1 of the cluster's 2 workers are up; until the rest are, "
+    )
+
+
+def test_the_status_warns_until_min_replicas_keeps_the_autoscaler_from_a_replica(simulate):
+    cluster = ray_cluster(workers(hosts=2))
+    cluster["spec"]["enableInTreeAutoscaling"] = True
+    sim = simulate(nodes(2)).apply(cluster, placement(component("a", gpu=4)))
+    assert sim.wait_for().endswith("may delete a whole multi-host replica, so set minReplicas: 1 on gpu")
+    cluster["spec"]["workerGroupSpecs"][0]["minReplicas"] = 1
+    assert "autoscaler" not in sim.apply(cluster).run(10).wait_for()

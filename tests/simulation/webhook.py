@@ -8,13 +8,13 @@ from rlplacement.webhook.mutations import awaits_labels, mutate_binding, mutate_
 
 class Webhook:
     def __init__(self, settings):
-        self._settings = settings
+        self.settings = settings
         self.up = True
 
     def admit_pod(self, pod):
         if not self.up:
             return pod
-        result = mutate_pod(pod, None, self._settings.levels, steering=self._settings.steering)
+        result = mutate_pod(pod, None, self.settings.levels, steering=self.settings.steering)
         return jsonpatch.apply_patch(pod, list(result.patch))
 
     def binding_annotations(self, pod, node):
@@ -22,5 +22,5 @@ class Webhook:
             return {}
         binding = {"metadata": {}}
         target = Node(node["metadata"]["name"], node["metadata"].get("labels") or {})
-        result = mutate_binding(binding, pod["metadata"], target, self._settings.levels)
+        result = mutate_binding(binding, pod["metadata"], target, self.settings.levels)
         return jsonpatch.apply_patch(binding, list(result.patch))["metadata"].get("annotations", {})

@@ -80,7 +80,7 @@ class Resources(Model):
     custom: Annotated[
         dict[Annotated[str, Field(min_length=1, max_length=317)], Amount], Field(max_length=16)
     ] = {}
-    """Ray custom resources, by name."""
+    """Ray custom resources by name, including accelerators other than GPUs: NPU, TPU or neuron_cores."""
 
     @model_validator(mode="after")
     def _ray_can_reserve(self) -> "Resources":

@@ -1,9 +1,17 @@
-"""Words in messages: the nearest valid name to a mistyped one, plurals and long lists."""
+"""Names and words: the nearest valid name to a mistyped one, the order of names, plurals and long lists."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Sequence
 
 _LISTED = 16
+_NUMBER = re.compile(r"[0-9]+")
+
+
+def natural_order(name: str | None) -> str:
+    """A sort key that puts node-9 before node-10. Different names have different keys."""
+    # Each number gets its length in front, as one character.
+    return _NUMBER.sub(lambda number: f"0{chr(len(number[0]))}{number[0]}", name or "")
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from decimal import Decimal
+from typing import NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.record import Reservation
@@ -19,12 +20,28 @@ from rlplacement.planner.pods.planning import PodPlan, plan_pods
 from rlplacement.topology.capacity import NodeCapacity
 from rlplacement.topology.hosts import PlacedPod, running_hosts
 from rlplacement.topology.inventory import Inventory
-from rlplacement.topology.kuberay import WorkerGroup, head_shape, unknown_level, worker_groups
+from rlplacement.topology.kuberay import (
+    PodShape,
+    WorkerGroup,
+    head_shape,
+    pod_labels,
+    unknown_level,
+    worker_groups,
+)
+from rlplacement.topology.levels import Level
 from rlplacement.topology.node_rules import NodeRules
-from rlplacement.topology.pods import HOST_PORT, use_of_pods
+from rlplacement.topology.pod_affinity import FixedPod, LabelledPod, resolve_affinity
+from rlplacement.topology.pods import HOST_PORT, holds_room
 
 # Kubernetes itself runs no more than this.
 _MAX_PODS = 150_000
+
+
+class ClusterName(NamedTuple):
+    """The RayCluster that a job's pods would belong to. Its namespace may not be known."""
+
+    namespace: str | None
+    name: str
 
 
 def groups_in_files(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
@@ -41,7 +58,7 @@ def groups_in_files(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
     groups = [group for group in declared if group.shape.count] or list(declared)
     groups += [WorkerGroup(head)] if head else []
     shapes = [group.shape for group in groups]
-    if not any(shape.ray.gpus or shape.ray.cpu for shape in shapes):
+    if not any(shape.ray.gpus or shape.ray.cpu or shape.claims for shape in shapes):
         note(f"{title} is ignored, as it has no worker pods with resources; each node is taken as one host")
         return []
     if (pods := sum(shape.count for shape in shapes)) > _MAX_PODS:
@@ -55,11 +72,9 @@ def groups_in_files(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
         note(f"planning on the pods that maxReplicas allows, {where}")
     else:
         note(f"planning on the {counted(pods, 'pod')} of {title}, {where}")
-    for shape in shapes:
-        unjudged = [*shape.unjudged_rules, *(["resourceClaims"] if shape.has_claims else [])]
-        if unjudged and not shape.head:
-            note(f"not judged for the pods of {shape.group}: {', '.join(unjudged)}")
-    return [_for_made_up_nodes(group) for group in groups] if site.origin == "shorthand" else groups
+    return (
+        [_for_made_up_nodes(group, site.levels) for group in groups] if site.origin == "shorthand" else groups
+    )
 
 
 def _most_pods(group: WorkerGroup, spec: PlacementSpec, limit: int) -> int:
@@ -69,12 +84,17 @@ def _most_pods(group: WorkerGroup, spec: PlacementSpec, limit: int) -> int:
     return min(group.max_replicas, workers, limit // size) * size
 
 
-def _for_made_up_nodes(group: WorkerGroup) -> WorkerGroup:
+def _for_made_up_nodes(group: WorkerGroup, levels: Sequence[Level]) -> WorkerGroup:
     """Made-up nodes have the labels, the GPUs' vendor and the devices that any pod asks for."""
     shape = group.shape
     requests = {k: v for k, v in shape.requests.items() if k in ("cpu", "memory") or k.startswith(HOST_PORT)}
     requests |= {GPU_RESOURCE: Decimal(shape.ray.gpus)} if shape.ray.gpus else {}
-    return replace(group, shape=replace(shape, requests=requests, rules=NodeRules()))
+    first_keys = {key: level.node_labels[0] for level in levels for key in level.node_labels}
+    terms = (
+        each._replace(topology_key=first_keys.get(each.topology_key, each.topology_key))
+        for each in shape.affinity
+    )
+    return replace(group, shape=replace(shape, requests=requests, rules=NodeRules(), affinity=tuple(terms)))
 
 
 def usable_groups(groups: Sequence[WorkerGroup], name: str, reserved: Collection[str]) -> list[WorkerGroup]:
@@ -92,33 +112,28 @@ def usable_groups(groups: Sequence[WorkerGroup], name: str, reserved: Collection
     return usable
 
 
-def _why_steering_refuses(group: WorkerGroup, levels: Collection[str]) -> str | None:
-    if not (group.steered_for or group.replica_within):
-        return None
-    return unknown_level(group.shape.group, group.replica_within, levels) or group.shape.why_not_steerable
-
-
 def plan_on_pods(
     spec: PlacementSpec,
     site: Site,
     groups: Sequence[WorkerGroup],
-    staying: Sequence[PlacedPod],
-    others: Sequence[Reservation],
+    cluster: ClusterName,
+    staying: Sequence[PlacedPod] = (),
+    others: Sequence[Reservation] = (),
 ) -> PodPlan:
     """Plans on the pods that a RayCluster would have, as steering does in a live cluster.
 
     The pods that are `staying` keep their nodes, because the `others` have groups on them.
     """
-    capacity = NodeCapacity(site.nodes, site.levels, use_of_pods(site.pods))
+    capacity = NodeCapacity(site.nodes, site.levels, site.used())
     depths = {name: depth for depth, name in enumerate((*capacity.level_names, names.HOST_LEVEL))}
     running = Counter(pod.shape.group for pod in staying)
-    pods, same_domain = [], []
+    pods, labelled, same_domain = [], {}, []
     for group in groups:
         shape, size = group.shape, group.shape.hosts_per_replica
         # Steering starts all of a group's pods or none. Other pods may be left out if the job allows.
         optional = not group.steered_for or not shape.count
         count = shape.count or _most_pods(group, spec, _MAX_PODS // len(groups))
-        if problem := _why_steering_refuses(group, depths):
+        if problem := unknown_level(shape.group, group.replica_within, depths):
             return PodPlan(Refusal(problem, True), Inventory(capacity.level_names, ()))
         for first in range(running[shape.group], count, size):
             replica = f"{shape.group}-{first // size}"
@@ -127,7 +142,38 @@ def plan_on_pods(
                 PendingPod(each, shape, None, replica, replica if size > 1 else None, optional)
                 for each in ids
             ]
+            for host, pod_id in enumerate(ids):
+                labelled[pod_id] = LabelledPod(pod_labels(group, cluster.name, first // size, host), shape)
             if group.replica_within:
                 same_domain.append(SameDomain(depths[group.replica_within], frozenset(ids)))
+
+    resolved = resolve_affinity(labelled, _neighbours(site, cluster.namespace), site.nodes, site.levels)
+    steered = {group.shape.group for group in groups if group.steered_for or group.replica_within}
+    shapes = {}
+    for key, shape in {id(shape): shape for shape in resolved.shapes.values()}.items():
+        if shape.group in steered and shape.why_not_steerable:
+            return PodPlan(Refusal(shape.why_not_steerable, True), Inventory(capacity.level_names, ()))
+        shapes[key] = _without_what_is_unknown(shape)
+    for text in dict.fromkeys(text for _, text in shapes.values() if text):
+        note(text)
+    pods = [pod._replace(shape=shapes[id(resolved.shapes[pod.id])][0]) for pod in pods]
+    same_domain += [SameDomain(depth, ids, whole_job=True) for depth, ids in resolved.together]
     hosts = running_hosts(staying, capacity, None, others)
     return plan_pods(spec, pods, capacity, running=hosts, same_domain=same_domain)
+
+
+def _neighbours(site: Site, namespace: str | None) -> list[FixedPod]:
+    return [
+        FixedPod(metadata.get("labels", {}), pod["spec"]["nodeName"])
+        for pod in filter(holds_room, site.pods)
+        if namespace in (None, (metadata := pod.get("metadata", {})).get("namespace"))
+    ]
+
+
+def _without_what_is_unknown(shape: PodShape) -> tuple[PodShape, str | None]:
+    """Also returns a note of all that is not judged. A pod that an affinity selects may be yet to come."""
+    unmet = {rule for rule in shape.rules.label_rules if rule.test.operator == "In" and not rule.test.values}
+    unjudged = [*shape.unjudged_rules, *shape.unjudged_claims]
+    unjudged += ["required podAffinity to pods that do not run yet"] if unmet else []
+    known = replace(shape, rules=replace(shape.rules, label_rules=shape.rules.label_rules - unmet))
+    return known, f"not judged for the pods of {shape.group}: {', '.join(unjudged)}" if unjudged else None

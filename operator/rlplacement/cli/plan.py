@@ -14,7 +14,8 @@ from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec, Pool
 from rlplacement.api.spelling import counted, nearest
 from rlplacement.cli import reports
-from rlplacement.cli.cluster_pods import groups_in_files, plan_on_pods, usable_groups
+from rlplacement.cli.cluster_pods import ClusterName, groups_in_files, plan_on_pods, usable_groups
+from rlplacement.cli.devices import devices_for_pods, devices_for_whole_nodes, with_devices
 from rlplacement.cli.drawing.picture import picture_of
 from rlplacement.cli.files.documents import source_name
 from rlplacement.cli.files.objects import read_manifests
@@ -28,7 +29,6 @@ from rlplacement.planner.pods.planning import PodPlan
 from rlplacement.topology.hosts import PlacedPod, inventory_of_nodes, use_by_plan
 from rlplacement.topology.kuberay import WorkerGroup, shape_of_pod
 from rlplacement.topology.levels import DEFAULT_LEVELS, replica_rack
-from rlplacement.topology.pods import use_of_pods
 
 EXIT_DOES_NOT_FIT = 1
 
@@ -83,32 +83,40 @@ def _plan(placement: FoundPlacement, site: Site, groups: Sequence[WorkerGroup], 
         note("made-up nodes are taken to match every nodeSelector")
         components = tuple(each.model_copy(update={"node_selector": None}) for each in spec.components)
         spec = spec.model_copy(update={"components": components})
-    namespace, cluster = _running_cluster(placement, site, kubectl)
-    workers = [(_placed_pod(pod, site), pod) for pod in site.pods if _is_worker_of(pod, namespace, cluster)]
+    cluster = _running_cluster(placement, site, kubectl)
+    workers = [(_placed_pod(pod, site), pod) for pod in site.pods if _is_worker_of(pod, cluster)]
     others = {}
     if workers and site.origin == "live":
-        others = other_reservations(replace(kubectl, namespace=namespace), cluster, placement.name)
+        others = other_reservations(
+            replace(kubectl, namespace=cluster.namespace), cluster.name, placement.name
+        )
     held = {name for each in others.values() for name, _ in use_by_plan(each, [pod for pod, _ in workers])}
     staying = [pod for pod, _ in workers if pod.name in held]
-    if freed := {id(body) for pod, body in workers if pod.name not in held}:
-        note(f"what {counted(len(freed), 'worker pod')} of {cluster} hold is counted as free")
+    if freed := {id(body): body["metadata"].get("uid", "") for pod, body in workers if pod.name not in held}:
+        note(f"what {counted(len(freed), 'worker pod')} of {cluster.name} hold is counted as free")
         site = replace(site, pods=[pod for pod in site.pods if id(pod) not in freed])
     if staying:
         note(f"the groups of {', '.join(sorted(others))} stay on {counted(len(staying), 'worker pod')}")
     with progress(f"Planning {placement.name} on {counted(len(site.nodes), 'node')}"):
-        if groups:
-            usable = usable_groups(groups, placement.name, others)
-            return plan_on_pods(spec, site, usable, staying, list(others.values()))
-        inventory = inventory_of_nodes(site.nodes, site.levels, site.gpu_resources, use_of_pods(site.pods))
-        return PodPlan(planner.plan(spec, inventory), inventory)
+        if not groups:
+            site = with_devices(site, devices_for_whole_nodes(site, kubectl), set(freed.values()))
+            inventory = inventory_of_nodes(site.nodes, site.levels, site.gpu_resources, site.used())
+            return PodPlan(planner.plan(spec, inventory), inventory)
+        groups = usable_groups(groups, placement.name, others)
+        shapes = [group.shape for group in groups]
+        devices = devices_for_pods(site, kubectl, shapes, placement.manifests, cluster.namespace)
+        groups = [replace(group, shape=devices.shape_with_devices(group.shape)) for group in groups]
+        staying = [pod._replace(shape=devices.shape_with_devices(pod.shape)) for pod in staying]
+        site = with_devices(site, devices, set(freed.values()))
+        return plan_on_pods(spec, site, groups, cluster, staying, list(others.values()))
 
 
-def _is_worker_of(pod: Mapping[str, Any], namespace: str | None, cluster: str) -> bool:
+def _is_worker_of(pod: Mapping[str, Any], cluster: ClusterName) -> bool:
     metadata = pod.get("metadata") or {}
     labels = metadata.get("labels") or {}
     return (
-        namespace in (None, metadata.get("namespace"))
-        and labels.get(names.KUBERAY_CLUSTER) == cluster
+        cluster.namespace in (None, metadata.get("namespace"))
+        and labels.get(names.KUBERAY_CLUSTER) == cluster.name
         and labels.get(names.KUBERAY_NODE_TYPE) == "worker"
     )
 
@@ -122,17 +130,16 @@ def _placed_pod(pod: Mapping[str, Any], site: Site) -> PlacedPod:
     )
 
 
-def _running_cluster(placement: FoundPlacement, site: Site, kubectl: Kubectl) -> tuple[str | None, str]:
-    """The namespace and the name of the RayCluster that the job's pods would belong to."""
+def _running_cluster(placement: FoundPlacement, site: Site, kubectl: Kubectl) -> ClusterName:
     reference = placement.spec.cluster_ref
     namespace = kubectl.namespace or placement.found.metadata.get("namespace")
     if site.origin != "live" or not site.pods:
-        return namespace, reference.name
+        return ClusterName(namespace, reference.name)
     namespace, job = namespace or kubectl.current_namespace(), None
     if reference.kind == "RayJob":
         with contextlib.suppress(KubectlFailed):
             job = replace(kubectl, namespace=namespace).get("rayjobs.ray.io", reference.name)
-    return namespace, ((job or {}).get("status") or {}).get("rayClusterName") or reference.name
+    return ClusterName(namespace, ((job or {}).get("status") or {}).get("rayClusterName") or reference.name)
 
 
 def _unused_levels(site: Site, *, asked_for: bool) -> list[str]:

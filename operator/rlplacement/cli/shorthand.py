@@ -9,6 +9,7 @@ from typing import Any
 from rlplacement.api.quantity import parse_quantity
 from rlplacement.cli.messages import BadInput
 from rlplacement.topology.levels import Level
+from rlplacement.topology.pod_affinity import HOSTNAME_KEY
 
 GPU_RESOURCE = "nvidia.com/gpu"
 EXAMPLE = "racks x hosts x GPUs, such as 4x18x4 or 4x18x4,cpu=96,memory=1Ti"
@@ -47,7 +48,9 @@ def nodes_of_shorthand(text: str, levels: Sequence[Level]) -> list[dict[str, Any
         labels = {level.node_labels[0]: domain for level, domain in zip(levels, path, strict=True)}
         for host in _numbered("h", hosts):
             name = "-".join([*path[len(path) - len(domains) :], host])
-            nodes.append({"metadata": {"name": name, "labels": labels}, "status": status})
+            nodes.append(
+                {"metadata": {"name": name, "labels": labels | {HOSTNAME_KEY: name}}, "status": status}
+            )
     return nodes
 
 

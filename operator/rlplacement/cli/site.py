@@ -13,8 +13,10 @@ from rlplacement.cli.files.nodes import parse_state
 from rlplacement.cli.installation import installed_settings
 from rlplacement.cli.kubectl import PLACEMENTS, PLANS, Kubectl, KubectlFailed
 from rlplacement.cli.messages import BadInput, note, progress
+from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.levels import DEFAULT_LEVELS, Level, check_levels
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
+from rlplacement.topology.pods import BOUND_AND_UNFINISHED, use_of_pods
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,13 @@ class Site:
     gpu_resources: tuple[str, ...]
     nodes: list[dict[str, Any]]
     pods: list[dict[str, Any]]
+    # Only a file has these. A live cluster is asked for them if they are needed.
+    device_objects: Sequence[dict[str, Any]] = ()
+    # What allocated claims hold, once the devices have been added to the nodes.
+    claimed: Sequence[NodeUse] = ()
+
+    def used(self) -> list[NodeUse]:
+        return [*use_of_pods(self.pods), *self.claimed]
 
 
 def parse_levels(flags: Sequence[str]) -> tuple[Level, ...]:
@@ -60,7 +69,7 @@ def load_site(
         return Site("shorthand", levels, gpu_resources, shorthand.nodes_of_shorthand(nodes, levels), [])
     with progress(f"Reading {source_name(nodes)}"):
         state = parse_state(read_text(nodes, NODES_LIMIT), source_name(nodes))
-    return Site("file", levels, gpu_resources, state.nodes, state.pods)
+    return Site("file", levels, gpu_resources, state.nodes, state.pods, state.device_objects)
 
 
 def other_reservations(kubectl: Kubectl, cluster: str, own_name: str) -> dict[str, Reservation]:
@@ -90,7 +99,7 @@ def _live(kubectl: Kubectl, levels: tuple[Level, ...], gpu_flags: Sequence[str],
 
 
 def _live_pods(kubectl: Kubectl) -> list[dict[str, Any]]:
-    running = "--field-selector=spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+    running = f"--field-selector={BOUND_AND_UNFINISHED}"
     try:
         output = kubectl.run("get", "pods", "--all-namespaces", running, "-o", "json")
     except KubectlFailed as error:

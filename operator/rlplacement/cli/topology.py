@@ -8,6 +8,7 @@ from typing import Any
 from rich.text import Text
 
 from rlplacement.api.spelling import counted, extent, some
+from rlplacement.cli.devices import devices_for_whole_nodes, with_devices
 from rlplacement.cli.drawing.terminal import print_lines, table_lines
 from rlplacement.cli.kubectl import Kubectl
 from rlplacement.cli.messages import printable
@@ -25,7 +26,8 @@ _LOOKS_LIKE_TOPOLOGY = re.compile(
 def run(
     kubectl: Kubectl, *, nodes: str | None, levels: Sequence[str], gpu_resources: Sequence[str], output: str
 ) -> None:
-    found = describe_topology(load_site(kubectl, nodes, levels, gpu_resources, with_pods=False))
+    site = load_site(kubectl, nodes, levels, gpu_resources, with_pods=False)
+    found = describe_topology(with_devices(site, devices_for_whole_nodes(site, kubectl)))
     if output in ("json", "yaml"):
         write_data(found, output)
     else:

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from typing import Generic, NamedTuple, TypeVar
 
 from rlplacement.api.errors import UnreadableFormat
-from rlplacement.api.record import Record
+from rlplacement.api.record import Record, Reservation
 from rlplacement.controller.objects import Placement, RayJob, RLPlan
 from rlplacement.controller.status import ReadyCondition
+from rlplacement.topology.levels import Level
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
+from rlplacement.topology.older_levels import levels_in_force
 
 T = TypeVar("T", bound=Object)
 
@@ -108,13 +110,21 @@ class Cache:
         put the node in another rack, and healthy groups would be rebuilt.
         """
         nodes = dict(self.nodes.within(""))
+        for reservation in self._reservations_on(cluster):
+            for name, labels in reservation.node_labels.items():
+                if name in nodes:
+                    nodes[name] = nodes[name].with_default_labels(labels)
+        return nodes
+
+    def levels_seen_by(self, cluster: RayCluster, installed: tuple[Level, ...]) -> tuple[Level, ...]:
+        planned = (host for each in self._reservations_on(cluster) for host in each.plan.hosts)
+        return levels_in_force(installed, planned, self.nodes_seen_by(cluster))
+
+    def _reservations_on(self, cluster: RayCluster) -> Iterator[Reservation]:
         for stored in self.plans.within(cluster.namespace).values():
             record = stored.record
             if isinstance(record, Record) and record.reservation and record.cluster_uid == cluster.uid:
-                for name, labels in record.reservation.node_labels.items():
-                    if name in nodes:
-                        nodes[name] = nodes[name].with_default_labels(labels)
-        return nodes
+                yield record.reservation
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:

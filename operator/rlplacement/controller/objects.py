@@ -14,7 +14,7 @@ from rlplacement.api.record import Record, decode_record
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import validate
 from rlplacement.runtime.kube import Json
-from rlplacement.topology.kuberay import desired_pods, worker_groups
+from rlplacement.topology.kuberay import desired_pods, min_replicas_to_keep, pod_claims, worker_groups
 from rlplacement.topology.objects import DEFAULT_DASHBOARD_PORT, Node, Object, Pod, RayCluster, TokenSource
 from rlplacement.topology.pods import pod_requests
 from rlplacement.topology.ray_start import Container, find_variable, ray_container
@@ -95,6 +95,7 @@ def read_pod(body: Json) -> Pod:
         ready=_is_ready(status),
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates") or ()),
         requests=pod_requests(spec),
+        claims=pod_claims(spec),
         token=_token_source(ray_container(spec)) if labels.get(names.KUBERAY_NODE_TYPE) == "head" else None,
     )
 
@@ -109,6 +110,7 @@ def read_cluster(body: Json, gpu_resources: Sequence[str]) -> RayCluster:
         **_identity(body),
         suspended=bool(spec.get("suspend")),
         autoscaling=bool(spec.get("enableInTreeAutoscaling")),
+        min_replicas_to_keep=min_replicas_to_keep(spec),
         desired_workers=sum(map(desired_pods, spec.get("workerGroupSpecs") or ())),
         dashboard_port=_dashboard_port(spec.get("headGroupSpec") or {}),
         groups=groups,

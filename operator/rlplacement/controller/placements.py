@@ -169,7 +169,7 @@ class PlacementController:
             if last is None or any(old is not new for old, new in zip(last[0], inputs, strict=True)):
                 assess = partial(assess_health, placement.uid, record.reservation, ray.groups, ray.hosts.all)
                 health = await self._clients.subprocesses.in_thread(
-                    placement.namespace, assess, settings.levels
+                    placement.namespace, assess, ray.hosts.levels
                 )
                 last = state.healths[placement.uid] = inputs, health
             health = last[1]
@@ -185,6 +185,9 @@ class PlacementController:
             stored_plan=stored_plan,
             failed_attempts=dict(retries.failed_attempts),
             job_failure=retries.job_failure,
+            placement_names={
+                each.uid: each.name for each in self._cache.placements.within(placement.namespace).values()
+            },
             why_pods_are_gated=self._cache.why_pods_are_gated.get(
                 (self._key_of(placement, target), placement.name)
             ),

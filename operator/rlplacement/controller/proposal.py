@@ -1,6 +1,7 @@
 """Plans the next reservation on the free resources that a Ray job has listed, or refuses. It is pure."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
@@ -16,6 +17,7 @@ from rlplacement.controller.snapshot import PlacementSnapshot, Purpose
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.planner import Previous, Refusal, plan
 from rlplacement.planner.pods.autoscaling import min_replicas_advice
+from rlplacement.planner.refusal.wording import held_by_others
 from rlplacement.reservation.groups import group_names
 from rlplacement.reservation.orders import pin_plan
 from rlplacement.topology.ray_resources import bundle_resources, free_inventory
@@ -40,7 +42,7 @@ class NoProposal:
 
 
 def propose(snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey) -> Proposal | NoProposal:
-    ray, placement, levels = snapshot.view, snapshot.placement, snapshot.settings.levels
+    ray, placement, levels = snapshot.view, snapshot.placement, snapshot.view.hosts.levels
     published = _published_by(placement.uid, survey)
     held = snapshot.health.reservation if snapshot.health else None
     if published and (held is None or published.revision > held.revision):
@@ -81,7 +83,7 @@ def propose(snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey) -> Pr
     if isinstance(outcome, Refusal):
         advice = min_replicas_advice(spec, inventory, previous, snapshot.cluster)
         return NoProposal(
-            ReadyCondition("DoesNotFit", _explain(outcome, snapshot, purpose, advice)), fallback
+            ReadyCondition("DoesNotFit", _explain(outcome, snapshot, purpose, survey, advice)), fallback
         )
 
     revision = max(snapshot.record.revision, held.revision if held else 0) + 1
@@ -96,11 +98,22 @@ def propose(snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey) -> Pr
     return Proposal(reservation, frozenset(group.key for group in outcome.groups) - existing, fallback)
 
 
-def _explain(refusal: Refusal, snapshot: PlacementSnapshot, purpose: Purpose, advice: str | None) -> str:
+def _explain(
+    refusal: Refusal, snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey, advice: str | None
+) -> str:
+    """A missing worker comes first, because the rest of the refusal may only follow from that."""
     up, desired = snapshot.view.hosts.workers, snapshot.cluster.desired_workers
-    start = "the broken groups cannot be replanned: " if purpose == "repair" else ""
-    lacking = f"only {up} of the cluster's {desired} workers are up" if up < desired else None
-    return "; ".join(filter(None, [start + refusal.reason.rstrip("."), lacking, advice]))
+    start = (
+        f"only {up} of the cluster's {desired} workers are up; until the rest are, " if up < desired else ""
+    )
+    start += "the broken groups cannot be replanned: " if purpose == "repair" else ""
+    gpus = Counter[str]()
+    for group in survey.groups:
+        if group.owner != snapshot.placement.uid and (
+            name := snapshot.placement_names.get(group.owner or "")
+        ):
+            gpus[name] += round(sum(bundle.get("GPU", 0) for bundle in group.bundles))
+    return "; ".join(filter(None, [start + refusal.reason.rstrip("."), held_by_others(gpus), advice]))
 
 
 def _names_of_unchanged_groups(health: Health, new: Plan, uid: str) -> dict[str, str]:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.reservation.orders import published_nodes
+from rlplacement.topology.levels import Level
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.ray_state import RayActor, RayGroup
 
@@ -16,6 +17,8 @@ class Hosts:
     """A cluster's live Ray hosts. The poller reuses the object until they change, so digests are cached."""
 
     all: tuple[LiveHost, ...]
+    # The levels that gave the hosts their domains.
+    levels: tuple[Level, ...]
 
     @cached_property
     def workers(self) -> int:

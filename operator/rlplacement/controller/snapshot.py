@@ -66,6 +66,8 @@ class PlacementSnapshot:
     failed_attempts: Mapping[Purpose, FailedAttempt] = field(default_factory=dict)
     job_failure: JobFailure | None = None
     why_pods_are_gated: ReadyCondition | None = None
+    # The namespace's placements by UID, for a refusal to name those that hold GPUs.
+    placement_names: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def view(self) -> RayView:

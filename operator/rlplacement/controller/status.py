@@ -5,10 +5,11 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from rlplacement.api.record import Reservation
-from rlplacement.api.spelling import counted
+from rlplacement.api.spelling import counted, some
 from rlplacement.api.status import Condition, PlacementStatus, Reason, condition_of
 from rlplacement.controller.objects import Placement
 from rlplacement.runtime.kube import Json
+from rlplacement.topology.objects import RayCluster
 
 _MAX_MESSAGE = 8192
 _WARNINGS = ("DoesNotFit", "InvalidSpec", "RayUnreachable", "UnsupportedRay", "UnreadablePlan")
@@ -38,7 +39,7 @@ def build_status(
     placement: Placement,
     ready: ReadyCondition,
     *,
-    cluster: str | None,
+    cluster: RayCluster | None,
     reservation: Reservation | None,
     damage: str | None,
     now: float,
@@ -47,7 +48,7 @@ def build_status(
     summary = reservation.summary if reservation else None
     message = ready.message
     if ready.reason == "Reserved" and reservation:
-        message = _describe(reservation)
+        message = _describe(reservation) + (_autoscaler_warning(cluster) if cluster else "")
     ready_fields = ("True" if ready.reason == "Reserved" else "False", ready.reason, message)
     if summary is None:
         degraded = ("False", "NothingReserved", "")
@@ -62,7 +63,7 @@ def build_status(
                 _condition(placement, "Ready", *ready_fields, now),
                 _condition(placement, "Degraded", *degraded, now),
             ],
-            "cluster": cluster,
+            "cluster": cluster.name if cluster else None,
             "plan": summary,
         }
     )
@@ -116,4 +117,13 @@ def _describe(reservation: Reservation) -> str:
     size = f"{counted(summary.workers, 'worker')} on {counted(summary.gpus, 'GPU')}"
     return "; ".join(
         [f"{size} in {counted(summary.groups, 'group')}, spanning {spans}", *plan.broken_preferences]
+    )
+
+
+def _autoscaler_warning(cluster: RayCluster) -> str:
+    if not (groups := cluster.min_replicas_to_keep):
+        return ""
+    changes = some([f"minReplicas: {replicas} on {group}" for group, replicas in groups.items()])
+    return (
+        f"; warning: for one idle pod the autoscaler may delete a whole multi-host replica, so set {changes}"
     )

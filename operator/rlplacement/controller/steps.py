@@ -259,8 +259,7 @@ class StepRunner:
         snapshot, damage = self.snapshot, None
         if isinstance(snapshot.ray, RayView):
             damage = snapshot.health.damage if snapshot.health and snapshot.health.broken else ""
-        cluster = snapshot.target.cluster.name if snapshot.target.cluster else None
-        placement = self._writer.placement
+        placement, cluster = self._writer.placement, snapshot.target.cluster
         await self._writer.set_status(
             build_status(
                 placement, condition, cluster=cluster, reservation=reservation, damage=damage, now=time.time()

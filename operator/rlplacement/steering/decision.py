@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 
-from rlplacement.api.spelling import counted
-from rlplacement.planner.pods.constraints import PendingPod, PodConstraints
-from rlplacement.steering.batches import GatedPods
+from rlplacement.api.spelling import counted, some
+from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain
+from rlplacement.steering.batches import Batch
 from rlplacement.steering.constraints import (
     STRICTEST_FIRST,
     constraints_of_plans,
@@ -16,14 +16,16 @@ from rlplacement.steering.constraints import (
     nodes_of_unsteered_hosts,
     replica_constraints,
 )
+from rlplacement.steering.pod_shapes import PodShapes
 from rlplacement.steering.slot_lifecycle import promised_room
 from rlplacement.steering.slots import Slot, SlotTable
 from rlplacement.steering.snapshot import ClusterEvent, SlotAssignment, WaitingPods, pods_of
 from rlplacement.topology.capacity import NodeCapacity, NodeUse
-from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.levels import replica_rack
 from rlplacement.topology.objects import Pod
 from rlplacement.topology.pods import Amounts
+
+_MAX_CLAIMS_LISTED = 3
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,13 @@ class Decision:
 class DecisionBuilder:
     """Each batch sees the nodes and the free room that the batches before it have left."""
 
-    def __init__(self, gated: GatedPods, shapes: Mapping[str, PodShape], used: Iterable[NodeUse]) -> None:
-        self.snapshot = snapshot = gated.snapshot
-        self.table, self.shapes = snapshot.table, shapes
+    def __init__(self, batches: Sequence[Batch], pods: PodShapes, used: Iterable[NodeUse]) -> None:
+        self.snapshot = snapshot = pods.snapshot
+        self.table, self.shapes, self._affinity_sets = snapshot.table, pods.shapes, pods.affinity_sets
         self.waiting: list[WaitingPods] = []
         self.events: list[ClusterEvent] = []
         self.sent: list[SlotAssignment] = []
-        self._assignments = [
-            each for batch in gated.batches if not batch.plan_for for each in batch.assignments
-        ]
+        self._assignments = [each for batch in batches if not batch.plan_for for each in batch.assignments]
         self._promised = promised_room(snapshot)
         own = [*snapshot.use_of_bound_pods(), *self._promised.values()]
         avoided = {node for node, until in self.table.avoided_nodes.items() if until > snapshot.now}
@@ -64,9 +64,13 @@ class DecisionBuilder:
     @cached_property
     def constraints(self) -> list[PodConstraints]:
         """Sets of constraints to try, from the strictest down to only what the specs require."""
-        within = replica_constraints(self.snapshot, self._assignments)
+        within = self.asked_by_pods(self._assignments)
         levels = STRICTEST_FIRST if self.snapshot.reservations else STRICTEST_FIRST[-1:]
         return [constraints_of_plans(self.snapshot, strictness, within) for strictness in levels]
+
+    def asked_by_pods(self, assignments: Iterable[SlotAssignment]) -> list[SameDomain]:
+        """The slots that must share a domain whatever the plan, for `replica-within` or a pod affinity."""
+        return [*replica_constraints(self.snapshot, assignments), *self._affinity_sets]
 
     def node_of(self, pod: Pod) -> str | None:
         """The node to which the pod is bound or has been sent."""
@@ -95,7 +99,7 @@ class DecisionBuilder:
         freed: list[tuple[str, Amounts, str | None]] = []
         for slot, pod in assignments:
             if node := self.node_of(pod):
-                freed.append((node, pod.requests, None))
+                freed.append((node, self.snapshot.pods[pod.uid].requests, None))
             elif slot.id in self._promised:
                 freed.append((*self._promised[slot.id], slot.id))
         for node, amounts, _ in freed:
@@ -137,6 +141,8 @@ class DecisionBuilder:
         if all(capacity.domains[node][-1] for node in nodes):
             domains = capacity.split_by_domain(nodes, capacity.node_depth - 1)
             text += f" in {counted(len(domains), capacity.level_names[-1])}"
-        if any(self.shapes[each.pod.uid].has_claims for each in self.sent):
-            text += "; their resourceClaims are left to the scheduler"
+        if claims := sorted(
+            {claim for _, pod in self.sent for claim in self.shapes[pod.uid].unjudged_claims}
+        ):
+            text += f"; left to the scheduler: {some(claims, _MAX_CLAIMS_LISTED)}"
         return text

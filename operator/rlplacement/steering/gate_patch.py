@@ -5,8 +5,7 @@ from typing import Any
 
 from rlplacement.api import names
 from rlplacement.steering.slots import Slot, slot_named, whole_number
-
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+from rlplacement.topology.node_rules import REQUIRED
 
 
 def lift_gate_patch(pod: Mapping[str, Any], slot: Slot) -> list[dict[str, Any]]:
@@ -17,7 +16,7 @@ def lift_gate_patch(pod: Mapping[str, Any], slot: Slot) -> list[dict[str, Any]]:
     # Any one term may match, and the API server only lets us add to each, so our node goes into all of them.
     terms = [
         {**term, "matchFields": [*(term.get("matchFields") or ()), on_node]} if any(term.values()) else term
-        for term in (node_affinity.get(_REQUIRED) or {}).get("nodeSelectorTerms") or ()
+        for term in (node_affinity.get(REQUIRED) or {}).get("nodeSelectorTerms") or ()
     ] or [{"matchFields": [on_node]}]
     ours = {
         names.SLOT_ANNOTATION: slot.id,
@@ -30,7 +29,7 @@ def lift_gate_patch(pod: Mapping[str, Any], slot: Slot) -> list[dict[str, Any]]:
         {"op": "remove", "path": "/spec/schedulingGates"},
         _add(
             "/spec/affinity",
-            {**affinity, "nodeAffinity": {**node_affinity, _REQUIRED: {"nodeSelectorTerms": terms}}},
+            {**affinity, "nodeAffinity": {**node_affinity, REQUIRED: {"nodeSelectorTerms": terms}}},
         ),
         *([] if pod["metadata"].get("annotations") else [_add("/metadata/annotations", {})]),
         *(_add(f"/metadata/annotations/{key.replace('/', '~1')}", text) for key, text in ours.items()),
@@ -45,13 +44,13 @@ def spec_before_steering(pod: Mapping[str, Any]) -> Mapping[str, Any]:
     affinity = spec.get("affinity") or {}
     node_affinity = dict(affinity.get("nodeAffinity") or {})
     terms = []
-    for term in (node_affinity.pop(_REQUIRED, None) or {}).get("nodeSelectorTerms") or ():
+    for term in (node_affinity.pop(REQUIRED, None) or {}).get("nodeSelectorTerms") or ():
         fields = list(term.get("matchFields") or ())
         if _on_node(node) in fields:
             fields.remove(_on_node(node))
         terms.append({key: tests for key, tests in {**term, "matchFields": fields}.items() if tests})
     if any(terms):
-        node_affinity[_REQUIRED] = {"nodeSelectorTerms": terms}
+        node_affinity[REQUIRED] = {"nodeSelectorTerms": terms}
     return {**spec, "nodeName": None, "affinity": {**affinity, "nodeAffinity": node_affinity}}
 
 

@@ -1,36 +1,24 @@
 """Chooses nodes for a cluster's batches. The new slot table is stored before any pod is touched."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from rlplacement.steering.batches import GatedPods
 from rlplacement.steering.decision import Decision, DecisionBuilder
-from rlplacement.steering.gate_patch import spec_before_steering
+from rlplacement.steering.pod_shapes import PodDetails, read_shapes
 from rlplacement.steering.slot_lifecycle import promised_room
 from rlplacement.steering.slots import SlotTable
 from rlplacement.steering.snapshot import ClusterSnapshot
 from rlplacement.steering.with_plan import send_for_pending_edits, send_with_plan
 from rlplacement.steering.without_plan import send_without_plan
 from rlplacement.topology.capacity import NodeCapacity, NodeUse
-from rlplacement.topology.kuberay import PodShape, shape_of_pod
 
 
 def choose_nodes(
-    gated: GatedPods,
-    bodies: Mapping[str, Mapping[str, Any]],
-    used: Iterable[NodeUse],
-    gpu_resources: Sequence[str],
+    gated: GatedPods, details: PodDetails, used: Iterable[NodeUse], gpu_resources: Sequence[str]
 ) -> Decision:
-    """`bodies` has the cluster's pods by UID, and `used` all that other pods hold or have been promised."""
-    shapes, distinct = {}, dict[str, PodShape]()
-    for uid, pod in gated.snapshot.pods.items():
-        shape = shape_of_pod(
-            spec_before_steering(bodies[uid]) if uid in bodies else {}, pod.labels, gpu_resources
-        )
-        # Equal shapes must be one object, because free room is cached by a shape's identity.
-        shapes[uid] = distinct.setdefault(repr(shape), shape)
-    builder = DecisionBuilder(gated, shapes, used)
+    """`used` is all that other pods hold or have been promised."""
+    builder = DecisionBuilder(gated.batches, read_shapes(gated, details, gpu_resources), used)
     judged = [batch for batch in gated.batches if builder.supports_scheduling_rules(batch.assignments)]
     for batch in send_for_pending_edits(builder, judged):
         if batch.plan_for:

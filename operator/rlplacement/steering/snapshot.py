@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -11,9 +11,11 @@ from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.steering.slots import Slot, SlotTable, placement_retry_key
 from rlplacement.topology.capacity import NodeUse
+from rlplacement.topology.devices import DeviceCounter
 from rlplacement.topology.kuberay import WorkerGroup
 from rlplacement.topology.levels import Level, label_value
 from rlplacement.topology.objects import Pod
+from rlplacement.topology.pods import add_amounts
 from rlplacement.topology.ray_resources import ResourceUse
 
 
@@ -119,6 +121,19 @@ class ClusterSnapshot:
     @cached_property
     def _pod_counts(self) -> Counter[str]:
         return Counter(pod.group for pod in self.pods.values() if not pod.terminating and not pod.head)
+
+    def with_devices(self, devices: DeviceCounter, namespace: str) -> "ClusterSnapshot":
+        """Adds the counted devices to what the nodes have, and to what the pods and their templates take."""
+        groups = {}
+        for name, group in self.groups.items():
+            requests = add_amounts(group.shape.requests, devices.asked_by(namespace, group.shape.claims))
+            groups[name] = replace(group, shape=replace(group.shape, requests=requests))
+        return replace(
+            self,
+            nodes={name: devices.node_with_devices(node) for name, node in self.nodes.items()},
+            pods={uid: devices.pod_with_devices(pod) for uid, pod in self.pods.items()},
+            groups=groups,
+        )
 
     def use_of_bound_pods(self) -> list[NodeUse]:
         return [(pod.node, pod.requests) for pod in self.pods.values() if pod.node and not pod.ended]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import Previous, Refusal
 from rlplacement.planner.pods.planning import PodPlan, plan_pods
+from rlplacement.planner.refusal.wording import held_by_others
 from rlplacement.steering.batches import Batch, why_not_plan_yet
-from rlplacement.steering.constraints import replica_constraints
 from rlplacement.steering.decision import DecisionBuilder
 from rlplacement.steering.slot_lifecycle import MAX_RETRIES, mark_leaving
 from rlplacement.steering.slots import placement_retry_key
@@ -24,7 +24,13 @@ def send_with_plan(builder: DecisionBuilder, placement: str, assignments: Sequen
     if not isinstance(planned.outcome, Refusal):
         builder.send(assignments, planned.nodes)
     elif not _start_over(builder, placement, assignments):
-        builder.waiting.append(WaitingPods("DoesNotFit", planned.outcome.reason, pods_of(assignments)))
+        others = {
+            name: each.reservation.summary.gpus
+            for name, each in builder.snapshot.placements.items()
+            if each.reservation and name != placement
+        }
+        message = "; ".join(filter(None, [planned.outcome.reason, held_by_others(others)]))
+        builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(assignments)))
 
 
 def send_for_pending_edits(builder: DecisionBuilder, batches: Sequence[Batch]) -> list[Batch]:
@@ -55,7 +61,7 @@ def _plan(builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAs
         builder.capacity,
         running=_running_hosts(builder, placement, assignments),
         placed=builder.placed_except(assignments),
-        same_domain=replica_constraints(builder.snapshot, assignments),
+        same_domain=builder.asked_by_pods(assignments),
         previous=Previous(state.reservation.plan) if state.reservation else None,
     )
 

@@ -6,6 +6,8 @@ Nothing here does I/O. `inventory` defines a host, and the other modules go from
                  levels       the label keys of each level, and a node's domains
                  nodes        whether a node is usable; node_rules: whether it admits a given pod
                  pods         what a pod takes from its node; kuberay: what it offers to Ray
+                 devices      claims as countable resources, from device_catalog and device_selectors
+                 pod_affinity what a pod's affinity to other pods asks of its node
                  capacity     what each node has left
                  hosts        whole nodes, and pods that have a node, as hosts
                  candidates   the hosts that pods without a node could become

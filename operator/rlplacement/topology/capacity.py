@@ -6,10 +6,11 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
+from rlplacement.api.spelling import natural_order
 from rlplacement.api.summary import closest_domain
 from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.levels import RACK_LEVEL, Level, domains_of
-from rlplacement.topology.pods import HOST_PORT, Amounts, amounts_of, pods_that_fit, short_of
+from rlplacement.topology.pods import ONE_PER_NODE, Amounts, amounts_of, pods_that_fit, short_of
 
 _ZERO, _ONE = Decimal(0), Decimal(1)
 _MAX_PODS_PER_NODE = 10_000
@@ -51,7 +52,7 @@ class NodeCapacity:
 
     def sort_key(self, node: str) -> tuple[list[str], str]:
         """Sorts nodes along the topology, so that those of one domain are next to each other."""
-        return [domain or "" for domain in self.domains[node]], node
+        return list(map(natural_order, self.domains[node])), natural_order(node)
 
     @cached_property
     def sorted_nodes(self) -> list[str]:
@@ -92,7 +93,7 @@ class NodeCapacity:
         if (free := self._free.get(node)) is None:
             return
         for name, amount in amounts.items():
-            if name in free or name.startswith(HOST_PORT):
+            if name in free or name.startswith(ONE_PER_NODE):
                 free[name] = free.get(name, _ONE) - amount * times
         for shape, counts in self._pod_counts.values():
             if node in counts:

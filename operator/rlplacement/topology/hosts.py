@@ -14,7 +14,12 @@ from rlplacement.topology.capacity import NodeCapacity, NodeUse
 from rlplacement.topology.inventory import Host, Inventory, RayAmounts, build_host
 from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.levels import Level, domains_of, label_value
-from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES, is_gpu_resource, unusable_because
+from rlplacement.topology.nodes import (
+    DEFAULT_GPU_RESOURCES,
+    is_gpu_resource,
+    ray_accelerator,
+    unusable_because,
+)
 from rlplacement.topology.pods import HOST_PORT
 from rlplacement.topology.ray_resources import (
     ResourceUse,
@@ -50,6 +55,7 @@ def inventory_of_nodes(
             left_out[cause] += 1
             continue
         free = {key: float(amount) for key, amount in capacity.free(name).items() if HOST_PORT not in key}
+        free |= {ray_name: amount for key, amount in free.items() if (ray_name := ray_accelerator(key))}
         gpus = [key for key in free if is_gpu_resource(key, gpu_resources)]
         free |= {"GPU": sum(int(free.pop(key)) for key in gpus), "CPU": free.pop("cpu", 0)}
         hosts.append(build_host(name, name, capacity.domains[name], free, capacity.labels(name)))

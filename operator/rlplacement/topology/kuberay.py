@@ -2,11 +2,17 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.spelling import suggestion
-from rlplacement.topology.node_rules import NodeRules, node_rules, unjudged_rules
+from rlplacement.topology.node_rules import (
+    AffinityTerm,
+    NodeRules,
+    affinity_terms,
+    node_rules,
+    unjudged_rules,
+)
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
 from rlplacement.topology.pods import Amounts, pod_requests
 from rlplacement.topology.ray_start import RayResources, ray_container, resources_at_start
@@ -14,6 +20,15 @@ from rlplacement.topology.ray_start import RayResources, ray_container, resource
 HEAD_GROUP = "headgroup"
 
 _NO_MAX_REPLICAS = 2**31 - 1
+
+
+class PodClaim(NamedTuple):
+    """One of a pod's `resourceClaims`."""
+
+    name: str
+    # This is empty for a ResourceClaim that exists on its own, which several pods may share.
+    template: str
+    in_ray_container: bool
 
 
 @dataclass(frozen=True)
@@ -31,8 +46,11 @@ class PodShape:
     head: bool = False
     # These scheduling rules of the pods are beyond what we can judge.
     unjudged_rules: tuple[str, ...] = ()
-    # Claimed devices are not counted. If the scheduler refuses a node for them, steering tries another.
-    has_claims: bool = False
+    # The modules `pod_affinity` and `devices` work these two into the rules and the requests.
+    affinity: tuple[AffinityTerm, ...] = ()
+    claims: tuple[PodClaim, ...] = ()
+    # These claims are not fully counted. If the scheduler refuses a node for them, steering tries another.
+    unjudged_claims: tuple[str, ...] = ()
 
     @property
     def why_not_steerable(self) -> str | None:
@@ -56,6 +74,8 @@ class WorkerGroup:
     # The pod template asks for these two, as `Pod` describes.
     steered_for: str | None = None
     replica_within: str | None = None
+    # The pod template's own.
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def replicas(self) -> int:
@@ -102,6 +122,20 @@ def desired_pods(group: Mapping[str, Any]) -> int:
     return replicas * int(group.get("numOfHosts") or 1)
 
 
+def min_replicas_to_keep(cluster_spec: Mapping[str, Any]) -> dict[str, int]:
+    """By worker group, the `minReplicas` that it lacks to keep the autoscaler from its multi-host replicas.
+
+    Ray's autoscaler ends idle nodes one by one, and KubeRay deletes a whole replica for any one of them.
+    """
+    groups = cluster_spec.get("workerGroupSpecs") if cluster_spec.get("enableInTreeAutoscaling") else None
+    return {
+        group["groupName"]: replicas
+        for group in groups or ()
+        if (hosts := group.get("numOfHosts") or 1) > 1
+        and (replicas := desired_pods(group) // hosts) > (group.get("minReplicas") or 0)
+    }
+
+
 def worker_groups(
     owner: Mapping[str, Any], gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES
 ) -> tuple[WorkerGroup, ...]:
@@ -113,10 +147,30 @@ def worker_groups(
             group.get("maxReplicas", _NO_MAX_REPLICAS),
             names.requested(metadata, names.STEER),
             names.requested(metadata, names.REPLICA_WITHIN),
+            metadata.get("labels") or {},
         )
         for group in cluster_spec(owner).get("workerGroupSpecs") or ()
         for metadata in [(group.get("template") or {}).get("metadata") or {}]
     )
+
+
+def pod_labels(group: WorkerGroup, cluster: str, replica: int, host: int) -> dict[str, str]:
+    """The labels that KubeRay gives one pod of a group, as far as an affinity would select by them."""
+    labels = {
+        **group.labels,
+        "app.kubernetes.io/created-by": "kuberay-operator",
+        "app.kubernetes.io/name": "kuberay",
+        "ray.io/is-ray-node": "yes",
+        names.KUBERAY_CLUSTER: cluster,
+        names.KUBERAY_GROUP: group.shape.group,
+        names.KUBERAY_NODE_TYPE: "head" if group.shape.head else "worker",
+        names.KUBERAY_REPLICA_INDEX: str(replica),
+    }
+    of_replica = {
+        names.KUBERAY_REPLICA_NAME: f"{group.shape.group}-{replica}",
+        names.KUBERAY_HOST_INDEX: str(host),
+    }
+    return labels | of_replica if group.shape.hosts_per_replica > 1 else labels
 
 
 def head_shape(
@@ -142,6 +196,18 @@ def shape_of_pod(
         )
 
 
+def pod_claims(pod_spec: Mapping[str, Any]) -> tuple[PodClaim, ...]:
+    if not (claims := pod_spec.get("resourceClaims")):
+        return ()
+    of_ray = {
+        each.get("name") for each in (ray_container(pod_spec).get("resources") or {}).get("claims") or ()
+    }
+    return tuple(
+        PodClaim(each["name"], each.get("resourceClaimTemplateName") or "", each["name"] in of_ray)
+        for each in claims
+    )
+
+
 def _shape(
     group: Mapping[str, Any], name: str, count: int, gpu_resources: Sequence[str], *, head: bool
 ) -> PodShape:
@@ -155,5 +221,6 @@ def _shape(
         hosts_per_replica=group.get("numOfHosts") or 1,
         head=head,
         unjudged_rules=unjudged_rules(pod_spec),
-        has_claims=bool(pod_spec.get("resourceClaims")),
+        affinity=affinity_terms(pod_spec),
+        claims=pod_claims(pod_spec),
     )

@@ -17,7 +17,10 @@ GPU_DOMAIN_KEYS = (
     "ds.coreweave.com/nvlink.domain",
     "topology.nebius.com/nvl-instance-group-id",
     "accelerator.topograph.run/domain",
+    "network.topology.nvidia.com/accelerator",
 )
+# OCI writes this value where it does not know a node's place.
+PLACEHOLDERS = frozenset({"no-imds-data"})
 
 _LEVEL_NAME = re.compile(r"[a-z]([-a-z0-9]{0,30}[a-z0-9])?")
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
@@ -31,9 +34,14 @@ class Level:
     name: str
     # The first of these labels that has a value on a node names the node's domain.
     node_labels: tuple[str, ...]
+    # These values count as no value.
+    placeholders: frozenset[str] = PLACEHOLDERS
 
     def key_on(self, labels: Mapping[str, str]) -> str | None:
-        return next((key for key in self.node_labels if labels.get(key)), None)
+        return next(
+            (key for key in self.node_labels if labels.get(key) and labels[key] not in self.placeholders),
+            None,
+        )
 
 
 DEFAULT_LEVELS = (
@@ -48,6 +56,7 @@ DEFAULT_LEVELS = (
             "backend.coreweave.cloud/superpod",
             "topology.nebius.com/tier-1",
             "fabric.topograph.run/tier-1",
+            "network.topology.nvidia.com/spine",
         ),
     ),
     Level(
@@ -56,11 +65,16 @@ DEFAULT_LEVELS = (
             "rlplacement.io/rack",
             *GPU_DOMAIN_KEYS,
             "cloud.google.com/gce-topology-subblock",
+            # Only some instance types have a fourth layer.
+            "topology.k8s.aws/network-node-layer-4",
             "topology.k8s.aws/network-node-layer-3",
             "oci.oraclecloud.com/rdma.local_block_id",
             "backend.coreweave.cloud/leafgroup",
             "topology.nebius.com/tier-0",
             "fabric.topograph.run/tier-0",
+            "network.topology.nvidia.com/leaf",
+            # Nebius sets tier-0 only on NVLink nodes. On others, a rack is as wide as a block.
+            "topology.nebius.com/tier-1",
         ),
     ),
 )

@@ -1,13 +1,41 @@
 """Whether kube-scheduler would let a pod onto a node that has enough free resources for it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlplacement.topology.nodes import unusable_because
 
+# NVIDIA's driver puts this label on a node for as long as a pod of one ComputeDomain runs there.
+COMPUTE_DOMAIN_LABEL = "resource.nvidia.com/computeDomain"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
+
+
+class LabelTest(NamedTuple):
+    """One of the `matchExpressions` of a selector."""
+
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+class LabelRule(NamedTuple):
+    test: LabelTest
+    # What to say of the nodes that fail the test.
+    cause: str
+
+
+class AffinityTerm(NamedTuple):
+    """A required term of a pod's affinity or anti-affinity to pods of its own namespace."""
+
+    anti: bool
+    topology_key: str
+    selector: frozenset[LabelTest]
+    # Its `matchLabelKeys` and `mismatchLabelKeys`, each with the operator that it stands for.
+    own_label_keys: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -17,6 +45,9 @@ class NodeRules:
     terms: tuple[Mapping[str, Any], ...] | None = None
     tolerations: tuple[Mapping[str, Any], ...] = ()
     node_name: str | None = None
+    # These two follow from the pod's affinity to other pods, and from its claims.
+    label_rules: frozenset[LabelRule] = frozenset()
+    compute_domain: str | None = None
 
     def rejects(self, node: Mapping[str, Any]) -> str | None:
         """Why the pod may not go on this node, in words that can follow a count of nodes."""
@@ -34,12 +65,14 @@ class NodeRules:
             blocks = taint.get("effect") in ("NoSchedule", "NoExecute")
             if blocks and not any(_tolerates(toleration, taint) for toleration in self.tolerations):
                 return f"tainted {taint.get('key')}"
-        return None
+        # The scheduler does not know this rule. It would bind the pod, which then could never start.
+        if self.compute_domain and labels.get(COMPUTE_DOMAIN_LABEL) not in (None, "", self.compute_domain):
+            return "in another compute domain"
+        return min((rule.cause for rule in self.label_rules if not passes(rule.test, labels)), default=None)
 
 
 def node_rules(pod_spec: Mapping[str, Any]) -> NodeRules:
-    affinity = (pod_spec.get("affinity") or {}).get("nodeAffinity") or {}
-    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution")
+    required = ((pod_spec.get("affinity") or {}).get("nodeAffinity") or {}).get(REQUIRED)
     return NodeRules(
         selector=dict(pod_spec.get("nodeSelector") or {}),
         terms=None if required is None else tuple(required.get("nodeSelectorTerms") or ()),
@@ -48,35 +81,64 @@ def node_rules(pod_spec: Mapping[str, Any]) -> NodeRules:
     )
 
 
+def affinity_terms(pod_spec: Mapping[str, Any]) -> tuple[AffinityTerm, ...]:
+    terms = []
+    for kind, term in _required_pod_terms(pod_spec):
+        if _names_namespaces(term):
+            continue
+        # A term without a selector selects no pod, and no pod has a label with an empty key.
+        nothing: Mapping[str, Any] = {"matchExpressions": [{"key": "", "operator": "Exists"}]}
+        selector = nothing if term.get("labelSelector") is None else term["labelSelector"]
+        tests = [LabelTest(key, "In", (value,)) for key, value in (selector.get("matchLabels") or {}).items()]
+        tests += _tests(selector.get("matchExpressions"))
+        own = [(key, "In") for key in term.get("matchLabelKeys") or ()]
+        own += [(key, "NotIn") for key in term.get("mismatchLabelKeys") or ()]
+        anti = kind == "podAntiAffinity"
+        terms.append(AffinityTerm(anti, term.get("topologyKey", ""), frozenset(tests), tuple(own)))
+    return tuple(terms)
+
+
 def unjudged_rules(pod_spec: Mapping[str, Any]) -> tuple[str, ...]:
-    """The pod's hard scheduling rules that neither `NodeRules` nor its requests account for."""
+    """The pod's hard scheduling rules that its `NodeRules`, requests and affinity terms do not cover."""
+    terms, spreads = _required_pod_terms(pod_spec), pod_spec.get("topologySpreadConstraints") or ()
+    found = [f"required {kind} that names namespaces" for kind, term in terms if _names_namespaces(term)]
+    found += [
+        "topologySpreadConstraints" for each in spreads if each.get("whenUnsatisfiable") == "DoNotSchedule"
+    ]
+    return tuple(dict.fromkeys(found))
+
+
+def passes(test: LabelTest, labels: Mapping[str, str]) -> bool:
+    value = labels.get(test.key)
+    if test.operator in ("In", "NotIn"):
+        return (value in test.values) == (test.operator == "In")
+    if test.operator in ("Exists", "DoesNotExist"):
+        return (value is not None) == (test.operator == "Exists")
+    return len(test.values) == 1 and _compares(value, test.operator, test.values[0])
+
+
+def _required_pod_terms(pod_spec: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
     affinity = pod_spec.get("affinity") or {}
-    spreads = pod_spec.get("topologySpreadConstraints") or ()
-    found = {
-        f"required {kind}": (affinity.get(kind) or {}).get("requiredDuringSchedulingIgnoredDuringExecution")
-        for kind in ("podAffinity", "podAntiAffinity")
-    } | {
-        "topologySpreadConstraints": any(
-            each.get("whenUnsatisfiable") == "DoNotSchedule" for each in spreads
-        ),
-    }
-    return tuple(rule for rule, present in found.items() if present)
+    kinds = ("podAffinity", "podAntiAffinity")
+    return [(kind, term) for kind in kinds for term in (affinity.get(kind) or {}).get(REQUIRED) or ()]
+
+
+def _names_namespaces(term: Mapping[str, Any]) -> bool:
+    return bool(term.get("namespaces")) or term.get("namespaceSelector") is not None
+
+
+def _tests(expressions: Iterable[Mapping[str, Any]] | None) -> list[LabelTest]:
+    return [
+        LabelTest(each.get("key", ""), each.get("operator", ""), tuple(each.get("values") or ()))
+        for each in expressions or ()
+    ]
 
 
 def _term_matches(term: Mapping[str, Any], name: str, labels: Mapping[str, str]) -> bool:
-    tests = [(each, labels) for each in term.get("matchExpressions") or ()]
-    tests += [(each, {"metadata.name": name}) for each in term.get("matchFields") or ()]
+    results = [passes(test, labels) for test in _tests(term.get("matchExpressions"))]
+    results += [passes(test, {"metadata.name": name}) for test in _tests(term.get("matchFields"))]
     # An empty term matches no node.
-    return bool(tests) and all(_passes(test, subject.get(test.get("key"))) for test, subject in tests)
-
-
-def _passes(test: Mapping[str, Any], value: str | None) -> bool:
-    operator, values = str(test.get("operator")), list(test.get("values") or ())
-    if operator in ("In", "NotIn"):
-        return (value in values) == (operator == "In")
-    if operator in ("Exists", "DoesNotExist"):
-        return (value is not None) == (operator == "Exists")
-    return len(values) == 1 and _compares(value, operator, values[0])
+    return bool(results) and all(results)
 
 
 def _tolerates(toleration: Mapping[str, Any], taint: Mapping[str, Any]) -> bool:

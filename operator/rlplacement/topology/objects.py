@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlplacement.api import names
-from rlplacement.topology.kuberay import WorkerGroup
+from rlplacement.topology.kuberay import PodClaim, WorkerGroup
 from rlplacement.topology.pods import ENDED_PHASES, Amounts
 
 DEFAULT_DASHBOARD_PORT = 8265
@@ -66,6 +66,7 @@ class Pod(Object):
     ready: bool = True
     gates: tuple[str, ...] = ()
     requests: Amounts = field(default_factory=dict)
+    claims: tuple[PodClaim, ...] = ()
     token: TokenSource | None = None
 
     @property
@@ -113,6 +114,8 @@ class Pod(Object):
 class RayCluster(Object):
     suspended: bool = False
     autoscaling: bool = False
+    # See `kuberay.min_replicas_to_keep`.
+    min_replicas_to_keep: Mapping[str, int] = field(default_factory=dict)
     desired_workers: int = 0
     dashboard_port: int = DEFAULT_DASHBOARD_PORT
     # This is None if the resources of a group cannot be read.

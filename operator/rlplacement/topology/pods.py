@@ -10,8 +10,12 @@ from rlplacement.api.quantity import parse_quantity
 Amounts = Mapping[str, Decimal]
 
 ENDED_PHASES = ("Succeeded", "Failed")
-# A host port is counted as a resource with this prefix, of which every node has one.
+# A field selector for the pods that take up room on a node.
+BOUND_AND_UNFINISHED = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+# A host port and an anti-affinity are counted as resources with these prefixes. Every node has one of each.
 HOST_PORT = "host port "
+ANTI_AFFINITY = "room under the anti-affinity to "
+ONE_PER_NODE = (HOST_PORT, ANTI_AFFINITY)
 
 _ZERO, _ONE = Decimal(0), Decimal(1)
 _MORE_THAN_ANY_NODE_HAS = Decimal(10) ** 30
@@ -21,34 +25,42 @@ def amounts_of(quantities: Mapping[str, Any] | None) -> dict[str, Decimal]:
     return {name: parse_quantity(value) for name, value in (quantities or {}).items()}
 
 
+def add_amounts(first: Amounts, *others: Amounts) -> dict[str, Decimal]:
+    total = dict(first)
+    for amounts in others:
+        for name, amount in amounts.items():
+            total[name] = total.get(name, _ZERO) + amount
+    return total
+
+
 def pod_requests(pod_spec: Mapping[str, Any]) -> dict[str, Decimal]:
     """All that a pod or a pod template takes: its effective requests, its host ports and one of `pods`."""
     total: dict[str, Decimal] = {}
     start_up: dict[str, Decimal] = {}
     for container in pod_spec.get("initContainers") or ():
         if container.get("restartPolicy") == "Always":
-            total = _sum(total, _requests(container))
+            total = add_amounts(total, _requests(container))
         else:
             # It runs beside the sidecars that are listed before it.
-            start_up = _larger(start_up, _sum(total, _requests(container)))
+            start_up = _larger(start_up, add_amounts(total, _requests(container)))
     for container in pod_spec.get("containers") or ():
-        total = _sum(total, _requests(container))
+        total = add_amounts(total, _requests(container))
     total = _larger(total, start_up)
 
     pod_level = pod_spec.get("resources") or {}
     total = _requested(pod_level.get("limits")) | total | _requested(pod_level.get("requests"))
-    total = _sum(total, _requested(pod_spec.get("overhead")))
+    total = add_amounts(total, _requested(pod_spec.get("overhead")))
     total |= dict.fromkeys([*_host_ports(pod_spec), "pods"], _ONE)
     return {name: amount for name, amount in total.items() if amount > 0}
 
 
+def holds_room(pod: Mapping[str, Any]) -> bool:
+    """Whether the pod is bound and has not ended. A pod that is being deleted still holds its room."""
+    return bool(pod["spec"].get("nodeName")) and (pod.get("status") or {}).get("phase") not in ENDED_PHASES
+
+
 def use_of_pods(pods: Iterable[Mapping[str, Any]]) -> list[tuple[str, Amounts]]:
-    """The node and the requests of each bound pod. A pod that is being deleted still holds them."""
-    return [
-        (pod["spec"]["nodeName"], pod_requests(pod["spec"]))
-        for pod in pods
-        if pod["spec"].get("nodeName") and (pod.get("status") or {}).get("phase") not in ENDED_PHASES
-    ]
+    return [(pod["spec"]["nodeName"], pod_requests(pod["spec"])) for pod in filter(holds_room, pods)]
 
 
 def pods_that_fit(requests: Amounts, free: Amounts, at_most: int) -> int:
@@ -67,7 +79,7 @@ def _free_of_requested(requests: Amounts, free: Amounts) -> Iterator[tuple[str, 
     for name in requests:
         # A kubelet always reports `pods`, but a node file that was written by hand may not.
         if name in free or name != "pods":
-            yield name, free.get(name, _ONE if name.startswith(HOST_PORT) else _ZERO)
+            yield name, free.get(name, _ONE if name.startswith(ONE_PER_NODE) else _ZERO)
 
 
 def _requests(container: Mapping[str, Any]) -> dict[str, Decimal]:
@@ -93,10 +105,6 @@ def _host_ports(pod_spec: Mapping[str, Any]) -> Iterator[str]:
         for port in container.get("ports") or ():
             if number := port.get("hostPort") or (pod_spec.get("hostNetwork") and port.get("containerPort")):
                 yield f"{HOST_PORT}{number}/{port.get('protocol') or 'TCP'}"
-
-
-def _sum(first: Amounts, second: Amounts) -> dict[str, Decimal]:
-    return {name: first.get(name, _ZERO) + second.get(name, _ZERO) for name in {**first, **second}}
 
 
 def _larger(first: Amounts, second: Amounts) -> dict[str, Decimal]:

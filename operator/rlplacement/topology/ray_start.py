@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from rlplacement.api.quantity import parse_quantity
-from rlplacement.topology.nodes import is_gpu_resource
+from rlplacement.topology.nodes import is_gpu_resource, ray_accelerator
 from rlplacement.topology.pods import amounts_of
 
 Container = Mapping[str, Any]
@@ -17,7 +17,6 @@ Container = Mapping[str, Any]
 # KubeRay puts the command that it has generated in this variable, whether or not the container runs it.
 GENERATED_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"
 
-_ACCELERATORS = {"aws.amazon.com/neuroncore": "neuron_cores", "google.com/tpu": "TPU"}
 _MIG_SLICE = re.compile(r"nvidia\.com/mig-\d+g\.\d+gb$")
 # A flag with a plain number, or with JSON in any quoting. What a shell would expand can't be known.
 _START_FLAG = re.compile(
@@ -35,6 +34,8 @@ class RayResources:
     memory: int | None = None
     custom: Mapping[str, float] = field(default_factory=dict)
     object_store: int | None = None
+    # Nothing sets the number of GPUs, so Ray offers those that it finds, which can only come from claims.
+    detects_gpus: bool = field(default=False, compare=False)
 
     def amounts(self, node_cpu: float, node_memory: int) -> dict[str, float]:
         """Where nothing sets the CPUs or the memory, Ray offers what it sees of the whole node."""
@@ -73,7 +74,7 @@ def resources_at_start(
     # A later source overrides an earlier one, as it does in KubeRay and then in `ray start`.
     flags: dict[str, Any] = {
         "num-cpus": limits.get("cpu") or amounts_of(resources.get("requests")).get("cpu") or None,
-        "num-gpus": next((limits[name] for name in sorted(limits) if _is_gpu(name, gpu_resources)), 0),
+        "num-gpus": next((limits[name] for name in sorted(limits) if _is_gpu(name, gpu_resources)), None),
     }
     if "ray start" in command and GENERATED_VARIABLE not in command:
         # KubeRay adds nothing to a command that starts Ray by itself.
@@ -88,13 +89,16 @@ def resources_at_start(
     )
     if memory is None and "memory" in limits:
         memory = _less_object_store(int(limits["memory"]), object_store)
-    custom = {ray_name: float(limits[name]) for name, ray_name in _ACCELERATORS.items() if name in limits}
+    custom = {
+        ray_name: float(amount) for name, amount in limits.items() if (ray_name := ray_accelerator(name))
+    }
     return RayResources(
         gpus=gpus or 0,
         cpu=None if cpu is None else float(cpu),
         memory=memory,
         custom=custom | _custom_resources(flags.get("resources")),
         object_store=object_store if memory is None else None,
+        detects_gpus=gpus is None,
     )
 
 

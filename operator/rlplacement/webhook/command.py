@@ -7,6 +7,7 @@ as code; elsewhere Kubernetes does.
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,6 +29,10 @@ _WRAPPER = re.compile(r"--|command|dumb-init|env|exec|nohup|setsid|tini")
 _SUDO_OPTION = re.compile(
     r"-[EHn]+|--preserve-env(=[\w,]+)?|--(user|group)=[-\w]+|(?P<takes_value>-[EHn]*[ug]|--user|--group)"
 )
+_STARTS_NO_RAY = re.compile(
+    r":|apt(-get)?|cat|cd|chmod|chown|cp|curl|done|echo|exit|export|false|fi|for|git|ln|ls|mkdir|mv|pip3?|printf"
+    r"|rm|set|sleep|tar|test|touch|true|ulimit|unset|wget"
+)
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _GENERATED = re.compile(rf"\$(?:{GENERATED_VARIABLE}|\{{{GENERATED_VARIABLE}\}}|\({GENERATED_VARIABLE}\))")
 _SAFE_TO_EVAL = re.compile(r'"?[-\w$][-\w=,./:"${}]*')
@@ -46,19 +51,30 @@ class _RayStart(NamedTuple):
     runs_generated: bool
 
 
-def with_labels(argv: list[str], generated: str | None) -> tuple[list[str], str | None]:
-    """Rewrites a container's command and args, joined, and the value of KubeRay's variable if it has one.
+class Rewritten(NamedTuple):
+    # The container's command and args, joined.
+    argv: list[str]
+    # The value of KubeRay's variable, if the container has one.
+    generated: str | None
+    # Whether a program that could start Ray itself runs before the first `ray start` that was rewritten.
+    runs_program_first: bool = False
 
-    Raises `CannotRewrite` unless every `ray start` in the command can be rewritten safely.
-    """
+
+def with_labels(argv: list[str], generated: str | None) -> Rewritten:
+    """Raises `CannotRewrite` unless every `ray start` in the command can be rewritten safely."""
     if len(" ".join(argv)) + len(generated or "") > MAX_COMMAND_LENGTH:
         raise CannotRewrite("it is too long to parse")
     program = _without_wrappers([_argument(index, text) for index, text in enumerate(argv)])
     if _is_ray_start(program):
-        return _merged_argv(argv, program), generated
+        return Rewritten(_merged_argv(argv, program), generated)
     index = _script_index(program)
-    script, generated = _merged_script(argv[index], generated)
-    return [*argv[:index], script, *argv[index + 1 :]], generated
+    script, new_generated, runs_program_first = _merged_script(argv[index], generated)
+    if generated and generated == new_generated and generated in argv[index]:
+        # For `labelRefs`, KubeRay's own webhook refuses a pod whose script does not contain its variable.
+        with suppress(CannotRewrite):
+            as_in_script = _merged_script(generated, None)[0]
+            new_generated = as_in_script if as_in_script in script else generated
+    return Rewritten([*argv[:index], script, *argv[index + 1 :]], new_generated, runs_program_first)
 
 
 def _argument(index: int, text: str) -> Word:
@@ -132,8 +148,9 @@ def _merged_argv(argv: list[str], program: Sequence[Word]) -> list[str]:
 
 # The pods of a worker group all have the same script.
 @lru_cache(maxsize=64)
-def _merged_script(script: str, generated: str | None) -> tuple[str, str | None]:
-    starts = [start for words in simple_commands(script) if (start := _find_ray_start(words))]
+def _merged_script(script: str, generated: str | None) -> tuple[str, str | None, bool]:
+    commands = simple_commands(script)
+    starts = [start for words in commands if (start := _find_ray_start(words))]
     if not 0 < len(starts) <= _MAX_RAY_STARTS:
         raise CannotRewrite("it has no `ray start`, or too many")
     inherited: tuple[str, ...] = ()
@@ -147,7 +164,12 @@ def _merged_script(script: str, generated: str | None) -> tuple[str, str | None]
         edits += _removals(labels) or [(anchor.end, anchor.end, " ")]
         begin, end, gap = edits[-1]
         edits[-1] = (begin, end, gap + flag)
-    return _edited(script, edits), generated
+    earlier = (_without_wrappers(words) for words in commands if words[-1].end < starts[0].anchor.start)
+    return _edited(script, edits), generated, any(words and _may_start_ray(words[0]) for words in earlier)
+
+
+def _may_start_ray(program: Word) -> bool:
+    return program.source != "[" and not _STARTS_NO_RAY.fullmatch(_basename(program))
 
 
 def _merged_generated(generated: str | None, always_replaced: bool) -> tuple[str, tuple[str, ...]]:

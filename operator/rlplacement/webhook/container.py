@@ -32,20 +32,26 @@ def with_annotation_variable(container: Container, name: str, annotation: str) -
     return {**container, "env": [variable, *others]}
 
 
-def with_labels_flag(container: Container) -> Container:
-    """Merges our labels into the command line, or raises `CannotRewrite`."""
+def with_labels_flag(container: Container) -> tuple[Container, bool]:
+    """Merges our labels into the command line, or raises `CannotRewrite`.
+
+    Also returns whether the command first runs a program that could start Ray itself, without the labels.
+    """
     tag = _RAY_2_TAG.search((container.get("image") or "").partition("@")[0])
     if tag and int(tag[1]) < _FIRST_MINOR_WITH_PAIRS:
         raise CannotRewrite("its image's tag names an old Ray")
     command, args = container.get("command") or [], container.get("args") or []
     generated = find_variable(container, GENERATED_VARIABLE).get("value")
-    argv, new_generated = with_labels([*command, *args], generated)
+    argv, new_generated, runs_program_first = with_labels([*command, *args], generated)
     if new_generated is not None and new_generated != generated:
         container = _with_value(container, GENERATED_VARIABLE, new_generated)
     # Kubernetes joins the two lists, so they can be split anywhere, if an empty `command` stays empty.
     cut = len(command) if args else len(argv)
     parts = {"command": argv[:cut], "args": argv[cut:]}
-    return {**container, **{key: value for key, value in parts.items() if container.get(key)}}
+    return {
+        **container,
+        **{key: value for key, value in parts.items() if container.get(key)},
+    }, runs_program_first
 
 
 def with_override(container: Container) -> Container:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rlplacement.api import names
@@ -62,7 +63,7 @@ def mutate_pod(
             outcome = "unlabelled"
             warnings.append(f"the Ray node will have no topology labels: {why}")
         else:
-            if outcome == "override" and may_clear_variables(container):
+            if markers and may_clear_variables(container):
                 warnings.append(
                     "if Ray is started under sudo, su - or env -i, it will have no topology labels, "
                     f"as those drop {OVERRIDE_VARIABLE}; use sudo -E, or run `ray start` directly"
@@ -89,12 +90,20 @@ def mutate_binding(binding: Mapping[str, Any], pod: Metadata, node: Node, levels
 def _inject_labels(container: Container) -> tuple[Outcome, Container, dict[str, str]]:
     container = with_annotation_variable(container, LABELS_VARIABLE, names.RAY_LABELS_ANNOTATION)
     try:
-        return "flag", with_labels_flag(container), {}
+        flagged, runs_program_first = with_labels_flag(container)
     except CannotRewrite:
-        markers = {names.OVERRIDE_LABELS_ANNOTATION: ""}
-        if theirs := user_label_keys(container):
-            markers[names.USER_LABELS_ANNOTATION] = ",".join(theirs)
-        return "override", with_override(container), markers
+        return "override", with_override(container), _override_annotations(container)
+    if runs_program_first:
+        with suppress(CannotRewrite):
+            return "flag", with_override(flagged), _override_annotations(container)
+    return "flag", flagged, {}
+
+
+def _override_annotations(container: Container) -> dict[str, str]:
+    markers = {names.OVERRIDE_LABELS_ANNOTATION: ""}
+    if theirs := user_label_keys(container):
+        markers[names.USER_LABELS_ANNOTATION] = ",".join(theirs)
+    return markers
 
 
 def _gate(spec: Mapping[str, Any]) -> Patch:

@@ -122,22 +122,6 @@ def test_the_pods_own_rules_hold(simulate, fields, node_spec, rack):
     assert (cluster.racks(), len(cluster.nodes_of()), cluster.deleted_slots()) == ({rack}, 2, [])
 
 
-def test_a_rule_that_cannot_be_judged_is_named(simulate):
-    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "x"}]}}
-    sim = simulate(nodes(2)).apply(ray_cluster(steered(spec=pod_spec(affinity=apart))), placement(train()))
-    reason, message = sim.run(10).cluster().why_gated()
-    assert reason == "CannotSteer"
-    assert "cannot judge required podAntiAffinity in the pods of gpu" in message
-
-
-def test_pods_with_resource_claims_are_steered_and_the_event_says_who_judges_those(simulate):
-    claims = [{"name": "channel", "resourceClaimTemplateName": "channel"}]
-    cluster = launch(simulate(nodes(1, 2)), placement(train()), steered(spec=pod_spec(resourceClaims=claims)))
-    assert cluster.racks() == {"r1"}
-    sent = "sent 2 pods to 2 nodes in 1 rack; their resourceClaims are left to the scheduler"
-    assert ("Steered", sent) in cluster.events()
-
-
 def test_a_kuberay_replica_does_not_straddle_racks_that_it_need_not(simulate):
     job = placement(component("rollout", replicas=6, workers=4, gpu=1))
     found = launch(simulate(nodes(3, 2, 1)), job, steered(3, hosts=2)).nodes_of()

@@ -117,7 +117,8 @@ def test_limiting_secrets_by_namespace_changes_no_other_right_and_no_role_refere
 def test_a_namespace_scope_leaves_only_reading_across_the_cluster(render):
     found = rights(render({"namespaces": ["a", "b"]}), "controller")
     everywhere = {right for right in found if right[0] == "*"}
-    assert {right[1] for right in everywhere} == {"nodes", "pods"}
+    devices = {"deviceclasses", "resourceslices", "resourceclaims", "resourceclaimtemplates"}
+    assert {right[1] for right in everywhere} == {"nodes", "pods", *devices}
     assert not written(everywhere)
     assert {namespace for namespace, resource, *_ in found if resource == "secrets"} == {"a", "b"}
 

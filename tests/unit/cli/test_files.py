@@ -16,6 +16,7 @@ from rlplacement.cli.files.objects import Found
 from rlplacement.cli.messages import BadInput
 from tests.command_line import (
     RACK_KEY,
+    container,
     kube_list,
     kube_node,
     kube_pod,
@@ -260,7 +261,7 @@ def test_a_worker_group_keeps_the_metadata_and_ports_of_its_template():
     [({"kind": "Raycluster"}, "Raycluster 'ray'"), ({"metadata": {"name": "rya"}}, "RayCluster 'rya'")],
 )
 def test_a_cluster_that_the_placement_does_not_name_is_not_passed_over_silently(plan, change, named):
-    cluster = ray_cluster(worker_group(replicas=3))
+    cluster = ray_cluster(worker_group(replicas=3, pod={"containers": [container(gpus=4, memory="256Gi")]}))
     result = plan(f"{CLEAN}---\n{json.dumps(cluster | change)}")
     assert f"document 2: {named} is not used: clusterRef names the RayCluster 'ray'" in result.stderr
     assert result.stdout == plan().stdout

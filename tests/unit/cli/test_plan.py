@@ -12,9 +12,11 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import dump_spec, parse_spec
 from rlplacement.api.plan import Plan
 from rlplacement.api.record import encode_record
+from rlplacement.api.spelling import natural_order
 from rlplacement.cli import messages
 from rlplacement.cli.plan import as_manual
 from tests import snapshots
+from tests.affinity import with_affinity
 from tests.clusters import component
 from tests.command_line import (
     kube_list,
@@ -319,12 +321,13 @@ def test_a_cluster_that_scales_from_zero_is_judged_by_the_pods_that_it_could_hav
 
 @pytest.mark.parametrize("replicas", [0, 2])
 def test_pods_that_steering_would_refuse_are_refused(files, replicas):
-    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "x"}]}}
-    group = worker_group(replicas=replicas, pod={"affinity": apart})
+    group = with_affinity(worker_group(replicas=replicas), "x", anti=True)
     notes = run(*files(placement(TRAIN), ray_cluster(group))).stderr
     assert "not judged for the pods of gpu: required podAntiAffinity" in notes
     refusal = run_json(*files(placement(TRAIN), ray_cluster(steered_for("job", group))), code=1)
-    assert refusal["reason"].startswith("steering cannot judge required podAntiAffinity in the pods of gpu")
+    assert refusal["reason"].startswith(
+        "steering cannot judge required podAntiAffinity by x in the pods of gpu"
+    )
 
 
 def test_a_mistyped_level_in_replica_within_is_refused(files):
@@ -337,7 +340,20 @@ def test_a_mistyped_level_in_replica_within_is_refused(files):
 def test_steered_pods_with_claims_are_planned_and_the_claims_are_named(files):
     group = steered_for("job", worker_group(replicas=2, pod={"resourceClaims": [{"name": "channel"}]}))
     notes = run(*files(placement(TRAIN), ray_cluster(group))).stderr
-    assert "not judged for the pods of gpu: resourceClaims" in notes
+    assert "not judged for the pods of gpu: the claim channel (the nodes' file has no ResourceSlice)" in notes
+
+
+def test_an_affinity_to_a_pod_that_does_not_run_yet_is_noted(files):
+    group = with_affinity(worker_group(replicas=2), "rlplacement.io/rack", {"ray.io/node-type": "head"})
+    assert (
+        "podAffinity to pods that do not run yet" in run(*files(placement(TRAIN), ray_cluster(group))).stderr
+    )
+
+
+@pytest.mark.parametrize(("shape", "code"), [("2x3x4", 0), ("2x2x4", 1)])
+def test_made_up_racks_are_the_cliques_of_an_affinity(files, shape, code):
+    group = steered_for("job", with_affinity(worker_group(replicas=3), "nvidia.com/gpu.clique"))
+    run(*files(placement(TRAIN), ray_cluster(group), nodes=None), "--nodes", shape, code=code)
 
 
 def test_pods_that_wait_for_a_placement_of_another_name_are_noted(files):
@@ -355,3 +371,56 @@ def test_what_another_placement_holds_on_the_clusters_pods_is_counted(files, ans
     answers["get rlplans"] = [{"metadata": {"name": "other"}, "spec": encode_record(held)}]
     command = files(placement(component("train", gpu=gpus)), ray_cluster(worker_group()), nodes=None)
     assert "the groups of other stay on 1 worker pod" in run(*command, code=code).stderr
+
+
+def test_ranks_follow_host_and_rack_names_as_people_count(files):
+    nodes = [kube_node(f"node-{number}", f"rack-{number // 2 + 5}") for number in (8, 9, 10, 11, 12)]
+    train = component("train", workers=5, gpu=4)
+    assert [rank["host"] for rank in run_json(*files(placement(train), nodes=nodes))["ranks"]] == [
+        node["metadata"]["name"] for node in nodes
+    ]
+    assert sorted(["n10", "n9", "n09", "m100", "n9-1", "n"], key=natural_order) == [
+        "m100",
+        "n",
+        "n9",
+        "n9-1",
+        "n09",
+        "n10",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("zones", "broken"), [((None, None), []), (("a", "b"), ["the job prefers one zone and spans 2"])]
+)
+def test_a_zone_preference_is_broken_only_where_nodes_have_zones(files, zones, broken):
+    nodes = [
+        kube_node(f"n{number}", None, labels={"topology.kubernetes.io/zone": zone} if zone else {})
+        for number, zone in enumerate(zones)
+    ]
+    assert (
+        run_json(*files(placement(component("train", workers=2, gpu=4)), nodes=nodes))["brokenPreferences"]
+        == broken
+    )
+
+
+@pytest.mark.parametrize("with_cluster", [False, True])
+@pytest.mark.parametrize(
+    ("limit", "name"),
+    [
+        ("google.com/tpu", "TPU"),
+        ("aws.amazon.com/neuroncore", "neuron_cores"),
+        ("huawei.com/Ascend910B", "NPU"),
+    ],
+)
+def test_other_accelerators_are_custom_resources_and_a_refusal_says_so(files, limit, name, with_cluster):
+    nodes = [kube_node(each, gpus=0, **{limit: "4"}) for each in "ab"]
+    group = worker_group(replicas=2, gpus=0)
+    group["template"]["spec"]["containers"][0]["resources"]["limits"][limit] = 4
+    cluster = [ray_cluster(group)] if with_cluster else []
+    refusal = run_json(*files(placement(TRAIN), *cluster, nodes=nodes), code=1)
+    assert f"which `gpu` does not count: ask for it as `custom: {{{name}: N}}`" in refusal["reason"]
+    for workers, code in ((8, 0), (9, 1)):
+        run(
+            *files(placement(component("train", workers=workers, custom={name: 1})), *cluster, nodes=nodes),
+            code=code,
+        )

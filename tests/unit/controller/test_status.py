@@ -1,11 +1,11 @@
 from rlplacement.api.status import condition_of
 from rlplacement.controller.status import RESERVED, ReadyCondition, build_status, events_for
-from tests.snapshots import placement, reserved
+from tests.snapshots import cluster, placement, reserved
 
 
 def status(verdict, *, old=None, now=0, reservation=None, damage=""):
     wanted = placement(status=old or {})
-    return build_status(wanted, verdict, cluster="ray", reservation=reservation, damage=damage, now=now)
+    return build_status(wanted, verdict, cluster=cluster(), reservation=reservation, damage=damage, now=now)
 
 
 def test_a_conditions_time_changes_only_with_its_status():

@@ -50,11 +50,29 @@ def test_a_multi_host_replica_stands_in_for_a_missing_rack_only():
         ("oci.oraclecloud.com/rdma.network_block_id", "oci.oraclecloud.com/rdma.local_block_id"),
         ("backend.coreweave.cloud/superpod", "ds.coreweave.com/nvlink.domain"),
         ("topology.nebius.com/tier-1", "topology.nebius.com/tier-0"),
+        ("topology.k8s.aws/network-node-layer-2", "topology.k8s.aws/network-node-layer-4"),
+        ("network.topology.nvidia.com/spine", "network.topology.nvidia.com/leaf"),
+        ("network.topology.nvidia.com/spine", "network.topology.nvidia.com/accelerator"),
         ("fabric.topograph.run/tier-1", "nvidia.com/gpu.clique"),
     ],
 )
 def test_the_default_levels_know_the_clouds(block, rack):
     assert domains_of({ZONE_KEY: "z", block: "b", rack: "r"}, DEFAULT_LEVELS) == ("z", "z_b", "z_b_r")
+
+
+@pytest.mark.parametrize(
+    ("labels", "domains"),
+    [
+        ({f"topology.k8s.aws/network-node-layer-{n}": f"n{n}" for n in range(1, 5)}, (None, "n2", "n2_n4")),
+        ({"topology.nebius.com/tier-2": "t2", "topology.nebius.com/tier-1": "t1"}, (None, "t1", "t1_t1")),
+        (
+            {f"oci.oraclecloud.com/rdma.{kind}_block_id": "no-imds-data" for kind in ("network", "local")},
+            (None,) * 3,
+        ),
+    ],
+)
+def test_the_narrowest_label_that_says_anything_is_the_rack(labels, domains):
+    assert domains_of(labels, DEFAULT_LEVELS) == domains
 
 
 def test_any_text_becomes_a_valid_label_of_its_own():

@@ -217,11 +217,13 @@ def test_taints(toleration, cause):
 
 def test_rules_that_are_not_judged_are_named():
     pod = {
-        "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{}]}},
+        "affinity": {
+            "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"namespaces": ["a"]}]}
+        },
         "topologySpreadConstraints": [{"whenUnsatisfiable": "ScheduleAnyway"}],
         "containers": [{"ports": [{"hostPort": 80}]}],
     }
-    assert unjudged_rules(pod) == ("required podAntiAffinity",)
+    assert unjudged_rules(pod) == ("required podAntiAffinity that names namespaces",)
 
 
 def candidates(nodes, *groups, pods=()):

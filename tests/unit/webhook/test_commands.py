@@ -3,7 +3,7 @@
 import pytest
 
 from rlplacement.api import names
-from tests.unit.webhook.forms import GENERATED, forms
+from tests.unit.webhook.forms import GENERATED, Form, forms
 from tests.unit.webhook.pods import (
     FLAGS,
     NODE_LABELS,
@@ -202,3 +202,34 @@ def test_a_script_never_runs_the_annotation(home):
 @pytest.mark.parametrize("piece", ["$(", '"$(', "${", "(", "'", "\\\n", "a[", "a-id "])
 def test_a_huge_command_is_answered(piece):
     assert verdict_on(pod_running("sh", "-c", piece * 50_001)).outcome == "override"
+
+
+@pytest.mark.parametrize(
+    "first", ["./start.sh", "bash start.sh", ". ./start.sh", "cd . && exec env ./start.sh"]
+)
+def test_a_script_that_starts_ray_before_kuberays_command_does_is_labelled_too(first, home):
+    (home / "start.sh").write_text("#!/bin/sh\nray start --block --labels=a=1\nexit\n")
+    (home / "start.sh").chmod(0o755)
+    mutated = admitted(ray_pod(Form({}, command=[f"{first}; exit; true"])))
+    assert labels_of(*only_call(bound(mutated), home)) == NODE_LABELS | {"a": "1"}
+    assert not verdict_on(mutated).patch
+
+
+def test_after_a_script_that_starts_no_ray_the_groups_labels_still_win(home):
+    mine = {"rack-id": "mine"}
+    pod = ray_pod(Form({}, command=["sh -c true"], group_labels=mine))
+    assert labels_of(*only_call(bound(admitted(pod)), home)) == NODE_LABELS | mine
+
+
+def test_a_script_that_runs_first_under_sudo_gets_the_warning():
+    (warning,) = verdict_on(ray_pod(Form({}, command=["sudo ./start.sh"]))).warnings
+    assert "drop RAY_OVERRIDE_LABELS" in warning
+
+
+@pytest.mark.parametrize("name", ["default", "group-labels", "prefix"])
+def test_kuberays_command_stays_as_it_is_in_its_variable(name):
+    """KubeRay's own webhook checks this for a worker group with `labelRefs`."""
+    (container,) = admitted(ray_pod(FORMS[name]))["spec"]["containers"]
+    variables = {each["name"]: each.get("value") for each in container["env"]}
+    assert variables[GENERATED] in container["args"][0]
+    assert "RAY_OVERRIDE_LABELS" not in variables

@@ -17,6 +17,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # So do their claims. These are listed only while pods that claim devices wait for their nodes.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
+    verbs: [list]
   {{- end }}
 {{- include "rlplacement.bind" (dict "part" $part "role" $name) }}
 ---

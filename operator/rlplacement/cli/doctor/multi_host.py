@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from rlplacement.api import names
 from rlplacement.api.spelling import some
 from rlplacement.cli.doctor.findings import ClusterObjects, Finding, Object, name_of, settings_of
-from rlplacement.topology.kuberay import desired_pods
+from rlplacement.topology.kuberay import min_replicas_to_keep
 from rlplacement.topology.levels import RACK_LEVEL, Level, replica_rack
 from rlplacement.topology.ray_start import ray_container
 
@@ -56,20 +56,16 @@ def _are_apart(nodes: Sequence[Mapping[str, str]], levels: Sequence[Level]) -> b
 
 
 def check_autoscaler(objects: ClusterObjects) -> Finding:
-    """Ray's autoscaler ends idle nodes one by one, and KubeRay deletes a whole replica for any of them."""
     reserved = {
         (each["metadata"].get("namespace"), status.get("cluster"))
         for each in objects.placements.result()
         if (status := each.get("status") or {}).get("plan")
     }
     exposed = [
-        f"{name_of(cluster)}/{group['groupName']} (minReplicas: {replicas})"
+        f"{name_of(cluster)}/{group} (minReplicas: {replicas})"
         for cluster in objects.ray_clusters.result()
-        if cluster["spec"].get("enableInTreeAutoscaling")
-        and (cluster["metadata"].get("namespace"), cluster["metadata"]["name"]) in reserved
-        for group in cluster["spec"].get("workerGroupSpecs") or ()
-        if (hosts := group.get("numOfHosts") or 1) > 1
-        and (replicas := desired_pods(group) // hosts) > (group.get("minReplicas") or 0)
+        if (cluster["metadata"].get("namespace"), cluster["metadata"]["name"]) in reserved
+        for group, replicas in min_replicas_to_keep(cluster["spec"]).items()
     ]
     if exposed:
         return Finding(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedComponent
 from rlplacement.api.ranges import format_ranges
-from rlplacement.api.spelling import counted, extent
+from rlplacement.api.spelling import counted, extent, natural_order
 from rlplacement.api.summary import closest_domain, domains_spanned
 from rlplacement.cli.messages import printable
 from rlplacement.topology.inventory import Host, Inventory
@@ -101,9 +101,9 @@ def picture_of(
     row_level = plan.levels[known[-1]] if known else ""
 
     members: dict[tuple[str | None, ...], list[Box]] = defaultdict(list)
-    for host in sorted(boxes, key=_natural_order):
+    for host in sorted(boxes, key=natural_order):
         members[places[host]].append(boxes[host])
-    order = sorted(members, key=lambda domains: [(not each, _natural_order(each or "")) for each in domains])
+    order = sorted(members, key=lambda domains: [(not each, natural_order(each)) for each in domains])
     rows = [_row(plan.levels, known, domains, members[domains]) for domains in order]
     idle = [row for row in rows if not any(box.workers for box in row.boxes)]
     unused = ""
@@ -143,11 +143,6 @@ def ranks_in_words(workers: Sequence[tuple[int, int]], component: PlannedCompone
     ]
     numbered = re.sub(r"\d+", r"#\g<0>", format_ranges(whole))
     return " ".join(filter(None, [numbered, *parts]))
-
-
-def _natural_order(text: str) -> list[str]:
-    """Sorts node-2 before node-10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)]
 
 
 def _boxes(plan: Plan, hosts: Sequence[Host], broken: Collection[str]) -> dict[str, Box]:

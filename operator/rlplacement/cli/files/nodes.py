@@ -1,4 +1,4 @@
-"""Nodes, and the pods on them, from the output of kubectl."""
+"""Nodes, and the pods and devices on them, from the output of kubectl."""
 
 from typing import Any, NamedTuple
 
@@ -7,23 +7,26 @@ from rlplacement.cli.files.documents import parse_documents
 from rlplacement.cli.files.objects import Found, objects_in
 from rlplacement.cli.files.schemas import SCHEMAS, prune
 from rlplacement.cli.messages import BadInput
+from rlplacement.topology.device_catalog import API_VERSION, PLURALS
 
 
 class ClusterState(NamedTuple):
     nodes: list[dict[str, Any]]
     pods: list[dict[str, Any]]
+    # The objects of Dynamic Resource Allocation, each with its `kind`.
+    device_objects: list[dict[str, Any]]
 
 
 class _Trimmed(dict[str, Any]):
     """An object that has already been checked and pruned."""
 
 
-def parse_state(text: str, source: str, expected: str = "Node") -> ClusterState:
+def parse_state(text: str, source: str, expected: str | None = "Node") -> ClusterState:
     """An empty list is an empty cluster; a file with none of the `expected` kind is the wrong file."""
     documents = parse_documents(text, source, as_text=True, trim=_trim)
-    state = ClusterState([], [])
+    state = ClusterState([], [], [])
     names, kinds = set(), set()
-    for found in objects_in(documents, source, default_kind=expected):
+    for found in objects_in(documents, source, default_kind=expected or ""):
         kinds.add(found.kind)
         if found.kind == "Pod":
             state.pods.append(_fields(found))
@@ -32,11 +35,20 @@ def parse_state(text: str, source: str, expected: str = "Node") -> ClusterState:
             if (name := state.nodes[-1]["metadata"]["name"]) in names:
                 raise found.mistake("metadata.name", f"the node {name!r} is listed twice")
             names.add(name)
+        elif found.kind in PLURALS:
+            if found.data.get("apiVersion") not in (None, API_VERSION):
+                advice = f"list them as {PLURALS[found.kind]}.v1.resource.k8s.io, or leave them out"
+                raise found.mistake("apiVersion", f"only {API_VERSION} can be read; {advice}")
+            state.device_objects.append(_fields(found) | {"kind": found.kind})
         elif isinstance(status := found.data.get("status"), dict) and "allocatable" in status:
             raise found.mistake("kind", f"{found.kind[:40]!r} is not a known kind; did you mean 'Node'?")
-        elif isinstance(spec := found.data.get("spec"), dict) and {"containers", "nodeName"} <= spec.keys():
+        elif isinstance(spec := found.data.get("spec"), dict) and {"driver", "pool"} <= spec.keys():
+            raise found.mistake(
+                "kind", f"{found.kind[:40]!r} is not a known kind; did you mean 'ResourceSlice'?"
+            )
+        elif isinstance(spec, dict) and {"containers", "nodeName"} <= spec.keys():
             raise found.mistake("kind", f"{found.kind[:40]!r} is not a known kind; did you mean 'Pod'?")
-    if not documents or (kinds and expected not in kinds):
+    if not documents or (kinds and expected and expected not in kinds):
         raise BadInput(f"{source}: holds no {expected}; expected the output of `kubectl get nodes -o json`")
     return state
 

@@ -28,6 +28,8 @@ class FoundPlacement(NamedTuple):
     found: Found
     # The RayCluster or RayJob that it refers to, if the files hold that too.
     cluster: Found | None
+    # All of the files' objects.
+    manifests: Sequence[Found]
 
 
 def find_placement(objects: Sequence[Found], name: str | None, source: str) -> FoundPlacement:
@@ -40,7 +42,7 @@ def find_placement(objects: Sequence[Found], name: str | None, source: str) -> F
         raise found.mistake(error.path, error.problem) from None
     name = found.metadata.get("name") or found.metadata["generateName"]
     cluster = _find_cluster(objects, spec.cluster_ref, found.metadata.get("namespace"))
-    return FoundPlacement(name, spec, found, cluster)
+    return FoundPlacement(name, spec, found, cluster, objects)
 
 
 def _find_cluster(objects: Sequence[Found], reference: ClusterRef, namespace: str | None) -> Found | None:

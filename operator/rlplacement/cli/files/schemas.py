@@ -1,4 +1,4 @@
-"""Checks the fields that we read of Nodes, Pods, RayClusters and RayJobs, and drops all others.
+"""Checks the fields that we read of Kubernetes objects, and drops all others.
 
 A schema is a function that checks one value, a list of one schema, or a mapping of schemas. In a mapping, `*`
 stands for any key, and `!` marks a required one. As in the API server, a null field counts as left out.
@@ -13,6 +13,7 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import described
 from rlplacement.api.quantity import parse_quantity
 from rlplacement.api.yaml_dialect import plain_value
+from rlplacement.topology.node_rules import REQUIRED
 from rlplacement.topology.ray_start import only_generated_variable
 
 
@@ -80,9 +81,13 @@ def _count(value: object) -> int:
     return int(value)
 
 
-def _port(value: object) -> int:
-    # Pods come from files whose plain scalars are read as text.
+def _number(value: object) -> int:
+    # The nodes' file is one whose plain scalars are read as text.
     return _count(plain_value(value) if isinstance(value, str) else value)
+
+
+def _unread(value: object) -> object:
+    return value
 
 
 def _our_annotations(value: object) -> dict[str, str]:
@@ -90,7 +95,7 @@ def _our_annotations(value: object) -> dict[str, str]:
 
 
 def _generated_variable(value: object) -> list[Any]:
-    named = prune(value, [{"name": _text, "value": lambda unread: unread}])
+    named = prune(value, [{"name": _text, "value": _unread}])
     return list(prune(only_generated_variable(named), [{"name": _text, "value": _text}]))
 
 
@@ -107,11 +112,19 @@ def _quantity_text(text: str) -> str:
 
 _TEXTS = {"*": _text}
 _QUANTITIES = {"*": _quantity}
-_RESOURCES = {"requests": _QUANTITIES, "limits": _QUANTITIES}
-_PORT = {"hostPort": _port, "containerPort": _port, "protocol": _text}
+_RESOURCES = {"requests": _QUANTITIES, "limits": _QUANTITIES, "claims": [{"name": _text}]}
+_PORT = {"hostPort": _number, "containerPort": _number, "protocol": _text}
 _CONTAINER = {"resources": _RESOURCES, "restartPolicy": _text, "ports": [_PORT]}
 _REQUIREMENTS = [{"key!": _text, "operator!": _text, "values": [_text]}]
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_SELECTOR = {"matchLabels": _TEXTS, "matchExpressions": _REQUIREMENTS}
+_POD_TERM = {
+    "topologyKey!": _name,
+    "labelSelector": _SELECTOR,
+    "namespaceSelector": _SELECTOR,
+    "namespaces": [_text],
+    "matchLabelKeys": [_text],
+    "mismatchLabelKeys": [_text],
+}
 _POD_SPEC = {
     "nodeName": _text,
     "hostNetwork": _boolean,
@@ -119,21 +132,21 @@ _POD_SPEC = {
     "initContainers": [_CONTAINER],
     "resources": _RESOURCES,
     "overhead": _QUANTITIES,
+    "resourceClaims": [{"name!": _name, "resourceClaimTemplateName": _text}],
 }
 _TEMPLATE_SPEC = _POD_SPEC | {
     "nodeSelector": _TEXTS,
     "tolerations": [{"key": _text, "operator": _text, "value": _text, "effect": _text}],
     "affinity": {
         "nodeAffinity": {
-            _REQUIRED: {
+            REQUIRED: {
                 "nodeSelectorTerms": [{"matchExpressions": _REQUIREMENTS, "matchFields": _REQUIREMENTS}]
             }
         },
-        "podAffinity": {_REQUIRED: [{}]},
-        "podAntiAffinity": {_REQUIRED: [{}]},
+        "podAffinity": {REQUIRED: [_POD_TERM]},
+        "podAntiAffinity": {REQUIRED: [_POD_TERM]},
     },
     "topologySpreadConstraints": [{"whenUnsatisfiable": _text}],
-    "resourceClaims": [{}],
 }
 _TEMPLATE = {"metadata": {"labels": _TEXTS, "annotations": _TEXTS}, "spec": _TEMPLATE_SPEC}
 _GROUP = {"rayStartParams": _TEXTS, "resources": _QUANTITIES, "template": _TEMPLATE}
@@ -142,6 +155,31 @@ _CLUSTER_SPEC = {
     "headGroupSpec": _GROUP,
     "workerGroupSpecs": [_GROUP | _COUNTS | {"groupName!": _name, "suspend": _boolean}],
 }
+_NAMED = {"name!": _name, "namespace": _text, "uid": _text}
+_CEL_SELECTORS = [{"cel": {"expression": _text}}]
+_DEVICE_REQUEST = {
+    "deviceClassName!": _name,
+    "selectors": _CEL_SELECTORS,
+    "allocationMode": _text,
+    "count": _number,
+    "adminAccess": _boolean,
+    "tolerations": [{}],
+    "capacity": {"requests": _TEXTS},
+}
+_DEVICE_CLAIM = {
+    "requests": [{"exactly": _DEVICE_REQUEST, "firstAvailable": [{}]}],
+    "constraints": [{}],
+    "config": [{"opaque": {"driver": _text, "parameters": _unread}}],
+}
+_DEVICE = {
+    "name!": _name,
+    "nodeName": _text,
+    "attributes": {"*": _TEXTS},
+    "taints": [{"effect": _text}],
+    "allowMultipleAllocations": _boolean,
+    "consumesCounters": [{}],
+}
+_ALLOCATED = {"driver!": _name, "pool!": _name, "device!": _name, "adminAccess": _boolean}
 
 SCHEMAS: dict[str, dict[str, Any]] = {
     "Node": {
@@ -162,4 +200,30 @@ SCHEMAS: dict[str, dict[str, Any]] = {
     },
     "RayCluster": {"kind": _text, "spec": _CLUSTER_SPEC},
     "RayJob": {"kind": _text, "spec": {"rayClusterSpec": _CLUSTER_SPEC}},
+    "DeviceClass": {
+        "kind": _text,
+        "metadata!": _NAMED,
+        "spec": {"selectors": _CEL_SELECTORS, "extendedResourceName": _text},
+    },
+    "ResourceClaimTemplate": {
+        "kind": _text,
+        "metadata!": _NAMED,
+        "spec!": {"spec!": {"devices": _DEVICE_CLAIM}},
+    },
+    "ResourceSlice": {
+        "spec!": {
+            "driver!": _name,
+            "pool!": {"name!": _name, "generation": _number},
+            "nodeName": _text,
+            "devices": [_DEVICE],
+        }
+    },
+    "ResourceClaim": {
+        "metadata": {"annotations": _TEXTS, "ownerReferences": [{"kind": _text, "uid": _text}]},
+        "status": {"allocation": {"devices": {"results": [_ALLOCATED]}}},
+    },
+    "ComputeDomain": {
+        "metadata!": _NAMED,
+        "spec!": {"channel!": {"resourceClaimTemplate!": {"name!": _name}}},
+    },
 }

@@ -28,6 +28,7 @@ from rlplacement.runtime.kube import Json
 from rlplacement.steering.batches import GatedPods, classify_gated_pods
 from rlplacement.steering.decision import Decision
 from rlplacement.steering.node_choice import choose_nodes, lost_its_room
+from rlplacement.steering.pod_shapes import PodDetails
 from rlplacement.steering.slot_lifecycle import (
     BIND_SECONDS,
     is_at_rest,
@@ -44,6 +45,9 @@ from rlplacement.steering.snapshot import (
     pods_of,
 )
 from rlplacement.topology.capacity import NodeUse
+from rlplacement.topology.device_catalog import DeviceCatalog
+from rlplacement.topology.devices import DeviceCounter, needs_catalog
+from rlplacement.topology.node_rules import affinity_terms
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 
 _DEBOUNCE_SECONDS = 0.2
@@ -187,6 +191,7 @@ class SteeringController:
         placement_uids = {each.uid for each in placements_on(cluster, self._cache)}
         return replace(
             snapshot,
+            levels=self._cache.levels_seen_by(cluster, snapshot.levels),
             nodes={name: node.body for name, node in self._cache.nodes_seen_by(cluster).items()},
             ray=summarise_view(view, placement_uids) if isinstance(view, RayView) else None,
             lost_pods=dict(state.lost_pods),
@@ -205,9 +210,11 @@ class SteeringController:
         if any(uid not in bodies for uid, pod in snapshot.pods.items() if not pod.terminating):
             # A pod has just gone, and its event will bring us back.
             return Decision(snapshot.table, state.refusals), {}
+        details = await self._pod_details(key, snapshot, pods, bodies)
         await self._usage.refresh()
-        used = list(self._used_by_others(key))
-        work = partial(choose_nodes, gated, bodies, used, settings.gpu_resources)
+        used = list(self._used_by_others(key, details.devices))
+        snapshot = snapshot.with_devices(details.devices, key.namespace)
+        work = partial(choose_nodes, replace(gated, snapshot=snapshot), details, used, settings.gpu_resources)
         try:
             decision = await self._clients.subprocesses.plan(
                 key.namespace, work, lambda: self._specs(key) != specs
@@ -216,7 +223,7 @@ class SteeringController:
             everyone = pods_of(each for batch in gated.batches for each in batch.assignments)
             stopped = WaitingPods("DoesNotFit", f"planning was stopped, as {error}; will try again", everyone)
             decision = Decision(snapshot.table, (stopped,))
-        if lost_its_room(snapshot, decision.table, used, self._used_by_others(key)):
+        if lost_its_room(snapshot, decision.table, used, self._used_by_others(key, details.devices)):
             raise WorkOutdated
         state.refused_input = asked if decision.table == snapshot.table else None
         state.refusals = decision.waiting
@@ -226,6 +233,18 @@ class SteeringController:
         # The clock for binding starts now, however long the choice took.
         return replace(decision, table=decision.table.with_chosen_at(snapshot.now, time.time())), bodies
 
+    async def _pod_details(
+        self, key: ClusterKey, snapshot: ClusterSnapshot, pods: ClusterPods, bodies: dict[str, Json]
+    ) -> PodDetails:
+        own, catalog = snapshot.pods.values(), DeviceCatalog()
+        if needs_catalog(own, snapshot.nodes.values(), self._clients.settings.gpu_resources):
+            catalog = await self._usage.device_catalog()
+        devices = await self._clients.subprocesses.in_thread(
+            key.namespace, DeviceCounter, catalog, key.namespace, own
+        )
+        has_affinity = any(affinity_terms(body["spec"]) for body in bodies.values())
+        return PodDetails(bodies, devices, await pods.neighbours() if has_affinity else {})
+
     def _specs(self, key: ClusterKey) -> object:
         """A value that changes when the cluster, or one of its placements, is edited or deleted."""
         cluster = self._cache.cluster(key)
@@ -234,9 +253,9 @@ class SteeringController:
             {(each.uid, each.generation) for each in placements_on(cluster, self._cache)},
         )
 
-    def _used_by_others(self, asking: ClusterKey) -> Iterator[NodeUse]:
+    def _used_by_others(self, asking: ClusterKey, devices: DeviceCounter) -> Iterator[NodeUse]:
         """What all other pods hold, and what has been promised to other clusters."""
-        yield from self._usage.of_bound_pods(except_cluster=asking.uid)
+        yield from self._usage.of_bound_pods(devices, except_cluster=asking.uid)
         for cluster in self._cache.clusters:
             if cluster.uid == asking.uid or cluster.stopped_because:
                 continue
@@ -247,7 +266,9 @@ class SteeringController:
                 continue
             if table.slots:
                 state = self._states.get(ClusterKey(cluster.namespace, cluster.uid))
-                snapshot = cluster_snapshot(self._clients, cluster, table)
+                snapshot = cluster_snapshot(self._clients, cluster, table).with_devices(
+                    devices, cluster.namespace
+                )
                 yield from room_kept_from_others(
                     replace(snapshot, lost_pods=state.lost_pods if state else {})
                 )

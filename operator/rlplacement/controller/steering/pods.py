@@ -13,6 +13,8 @@ from rlplacement.runtime.kube import PODS, Json, KubeError
 from rlplacement.steering.gate_patch import lift_gate_patch
 from rlplacement.steering.snapshot import SlotAssignment, WaitingPods
 from rlplacement.topology.objects import Pod, RayCluster
+from rlplacement.topology.pod_affinity import FixedPod
+from rlplacement.topology.pods import BOUND_AND_UNFINISHED
 from rlplacement.topology.ray_start import only_generated_variable
 
 log = logging.getLogger(__name__)
@@ -51,6 +53,14 @@ class ClusterPods:
             params["fieldSelector"] = "spec.nodeName="
         listed = self._kube.items(PODS.path(self._cluster.namespace), params)
         return {pod["metadata"]["uid"]: scheduling_fields(pod) async for pod in listed}
+
+    async def neighbours(self) -> dict[str, FixedPod]:
+        """All bound pods of the namespace by UID, since any of them may be what an affinity selects."""
+        listed = self._kube.items(PODS.path(self._cluster.namespace), {"fieldSelector": BOUND_AND_UNFINISHED})
+        return {
+            pod["metadata"]["uid"]: FixedPod(pod["metadata"].get("labels") or {}, pod["spec"]["nodeName"])
+            async for pod in listed
+        }
 
     async def unschedulable(self) -> dict[str, str]:
         """What the scheduler said of each pod that it has refused, unless it is making room for it."""
@@ -122,7 +132,7 @@ def scheduling_fields(pod: Json) -> Json:
         for kind in ("containers", "initContainers")
     }
     return {
-        "metadata": {"annotations": pod["metadata"].get("annotations")},
+        "metadata": {key: pod["metadata"].get(key) or {} for key in ("annotations", "labels")},
         "spec": pod["spec"] | containers | {"volumes": ()},
         "status": {key: pod["status"].get(key) for key in ("conditions", "nominatedNodeName")},
     }

@@ -1,52 +1,90 @@
-"""What the pods of all namespaces take from the nodes. They are listed only while something is steered."""
+"""What the pods and claims of all namespaces take from the nodes, listed only while something is steered."""
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Generic, TypeVar
 
 from rlplacement.controller.clients import Clients
-from rlplacement.runtime.kube import PODS
+from rlplacement.runtime.kube import PODS, Kind, KubeError
+from rlplacement.topology import device_catalog
 from rlplacement.topology.capacity import NodeUse
+from rlplacement.topology.device_catalog import DeviceCatalog
+from rlplacement.topology.devices import DeviceCounter
 from rlplacement.topology.kuberay import is_ray_pod
 from rlplacement.topology.pods import Amounts, pod_requests
+
+T = TypeVar("T")
 
 _UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 # Clusters that wait for room share one list, so that listing takes at most this share of the time.
 _LISTING_SHARE = 0.2
+_WHY_NO_CATALOG = {
+    403: "the controller may not list devices",
+    404: f"the cluster does not serve {device_catalog.API_VERSION}",
+}
+
+
+class _SharedListing(Generic[T]):
+    """Lists something, unless that was done a moment ago."""
+
+    def __init__(self, fetch: Callable[[], Awaitable[T]], empty: T) -> None:
+        self._fetch, self._lock = fetch, asyncio.Lock()
+        self.latest, self.expires = empty, 0.0
+
+    async def refresh(self) -> T:
+        async with self._lock:
+            if (began := time.monotonic()) >= self.expires:
+                self.latest = await self._fetch()
+                self.expires = began + (time.monotonic() - began) / _LISTING_SHARE
+        return self.latest
 
 
 class Usage:
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
-        self._listing, self._expires = asyncio.Lock(), 0.0
-        self._unwatched: list[NodeUse] = []
+        self._unwatched = _SharedListing[list[NodeUse]](self._list_unwatched_pods, [])
+        self._catalog = _SharedListing(self._list_devices, DeviceCatalog())
 
     async def refresh(self) -> None:
-        """Lists the pods that the cache does not watch, unless that was done a moment ago."""
-        async with self._listing:
-            began = time.monotonic()
-            if began < self._expires:
-                return
-            found, distinct = [], dict[object, Amounts]()
-            async for pod in self._clients.kube.items(PODS.path(), _UNFINISHED):
-                metadata = pod["metadata"]
-                node = pod["spec"].get("nodeName") or (pod.get("status") or {}).get("nominatedNodeName")
-                if node and not (
-                    is_ray_pod(metadata) and self._clients.settings.serves(metadata["namespace"])
-                ):
-                    requests = pod_requests(pod["spec"])
-                    found.append((node, distinct.setdefault(tuple(requests.items()), requests)))
-            self._unwatched, self._expires = found, began + (time.monotonic() - began) / _LISTING_SHARE
+        await self._unwatched.refresh()
+
+    async def device_catalog(self) -> DeviceCatalog:
+        return await self._catalog.refresh()
 
     def expire(self) -> None:
-        self._expires = 0
+        self._unwatched.expires = self._catalog.expires = 0
 
-    def of_bound_pods(self, *, except_cluster: str) -> Iterator[NodeUse]:
+    def of_bound_pods(self, devices: DeviceCounter, *, except_cluster: str) -> Iterator[NodeUse]:
         """Yields the node and the requests of each bound pod outside one RayCluster.
 
         Ray pods come from the same cache as the slots, so that each counts once: as bound or as promised.
         """
-        yield from self._unwatched
-        for pod in self._clients.cache.pods:
-            if pod.node and pod.owner_uid != except_cluster and not pod.ended:
-                yield pod.node, pod.requests
+        yield from self._unwatched.latest
+        watched = [pod for pod in self._clients.cache.pods if not pod.ended]
+        yield from devices.allocated(except_pods={pod.uid for pod in watched})
+        for pod in watched:
+            if pod.node and pod.owner_uid != except_cluster:
+                yield pod.node, devices.pod_with_devices(pod).requests
+
+    async def _list_unwatched_pods(self) -> list[NodeUse]:
+        found, distinct = [], dict[object, Amounts]()
+        async for pod in self._clients.kube.items(PODS.path(), _UNFINISHED):
+            metadata = pod["metadata"]
+            node = pod["spec"].get("nodeName") or (pod.get("status") or {}).get("nominatedNodeName")
+            if node and not (is_ray_pod(metadata) and self._clients.settings.serves(metadata["namespace"])):
+                requests = pod_requests(pod["spec"])
+                found.append((node, distinct.setdefault(tuple(requests.items()), requests)))
+        return found
+
+    async def _list_devices(self) -> DeviceCatalog:
+        catalog = DeviceCatalog()
+        try:
+            for kind, plural in device_catalog.PLURALS.items():
+                async for body in self._clients.kube.items(Kind(device_catalog.API_VERSION, plural).path()):
+                    catalog.add(kind, body)
+        except KubeError as error:
+            if error.status not in _WHY_NO_CATALOG:
+                raise
+            return DeviceCatalog(unavailable=_WHY_NO_CATALOG[error.status])
+        return catalog

@@ -10,6 +10,7 @@ from itertools import compress, groupby
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.selector import Selector
+from rlplacement.api.spelling import natural_order
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
 
@@ -26,8 +27,12 @@ class DomainTree:
         by_path: dict[Domains, list[Host]] = {}
         for host in hosts:
             by_path.setdefault(host.domains, []).append(host)
-        paths = sorted(by_path, key=lambda path: [part or "" for part in path])
-        self.hosts = [host for path in paths for host in sorted(by_path[path], key=lambda host: host.name)]
+        self._paths = paths = sorted(by_path, key=lambda path: list(map(natural_order, path)))
+        self.hosts = [
+            host
+            for path in paths
+            for host in sorted(by_path[path], key=lambda host: natural_order(host.name))
+        ]
         self.all_hosts = range(len(self.hosts))
         # `hosts_in[domain]` is the hosts of a domain, and `domain_of[depth][host]` the domain of a host.
         self.hosts_in = [range(host, host + 1) for host in self.all_hosts]
@@ -47,6 +52,10 @@ class DomainTree:
     def depth_of(self, level: str | None) -> int:
         """With no level this is 0, the whole cluster, so a constraint at depth 0 asks for nothing."""
         return self.levels.index(level) + 1 if level else 0
+
+    def is_labelled(self, depth: int) -> bool:
+        """Whether any host has a label for the level at this depth."""
+        return depth == self.host_depth or any(path[depth - 1] for path in self._paths)
 
     def domains_at(self, depth: int) -> range:
         column = self.domain_of[depth]

@@ -53,8 +53,8 @@ def plan_pods(
 ) -> PodPlan:
     """Takes the chosen nodes' resources from `capacity`, unless the outcome is a refusal.
 
-    `running` are hosts that the plan may use as they are. `same_domain` is what `replica-within` asks,
-    and `placed` has the nodes of any other pods that it refers to.
+    `running` are hosts that the plan may use as they are. `same_domain` is what `replica-within` and pod
+    affinity ask, and `placed` has the nodes of any other pods that it refers to.
     """
     by_shape: dict[int, list[PendingPod]] = defaultdict(list)
     for pod in pods:
@@ -76,7 +76,7 @@ class _PodPlanner:
         previous: Previous | None,
     ) -> None:
         self._spec, self._capacity, self._same_domain, self._previous = spec, capacity, same_domain, previous
-        self._within_depth = {pod: each.depth for each in same_domain for pod in each.pods}
+        self._within_depth = {pod: each.depth for each in sorted(same_domain) for pod in each.pods}
         self._packings_left = _MAX_PACKINGS
 
     def place(self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]) -> PodPlan:
@@ -134,7 +134,10 @@ class _PodPlanner:
         if nodes is not None:
             outcome = replace(outcome, optimal=outcome.optimal and candidates.complete)
             return PodPlan(outcome, inventory, nodes, shortages)
-        asked = f", as {names.REPLICA_WITHIN} asks" if self._same_domain else ""
+        rules = {
+            "their pod affinity" if each.whole_job else names.REPLICA_WITHIN for each in self._same_domain
+        }
+        asked = f", as {' and '.join(sorted(rules))} asks" if rules else ""
         problem = "; ".join(shortages) or f"there is no room for all of the pods around the plan{asked}"
         reason = f"{problem}, and they start together{capacity.describe_nodes_without_room(shapes[0])}"
         all_needed = not any(pod.optional for alike in pending for pod in alike)

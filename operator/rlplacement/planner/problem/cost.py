@@ -31,13 +31,19 @@ class Assignment(NamedTuple):
         return {name: len(set(hosts)) for name, hosts in self.hosts.items()}
 
 
+class _Preference(NamedTuple):
+    level: str
+    times_broken: int
+    text: str
+
+
 def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
     tree = request.tree
     rebuilt = moved = uneven = 0
     if history := request.history:
         groups = history.moved_ranks(hosts)
         rebuilt, moved = sum(history.keepable.get(group, 0) for group in set(groups)), len(groups)
-    broken: list[tuple[int, str]] = []
+    broken: list[_Preference] = []
     spans = [0] * tree.host_depth
     for name, component in request.components.items():
         own, workers = hosts[name], component.spec.workers
@@ -49,34 +55,43 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
             keys = tree.spread_keys(tree.depth_of(apart))
             counts = Counter(key for replica in replicas for key in {keys[host] for host in replica}).values()
             extra = sum(counts) - len(counts)
-            broken.append((extra, f"{name}: {extra} of {len(replicas)} replicas join another in a {apart}"))
+            broken.append(
+                _Preference(
+                    apart, extra, f"{name}: {extra} of {len(replicas)} replicas join another in a {apart}"
+                )
+            )
             uneven += sum(count * (count - 1) // 2 for count in counts)
     used = set().union(*hosts.values())
     domains = [{domain_of[host] for host in used} for domain_of in tree.domain_of[1:]]
     if request.preferred and (count := len(domains[request.preferred - 1])) > 1:
-        broken.append((1, f"the job prefers one {tree.levels[request.preferred - 1]} and spans {count}"))
+        widest = tree.levels[request.preferred - 1]
+        broken.append(_Preference(widest, 1, f"the job prefers one {widest} and spans {count}"))
     free, hosts_in = request.free.main, tree.hosts_in
     return Assignment(
-        cost=(rebuilt, moved, sum(count for count, _ in broken), uneven, *spans, *map(len, domains)),
+        cost=(rebuilt, moved, sum(each.times_broken for each in broken), uneven, *spans, *map(len, domains)),
         slack=tuple(sum([sum(free[hosts_in[d].start : hosts_in[d].stop]) for d in each]) for each in domains),
         hosts=hosts,
-        broken_preferences=tuple(text for count, text in broken if count),
+        # Where no host has the level's label, nothing shows that a preference is broken.
+        broken_preferences=tuple(
+            each.text for each in broken if each.times_broken and tree.is_labelled(tree.depth_of(each.level))
+        ),
     )
 
 
 def _broken_preferences(
     request: PlanRequest, component: Component, hosts: WorkerHosts
-) -> Iterator[tuple[int, str]]:
+) -> Iterator[_Preference]:
     """Yields how often each preferred segment, replica or `near` constraint is broken, with a sentence."""
     tree, name, own = request.tree, component.name, hosts[component.name]
     for size, what, levels in rank_constraints(component):
         if levels.preferred:
             domains = list(map(tree.domain_of[tree.depth_of(levels.preferred)].__getitem__, own))
             count = sum([len(set(domains[at : at + size])) > 1 for at in range(0, len(own), size)])
-            yield count, f"{name}: {count} of {len(own) // size} {what} span more than one {levels.preferred}"
+            text = f"{name}: {count} of {len(own) // size} {what} span more than one {levels.preferred}"
+            yield _Preference(levels.preferred, count, text)
     if (near := component.near) and near.preferred:
         domain_of, theirs = tree.domain_of[tree.depth_of(near.preferred)], hosts[near.component]
         pairs = zip(own, request.peers[name], strict=True)
         count = sum([domain_of[host] != domain_of[theirs[peer]] for host, peer in pairs])
         problem = f"share no {near.preferred} with their {near.component} peer"
-        yield count, f"{name}: {count} of {len(own)} workers {problem}"
+        yield _Preference(near.preferred, count, f"{name}: {count} of {len(own)} workers {problem}")

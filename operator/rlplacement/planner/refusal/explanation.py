@@ -15,6 +15,7 @@ from rlplacement.planner.refusal.remedies import Remedies
 from rlplacement.planner.refusal.shortage import Shortage, Shortages
 from rlplacement.planner.refusal.wording import listed, number, quantity, the_best
 from rlplacement.topology.inventory import Inventory
+from rlplacement.topology.nodes import RAY_ACCELERATORS
 
 
 def refuse(
@@ -39,7 +40,7 @@ def refuse(
     left_out["Ray head (useHead is off)"] += len(inventory.hosts) - len(tree.hosts)
     for component in [blamed] if blamed else spec.components:
         left_out |= shortages.eligible_hosts(component)[1]
-    sentences = [text]
+    sentences = [text, *_other_accelerators(spec, tree)]
     if causes := sorted((+left_out).items()):
         sentences.append(f"Hosts left out: {'; '.join(f'{count} {cause}' for cause, count in causes)}")
     if remedies := Remedies(spec, inventory, previous, blamed).find(generated=generated):
@@ -47,6 +48,14 @@ def refuse(
     else:
         sentences.append("No single change that was tried would make it fit")
     return Refusal(". ".join(sentences) + ".", proved)
+
+
+def _other_accelerators(spec: PlacementSpec, tree: DomainTree) -> Iterator[str]:
+    if any(each.resources.gpu for each in spec.components) and not any(host.gpus for host in tree.hosts):
+        for name in RAY_ACCELERATORS:
+            if any(host.custom.get(name) for host in tree.hosts):
+                advice = f"ask for it as `custom: {{{name}: N}}`"
+                yield f"The hosts have {name}, which `gpu` does not count: {advice}"
 
 
 def _short_of_repair(spec: PlacementSpec, tree: DomainTree, previous: Previous) -> Shortage | None:

@@ -1,7 +1,8 @@
 """Formats the numbers and lists in a refusal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from rlplacement.api.spelling import counted
 from rlplacement.planner.inputs.pools import STEPS
 from rlplacement.planner.inputs.resources import Resource
 
@@ -46,3 +47,13 @@ def the_best(resource: Resource, amounts: Sequence[int], wanted: int = 0, enough
         lead, count, ranked = f"{plenty} have enough, and the next best", 3, ranked[plenty:]
     shown = [number(resource, each) for each in ranked[:count]]
     return f"{lead} {'has' if len(shown) == 1 else 'have'} {listed(shown)}"
+
+
+def held_by_others(gpus: Mapping[str, int]) -> str:
+    """Names the placements that hold GPUs, the largest first. It is empty if none does."""
+    holders = sorted((-count, name) for name, count in gpus.items() if count)
+    return (
+        listed([f"RLPlacement {name} holds {counted(-count, 'GPU')}" for count, name in holders], most=3)
+        if holders
+        else ""
+    )
