@@ -44,25 +44,31 @@ class ClusterName(NamedTuple):
     name: str
 
 
-def groups_in_files(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
-    if placement.cluster is None:
-        return []
+def declared_groups(placement: FoundPlacement, site: Site) -> tuple[list[WorkerGroup], list[WorkerGroup]]:
+    """The worker groups of the cluster in the files, and its head group if the placement may use that."""
+    assert placement.cluster is not None
     owner = placement.cluster.checked()
-    title = f"{placement.cluster.kind} {placement.spec.cluster_ref.name}"
     try:
-        declared = worker_groups(owner, site.gpu_resources)
+        workers = list(worker_groups(owner, site.gpu_resources))
         head = head_shape(owner, site.gpu_resources) if placement.spec.use_head else None
     except ValueError as error:
         raise placement.cluster.mistake("spec", str(error)) from None
+    if (pods := sum(group.shape.count for group in workers) + bool(head)) > _MAX_PODS:
+        raise placement.cluster.mistake("spec", f"{pods:,} pods are more than the limit of {_MAX_PODS:,}")
+    return workers, [WorkerGroup(head)] if head else []
+
+
+def groups_in_files(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
+    if placement.cluster is None:
+        return []
+    title = f"{placement.cluster.kind} {placement.spec.cluster_ref.name}"
+    declared, head = declared_groups(placement, site)
     # If no group has pods, all are kept, and `plan_on_pods` scales them up.
-    groups = [group for group in declared if group.shape.count] or list(declared)
-    groups += [WorkerGroup(head)] if head else []
+    groups = [*([group for group in declared if group.shape.count] or declared), *head]
     shapes = [group.shape for group in groups]
     if not any(shape.ray.gpus or shape.ray.cpu or shape.claims for shape in shapes):
         note(f"{title} is ignored, as it has no worker pods with resources; each node is taken as one host")
         return []
-    if (pods := sum(shape.count for shape in shapes)) > _MAX_PODS:
-        raise placement.cluster.mistake("spec", f"{pods:,} pods are more than the limit of {_MAX_PODS:,}")
     where = "on the nodes that steering would choose (or give --whole-nodes)"
     if declared and not any(group.shape.count for group in declared):
         note(
@@ -71,10 +77,13 @@ def groups_in_files(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
         )
         note(f"planning on the pods that maxReplicas allows, {where}")
     else:
-        note(f"planning on the {counted(pods, 'pod')} of {title}, {where}")
-    return (
-        [_for_made_up_nodes(group, site.levels) for group in groups] if site.origin == "shorthand" else groups
-    )
+        note(f"planning on the {counted(sum(shape.count for shape in shapes), 'pod')} of {title}, {where}")
+    return for_nodes_of(site, groups)
+
+
+def for_nodes_of(site: Site, groups: Sequence[WorkerGroup]) -> list[WorkerGroup]:
+    made_up = site.origin == "shorthand"
+    return [_for_made_up_nodes(group, site.levels) if made_up else group for group in groups]
 
 
 def _most_pods(group: WorkerGroup, spec: PlacementSpec, limit: int) -> int:

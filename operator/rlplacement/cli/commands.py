@@ -65,6 +65,20 @@ def _output(*formats: str) -> Callable[[_Command], _Command]:
     )
 
 
+def _job_files(text: str) -> Callable[[_Command], _Command]:
+    files = click.option(
+        "-f",
+        "--filename",
+        "files",
+        type=click.Path(allow_dash=True, readable=False),
+        metavar="FILE",
+        multiple=True,
+        required=True,
+        help=f"{text}; - is standard input.",
+    )
+    return lambda command: click.argument("name", required=False)(files(command))
+
+
 def _topology_flags(command: _Command) -> _Command:
     command = click.option(
         "--gpu-resource",
@@ -109,17 +123,7 @@ def rlplacement(_: Kubectl) -> None:
 
 
 @rlplacement.command()
-@click.argument("name", required=False)
-@click.option(
-    "-f",
-    "--filename",
-    "files",
-    type=click.Path(allow_dash=True, readable=False),
-    metavar="FILE",
-    multiple=True,
-    required=True,
-    help="A file or folder with the RLPlacement, and perhaps its RayCluster or RayJob; - is standard input.",
-)
+@_job_files("A file or folder with the RLPlacement, and perhaps its RayCluster or RayJob")
 @_topology_flags
 @click.option(
     "--whole-nodes", is_flag=True, help="Take each node as one host, whatever pods the files describe."
@@ -137,6 +141,35 @@ def plan(kubectl: Kubectl, /, **options: Any) -> None:
       rlplacement plan -f placement.yaml --nodes nodes.json -o json
     """
     from rlplacement.cli.plan import run
+
+    sys.exit(run(kubectl, **options))
+
+
+@rlplacement.command()
+@_job_files("A file or folder with the RLPlacement and its RayCluster or RayJob")
+@click.option(
+    "--for",
+    "target",
+    type=click.Choice(["kueue", "kai"], case_sensitive=False),
+    required=True,
+    help="The scheduler that will choose the nodes.",
+)
+@click.option("--queue", metavar="NAME", help="The queue to put the job in.")
+@click.option("--topology", metavar="NAME", help="The name of KAI's Topology object.")
+@_topology_flags
+@_output("yaml", "json")
+@_cluster_flags
+def export(kubectl: Kubectl, /, **options: Any) -> None:
+    """Rewrite a job's worker groups for Kueue or KAI.
+
+    The scheduler's topology-aware placement then delivers pods that the placement fits. All objects of the
+    files are written out. Exits with 1 if the placement requires something that the scheduler can't
+    express, or does not fit on the nodes even when they are empty.
+
+    \b
+      rlplacement export -f job.yaml --for kueue --queue research | kubectl apply -f -
+    """
+    from rlplacement.cli.export import run
 
     sys.exit(run(kubectl, **options))
 

@@ -44,16 +44,11 @@ def run(
     whole_nodes: bool,
     output: str,
 ) -> int:
-    if [*files, nodes].count("-") > 1:
-        raise BadInput("standard input can be read only once; give -f or --nodes a file")
-    placement = find_placement(read_manifests(files), name, ", ".join(map(source_name, files)))
+    placement = read_placement(files, name, nodes)
     if output == "manual" and placement.spec.strategy == "RayDefault":
         raise placement.found.mistake("spec.strategy", "RayDefault has no pools for -o manual to save")
     try:
-        if nodes is not None:
-            # Here the levels are known already, and the nodes may take long to read.
-            planner.validate(placement.spec, [each.name for each in parse_levels(levels) or DEFAULT_LEVELS])
-        site = load_site(kubectl, nodes, levels, gpu_resources, with_pods=True)
+        site = site_for(placement, kubectl, nodes, levels, gpu_resources, with_pods=True)
         planned = _plan(placement, site, [] if whole_nodes else groups_in_files(placement, site), kubectl)
     except InvalidSpec as error:
         raise placement.found.mistake(error.path, error.problem) from None
@@ -61,6 +56,35 @@ def run(
         note(text)
     _show(placement, planned, output)
     return 0 if isinstance(planned.outcome, Plan) else EXIT_DOES_NOT_FIT
+
+
+def read_placement(files: Sequence[str], name: str | None, nodes: str | None) -> FoundPlacement:
+    if [*files, nodes].count("-") > 1:
+        raise BadInput("standard input can be read only once; give -f or --nodes a file")
+    return find_placement(read_manifests(files), name, ", ".join(map(source_name, files)))
+
+
+def site_for(
+    placement: FoundPlacement,
+    kubectl: Kubectl,
+    nodes: str | None,
+    levels: Sequence[str],
+    gpu_resources: Sequence[str],
+    *,
+    with_pods: bool,
+) -> Site:
+    if nodes is not None:
+        # Here the levels are known already, and the nodes may take long to read.
+        planner.validate(placement.spec, [each.name for each in parse_levels(levels) or DEFAULT_LEVELS])
+    return load_site(kubectl, nodes, levels, gpu_resources, with_pods=with_pods)
+
+
+def spec_for_nodes_of(site: Site, spec: PlacementSpec) -> PlacementSpec:
+    if site.origin != "shorthand" or not any(each.node_selector for each in spec.components):
+        return spec
+    note("made-up nodes are taken to match every nodeSelector")
+    components = tuple(each.model_copy(update={"node_selector": None}) for each in spec.components)
+    return spec.model_copy(update={"components": components})
 
 
 def as_manual(spec: PlacementSpec, plan: Plan) -> PlacementSpec:
@@ -78,11 +102,7 @@ def as_manual(spec: PlacementSpec, plan: Plan) -> PlacementSpec:
 
 def _plan(placement: FoundPlacement, site: Site, groups: Sequence[WorkerGroup], kubectl: Kubectl) -> PodPlan:
     """If the job's cluster is running, its workers count as free unless another placement uses them."""
-    spec = placement.spec
-    if site.origin == "shorthand" and any(each.node_selector for each in spec.components):
-        note("made-up nodes are taken to match every nodeSelector")
-        components = tuple(each.model_copy(update={"node_selector": None}) for each in spec.components)
-        spec = spec.model_copy(update={"components": components})
+    spec = spec_for_nodes_of(site, placement.spec)
     cluster = _running_cluster(placement, site, kubectl)
     workers = [(_placed_pod(pod, site), pod) for pod in site.pods if _is_worker_of(pod, cluster)]
     others = {}
@@ -164,7 +184,7 @@ def _show(placement: FoundPlacement, planned: PodPlan, output: str) -> None:
         if output in ("json", "yaml"):
             write_data({"fits": False, "proved": result.proved, "reason": result.reason}, output)
         else:
-            _print_refusal(placement.name, result, to_stderr=output in ("svg", "manual"))
+            print_refusal(placement.name, result, to_stderr=output in ("svg", "manual"))
     elif output in ("json", "yaml"):
         ranks = reports.rank_rows(result, planned.inventory.hosts)
         write_data({"fits": True, **reports.plan_summary(result)}, output, ranks=ranks)
@@ -174,7 +194,7 @@ def _show(placement: FoundPlacement, planned: PodPlan, output: str) -> None:
         draw(picture_of(placement.name, result, planned.inventory), output)
 
 
-def _print_refusal(name: str, refusal: Refusal, *, to_stderr: bool) -> None:
+def print_refusal(name: str, refusal: Refusal, *, to_stderr: bool) -> None:
     verdict = (
         f"{name} does not fit" if refusal.proved else f"No plan was found for {name}, though one may exist"
     )

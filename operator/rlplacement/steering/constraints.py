@@ -13,7 +13,7 @@ from rlplacement.api.record import Reservation
 from rlplacement.api.selector import Selector
 from rlplacement.api.spec import Component, Levels, PlacementSpec
 from rlplacement.api.summary import closest_domain
-from rlplacement.planner.pods.constraints import DomainLimit, PodConstraints, SameDomain
+from rlplacement.planner.pods.constraints import DomainLimit, PodConstraints, SameDomain, constrained_hosts
 from rlplacement.steering.snapshot import ClusterSnapshot, SlotAssignment
 from rlplacement.topology.levels import label_value
 from rlplacement.topology.objects import Pod
@@ -145,7 +145,7 @@ class _PlanReader:
     def same_domain(self) -> list[SameDomain]:
         found = [self._keep_together(range(len(self._keys)), self._spec.topology, whole_job=True)]
         for asked, planned in self._components:
-            found += [self._keep_together(*each) for each in _constrained_hosts(asked, planned, self._plan)]
+            found += [self._keep_together(*each) for each in constrained_hosts(asked, planned, self._plan)]
         return [each for each in found if each]
 
     def _keep_together(
@@ -198,21 +198,3 @@ class _PlanReader:
             if None not in domains and len(domains) == len(pairs):
                 depths.append(depth)
         return depths
-
-
-def _constrained_hosts(
-    asked: Component, planned: PlannedComponent, plan: Plan
-) -> Iterator[tuple[set[int], Levels | None]]:
-    """The hosts of each replica, segment and pair of peers, with the levels that the spec asks for them."""
-    hosts = [worker.host or 0 for worker in planned.workers]
-    runs: list[tuple[int, Levels | None]] = [(asked.workers, asked.topology)]
-    for size, levels in [*runs, *((segment.size, segment) for segment in asked.segments)]:
-        yield from ((set(hosts[first : first + size]), levels) for first in range(0, len(hosts), size))
-    if asked.near:
-        target = next(each for each in plan.components if each.name == asked.near.component)
-        pairs = {
-            (host, target.workers[peer].host or 0)
-            for host, worker in zip(hosts, planned.workers, strict=True)
-            for peer in worker.peers
-        }
-        yield from ((set(pair), asked.near) for pair in sorted(pairs))

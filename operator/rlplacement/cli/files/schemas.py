@@ -198,8 +198,8 @@ SCHEMAS: dict[str, dict[str, Any]] = {
         "spec!": _POD_SPEC,
         "status": {"phase": _text},
     },
-    "RayCluster": {"kind": _text, "spec": _CLUSTER_SPEC},
-    "RayJob": {"kind": _text, "spec": {"rayClusterSpec": _CLUSTER_SPEC}},
+    "RayCluster": {"kind": _text, "metadata": {"labels": _TEXTS}, "spec": _CLUSTER_SPEC},
+    "RayJob": {"kind": _text, "metadata": {"labels": _TEXTS}, "spec": {"rayClusterSpec": _CLUSTER_SPEC}},
     "DeviceClass": {
         "kind": _text,
         "metadata!": _NAMED,

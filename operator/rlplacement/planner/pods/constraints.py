@@ -1,12 +1,16 @@
 """Pods that wait for a node, and the constraints on which nodes they may get."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from rlplacement.api.plan import Plan, PlannedComponent
 from rlplacement.api.selector import Selector
+from rlplacement.api.spec import Component, Levels
 from rlplacement.topology.kuberay import PodShape
+
+_Member = TypeVar("_Member")
 
 
 class PendingPod(NamedTuple):
@@ -67,9 +71,9 @@ class PodConstraints:
         return self._sets_by_depth.get(depth, {}).get(pod)
 
 
-def connected_sets(sets: Iterable[Iterable[str]]) -> dict[str, frozenset[str]]:
+def connected_sets(sets: Iterable[Iterable[_Member]]) -> dict[_Member, frozenset[_Member]]:
     """For each member, the union of the sets that it is connected to through shared members."""
-    owner: dict[str, set[str]] = {}
+    owner: dict[_Member, set[_Member]] = {}
     for members in sets:
         parts = {id(part): part for member in members for part in [owner.setdefault(member, {member})]}
         largest, *rest = sorted(parts.values(), key=len, reverse=True)
@@ -78,3 +82,21 @@ def connected_sets(sets: Iterable[Iterable[str]]) -> dict[str, frozenset[str]]:
             owner.update(dict.fromkeys(part, largest))
     frozen = {key: frozenset(part) for key, part in {id(each): each for each in owner.values()}.items()}
     return {member: frozen[id(part)] for member, part in owner.items()}
+
+
+def constrained_hosts(
+    asked: Component, planned: PlannedComponent, plan: Plan
+) -> Iterator[tuple[set[int], Levels | None]]:
+    """The hosts of each replica, segment and pair of peers, with the levels that the spec asks for them."""
+    hosts = [worker.host or 0 for worker in planned.workers]
+    runs: list[tuple[int, Levels | None]] = [(asked.workers, asked.topology)]
+    for size, levels in [*runs, *((segment.size, segment) for segment in asked.segments)]:
+        yield from ((set(hosts[first : first + size]), levels) for first in range(0, len(hosts), size))
+    if asked.near:
+        target = next(each for each in plan.components if each.name == asked.near.component)
+        pairs = {
+            (host, target.workers[peer].host or 0)
+            for host, worker in zip(hosts, planned.workers, strict=True)
+            for peer in worker.peers
+        }
+        yield from ((set(pair), asked.near) for pair in sorted(pairs))
