@@ -31,6 +31,18 @@ def create(*objects, namespace=None):
     return [json.loads(line) for line in output.splitlines()]
 
 
+def owned_by(namespace):
+    """Metadata with which an object outside the namespace is deleted along with it."""
+    uid = get("namespace", namespace)["metadata"]["uid"]
+    return {"ownerReferences": [{"apiVersion": "v1", "kind": "Namespace", "name": namespace, "uid": uid}]}
+
+
+def create_for(namespace, *objects):
+    """Apply objects of the whole cluster, which last as long as the namespace does."""
+    owner = owned_by(namespace)
+    apply(*({**each, "metadata": each["metadata"] | owner} for each in objects))
+
+
 def get(kind, name, namespace=None):
     """Return an object, or None if there is none."""
     output = kubectl("get", kind, name, "-o", "json", "--ignore-not-found", namespace=namespace)

@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from e2e import faults, install, kube, kuberay, placements
+from e2e.cluster.layout import RACK_KEY
 from e2e.steering.clusters import (
     POOL_KEY,
     annotation,
@@ -20,6 +21,8 @@ from e2e.steering.clusters import (
 from e2e.steering.comparison import EXAMPLE
 from rlplacement.api import names
 from rlplacement.steering.slot_lifecycle import MAX_RETRIES
+from tests import devices
+from tests.affinity import HOSTNAME_KEY, with_affinity
 
 WITHIN_RACK = {names.REPLICA_WITHIN: "rack"}
 STEERED = {names.STEER: "job"}
@@ -34,7 +37,9 @@ POOLS = {
     "never": (1,) * (MAX_RETRIES + 1),
     "queued": (3,),
     "restart": (2, 2),
-    "claims": (2, 3),
+    "claims": (2, 2, 3, 4),
+    "unjudged": (2, 3),
+    "affine": (1, 3, 2),
 }
 
 
@@ -65,43 +70,11 @@ def with_volume(group):
     return group
 
 
-def owned_by(namespace):
-    """Metadata with which an object outside the namespace is deleted along with it."""
-    uid = kube.get("namespace", namespace)["metadata"]["uid"]
-    return {"ownerReferences": [{"apiVersion": "v1", "kind": "Namespace", "name": namespace, "uid": uid}]}
-
-
-def provide_channels(namespace, nodes):
-    """One device on each of these nodes, as a compute domain's channel is, and a template that claims it."""
-    owner, driver = owned_by(namespace), f"{namespace}.example.com"
-
-    def resource(kind, name, spec, **metadata):
-        return {
-            "apiVersion": "resource.k8s.io/v1",
-            "kind": kind,
-            "metadata": {"name": name, **metadata},
-            "spec": spec,
-        }
-
-    def devices_of(node):
-        pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
-        return {"driver": driver, "nodeName": node, "pool": pool, "devices": [{"name": "channel-0"}]}
-
-    of_driver = {"selectors": [{"cel": {"expression": f"device.driver == '{driver}'"}}]}
-    request = {"name": "channel", "exactly": {"deviceClassName": driver}}
-    kube.create(
-        resource("DeviceClass", driver, of_driver, **owner),
-        *(resource("ResourceSlice", f"{namespace}-{node}", devices_of(node), **owner) for node in nodes),
-        resource("ResourceClaimTemplate", "channel", {"spec": {"devices": {"requests": [request]}}}),
-        namespace=namespace,
-    )
-
-
 def provide_volume(namespace):
     access = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
     volume = {"capacity": {"storage": "1Mi"}, "hostPath": {"path": "/nowhere"}, **access}
     claim = {"resources": {"requests": {"storage": "1Mi"}}, "volumeName": namespace, **access}
-    metadata = {"name": namespace, **owned_by(namespace)}
+    metadata = {"name": namespace, **kube.owned_by(namespace)}
     kube.create(
         {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume},
         {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": claim},
@@ -208,29 +181,57 @@ def test_clusters_that_are_steered_at_once_do_not_share_nodes(namespace):
     assert {node[:-3] for node in nodes_in(bound_slots(third, namespace, 2))} == racks[0]
 
 
-def test_pods_with_claims_are_steered_and_leave_a_node_that_lacks_the_device(namespace):
-    """The first rack is the tighter fit, but one of its nodes has no channel."""
-    provide_channels(namespace, ["claims-r0-h0", "claims-r1-h0", "claims-r1-h1", "claims-r1-h2"])
-    group = kuberay.worker_group(replicas=2, annotations=STEERED)
-    group["template"]["spec"]["resourceClaims"] = [
-        {"name": "channel", "resourceClaimTemplateName": "channel"}
-    ]
+def test_claimed_devices_are_counted_as_the_scheduler_counts_them(namespace):
+    """The tighter racks each have one node that will not do: it lacks a channel, or its channel is taken."""
+    nodes = [node["metadata"]["name"] for node in pool_nodes("claims", *POOLS["claims"])]
+    channels = [devices.channel_on(node) for node in nodes if node != "claims-r0-h1"]
+    kube.create_for(namespace, *devices.classes(), *channels)
+    holder = other_pod("claims-r1-h0")
+    holder["spec"]["nodeSelector"] = {HOSTNAME_KEY: holder["spec"].pop("nodeName")}
+    devices.with_claims({"template": holder}, "channel")
+    kube.create(devices.channel_template(), holder, namespace=namespace)
+    kube.wait_for_condition("pod", holder["metadata"]["name"], namespace, "PodScheduled")
+
+    group = devices.with_claims(kuberay.worker_group(replicas=2, annotations=STEERED), "channel")
     kube.apply(trainer(), idle_cluster("ray", "claims", group), namespace=namespace)
-    assert "resourceClaims are left to the scheduler" in wait_for_event(namespace, "Steered")
-    assert "could not be bound to claims-r0-h1" in " ".join(
+    assert nodes_in(bound_slots("ray", namespace, 2)) == ["claims-r2-h0", "claims-r2-h1"]
+    assert wait_for_event(namespace, "Steered") == "sent 2 pods to 2 nodes in 1 rack"
+    assert events(namespace, "SteeringAgain") == []
+
+
+def test_a_claim_that_steering_cannot_judge_is_left_to_the_scheduler(namespace):
+    """The first rack is the tighter fit, but one of its nodes has no device."""
+    nodes = ["unjudged-r0-h0", "unjudged-r1-h0", "unjudged-r1-h1", "unjudged-r1-h2"]
+    driver = f"{namespace}.example.com"
+    slices = [devices.devices_on(node, driver, 1) for node in nodes]
+    kube.create_for(
+        namespace, devices.device_class(driver, f"device.driver.startsWith('{namespace}')"), *slices
+    )
+    group = devices.with_claims(kuberay.worker_group(replicas=2, annotations=STEERED), "nic")
+    cluster = idle_cluster("ray", "unjudged", group)
+    kube.apply(devices.template("nic", driver), trainer(), cluster, namespace=namespace)
+    assert "left to the scheduler: the claim nic" in wait_for_event(namespace, "Steered")
+    assert "could not be bound to unjudged-r0-h1" in " ".join(
         kube.wait_until(lambda: events(namespace, "SteeringAgain"), "a retry")
     )
-    assert all(node.startswith("claims-r1") for node in nodes_in(bound_slots("ray", namespace, 2)))
+    assert all(node.startswith("unjudged-r1") for node in nodes_in(bound_slots("ray", namespace, 2)))
+
+
+def test_the_scheduler_binds_pods_whose_affinity_steering_has_met(namespace):
+    """Only the pods' own rules ask for one rack and a node each: all three would fit on the first node."""
+    group = with_affinity(kuberay.worker_group(replicas=3, gpus=1, annotations=STEERED), RACK_KEY)
+    job = placements.placement("job", "ray", placements.component("rollout", gpu=1, replicas=3))
+    cluster = idle_cluster("ray", "affine", with_affinity(group, HOSTNAME_KEY, anti=True))
+    kube.apply(job, cluster, namespace=namespace)
+    assert nodes_in(bound_slots("ray", namespace, 3)) == [f"affine-r1-h{host}" for host in range(3)]
+    assert events(namespace, "SteeringAgain") == []
 
 
 def test_the_placement_says_why_its_pods_are_gated_and_a_gate_can_be_lifted_by_hand(namespace):
-    group = kuberay.worker_group(replicas=2, annotations=STEERED)
-    apart = [{"topologyKey": POOL_KEY, "labelSelector": {"matchLabels": {"a": "b"}}}]
-    rule = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": apart}}
-    group["template"]["spec"]["affinity"] = rule
+    group = with_affinity(kuberay.worker_group(replicas=2, annotations=STEERED), POOL_KEY, anti=True)
     kube.apply(trainer(), idle_cluster("ray", "short", group, with_head=True), namespace=namespace)
     found = placements.wait_for("job", namespace, "WaitingForWorkers")
-    assert "cannot judge required podAntiAffinity in the pods of gpu" in placements.message(found)
+    assert f"cannot judge required podAntiAffinity by {POOL_KEY}" in placements.message(found)
 
     mend = {"op": "remove", "path": "/spec/workerGroupSpecs/0/template/spec/affinity"}
     kube.patch("raycluster", "ray", [mend], namespace)
