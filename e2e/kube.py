@@ -38,9 +38,13 @@ def owned_by(namespace):
 
 
 def create_for(namespace, *objects):
-    """Apply objects of the whole cluster, which last as long as the namespace does."""
+    """Create objects of the whole cluster, which last as long as the namespace does.
+
+    One that an earlier namespace still owns is replaced, since it may be deleted at any moment.
+    """
     owner = owned_by(namespace)
-    apply(*({**each, "metadata": each["metadata"] | owner} for each in objects))
+    kubectl("delete", "--ignore-not-found", "-f", "-", stdin=_as_list(objects))
+    create(*({**each, "metadata": each["metadata"] | owner} for each in objects))
 
 
 def get(kind, name, namespace=None):

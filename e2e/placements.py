@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import sys
 import textwrap
 import urllib.request
+from pathlib import Path
 
 from e2e import kube, kuberay
+from e2e.cluster.programs import call
 
 
 def placement(name, cluster, *components, kind="RayCluster", **spec):
@@ -21,6 +24,12 @@ def placement(name, cluster, *components, kind="RayCluster", **spec):
 def component(name, *, gpu=4, **fields):
     """By default a worker fills a node's GPUs, which keeps the number of actors small."""
     return {"name": name, "resources": {"gpu": gpu, "cpu": 1}, **fields}
+
+
+def run_cli(command, *objects, flags=()):
+    """The JSON that an `rlplacement` command prints for these manifests."""
+    words = [Path(sys.executable).with_name("rlplacement"), command, "-f", "-", "-o", "json", *flags]
+    return json.loads(call(*words, input=json.dumps({"kind": "List", "items": objects})))
 
 
 def wait_for(name, namespace, reason="Reserved", *, timeout=240):

@@ -15,8 +15,11 @@ def program(version=NEWEST_KUBERAY):
     )
 
 
-def install(backend, version=NEWEST_KUBERAY):
-    """Install that version with its CRDs, in place of whichever one runs."""
+def install(backend, version=NEWEST_KUBERAY, *, allowed_node_labels=()):
+    """Install that version with its CRDs, in place of whichever one runs.
+
+    `allowed_node_labels` turns on `labelRefs`, whose webhooks serve the key pair in the Secret NAME.
+    """
     config = program(version).source() / "config"
     kube.kubectl("apply", "--server-side", "-f", config / "crd/bases", "-f", config / "rbac/role.yaml")
     container = {
@@ -27,6 +30,12 @@ def install(backend, version=NEWEST_KUBERAY):
         "readinessProbe": {"httpGet": {"path": "/readyz", "port": 8082}, "periodSeconds": 3},
     }
     pod = {"serviceAccountName": NAME, "nodeSelector": ON_SYSTEM_NODE, "containers": [container]}
+    if allowed_node_labels:
+        container["args"][-1] += ",NodeLabelDelivery=true"
+        container["args"].append(f"--allowed-node-labels={','.join(allowed_node_labels)}")
+        container["env"] = [{"name": "ENABLE_WEBHOOKS", "value": "true"}]
+        container["volumeMounts"] = [{"name": "tls", "mountPath": "/tmp/k8s-webhook-server/serving-certs"}]
+        pod["volumes"] = [{"name": "tls", "secret": {"secretName": NAME}}]
     deployment = {
         "selector": {"matchLabels": LABELS},
         # Without an election, two versions must never run at once.

@@ -38,6 +38,7 @@ POOLS = {
     "queued": (3,),
     "restart": (2, 2),
     "claims": (2, 2, 3, 4),
+    "gpus": (2, 3),
     "unjudged": (2, 3),
     "affine": (1, 3, 2),
 }
@@ -193,9 +194,23 @@ def test_claimed_devices_are_counted_as_the_scheduler_counts_them(namespace):
     kube.wait_for_condition("pod", holder["metadata"]["name"], namespace, "PodScheduled")
 
     group = devices.with_claims(kuberay.worker_group(replicas=2, annotations=STEERED), "channel")
-    kube.apply(trainer(), idle_cluster("ray", "claims", group), namespace=namespace)
-    assert nodes_in(bound_slots("ray", namespace, 2)) == ["claims-r2-h0", "claims-r2-h1"]
+    job = trainer(), idle_cluster("ray", "claims", group)
+    planned = [rank["host"] for rank in placements.run_cli("plan", *job, flags=["-n", namespace])["ranks"]]
+    kube.apply(*job, namespace=namespace)
+    assert nodes_in(bound_slots("ray", namespace, 2)) == planned == ["claims-r2-h0", "claims-r2-h1"]
     assert wait_for_event(namespace, "Steered") == "sent 2 pods to 2 nodes in 1 rack"
+    assert events(namespace, "SteeringAgain") == []
+
+
+def test_gpus_that_come_only_by_claim_are_planned_on(namespace):
+    """One node of the tighter rack has too few."""
+    gpus = {"gpus-r0-h0": 4, "gpus-r0-h1": 3, "gpus-r1-h0": 4, "gpus-r1-h1": 4, "gpus-r1-h2": 4}
+    slices = [devices.devices_on(node, devices.GPU_CLASS, count) for node, count in gpus.items()]
+    kube.create_for(namespace, *devices.classes(), *slices)
+    group = devices.with_claims(kuberay.worker_group(replicas=2, gpus=0, annotations=STEERED), "gpus")
+    template = devices.template("gpus", devices.GPU_CLASS, 4)
+    kube.apply(template, trainer(), idle_cluster("ray", "gpus", group), namespace=namespace)
+    assert nodes_in(bound_slots("ray", namespace, 2)) == ["gpus-r1-h0", "gpus-r1-h1"]
     assert events(namespace, "SteeringAgain") == []
 
 
