@@ -6,10 +6,12 @@ from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import ray_default
 from rlplacement.planner.assembly.writing import PlanWriter
+from rlplacement.planner.budget import Budget
 from rlplacement.planner.checker import violations
 from rlplacement.planner.inputs.request import PlanRequest, usable_tree
 from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
 from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.explanation import refuse
 from rlplacement.planner.refusal.shortage import Shortages
 from rlplacement.planner.search import fewest_target_hosts, search
@@ -18,17 +20,24 @@ from rlplacement.topology.inventory import Inventory
 
 
 def plan(
-    spec: PlacementSpec, inventory: Inventory, previous: Previous | None = None, *, explain: bool = True
+    spec: PlacementSpec,
+    inventory: Inventory,
+    previous: Previous | None = None,
+    *,
+    explain: bool = True,
+    budget: Budget | None = None,
 ) -> Plan | Refusal:
     """Returns the best plan found, or a refusal. Raises InvalidSpec if the spec contradicts itself.
 
-    A refusal's remedies cost many more plans, so a caller that will not show them turns `explain` off.
+    A refusal's remedies cost more plans, so a caller that will not show them turns `explain` off. A caller
+    that plans several times for one answer gives all of its calls the same `budget`.
     """
     validate(spec, inventory.levels)
+    budget = budget or Budget.for_job(spec, len(inventory.hosts))
     if spec.strategy == "RayDefault":
-        outcome = _plan_ray_default(spec, inventory, previous)
+        outcome = _plan_ray_default(spec, inventory, previous, budget)
     else:
-        outcome = _plan(spec, inventory, previous, spec, explain=explain)
+        outcome = _plan(spec, inventory, previous, spec, budget, explain=explain)
     if isinstance(outcome, Plan) and (problems := violations(spec, inventory, outcome, previous)):
         raise AssertionError(f"the planner made an invalid plan: {'; '.join(problems[:3])}")
     return outcome
@@ -39,22 +48,25 @@ def _plan(
     inventory: Inventory,
     previous: Previous | None,
     original: PlacementSpec,
+    budget: Budget,
     *,
     explain: bool = True,
 ) -> Plan | Refusal:
     """`original` is the spec as the user wrote it. Under RayDefault, `spec` is only a part of it."""
     tree, generated = usable_tree(spec, inventory), original.strategy == "RayDefault"
     refusal = (
-        partial(refuse, spec, inventory, previous, generated=generated) if explain else partial(Refusal, "")
+        partial(refuse, spec, inventory, tree, previous, budget, generated=generated)
+        if explain
+        else partial(Refusal, "")
     )
     # These two checks come first because PlanRequest allocates memory for each GPU of the job.
-    if Shortages(spec, tree).of_totals():
+    if Counting(tree, budget).too_few(spec):
         return refusal(proved=True)
     if excess := exceeded_limit(original, {}):
         return Refusal(f"{excess}.", proved=True)
     request = PlanRequest(spec, tree, previous)
     try:
-        assignment, proved, fewest = search(request)
+        assignment, proved, fewest = search(request, budget)
     except TooManyUnitTypes as error:
         return Refusal(str(error), proved=False)
     if assignment is None:
@@ -85,12 +97,18 @@ def _changed_healthy_group(spec: PlacementSpec, previous: Previous, result: Plan
     return next((key for key in keys if key not in previous.broken and old[key] != new.get(key)), None)
 
 
-def _plan_ray_default(spec: PlacementSpec, inventory: Inventory, previous: Previous | None) -> Plan | Refusal:
+def _plan_ray_default(
+    spec: PlacementSpec, inventory: Inventory, previous: Previous | None, budget: Budget
+) -> Plan | Refusal:
     relaxed, hosts = ray_default.unconstrained(spec), ray_default.with_a_node_for_each_host(inventory)
-    if Shortages(relaxed, usable_tree(spec, hosts)).find():
-        return refuse(relaxed, hosts, None, proved=True, generated=True)
+    if Shortages(relaxed, tree := usable_tree(spec, hosts)).find():
+        return refuse(relaxed, hosts, tree, None, budget, proved=True, generated=True)
     buffers = ray_default.part_to_plan(relaxed)
-    outcome = _plan(buffers, hosts, Previous(previous.plan) if previous else None, spec) if buffers else None
+    outcome = (
+        _plan(buffers, hosts, Previous(previous.plan) if previous else None, spec, budget)
+        if buffers
+        else None
+    )
     if isinstance(outcome, Refusal):
         return Refusal(outcome.reason, proved=False)
     return ray_default.complete_plan(spec, inventory, outcome)

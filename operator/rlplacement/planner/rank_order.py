@@ -110,10 +110,7 @@ def sort_mixed_replicas(constraints: ConstraintTree, assignment: Assignment) -> 
     all_uniform = all(shape.unit_type for shape in constraints.root.children) and not constraints.crossing
     if all_uniform or any(units.old_hosts):
         return assignment
-    hosts = [0] * units.count
-    for name, own in units.of_worker.items():
-        for unit, host in zip(own, assignment.hosts[name], strict=True):
-            hosts[unit] = host
+    hosts = units.hosts_of_units(assignment.hosts)
     trials = max(2, _WORK // (units.count + len(tree.hosts)))
     # The smallest replicas go first, so that the order of a larger one that overlaps them wins.
     for replica in sorted((c.units for c in units.optional if c.is_replica and len(c.units) > 2), key=len):

@@ -1,13 +1,23 @@
-"""Finds the cheapest assignment of workers to hosts: greedily first, then exactly if that may do better."""
+"""Finds the cheapest assignment of workers to hosts: greedily first, then by costlier means if need be."""
 
 from typing import NamedTuple
 
+from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.exact.stages import solve_briefly, solve_exactly
 from rlplacement.planner.greedy.attempts import Attempts
+from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.request import PlanRequest
+from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
+from rlplacement.planner.outcome import Previous
+from rlplacement.planner.patterns.pieces import bin_depth
 from rlplacement.planner.problem.bounds import Problem, fewest_by_capacity, unavoidably_broken
-from rlplacement.planner.problem.cost import BROKEN, Assignment
+from rlplacement.planner.problem.cost import BROKEN, REBUILT, Assignment
+from rlplacement.planner.problem.units import Preferences
 from rlplacement.planner.rank_order import sort_mixed_replicas
+
+# With preferences, this is the share for the search that takes them as required.
+_STRICT_SHARE = 0.6
 
 
 class SearchResult(NamedTuple):
@@ -18,15 +28,15 @@ class SearchResult(NamedTuple):
     fewest_domains: list[int]
 
 
-def search(request: PlanRequest) -> SearchResult:
+def search(request: PlanRequest, budget: Budget) -> SearchResult:
     """Returns the cheapest assignment found, and whether it is proved optimal, or proved not to exist.
 
     The proof is withdrawn where it does not cover the choices that `near` and `perHostOf` leave open.
     """
-    assignment, proved, fewest = _search(request)
+    assignment, proved, fewest = _search(request, budget)
     if not request.peer_choice_is_irrelevant:
         fewest = fewest_by_capacity(request)[1:]
-        proved = _is_best_without_near(request, assignment, fewest)
+        proved = _is_best_without_near(request, assignment, fewest, budget)
     # The cost leaves out `perHostOf` replicas, which is harmless only if there could not be fewer of them.
     if assignment and (least := fewest_target_hosts(request)):
         proved &= all(used <= least.get(name, used) for name, used in assignment.host_counts().items())
@@ -38,47 +48,119 @@ def fewest_target_hosts(request: PlanRequest) -> dict[str, int]:
     return {each.target: fewest_by_capacity(request, each.target)[-1] for each in request.table.per_host}
 
 
-def find_any(request: PlanRequest) -> tuple[Assignment | None, bool]:
+def fits(
+    spec: PlacementSpec, tree: DomainTree, previous: Previous | None, budget: Budget
+) -> tuple[bool, bool]:
+    """Says whether a brief search finds any plan, and whether there is proved to be none."""
+    if exceeded_limit(spec, {}):
+        return False, True
+    try:
+        found, is_impossible = _find_any(PlanRequest(spec, tree, previous), budget)
+    except TooManyUnitTypes:
+        return False, True
+    return found is not None and not exceeded_limit(spec, found.host_counts()), is_impossible
+
+
+def _find_any(request: PlanRequest, budget: Budget) -> tuple[Assignment | None, bool]:
     """Looks briefly for any assignment. If it finds none, the flag says whether none exists."""
-    problem = Problem(request, "ignored")
+    problem = _problem(request, "ignored", budget)
     if not problem.may_fit:
         return None, True
-    found = Attempts(problem).first()
-    return (found, False) if found else solve_briefly(problem)
+    attempts = Attempts(problem)
+    if found := attempts.first(budget.part(0.1)):
+        return found, False
+    found, is_impossible = _pack(problem, attempts, None, budget)
+    return (found, is_impossible) if found or is_impossible else solve_briefly(problem, budget)
 
 
-def _search(request: PlanRequest) -> SearchResult:
+def _problem(request: PlanRequest, preferences: Preferences, budget: Budget) -> Problem:
+    problem = Problem(request, preferences)
+    budget.charge(
+        500 + 3 * len(problem.units.of_bundle) + len(request.tree.hosts) * (2 + len(problem.shapes))
+    )
+    return problem
+
+
+def _search(request: PlanRequest, budget: Budget) -> SearchResult:
     # Most jobs can keep every preference, and taking them as required makes a far smaller problem.
-    strict = Problem(request, "required")
-    found = _cheapest(strict, None)
+    strict = _problem(request, "required", budget)
     if not strict.units.has_preferences:
-        return found
+        return _cheapest(strict, None, budget)
+    found = _cheapest(strict, None, budget.part(_STRICT_SHARE))
     # If this assignment moves and breaks nothing avoidable, one that breaks a preference cannot beat it.
     if found.assignment and found.assignment.cost[: BROKEN + 1] == (0, 0, unavoidably_broken(request)):
         return found._replace(fewest_domains=fewest_by_capacity(request)[1:])
-    found = _cheapest(Problem(request, "preferred"), found.assignment)
-    if found.assignment or found.proved:
+    found = _cheapest(_problem(request, "preferred", budget), found.assignment, budget)
+    if found.assignment or found.proved or budget.is_spent:
         return found
-    return SearchResult(*find_any(request), found.fewest_domains)
+    return SearchResult(*_find_any(request, budget), found.fewest_domains)
 
 
-def _cheapest(problem: Problem, known: Assignment | None) -> SearchResult:
-    fewest = problem.job_domains[1:]
+def _cheapest(problem: Problem, known: Assignment | None, budget: Budget) -> SearchResult:
     if not problem.may_fit:
-        return SearchResult(None, True, fewest)
-    best = min(filter(None, (known, Attempts(problem).best())), key=lambda each: each.key, default=None)
+        return SearchResult(None, True, problem.job_domains[1:])
+    attempts = Attempts(problem)
+    best = _better(known, attempts.best(budget))
+    if best is None or best.cost[REBUILT]:
+        best, is_impossible = _pack(problem, attempts, best, budget)
+        if is_impossible:
+            return SearchResult(None, True, problem.job_domains[1:])
+        if best is None and budget.left > easy_plan(problem.request.spec, len(problem.tree.hosts)):
+            # Patterns leave out some rules, such as exclusive pools, so another order may still do better.
+            best = attempts.best(budget.part(0.5), persists=True)
+    elif _may_pack_closer(problem, best):
+        from rlplacement.planner.patterns.solver import pack_closer
+
+        best = _better(best, pack_closer(problem, best, budget.part(0.5)))
     proved = bool(best and problem.at_bound(best.cost))
     if not proved:
-        best, proved = solve_exactly(problem, best)
-    return SearchResult(best and sort_mixed_replicas(problem.constraints, best), proved, fewest)
+        best, proved = solve_exactly(problem, best, budget)
+    return SearchResult(
+        best and sort_mixed_replicas(problem.constraints, best), proved, problem.job_domains[1:]
+    )
 
 
-def _is_best_without_near(request: PlanRequest, assignment: Assignment | None, fewest: list[int]) -> bool:
+def _better(*assignments: Assignment | None) -> Assignment | None:
+    return min(filter(None, assignments), key=lambda each: each.key, default=None)
+
+
+def _pack(
+    problem: Problem, attempts: Attempts, best: Assignment | None, budget: Budget
+) -> tuple[Assignment | None, bool]:
+    """Packs by patterns: around the healthy groups if there are any, and else the whole job."""
+    from rlplacement.planner.patterns.solver import pack_job, pack_rest
+
+    request = problem.request
+    if any(problem.units.old_hosts) and (start := attempts.with_healthy_groups(budget)):
+        found = pack_rest(problem, *start, budget.part(0.5))
+        best = _better(best, None if found and found.cost[REBUILT] and request.repair else found)
+    if best or request.repair:
+        return best, False
+    size = len(request.tree.hosts)
+    narrower = [
+        scope for scope in attempts.scopes if len(scope) < size and request.preferred > request.required
+    ]
+    return pack_job(problem, narrower[:2], budget)
+
+
+def _may_pack_closer(problem: Problem, best: Assignment) -> bool:
+    """Patterns save racks by mixing replicas of unlike sizes. The greedy search is good with one size."""
+    depth, children = bin_depth(problem), problem.constraints.root.children
+    sizes = {shape.amount for shape in children if shape.required >= depth}
+    if len(sizes) < 2 or depth == problem.tree.host_depth or any(problem.units.old_hosts):
+        return False
+    term = len(best.cost) - problem.tree.host_depth + depth - 1
+    return best.cost[term] > problem.next_bound(best.cost[:term])
+
+
+def _is_best_without_near(
+    request: PlanRequest, assignment: Assignment | None, fewest: list[int], budget: Budget
+) -> bool:
     """If the job could do no better with no `near` at all, no other choice of peers could help it."""
     # This is a second search, so it is spent only on a first plan that looks optimal.
     if assignment is None or request.history or list(assignment.cost[-len(fewest) :]) != fewest:
         return False
     components = tuple(each.model_copy(update={"near": None}) for each in request.spec.components)
     spec = request.spec.model_copy(update={"components": components})
-    best, proved, _ = _search(PlanRequest(spec, request.tree, None))
+    best, proved, _ = _search(PlanRequest(spec, request.tree, None), budget)
     return proved and best is not None and best.cost == assignment.cost

@@ -1,12 +1,14 @@
-"""An integer program, and the one place that calls HiGHS.
+"""An integer program, solved with HiGHS.
 
-HiGHS runs on one thread and is limited by branch-and-bound nodes, so its answer depends on the input alone.
+HiGHS runs on one thread and is limited by counted steps, so its answer depends on the input alone.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
+
+from rlplacement.planner.budget import Budget
 
 # A linear expression is a list of (variable, coefficient) pairs, in which a variable may repeat.
 Terms = list[tuple[int, int]]
@@ -33,8 +35,6 @@ class Solution(NamedTuple):
     values: Sequence[int] | None
     # Whether the values are proved the best or, if there are none, proved not to exist.
     proved: bool
-    # This counts simplex iterations, with an allowance for presolve. It follows the time taken closely.
-    work: int
 
 
 def times(terms: Iterable[tuple[int, int]], factor: int) -> Terms:
@@ -59,7 +59,7 @@ class _Row(NamedTuple):
 
 
 class Program:
-    def __init__(self, most_variables: int) -> None:
+    def __init__(self, most_variables: float) -> None:
         self._most_variables = most_variables
         self._upper: list[int] = []
         self._rows: list[_Row] = []
@@ -93,7 +93,7 @@ class Program:
     def equal(self, terms: Terms, value: int) -> None:
         self._rows.append(_Row(_collect(terms), value, value))
 
-    def minimize(self, objective: Terms, below: int | None, branches: int) -> Solution:
+    def minimize(self, objective: Terms, below: int | None, branches: int, budget: Budget) -> Solution:
         # The import is here because it takes longer than most plans do.
         import highspy
 
@@ -113,13 +113,27 @@ class Program:
         for option, setting in {**_OPTIONS, "mip_max_nodes": branches}.items():
             solver.setOptionValue(option, setting)
         solver.passModel(model)
+        coefficients = solver.getNumNz()
+
+        def count_step(event: highspy.HighsCallbackEvent) -> None:
+            # Before it branches, a step of HiGHS is a whole round of cuts or a heuristic.
+            budget.charge(
+                150 + coefficients // 2 if event.data_out.mip_node_count else 1_500 + 3 * coefficients
+            )
+            event.interrupt(budget.is_spent)
+
+        budget.charge(500 + 4 * coefficients)
+        at_start = budget.left
+        solver.cbMipInterrupt.subscribe(count_step)
         solver.run()
         status, info = solver.getModelStatus(), solver.getInfo()
-        work = max(0, info.simplex_iteration_count) + self.size // 2
+        # Simplex iterations are known only now. Where they were many, they are the better measure.
+        simplex_work = info.simplex_iteration_count * (100 + coefficients // 64)
+        budget.charge(max(0, simplex_work - (at_start - budget.left)))
         if info.primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
-            return Solution(None, status == highspy.HighsModelStatus.kInfeasible, work)
+            return Solution(None, status == highspy.HighsModelStatus.kInfeasible)
         values = [round(value) for value in solver.getSolution().col_value]
         # The solver allows a small tolerance, so its rounded values could overfill a host.
         if not all(row.least <= value_of(list(row.coefficients.items()), values) <= row.most for row in rows):
-            return Solution(None, False, work)
-        return Solution(values, status == highspy.HighsModelStatus.kOptimal, work)
+            return Solution(None, False)
+        return Solution(values, status == highspy.HighsModelStatus.kOptimal)

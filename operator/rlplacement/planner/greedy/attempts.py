@@ -1,9 +1,11 @@
 """Runs the greedy placer with different settings, within a budget of work, and keeps the best result."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import islice, permutations
+from itertools import islice, permutations, product
 from typing import NamedTuple
 
+from rlplacement.planner.budget import Budget
 from rlplacement.planner.greedy.placer import Placer
 from rlplacement.planner.greedy.scoring import DomainPicker, DomainScorer
 from rlplacement.planner.inputs.domains import HostIds
@@ -14,15 +16,11 @@ from rlplacement.planner.problem.constraint_tree import NodeShape
 from rlplacement.planner.problem.cost import BROKEN, REBUILT, Assignment
 from rlplacement.planner.rank_order import sort_and_evaluate
 
-# Work is counted in units placed plus hosts looked at. Most goes to finding any assignment, less to keeping
-# ranks in place and preferences unbroken, and least to saving domains.
-_WORK_TO_FIND = 400_000
-_WORK_TO_KEEP = 40_000
-_WORK_TO_IMPROVE = 12_000
-_MOST_ATTEMPTS = 48
+# More work goes to placing the job with its ranks in place and its preferences kept than to saving domains.
+_WORK_TO_KEEP = 120_000
+_WORK_TO_IMPROVE = 48_000
+_MOST_ATTEMPTS = 24
 _QUICK_ATTEMPTS = 4
-# An attempt favours the fewest domains that hold this multiple of the job. With None it favours none.
-_MARGINS = (1.0, None, 1.02, 1.05, 1.1, 1.2, 1.4)
 _ORDERS = 4
 _SCOPES_PER_LEVEL = 4
 
@@ -30,7 +28,8 @@ _SCOPES_PER_LEVEL = 4
 class _Attempt(NamedTuple):
     # The hosts to which the whole job is confined.
     scope: HostIds
-    margin: float | None
+    # Whether it favours the fewest domains that could hold the job.
+    has_shortlist: bool
     order: Sequence[NodeShape]
     # In a replan these units start on their old hosts, and the `pinned` ones must stay there.
     restored: Sequence[int] = ()
@@ -38,31 +37,50 @@ class _Attempt(NamedTuple):
 
 
 class Attempts:
+    """Each call makes one attempt even if its budget is spent."""
+
     def __init__(self, problem: Problem) -> None:
         self._problem, self._units = problem, problem.units
         self._request, self._tree, self._root = problem.request, problem.tree, problem.constraints.root
         self._order = self._hardest_first()
-        self._work = 0
         self._best: Assignment | None = None
         self._failed_shape: NodeShape | None = None
+        self.scopes = self._scopes()
+        self._untried = islice(self._attempts(), _MOST_ATTEMPTS)
 
-    def first(self) -> Assignment | None:
+    def first(self, budget: Budget) -> Assignment | None:
         """Returns the first assignment that a few attempts find."""
-        return next(filter(None, map(self._run, islice(self._attempts(), _QUICK_ATTEMPTS))), None)
+        for attempt in islice(self._untried, _QUICK_ATTEMPTS):
+            if (found := self._run(attempt, budget)) or budget.is_spent:
+                return found
+        return None
 
-    def best(self) -> Assignment | None:
-        for attempt in islice(self._attempts(), _MOST_ATTEMPTS):
-            found = self._run(attempt)
+    def best(self, budget: Budget, *, persists: bool = False) -> Assignment | None:
+        """Goes on from the last call. It soon gives up on a job that it cannot place, unless it `persists`."""
+        # An easy plan makes one attempt too, so the first does not count against the budget for a hard one.
+        work, charged = 0, budget if persists else Budget(budget.left)
+        for attempt in self._untried:
+            before = charged.left
+            found = self._run(attempt, charged)
+            work, charged = work + before - charged.left, budget
             if found and (self._best is None or found.key < self._best.key):
                 self._best = found
-            if self._work > self._budget() or (self._best and self._problem.at_bound(self._best.cost)):
+            if budget.is_spent or ((self._best or not persists) and self._will_do(work)):
                 break
         return self._best
 
-    def _budget(self) -> int:
-        if self._best is None:
-            return _WORK_TO_FIND
-        return _WORK_TO_IMPROVE if self._problem.at_bound(self._best.cost, BROKEN + 1) else _WORK_TO_KEEP
+    def with_healthy_groups(self, budget: Budget) -> tuple[ClusterState, HostIds] | None:
+        """Returns a state that has the healthy groups and what is tied to them, and the hosts for the rest."""
+        healthy = self._healthy_units()
+        scope = self._scopes_of_old_hosts()[0] if self._request.required else self._tree.all_hosts
+        placer = Placer(self._units, self._order, healthy, budget)
+        placer.restore(healthy, scope)
+        return None if placer.complete_started(self._root, scope) is None else (placer.state, scope)
+
+    def _will_do(self, work: int) -> bool:
+        if self._best is None or not self._problem.at_bound(self._best.cost, BROKEN + 1):
+            return work > _WORK_TO_KEEP
+        return work > _WORK_TO_IMPROVE or self._problem.at_bound(self._best.cost)
 
     def _hardest_first(self) -> list[NodeShape]:
         # Units with a preferred `near` go last, so that their peers already have hosts.
@@ -90,42 +108,51 @@ class Attempts:
         return [self._order, *others, *([self._order[::-1]] if len(inner) > 1 or len(top) > 2 else [])]
 
     def _attempts(self) -> Iterator[_Attempt]:
-        scopes = self._scopes()
         if any(self._units.old_hosts):
-            yield from self._replans(scopes)
+            yield from self._replans()
             if self._request.repair:
                 return
-        for scope in scopes:
-            yield _Attempt(scope, _MARGINS[0], self._order)
+        for scope in self.scopes:
+            yield _Attempt(scope, True, self._order)
             if self._best is None and (failed := self._failed_shape) and failed is not self._order[0]:
-                yield _Attempt(scope, None, [failed, *(each for each in self._order if each is not failed)])
-        for margin in _MARGINS:
-            for order in self._orders():
-                if (margin, order) != (_MARGINS[0], self._order):
-                    yield from (_Attempt(scope, margin, order) for scope in self._promising(scopes))
+                yield _Attempt(scope, False, [failed, *(each for each in self._order if each is not failed)])
+        for has_shortlist, order in islice(product((True, False), self._orders()), 1, None):
+            yield from (_Attempt(scope, has_shortlist, order) for scope in self._promising())
 
-    def _promising(self, scopes: Sequence[HostIds]) -> Sequence[HostIds]:
+    def _promising(self) -> Sequence[HostIds]:
         """Once there is an assignment, further attempts stay in the scope that holds it."""
         if self._best is None:
-            return scopes
+            return self.scopes
         hosts = {host for own in self._best.hosts.values() for host in own}
         first, last = min(hosts), max(hosts)
-        return [each for each in scopes if first in each and last in each][:1] or scopes[-1:]
+        return [each for each in self.scopes if first in each and last in each][:1] or self.scopes[-1:]
 
-    def _replans(self, scopes: Sequence[HostIds]) -> Iterator[_Attempt]:
-        old_hosts = self._units.old_hosts
-        hosts = [old.host for own in old_hosts for old in own]
-        if self._request.required:
-            scopes = self._domains_that_fit(self._request.required)
-        likely = sorted(scopes, key=lambda scope: (-sum(host in scope for host in hosts), len(scope)))[:3]
-        healthy = [unit for unit, own in enumerate(old_hosts) if any(old.group != ABSENT for old in own)]
-        everyone = list(dict.fromkeys(healthy + [unit for unit, own in enumerate(old_hosts) if own]))
+    def _healthy_units(self) -> list[int]:
+        return [
+            unit for unit, own in enumerate(self._units.old_hosts) if any(old.group != ABSENT for old in own)
+        ]
+
+    def _scopes_of_old_hosts(self) -> list[HostIds]:
+        """Returns the few scopes that hold most of the previous plan."""
+        hosts = sorted(old.host for own in self._units.old_hosts for old in own)
+        scopes = self._domains_that_fit(self._request.required) if self._request.required else self.scopes
+
+        def held(scope: HostIds) -> int:
+            return bisect_right(hosts, scope[-1]) - bisect_left(hosts, scope[0])
+
+        return sorted(scopes, key=lambda scope: (-held(scope), len(scope)))[:3]
+
+    def _replans(self) -> Iterator[_Attempt]:
+        healthy, likely = self._healthy_units(), self._scopes_of_old_hosts()
+        everyone = list(
+            dict.fromkeys(healthy + [unit for unit, own in enumerate(self._units.old_hosts) if own])
+        )
         starts = [(everyone, healthy), (healthy, healthy)] + (
             [] if self._request.repair else [(everyone, [])]
         )
         for restored, pinned in starts:
             for order in self._orders()[:2]:
-                yield from (_Attempt(scope, None, order, restored, pinned) for scope in likely)
+                yield from (_Attempt(scope, False, order, restored, pinned) for scope in likely)
 
     def _domains_that_fit(self, depth: int) -> list[HostIds]:
         """Returns the domains that could hold the whole job, the tightest first."""
@@ -142,29 +169,29 @@ class Attempts:
             if self._problem.job_domains[depth] == 1:
                 domains = self._domains_that_fit(depth)
                 if len(domains) > 1:
-                    shortlist = self._shortlist(ClusterState(self._units), self._tree.all_hosts, 1)
+                    shortlist = self._shortlist(ClusterState(self._units), self._tree.all_hosts)
                     domains.sort(key=lambda hosts: not all(host in hosts for host in shortlist))
                 few = domains[:_SCOPES_PER_LEVEL] + domains[::-1][:_SCOPES_PER_LEVEL]
                 scopes += few + (domains if depth == required else [])
         return list(dict.fromkeys(scopes))
 
-    def _shortlist(self, state: ClusterState, scope: HostIds, margin: float) -> list[int]:
-        """Returns the hosts in the fewest domains that hold `margin` times the job."""
+    def _shortlist(self, state: ClusterState, scope: HostIds) -> list[int]:
+        """Returns the hosts in the fewest domains that hold the job."""
         problem, size = self._problem, self._problem.multiples[0]
         usable = {host: amount for host, amount in problem.usable.items() if host in scope}
         picker = DomainPicker(
             DomainScorer(self._tree, state, looks_ahead=False), usable, problem.multiples, 0
         )
-        need = min(picker.total, -(-int(problem.total * margin) // size) * size)
+        need = min(picker.total, -(-problem.total // size) * size)
         return list(picker.take(need)) if need else []
 
-    def _run(self, attempt: _Attempt) -> Assignment | None:
-        placer = Placer(self._units, attempt.order, attempt.pinned, _WORK_TO_FIND)
-        if attempt.margin is not None:
-            placer.scorer.favour(self._shortlist(placer.state, attempt.scope, attempt.margin))
+    def _run(self, attempt: _Attempt, budget: Budget) -> Assignment | None:
+        placer = Placer(self._units, attempt.order, attempt.pinned, budget)
+        if attempt.has_shortlist:
+            placer.scorer.favour(self._shortlist(placer.state, attempt.scope))
         placer.restore(attempt.restored, attempt.scope)
         placed = placer.place_children(self._root, attempt.scope)
-        self._work += self._units.count + len(self._tree.hosts) + placer.work
+        budget.charge(300 + 2 * self._units.count + 4 * len(self._tree.hosts))
         if not placed:
             self._failed_shape = placer.failed_shape
             return None

@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import product
 
+from rlplacement.planner.budget import Budget
 from rlplacement.planner.greedy.scoring import NODES_PER_CHUNK, DomainPicker, DomainScorer, split_large_domain
 from rlplacement.planner.greedy.uniform import UniformPlacer
 from rlplacement.planner.inputs.domains import HostIds, nonzero
@@ -21,13 +22,15 @@ _OLD_DOMAINS = 3
 class Placer:
     """Places each node's children in the `order` of their shapes, and never moves a `pinned` unit."""
 
-    def __init__(self, units: Units, order: Sequence[NodeShape], pinned: Sequence[int], budget: int) -> None:
+    def __init__(
+        self, units: Units, order: Sequence[NodeShape], pinned: Sequence[int], budget: Budget
+    ) -> None:
         self._units, self._tree, self._pinned = units, units.request.tree, set(pinned)
         self._order = {shape: at for at, shape in enumerate(order)}
         self.state = ClusterState(units)
         self.scorer = DomainScorer(self._tree, self.state)
-        # Work is the number of hosts looked at. Past the budget, a node that fails gets no further tries.
-        self.work, self._budget = 0, budget
+        # Once the budget is spent, a node that fails gets no further tries.
+        self._budget = budget
         self.failed_shape: NodeShape | None = None
         self._near = {each.units[0]: each for each in units.near}
         self._replanning = False
@@ -42,6 +45,11 @@ class Placer:
 
     def place_children(self, node: ConstraintNode, hosts: HostIds) -> bool:
         """On failure the state is left half changed, and the caller must roll it back."""
+        new = self.complete_started(node, hosts)
+        return new is not None and all(self._place(self._place_near_peers(own, hosts), hosts) for own in new)
+
+    def complete_started(self, node: ConstraintNode, hosts: HostIds) -> list[list[ConstraintNode]] | None:
+        """Completes the children that have units on their old hosts, and returns the others by shape."""
         new: list[list[ConstraintNode]] = []
         for shape in sorted(node.children, key=lambda shape: self._order.get(shape, -1)):
             nodes = node.children[shape]
@@ -49,9 +57,9 @@ class Placer:
                 started = [each for each in nodes if self._placed_units(each)]
                 nodes = [each for each in nodes if not self._placed_units(each)]
                 if not all(self._complete(each, hosts) for each in started):
-                    return False
+                    return None
             new.append(nodes)
-        return all(self._place(self._place_near_peers(nodes, hosts), hosts) for nodes in new)
+        return new
 
     def _placed_units(self, node: ConstraintNode) -> list[int]:
         return [unit for unit in node.units if self.state.host_of[unit] != ABSENT]
@@ -101,7 +109,7 @@ class Placer:
         """Takes off the queue the nodes that fit, and places each in the narrowest domain that holds it."""
         if not queue or not hosts:
             return
-        self.work += len(hosts)
+        self._budget.charge(40 + 3 * len(hosts))
         shape = queue[0].shape
         if shape.unit_type is not None:
             UniformPlacer(self._units, self.scorer, queue, max_replicas).place(hosts)
@@ -154,7 +162,7 @@ class Placer:
         left = nonzero(hosts, [self.state.left[host] for host in hosts])
         if not hosts or sum(left.values()) < shape.amount:
             return
-        if shape.amount and len(hosts) > 1 and self.work < self._budget:
+        if shape.amount and len(hosts) > 1 and not self._budget.is_spent:
             picker = DomainPicker(self.scorer, left, [1] * (tree.host_depth + 1), depth)
             subset = sorted(picker.take(shape.amount))
             tried = len(subset)

@@ -42,7 +42,7 @@ class DomainTree:
 
     def _add_domains(self, paths: Sequence[tuple[Domains, int]], depth: int) -> Sequence[int]:
         column: list[int] = []
-        for known, same in groupby(paths, key=lambda each: _known_path(each[0], depth)):
+        for known, same in groupby(paths, key=lambda each: known_path(each[0], depth)):
             count = sum(size for _, size in same)
             for size in [1] * count if known is None else [count]:
                 self.hosts_in.append(range(len(column), len(column) + size))
@@ -121,7 +121,7 @@ def nonzero(hosts: HostIds, counts: Sequence[int]) -> Counts:
     return dict(compress(zip(hosts, counts, strict=True), counts))
 
 
-def _known_path(path: Domains, depth: int) -> Domains | None:
+def known_path(path: Domains, depth: int) -> Domains | None:
     """A host with no label at this depth takes its next narrower domain in place of the missing one."""
     if depth == 0:
         return ()

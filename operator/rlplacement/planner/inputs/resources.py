@@ -5,11 +5,21 @@ also has one of the resource "pool" for each pool with `gpusPerHost`, as it can 
 """
 
 import math
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.planner.inputs.domains import DomainTree
-from rlplacement.planner.inputs.pools import STEPS, gpus_filled, in_steps
+from rlplacement.planner.inputs.pools import (
+    STEPS,
+    gpus_filled,
+    gpus_reserved,
+    in_steps,
+    pool_usages,
+    worker_count,
+)
+from rlplacement.topology.inventory import Host
 
 # One amount for each of `FreeResources.resources`.
 Demand = tuple[int, ...]
@@ -35,30 +45,43 @@ class Resource(NamedTuple):
 GPU = Resource("gpu")
 
 
+def resources_of(spec: PlacementSpec) -> list[Resource]:
+    """The first is the job's main resource, by which domains are compared: GPUs, if the job has any."""
+    customs = sorted({name for each in spec.components for name in each.resources.custom})
+    plain = [Resource("cpu"), Resource("memory"), *(Resource("custom", name) for name in customs)]
+    resources = [GPU] if any(each.resources.gpu for each in spec.components) else []
+    resources += [each for each in plain if any(map(each.asked_by, spec.components))]
+    resources += [Resource("workers")] if spec.max_workers_per_host else []
+    return resources + [Resource("pool", pool.name) for pool in spec.pools if pool.gpus_per_host]
+
+
+def free_on(hosts: Sequence[Host], resource: Resource, spec: PlacementSpec) -> list[int]:
+    if resource.kind in ("workers", "pool"):
+        return [(spec.max_workers_per_host or 0) if resource.kind == "workers" else 1] * len(hosts)
+    if resource.kind in ("gpu", "memory"):
+        return [max(0, amount) for amount in map(attrgetter("gpus" if resource == GPU else "memory"), hosts)]
+    amounts = [host.custom.get(resource.name, 0) if resource.name else host.cpu for host in hosts]
+    # The margin keeps 0.3 from becoming 2,999 steps.
+    steps = {amount: max(0, math.floor(amount * STEPS + 1e-4)) for amount in set(amounts)}
+    return [steps[amount] for amount in amounts]
+
+
+def total_need(spec: PlacementSpec, resource: Resource) -> int:
+    """Returns the least that the whole job takes, with each `perHostOf` component on one host."""
+    if resource != GPU:
+        return sum(resource.asked_by(each) * worker_count(each) for each in spec.components)
+    if spec.strategy == "RayDefault":
+        return math.ceil(round(sum(worker_count(each) * each.resources.gpu for each in spec.components), 4))
+    per_host = (each for each in spec.components if each.per_host_of)
+    return gpus_reserved(pool_usages(spec).values()) + sum(map(gpus_filled, per_host))
+
+
 class FreeResources:
     def __init__(self, spec: PlacementSpec, tree: DomainTree) -> None:
-        self._hosts, self._worker_cap = tree.hosts, spec.max_workers_per_host or 0
-        customs = sorted({name for each in spec.components for name in each.resources.custom})
-        plain = [Resource("cpu"), Resource("memory"), *(Resource("custom", name) for name in customs)]
-        # The first is the job's main resource, by which domains are compared: GPUs, if the job has any.
-        self.resources = [GPU] if any(each.resources.gpu for each in spec.components) else []
-        self.resources += [each for each in plain if any(map(each.asked_by, spec.components))]
-        self.resources += [Resource("workers")] if self._worker_cap else []
-        self.resources += [Resource("pool", pool.name) for pool in spec.pools if pool.gpus_per_host]
+        self.resources = resources_of(spec)
         # `amounts[resource][host]` is what a host has free.
-        self.amounts = [self._on_each_host(each) for each in self.resources]
+        self.amounts = [free_on(tree.hosts, each, spec) for each in self.resources]
         self.main = self.amounts[0]
-
-    def _on_each_host(self, resource: Resource) -> list[int]:
-        hosts = self._hosts
-        if resource.kind in ("gpu", "memory"):
-            return [max(0, host.gpus if resource == GPU else host.memory) for host in hosts]
-        if resource.kind in ("workers", "pool"):
-            return [self._worker_cap if resource.kind == "workers" else 1] * len(hosts)
-        amounts = [host.custom.get(resource.name, 0) if resource.name else host.cpu for host in hosts]
-        # The margin keeps 0.3 from becoming 2,999 steps.
-        steps = {amount: max(0, math.floor(amount * STEPS + 1e-4)) for amount in set(amounts)}
-        return [steps[amount] for amount in amounts]
 
     def per_host_demand(self, component: Component) -> Demand:
         """Returns what a `perHostOf` component takes on each of its hosts."""

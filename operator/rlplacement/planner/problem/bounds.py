@@ -7,6 +7,7 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from heapq import nlargest
 from itertools import accumulate
 
 from rlplacement.planner.inputs.domains import nonzero
@@ -15,11 +16,13 @@ from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.inputs.resources import GPU
 from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
 from rlplacement.planner.problem.constraint_tree import ConstraintNode, ConstraintTree, NodeShape
+from rlplacement.planner.problem.cost import SPANS, UNEVEN
 from rlplacement.planner.problem.rules import HostLimit, Spread, UnitType
 from rlplacement.planner.problem.units import Preferences, Units
 
 # For each depth, the capacity of each domain, the largest first.
 _Capacities = list[list[int]]
+_SIZES_TO_TRY = 8
 
 
 def fewest(capacities: Sequence[int], need: int) -> int:
@@ -50,22 +53,55 @@ class Problem:
         self.shapes: Counter[NodeShape] = Counter()
         for shape, nodes in root.walk():
             self.shapes[shape] += len(nodes)
-        self._main_capacities = self._capacities(self.usable, self.multiples, self._job_limits)
+        self._main_sums = self._sums(self.usable, self.multiples, self._job_limits)
+        self._main_capacities = self._largest_first(self._main_sums)
         # For each depth, the fewest domains that the job spans, and that all nodes of a shape span in sum.
         self.job_domains = self._job_domains()
         self._spans = {shape: self._fewest_spans(shape) for shape in self.shapes}
         self.may_fit = self._may_fit()
-        self._bound = self._lowest_cost() if self.may_fit else ()
-        # This higher bound holds for assignments that break no more preferences than `_bound` does.
-        self._tight_bound = self._bound[: -tree.host_depth] + self._fully_spread() if self.may_fit else ()
+        self._bound = self._tight_bound = tuple[int, ...]()
+        if self.may_fit:
+            self._set_bounds()
+
+    def raise_bound(self, depth: int, domains: int) -> None:
+        """Takes in a proof that the job spans at least this many domains at this depth."""
+        if domains > self.job_domains[depth]:
+            self.job_domains[depth:] = [max(domains, each) for each in self.job_domains[depth:]]
+            self._set_bounds()
 
     def at_bound(self, cost: Sequence[int], terms: int | None = None) -> bool:
         """Whether a cost is at the lower bound, in all its terms or in the first few."""
-        return tuple(cost[:terms]) == self._tight_bound[:terms]
+        return all(value <= self.next_bound(cost[:term]) for term, value in enumerate(cost[:terms]))
 
     def next_bound(self, earlier: Sequence[int]) -> int:
         """Returns the lower bound on the term of the cost that follows these."""
-        return (self._tight_bound if self.at_bound(earlier, len(earlier)) else self._bound)[len(earlier)]
+        term, tight = len(earlier), self._tight_bound
+        least = (tight if tuple(earlier[: UNEVEN + 1]) == tight[: UNEVEN + 1] else self._bound)[term]
+        depth = term - (SPANS + self.tree.host_depth) + 1
+        if 1 < depth < self.tree.host_depth and self.total:
+            return max(least, self._fewest_inside(depth, earlier[-1]))
+        return least
+
+    def _set_bounds(self) -> None:
+        self._bound = self._lowest_cost()
+        # This higher bound holds for assignments that break no more preferences than `_bound` does.
+        self._tight_bound = self._bound[: -self.tree.host_depth] + self._fully_spread()
+
+    def _fewest_inside(self, depth: int, parents: int) -> int:
+        """Bounds the job's racks if it is in this many blocks, as the best racks may lie in too many.
+
+        Take any `size`. Each rack holds that much and an excess, and the blocks offer only so much excess.
+        """
+        tree, sums = self.tree, self._main_sums
+        inside: dict[int, list[int]] = {}
+        for domain in tree.domains_at(depth):
+            parent = tree.domain_of[depth - 1][tree.hosts_in[domain].start]
+            inside.setdefault(parent, []).append(sums.get(domain, 0))
+        least, sizes = 0, sorted({size for own in inside.values() for size in own if size}, reverse=True)
+        for size in sizes[:_SIZES_TO_TRY]:
+            excess = [sum([each - size for each in own if each > size]) for own in inside.values()]
+            least = max(least, math.ceil((self.total - sum(nlargest(parents, excess))) / size))
+        return least
 
     def _usable(self) -> dict[int, int]:
         amounts = [0] * len(self.tree.hosts)
@@ -75,9 +111,9 @@ class Problem:
         size, free = self.multiples[-1], self.request.free.main
         return nonzero(self.tree.all_hosts, [n // size * size for n in map(min, amounts, free)])
 
-    def _capacities(
+    def _sums(
         self, counts: Mapping[int, int], multiples: Sequence[int], limits: Iterable[HostLimit]
-    ) -> _Capacities:
+    ) -> dict[int, int]:
         tree = self.tree
         sums, children = tree.roll_up(counts, multiples)
         most_hosts = {limit.depth: limit.hosts for limit in limits}
@@ -88,27 +124,34 @@ class Problem:
                     largest = sorted((counts.get(host, 0) for host in tree.hosts_in[domain]), reverse=True)
                     most = min(most, sum(largest[: most_hosts[depth]]))
                 sums[domain] = most // multiples[depth] * multiples[depth]
-        layers = map(tree.domains_at, range(tree.host_depth + 1))
+        return sums
+
+    def _largest_first(self, sums: Mapping[int, int]) -> _Capacities:
+        layers = map(self.tree.domains_at, range(self.tree.host_depth + 1))
         return [sorted(filter(None, map(sums.get, layer)), reverse=True) for layer in layers]
 
     def _type_capacities(self, unit_type: UnitType, multiples: Sequence[int]) -> _Capacities:
         limits = [self.units.rules.host_limits[index] for index in unit_type.host_limits]
-        return self._capacities(nonzero(self.tree.all_hosts, self.capacity[unit_type]), multiples, limits)
+        counts = nonzero(self.tree.all_hosts, self.capacity[unit_type])
+        return self._largest_first(self._sums(counts, multiples, limits))
 
     def _job_domains(self) -> list[int]:
         ones = [1] * (self.tree.host_depth + 1)
         needs = [(self._main_capacities, self.total)] if self.total else []
         for resource, free in enumerate(self.request.free.amounts[1:], 1):
             if total := sum(each.demand[resource] * count for each, count in self._types.items()):
-                needs.append(
-                    (self._capacities(nonzero(self.tree.all_hosts, free), ones, self._job_limits), total)
-                )
+                sums = self._sums(nonzero(self.tree.all_hosts, free), ones, self._job_limits)
+                needs.append((self._largest_first(sums), total))
         needs += [(self._type_capacities(each, ones), count) for each, count in self._types.items()]
         domains = [max(fewest(offer[depth], need) for offer, need in needs) for depth in range(len(ones))]
         for spread in self.units.rules.spreads:
             if spread.required:
                 need = spread.replicas if self._spread_domains(spread) == spread.replicas else UNLIMITED
                 domains[spread.depth] = max(domains[spread.depth], need)
+        for depth, pools in Counter(each.depth for each in self.units.rules.exclusions).items():
+            domains[depth] = max(
+                domains[depth], pools if pools <= len(self.tree.domains_at(depth)) else UNLIMITED
+            )
         for limit in self._job_limits:
             domains[limit.depth] = max(domains[limit.depth], math.ceil(domains[-1] / limit.hosts))
         return list(accumulate(domains, max))

@@ -18,11 +18,12 @@ class ClusterState:
         self._units = units
         self._rules = rules = units.rules
         self._tree = tree = units.request.tree
-        self._free = [list(amounts) for amounts in units.request.free.amounts]
+        # `free[resource][host]` is what a host has left.
+        self.free = [list(amounts) for amounts in units.request.free.amounts]
         self.host_of = [ABSENT] * units.count
         # For each domain, the units placed in it, and what it has left of the job's main resource.
         self.placed = [0] * len(tree.hosts_in)
-        main = self._free[0]
+        main = self.free[0]
         self.left = main + [sum(main[each.start : each.stop]) for each in tree.hosts_in[len(main) :]]
         # How much of the main resource the units without a host still need.
         self.unplaced = sum([each.demand[0] for each in units.types])
@@ -74,7 +75,7 @@ class ClusterState:
     def resource_capacities(self, unit_type: UnitType, hosts: HostIds) -> list[int]:
         """Returns how many more units each host has resources for, beside their `perHostOf` replicas."""
         columns = []
-        for resource, (need, free) in enumerate(zip(unit_type.demand, self._free, strict=True)):
+        for resource, (need, free) in enumerate(zip(unit_type.demand, self.free, strict=True)):
             extras = [
                 (at, n) for at in unit_type.per_host if (n := self._rules.per_host_demands[at][resource])
             ]
@@ -130,14 +131,14 @@ class ClusterState:
         unit_type, count, rules = self._units.types[units[0]], sign * len(units), self._rules
         for unit in units:
             self.host_of[unit] = host if sign > 0 else ABSENT
-        for free, need in zip(self._free, unit_type.demand, strict=True):
+        for free, need in zip(self.free, unit_type.demand, strict=True):
             free[host] -= need * count
         amount = unit_type.demand[0] * count
         self.unplaced -= amount
         for per_host in unit_type.per_host:
             if _crosses_zero(self._target_units[per_host], host, count):
                 amount += rules.per_host_demands[per_host][0] * sign
-                for free, need in zip(self._free, rules.per_host_demands[per_host], strict=True):
+                for free, need in zip(self.free, rules.per_host_demands[per_host], strict=True):
                     free[host] -= need * sign
         for domain_of in self._tree.domain_of:
             self.placed[domain_of[host]] += count

@@ -10,7 +10,7 @@ Most nodes are uniform: they hold units of one type under evenly nested segments
 of units on each host matters, which is what keeps the search small.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -73,6 +73,14 @@ class ConstraintNode(NamedTuple):
             if shape.unit_type is None:
                 for node in nodes:
                     yield from node.walk()
+
+    def only(self, wanted: "Callable[[ConstraintNode], bool]") -> "ConstraintNode":
+        """Returns this node with only some of its children. Its shape is still that of the whole."""
+        children = {
+            shape: own for shape, nodes in self.children.items() if (own := list(filter(wanted, nodes)))
+        }
+        units = [unit for nodes in children.values() for node in nodes for unit in node.units]
+        return ConstraintNode(self.shape, units, children)
 
 
 @dataclass

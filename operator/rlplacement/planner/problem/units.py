@@ -5,7 +5,7 @@ constraint is a set of units that must, or should, share a domain at some wider 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 from rlplacement.planner.inputs.bundle_table import rank_constraints, union_find
@@ -97,6 +97,13 @@ class Units:
 
     def hosts_of_workers(self, unit_hosts: Sequence[int]) -> dict[str, list[int]]:
         return {name: [unit_hosts[unit] for unit in units] for name, units in self.of_worker.items()}
+
+    def hosts_of_units(self, worker_hosts: Mapping[str, Sequence[int]]) -> list[int]:
+        hosts = [ABSENT] * self.count
+        for name, units in self.of_worker.items():
+            for unit, host in zip(units, worker_hosts[name], strict=True):
+                hosts[unit] = host
+        return hosts
 
     def _spec_constraints(self) -> Iterator[_SpecConstraint]:
         components, depth = self.request.components, self.request.tree.depth_of

@@ -7,9 +7,10 @@ from dataclasses import replace
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import counted
+from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.domains import DomainTree
-from rlplacement.planner.inputs.request import usable_tree
 from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.edits import changed
 from rlplacement.planner.refusal.remedies import Remedies
 from rlplacement.planner.refusal.shortage import Shortage, Shortages
@@ -19,10 +20,16 @@ from rlplacement.topology.nodes import RAY_ACCELERATORS
 
 
 def refuse(
-    spec: PlacementSpec, inventory: Inventory, previous: Previous | None, *, proved: bool, generated: bool
+    spec: PlacementSpec,
+    inventory: Inventory,
+    tree: DomainTree,
+    previous: Previous | None,
+    budget: Budget,
+    *,
+    proved: bool,
+    generated: bool,
 ) -> Refusal:
     """`generated` says that RayDefault wrote the spec's topology constraints, not the user."""
-    tree = usable_tree(spec, inventory)
     shortages = Shortages(spec, tree)
     shortage = shortages.find()
     if shortage is not None:
@@ -35,6 +42,9 @@ def refuse(
     else:
         verdict = "there is no way to fit it all" if proved else "the search found no way to fit it all"
         text = f"{_competing_requirements(spec, tree, shortages)}, and {verdict}"
+        if short := Counting(tree, budget).too_few(spec):
+            lots, level = quantity(short.resource, short.size), tree.levels[short.depth - 1]
+            text += f": in whole lots of {lots}, it needs {short.needed} and the {level}s hold {short.held}"
     blamed = shortage.component if shortage else None
     left_out = Counter(inventory.left_out)
     left_out["Ray head (useHead is off)"] += len(inventory.hosts) - len(tree.hosts)
@@ -43,7 +53,7 @@ def refuse(
     sentences = [text, *_other_accelerators(spec, tree)]
     if causes := sorted((+left_out).items()):
         sentences.append(f"Hosts left out: {'; '.join(f'{count} {cause}' for cause, count in causes)}")
-    if remedies := Remedies(spec, inventory, previous, blamed).find(generated=generated):
+    if remedies := Remedies(spec, inventory, tree, previous, blamed, budget).find(generated=generated):
         sentences.append(f"Smallest change that would fit: {'; or '.join(remedies)}")
     else:
         sentences.append("No single change that was tried would make it fit")

@@ -3,7 +3,6 @@
 Each finding is plain arithmetic on one component or on the job's totals, so it proves that no plan exists.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, compress
@@ -17,7 +16,7 @@ from rlplacement.planner.inputs import pools
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import gpus_filled, gpus_reserved, worker_count
-from rlplacement.planner.inputs.resources import GPU, FreeResources, Resource
+from rlplacement.planner.inputs.resources import GPU, FreeResources, Resource, total_need
 from rlplacement.planner.refusal.wording import listed, number, quantity, the_best
 
 
@@ -43,8 +42,7 @@ class Shortages:
         self.free = {resource: amounts for resource, amounts in pairs if resource.kind != "pool"}
         self._usages = pools.pool_usages(spec)
 
-    def of_totals(self) -> Shortage | None:
-        """Compares the job's totals with the cluster's, which is quick for a job of any size."""
+    def _of_totals(self) -> Shortage | None:
         for resource, free in self.free.items():
             if (need := self.total(resource)) > sum(free):
                 return Shortage(
@@ -62,7 +60,7 @@ class Shortages:
                 yield Shortage(text, component)
 
     def find(self) -> Shortage | None:
-        totals, own = self.of_totals(), next(self.of_components(), None)
+        totals, own = self._of_totals(), next(self.of_components(), None)
         if totals and own and len(self._spec.components) > 1:
             return Shortage(f"{own.text}. In all, {totals.text}", own.component)
         return own or totals or next(chain(self._pools_short(), self._job_short()), None)
@@ -90,13 +88,7 @@ class Shortages:
         return hosts, left_out
 
     def total(self, resource: Resource) -> int:
-        if resource == GPU and self._spec.strategy == "RayDefault":
-            gpus = sum(worker_count(each) * each.resources.gpu for each in self._spec.components)
-            return math.ceil(round(gpus, 4))
-        if resource == GPU:
-            per_host = (each for each in self._spec.components if each.per_host_of)
-            return gpus_reserved(self._usages.values()) + sum(map(gpus_filled, per_host))
-        return sum(_need(resource, each, worker_count(each)) for each in self._spec.components)
+        return total_need(self._spec, resource)
 
     def _breakdown(self, resource: Resource) -> str:
         needs = {
@@ -109,19 +101,21 @@ class Shortages:
         parts += ["with overlaps counted once"] if sum(needs.values()) > self.total(resource) else []
         return ", ".join(parts)
 
-    def _worker_capacity(self, component: Component, resources: Sequence[Resource], host: int) -> int:
-        return min(
-            self.free[each][host] * pools.workers_per_gpu(component) // pools.gpus_per_worker(component)
-            if each == GPU
-            else self.free[each][host] // each.asked_by(component)
-            for each in resources
-        )
+    def _worker_capacities(self, component: Component, resources: Sequence[Resource]) -> list[int]:
+        """Returns how many workers each host has these resources for."""
+        columns = []
+        for each in resources:
+            sharing = pools.workers_per_gpu(component) if each == GPU else 1
+            ask = pools.gpus_per_worker(component) if each == GPU else each.asked_by(component)
+            columns.append([amount * sharing // ask for amount in self.free[each]])
+        return list(map(min, *columns)) if len(columns) > 1 else columns[0]
 
     def _capacity_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
         asked = [each for each in self.free if _need(each, component, 1)]
         # One resource is named if it is short by itself.
         for resources in [*([each] for each in asked), *([asked] if len(asked) > 1 else [])]:
-            capacity = {host: self._worker_capacity(component, resources, host) for host in hosts}
+            workers = self._worker_capacities(component, resources)
+            capacity = {host: workers[host] for host in hosts}
             if text := self._first_unmet_rule(component, resources, capacity):
                 yield text
 
@@ -177,8 +171,9 @@ class Shortages:
             return
         tree, asked = self._tree, [each for each in self.free if _need(each, component, 1)]
         keys, sums = tree.spread_keys(tree.depth_of(level)), Counter[int | None]()
+        capacities = self._worker_capacities(component, asked)
         for host in hosts:
-            sums[keys[host]] += self._worker_capacity(component, asked, host)
+            sums[keys[host]] += capacities[host]
         rules = _same_domain_rules(component, tree)
         least = max((r.workers for r in rules if tree.depth_of(r.level) >= tree.depth_of(level)), default=1)
         if (enough := sum(workers >= least for workers in sums.values())) < component.replicas:

@@ -1,0 +1,50 @@
+"""Limits the work of one plan, refusal or steering pass, so that no input costs far more than an easy one.
+
+Work is counted, never timed, so the same input gives the same result on every machine. Each stage counts in
+its own terms, scaled so that one unit takes about a microsecond of an ordinary core.
+"""
+
+from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner.inputs.pools import worker_count
+
+# A hard job may take this many times the work of an easy one of its size, and a small job `_LEAST_WORK`.
+_EASY_PLANS = 6
+_LEAST_WORK = 2_000_000
+
+
+class OutOfWork(Exception):
+    """The search has spent its budget."""
+
+
+class Budget:
+    """What is charged to a budget is also charged to the one that it is a `part` of."""
+
+    def __init__(self, work: int, whole: "Budget | None" = None) -> None:
+        self.left, self._whole = work, whole
+
+    @staticmethod
+    def for_job(spec: PlacementSpec, hosts: int) -> "Budget":
+        return Budget(max(_LEAST_WORK, _EASY_PLANS * easy_plan(spec, hosts)))
+
+    @property
+    def is_spent(self) -> bool:
+        return self.left <= 0
+
+    def part(self, share: float) -> "Budget":
+        return Budget(int(self.left * share), self)
+
+    def charge(self, work: int) -> None:
+        self.left -= work
+        if self._whole:
+            self._whole.charge(work)
+
+    def spend(self, work: int) -> None:
+        """Charges for work that is about to be done, or raises OutOfWork if too little is left for it."""
+        if work > self.left:
+            raise OutOfWork
+        self.charge(work)
+
+
+def easy_plan(spec: PlacementSpec, hosts: int) -> int:
+    """Estimates the work of planning a job of this size that fits at the first attempt."""
+    return 1_000 + 8 * sum(map(worker_count, spec.components)) + 12 * hosts

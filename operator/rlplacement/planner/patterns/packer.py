@@ -1,0 +1,73 @@
+"""Solves a Packing: a pattern for each bin if it finds them, and what it can prove if it does not."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from rlplacement.planner.budget import Budget, OutOfWork
+from rlplacement.planner.patterns.knapsack import Numbers
+from rlplacement.planner.patterns.master import TOLERANCE, Master, Relaxed
+from rlplacement.planner.patterns.packing import Packing, Solution
+from rlplacement.planner.patterns.repacking import repack
+from rlplacement.planner.patterns.rounding import Dive
+
+
+class Packed(NamedTuple):
+    solution: Solution | None
+    is_impossible: bool = False
+    # No solution uses fewer bins than this.
+    fewest_bins: int = 0
+    # If it is impossible, these may be prices at which the job is worth more than the bins can hold.
+    prices: Numbers | None = None
+
+
+def bound(packing: Packing, budget: Budget) -> Packed:
+    """Solves only the linear program, so it returns no solution. It is nearly always right all the same."""
+    if not packing.most.any(axis=0).all():
+        return Packed(None, is_impossible=True)
+    try:
+        master = _relax(packing, budget)[0]
+    except OutOfWork:
+        return Packed(None)
+    return Packed(None, master.is_impossible, master.fewest_bins)
+
+
+def cannot_hold(bins: Counter[int], pieces: Counter[int], budget: Budget) -> bool:
+    """Whether bins and pieces that have only a size, each counted by that size, are proved not to pack."""
+    room = np.repeat(list(bins), list(bins.values()))[:, None]
+    budget.charge(3 * len(room))
+    packing = Packing.plain(np.array(list(pieces.values())), np.array([list(pieces)]), room)
+    return bound(packing, budget).is_impossible
+
+
+def pack(packing: Packing, budget: Budget, fewer_than: int | None = None) -> Packed:
+    """With `fewer_than`, only a solution that costs fewer bins than that is of interest."""
+    if not packing.most.any(axis=0).all():
+        return Packed(None, is_impossible=True)
+    fewest = 0
+    try:
+        master, relaxed = _relax(packing, budget)
+        fewest = master.fewest_bins
+        if master.is_impossible or (fewer_than is not None and relaxed.bins > fewer_than - 1 + TOLERANCE):
+            return Packed(None, master.is_impossible, fewest, master.proof)
+        # Under wider rules the bins differ by domain, and the fewest take far longer to find than any.
+        saves_bins = fewer_than is not None or not packing.has_wider_rules
+        if packing.has_wider_rules:
+            first, master = master, Master(packing, budget)
+            master.learn_from(first, np.flatnonzero(relaxed.uses > TOLERANCE).tolist())
+            enough = relaxed if saves_bins else relaxed._replace(bins=len(packing.most))
+            relaxed = master.solve(master.nothing_decided(), enough)
+        solution = repack(packing, Dive(master, relaxed, saves_bins=saves_bins).run(), budget)
+    except OutOfWork:
+        return Packed(None, False, fewest)
+    return Packed(solution, solution is None, fewest)
+
+
+def _relax(packing: Packing, budget: Budget) -> tuple[Master, Relaxed]:
+    master = Master(packing.without_wider_rules(), budget)
+    relaxed = master.solve(master.nothing_decided())
+    if relaxed.shortfall > TOLERANCE and not master.is_impossible:
+        master.ignore_bins_used()
+        relaxed = master.solve(master.nothing_decided())
+    return master, relaxed

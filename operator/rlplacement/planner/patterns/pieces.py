@@ -1,0 +1,70 @@
+"""Cuts the job into pieces, which must each lie in one bin, and sets of them, which need a wider domain."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from rlplacement.planner.problem.bounds import Problem
+from rlplacement.planner.problem.constraint_tree import ConstraintNode, NodeShape
+
+
+class Part(NamedTuple):
+    """A piece, or a set of parts that must share a domain at `depth`."""
+
+    # Parts of one kind can take each other's places.
+    kind: Hashable
+    units: Sequence[int]
+    depth: int = 0
+    # A piece has none.
+    children: "dict[Hashable, list[Part]] | None" = None
+
+
+def bin_depth(problem: Problem) -> int:
+    """Returns the depth of the narrowest level above the hosts that has a rule, or else of the hosts."""
+    rules, host_depth = problem.units.rules, problem.tree.host_depth
+    depths = [depth for depth, unit_sets in problem.units.required.items() if unit_sets]
+    depths += [each.depth for each in rules.spreads if each.required]
+    depths += [each.depth for each in rules.host_limits]
+    narrowest = max((depth for depth in depths if 0 < depth < host_depth), default=host_depth)
+    return max(narrowest, problem.request.required)
+
+
+def cut_job(root: ConstraintNode, required: int, depth: int) -> Part:
+    """Returns the units under `root`, which must share a domain at depth `required`, as a set at depth 0."""
+    if required >= depth:
+        return _set_of([Part("job", root.units)], 0)
+    parts = list(_parts_below(root, depth))
+    return _set_of([_set_of(parts, required)] if required else parts, 0)
+
+
+def _set_of(parts: Sequence[Part], depth: int) -> Part:
+    children: dict[Hashable, list[Part]] = {}
+    for part in parts:
+        children.setdefault(part.kind, []).append(part)
+    return Part((depth, *((kind, len(same)) for kind, same in children.items())), (), depth, children)
+
+
+def _parts_below(node: ConstraintNode, depth: int) -> Iterator[Part]:
+    for shape, nodes in node.children.items():
+        rules = [(shape.size, shape.required), *((s.size, s.required) for s in reversed(shape.segments))]
+        required = [(size, at) for size, at in rules if at]
+        for child in nodes:
+            if shape.unit_type:
+                yield from _segments(shape, child.units, required, depth)
+            elif shape.required >= depth:
+                yield Part(shape, child.units)
+            elif shape.required:
+                yield _set_of(list(_parts_below(child, depth)), shape.required)
+            else:
+                yield from _parts_below(child, depth)
+
+
+def _segments(
+    shape: NodeShape, units: Sequence[int], rules: Sequence[tuple[int, int]], depth: int
+) -> list[Part]:
+    """Cuts units of one type by these rules, each a size and a depth, from the largest size on."""
+    size, required = rules[0] if rules else (1, depth)
+    runs = [units[start : start + size] for start in range(0, len(units), size)]
+    if required >= depth:
+        kind = shape.unit_type, size
+        return [Part(kind, run) for run in runs]
+    return [_set_of(_segments(shape, run, rules[1:], depth), required) for run in runs]

@@ -1,0 +1,149 @@
+"""Packs the units that have no host yet, and turns the packing into an assignment."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from rlplacement.planner.budget import Budget, OutOfWork
+from rlplacement.planner.inputs.domains import HostIds
+from rlplacement.planner.inputs.history import ABSENT
+from rlplacement.planner.patterns.capacity import HostCapacity, PackingBuilder
+from rlplacement.planner.patterns.packer import Packed, bound, pack
+from rlplacement.planner.patterns.packing import Packing, Solution
+from rlplacement.planner.patterns.pieces import bin_depth, cut_job
+from rlplacement.planner.patterns.placing import HostFiller, UnitsByType, units_in_bins
+from rlplacement.planner.patterns.repacking import repack
+from rlplacement.planner.problem.bounds import Problem
+from rlplacement.planner.problem.cluster_state import ClusterState
+from rlplacement.planner.problem.cost import Assignment
+from rlplacement.planner.problem.rules import UnitType
+from rlplacement.planner.rank_order import sort_and_evaluate
+
+# A bin whose hosts take longer than this to pack gets another pattern.
+_WORK_FOR_A_BIN = 25_000
+
+
+def pack_job(problem: Problem, scopes: Sequence[HostIds], budget: Budget) -> tuple[Assignment | None, bool]:
+    """Tries each of `scopes`, then all hosts. If it finds no assignment, the flag says that none exists."""
+    with suppress(OutOfWork):
+        search = _PatternSearch(problem, ClusterState(problem.units), budget)
+        for scope in scopes:
+            if found := search.find(scope, budget.part(0.4))[0]:
+                return found, False
+        found, packed = search.find(problem.tree.all_hosts, budget)
+        problem.raise_bound(search.depth, packed.fewest_bins)
+        return found, packed.is_impossible
+    return None, False
+
+
+def pack_rest(problem: Problem, state: ClusterState, scope: HostIds, budget: Budget) -> Assignment | None:
+    """Each child of the constraint tree's root must have all of its units in `state`, or none."""
+    with suppress(OutOfWork):
+        return _PatternSearch(problem, state, budget).find(scope, budget)[0]
+    return None
+
+
+def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignment | None:
+    """Looks for an assignment in fewer bins, and in no other wider domains. It raises the problem's bound.
+
+    A replica that spans several bins stays, since keeping it close counts for more than the job's bins.
+    """
+    tree, units, depth = problem.tree, problem.units, bin_depth(problem)
+    hosts, bin_of, state = units.hosts_of_units(best.hosts), tree.domain_of[depth], ClusterState(units)
+    with suppress(OutOfWork):
+        search, bins = _PatternSearch(problem, state, budget), {bin_of[host] for host in hosts}
+        problem.raise_bound(depth, bound(search.packing, budget).fewest_bins)
+        if len(bins) == problem.job_domains[depth]:
+            return None
+        for nodes in problem.constraints.root.children.values():
+            for node in (each for each in nodes if len({bin_of[hosts[unit]] for unit in each.units}) > 1):
+                for unit in node.units:
+                    state.put((unit,), hosts[unit])
+        if state.checkpoint():
+            search = _PatternSearch(problem, state, budget)
+        wider = sorted({tree.domain_of[depth - 1][host] for host in hosts})
+        scope = [host for domain in wider for host in tree.hosts_in[domain]]
+        return search.find(scope, budget, fewer_than=sum(not state.placed[each] for each in bins))[0]
+    return None
+
+
+class _PatternSearch:
+    """Raises OutOfWork if the job or the cluster has too many kinds of part to be counted."""
+
+    def __init__(self, problem: Problem, state: ClusterState, budget: Budget) -> None:
+        self._problem, self._state, self._budget, self.depth = problem, state, budget, bin_depth(problem)
+        rest = problem.constraints.root.only(lambda node: state.host_of[node.units[0]] == ABSENT)
+        if not rest.units:
+            raise OutOfWork
+        budget.spend(len(rest.units))
+        self._hosts = HostCapacity(problem, state, rest.units, budget)
+        self._job = cut_job(rest, problem.request.required, self.depth)
+        self._build()
+
+    def find(
+        self, scope: HostIds, budget: Budget, fewer_than: int | None = None
+    ) -> tuple[Assignment | None, Packed]:
+        """Returns an assignment, and what is proved about any assignment in this scope."""
+        inside = set(scope)
+        bins = [at for at, hosts in enumerate(self._builder.bins) if hosts.start in inside]
+        packing = self.packing.only_bins(bins)
+        proved = pack(packing, budget, fewer_than)
+        solution = proved.solution
+        while solution:
+            checkpoint, limits = self._state.checkpoint(), len(self._hosts.weights)
+            if not (overfull := self._follow(solution)):
+                return sort_and_evaluate(self._problem.constraints, self._state.host_of), proved
+            self._state.roll_back(checkpoint)
+            # The bins whose hosts could not take their pattern are emptied, and the others keep theirs.
+            if len(self._hosts.weights) > limits:
+                self._build()
+                packing = self.packing.only_bins(bins)
+            else:
+                packing = packing.without_pattern(overfull, solution.patterns)
+            solution.patterns[overfull] = 0
+            solution = repack(packing, solution, budget)
+        return None, proved
+
+    def _build(self) -> None:
+        self._builder = PackingBuilder(self._problem, self._hosts, self._job, self.depth)
+        unused = [not self._state.placed[each] for each in self._problem.tree.domains_at(self.depth)]
+        self.packing = replace(self._builder.packing(), costs=np.array(unused, np.int64))
+        self._host_packings: dict[bytes, Solution | None] = {}
+
+    def _follow(self, solution: Solution) -> list[int]:
+        """Puts the units on hosts, and returns the bins whose hosts could not take theirs."""
+        problem = self._problem
+        self._budget.charge(1_000 + 2 * problem.units.count + 4 * len(problem.tree.hosts))
+        filler = HostFiller(problem, self._state, self._pack_hosts)
+        contents = zip(
+            units_in_bins(problem, self._builder, self._job, solution), self._builder.bins, strict=True
+        )
+        return [at for at, (units, hosts) in enumerate(contents) if not filler.fill(units, hosts)]
+
+    def _pack_hosts(self, units: UnitsByType, hosts: range) -> dict[UnitType, list[int]] | None:
+        """The same problem once more, with the bin's hosts as bins and its units as pieces.
+
+        Prices that prove it impossible are a limit that the packing of the bins did not know.
+        """
+        capacity = self._hosts
+        present = [at for at, each in enumerate(capacity.types) if each in units]
+        totals = np.array([len(units[capacity.types[at]]) for at in present])
+        weights, room = capacity.weights[:, present], capacity.room[hosts.start : hosts.stop]
+        key = np.concatenate([present, totals, room.ravel()]).tobytes()
+        if key not in self._host_packings:
+            self._budget.spend(2_000)
+            packed = pack(
+                Packing.plain(totals, weights, room),
+                Budget(min(_WORK_FOR_A_BIN, self._budget.left), self._budget),
+            )
+            self._host_packings[key] = packed.solution
+            if packed.prices is not None:
+                prices = np.zeros(len(capacity.types), np.int64)
+                prices[present] = packed.prices
+                capacity.add_limit(prices)
+        if (solution := self._host_packings[key]) is None:
+            return None
+        counts = solution.patterns.T.tolist()
+        return {capacity.types[at]: own for at, own in zip(present, counts, strict=True)}

@@ -1,0 +1,152 @@
+"""Rules a job out by counting what the domains have free, in a time that does not grow with its workers.
+
+A job that passes may still not fit, as selectors, spreads and `near` are left out.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner.budget import Budget
+from rlplacement.planner.inputs import pools
+from rlplacement.planner.inputs.bundle_table import rank_constraints
+from rlplacement.planner.inputs.domains import DomainTree, known_path
+from rlplacement.planner.inputs.resources import GPU, Resource, free_on, resources_of, total_need
+from rlplacement.topology.inventory import Host
+from rlplacement.topology.levels import Domains
+
+# At each level, this many of the largest sizes are counted.
+_MOST_SIZES = 8
+
+
+class NewHosts(NamedTuple):
+    """Hosts to add to the cluster: a copy of `template` in each of these places."""
+
+    template: Host
+    paths: Sequence[Domains]
+
+
+class TooFew(NamedTuple):
+    """In whole lots of `size` of a resource, the job needs more than the domains at this depth hold."""
+
+    resource: Resource
+    depth: int
+    size: int
+    needed: int
+    held: int
+
+
+class _Level(NamedTuple):
+    resource: Resource
+    depth: int
+    # For each amount that must lie in one domain, how often the job needs it.
+    pieces: Counter[int]
+    # For each amount that a domain has free, how many domains have it.
+    domains: Counter[int]
+
+
+class Counting:
+    """It keeps the sums of the domains, so that each further edit of the job or the cluster costs little."""
+
+    def __init__(self, tree: DomainTree, budget: Budget) -> None:
+        self._tree, self._budget = tree, budget
+        self._sums: dict[object, tuple[list[int], Counter[int]]] = {}
+        self._positions: dict[int, dict[Domains | None, int]] = {}
+
+    def too_few(self, spec: PlacementSpec, new: NewHosts | None = None) -> TooFew | None:
+        for resource in resources_of(spec):
+            free = self._domains(spec, resource, 0, 1, new)
+            if (need := total_need(spec, resource)) > (held := sum(size * n for size, n in free.items())):
+                return TooFew(resource, 0, 1, need, held)
+        for resource, depth, pieces, domains in self._levels(spec, new):
+            for size in dict.fromkeys([*sorted(pieces, reverse=True)[:_MOST_SIZES], math.gcd(*pieces)]):
+                needed, held = (
+                    sum([n // size * times for n, times in own.items()]) for own in (pieces, domains)
+                )
+                if needed > held:
+                    return TooFew(resource, depth, size, needed, held)
+        return None
+
+    def cannot_be_packed(self, spec: PlacementSpec, new: NewHosts | None) -> bool:
+        """A closer look, for unlike sizes that share racks. It takes a linear program."""
+        for resource, depth, pieces, domains in self._levels(spec, new):
+            # Where each size divides the next, `too_few` is exact.
+            is_easy = not any(larger % size for size, larger in pairwise(sorted(pieces)))
+            if resource == GPU and depth < self._tree.host_depth and not is_easy:
+                from rlplacement.planner.patterns.packer import cannot_hold
+
+                if cannot_hold(domains, pieces, self._budget):
+                    return True
+        return False
+
+    def _levels(self, spec: PlacementSpec, new: NewHosts | None) -> Iterator[_Level]:
+        tree = self._tree
+        # For each component, each number of workers that must share a domain, with that domain's depth.
+        rules = {
+            each.name: [(1, tree.host_depth)]
+            + [(n, tree.depth_of(at.required)) for n, _, at in rank_constraints(each) if at.required]
+            for each in spec.components
+        }
+        depths = sorted({depth for own in rules.values() for _, depth in own}, reverse=True)
+        shares_gpus = pools.overlapping(pools.pool_usages(spec))
+        for resource in resources_of(spec):
+            counted = [each for each in spec.components if not each.per_host_of]
+            if resource == GPU:
+                # Of the components that share GPUs, only one can be counted.
+                sharing = [each for each in counted if each.name in shares_gpus]
+                counted = [each for each in counted if each.name not in shares_gpus]
+                counted += sorted(sharing, key=pools.gpus_filled)[-1:]
+            asks = [
+                (each, int(each.resources.gpu) if resource == GPU else resource.asked_by(each))
+                for each in counted
+            ]
+            asks, step = [(each, ask) for each, ask in asks if ask], 0
+            self._budget.charge(50 + 10 * len(spec.components) * len(depths))
+            for depth in depths if asks else ():
+                pieces = Counter[int]()
+                for each, ask in asks:
+                    workers = max(n for n, at in rules[each.name] if at >= depth)
+                    pieces[ask * workers] += pools.worker_count(each) // workers
+                # The hosts come first. What is left over on one counts for no wider domain.
+                step = step or math.gcd(*pieces)
+                yield _Level(resource, depth, pieces, self._domains(spec, resource, depth, step, new))
+
+    def _domains(
+        self, spec: PlacementSpec, resource: Resource, depth: int, step: int, new: NewHosts | None
+    ) -> Counter[int]:
+        """Counts the domains by what they have free, with each host's amount rounded down to whole steps."""
+        tree, key = (
+            self._tree,
+            (resource, depth, step, resource.kind == "workers" and spec.max_workers_per_host),
+        )
+        if key not in self._sums:
+            self._budget.charge(len(tree.hosts) // 4)
+            sums = [amount // step * step for amount in free_on(tree.hosts, resource, spec)]
+            sums = sums if depth == tree.host_depth else tree.sums_at(depth, sums)
+            self._sums[key] = sums, Counter(sums)
+        sums, domains = self._sums[key]
+        if new is None:
+            return domains
+        self._budget.charge(len(new.paths) // 8)
+        domains, amount = domains.copy(), free_on([new.template], resource, spec)[0] // step * step
+        added = Counter[Domains | None]()
+        for path, count in Counter(new.paths).items():
+            added[None if depth == tree.host_depth else known_path(path, depth)] += count
+        # A host that has no label is a domain of its own.
+        domains[amount] += added.pop(None, 0)
+        for path, count in added.items():
+            before = sums[self._positions_at(depth)[path]] if path in self._positions_at(depth) else 0
+            domains[before] -= bool(before)
+            domains[before + count * amount] += 1
+        return +domains
+
+    def _positions_at(self, depth: int) -> dict[Domains | None, int]:
+        if depth not in self._positions:
+            firsts = (
+                self._tree.hosts[self._tree.hosts_in[each].start] for each in self._tree.domains_at(depth)
+            )
+            self._positions[depth] = {known_path(host.domains, depth): at for at, host in enumerate(firsts)}
+        return self._positions[depth]
