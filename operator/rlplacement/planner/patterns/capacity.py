@@ -64,6 +64,16 @@ class HostCapacity:
             self.room = np.hstack([self.room, self._room_for(weights)])
             self.weights = np.vstack([self.weights, weights])
 
+    def sharing(self, depth: int) -> Numbers:
+        """Has a row for each exclusive pool and one for the rest, with the types that may share its domain."""
+        exclusions = self._problem.units.rules.exclusions
+        pools = [at for at, each in enumerate(exclusions) if each.depth <= depth]
+        rows = [
+            [all(in_pool == (at == pool) for at, in_pool in each.exclusions if at in pools) for each in self.types]
+            for pool in (*pools, None)
+        ]
+        return np.array(rows, np.int64)
+
     def _room_for(self, weights: Numbers) -> Numbers:
         kinds, limits = len(self._kinds), len(weights)
         self._budget.spend(kinds * limits * len(self.types) // 8)
@@ -183,7 +193,8 @@ class PackingBuilder:
         for depth, own, workers in self._spreads():
             if depth == self._depth:
                 weights, room = np.vstack([weights, own]), np.hstack([room, np.full((len(room), 1), workers)])
-        return Packing.plain(np.array(self._totals), weights, room)
+        barred = (1 - self._hosts.sharing(self._depth)) @ self.contents
+        return Packing.plain(np.array(self._totals), weights, room, (barred == 0).astype(np.int64))
 
     def _on_best_hosts(self, room: Numbers, limit: HostLimit) -> Numbers:
         domains = (self._tree.hosts_in[domain] for domain in self._tree.domains_at(limit.depth))

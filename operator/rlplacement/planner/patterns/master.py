@@ -143,7 +143,7 @@ class Master:
             # A bin that is scarce costs more.
             costs = self._costs - duals[rows:]
             if proves:
-                best = best_patterns(values, most, self.packing.weights, self._room, self.budget)
+                best = self._best_patterns(values, most, self._room)
                 self._raise_bound(prices, best.bounds)
                 if self.is_impossible or not self._add_helpful(np.arange(len(most)), best, costs):
                     break
@@ -160,11 +160,17 @@ class Master:
         kinds = np.argsort(-promise.round(6), kind="stable")[: int((promise > _LEAST_GAIN).sum())]
         start, count = 0, _KINDS_AT_ONCE
         while len(some := kinds[start : start + count]):
-            best = best_patterns(values[some], most[some], weights, self._room[some], self.budget)
+            best = self._best_patterns(values[some], most[some], self._room[some])
             if self._add_helpful(some, best, costs):
                 return True
             start, count = start + count, 3 * count
         return False
+
+    def _best_patterns(self, values: Numbers, most: Numbers, room: Numbers) -> BestPatterns:
+        weights, kinds = self.packing.weights, np.arange(len(most))
+        options = [best_patterns(values, most * own, weights, room, self.budget) for own in self.packing.sharing]
+        patterns, worth, bounds = map(np.array, zip(*options, strict=True))
+        return BestPatterns(patterns[worth.argmax(axis=0), kinds], worth.max(axis=0), bounds.max(axis=0))
 
     def _add_helpful(self, kinds: Numbers, best: BestPatterns, costs: Fractions) -> bool:
         helps = best.values / _PRICE_STEPS - costs[kinds] > _LEAST_GAIN

@@ -42,22 +42,24 @@ class Packing:
     totals: Numbers
     # Using a bin costs 1, or 0 if the job is in it already.
     costs: Numbers
+    # Exclusive pools keep some pieces apart. A pattern has only the pieces that one row of this has a 1 for.
+    sharing: Numbers
 
     @property
     def has_wider_rules(self) -> bool:
         return len(self.demand) > len(self.totals)
 
     @staticmethod
-    def plain(totals: Numbers, weights: Numbers, room: Numbers) -> "Packing":
+    def plain(totals: Numbers, weights: Numbers, room: Numbers, sharing: Numbers) -> "Packing":
         """A packing with no wider rules, and with these limits in their simplest form."""
         divisors = np.maximum(np.gcd.reduce(weights, axis=1), 1)
         weights, room = weights // divisors[:, None], room // divisors
-        most = most_within(np.tile(totals, (len(room), 1)), weights, room)
+        most = most_within(np.tile(totals * sharing.max(axis=0), (len(room), 1)), weights, room)
         needed = _needed_limits(weights, room, most)
-        return _plain(totals, most, weights[needed], np.minimum(room[:, needed], most @ weights[needed].T))
+        return _plain(totals, most, weights[needed], np.minimum(room[:, needed], most @ weights[needed].T), sharing)
 
     def without_wider_rules(self) -> "Packing":
-        return replace(_plain(self.totals, self.most, self.weights, self.room), costs=self.costs)
+        return replace(_plain(self.totals, self.most, self.weights, self.room, self.sharing), costs=self.costs)
 
     def only_bins(self, bins: Sequence[int]) -> "Packing":
         """The other bins keep their numbers, and hold nothing."""
@@ -138,11 +140,11 @@ def alike(*columns: Numbers) -> list[list[int]]:
     return list(groups.values())
 
 
-def _plain(totals: Numbers, most: Numbers, weights: Numbers, room: Numbers) -> Packing:
+def _plain(totals: Numbers, most: Numbers, weights: Numbers, room: Numbers, sharing: Numbers) -> Packing:
     rows_of = np.broadcast_to(np.arange(len(totals)), most.shape)
     sizes = np.maximum(1000 // np.maximum(most.max(axis=0), 1), 1)
     coefficients, costs = np.eye(len(totals), dtype=np.int64), np.ones(len(most), np.int64)
-    return Packing(most, weights, room, coefficients, rows_of, totals, sizes, (), totals, costs)
+    return Packing(most, weights, room, coefficients, rows_of, totals, sizes, (), totals, costs, sharing)
 
 
 def _needed_limits(weights: Numbers, room: Numbers, most: Numbers) -> list[int]:

@@ -23,7 +23,7 @@ def bin_depth(problem: Problem) -> int:
     rules, host_depth = problem.units.rules, problem.tree.host_depth
     depths = [depth for depth, unit_sets in problem.units.required.items() if unit_sets]
     depths += [each.depth for each in rules.spreads if each.required]
-    depths += [each.depth for each in rules.host_limits]
+    depths += [each.depth for each in rules.host_limits] + [each.depth for each in rules.exclusions]
     narrowest = max((depth for depth in depths if 0 < depth < host_depth), default=host_depth)
     return max(narrowest, problem.request.required)
 

@@ -6,6 +6,7 @@ program once more takes whole blocks, so it can move sets between them.
 
 import math
 import random
+from itertools import compress
 
 import numpy as np
 
@@ -118,6 +119,12 @@ def _solve_exactly(packing: Packing, most: int, budget: Budget) -> tuple[Solutio
             program.at_most(list(zip(own, weights, strict=True)), room)
         for row, coefficients in zip(rows_of_bin, packing.coefficients.tolist(), strict=True):
             rows[row] += zip(own, coefficients, strict=True)
+    for own in counts if len(packing.sharing) > 1 else ():
+        chosen = [program.variable(1) for _ in packing.sharing]
+        program.at_most([(each, 1) for each in chosen], 1)
+        for count, allowed in zip(own, packing.sharing.T.tolist(), strict=True):
+            limit = program.most_of([(count, 1)])
+            program.at_most([(count, 1), *((each, -limit) for each in compress(chosen, allowed))], 0)
     sets = [program.variable(each.most) for each in packing.sets]
     for variable, each in zip(sets, packing.sets, strict=True):
         for row, coefficient in zip(each.rows, each.coefficients, strict=True):

@@ -134,12 +134,13 @@ class _PatternSearch:
         key = np.concatenate([present, totals, room.ravel()]).tobytes()
         if key not in self._host_packings:
             self._budget.spend(2_000)
+            sharing = capacity.sharing(self._problem.tree.host_depth)[:, present]
             packed = pack(
-                Packing.plain(totals, weights, room),
+                Packing.plain(totals, weights, room, sharing),
                 Budget(min(_WORK_FOR_A_BIN, self._budget.left), self._budget),
             )
             self._host_packings[key] = packed.solution
-            if packed.prices is not None:
+            if packed.prices is not None and len(sharing) == 1:
                 prices = np.zeros(len(capacity.types), np.int64)
                 prices[present] = packed.prices
                 capacity.add_limit(prices)
