@@ -14,7 +14,7 @@ from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.explanation import refuse
 from rlplacement.planner.refusal.shortage import Shortages
-from rlplacement.planner.search import fewest_target_hosts, search
+from rlplacement.planner.search import fewest_target_hosts, fits, search
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 
@@ -41,6 +41,24 @@ def plan(
     if isinstance(outcome, Plan) and (problems := violations(spec, inventory, outcome, previous)):
         raise AssertionError(f"the planner made an invalid plan: {'; '.join(problems[:3])}")
     return outcome
+
+
+def has_plan(spec: PlacementSpec, inventory: Inventory, previous: Previous | None, budget: Budget) -> bool:
+    """Says whether a brief search finds any plan. It spends no work on making that a good one."""
+    if spec.strategy == "RayDefault":
+        return isinstance(plan(spec, inventory, previous, explain=False, budget=budget), Plan)
+    tree = usable_tree(spec, inventory)
+    return not Counting(tree, budget).too_few(spec) and fits(spec, tree, previous, budget)[0]
+
+
+def explained(
+    refusal: Refusal, spec: PlacementSpec, inventory: Inventory, previous: Previous | None, budget: Budget
+) -> Refusal:
+    """Gives its reason to a refusal that `plan` made with `explain` off."""
+    if refusal.reason:
+        return refusal
+    tree = usable_tree(spec, inventory)
+    return refuse(spec, inventory, tree, previous, budget, proved=refusal.proved, generated=False)
 
 
 def _plan(

@@ -144,7 +144,7 @@ def _pod_obstacle(snapshot: ClusterSnapshot, batch: Batch) -> _Obstacle | None:
 
 def _related_slot_obstacle(snapshot: ClusterSnapshot, batch: Batch) -> _Obstacle | None:
     """Half of a segment must not be sent to a rack that may have no room for the other half."""
-    others = batch.related_slots.intersection(snapshot.table.slots) - {a.slot.id for a in batch.assignments}
+    others = (snapshot.table.slots.keys() & batch.related_slots) - {a.slot.id for a in batch.assignments}
     for slot in (snapshot.table.slots[each] for each in sorted(others)):
         if _will_get_new_pod(snapshot, slot):
             return (

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 
+from rlplacement.api.selector import Selector
 from rlplacement.api.spelling import counted, some
 from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain
 from rlplacement.steering.batches import Batch
 from rlplacement.steering.constraints import (
     STRICTEST_FIRST,
     constraints_of_plans,
+    host_keys,
+    latest_selectors,
     nodes_of_escaped_pods,
     nodes_of_unsteered_hosts,
     replica_constraints,
@@ -68,6 +71,28 @@ class DecisionBuilder:
         levels = STRICTEST_FIRST if self.snapshot.reservations else STRICTEST_FIRST[-1:]
         return [constraints_of_plans(self.snapshot, strictness, within) for strictness in levels]
 
+    @cached_property
+    def required_of_parts(self) -> PodConstraints:
+        """What is required of segments and replicas, without what keeps the whole job together."""
+        required = self.constraints[-1]
+        return replace(required, same_domain=[each for each in required.same_domain if not each.whole_job])
+
+    @cached_property
+    def latest_selectors(self) -> dict[str, list[Selector]]:
+        return latest_selectors(self.snapshot, [*self._assignments, *self._running()])
+
+    def _running(self) -> Iterator[SlotAssignment]:
+        pods = self.snapshot.pods
+        return (
+            SlotAssignment(slot, pods[uid]) for uid, slot in self.snapshot.table.by_pod.items() if uid in pods
+        )
+
+    @cached_property
+    def planned_slots(self) -> dict[str, set[str]]:
+        """By placement, the keys of the hosts of its plan."""
+        reserved = ((name, each.reservation) for name, each in sorted(self.snapshot.placements.items()))
+        return {name: set(host_keys(self.snapshot, own)) for name, own in reserved if own}
+
     def asked_by_pods(self, assignments: Iterable[SlotAssignment]) -> list[SameDomain]:
         """The slots that must share a domain whatever the plan, for `replica-within` or a pod affinity."""
         return [*replica_constraints(self.snapshot, assignments), *self._affinity_sets]
@@ -83,6 +108,8 @@ class DecisionBuilder:
 
     def placed_except(self, assignments: Iterable[SlotAssignment]) -> dict[str, str]:
         own = {each.slot.id for each in assignments}
+        if self.placed.keys().isdisjoint(own):
+            return self.placed
         return {key: node for key, node in self.placed.items() if key not in own}
 
     def supports_scheduling_rules(self, assignments: Sequence[SlotAssignment]) -> bool:

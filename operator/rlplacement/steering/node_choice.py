@@ -10,7 +10,7 @@ from rlplacement.steering.slot_lifecycle import promised_room
 from rlplacement.steering.slots import SlotTable
 from rlplacement.steering.snapshot import ClusterSnapshot
 from rlplacement.steering.with_plan import send_for_pending_edits, send_with_plan
-from rlplacement.steering.without_plan import send_without_plan
+from rlplacement.steering.without_plan import send_back_to_old_nodes, send_without_plan
 from rlplacement.topology.capacity import NodeCapacity, NodeUse
 
 
@@ -20,7 +20,7 @@ def choose_nodes(
     """`used` is all that other pods hold or have been promised."""
     builder = DecisionBuilder(gated.batches, read_shapes(gated, details, gpu_resources), used)
     judged = [batch for batch in gated.batches if builder.supports_scheduling_rules(batch.assignments)]
-    for batch in send_for_pending_edits(builder, judged):
+    for batch in send_back_to_old_nodes(builder, send_for_pending_edits(builder, judged)):
         if batch.plan_for:
             send_with_plan(builder, batch.plan_for, batch.assignments)
         else:

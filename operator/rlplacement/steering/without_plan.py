@@ -1,22 +1,49 @@
 """Sends pods that need no new plan: replacements, spares, and replicas that only ask to stay together."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from heapq import nlargest
+from itertools import starmap
 
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import some
 from rlplacement.planner.checker import misplaced_groups
 from rlplacement.planner.pods.node_search import find_nodes
 from rlplacement.steering.batches import Batch
-from rlplacement.steering.constraints import host_keys, latest_selectors
+from rlplacement.steering.constraints import host_keys
 from rlplacement.steering.decision import DecisionBuilder
 from rlplacement.steering.slot_lifecycle import MAX_RETRIES, mark_leaving
 from rlplacement.steering.slots import Slot
 from rlplacement.steering.snapshot import ClusterEvent, ClusterSnapshot, SlotAssignment, WaitingPods, pods_of
 from rlplacement.topology.inventory import build_host
+from rlplacement.topology.objects import Pod
 
 _MAX_SLOTS_LISTED = 6
 _MAX_DOMAINS_LISTED = 3
+
+
+def send_back_to_old_nodes(builder: DecisionBuilder, batches: Sequence[Batch]) -> list[Batch]:
+    """Sends in one go the replacements whose old nodes still suit them, and returns the other batches.
+
+    Each search is checked against the whole plan, which would be slow for all the pods of a large job.
+    """
+    snapshot, capacity = builder.snapshot, builder.capacity
+
+    def can_return(slot: Slot, pod: Pod) -> bool:
+        return snapshot.has_bundles(slot) and capacity.room_for(builder.shapes[pod.uid]).get(slot.node, 0) > 0
+
+    replacing = [batch for batch in batches if not batch.plan_for]
+    with builder.with_room_freed(each for batch in replacing for each in batch.assignments):
+        returning = [batch for batch in replacing if all(starmap(can_return, batch.assignments))]
+    own = [each for batch in returning for each in batch.assignments]
+    with builder.with_room_freed(own):
+        nodes = (_find_nodes(builder, own) if len(returning) > 1 else None) or {}
+        if nodes and all(nodes[slot.id] == slot.node for slot, _ in own):
+            builder.send(own, nodes)
+            sent = set(map(id, returning))
+            return [batch for batch in batches if id(batch) not in sent]
+        for slot, pod in own if nodes else ():
+            capacity.give_back(nodes[slot.id], builder.shapes[pod.uid].requests)
+    return list(batches)
 
 
 def send_without_plan(builder: DecisionBuilder, batch: Batch) -> None:
@@ -26,7 +53,7 @@ def send_without_plan(builder: DecisionBuilder, batch: Batch) -> None:
         if nodes := _find_nodes(builder, own):
             builder.send(own, nodes)
             return
-        obstacle = _why_not_move_running_pods(builder.snapshot, batch)
+        obstacle = _why_not_move_running_pods(builder, batch)
         for running in () if obstacle else _running_pods_to_move(builder, batch):
             with builder.with_room_freed(running):
                 if nodes := _find_nodes(builder, [*own, *running]):
@@ -41,9 +68,9 @@ def _find_nodes(builder: DecisionBuilder, assignments: Sequence[SlotAssignment])
     pods = [builder.pending_pod(each, _preferred_node(snapshot, each)) for each in assignments]
     has_bundles = any(snapshot.has_bundles(each.slot) for each in assignments)
     attempts = builder.constraints if has_bundles else builder.constraints[-1:]
-    selectors = latest_selectors(snapshot, assignments)
+    selectors = builder.latest_selectors
     if any(selectors[pod.id] != attempts[0].selectors.get(pod.id, []) for pod in pods):
-        attempts = [*(replace(each, selectors=selectors) for each in attempts), *attempts]
+        attempts = [*(each.with_selectors(selectors) for each in attempts), *attempts]
     for constraints in attempts:
         if nodes := find_nodes(pods, placed, constraints, builder.capacity):
             if not has_bundles or _misplaced(builder, placed | nodes) <= _misplaced(builder, placed):
@@ -80,10 +107,11 @@ def _misplaced(builder: DecisionBuilder, nodes: Mapping[str, str]) -> set[tuple[
     return found
 
 
-def _why_not_move_running_pods(snapshot: ClusterSnapshot, batch: Batch) -> str | None:
-    for name, placement in sorted(snapshot.placements.items()):
-        reservation = placement.reservation
-        if reservation and batch.related_slots.intersection(host_keys(snapshot, reservation)):
+def _why_not_move_running_pods(builder: DecisionBuilder, batch: Batch) -> str | None:
+    snapshot = builder.snapshot
+    for name, slots in builder.planned_slots.items():
+        placement = snapshot.placements[name]
+        if (reservation := placement.reservation) and not slots.isdisjoint(batch.related_slots):
             spec = placement.spec if isinstance(placement.spec, PlacementSpec) else reservation.spec
             if not spec.repair.replan:
                 return f"no running pod is moved, as spec.repair.replan of {name} is false"
@@ -94,17 +122,15 @@ def _why_not_move_running_pods(snapshot: ClusterSnapshot, batch: Batch) -> str |
 
 def _running_pods_to_move(builder: DecisionBuilder, batch: Batch) -> Iterator[list[SlotAssignment]]:
     """Yields ever larger sets of running pods: first the segment's, and at last the replica's."""
-    snapshot, required = builder.snapshot, builder.constraints[-1]
     # Healthy replicas are never moved just to keep the whole job together.
-    required = replace(required, same_domain=[each for each in required.same_domain if not each.whole_job])
+    snapshot, required = builder.snapshot, builder.required_of_parts
     own = {each.slot.id for each in batch.assignments}
     tried: set[str] = set()
     for depth in reversed(range(-1, len(snapshot.levels) + 1)):
         related = {other for slot in own for other in required.sharing_domain_with(slot, depth) or ()}
         related = (related if depth >= 0 else set(batch.related_slots)) - own
-        running = [
-            slot for slot in snapshot.table.slots.values() if slot.id in related and snapshot.occupant(slot)
-        ]
+        known = filter(None, map(snapshot.table.slots.get, related))
+        running = sorted(slot for slot in known if snapshot.occupant(slot))
         slots = [
             slot._replace(leaving=False)
             for slot in mark_leaving(snapshot, running)
@@ -140,11 +166,10 @@ def _explain_refusal(builder: DecisionBuilder, batch: Batch, obstacle: str | Non
     if level := pod.replica_within:
         depth, room = levels.index(level), capacity.room_for(shape)
         size = len(required.sharing_domain_with(slot.id, depth) or ())
-        domains = capacity.split_by_domain(room, depth)
-        offers = sorted((sum(room[node] for node in nodes) for nodes in domains), reverse=True)
+        offers = nlargest(_MAX_DOMAINS_LISTED, capacity.room_in_domains(shape, depth).values())
         if max(offers, default=0) < size:
-            best = ", ".join(map(str, offers[:_MAX_DOMAINS_LISTED])) or "none"
-            unlabelled = sum(not capacity.is_labelled(node, depth) for node in room)
+            best = ", ".join(map(str, offers)) or "none"
+            unlabelled = sum(node in room for node in capacity.unlabelled_nodes(depth))
             return (
                 f"a replica of {pod.group} needs one {level} with room for {size} pods; "
                 f"the best have room for {best}"

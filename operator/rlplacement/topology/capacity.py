@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlplacement.api.spelling import natural_order
 from rlplacement.api.summary import closest_domain
@@ -17,6 +18,28 @@ _MAX_PODS_PER_NODE = 10_000
 
 # A node's name, and what one pod takes from that node.
 NodeUse = tuple[str, Amounts]
+
+
+class Domain(NamedTuple):
+    """The nodes that share a domain with this node at this depth. At depth -1 those are all nodes."""
+
+    depth: int
+    node: str
+
+
+EVERYWHERE = Domain(-1, "")
+
+
+@dataclass
+class _Room:
+    """How many pods of one shape fit. It keeps the shape, so that the shape's id is not reused."""
+
+    shape: PodShape
+    on_node: dict[str, int]
+    # By depth and then by `NodeCapacity.domain`. A depth is added when it is first asked for.
+    in_domain: dict[int, Counter[Hashable]] = field(default_factory=dict)
+    # This is forgotten whenever resources are taken.
+    description: str | None = None
 
 
 class NodeCapacity:
@@ -39,8 +62,11 @@ class NodeCapacity:
         self.domains = {name: domains_of(self.labels(name), levels) for name in self.nodes}
         # Amounts may go below zero here, so that whatever was taken can be given back exactly.
         self._free = {name: self.allocatable(name) for name in self.nodes}
-        # The key is the shape's id. The shape is kept too, so that its id is not reused.
-        self._pod_counts: dict[int, tuple[PodShape, dict[str, int]]] = {}
+        # The key is the shape's id.
+        self._rooms: dict[int, _Room] = {}
+        self._members: dict[int, dict[Hashable, list[str]]] = {}
+        self._unlabelled: dict[int, list[str]] = {}
+        self._parts: dict[tuple[int, Hashable, int], list[Domain]] = {}
         for node, amounts in used:
             self.take(node, amounts)
 
@@ -68,10 +94,31 @@ class NodeCapacity:
 
     def domain(self, node: str, depth: int) -> Hashable:
         """A value that two nodes share only if they are known to be in one domain at this depth."""
-        return self._domain_keys[node][depth]
+        return self._domain_keys[node][depth] if depth >= 0 else None
+
+    def nodes_in(self, domain: Domain) -> list[str]:
+        depth = domain.depth
+        if depth not in self._members:
+            parts = self.split_by_domain(self.sorted_nodes, depth) if depth >= 0 else [self.sorted_nodes]
+            self._members[depth] = {self.domain(nodes[0], depth): nodes for nodes in parts if nodes}
+        return self._members[depth].get(self.domain(domain.node, depth), [])
+
+    def parts_of(self, domain: Domain, depth: int) -> list[Domain]:
+        """Splits a domain into those at this depth, in the order of the topology."""
+        key = domain.depth, self.domain(domain.node, domain.depth), depth
+        if key not in self._parts:
+            self._parts[key] = [
+                Domain(depth, nodes[0]) for nodes in self.split_by_domain(self.nodes_in(domain), depth)
+            ]
+        return self._parts[key]
 
     def is_labelled(self, node: str, depth: int) -> bool:
         return depth == self.node_depth or self.domains[node][depth] is not None
+
+    def unlabelled_nodes(self, depth: int) -> list[str]:
+        if depth not in self._unlabelled:
+            self._unlabelled[depth] = [node for node in self.nodes if not self.is_labelled(node, depth)]
+        return self._unlabelled[depth]
 
     def lacks_rack(self, node: str) -> bool:
         """Whether a pod's replica would stand in for the node's rack."""
@@ -95,9 +142,13 @@ class NodeCapacity:
         for name, amount in amounts.items():
             if name in free or name.startswith(ONE_PER_NODE):
                 free[name] = free.get(name, _ONE) - amount * times
-        for shape, counts in self._pod_counts.values():
-            if node in counts:
-                counts[node] = self._count(shape, node)
+        for room in self._rooms.values():
+            room.description = None
+            if node in room.on_node:
+                change = self._count(room.shape, node) - room.on_node[node]
+                room.on_node[node] += change
+                for depth, sums in room.in_domain.items():
+                    sums[self.domain(node, depth)] += change
 
     def give_back(self, node: str, amounts: Amounts, times: int = 1) -> None:
         self.take(node, amounts, -times)
@@ -111,14 +162,23 @@ class NodeCapacity:
 
     def room_for(self, shape: PodShape) -> Mapping[str, int]:
         """How many such pods fit on each node that admits them. The mapping follows later changes."""
-        if id(shape) not in self._pod_counts:
+        if id(shape) not in self._rooms:
             admitting = (
                 node
                 for node in self.sorted_nodes
                 if node not in self._avoided and not shape.rules.rejects(self.nodes[node])
             )
-            self._pod_counts[id(shape)] = shape, {node: self._count(shape, node) for node in admitting}
-        return self._pod_counts[id(shape)][1]
+            self._rooms[id(shape)] = _Room(shape, {node: self._count(shape, node) for node in admitting})
+        return self._rooms[id(shape)].on_node
+
+    def room_in_domains(self, shape: PodShape, depth: int) -> Counter[Hashable]:
+        """Sums `room_for` by `domain`. The mapping follows later changes."""
+        on_node, known = self.room_for(shape), self._rooms[id(shape)].in_domain
+        if depth not in known:
+            known[depth] = Counter()
+            for node, pods in on_node.items():
+                known[depth][self.domain(node, depth)] += pods
+        return known[depth]
 
     def nodes_without_room(self, *shapes: PodShape) -> Counter[str]:
         """Counts the nodes that can take none of these pods, by what stops the first of them."""
@@ -128,8 +188,11 @@ class NodeCapacity:
 
     def describe_nodes_without_room(self, shape: PodShape) -> str:
         """Words with which to end a refusal, or nothing if every node has room."""
-        causes = sorted(self.nodes_without_room(shape).items())
-        return "; nodes left out: " + ", ".join(f"{n} {cause}" for cause, n in causes) if causes else ""
+        self.room_for(shape)
+        if (room := self._rooms[id(shape)]).description is None:
+            causes = ", ".join(f"{n} {cause}" for cause, n in sorted(self.nodes_without_room(shape).items()))
+            room.description = f"; nodes left out: {causes}" if causes else ""
+        return room.description
 
     def _why_no_room(self, shape: PodShape, node: str) -> str:
         if cause := shape.rules.rejects(self.nodes[node]):

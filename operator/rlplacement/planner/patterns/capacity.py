@@ -20,7 +20,7 @@ from rlplacement.planner.problem.bounds import Problem
 from rlplacement.planner.problem.cluster_state import ClusterState
 from rlplacement.planner.problem.rules import HostLimit
 
-_MOST_KINDS = 48
+_MOST_KINDS = 96
 # Larger demands, such as bytes of memory, are measured in coarser steps, so that no product overflows.
 _LARGEST_DEMAND = 2**20
 # The share of a host that a unit takes is counted in these steps, which most small numbers divide.
@@ -69,7 +69,10 @@ class HostCapacity:
         exclusions = self._problem.units.rules.exclusions
         pools = [at for at, each in enumerate(exclusions) if each.depth <= depth]
         rows = [
-            [all(in_pool == (at == pool) for at, in_pool in each.exclusions if at in pools) for each in self.types]
+            [
+                all(in_pool == (at == pool) for at, in_pool in each.exclusions if at in pools)
+                for each in self.types
+            ]
             for pool in (*pools, None)
         ]
         return np.array(rows, np.int64)

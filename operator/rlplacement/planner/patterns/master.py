@@ -168,7 +168,9 @@ class Master:
 
     def _best_patterns(self, values: Numbers, most: Numbers, room: Numbers) -> BestPatterns:
         weights, kinds = self.packing.weights, np.arange(len(most))
-        options = [best_patterns(values, most * own, weights, room, self.budget) for own in self.packing.sharing]
+        options = [
+            best_patterns(values, most * own, weights, room, self.budget) for own in self.packing.sharing
+        ]
         patterns, worth, bounds = map(np.array, zip(*options, strict=True))
         return BestPatterns(patterns[worth.argmax(axis=0), kinds], worth.max(axis=0), bounds.max(axis=0))
 

@@ -37,7 +37,9 @@ def cannot_hold(bins: Counter[int], pieces: Counter[int], budget: Budget) -> boo
     """Whether bins and pieces that have only a size, each counted by that size, are proved not to pack."""
     room = np.repeat(list(bins), list(bins.values()))[:, None]
     budget.charge(3 * len(room))
-    packing = Packing.plain(np.array(list(pieces.values())), np.array([list(pieces)]), room, np.ones((1, len(pieces)), np.int64))
+    packing = Packing.plain(
+        np.array(list(pieces.values())), np.array([list(pieces)]), room, np.ones((1, len(pieces)), np.int64)
+    )
     return bound(packing, budget).is_impossible
 
 

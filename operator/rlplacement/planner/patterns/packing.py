@@ -56,10 +56,14 @@ class Packing:
         weights, room = weights // divisors[:, None], room // divisors
         most = most_within(np.tile(totals * sharing.max(axis=0), (len(room), 1)), weights, room)
         needed = _needed_limits(weights, room, most)
-        return _plain(totals, most, weights[needed], np.minimum(room[:, needed], most @ weights[needed].T), sharing)
+        return _plain(
+            totals, most, weights[needed], np.minimum(room[:, needed], most @ weights[needed].T), sharing
+        )
 
     def without_wider_rules(self) -> "Packing":
-        return replace(_plain(self.totals, self.most, self.weights, self.room, self.sharing), costs=self.costs)
+        return replace(
+            _plain(self.totals, self.most, self.weights, self.room, self.sharing), costs=self.costs
+        )
 
     def only_bins(self, bins: Sequence[int]) -> "Packing":
         """The other bins keep their numbers, and hold nothing."""

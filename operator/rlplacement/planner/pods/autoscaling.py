@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner.budget import Budget
 from rlplacement.planner.outcome import Previous
-from rlplacement.planner.planning import plan
+from rlplacement.planner.planning import has_plan
 from rlplacement.topology.hosts import hosts_on_new_nodes
 from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.objects import RayCluster
@@ -25,11 +25,13 @@ def min_replicas_advice(
     if not cluster.autoscaling or not groups:
         return None
 
+    budget = Budget.for_job(spec, len(inventory.hosts))
+
     def fits(added: Sequence[int], *, apart: bool) -> bool:
         hosts = list(inventory.hosts)
         for group, replicas in zip(groups, added, strict=True):
             hosts += hosts_on_new_nodes(group.shape, replicas, inventory, apart=apart)
-        return isinstance(plan(spec, replace(inventory, hosts=tuple(hosts)), previous, explain=False), Plan)
+        return has_plan(spec, replace(inventory, hosts=tuple(hosts)), previous, budget.part(0.3))
 
     # No job needs more new replicas than it has workers.
     workers = sum(component.replicas * component.workers for component in spec.components)

@@ -1,7 +1,7 @@
 """Pods that wait for a node, and the constraints on which nodes they may get."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -65,6 +65,12 @@ class PodConstraints:
             depth: connected_sets(each.pods for each in self.same_domain if each.depth >= depth)
             for depth in range(deepest + 1)
         }
+
+    def with_selectors(self, selectors: Mapping[str, list[Selector]]) -> "PodConstraints":
+        """The copy shares the sets that were worked out for this one, which take long on a large plan."""
+        changed = replace(self, selectors=selectors)
+        vars(changed)["_sets_by_depth"] = self._sets_by_depth
+        return changed
 
     def sharing_domain_with(self, pod: str, depth: int) -> frozenset[str] | None:
         """All the pods that must be in this pod's domain at a depth, or None if it is unconstrained there."""

@@ -5,10 +5,10 @@ domain, it tries the domains nearest to their old nodes first, then the fullest,
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from rlplacement.planner.pods.constraints import DomainLimit, PendingPod, PodConstraints
-from rlplacement.topology.capacity import NodeCapacity
+from rlplacement.topology.capacity import EVERYWHERE, Domain, NodeCapacity
 
 
 def find_nodes(
@@ -16,6 +16,8 @@ def find_nodes(
 ) -> dict[str, str] | None:
     """The node of each pod, by id. Their resources are taken from `capacity` only if all of them fit."""
     search = _NodeSearch(placed, constraints, capacity)
+    if any(pod.id in constraints.limits for pod in pods):
+        search.count_placed_pods()
     # A pod that can return to its old node goes first, so that no other takes its place. The largest follow.
     ordered = sorted(
         pods,
@@ -25,7 +27,7 @@ def find_nodes(
             -pod.shape.requests.get("cpu", 0),
         ),
     )
-    if not search.place(ordered, capacity.sorted_nodes, 0):
+    if not search.place(ordered, EVERYWHERE, 0):
         search.undo(keep=0)
         return None
     return {pod.id: node for pod, node in search.chosen}
@@ -38,18 +40,20 @@ class _NodeSearch:
         self._placed, self._constraints, self._capacity = placed, constraints, capacity
         self.chosen: list[tuple[PendingPod, str]] = []
         self._limited_values: dict[Hashable, Counter[Hashable]] = defaultdict(Counter)
-        for pod_id in constraints.limits.keys() & placed.keys():
-            self._count_against_limits(pod_id, placed[pod_id], 1)
 
-    def place(self, pods: Sequence[PendingPod], nodes: Sequence[str], depth: int) -> bool:
-        """Places the pods on these nodes, which already meet the constraints of all wider levels."""
+    def count_placed_pods(self) -> None:
+        for pod_id in self._constraints.limits.keys() & self._placed.keys():
+            self._count_against_limits(pod_id, self._placed[pod_id], 1)
+
+    def place(self, pods: Sequence[PendingPod], scope: Domain, depth: int) -> bool:
+        """Places the pods in this domain, which already meets the constraints of all wider levels."""
         sets: dict[frozenset[str] | None, list[PendingPod]] = defaultdict(list)
         for pod in pods:
             sets[self._constraints.sharing_domain_with(pod.id, depth)].append(pod)
         unconstrained = sets.pop(None, [])
         largest_first = sorted(sets.values(), key=len, reverse=True)
-        return all(self._place_in_one_domain(each, nodes, depth) for each in largest_first) and all(
-            self._place_one(pod, nodes) for pod in unconstrained
+        return all(self._place_in_one_domain(each, [scope], depth) for each in largest_first) and all(
+            self._place_one(pod, scope) for pod in unconstrained
         )
 
     def undo(self, keep: int) -> None:
@@ -58,51 +62,69 @@ class _NodeSearch:
             self._capacity.give_back(node, pod.shape.requests)
             self._count_against_limits(pod.id, node, -1)
 
-    def _place_in_one_domain(self, pods: Sequence[PendingPod], nodes: Sequence[str], depth: int) -> bool:
+    def _place_in_one_domain(self, pods: Sequence[PendingPod], scopes: Sequence[Domain], depth: int) -> bool:
         capacity, placed = self._capacity, self._placed
         others = self._constraints.sharing_domain_with(pods[0].id, depth) or frozenset()
         if settled := {capacity.domain(placed[other], depth) for other in others if other in placed}:
-            nodes = [node for node in nodes if capacity.domain(node, depth) in settled]
+            scopes = [
+                each for each in self._split(scopes, depth) if capacity.domain(each.node, depth) in settled
+            ]
         narrower = {self._constraints.sharing_domain_with(pod.id, depth + 1) for pod in pods}
         if len(narrower) == 1 and None not in narrower:
             # Choosing a zone first would miss a better rack in another zone.
-            return self._place_in_one_domain(pods, nodes, depth + 1)
+            return self._place_in_one_domain(pods, scopes, depth + 1)
         before = len(self.chosen)
-        for domain in self._domains_to_try(pods, capacity.split_by_domain(nodes, depth)):
+        for domain in self._domains_to_try(pods, self._split(scopes, depth), depth):
             if self.place(pods, domain, depth + 1):
                 return True
             self.undo(keep=before)
         return False
 
-    def _domains_to_try(self, pods: Sequence[PendingPod], domains: Sequence[list[str]]) -> list[list[str]]:
+    def _split(self, scopes: Sequence[Domain], depth: int) -> list[Domain]:
+        return [part for scope in scopes for part in self._capacity.parts_of(scope, depth)]
+
+    def _domains_to_try(
+        self, pods: Sequence[PendingPod], domains: Sequence[Domain], depth: int
+    ) -> list[Domain]:
         first, capacity = pods[0], self._capacity
-        room, needed = capacity.room_for(first.shape), sum(pod.shape is first.shape for pod in pods)
+        room, needed = (
+            capacity.room_in_domains(first.shape, depth),
+            sum(pod.shape is first.shape for pod in pods),
+        )
+        sized = [
+            (size, each) for each in domains if (size := room[capacity.domain(each.node, depth)]) >= needed
+        ]
 
-        def distance(nodes: Sequence[str]) -> int:
-            return -max(capacity.closeness(node, first.near) for node in nodes) if first.near else 0
+        def distance(domain: Domain) -> int:
+            return -min(depth + 1, capacity.closeness(domain.node, first.near)) if first.near else 0
 
-        sized = [(sum([room.get(node, 0) for node in nodes]), nodes) for nodes in domains]
-        large_enough = [(size, nodes) for size, nodes in sized if size >= needed]
-        return [nodes for _, nodes in sorted(large_enough, key=lambda each: (distance(each[1]), each[0]))]
+        return [domain for _, domain in sorted(sized, key=lambda each: (distance(each[1]), each[0]))]
 
-    def _place_one(self, pod: PendingPod, nodes: Sequence[str]) -> bool:
+    def _place_one(self, pod: PendingPod, scope: Domain) -> bool:
+        """Takes the fullest of the nodes that are closest to the pod's `near`, and then to the last pod."""
         capacity, room = self._capacity, self._capacity.room_for(pod.shape)
         last = self.chosen[-1][1] if self.chosen else None
-        node = min(
-            (node for node in nodes if room.get(node) and self._allows(pod.id, node)),
-            key=lambda node: (
-                -capacity.closeness(node, pod.near),
-                -capacity.closeness(node, last),
-                room[node],
-            ),
-            default=None,
-        )
-        if node is None:
-            return False
-        capacity.take(node, pod.shape.requests)
-        self._count_against_limits(pod.id, node, 1)
-        self.chosen.append((pod, node))
-        return True
+        for around_near in self._around(pod, pod.near, scope):
+            for domain in self._around(pod, last, around_near):
+                roomy = sorted(filter(room.get, capacity.nodes_in(domain)), key=room.__getitem__)
+                if node := next((node for node in roomy if self._allows(pod.id, node)), None):
+                    capacity.take(node, pod.shape.requests)
+                    self._count_against_limits(pod.id, node, 1)
+                    self.chosen.append((pod, node))
+                    return True
+        return False
+
+    def _around(self, pod: PendingPod, node: str | None, scope: Domain) -> Iterator[Domain]:
+        """Yields the domains around a node that lie in `scope` and have room, the narrowest first."""
+        capacity = self._capacity
+        domains = [scope]
+        if node in capacity.nodes and capacity.domain(node, scope.depth) == capacity.domain(
+            scope.node, scope.depth
+        ):
+            domains += [Domain(depth, node) for depth in range(scope.depth + 1, capacity.node_depth + 1)]
+        for each in reversed(domains):
+            if capacity.room_in_domains(pod.shape, each.depth)[capacity.domain(each.node, each.depth)]:
+                yield each
 
     def _allows(self, pod_id: str, node: str) -> bool:
         selectors, limits = (

@@ -6,15 +6,16 @@ Then the largest pods are packed closely together, and the planner is asked agai
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
 from rlplacement.api import names
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.planning import plan
+from rlplacement.planner.planning import explained, plan
 from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain
 from rlplacement.planner.pods.node_search import find_nodes
 from rlplacement.topology.candidates import Candidates, candidate_hosts
@@ -39,6 +40,8 @@ class PodPlan:
     nodes: NodeOfPod = field(default_factory=dict)
     # One sentence for each worker group that has more pods than the nodes have room for.
     shortages: tuple[str, ...] = ()
+    # This gives a refusal its reason. Remedies are costly, so they wait until no packing has helped.
+    explain: Callable[[], Refusal] | None = None
 
 
 def plan_pods(
@@ -60,9 +63,10 @@ def plan_pods(
     for pod in pods:
         by_shape[id(pod.shape)].append(pod)
     largest_first = sorted(by_shape.values(), key=lambda alike: (-alike[0].shape.ray.gpus, -len(alike)))
-    return _PodPlanner(spec, capacity, same_domain, previous).place(
+    found = _PodPlanner(spec, capacity, same_domain, previous).place(
         largest_first, dict(placed or {}), running
     )
+    return replace(found, outcome=found.explain(), explain=None) if found.explain else found
 
 
 class _PodPlanner:
@@ -78,6 +82,8 @@ class _PodPlanner:
         self._spec, self._capacity, self._same_domain, self._previous = spec, capacity, same_domain, previous
         self._within_depth = {pod: each.depth for each in sorted(same_domain) for pod in each.pods}
         self._packings_left = _MAX_PACKINGS
+        # All the plans of one pass share a budget, so a hard job cannot cost a hard plan for each packing.
+        self._budget = Budget.for_job(spec, len(capacity.nodes))
 
     def place(self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]) -> PodPlan:
         first = self._plan_on_candidates(pending, placed, hosts)
@@ -104,9 +110,9 @@ class _PodPlanner:
         )
         too_few_pods = []
         while True:
-            # Only the refusal from before the first packing is ever shown.
             on_offer = replace(inventory, hosts=(*hosts, *candidates.hosts))
-            outcome = plan(self._spec, on_offer, self._previous, explain=self._packings_left == _MAX_PACKINGS)
+            self._budget.charge(easy_plan(self._spec, 4 * len(on_offer.hosts)) // 2)
+            outcome = plan(self._spec, on_offer, self._previous, explain=False, budget=self._budget.part(0.6))
             used = {host.name for host in outcome.hosts} if isinstance(outcome, Plan) else set()
             if not (overdrawn := candidates.overdrawn_by(used)):
                 break
@@ -119,8 +125,12 @@ class _PodPlanner:
         if isinstance(outcome, Refusal):
             gpus = sum(host.gpus for host in hosts) + sum(each.count * each.ray.gpus for each in shapes)
             proved = (outcome.proved and candidates.complete) or _needs_more_gpus(self._spec, gpus)
-            reason = "; ".join([*too_few_pods, outcome.reason.rstrip("."), *shortages])
-            return PodPlan(Refusal(reason, proved), inventory)
+
+            def explain(refusal: Refusal = outcome) -> Refusal:
+                why = explained(refusal, self._spec, on_offer, self._previous, self._budget).reason
+                return Refusal("; ".join([*too_few_pods, why.rstrip("."), *shortages]), proved)
+
+            return PodPlan(Refusal("", proved), inventory, explain=explain)
         alike_pods = {
             merged.group: [
                 pod
@@ -234,7 +244,7 @@ class _PodPlanner:
         anywhere = [pod._replace(near=None) for pod in pods]
         tried = []
         for together, wanted in product(closest_first, [near_the_others, anywhere]):
-            if not self._packings_left:
+            if not self._packings_left or self._budget.is_spent:
                 return
             constraints = PodConstraints([*self._same_domain, *together])
             if nodes := find_nodes(wanted, placed, constraints, self._capacity):
