@@ -1,4 +1,4 @@
-"""The same seeded jobs under our planner, the exact oracle, BestFit and real Ray, in one table."""
+"""The same seeded jobs under our planner, the exact oracle, real Kueue and real Ray, in one table."""
 
 import argparse
 import random
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import ray
 
-from benchmarks.planning import best_fit, plot
+from benchmarks.planning import kueue, plot
 from benchmarks.planning.measuring import meets, timed
 from benchmarks.planning.native_ray import BY_RACK, PACK, NativeRay
 from rlplacement.planner import Refusal, plan
@@ -82,14 +82,31 @@ def compare(jobs):
         wall, _, made = timed(partial(plan, spec, cluster))
         results[OURS].append(judged(spec, None if isinstance(made, Refusal) else assignment_of(made), wall))
         results[ORACLE].append(exact)
-        wall, _, tries = timed(partial(best_fit.assignments, spec, cluster))
-        results["BestFit (reimplementation)"].append(
-            min(judged(spec, each, wall / len(tries)) for each in tries)
-        )
+    results |= on_kueue(jobs)
     for row in on_ray(jobs):
         for method, result in row.items():
             results[method].append(result)
     return results
+
+
+def on_kueue(jobs):
+    forms = [
+        {form: judged(spec, *each) for form, each in kueue.place(spec, cluster).items()}
+        for spec, cluster, _ in jobs
+    ]
+
+    def merit(form):
+        outcomes = Counter(
+            own[form].outcome(exact.cost) for own, (*_, exact) in zip(forms, jobs, strict=True)
+        )
+        return -outcomes[NOT_PLACED], outcomes[BEST]
+
+    fixed = max(kueue.FORMS, key=merit)
+    print(f"Kueue's best fixed form is: {fixed}.")
+    return {
+        "Kueue, best form for each job": [min(own.values()) for own in forms],
+        "Kueue, best fixed form": [own[fixed] for own in forms],
+    }
 
 
 def on_ray(jobs):

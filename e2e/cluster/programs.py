@@ -22,6 +22,8 @@ SERVERS = (
     "etcd",
     "cni-plugins",
 )
+# Leaving out the debug data shortens builds that take many minutes, and so does a higher GOGC.
+GO_FLAGS = ("-gcflags=all=-dwarf=false", "-ldflags=-s -w")
 DEBIAN_PACKAGE_OF = {
     "buildah": "buildah",
     "catatonit": "catatonit",
@@ -56,11 +58,9 @@ class GoProgram:
 
     def binary(self):
         target = f"{Path(self.module, self.package)}@{self.version}"
-        # Leaving out the debug data and collecting less garbage shortens builds that take many minutes.
-        flags = ["-gcflags=all=-dwarf=false", "-ldflags=-s -w"]
 
         def make(folder):
-            go("install", *flags, target, GOBIN=str(folder), CGO_ENABLED="0", GOGC="400")
+            go("install", *GO_FLAGS, target, GOBIN=str(folder), CGO_ENABLED="0", GOGC="400")
 
         return cached(f"{self.name}-{self.version}", target, make) / self.name
 

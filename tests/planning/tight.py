@@ -54,7 +54,7 @@ class _Component:
 
 
 def tight_case(seed, feature, hosts, fill, *, even=True):
-    """About `hosts` hosts, of whose GPUs the job takes about `fill`. Even racks are full where they can be."""
+    """About `hosts` hosts, of whose GPUs the job takes about `fill`. Even racks are full if they can be."""
     draw = random.Random(f"{seed} {feature} {hosts} {fill} {even}")
     # A component that found no room is left out.
     while len((case := _Builder(draw, feature, fill, even).build(hosts)).spec.components) < 3:

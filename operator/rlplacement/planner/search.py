@@ -106,7 +106,7 @@ def _cheapest(problem: Problem, known: Assignment | None, budget: Budget) -> Sea
         if is_impossible:
             return SearchResult(None, True, problem.job_domains[1:])
         if best is None and budget.left > easy_plan(problem.request.spec, len(problem.tree.hosts)):
-            # Patterns leave out some rules, such as a pool's exclusive blocks, so another order may still do better.
+            # Patterns leave out some rules, such as exclusive blocks, so another order may do better.
             best = attempts.best(budget.part(0.5), persists=True)
     elif _may_pack_closer(problem, best):
         from rlplacement.planner.patterns.solver import pack_closer

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import count, filterfalse, islice
+from operator import add
 
 from rlplacement.api.plan import Bundle
 from rlplacement.api.spec import Component, Resources
-from rlplacement.planner.inputs.bundle_table import FixedComponent
+from rlplacement.planner.inputs.bundle_table import FixedComponent, from_rows
 from rlplacement.planner.inputs.history import WorkerHosts
 from rlplacement.planner.inputs.pools import STEPS, gpus_filled, gpus_per_worker, in_steps, positions_in_range
 from rlplacement.planner.inputs.request import PlanRequest
@@ -46,10 +47,8 @@ class Bundles:
             for bundle, (host, is_gpu) in enumerate(zip(self.host_of, self._table.is_gpu, strict=True))
         ]
         # An id has None here if its GPU was merged into the first bundle of its worker.
-        self.by_id: list[Bundle | None] = [
-            Bundle(host, gpus, *amounts)
-            for host, gpus, amounts in zip(self.host_of, self._gpus, self._amounts(), strict=True)
-        ]
+        rows = map(add, zip(self.host_of, self._gpus, strict=True), self._amounts())
+        self.by_id: list[Bundle | None] = [*from_rows(Bundle, rows)]
         self._merge_multi_gpu_workers()
 
     def _amounts(self) -> list[_Amounts]:

@@ -1,14 +1,14 @@
 """Writes an assignment out as a plan, and adds the `perHostOf` replicas that the search left out."""
 
-from collections.abc import Mapping, Sequence
-from itertools import chain, repeat
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress, count, groupby, repeat
 
 from rlplacement.api.plan import Bundle, Group, Plan, PlannedComponent, PlannedHost, PlannedWorker
 from rlplacement.api.ranges import format_ranges
 from rlplacement.api.spec import Component
 from rlplacement.planner.assembly.bundles import Bundles
 from rlplacement.planner.assembly.group_keys import GroupKeys
-from rlplacement.planner.inputs.bundle_table import FixedComponent, PerHostComponent
+from rlplacement.planner.inputs.bundle_table import FixedComponent, PerHostComponent, from_rows
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.inputs.pools import PoolUsage
 from rlplacement.planner.inputs.request import PlanRequest
@@ -44,11 +44,15 @@ class PlanWriter:
     def write(self, *, optimal: bool, fewest_domains: Sequence[int]) -> Plan:
         request, tree = self._request, self._request.tree
         keys = self._keys.of_bundles([self._used[host] for host in self._bundles.host_of])
-        places = [
-            self._add_to_group(key, bundle) if bundle else (ABSENT, ABSENT)
-            for key, bundle in zip(keys, self._bundles.by_id, strict=True)
-        ]
-        done = {name: self._fixed(component, places) for name, component in request.components.items()}
+        # For each bundle id, the position of its group and its index in the group.
+        groups, indices = [ABSENT] * len(keys), [ABSENT] * len(keys)
+        by_id = self._bundles.by_id
+        for key, same in groupby(compress(count(), by_id), keys.__getitem__):
+            ids = list(same)
+            group, first = self._add_to_group(key, filter(None, map(by_id.__getitem__, ids)))
+            for index, bundle in enumerate(ids, first):
+                groups[bundle], indices[bundle] = group, index
+        done = {name: self._fixed(each, groups, indices) for name, each in request.components.items()}
         waiting = list(request.table.per_host)
         while waiting:
             ready = next(each for each in waiting if each.spec.per_host_of in done)
@@ -65,23 +69,28 @@ class PlanWriter:
             broken_preferences=self._assignment.broken_preferences,
         )
 
-    def _add_to_group(self, key: str, bundle: Bundle) -> tuple[int, int]:
-        """Returns the bundle's place: the position of its group, and its index in the group."""
-        if key not in self._groups:
-            self._groups[key] = (len(self._groups), [])
-        position, bundles = self._groups[key]
-        bundles.append(bundle)
-        return position, len(bundles) - 1
+    def _add_to_group(self, key: str, added: Iterable[Bundle]) -> tuple[int, int]:
+        """Returns the position of the group, and the index there of the first of these bundles."""
+        position, bundles = self._groups.setdefault(key, (len(self._groups), []))
+        first = len(bundles)
+        bundles += added
+        return position, first
 
-    def _fixed(self, component: FixedComponent, places: Sequence[tuple[int, int]]) -> PlannedComponent:
-        spec, size, host_of = component.spec, component.spec.workers, self._bundles.host_of
-        peers = zip(self._request.peers[spec.name]) if spec.near else repeat(())
-        rows = zip(component.first_bundles, self._bundles.worker_gpus(component), peers, strict=False)
-        workers = [
-            PlannedWorker(index // size, index % size, host_of[bundle], gpus, *places[bundle], peer)
-            for index, (bundle, gpus, peer) in enumerate(rows)
-        ]
-        return planned_component(spec, component.usage, workers)
+    def _fixed(
+        self, component: FixedComponent, groups: Sequence[int], indices: Sequence[int]
+    ) -> PlannedComponent:
+        spec, size, bundles = component.spec, component.spec.workers, component.first_bundles
+        rows = zip(
+            chain.from_iterable(map(repeat, range(spec.replicas), repeat(size))),
+            chain.from_iterable(repeat(range(size))),
+            map(self._bundles.host_of.__getitem__, bundles),
+            self._bundles.worker_gpus(component),
+            map(groups.__getitem__, bundles),
+            map(indices.__getitem__, bundles),
+            zip(self._request.peers[spec.name]) if spec.near else repeat(()),
+            strict=False,
+        )
+        return planned_component(spec, component.usage, from_rows(PlannedWorker, rows))
 
     def _per_host(self, component: PerHostComponent, target: PlannedComponent) -> PlannedComponent:
         name, history = component.spec.name, self._request.history
@@ -100,10 +109,12 @@ class PlanWriter:
         keys, workers = self._keys.of_per_host_replicas(name, hosts, old_groups), []
         for replica, (host, key) in enumerate(zip(hosts, keys, strict=True)):
             bundles, of_worker = self._bundles.add_per_host_replica(component.spec, host)
-            places, number = [self._add_to_group(key, bundle) for bundle in bundles], self._numbers[host]
+            (group, first), number = self._add_to_group(key, bundles), self._numbers[host]
             peers = tuple(on_host[number])
             for rank, at in enumerate(of_worker):
-                workers.append(PlannedWorker(replica, rank, number, bundles[at].gpus, *places[at], peers))
+                workers.append(
+                    PlannedWorker(replica, rank, number, bundles[at].gpus, group, first + at, peers)
+                )
         return planned_component(component.spec, PoolUsage(component.pool), workers)
 
 

@@ -56,7 +56,7 @@ class Attempts:
         return None
 
     def best(self, budget: Budget, *, persists: bool = False) -> Assignment | None:
-        """Goes on from the last call. It soon gives up on a job that it cannot place, unless it `persists`."""
+        """Goes on from the last call. It soon gives up on a job that does not fit, unless it `persists`."""
         # An easy plan makes one attempt too, so the first does not count against the budget for a hard one.
         work, charged = 0, budget if persists else Budget(budget.left)
         for attempt in self._untried:
@@ -70,7 +70,7 @@ class Attempts:
         return self._best
 
     def with_healthy_groups(self, budget: Budget) -> tuple[ClusterState, HostIds] | None:
-        """Returns a state that has the healthy groups and what is tied to them, and the hosts for the rest."""
+        """Returns a state that has the healthy groups and what is tied to them, and hosts for the rest."""
         healthy = self._healthy_units()
         scope = self._scopes_of_old_hosts()[0] if self._request.required else self._tree.all_hosts
         placer = Placer(self._units, self._order, healthy, budget)

@@ -21,10 +21,10 @@ class DomainScorer:
         # This is 0 for each domain that the job is expected to use, and 1 for the others.
         self._unfavoured = [1] * len(tree.hosts_in)
 
-    def favour(self, hosts: Iterable[int]) -> None:
-        for host in hosts:
-            for domain_of in self.tree.domain_of:
-                self._unfavoured[domain_of[host]] = 0
+    def favour(self, hosts: Sequence[int]) -> None:
+        for domain_of in self.tree.domain_of:
+            for domain in set(map(domain_of.__getitem__, hosts)):
+                self._unfavoured[domain] = 0
 
     def score(self, domain: int) -> tuple[int, int, int]:
         """Prefers a favoured domain, then one that the job already uses, then the tightest fit."""
@@ -40,7 +40,7 @@ class DomainScorer:
         """Prefers the fewest domains at each level, then the lowest sum of each part of their scores."""
         spans, unfavoured, unused, slack = [], [], [], []
         for domain_of in self.tree.domain_of[1:]:
-            domains = {domain_of[host] for host in hosts}
+            domains = set(map(domain_of.__getitem__, hosts))
             first = second = third = 0
             for score in map(self.score, domains):
                 first, second, third = first + score[0], second + score[1], third + score[2]

@@ -7,13 +7,14 @@ on the cluster. `assembly.bundles` later merges the bundles of a worker with sev
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
-from typing import NamedTuple, get_args
+from itertools import chain, count, repeat
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from rlplacement.api.spec import Component, Levels, PlacementSpec, Role
 from rlplacement.planner.inputs import pools
 
 _ROLES = get_args(Role)
+_Row = TypeVar("_Row", bound=tuple[Any, ...])
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,9 @@ class BundleTable:
 
     def replica_groups(self) -> list[int]:
         """Maps each bundle to the first of its PerReplica group. Replicas that share a GPU share a group."""
+        if not any(each.overlaps or 0 < each.spec.resources.gpu < 1 for each in self.components.values()):
+            replicas = (ids for each in self.components.values() for ids in each.chunks(each.spec.workers))
+            return list(chain.from_iterable([ids[0]] * len(ids) for ids in replicas))
         larger = (each for each in self.components.values() if each.spec.workers * each.width > 1)
         return union_find(
             len(self.is_gpu), (ids for each in larger for ids in each.chunks(each.spec.workers))
@@ -96,6 +100,11 @@ def rank_constraints(component: Component) -> list[tuple[int, str, Levels]]:
     """Lists the constraints on consecutive ranks, each as (ranks, what messages call it, its levels)."""
     segments = [(each.size, f"segments of {each.size}", each) for each in component.segments]
     return [*segments, *([(component.workers, "replicas", component.topology)] if component.topology else [])]
+
+
+def from_rows(kind: type[_Row], rows: Iterable[tuple[Any, ...]]) -> list[_Row]:
+    """Makes many named tuples, in a third of the time that calling their class takes."""
+    return list(map(tuple.__new__, repeat(kind), rows))
 
 
 def union_find(size: int, joins: Iterable[Iterable[int]]) -> list[int]:

@@ -38,6 +38,10 @@ class DomainTree:
         self.hosts_in = [range(host, host + 1) for host in self.all_hosts]
         sizes = [(path, len(by_path[path])) for path in paths]
         self.domain_of = [*(self._add_domains(sizes, at) for at in range(self.host_depth)), self.all_hosts]
+        self._parent_of = [*self.domain_of[-2], *[-1] * (len(self.hosts_in) - len(self.hosts))]
+        for depth in range(1, self.host_depth):
+            for domain in self.domains_at(depth):
+                self._parent_of[domain] = self.domain_of[depth - 1][self.hosts_in[domain].start]
         self._spread_keys: dict[int, list[int | None]] = {}
 
     def _add_domains(self, paths: Sequence[tuple[Domains, int]], depth: int) -> Sequence[int]:
@@ -106,14 +110,13 @@ class DomainTree:
         children: dict[int, list[int]] = {}
         layer = list(sums)
         for depth in range(self.host_depth - 1, top - 1, -1):
-            domain_of, hosts_in = self.domain_of[depth], self.hosts_in
-            parents: dict[int, list[int]] = {}
-            for child in layer:
-                parents.setdefault(domain_of[hosts_in[child].start], []).append(child)
+            parents = {
+                parent: list(own) for parent, own in groupby(sorted(layer), self._parent_of.__getitem__)
+            }
             for parent, own in parents.items():
-                sums[parent] = sum([sums[child] for child in own]) // multiples[depth] * multiples[depth]
+                sums[parent] = sum(map(sums.__getitem__, own)) // multiples[depth] * multiples[depth]
             children.update(parents)
-            layer = [parent for parent in parents if sums[parent]]
+            layer = list(filter(sums.__getitem__, parents))
         return sums, children
 
 

@@ -59,7 +59,7 @@ def free_on(hosts: Sequence[Host], resource: Resource, spec: PlacementSpec) -> l
     if resource.kind in ("workers", "pool"):
         return [(spec.max_workers_per_host or 0) if resource.kind == "workers" else 1] * len(hosts)
     if resource.kind in ("gpu", "memory"):
-        return [max(0, amount) for amount in map(attrgetter("gpus" if resource == GPU else "memory"), hosts)]
+        return [n if n > 0 else 0 for n in map(attrgetter("gpus" if resource == GPU else "memory"), hosts)]
     amounts = [host.custom.get(resource.name, 0) if resource.name else host.cpu for host in hosts]
     # The margin keeps 0.3 from becoming 2,999 steps.
     steps = {amount: max(0, math.floor(amount * STEPS + 1e-4)) for amount in set(amounts)}

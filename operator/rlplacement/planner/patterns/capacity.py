@@ -65,7 +65,7 @@ class HostCapacity:
             self.weights = np.vstack([self.weights, weights])
 
     def sharing(self, depth: int) -> Numbers:
-        """Has a row for each exclusive pool and one for the rest, with the types that may share its domain."""
+        """Has a row for each exclusive pool and one for the rest, with the types allowed in its domain."""
         exclusions = self._problem.units.rules.exclusions
         pools = [at for at, each in enumerate(exclusions) if each.depth <= depth]
         rows = [
@@ -117,7 +117,8 @@ def _usable(demands: Numbers, free: Numbers, most: Numbers) -> Numbers:
     bounds = [
         [most_weight(own, most, *other) for other in zip(demands, free.T, strict=True)] for own in demands
     ]
-    return np.minimum(free, np.array(bounds).min(axis=1).T)
+    usable: Numbers = np.minimum(free, np.array(bounds).min(axis=1).T)
+    return usable
 
 
 def _useful_weights(
@@ -185,7 +186,7 @@ class PackingBuilder:
             elif len(self.pieces) == _MOST_KINDS:
                 raise OutOfWork
             else:
-                self.pieces[*path, kind] = same[0]
+                self.pieces[(*path, kind)] = same[0]
                 self._totals.append(copies * len(same))
 
     def _plain_packing(self) -> Packing:

@@ -19,6 +19,7 @@ from rlplacement.planner.patterns.packing import Packing, alike, most_weight, mo
 
 Fractions = NDArray[np.float64]
 
+_OPTIONS: dict[str, bool | int | str] = {"output_flag": False, "threads": 1, "presolve": "off"}
 OPEN = -1
 TOLERANCE = 1e-5
 # Prices are rounded to whole numbers of this part of a bin's cost, so that a proof needs no floating point.
@@ -58,7 +59,7 @@ class Relaxed(NamedTuple):
 class Master:
     def __init__(self, packing: Packing, budget: Budget) -> None:
         self.packing, self.budget = packing, budget
-        usable = packing.most.any(axis=1)
+        usable = packing.usable_bins()
         # The bins of each kind.
         kinds_of_bin = alike(packing.most, packing.room, packing.rows_of, packing.costs[:, None])
         self.kinds = [same for same in kinds_of_bin if usable[same[0]]]
@@ -81,14 +82,14 @@ class Master:
         rows, kinds = len(packing.demand), len(self.kinds)
         budget.spend(2_000 + 10 * (rows + kinds))
         self._solver = solver = highspy.Highs()  # type: ignore[no-untyped-call]
-        for option, setting in {"output_flag": False, "threads": 1, "presolve": "off"}.items():
+        for option, setting in _OPTIONS.items():
             solver.setOptionValue(option, setting)
         unbounded = np.full(rows + kinds, math.inf)
         solver.addRows(rows + kinds, -unbounded, unbounded, 0, [], [], [])
         for row, size in enumerate(packing.sizes.tolist()):
             solver.addCol(size * _SHORTFALL_COST / 1000, 0, math.inf if size else 0, 1, [row], [1])
         for each in packing.sets:
-            solver.addCol(0, 0, each.most, len(each.rows), each.rows, each.coefficients)
+            solver.addCol(0, 0, each.most, len(each.rows), list(each.rows), list(each.coefficients))
         self._set_columns = np.arange(rows, rows + len(packing.sets))
         self._set_most = np.array([each.most for each in packing.sets], np.int64)
         self._first_pattern = rows + len(packing.sets)
@@ -194,13 +195,13 @@ class Master:
         missing = packing.missing(decided.patterns, np.zeros_like(decided.set_counts))
         lower = np.concatenate([missing, np.full(len(self.kinds), -math.inf)])
         upper = np.concatenate([np.full(rows, math.inf), self.counts - decided.closed])
-        solver.changeRowsBounds(len(lower), np.arange(len(lower)), lower, upper)
+        solver.changeRowsBounds(len(lower), np.arange(len(lower)), lower, upper)  # type: ignore[attr-defined]
         is_open, counts = decided.set_counts == OPEN, decided.set_counts
         bounds = np.where(is_open, 0, counts), np.where(is_open, self._set_most, counts)
         solver.changeColsBounds(len(counts), self._set_columns, *bounds)
 
         allowed, entries = self.allowance(decided)[self.rows_of], np.abs(packing.coefficients)
-        fits = (self.patterns @ entries.T <= allowed[self.kind_of]).all(axis=1)
+        fits = (self.patterns @ entries.T <= allowed[self.kind_of]).min(axis=1)
         columns = self._first_pattern + np.arange(len(fits))
         solver.changeColsBounds(len(fits), columns, np.zeros(len(fits)), np.where(fits, math.inf, 0))
         return most_within(self._most, entries, allowed)

@@ -60,6 +60,9 @@ class Packing:
             totals, most, weights[needed], np.minimum(room[:, needed], most @ weights[needed].T), sharing
         )
 
+    def usable_bins(self) -> list[bool]:
+        return [bool(each) for each in self.most.max(axis=1)]
+
     def without_wider_rules(self) -> "Packing":
         return replace(
             _plain(self.totals, self.most, self.weights, self.room, self.sharing), costs=self.costs
@@ -133,7 +136,8 @@ def most_weight(own: Numbers, most: Numbers, other: Numbers, room: Numbers) -> N
     """Bounds the weight by `own` of each bin's patterns, given that their weight by `other` is in `room`."""
     in_proportion = np.where((other > 0) & (most > 0), room[:, None] * own // np.maximum(other, 1), 0)
     bound: Numbers = in_proportion.max(axis=1) + (most * np.where(other > 0, 0, own)).sum(axis=1)
-    return np.minimum((most * own).sum(axis=1), bound)
+    bound = np.minimum((most * own).sum(axis=1), bound)
+    return bound
 
 
 def alike(*columns: Numbers) -> list[list[int]]:

@@ -35,11 +35,11 @@ def units_in_bins(
             ]
             if first.children:
                 starts = np.unique(builder.domain_of_bins(first.depth), return_index=True)[1]
-                counts = solution.set_counts[builder.first_set_count[*path, kind] :].tolist()
+                counts = solution.set_counts[builder.first_set_count[(*path, kind)] :].tolist()
                 pairs = zip(domain_of_bin[starts].tolist(), counts, strict=False)
                 share_out([list(islice(queues[domain], count)) for domain, count in pairs], (*path, kind))
                 continue
-            counts = solution.patterns[:, piece_of[*path, kind]].tolist()
+            counts = solution.patterns[:, piece_of[(*path, kind)]].tolist()
             for own, domain, count in zip(found, domain_of_bin.tolist(), counts, strict=True):
                 for piece in islice(queues[domain], count):
                     for unit_type, units in groupby(piece.units, types.__getitem__):

@@ -65,8 +65,8 @@ class _Neighbourhoods:
 
     def __init__(self, packing: Packing) -> None:
         self._packing, self._draw = packing, random.Random(0)
-        usable = packing.most.any(axis=1)
-        self.usable_bins = int(usable.sum())
+        usable = packing.usable_bins()
+        self.usable_bins = sum(usable)
         self._domains = [
             own for same in alike(packing.rows_of) if (own := [each for each in same if usable[each]])
         ]
@@ -74,7 +74,7 @@ class _Neighbourhoods:
     def choose(self, solution: Solution, size: int) -> list[int]:
         """Takes about `size` bins. It takes them in runs from one domain, so that a whole set can move."""
         packing, draw, left = self._packing, self._draw, self._room_left(solution).tolist()
-        is_short = (packing.missing(*solution) > 0)[packing.rows_of].any(axis=1).tolist()
+        is_short = (packing.missing(*solution) > 0)[packing.rows_of].max(axis=1).tolist()
         run = max(1, size // draw.randint(2, 4)) if len(self._domains) > 1 else 1
         shuffled = [draw.sample(own, len(own)) for own in self._domains]
         runs = [own[start : start + run] for own in shuffled for start in range(0, len(own), run)]

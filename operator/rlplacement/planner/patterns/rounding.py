@@ -1,7 +1,7 @@
 """Turns the linear program's fractions into a whole pattern for each bin.
 
-It settles a few numbers at a time and solves again, so the rest makes up for each rounding. Pieces may be left over
-in the end.
+It settles a few numbers at a time and solves again, so the rest makes up for each rounding. Pieces may be
+left over in the end.
 """
 
 import math

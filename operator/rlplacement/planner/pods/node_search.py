@@ -118,8 +118,10 @@ class _NodeSearch:
         """Yields the domains around a node that lie in `scope` and have room, the narrowest first."""
         capacity = self._capacity
         domains = [scope]
-        if node in capacity.nodes and capacity.domain(node, scope.depth) == capacity.domain(
-            scope.node, scope.depth
+        if (
+            node
+            and node in capacity.nodes
+            and capacity.domain(node, scope.depth) == capacity.domain(scope.node, scope.depth)
         ):
             domains += [Domain(depth, node) for depth in range(scope.depth + 1, capacity.node_depth + 1)]
         for each in reversed(domains):

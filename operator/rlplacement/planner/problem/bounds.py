@@ -41,9 +41,13 @@ class Problem:
         tree, root, empty = request.tree, self.constraints.root, ClusterState(self.units)
         self._types = Counter(self.units.types)
         self._job_limits = [limit for limit in self.units.rules.host_limits if limit.pool is None]
+        self._columns: dict[tuple[int, ...], Sequence[int]] = {}
+        self._known_capacities: dict[object, _Capacities] = {}
         # How many units of each type each host could take if it held nothing else.
-        self.capacity = {each: empty.allowed_capacities(each, tree.all_hosts) for each in self._types}
-        self.eligible_hosts = sum(map(any, zip(*self.capacity.values(), strict=True)))
+        self.capacity = {
+            each: self._shared(empty.allowed_capacities(each, tree.all_hosts)) for each in self._types
+        }
+        self.eligible_hosts = sum(map(any, zip(*self._columns.values(), strict=True)))
         # For each depth, the job takes a multiple of this much of the main resource from every domain.
         self.multiples = [max(1, _common_amount(root, depth)) for depth in range(tree.host_depth)]
         self.multiples.append(max(1, math.gcd(*(each.demand[0] for each in self._types))))
@@ -105,9 +109,9 @@ class Problem:
 
     def _usable(self) -> dict[int, int]:
         amounts = [0] * len(self.tree.hosts)
-        for unit_type, counts in self.capacity.items():
-            if need := unit_type.demand[0]:
-                amounts = [amount + count * need for amount, count in zip(amounts, counts, strict=True)]
+        alike = Counter((unit_type.demand[0], counts) for unit_type, counts in self.capacity.items())
+        for (need, counts), types in alike.items():
+            amounts = [amount + count * need * types for amount, count in zip(amounts, counts, strict=True)]
         size, free = self.multiples[-1], self.request.free.main
         return nonzero(self.tree.all_hosts, [n // size * size for n in map(min, amounts, free)])
 
@@ -132,16 +136,28 @@ class Problem:
 
     def _type_capacities(self, unit_type: UnitType, multiples: Sequence[int]) -> _Capacities:
         limits = [self.units.rules.host_limits[index] for index in unit_type.host_limits]
-        counts = nonzero(self.tree.all_hosts, self.capacity[unit_type])
-        return self._largest_first(self._sums(counts, multiples, limits))
+        return self._capacities(self.capacity[unit_type], multiples, limits)
+
+    def _shared(self, column: Sequence[int]) -> Sequence[int]:
+        """Returns one object for all equal columns. Most components agree on what each host holds."""
+        return self._columns.setdefault(values := tuple(column), values)
+
+    def _capacities(
+        self, column: Sequence[int], multiples: Sequence[int], limits: Sequence[HostLimit]
+    ) -> _Capacities:
+        """`column` has a count for each host, and must come from `_shared`."""
+        key = id(column), *multiples, *limits
+        if key not in self._known_capacities:
+            sums = self._sums(nonzero(self.tree.all_hosts, column), multiples, limits)
+            self._known_capacities[key] = self._largest_first(sums)
+        return self._known_capacities[key]
 
     def _job_domains(self) -> list[int]:
         ones = [1] * (self.tree.host_depth + 1)
         needs = [(self._main_capacities, self.total)] if self.total else []
         for resource, free in enumerate(self.request.free.amounts[1:], 1):
             if total := sum(each.demand[resource] * count for each, count in self._types.items()):
-                sums = self._sums(nonzero(self.tree.all_hosts, free), ones, self._job_limits)
-                needs.append((self._largest_first(sums), total))
+                needs.append((self._capacities(self._shared(free), ones, self._job_limits), total))
         needs += [(self._type_capacities(each, ones), count) for each, count in self._types.items()]
         domains = [max(fewest(offer[depth], need) for offer, need in needs) for depth in range(len(ones))]
         for spread in self.units.rules.spreads:

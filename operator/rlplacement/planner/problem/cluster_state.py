@@ -87,7 +87,10 @@ class ClusterState:
                 columns.append([0 if n < 0 else n // need if need else UNLIMITED for n in amounts])
             elif need:
                 columns.append([free[host] // need for host in hosts])
-        return list(map(min, *columns)) if len(columns) > 1 else columns[0]
+        counts = columns.pop()
+        for column in columns:
+            counts = [one if one < other else other for one, other in zip(counts, column, strict=True)]
+        return counts
 
     def _full_domains(self, own: ReplicaId, hosts: HostIds, max_replicas: int) -> set[int | None]:
         keys, replicas = self._rules.spreads[own.spread].keys, self._replicas[own.spread]
@@ -140,9 +143,11 @@ class ClusterState:
                 amount += rules.per_host_demands[per_host][0] * sign
                 for free, need in zip(self.free, rules.per_host_demands[per_host], strict=True):
                     free[host] -= need * sign
+        placed, left = self.placed, self.left
         for domain_of in self._tree.domain_of:
-            self.placed[domain_of[host]] += count
-            self.left[domain_of[host]] -= amount
+            domain = domain_of[host]
+            placed[domain] += count
+            left[domain] -= amount
         for index, in_pool in unit_type.exclusions:
             key, bits = rules.exclusions[index].keys[host], self._pool_bits[rules.exclusions[index].depth]
             self._pool_units[index, key, in_pool] += count

@@ -12,9 +12,10 @@ of units on each host matters, which is what keeps the search small.
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count, repeat
 from typing import NamedTuple
 
-from rlplacement.planner.inputs.bundle_table import union_find
+from rlplacement.planner.inputs.bundle_table import from_rows, union_find
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.problem.rules import UnitType
 from rlplacement.planner.problem.units import SameDomain, Units
@@ -187,16 +188,15 @@ class ConstraintTree:
                 children[parent].append(number)
         for unit_type in dict.fromkeys(self.units.types):
             self._register(unit_type, NodeShape(1, unit_type.demand[0], unit_type=unit_type))
+        shapes = map(self._shapes.__getitem__, self.units.types)
+        self._leaves = from_rows(ConstraintNode, zip(shapes, zip(count()), repeat(_LEAF), strict=False))
         return self._build(self._root, children)
 
     def _build(self, number: int, numbers_below: Mapping[int, Sequence[int]]) -> ConstraintNode:
-        types, shapes = self.units.types, self._shapes
+        leaves = self._leaves
         children: dict[NodeShape, list[ConstraintNode]] = {}
         for child in numbers_below[number]:
-            if child < self._root:
-                node = ConstraintNode(shapes[types[child]], (child,), _LEAF)
-            else:
-                node = self._build(child, numbers_below)
+            node = leaves[child] if child < self._root else self._build(child, numbers_below)
             children.setdefault(node.shape, []).append(node)
         if len(children) > 1:
             children = {shape: children[shape] for shape in sorted(children, key=self._order.__getitem__)}
@@ -227,7 +227,7 @@ class ConstraintTree:
         inner = (SegmentRule(first.size, first.required, first.preferred),) if first.size > 1 else ()
         shape = NodeShape(
             size=len(units),
-            amount=sum(shape.amount * count for shape, count in counts),
+            amount=sum(shape.amount * copies for shape, copies in counts),
             required=draft.required,
             preferred=preferred,
             replicas=draft.replicas,

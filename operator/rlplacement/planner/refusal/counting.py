@@ -54,6 +54,7 @@ class Counting:
     def __init__(self, tree: DomainTree, budget: Budget) -> None:
         self._tree, self._budget = tree, budget
         self._sums: dict[object, tuple[list[int], Counter[int]]] = {}
+        self._free: dict[object, list[int]] = {}
         self._positions: dict[int, dict[Domains | None, int]] = {}
 
     def too_few(self, spec: PlacementSpec, new: NewHosts | None = None) -> TooFew | None:
@@ -118,13 +119,13 @@ class Counting:
         self, spec: PlacementSpec, resource: Resource, depth: int, step: int, new: NewHosts | None
     ) -> Counter[int]:
         """Counts the domains by what they have free, with each host's amount rounded down to whole steps."""
-        tree, key = (
-            self._tree,
-            (resource, depth, step, resource.kind == "workers" and spec.max_workers_per_host),
-        )
+        tree, cap = self._tree, resource.kind == "workers" and spec.max_workers_per_host
+        key = resource, cap, depth, step
         if key not in self._sums:
             self._budget.charge(len(tree.hosts) // 4)
-            sums = [amount // step * step for amount in free_on(tree.hosts, resource, spec)]
+            if (resource, cap) not in self._free:
+                self._free[resource, cap] = free_on(tree.hosts, resource, spec)
+            sums = [amount // step * step for amount in self._free[resource, cap]]
             sums = sums if depth == tree.host_depth else tree.sums_at(depth, sums)
             self._sums[key] = sums, Counter(sums)
         sums, domains = self._sums[key]
@@ -137,8 +138,8 @@ class Counting:
             added[None if depth == tree.host_depth else known_path(path, depth)] += count
         # A host that has no label is a domain of its own.
         domains[amount] += added.pop(None, 0)
-        for path, count in added.items():
-            before = sums[self._positions_at(depth)[path]] if path in self._positions_at(depth) else 0
+        for known, count in added.items():
+            before = sums[self._positions_at(depth)[known]] if known in self._positions_at(depth) else 0
             domains[before] -= bool(before)
             domains[before + count * amount] += 1
         return +domains

@@ -63,12 +63,16 @@ class Remedies:
 
     def find(self, *, generated: bool) -> list[str]:
         """Returns at most one change of each kind: a looser constraint, more hosts, and a smaller job."""
-        kinds = [partial(self._looser_constraint, generated), self._more_hosts, self._smallest_cut]
+        kinds: list[Callable[[], str | None]] = [
+            partial(self._looser_constraint, generated),
+            self._more_hosts,
+            self._smallest_cut,
+        ]
         found: list[str] = []
         spent = 0
         for position, kind in enumerate(kinds):
             limit = min(self._work, max(_WORK_FOR_MORE, self._plan_work // 2)) if found else self._work
-            if found and spent >= limit:
+            if spent >= (limit if found else limit + 2 * self._plan_work):
                 break
             share = self._budget.left = max((limit - spent) // (len(kinds) - position), self._plan_work)
             found += filter(None, [kind()])
