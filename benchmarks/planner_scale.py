@@ -4,8 +4,10 @@ import resource
 import statistics
 import sys
 import tracemalloc
-from collections import defaultdict
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from functools import partial
+from itertools import accumulate
 
 from benchmarks.planning.large_jobs import CLUSTERS, large_cluster, large_job
 from benchmarks.planning.measuring import meets, timed
@@ -44,19 +46,34 @@ def traced(call):
     return made, peak
 
 
+def fewest_racks_of_a_better_plan(made, cluster):
+    """Bounds the racks of any plan that is as good in what comes before racks in the order of the cost.
+
+    The job is lots of 16 GPUs in one rack. A lot takes 4 whole hosts, or its replica spans one host more.
+    """
+    if made.optimal:
+        return domains_spanned(made)["rack"]
+    workers = [(each.name, worker) for each in made.components for worker in each.workers]
+    extra_hosts = len({(name, worker.replica, worker.host) for name, worker in workers}) - len(workers) // 4
+    whole_hosts = Counter(host.domains for host in cluster.hosts if host.gpus == 4)
+    lots = accumulate(sorted((hosts // 4 for hosts in whole_hosts.values()), reverse=True))
+    return max(made.fewest_domains["rack"], bisect_left(list(lots), len(workers) // 16 - extra_hosts) + 1)
+
+
 def measure(kind):
-    """For each size: the CPU seconds, peak bytes and stored bytes of one plan."""
+    """For each size: the CPU seconds, peak bytes, stored bytes and share of racks above the bound."""
     calls = {gpus: partial(plan, large_job(gpus), large_cluster(gpus, kind)) for gpus in (SMALL, LARGE)}
     for gpus, (wall, cpu) in seconds_per_plan(calls).items():
         made, peak = traced(calls[gpus])
-        stored = len(encode_plan(made))
+        stored, racks = len(encode_plan(made)), domains_spanned(made)["rack"]
+        bound = fewest_racks_of_a_better_plan(made, calls[gpus].args[1])
         print(
             f"{kind}, {gpus:,} GPUs on {len(made.hosts):,} hosts in {len(made.groups):,} groups: "
             f"{cpu:.2f} s CPU ({wall:.2f} s wall), "
             f"peak {peak / MIB:.1f} MiB, stored {stored / 1024:.0f} KiB, "
-            f"{domains_spanned(made)['rack']} racks (lower bound {made.fewest_domains['rack']})"
+            f"{racks} racks (at least {bound} in a plan as good, and {made.fewest_domains['rack']} in any)"
         )
-        yield cpu, peak, stored
+        yield cpu, peak, stored, racks / bound - 1
 
 
 def main() -> int:
@@ -66,6 +83,7 @@ def main() -> int:
         met.append(meets("growth in time", large[0] / small[0], 12))
         met.append(meets("growth in peak memory", large[1] / small[1], 12))
         met.append(meets("stored plan, MiB", large[2] / MIB, 1))
+        met.append(meets("% more racks than a plan as good needs", 100 * max(small[3], large[3]), 0.5))
     met.append(
         meets("peak of the whole process, GiB", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MIB, 1)
     )

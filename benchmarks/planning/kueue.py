@@ -66,10 +66,15 @@ def place(spec, cluster, forms=FORMS):
         "forms": list(map(json.loads, distinct)),
     }
     results = json.loads(programs.call(_program(), input=json.dumps(problem)))
-    placed = {
-        text: Placed(_assignment(spec, cluster, request["podSets"], result["Assigned"]), result["Seconds"])
-        for text, request, result in zip(distinct, problem["forms"], results, strict=True)
-    }
+    placed, known = {}, {}
+    for text, request, result in zip(distinct, problem["forms"], results, strict=True):
+        # Many forms give the same pods, and judging those of a large job takes seconds.
+        pods = repr(
+            [sorted((each["name"], each["workersPerPod"]) for each in request["podSets"]), result["Assigned"]]
+        )
+        if pods not in known:
+            known[pods] = _assignment(spec, cluster, request["podSets"], result["Assigned"])
+        placed[text] = Placed(known[pods], result["Seconds"])
     return {form: placed[text] for form, text in requests.items()}
 
 

@@ -75,8 +75,11 @@ def _find_any(request: PlanRequest, budget: Budget) -> tuple[Assignment | None, 
 
 def _problem(request: PlanRequest, preferences: Preferences, budget: Budget) -> Problem:
     problem = Problem(request, preferences)
+    units = problem.units
+    sets = len(units.optional) + len(units.near) + sum(map(len, units.required.values()))
+    columns = len(request.tree.hosts) * (2 + len(problem.shapes))
     budget.charge(
-        500 + 3 * len(problem.units.of_bundle) + len(request.tree.hosts) * (2 + len(problem.shapes))
+        500 + 3 * max(len(units.of_bundle), sum(map(len, units.of_worker.values()))) + 8 * sets + columns
     )
     return problem
 

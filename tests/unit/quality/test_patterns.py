@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def _only_patterns(monkeypatch):
-    monkeypatch.setattr(Attempts, "_run", lambda *_: None)
+    monkeypatch.setattr(Attempts, "_run", lambda *_, **__: None)
     monkeypatch.setattr(search, "solve_exactly", lambda _problem, best, _budget: (best, False))
     monkeypatch.setattr(search, "solve_briefly", lambda *_: (None, False))
     monkeypatch.setattr(Remedies, "find", lambda *_, **__: [])

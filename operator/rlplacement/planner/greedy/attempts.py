@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, permutations, product
 from typing import NamedTuple
 
-from rlplacement.planner.budget import Budget
+from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.greedy.placer import Placer
 from rlplacement.planner.greedy.scoring import DomainPicker, DomainScorer
 from rlplacement.planner.inputs.domains import HostIds
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.bounds import Problem
-from rlplacement.planner.problem.cluster_state import ClusterState
+from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
 from rlplacement.planner.problem.constraint_tree import NodeShape
 from rlplacement.planner.problem.cost import BROKEN, REBUILT, Assignment
 from rlplacement.planner.rank_order import sort_and_evaluate
@@ -37,12 +37,13 @@ class _Attempt(NamedTuple):
 
 
 class Attempts:
-    """Each call makes one attempt even if its budget is spent."""
+    """Each call begins one attempt even if its budget is spent."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._units = problem, problem.units
         self._request, self._tree, self._root = problem.request, problem.tree, problem.constraints.root
         self._order = self._hardest_first()
+        self._easy_plan = easy_plan(self._request.spec, len(self._tree.hosts))
         self._best: Assignment | None = None
         self._failed_shape: NodeShape | None = None
         self.scopes = self._scopes()
@@ -61,7 +62,7 @@ class Attempts:
         work, charged = 0, budget if persists else Budget(budget.left)
         for attempt in self._untried:
             before = charged.left
-            found = self._run(attempt, charged)
+            found = self._run(attempt, charged, finishes=charged is not budget)
             work, charged = work + before - charged.left, budget
             if found and (self._best is None or found.key < self._best.key):
                 self._best = found
@@ -73,7 +74,7 @@ class Attempts:
         """Returns a state that has the healthy groups and what is tied to them, and hosts for the rest."""
         healthy = self._healthy_units()
         scope = self._scopes_of_old_hosts()[0] if self._request.required else self._tree.all_hosts
-        placer = Placer(self._units, self._order, healthy, budget)
+        placer = Placer(self._units, self._order, healthy, budget, UNLIMITED)
         placer.restore(healthy, scope)
         return None if placer.complete_started(self._root, scope) is None else (placer.state, scope)
 
@@ -185,13 +186,14 @@ class Attempts:
         need = min(picker.total, -(-problem.total // size) * size)
         return list(picker.take(need)) if need else []
 
-    def _run(self, attempt: _Attempt, budget: Budget) -> Assignment | None:
-        placer = Placer(self._units, attempt.order, attempt.pinned, budget)
+    def _run(self, attempt: _Attempt, budget: Budget, *, finishes: bool = False) -> Assignment | None:
+        overdraft = UNLIMITED if finishes else _WORK_TO_KEEP + 2 * self._easy_plan
+        placer = Placer(self._units, attempt.order, attempt.pinned, budget, overdraft)
         if attempt.has_shortlist:
             placer.scorer.favour(self._shortlist(placer.state, attempt.scope))
         placer.restore(attempt.restored, attempt.scope)
         placed = placer.place_children(self._root, attempt.scope)
-        budget.charge(300 + 2 * self._units.count + 4 * len(self._tree.hosts))
+        budget.charge(self._easy_plan // 3)
         if not placed:
             self._failed_shape = placer.failed_shape
             return None

@@ -23,14 +23,14 @@ class Placer:
     """Places each node's children in the `order` of their shapes, and never moves a `pinned` unit."""
 
     def __init__(
-        self, units: Units, order: Sequence[NodeShape], pinned: Sequence[int], budget: Budget
+        self, units: Units, order: Sequence[NodeShape], pinned: Sequence[int], budget: Budget, overdraft: int
     ) -> None:
         self._units, self._tree, self._pinned = units, units.request.tree, set(pinned)
         self._order = {shape: at for at, shape in enumerate(order)}
         self.state = ClusterState(units)
         self.scorer = DomainScorer(self._tree, self.state)
-        # Once the budget is spent, a node that fails gets no further tries.
-        self._budget = budget
+        # Once the budget is spent, a node that fails gets no further tries. Past the overdraft, all fail.
+        self._budget, self._overdraft = budget, overdraft
         self.failed_shape: NodeShape | None = None
         self._near = {each.units[0]: each for each in units.near}
         self._replanning = False
@@ -107,7 +107,7 @@ class Placer:
 
     def _place_some(self, queue: deque[ConstraintNode], hosts: HostIds, max_replicas: int) -> None:
         """Takes off the queue the nodes that fit, and places each in the narrowest domain that holds it."""
-        if not queue or not hosts:
+        if not queue or not hosts or self._budget.left < -self._overdraft:
             return
         self._budget.charge(40 + 3 * len(hosts))
         shape = queue[0].shape
@@ -141,6 +141,7 @@ class Placer:
     ) -> bool:
         if max_replicas != UNLIMITED and self._units.replica_ids[node.units[0]]:
             hosts = list(nonzero(hosts, self.state.capacities(node.units[0], hosts, max_replicas)))
+        self._budget.charge(10 + len(hosts))
         for subset in self._growing_subsets(node.shape, hosts, depth):
             if len(subset) > max_hosts:
                 break

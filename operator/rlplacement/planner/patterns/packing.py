@@ -136,8 +136,7 @@ def most_weight(own: Numbers, most: Numbers, other: Numbers, room: Numbers) -> N
     """Bounds the weight by `own` of each bin's patterns, given that their weight by `other` is in `room`."""
     in_proportion = np.where((other > 0) & (most > 0), room[:, None] * own // np.maximum(other, 1), 0)
     bound: Numbers = in_proportion.max(axis=1) + (most * np.where(other > 0, 0, own)).sum(axis=1)
-    bound = np.minimum((most * own).sum(axis=1), bound)
-    return bound
+    return np.minimum((most * own).sum(axis=1), bound)  # type: ignore[no-any-return]
 
 
 def alike(*columns: Numbers) -> list[list[int]]:

@@ -24,8 +24,8 @@ from rlplacement.planner.search import fits
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 
-# The remedies may take this much work, even if the search has spent all of the plan's budget.
-_LEAST_WORK = 450_000
+# The remedies get what the search has left of the budget, within these limits, or the work of two easy plans.
+_LEAST_WORK, _MOST_WORK = 450_000, 1_200_000
 # Once there is a remedy, others are sought only within this much work, or half that of an easy plan.
 _WORK_FOR_MORE = 300_000
 # Below this work for a plan, planning a change is quicker than asking a linear program about it.
@@ -58,7 +58,7 @@ class Remedies:
         self._plan_work = easy_plan(spec, len(tree.hosts))
         # This is the budget of the kind of change in hand. Each kind is begun with at least one plan to go.
         self._budget = Budget(0, budget)
-        self._work = max(budget.left, _LEAST_WORK, 2 * self._plan_work)
+        self._work = max(min(budget.left, _MOST_WORK), _LEAST_WORK, 2 * self._plan_work)
         self._counting = Counting(tree, self._budget)
 
     def find(self, *, generated: bool) -> list[str]:
