@@ -5,14 +5,14 @@
     validation    rejects a spec that contradicts itself; `limits` rejects a job that is too large to plan
     inputs/       indexes the spec, the hosts and the previous plan
     problem/      groups workers that must share a host into units, with constraints, a cost and its bounds
-    search        assigns hosts with greedy/, then with exact/ if the cost is above its lower bound
+    search        assigns hosts with greedy/, then with patterns/ and exact/ if that fails or may do better
     assembly/     turns the assignment into a plan; if there is none, refusal/ explains why
     checker/      verifies the plan, with no logic in common with the stages above
 
 `pods/` builds on that, to plan on pods that have no node yet.
 
-The same input must give the same plan. So a search is limited by work done, never by time, and no choice
-may depend on the order of the inventory or of a set of strings.
+The same input must give the same plan. So a search is limited by a `budget` of work, never by time, and no
+choice may depend on the order of the inventory or of a set of strings.
 """
 
 from rlplacement.planner.outcome import Previous, Refusal

@@ -131,6 +131,7 @@ def _pack(
     problem: Problem, attempts: Attempts, best: Assignment | None, budget: Budget
 ) -> tuple[Assignment | None, bool]:
     """Packs by patterns: around the healthy groups if there are any, and else the whole job."""
+    # This loads numpy and HiGHS, which takes longer than most plans do.
     from rlplacement.planner.patterns.solver import pack_job, pack_rest
 
     request = problem.request

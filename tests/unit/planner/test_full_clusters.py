@@ -115,6 +115,12 @@ def test_the_hosts_to_add_are_those_that_the_best_packing_needs():
     assert "add 18 hosts with 4 free GPUs each in 1 new rack" in refused(two_sizes(100), nvl72(99)).reason
 
 
+def test_no_host_is_added_to_a_rack_that_is_at_its_cap():
+    cluster = without(nvl72(10), *(f"z0-b0-r{rack}-h0" for rack in range(1, 10)))
+    spec = job(engines("rollout", 44, 16), topology={"maxHostsPer": {"rack": 16}})
+    assert "add 16 hosts with 4 free GPUs each in 1 new rack" in refused(spec, cluster).reason
+
+
 def test_a_search_that_gives_up_asks_for_no_host_that_is_not_needed(monkeypatch):
     """With no budget only the greedy search runs, and that would need a fifth more racks."""
     fits = remedies.fits

@@ -18,5 +18,5 @@ The code says "bin" for rack, since it packs the narrowest level that the job co
 Every limit holds for every valid plan, so a bound is a proof. Not every pattern within the limits fits its
 hosts, so a packing is only a proposal until `placing` has followed it.
 
-This package imports numpy, which takes longer than most plans do. It is imported only when it is needed.
+All but `pieces` import numpy, which takes longer than most plans do, so they are imported only when needed.
 """

@@ -52,6 +52,9 @@ class HostCapacity:
         self._kinds, self._budget = alike(most, free), budget
         first = [same[0] for same in self._kinds]
         self._most, self._free = most[first], free[first]
+        self.kind_of = np.empty(len(most), np.int64)
+        for kind, same in enumerate(self._kinds):
+            self.kind_of[same] = kind
         common = [same[0] for same in sorted(self._kinds, key=len, reverse=True)[:_COMMON_HOSTS]]
         self.weights = np.array(list(dict.fromkeys(_useful_weights(self._demands, most, common))))
         self.room = self._room_for(self.weights)
@@ -82,10 +85,7 @@ class HostCapacity:
         self._budget.spend(kinds * limits * len(self.types) // 8)
         most, free = (np.repeat(each, limits, axis=0) for each in (self._most, self._free))
         bounds = best_patterns(np.tile(weights, (kinds, 1)), most, self._demands, free, self._budget).bounds
-        room = np.empty((len(self._problem.tree.hosts), limits), np.int64)
-        for same, own in zip(self._kinds, bounds.reshape(kinds, limits), strict=True):
-            room[same] = own
-        return room
+        return bounds.reshape(kinds, limits)[self.kind_of]
 
     def _resources(self, most: Numbers) -> tuple[Numbers, Numbers]:
         """Returns the demands by resource and type, and what is free by host and resource."""

@@ -7,10 +7,12 @@ import numpy as np
 
 from rlplacement.planner.budget import Budget, OutOfWork
 from rlplacement.planner.patterns.knapsack import Numbers
-from rlplacement.planner.patterns.master import TOLERANCE, Master, Relaxed
+from rlplacement.planner.patterns.master import MOST_ROUNDS, TOLERANCE, Master, Relaxed
 from rlplacement.planner.patterns.packing import Packing, Solution
 from rlplacement.planner.patterns.repacking import repack
 from rlplacement.planner.patterns.rounding import Dive
+
+_ROUNDS_TO_START = 8
 
 
 class Packed(NamedTuple):
@@ -68,7 +70,10 @@ def pack(packing: Packing, budget: Budget, fewer_than: int | None = None) -> Pac
 
 def _relax(packing: Packing, budget: Budget) -> tuple[Master, Relaxed]:
     master = Master(packing.without_wider_rules(), budget)
-    relaxed = master.solve(master.nothing_decided())
+    # Under wider rules this is only a start, so the last fraction of a bin is not worth the work.
+    relaxed = master.solve(
+        master.nothing_decided(), rounds=_ROUNDS_TO_START if packing.has_wider_rules else MOST_ROUNDS
+    )
     if relaxed.shortfall > TOLERANCE and not master.is_impossible:
         master.ignore_bins_used()
         relaxed = master.solve(master.nothing_decided())

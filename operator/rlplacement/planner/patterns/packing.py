@@ -87,6 +87,15 @@ class Packing:
             most[each, piece] = patterns[each, piece] - 1
         return replace(self, most=most)
 
+    def trim(self, bins: Sequence[int], patterns: Numbers) -> None:
+        """Takes pieces out of these bins' patterns, the smallest first, until they are within the limits."""
+        for each in bins:
+            pattern = patterns[each]
+            np.minimum(pattern, self.most[each], out=pattern)
+            while (is_over := self.weights @ pattern > self.room[each]).any():
+                helping = np.flatnonzero(pattern * self.weights[is_over].sum(axis=0))
+                pattern[max(helping, key=lambda piece: self.most[each, piece])] -= 1
+
     def part(self, bins: Sequence[int], solution: "Solution") -> "tuple[Packing, list[int]]":
         """Returns the problem of packing these bins anew, and the positions of the sets that it has."""
         rows, chosen = set(self.rows_of[bins].ravel().tolist()), []

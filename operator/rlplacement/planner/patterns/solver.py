@@ -70,7 +70,7 @@ def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignmen
 
 
 class _PatternSearch:
-    """Raises OutOfWork if the job or the cluster has too many kinds of part to be counted."""
+    """Raises OutOfWork if no unit is left to pack, or there are too many kinds of them."""
 
     def __init__(self, problem: Problem, state: ClusterState, budget: Budget) -> None:
         self._problem, self._state, self._budget, self.depth = problem, state, budget, bin_depth(problem)
@@ -80,6 +80,7 @@ class _PatternSearch:
         budget.spend(len(rest.units))
         self._hosts = HostCapacity(problem, state, rest.units, budget)
         self._job = cut_job(rest, problem.request.required, self.depth)
+        self._host_packings: dict[bytes, Solution | None] = {}
         self._build()
 
     def find(
@@ -96,13 +97,13 @@ class _PatternSearch:
             if not (overfull := self._follow(solution)):
                 return sort_and_evaluate(self._problem.constraints, self._state.host_of), proved
             self._state.roll_back(checkpoint)
-            # The bins whose hosts could not take their pattern are emptied, and the others keep theirs.
+            # The bins whose hosts could not take their pattern get a smaller one, and the others keep theirs.
             if len(self._hosts.weights) > limits:
                 self._build()
                 packing = self.packing.only_bins(bins)
             else:
                 packing = packing.without_pattern(overfull, solution.patterns)
-            solution.patterns[overfull] = 0
+            packing.trim(overfull, solution.patterns)
             solution = repack(packing, solution, budget)
         return None, proved
 
@@ -110,7 +111,6 @@ class _PatternSearch:
         self._builder = PackingBuilder(self._problem, self._hosts, self._job, self.depth)
         unused = [not self._state.placed[each] for each in self._problem.tree.domains_at(self.depth)]
         self.packing = replace(self._builder.packing(), costs=np.array(unused, np.int64))
-        self._host_packings: dict[bytes, Solution | None] = {}
 
     def _follow(self, solution: Solution) -> list[int]:
         """Puts the units on hosts, and returns the bins whose hosts could not take theirs."""
@@ -131,7 +131,9 @@ class _PatternSearch:
         present = [at for at, each in enumerate(capacity.types) if each in units]
         totals = np.array([len(units[capacity.types[at]]) for at in present])
         weights, room = capacity.weights[:, present], capacity.room[hosts.start : hosts.stop]
-        key = np.concatenate([present, totals, room.ravel()]).tobytes()
+        key = np.concatenate(
+            [[len(present)], present, totals, capacity.kind_of[hosts.start : hosts.stop]]
+        ).tobytes()
         if key not in self._host_packings:
             self._budget.spend(2_000)
             sharing = capacity.sharing(self._problem.tree.host_depth)[:, present]

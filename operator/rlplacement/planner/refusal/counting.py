@@ -71,17 +71,24 @@ class Counting:
                     return TooFew(resource, depth, size, needed, held)
         return None
 
+    def needs_patterns(self, spec: PlacementSpec, new: NewHosts | None) -> bool:
+        return any(self._unlike_sizes(spec, new))
+
     def cannot_be_packed(self, spec: PlacementSpec, new: NewHosts | None) -> bool:
         """A closer look, for unlike sizes that share racks. It takes a linear program."""
-        for resource, depth, pieces, domains in self._levels(spec, new):
-            # Where each size divides the next, `too_few` is exact.
-            is_easy = not any(larger % size for size, larger in pairwise(sorted(pieces)))
-            if resource == GPU and depth < self._tree.host_depth and not is_easy:
-                from rlplacement.planner.patterns.packer import cannot_hold
+        for level in self._unlike_sizes(spec, new):
+            from rlplacement.planner.patterns.packer import cannot_hold
 
-                if cannot_hold(domains, pieces, self._budget):
-                    return True
+            if cannot_hold(level.domains, level.pieces, self._budget):
+                return True
         return False
+
+    def _unlike_sizes(self, spec: PlacementSpec, new: NewHosts | None) -> Iterator[_Level]:
+        """Leaves out the levels at which each size divides the next, since `too_few` is exact there."""
+        for level in self._levels(spec, new):
+            is_unlike = any(larger % size for size, larger in pairwise(sorted(level.pieces)))
+            if is_unlike and level.resource == GPU and level.depth < self._tree.host_depth:
+                yield level
 
     def _levels(self, spec: PlacementSpec, new: NewHosts | None) -> Iterator[_Level]:
         tree = self._tree

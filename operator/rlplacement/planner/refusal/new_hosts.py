@@ -17,18 +17,22 @@ from rlplacement.topology.levels import Domains
 _MOST_IN_ONE_RACK = 64
 
 
-def places_to_add(hosts: Sequence[Host], template: Host) -> Iterator[Iterator[Domains]]:
-    """Yields ways to add hosts: to racks with gaps and then to new racks, or all to one rack."""
+def places_to_add(hosts: Sequence[Host], template: Host, cap: int | None) -> Iterator[Iterator[Domains]]:
+    """Yields ways to add hosts: to racks with gaps and then to new racks, or all to one rack.
+
+    `cap` is the job's `maxHostsPer` for racks, beyond which a host would be of no use.
+    """
     size = template.gpus or 1
     racks = Counter[Domains]()
     for host in hosts:
         racks[host.domains] += host.gpus if template.gpus else 1
     [(largest, full), *_] = ranked = racks.most_common()
+    full = min(full, cap * size) if cap else full
     gaps = (path for path, have in ranked for _ in range(-((have - full) // size)))
     labelled = bool(largest and largest[-1])
     new = ((*largest[:-1], f"new {n}") if labelled else largest for n in count())
     yield chain(gaps, (path for path in new for _ in range(max(1, full // size))))
-    for path, _ in ranked[:3] if labelled else ():
+    for path, _ in ranked[:3] if labelled and not cap else ():
         yield repeat(path, _MOST_IN_ONE_RACK)
 
 

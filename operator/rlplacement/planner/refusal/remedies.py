@@ -30,6 +30,8 @@ _LEAST_WORK, _MOST_WORK = 450_000, 1_200_000
 _WORK_FOR_MORE = 300_000
 # Below this work for a plan, planning a change is quicker than asking a linear program about it.
 _CHEAP_PLAN = 20_000
+# Above this work there may be only one plan to spend, so a change that needs tight packing gets a margin.
+_COSTLY_PLAN, _MARGIN = 120_000, 0.015
 _MOST_NEW_HOSTS = 32_768
 # A change is named only if the search was in doubt about at most this share of its size, or this many steps.
 _DOUBTFUL_SHARE, _DOUBTFUL_STEPS = 0.03, 24
@@ -74,7 +76,9 @@ class Remedies:
             limit = min(self._work, max(_WORK_FOR_MORE, self._plan_work // 2)) if found else self._work
             if spent >= (limit if found else limit + 2 * self._plan_work):
                 break
-            share = self._budget.left = max((limit - spent) // (len(kinds) - position), self._plan_work)
+            # More hosts nearly always help, so that kind may take all that is left for a first remedy.
+            parts = len(kinds) - position if found or kind != self._more_hosts else 1
+            share = self._budget.left = max((limit - spent) // parts, self._plan_work)
             found += filter(None, [kind()])
             spent += share - self._budget.left
         return found
@@ -124,7 +128,9 @@ class Remedies:
         template = max(hosts, key=lambda h: (h.gpus if neediest.resources.gpu else 0, h.cpu, h.memory))
         gpus, workers = _size(self._spec)
         most, best = min(max(workers, gpus // max(1, template.gpus)), _MOST_NEW_HOSTS), None
-        for places in new_hosts.places_to_add(hosts, template):
+        caps = self._spec.topology.max_hosts_per if self._spec.topology else {}
+        cap = next((caps.get(level) for level in self._inventory.levels[-1:]), None)
+        for places in new_hosts.places_to_add(hosts, template, cap):
             new = NewHosts(template, list(islice(places, most)))
             step = self._first_step(len(new.paths), partial(self._with_hosts, new), len(hosts))
             if step is not None:
@@ -147,6 +153,8 @@ class Remedies:
             low = _first_passing(low, steps, lambda step: not cannot(*change(step)), self._budget)
         # All the steps before this one are proved not to fit.
         proved = low
+        if self._plan_work > _COSTLY_PLAN and low < steps and self._counting.needs_patterns(*change(low)):
+            low = min(steps - 1, low + int(_MARGIN * size))
 
         def is_planned(step: int) -> bool:
             nonlocal proved
@@ -173,7 +181,7 @@ class Remedies:
         if change.hosts:
             tree = usable_tree(spec, new_hosts.with_hosts(self._inventory, change.hosts))
         self._budget.charge(len(tree.hosts) * (2 + _complexity(spec) // 8))
-        return fits(spec, tree, self._previous, self._budget.part(0.7))
+        return fits(spec, tree, self._previous, self._budget.part(0.8))
 
 
 def _first_passing(low: int, steps: int, passes: Callable[[int], bool], budget: Budget) -> int:
