@@ -7,13 +7,13 @@ its own terms, scaled so that one unit takes about a microsecond of an ordinary 
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.inputs.pools import worker_count
 
-# A hard job may take this many times the work of an easy one of its size, and a small job `_LEAST_WORK`.
+# A hard job may take this many times the work of an easy one of its size, or this much if that is more.
 _EASY_PLANS = 6
 _LEAST_WORK = 2_000_000
 
 
-class OutOfWork(Exception):
-    """The search has spent its budget."""
+class GaveUp(Exception):
+    """The search has spent its budget, or cannot take on this problem. It proves nothing."""
 
 
 class Budget:
@@ -39,9 +39,9 @@ class Budget:
             self._whole.charge(work)
 
     def spend(self, work: int) -> None:
-        """Charges for work that is about to be done, or raises OutOfWork if too little is left for it."""
+        """Charges for work that is about to be done, or raises GaveUp if too little is left for it."""
         if work > self.left:
-            raise OutOfWork
+            raise GaveUp
         self.charge(work)
 
 

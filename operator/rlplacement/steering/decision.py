@@ -106,7 +106,7 @@ class DecisionBuilder:
         slot, pod = assignment
         return PendingPod(slot.id, self.shapes[pod.uid], near, slot.replica_id, replica_rack(pod.labels))
 
-    def placed_except(self, assignments: Iterable[SlotAssignment]) -> dict[str, str]:
+    def placed_except(self, assignments: Iterable[SlotAssignment]) -> Mapping[str, str]:
         own = {each.slot.id for each in assignments}
         if self.placed.keys().isdisjoint(own):
             return self.placed

@@ -45,14 +45,16 @@ def send_for_pending_edits(builder: DecisionBuilder, batches: Sequence[Batch]) -
         if edited and not all(batch.plan_for for batch in own) and not why_not_plan_yet(snapshot, name):
             assignments = [each for batch in own for each in batch.assignments]
             with builder.with_room_freed(assignments):
-                planned = _plan(builder, name, assignments)
+                planned = _plan(builder, name, assignments, explain=False)
                 if not isinstance(planned.outcome, Refusal):
                     builder.send(assignments, planned.nodes)
                     left = [batch for batch in left if batch not in own]
     return left
 
 
-def _plan(builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAssignment]) -> PodPlan:
+def _plan(
+    builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAssignment], *, explain: bool = True
+) -> PodPlan:
     state = builder.snapshot.placements[placement]
     assert isinstance(state.spec, PlacementSpec)
     return plan_pods(
@@ -63,6 +65,7 @@ def _plan(builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAs
         placed=builder.placed_except(assignments),
         same_domain=builder.asked_by_pods(assignments),
         previous=Previous(state.reservation.plan) if state.reservation else None,
+        explain=explain,
     )
 
 
@@ -101,7 +104,7 @@ def _start_over(builder: DecisionBuilder, placement: str, assignments: Sequence[
     if not (earlier and recent and replacing) or snapshot.reservations or retries >= MAX_RETRIES:
         return False
     with builder.with_room_freed(earlier):
-        if isinstance(_plan(builder, placement, [*assignments, *earlier]).outcome, Refusal):
+        if isinstance(_plan(builder, placement, [*assignments, *earlier], explain=False).outcome, Refusal):
             return False
     builder.retry(mark_leaving(snapshot, [each.slot for each in earlier]), [key])
     message = f"{placement} no longer fits around the pods that were sent first, so all are sent anew"

@@ -29,7 +29,9 @@ def send_back_to_old_nodes(builder: DecisionBuilder, batches: Sequence[Batch]) -
     snapshot, capacity = builder.snapshot, builder.capacity
 
     def can_return(slot: Slot, pod: Pod) -> bool:
-        return snapshot.has_bundles(slot) and capacity.room_for(builder.shapes[pod.uid]).get(slot.node, 0) > 0
+        if not snapshot.has_bundles(slot) or not capacity.room_for(builder.shapes[pod.uid]).get(slot.node):
+            return False
+        return all(each.matches(capacity.labels(slot.node)) for each in builder.latest_selectors[slot.id])
 
     replacing = [batch for batch in batches if not batch.plan_for]
     with builder.with_room_freed(each for batch in replacing for each in batch.assignments):
@@ -73,7 +75,7 @@ def _find_nodes(builder: DecisionBuilder, assignments: Sequence[SlotAssignment])
         attempts = [*(each.with_selectors(selectors) for each in attempts), *attempts]
     for constraints in attempts:
         if nodes := find_nodes(pods, placed, constraints, builder.capacity):
-            if not has_bundles or _misplaced(builder, placed | nodes) <= _misplaced(builder, placed):
+            if not has_bundles or _misplaced(builder, {**placed, **nodes}) <= _misplaced(builder, placed):
                 return nodes
             for pod in pods:
                 builder.capacity.give_back(nodes[pod.id], pod.shape.requests)

@@ -8,7 +8,7 @@ from rlplacement.api.summary import domains_spanned
 from rlplacement.planner import Previous, plan
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.refusal import remedies
-from tests.clusters import component, grid, job, without
+from tests.clusters import component, grid, host, inventory, job, without
 from tests.planning.brute_force import is_valid
 from tests.planning.ranges import pool_gpus
 from tests.planning.tight import FEATURES, tight_case
@@ -60,6 +60,18 @@ def test_an_exclusive_pool_leaves_the_other_racks_to_be_packed():
         pools=[{"name": "train", "exclusive": "rack"}],
     )
     assert domains_spanned(planned(spec, nvl72(30)))["rack"] == 30
+
+
+def test_a_wider_rule_inside_the_job_s_own_changes_nothing():
+    places = [("b0", "r0"), *[("b1", "r0"), ("b1", "r1")] * 7]
+    cluster = inventory(*(host(f"h{at}", block=block, rack=rack) for at, (block, rack) in enumerate(places)))
+    parts = [
+        component(
+            name, workers=workers, gpu=4, segments=[{"size": size, **RACK}], topology={"required": "zone"}
+        )
+        for name, workers, size in (("a", 6, 3), ("b", 8, 2))
+    ]
+    assert len(planned(job(*parts, topology={"required": "block"}), cluster).hosts) == 14
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ pieces     cuts the job into pieces, and into the sets of them that must share a
 capacity   states what each rack can hold as a few linear limits
 packing    is the problem in numbers alone
 knapsack   finds each rack's most valuable pattern, given a price for each piece
-master     is the linear program over patterns, whose prices also prove bounds
+program    is the linear program over patterns, whose prices also prove bounds
 rounding   turns its fractions into a whole pattern for each rack
 repacking  finds room for the pieces that rounding left over
 packer     runs those four

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlplacement.planner.budget import Budget, OutOfWork
+from rlplacement.planner.budget import Budget, GaveUp
 from rlplacement.planner.patterns.knapsack import Numbers, best_patterns
 from rlplacement.planner.patterns.packing import Packing, SetCount, alike, most_weight
 from rlplacement.planner.patterns.pieces import Part
@@ -41,7 +41,7 @@ class HostCapacity:
         counts, examples = Counter(types[unit] for unit in units), {types[unit]: unit for unit in units}
         self.types = list(counts)
         if len(self.types) > _MOST_KINDS:
-            raise OutOfWork
+            raise GaveUp
         budget.spend(1_000 + len(problem.tree.hosts) * (2 + len(self.types) // 3))
         capacity = problem.capacity
         if len(units) < len(types):
@@ -91,14 +91,14 @@ class HostCapacity:
         """Returns the demands by resource and type, and what is free by host and resource."""
         rules, tree, demands, frees = self._problem.units.rules, self._problem.tree, [], []
         # A `perHostOf` replica is shared out over the most units of its target that any host could hold.
-        sharing = [
+        targets = [
             max(1, int(most[:, [at in each.per_host for each in self.types]].sum(axis=1).max()))
             for at in range(len(rules.per_host_demands))
         ]
         for resource, free in enumerate(self._state.free):
             demand = [
                 each.demand[resource]
-                + sum(rules.per_host_demands[at][resource] // sharing[at] for at in each.per_host)
+                + sum(rules.per_host_demands[at][resource] // targets[at] for at in each.per_host)
                 for each in self.types
             ]
             step = max(1, math.gcd(*demand), max(demand) // _LARGEST_DEMAND)
@@ -184,7 +184,7 @@ class PackingBuilder:
             if same[0].children:
                 self._count_pieces(same[0], (*path, kind), copies * len(same))
             elif len(self.pieces) == _MOST_KINDS:
-                raise OutOfWork
+                raise GaveUp
             else:
                 self.pieces[(*path, kind)] = same[0]
                 self._totals.append(copies * len(same))

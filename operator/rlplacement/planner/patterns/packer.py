@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlplacement.planner.budget import Budget, OutOfWork
+from rlplacement.planner.budget import Budget, GaveUp
 from rlplacement.planner.patterns.knapsack import Numbers
-from rlplacement.planner.patterns.master import MOST_ROUNDS, TOLERANCE, Master, Relaxed
 from rlplacement.planner.patterns.packing import Packing, Solution
+from rlplacement.planner.patterns.program import MOST_ROUNDS, TOLERANCE, PatternProgram, Relaxed
 from rlplacement.planner.patterns.repacking import repack
-from rlplacement.planner.patterns.rounding import Dive
+from rlplacement.planner.patterns.rounding import Rounding
 
 _ROUNDS_TO_START = 8
 
@@ -25,14 +25,14 @@ class Packed(NamedTuple):
 
 
 def bound(packing: Packing, budget: Budget) -> Packed:
-    """Solves only the linear program, so it returns no solution. It is nearly always right all the same."""
+    """Solves only the linear program, so it has no solution, and may not notice that there is none."""
     if not packing.most.any(axis=0).all():
         return Packed(None, is_impossible=True)
     try:
-        master = _relax(packing, budget)[0]
-    except OutOfWork:
+        program = _relax(packing, budget)[0]
+    except GaveUp:
         return Packed(None)
-    return Packed(None, master.is_impossible, master.fewest_bins)
+    return Packed(None, program.is_impossible, program.fewest_bins)
 
 
 def cannot_hold(bins: Counter[int], pieces: Counter[int], budget: Budget) -> bool:
@@ -51,30 +51,30 @@ def pack(packing: Packing, budget: Budget, fewer_than: int | None = None) -> Pac
         return Packed(None, is_impossible=True)
     fewest = 0
     try:
-        master, relaxed = _relax(packing, budget)
-        fewest = master.fewest_bins
-        if master.is_impossible or (fewer_than is not None and relaxed.bins > fewer_than - 1 + TOLERANCE):
-            return Packed(None, master.is_impossible, fewest, master.proof)
+        program, relaxed = _relax(packing, budget)
+        fewest = program.fewest_bins
+        if program.is_impossible or (fewer_than is not None and relaxed.bins > fewer_than - 1 + TOLERANCE):
+            return Packed(None, program.is_impossible, fewest, program.proof)
         # Under wider rules the bins differ by domain, and the fewest take far longer to find than any.
         saves_bins = fewer_than is not None or not packing.has_wider_rules
         if packing.has_wider_rules:
-            first, master = master, Master(packing, budget)
-            master.learn_from(first, np.flatnonzero(relaxed.uses > TOLERANCE).tolist())
+            first, program = program, PatternProgram(packing, budget)
+            program.learn_from(first, np.flatnonzero(relaxed.uses > TOLERANCE).tolist())
             enough = relaxed if saves_bins else relaxed._replace(bins=len(packing.most))
-            relaxed = master.solve(master.nothing_decided(), enough)
-        solution = repack(packing, Dive(master, relaxed, saves_bins=saves_bins).run(), budget)
-    except OutOfWork:
+            relaxed = program.solve(program.nothing_decided(), enough)
+        solution = repack(packing, Rounding(program, relaxed, saves_bins=saves_bins).run(), budget)
+    except GaveUp:
         return Packed(None, False, fewest)
     return Packed(solution, solution is None, fewest)
 
 
-def _relax(packing: Packing, budget: Budget) -> tuple[Master, Relaxed]:
-    master = Master(packing.without_wider_rules(), budget)
+def _relax(packing: Packing, budget: Budget) -> tuple[PatternProgram, Relaxed]:
+    program = PatternProgram(packing.without_wider_rules(), budget)
     # Under wider rules this is only a start, so the last fraction of a bin is not worth the work.
-    relaxed = master.solve(
-        master.nothing_decided(), rounds=_ROUNDS_TO_START if packing.has_wider_rules else MOST_ROUNDS
+    relaxed = program.solve(
+        program.nothing_decided(), rounds=_ROUNDS_TO_START if packing.has_wider_rules else MOST_ROUNDS
     )
-    if relaxed.shortfall > TOLERANCE and not master.is_impossible:
-        master.ignore_bins_used()
-        relaxed = master.solve(master.nothing_decided())
-    return master, relaxed
+    if relaxed.shortfall > TOLERANCE and not program.is_impossible:
+        program.ignore_bins_used()
+        relaxed = program.solve(program.nothing_decided())
+    return program, relaxed

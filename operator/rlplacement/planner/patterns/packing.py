@@ -74,9 +74,11 @@ class Packing:
         most[bins] = self.most[bins]
         served, sets = set(self.rows_of[bins].ravel().tolist()), []
         for each in self.sets:
-            is_served = served.issuperset(each.rows[1:])
-            served.update(each.rows[:is_served])
-            sets.append(each if is_served else each._replace(most=0))
+            if served.issuperset(each.rows[1:]):
+                served.add(each.rows[0])
+                sets.append(each)
+            else:
+                sets.append(each._replace(most=0))
         return replace(self, most=most, sets=sets)
 
     def without_pattern(self, bins: Sequence[int], patterns: Numbers) -> "Packing":

@@ -38,9 +38,18 @@ def cut_job(root: ConstraintNode, required: int, depth: int) -> Part:
 
 def _set_of(parts: Sequence[Part], depth: int) -> Part:
     children: dict[Hashable, list[Part]] = {}
-    for part in parts:
+    for part in _narrower_than(depth, parts):
         children.setdefault(part.kind, []).append(part)
     return Part((depth, *((kind, len(same)) for kind, same in children.items())), (), depth, children)
+
+
+def _narrower_than(depth: int, parts: Sequence[Part]) -> Iterator[Part]:
+    """Inside a set at this depth, a set at the same or a wider level asks for nothing, so it is unpacked."""
+    for part in parts:
+        if part.children and part.depth <= depth:
+            yield from _narrower_than(depth, [each for same in part.children.values() for each in same])
+        else:
+            yield part
 
 
 def _parts_below(node: ConstraintNode, depth: int) -> Iterator[Part]:

@@ -13,15 +13,20 @@ import numpy as np
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.exact.program import Program, Terms
 from rlplacement.planner.patterns.knapsack import Numbers
-from rlplacement.planner.patterns.master import Master, Relaxed
 from rlplacement.planner.patterns.packing import Packing, Solution, alike
-from rlplacement.planner.patterns.rounding import Dive
+from rlplacement.planner.patterns.program import PatternProgram, Relaxed
+from rlplacement.planner.patterns.rounding import Rounding
 
 # The integer program starts with this many bins, and takes more each time that it fails.
 _FEWEST_BINS, _MOST_BINS = 6, 16
 _BRANCHES = 30
 # Rounding takes this many times as many bins as the integer program.
 _ROUNDING_FACTOR = 4
+# Rounding helps less often, so the work that it wastes counts this many times.
+_ROUNDING_PENALTY = 3
+# A shortfall is counted in thousandths of a bin. Beyond a few bins, the integer program would be too slow.
+_BIN = 1_000
+_MOST_EXACT_SHORTFALL = 3 * _BIN
 
 
 def repack(packing: Packing, solution: Solution, budget: Budget) -> Solution | None:
@@ -34,12 +39,11 @@ def repack(packing: Packing, solution: Solution, budget: Budget) -> Solution | N
             return None
         at_start = budget.left
         budget.spend(1_000 + 4 * len(packing.most) + 3 * len(packing.sets))
-        # Where several bins' worth is missing, the integer program would only nibble at it.
-        method = min(wasted, key=wasted.__getitem__) if shortfall < 3_000 else "rounding"
+        method = min(wasted, key=wasted.__getitem__) if shortfall < _MOST_EXACT_SHORTFALL else "rounding"
         if method == "exact":
             bins = neighbourhoods.choose(solution, size)
         else:
-            bins = neighbourhoods.choose(solution, _ROUNDING_FACTOR * size + shortfall // 500)
+            bins = neighbourhoods.choose(solution, _ROUNDING_FACTOR * size + 2 * shortfall // _BIN)
         part, sets = packing.part(bins, solution)
         before = part.shortfall(Solution(solution.patterns[bins], solution.set_counts[sets]))
         found, proved = (
@@ -55,7 +59,7 @@ def repack(packing: Packing, solution: Solution, budget: Budget) -> Solution | N
         if after < before:
             wasted[method] = 0
         else:
-            wasted[method] += (at_start - budget.left) * (1 if method == "exact" else 3)
+            wasted[method] += (at_start - budget.left) * (1 if method == "exact" else _ROUNDING_PENALTY)
             size = size + 1 if size < _MOST_BINS else _FEWEST_BINS
     return solution
 
@@ -104,9 +108,9 @@ class _Neighbourhoods:
 
 
 def _round(packing: Packing, budget: Budget) -> Solution:
-    master = Master(packing, budget)
+    program = PatternProgram(packing, budget)
     anything = Relaxed(np.zeros(0), np.zeros(0), len(packing.most), 0)
-    return Dive(master, master.solve(master.nothing_decided(), anything), saves_bins=False).run()
+    return Rounding(program, program.solve(program.nothing_decided(), anything), saves_bins=False).run()
 
 
 def _solve_exactly(packing: Packing, most: int, budget: Budget) -> tuple[Solution | None, bool]:

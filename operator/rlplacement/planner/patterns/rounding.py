@@ -9,8 +9,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rlplacement.planner.patterns.master import MOST_ROUNDS, OPEN, TOLERANCE, Decided, Master, Relaxed
 from rlplacement.planner.patterns.packing import Solution
+from rlplacement.planner.patterns.program import (
+    MOST_ROUNDS,
+    OPEN,
+    TOLERANCE,
+    Decided,
+    PatternProgram,
+    Relaxed,
+)
 
 # If a rounding leaves pieces over, this many others are tried in its place.
 _ALTERNATIVES = 3
@@ -19,11 +26,13 @@ _CAREFUL_WORK = 200_000
 _HASTY_ROUNDS = 3
 
 
-class Dive:
-    def __init__(self, master: Master, relaxed: Relaxed, *, saves_bins: bool) -> None:
-        self._master, self._decided, self._relaxed = master, master.nothing_decided(), relaxed
-        self._saves_bins, self._batch = saves_bins, len(master.kinds)
-        self._hasty_from = master.budget.left - _CAREFUL_WORK
+class Rounding:
+    """Settles the number of sets in each domain first, and then the bins' patterns."""
+
+    def __init__(self, program: PatternProgram, relaxed: Relaxed, *, saves_bins: bool) -> None:
+        self._program, self._decided, self._relaxed = program, program.nothing_decided(), relaxed
+        self._saves_bins, self._batch = saves_bins, len(program.kinds)
+        self._hasty_from = program.budget.left - _CAREFUL_WORK
 
     def run(self) -> Solution:
         while fractional := self._fractional_sets():
@@ -41,11 +50,11 @@ class Dive:
 
     def _solve(self, decided: Decided) -> Relaxed:
         enough = self._relaxed if self._saves_bins else self._relaxed._replace(bins=len(decided.patterns))
-        return self._master.solve(decided, enough, _HASTY_ROUNDS if self._is_hasty else MOST_ROUNDS)
+        return self._program.solve(decided, enough, _HASTY_ROUNDS if self._is_hasty else MOST_ROUNDS)
 
     @property
     def _is_hasty(self) -> bool:
-        return self._master.budget.left < self._hasty_from
+        return self._program.budget.left < self._hasty_from
 
     def _step(self, options: int, rounded: Callable[[int, int], Decided]) -> None:
         """`rounded(count, alternative)` settles that many numbers. A batch that does harm is halved."""
@@ -97,18 +106,18 @@ class Dive:
 
     def _with_columns(self, columns: Sequence[int]) -> Decided:
         """Gives each of these patterns a bin, unless those before it have made it needless or impossible."""
-        master, decided = self._master, self._decided
+        program, decided = self._program, self._decided
         patterns, closed, allowance = (
             decided.patterns.copy(),
             decided.closed.copy(),
-            master.allowance(decided),
+            program.allowance(decided),
         )
-        entries = np.abs(master.patterns[columns] @ master.packing.coefficients.T)
+        entries = np.abs(program.patterns[columns] @ program.packing.coefficients.T)
         for column, own in zip(columns, entries, strict=True):
-            kind = master.kind_of[column]
-            rows = master.rows_of[kind]
-            if closed[kind] < master.counts[kind] and (own <= allowance[rows]).all():
-                patterns[master.kinds[kind][closed[kind]]] = master.patterns[column]
+            kind = program.kind_of[column]
+            rows = program.rows_of[kind]
+            if closed[kind] < program.counts[kind] and (own <= allowance[rows]).all():
+                patterns[program.kinds[kind][closed[kind]]] = program.patterns[column]
                 closed[kind] += 1
                 allowance[rows] -= own
         return decided._replace(patterns=patterns, closed=closed)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlplacement.planner.budget import Budget, OutOfWork
+from rlplacement.planner.budget import Budget, GaveUp
 from rlplacement.planner.inputs.domains import HostIds
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.patterns.capacity import HostCapacity, PackingBuilder
@@ -27,7 +27,7 @@ _WORK_FOR_A_BIN = 25_000
 
 def pack_job(problem: Problem, scopes: Sequence[HostIds], budget: Budget) -> tuple[Assignment | None, bool]:
     """Tries each of `scopes`, then all hosts. If it finds no assignment, the flag says that none exists."""
-    with suppress(OutOfWork):
+    with suppress(GaveUp):
         search = _PatternSearch(problem, ClusterState(problem.units), budget)
         for scope in scopes:
             if found := search.find(scope, budget.part(0.4))[0]:
@@ -40,7 +40,7 @@ def pack_job(problem: Problem, scopes: Sequence[HostIds], budget: Budget) -> tup
 
 def pack_rest(problem: Problem, state: ClusterState, scope: HostIds, budget: Budget) -> Assignment | None:
     """Each child of the constraint tree's root must have all of its units in `state`, or none."""
-    with suppress(OutOfWork):
+    with suppress(GaveUp):
         return _PatternSearch(problem, state, budget).find(scope, budget)[0]
     return None
 
@@ -52,7 +52,7 @@ def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignmen
     """
     tree, units, depth = problem.tree, problem.units, bin_depth(problem)
     hosts, bin_of, state = units.hosts_of_units(best.hosts), tree.domain_of[depth], ClusterState(units)
-    with suppress(OutOfWork):
+    with suppress(GaveUp):
         search, bins = _PatternSearch(problem, state, budget), {bin_of[host] for host in hosts}
         problem.raise_bound(depth, bound(search.packing, budget).fewest_bins)
         if len(bins) == problem.job_domains[depth]:
@@ -70,13 +70,13 @@ def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignmen
 
 
 class _PatternSearch:
-    """Raises OutOfWork if no unit is left to pack, or there are too many kinds of them."""
+    """Raises GaveUp if no unit is left to pack, or there are too many kinds of them."""
 
     def __init__(self, problem: Problem, state: ClusterState, budget: Budget) -> None:
         self._problem, self._state, self._budget, self.depth = problem, state, budget, bin_depth(problem)
         rest = problem.constraints.root.only(lambda node: state.host_of[node.units[0]] == ABSENT)
         if not rest.units:
-            raise OutOfWork
+            raise GaveUp
         budget.spend(len(rest.units))
         self._hosts = HostCapacity(problem, state, rest.units, budget)
         self._job = cut_job(rest, problem.request.required, self.depth)

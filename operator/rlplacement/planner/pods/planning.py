@@ -53,11 +53,13 @@ def plan_pods(
     placed: Mapping[str, str] | None = None,
     same_domain: Sequence[SameDomain] = (),
     previous: Previous | None = None,
+    explain: bool = True,
 ) -> PodPlan:
     """Takes the chosen nodes' resources from `capacity`, unless the outcome is a refusal.
 
     `running` are hosts that the plan may use as they are. `same_domain` is what `replica-within` and pod
-    affinity ask, and `placed` has the nodes of any other pods that it refers to.
+    affinity ask, and `placed` has the nodes of any other pods that it refers to. With `explain` off, a
+    refusal may have no reason.
     """
     by_shape: dict[int, list[PendingPod]] = defaultdict(list)
     for pod in pods:
@@ -66,7 +68,8 @@ def plan_pods(
     found = _PodPlanner(spec, capacity, same_domain, previous).place(
         largest_first, dict(placed or {}), running
     )
-    return replace(found, outcome=found.explain(), explain=None) if found.explain else found
+    outcome = found.explain() if explain and found.explain else found.outcome
+    return replace(found, outcome=outcome, explain=None)
 
 
 class _PodPlanner:
@@ -82,7 +85,7 @@ class _PodPlanner:
         self._spec, self._capacity, self._same_domain, self._previous = spec, capacity, same_domain, previous
         self._within_depth = {pod: each.depth for each in sorted(same_domain) for pod in each.pods}
         self._packings_left = _MAX_PACKINGS
-        # All the plans of one pass share a budget, so a hard job cannot cost a hard plan for each packing.
+        # All the plans for these pods share a budget, so a hard job cannot cost a hard plan for each packing.
         self._budget = Budget.for_job(spec, len(capacity.nodes))
 
     def place(self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]) -> PodPlan:

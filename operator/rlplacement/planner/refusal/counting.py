@@ -104,9 +104,9 @@ class Counting:
             counted = [each for each in spec.components if not each.per_host_of]
             if resource == GPU:
                 # Of the components that share GPUs, only one can be counted.
-                sharing = [each for each in counted if each.name in shares_gpus]
+                overlapping = [each for each in counted if each.name in shares_gpus]
                 counted = [each for each in counted if each.name not in shares_gpus]
-                counted += sorted(sharing, key=pools.gpus_filled)[-1:]
+                counted += sorted(overlapping, key=pools.gpus_filled)[-1:]
             asks = [
                 (each, int(each.resources.gpu) if resource == GPU else resource.asked_by(each))
                 for each in counted

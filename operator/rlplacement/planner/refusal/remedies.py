@@ -24,9 +24,9 @@ from rlplacement.planner.search import fits
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 
-# The remedies get what the search has left of the budget, within these limits, or the work of two easy plans.
+# The remedies get what the search has left, within these limits, or two easy plans if that is more.
 _LEAST_WORK, _MOST_WORK = 450_000, 1_200_000
-# Once there is a remedy, others are sought only within this much work, or half that of an easy plan.
+# Once there is a remedy, others are sought only within this much work, or half an easy plan if that is more.
 _WORK_FOR_MORE = 300_000
 # Below this work for a plan, planning a change is quicker than asking a linear program about it.
 _CHEAP_PLAN = 20_000

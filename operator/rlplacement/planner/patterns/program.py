@@ -13,7 +13,7 @@ import highspy
 import numpy as np
 from numpy.typing import NDArray
 
-from rlplacement.planner.budget import Budget, OutOfWork
+from rlplacement.planner.budget import Budget, GaveUp
 from rlplacement.planner.patterns.knapsack import BestPatterns, Numbers, best_patterns
 from rlplacement.planner.patterns.packing import Packing, alike, most_weight, most_within
 
@@ -56,7 +56,9 @@ class Relaxed(NamedTuple):
         return self.shortfall <= other.shortfall + TOLERANCE and self.bins <= whole_bins + TOLERANCE
 
 
-class Master:
+class PatternProgram:
+    """Has a column for each known pattern of each kind of bin, and keeps them between solves."""
+
     def __init__(self, packing: Packing, budget: Budget) -> None:
         self.packing, self.budget = packing, budget
         usable = packing.usable_bins()
@@ -102,7 +104,7 @@ class Master:
         patterns = np.zeros_like(self.packing.most)
         return Decided(patterns, np.zeros_like(self.counts), np.full(len(self.packing.sets), OPEN))
 
-    def learn_from(self, other: "Master", wanted: Iterable[int]) -> None:
+    def learn_from(self, other: "PatternProgram", wanted: Iterable[int]) -> None:
         """Starts with these columns of a program for the same bins, each for all the bins that it suits."""
         kind_of_bin = {each: kind for kind, same in enumerate(self.kinds) for each in same}
         ours = [
@@ -217,7 +219,7 @@ class Master:
         iterations = solver.getInfo().simplex_iteration_count
         self.budget.charge(300 + 2 * (size + len(self.kind_of)) + per_iteration * iterations)
         if solver.getModelStatus() != highspy.HighsModelStatus.kOptimal:
-            raise OutOfWork
+            raise GaveUp
         solution = solver.getSolution()
         values, first = np.array(solution.col_value), self._first_pattern
         shortfall = math.fsum((values[:rows] * self.packing.sizes).tolist()) / 1000
