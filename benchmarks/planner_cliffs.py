@@ -1,6 +1,7 @@
 """The CPU time of the hardest plans, refusals and steering passes, against an easy one of the same size."""
 
 import argparse
+import statistics
 import sys
 from functools import cache, partial
 
@@ -131,6 +132,12 @@ def measure_pass(name):
     return len(cluster.hosts), f"{sent:,} of {sent + waiting:,} pods sent", cpu, easy_pass(len(cluster.hosts))
 
 
+def refusal_against_plan():
+    """The two take turns, so that noise falls on both alike."""
+    refusal, fitting = (partial(plan, large_job(102_400), nvl72(racks)) for racks in (1_390, 1_600))
+    return statistics.median(timed(refusal).cpu / timed(fitting).cpu for _ in range(5))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="run the cases whose names have this text")
@@ -141,9 +148,10 @@ def main() -> int:
             hosts, result, cpu, easy = measure(name)
             print(f"| {kind}: {name} | {hosts:,} | {result} | {cpu:.1f} s | {easy:.2f} s |", flush=True)
             shares.append(cpu / max(MOST_EASY_PLANS * easy, LEAST_SECONDS))
-            if name == TOO_LARGE:
-                plan_cpu = timed(partial(plan, large_job(102_400), nvl72(1_600))).cpu
-                met.append(meets("that refusal against the plan on enough racks", cpu / plan_cpu, 1))
+    if only in TOO_LARGE:
+        met.append(
+            meets("a refusal by counting, against the plan on enough racks", refusal_against_plan(), 1)
+        )
     met.append(meets("the largest share of ten easy plans or 3 s", max(shares), 1))
     return int(not all(met))
 

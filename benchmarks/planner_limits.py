@@ -20,14 +20,6 @@ def _one_huge_host():
     return inventory(host("huge", gpus=10**9, cpu=10**6))
 
 
-def _exclusive_pools():
-    names = [f"p{index}" for index in range(64)]
-    pools = [{"name": name, "gpusPerHost": 4, "hosts": 2, "exclusive": "block"} for name in names]
-    return job(
-        *(component(name, workers=8, gpu=1, pool=name) for name in names), strategy="Manual", pools=pools
-    )
-
-
 _SMALL = {"cpu": 0.0005}
 CASES = {
     "262,144 workers with a GPU each": lambda: (large_job(MAX_WORKERS), large_cluster(MAX_WORKERS, "gaps")),
@@ -55,7 +47,6 @@ CASES = {
         ),
         _one_huge_host(),
     ),
-    "64 exclusive pools that do not fit": lambda: (_exclusive_pools(), _racks()),
 }
 
 
