@@ -3,18 +3,17 @@
 import difflib
 import re
 from collections.abc import Collection, Iterable, Sequence
-from itertools import repeat
 
 _LISTED = 16
 _NUMBER = re.compile(r"([0-9]+)")
-_WIDEST_NUMBER = 20
 
 
 def natural_order(name: str | None) -> str:
     """A sort key that puts node-9 before node-10. Different names have different keys."""
     parts = _NUMBER.split(name or "")
-    parts[1::2] = map(str.zfill, parts[1::2], repeat(_WIDEST_NUMBER))
-    return f"{''.join(parts)}\0{name or ''}"
+    # Each number gets its length in front, as one character.
+    parts[1::2] = [f"0{chr(len(number))}{number}" for number in parts[1::2]]
+    return "".join(parts)
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -52,7 +52,8 @@ class Attempts:
     def first(self, budget: Budget) -> Assignment | None:
         """Returns the first assignment that a few attempts find."""
         for attempt in islice(self._untried, _QUICK_ATTEMPTS):
-            if (found := self._run(attempt, budget)) or budget.is_spent:
+            # A shortlist only saves domains.
+            if (found := self._run(attempt._replace(has_shortlist=False), budget)) or budget.is_spent:
                 return found
         return None
 

@@ -6,7 +6,7 @@ Each finding is plain arithmetic on one component or on the job's totals, so it 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, compress
-from operator import gt
+from operator import ge, gt
 from typing import NamedTuple
 
 from rlplacement.api.names import HOST_LEVEL
@@ -113,11 +113,17 @@ class Shortages:
     def _capacity_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
         asked = [each for each in self.free if _need(each, component, 1)]
         # One resource is named if it is short by itself.
+        passed: list[list[int]] = []
         for resources in [*([each] for each in asked), *([asked] if len(asked) > 1 else [])]:
             workers = self._worker_capacities(component, resources)
+            # Room for at least as many workers on every host cannot be short.
+            if any(all(map(ge, workers, enough)) for enough in passed):
+                continue
             capacity = {host: workers[host] for host in hosts}
             if text := self._first_unmet_rule(component, resources, capacity):
                 yield text
+            else:
+                passed.append(workers)
 
     def _first_unmet_rule(
         self, component: Component, resources: Sequence[Resource], capacity: dict[int, int]
