@@ -260,6 +260,23 @@ def test_a_slice_that_cannot_be_read_is_refused(tmp_path, change, error):
     assert error in run("plan", "-f", write(tmp_path / "job.yaml", JOB), "--nodes", state, code=2).stderr
 
 
+def test_an_allocated_claim_with_a_misspelt_kind_is_refused_and_not_skipped(tmp_path):
+    claim = devices.allocated_claim("a", DOMAIN_DRIVER, "channel-0") | {"kind": "resourceclaim"}
+    state = write(tmp_path / "nodes.json", kube_list(*nodes(), claim))
+    result = run("plan", "-f", write(tmp_path / "job.yaml", JOB), "--nodes", state, code=2)
+    assert "did you mean 'ResourceClaim'?" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["nodes.json", "nodes.yaml"])
+def test_a_whole_attribute_with_a_decimal_point_matches_its_selector(tmp_path, name):
+    slices = everywhere(devices.channel_on)
+    for each in slices:
+        each["spec"]["devices"][0]["attributes"]["id"] = {"int": 0.0}
+    job = write(tmp_path / "job.yaml", JOB, claiming("channel"), devices.channel_template())
+    state = write(tmp_path / name, kube_list(*devices.classes(), *nodes(), *slices))
+    assert racks_of(run_json("plan", "-f", job, "--nodes", state)) == {"r0"}
+
+
 @pytest.mark.parametrize(
     ("expression", "matches"),
     [

@@ -9,6 +9,14 @@ from rlplacement.cli.files.schemas import SCHEMAS, prune
 from rlplacement.cli.messages import BadInput
 from rlplacement.topology.device_catalog import API_VERSION, PLURALS
 
+# Other kinds are skipped. Skipping one of these for a misspelt `kind` would silently change what is free.
+_TYPICAL_FIELDS = {
+    "Node": ("status", {"allocatable"}),
+    "Pod": ("spec", {"containers", "nodeName"}),
+    "ResourceSlice": ("spec", {"driver", "pool"}),
+    "ResourceClaim": ("status", {"allocation"}),
+}
+
 
 class ClusterState(NamedTuple):
     nodes: list[dict[str, Any]]
@@ -40,17 +48,18 @@ def parse_state(text: str, source: str, expected: str | None = "Node") -> Cluste
                 advice = f"list them as {PLURALS[found.kind]}.v1.resource.k8s.io, or leave them out"
                 raise found.mistake("apiVersion", f"only {API_VERSION} can be read; {advice}")
             state.device_objects.append(_fields(found) | {"kind": found.kind})
-        elif isinstance(status := found.data.get("status"), dict) and "allocatable" in status:
-            raise found.mistake("kind", f"{found.kind[:40]!r} is not a known kind; did you mean 'Node'?")
-        elif isinstance(spec := found.data.get("spec"), dict) and {"driver", "pool"} <= spec.keys():
-            raise found.mistake(
-                "kind", f"{found.kind[:40]!r} is not a known kind; did you mean 'ResourceSlice'?"
-            )
-        elif isinstance(spec, dict) and {"containers", "nodeName"} <= spec.keys():
-            raise found.mistake("kind", f"{found.kind[:40]!r} is not a known kind; did you mean 'Pod'?")
+        elif meant := _kind_by_fields(found.data):
+            raise found.mistake("kind", f"{found.kind[:40]!r} is not a known kind; did you mean {meant!r}?")
     if not documents or (kinds and expected and expected not in kinds):
         raise BadInput(f"{source}: holds no {expected}; expected the output of `kubectl get nodes -o json`")
     return state
+
+
+def _kind_by_fields(data: dict[str, Any]) -> str | None:
+    for kind, (section, fields) in _TYPICAL_FIELDS.items():
+        if isinstance(data.get(section), dict) and fields <= data[section].keys():
+            return kind
+    return None
 
 
 def _fields(found: Found) -> dict[str, Any]:

@@ -86,6 +86,11 @@ def _number(value: object) -> int:
     return _count(plain_value(value) if isinstance(value, str) else value)
 
 
+def _integer_text(value: object) -> str:
+    # Some tools write every number with a decimal point, and a selector for 0 must still match 0.0.
+    return _text(value).removesuffix(".0")
+
+
 def _unread(value: object) -> object:
     return value
 
@@ -174,7 +179,7 @@ _DEVICE_CLAIM = {
 _DEVICE = {
     "name!": _name,
     "nodeName": _text,
-    "attributes": {"*": _TEXTS},
+    "attributes": {"*": {"int": _integer_text, "bool": _text, "string": _text, "version": _text}},
     "taints": [{"effect": _text}],
     "allowMultipleAllocations": _boolean,
     "consumesCounters": [{}],
