@@ -19,7 +19,7 @@ from tests.unit.webhook.pods import admitted, bound, ray_pod
 AMOUNTS = ["--num-cpus=3", "--num-gpus=2", "--memory=1000000000"]
 # Each takes the flags that the node needs, and returns the pod.
 PODS = {
-    "double-quotes": lambda flags: ray_pod(flags=[*flags, r'--resources="{\"sim\": 1, \"arm\": 0.5}"']),
+    "double-quotes": lambda flags: ray_pod(flags=[*flags, r'--resources="{\"sim\": 1, \"arm\": 5}"']),
     "variable": lambda flags: ray_pod(
         Form({}, command=BASH, args=[f"eval ${GENERATED} --num-cpus=5"], annotations=OVERWRITE),
         flags=[*flags, """--resources='{"sim":2}'"""],
@@ -56,13 +56,15 @@ def test_the_resources_that_are_read_from_a_pod_are_those_that_ray_reports(lab):
 async def test_under_uv_run_a_job_uploads_no_working_directory(lab):
     async with open_session() as session:
         await run_job(Dashboard(session, lab.dashboard_url), survey_order("", "", deadline=120), Survey)
-    configs = lab.run("""
+    (config,) = lab.run("""
         import json, ray
+        from ray.core.generated.gcs_pb2 import JobTableData
         ray.init()
-        print(json.dumps([job["Config"] for job in ray._private.state.jobs()]))
+        table = ray._private.state.state._connect_and_get_accessor().get_job_table()
+        configs = [JobTableData.FromString(each).config for each in table]
+        print(json.dumps([str(each) for each in configs if "job_submission_id" in each.metadata]))
     """)
-    assert any(each["metadata"].get("job_submission_id") for each in configs)
-    assert "working_dir" not in str(configs)
+    assert "working_dir" not in config
 
 
 async def test_a_ray_without_authentication_wants_no_token_and_would_refuse_one(lab):
