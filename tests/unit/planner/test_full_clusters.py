@@ -7,6 +7,7 @@ import pytest
 from rlplacement.api.summary import domains_spanned
 from rlplacement.planner import Previous, plan
 from rlplacement.planner.budget import Budget
+from rlplacement.planner.patterns import packer
 from rlplacement.planner.refusal import remedies
 from tests.clusters import component, grid, host, inventory, job, without
 from tests.planning.brute_force import is_valid
@@ -81,6 +82,20 @@ def test_a_job_that_was_built_to_fit_is_placed_in_any_order_of_the_hosts(feature
     spec, cluster, known = tight_case(1, feature, 400, fill, even=fill == 1)
     assert is_valid(spec, cluster.levels, known, pool_gpus(spec))
     assert planned(spec, cluster) == plan(spec, replace(cluster, hosts=cluster.hosts[::-1]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "fill"), [(3012, 0.97), (3030, 0.97), (3033, 0.9)])
+def test_sets_and_spreads_fill_dozens_of_blocks_exactly(seed, fill):
+    spec, cluster, _ = tight_case(seed, "all", 5_000, fill, even=seed % 2 == 0)
+    assert len(planned(spec, cluster).components) == len(spec.components)
+
+
+@pytest.mark.slow
+def test_a_piece_that_a_spread_makes_worthless_does_not_hide_a_rack_s_other_patterns(monkeypatch):
+    monkeypatch.setattr(packer, "pack_blocks", lambda *_: None)
+    spec, cluster, _ = tight_case(3010, "all", 5_000, 0.9)
+    assert len(planned(spec, cluster).components) == len(spec.components)
 
 
 def test_a_job_that_grows_into_the_last_racks_keeps_its_groups():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
+from rlplacement.planner.patterns.blocks import pack_blocks
 from rlplacement.planner.patterns.knapsack import Numbers
 from rlplacement.planner.patterns.packing import Packing, Solution
 from rlplacement.planner.patterns.program import MOST_ROUNDS, TOLERANCE, PatternProgram, Relaxed
@@ -13,6 +14,8 @@ from rlplacement.planner.patterns.repacking import repack
 from rlplacement.planner.patterns.rounding import Rounding
 
 _ROUNDS_TO_START = 8
+# The rest is for repacking what the blocks leave over.
+_SHARE_FOR_BLOCKS = 0.5
 
 
 class Packed(NamedTuple):
@@ -57,15 +60,21 @@ def pack(packing: Packing, budget: Budget, fewer_than: int | None = None) -> Pac
             return Packed(None, program.is_impossible, fewest, program.proof)
         # Under wider rules the bins differ by domain, and the fewest take far longer to find than any.
         saves_bins = fewer_than is not None or not packing.has_wider_rules
-        if packing.has_wider_rules:
-            first, program = program, PatternProgram(packing, budget)
-            program.learn_from(first, np.flatnonzero(relaxed.uses > TOLERANCE).tolist())
-            enough = relaxed if saves_bins else relaxed._replace(bins=len(packing.most))
-            relaxed = program.solve(program.nothing_decided(), enough)
-        solution = repack(packing, Rounding(program, relaxed, saves_bins=saves_bins).run(), budget)
+        start = None if saves_bins else pack_blocks(packing, budget.part(_SHARE_FOR_BLOCKS))
+        solution = repack(packing, start or _round(packing, program, relaxed, saves_bins=saves_bins), budget)
     except GaveUp:
         return Packed(None, False, fewest)
     return Packed(solution, solution is None, fewest)
+
+
+def _round(packing: Packing, program: PatternProgram, relaxed: Relaxed, *, saves_bins: bool) -> Solution:
+    """`program` and its solution leave out the wider rules."""
+    if packing.has_wider_rules:
+        first, program = program, PatternProgram(packing, program.budget)
+        program.learn_from(first, np.flatnonzero(relaxed.uses > TOLERANCE).tolist())
+        enough = relaxed if saves_bins else relaxed._replace(bins=len(packing.most))
+        relaxed = program.solve(program.nothing_decided(), enough)
+    return Rounding(program, relaxed, saves_bins=saves_bins).run()
 
 
 def _relax(packing: Packing, budget: Budget) -> tuple[PatternProgram, Relaxed]:

@@ -23,11 +23,11 @@ _OPTIONS: dict[str, bool | int | str] = {"output_flag": False, "threads": 1, "pr
 OPEN = -1
 TOLERANCE = 1e-5
 # Prices are rounded to whole numbers of this part of a bin's cost, so that a proof needs no floating point.
-_PRICE_STEPS = 2**20
+PRICE_STEPS = 2**20
 # Falling short by a bin's worth of pieces costs as much as this many bins.
-_SHORTFALL_COST = 50
+SHORTFALL_COST = 50
 MOST_ROUNDS = 60
-_LEAST_GAIN = 1e-3
+LEAST_GAIN = 1e-3
 # Once rounding has begun, few new columns are needed, so this many kinds of bin are priced first.
 _KINDS_AT_ONCE = 24
 
@@ -54,6 +54,25 @@ class Relaxed(NamedTuple):
     def is_as_good_as(self, other: "Relaxed") -> bool:
         whole_bins = math.ceil(other.bins - TOLERANCE)
         return self.shortfall <= other.shortfall + TOLERANCE and self.bins <= whole_bins + TOLERANCE
+
+
+def new_solver() -> highspy.Highs:
+    solver = highspy.Highs()  # type: ignore[no-untyped-call]
+    for option, setting in _OPTIONS.items():
+        solver.setOptionValue(option, setting)
+    return solver
+
+
+def run_solver(solver: highspy.Highs, rows: int, columns: int, budget: Budget) -> tuple[Fractions, Fractions]:
+    """Returns the columns' values and the rows' duals, or raises GaveUp if the budget does not reach."""
+    per_iteration = 10 + (rows + columns // 4) // 30
+    solver.setOptionValue("simplex_iteration_limit", min(2**30, max(0, budget.left) // per_iteration))
+    solver.run()
+    budget.charge(300 + 2 * (rows + columns) + per_iteration * solver.getInfo().simplex_iteration_count)
+    if solver.getModelStatus() != highspy.HighsModelStatus.kOptimal:
+        raise GaveUp
+    solution = solver.getSolution()
+    return np.array(solution.col_value), np.array(solution.row_dual)
 
 
 class PatternProgram:
@@ -83,13 +102,11 @@ class PatternProgram:
 
         rows, kinds = len(packing.demand), len(self.kinds)
         budget.spend(2_000 + 10 * (rows + kinds))
-        self._solver = solver = highspy.Highs()  # type: ignore[no-untyped-call]
-        for option, setting in _OPTIONS.items():
-            solver.setOptionValue(option, setting)
+        self._solver = solver = new_solver()
         unbounded = np.full(rows + kinds, math.inf)
         solver.addRows(rows + kinds, -unbounded, unbounded, 0, [], [], [])
         for row, size in enumerate(packing.sizes.tolist()):
-            solver.addCol(size * _SHORTFALL_COST / 1000, 0, math.inf if size else 0, 1, [row], [1])
+            solver.addCol(size * SHORTFALL_COST / 1000, 0, math.inf if size else 0, 1, [row], [1])
         for each in packing.sets:
             solver.addCol(0, 0, each.most, len(each.rows), list(each.rows), list(each.coefficients))
         self._set_columns = np.arange(rows, rows + len(packing.sets))
@@ -139,10 +156,11 @@ class PatternProgram:
             ):
                 break
             rows = len(self.packing.demand)
-            prices = (np.maximum(duals[:rows], 0) * _PRICE_STEPS).round().astype(np.int64)
+            prices = (np.maximum(duals[:rows], 0) * PRICE_STEPS).round().astype(np.int64)
             # With a price of at least 1, room that is left over is filled, which makes better columns.
             prices += self.packing.sizes > 0
-            values = prices[self.rows_of] @ self.packing.coefficients
+            # A limit's price can make a piece worth less than nothing, and a pattern then leaves it out.
+            values = np.maximum(prices[self.rows_of] @ self.packing.coefficients, 0)
             # A bin that is scarce costs more.
             costs = self._costs - duals[rows:]
             if proves:
@@ -159,8 +177,8 @@ class PatternProgram:
         weights, at_most = self.packing.weights, (values * most).sum(axis=1)
         for own, room in zip(weights, self._room.T, strict=True):
             at_most = np.minimum(at_most, most_weight(values, most, own, room))
-        promise = at_most / _PRICE_STEPS - costs
-        kinds = np.argsort(-promise.round(6), kind="stable")[: int((promise > _LEAST_GAIN).sum())]
+        promise = at_most / PRICE_STEPS - costs
+        kinds = np.argsort(-promise.round(6), kind="stable")[: int((promise > LEAST_GAIN).sum())]
         start, count = 0, _KINDS_AT_ONCE
         while len(some := kinds[start : start + count]):
             best = self._best_patterns(values[some], most[some], self._room[some])
@@ -178,7 +196,7 @@ class PatternProgram:
         return BestPatterns(patterns[worth.argmax(axis=0), kinds], worth.max(axis=0), bounds.max(axis=0))
 
     def _add_helpful(self, kinds: Numbers, best: BestPatterns, costs: Fractions) -> bool:
-        helps = best.values / _PRICE_STEPS - costs[kinds] > _LEAST_GAIN
+        helps = best.values / PRICE_STEPS - costs[kinds] > LEAST_GAIN
         return self._add_columns(kinds[helps].tolist(), best.patterns[helps])
 
     def _raise_bound(self, prices: Numbers, bounds: Numbers) -> None:
@@ -209,22 +227,11 @@ class PatternProgram:
         return most_within(self._most, entries, allowed)
 
     def _run(self, closed: int) -> tuple[Relaxed, Fractions]:
-        solver, rows = self._solver, len(self.packing.demand)
-        size = rows + len(self.kinds)
-        per_iteration = 10 + (size + len(self.kind_of) // 4) // 30
-        solver.setOptionValue(
-            "simplex_iteration_limit", min(2**30, max(0, self.budget.left) // per_iteration)
-        )
-        solver.run()
-        iterations = solver.getInfo().simplex_iteration_count
-        self.budget.charge(300 + 2 * (size + len(self.kind_of)) + per_iteration * iterations)
-        if solver.getModelStatus() != highspy.HighsModelStatus.kOptimal:
-            raise GaveUp
-        solution = solver.getSolution()
-        values, first = np.array(solution.col_value), self._first_pattern
+        rows, first = len(self.packing.demand), self._first_pattern
+        values, duals = run_solver(self._solver, rows + len(self.kinds), len(self.kind_of), self.budget)
         shortfall = math.fsum((values[:rows] * self.packing.sizes).tolist()) / 1000
         bins = closed + math.fsum((values[first:] * self._costs[self.kind_of]).tolist())
-        return Relaxed(values[first:], values[rows:first], bins, shortfall), np.array(solution.row_dual)
+        return Relaxed(values[first:], values[rows:first], bins, shortfall), duals
 
     def _add_columns(self, kinds: list[int], patterns: Numbers) -> bool:
         """Adds those that are new, and says whether there were any."""
