@@ -14,7 +14,7 @@ from rlplacement.planner.patterns.knapsack import Numbers
 from rlplacement.planner.patterns.packing import Packing, alike
 
 _MOST_STATES = 128
-# This counts all patterns of one bin, also those that are not full.
+# A bin with more patterns than this, full or not, takes too long to search.
 _MOST_PATTERNS = 5_000
 _UNREACHABLE = -(2**60)
 
@@ -112,13 +112,22 @@ def _full_patterns(packing: Packing, of_bin: int, budget: Budget) -> Numbers:
     is_unlimited = (packing.coefficients >= 0).all(axis=0)
     for most in packing.sharing * packing.most[of_bin]:
         patterns = np.zeros((1, len(most)), np.int64)
-        for piece in np.flatnonzero(most).tolist():
-            if len(patterns) * (most[piece] + 1) > _MOST_PATTERNS:
-                raise Unsuitable
-            patterns = np.repeat(patterns, most[piece] + 1, axis=0)
+        order = sorted(np.flatnonzero(most).tolist(), key=lambda piece: (is_unlimited[piece], most[piece]))
+        for piece in order:
             budget.spend(30 + patterns.size * len(weights) // 100)
-            patterns[:, piece] = np.arange(len(patterns)) % (most[piece] + 1)
-            patterns = patterns[(patterns @ weights.T <= room).all(axis=1)]
+            left, own = room - patterns @ weights.T, weights[:, piece]
+            fitting = (left[:, own > 0] // own[own > 0]).min(axis=1, initial=most[piece])
+            if piece == order[-1] and is_unlimited[piece]:
+                # Any fewer of the last piece would leave room for one more.
+                patterns[:, piece] = fitting
+                continue
+            ends = np.cumsum(fitting + 1)
+            if ends[-1] > _MOST_PATTERNS:
+                raise Unsuitable
+            # Each pattern so far goes on with every count of this piece, from the most that fit down to 0.
+            patterns = np.repeat(patterns, fitting + 1, axis=0)
+            patterns[:, piece] = np.repeat(ends - 1, fitting + 1) - np.arange(ends[-1])
+        budget.spend(30 + patterns.size * len(weights) // 100)
         has_room = ((room - patterns @ weights.T)[:, :, None] >= weights).all(axis=1) & (patterns < most)
         found.append(patterns[~(has_room & is_unlimited).any(axis=1)])
     return np.vstack(found)
