@@ -109,7 +109,7 @@ def _full_patterns(packing: Packing, of_bin: int, budget: Budget) -> Numbers:
     """Lists the empty pattern, and those with no room for another piece that no wider limit counts."""
     weights, room = packing.weights, packing.room[of_bin]
     found = [np.zeros_like(packing.most[:1])]
-    is_unlimited = (packing.coefficients >= 0).all(axis=0)
+    is_unlimited = packing.coefficients.min(axis=0) >= 0
     for most in packing.sharing * packing.most[of_bin]:
         patterns = np.zeros((1, len(most)), np.int64)
         order = sorted(np.flatnonzero(most).tolist(), key=lambda piece: (is_unlimited[piece], most[piece]))
