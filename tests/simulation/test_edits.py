@@ -117,6 +117,18 @@ def test_a_deleted_pod_leaves_a_node_that_a_waiting_edit_excludes(simulate):
     assert cluster.machines_of("train") == {"r0-h2", "r1-h0"}
 
 
+def test_one_of_two_deleted_pods_moves_if_a_waiting_edit_allows_one_node(simulate):
+    job = component("train", workers=2, gpu=4)
+    sim, cluster = steered_on_slow_nodes(simulate, 2, job)
+    sim.label_node("r0-h2", {"disk": "nvme"})
+    edited = job | {"nodeSelector": {"matchLabels": {"disk": "nvme"}}}
+    sim.apply(placement(edited)).wait_for(reason="DoesNotFit")
+    for name in ("r0-h0", "r0-h1"):
+        cluster.delete_pod(cluster.pod_on(name))
+    sim.run(60)
+    assert sorted(cluster.nodes_of().values()) in (["r0-h0", "r0-h2"], ["r0-h1", "r0-h2"])
+
+
 def test_a_deleted_spare_leaves_a_node_that_the_edit_in_force_excludes(simulate):
     job = component("train", gpu=4)
     sim, cluster = steered_on_slow_nodes(simulate, 2, job)
