@@ -43,6 +43,8 @@ def _placements() -> dict[str, Any]:
             _column("GPUs", "integer", ".status.plan.gpus"),
             _column("Racks", "integer", ".status.plan.domains.rack"),
             _column("Hosts", "integer", ".status.plan.domains.host"),
+            _column("Placed", "integer", ".status.replicas"),
+            _column("Wanted", "integer", ".status.wantedReplicas"),
             _column("Age", "date", ".metadata.creationTimestamp"),
             _column("Degraded", "string", f"{degraded}.status", wide=True),
             _column("Strategy", "string", ".spec.strategy", wide=True),
@@ -51,7 +53,14 @@ def _placements() -> dict[str, Any]:
         ],
     )
     definition["spec"]["names"]["shortNames"] = ["rlp"]
-    definition["spec"]["versions"][0]["subresources"] = {"status": {}}
+    definition["spec"]["versions"][0]["subresources"] = {
+        "status": {},
+        "scale": {
+            "specReplicasPath": ".spec.scale.replicas",
+            "statusReplicasPath": ".status.replicas",
+            "labelSelectorPath": ".status.selector",
+        },
+    }
     return definition
 
 

@@ -84,12 +84,32 @@ RULES: dict[str, list[dict[str, str]]] = {
             "a component with perHostOf takes no replicas, spread, near or gpuRange",
             "perHostOf",
         ),
+        _rule(
+            "!has(self.minReplicas) || self.minReplicas <= self.replicas",
+            "minReplicas must not be more than replicas",
+            "minReplicas",
+        ),
     ],
     "PlacementSpec": [
         _rule(
-            f"self.components.map(c, c.replicas * c.workers).sum() <= {MAX_WORKERS}",
+            "self.components.map(c, c.workers * (has(self.scale) && has(self.scale.replicas) &&"
+            f" self.scale.component == c.name ? self.scale.replicas : c.replicas)).sum() <= {MAX_WORKERS}",
             f"a job has at most {MAX_WORKERS} workers",
             "components",
+        ),
+        # `kubectl scale` does not pass the validating webhook, so these two must catch what it can do wrong.
+        _rule(
+            "!has(self.scale) || self.components.exists(c,"
+            " c.name == self.scale.component && !has(c.perHostOf) && !has(c.gpuRange))",
+            "scale.component must name a component, one without perHostOf or gpuRange",
+            "scale.component",
+        ),
+        _rule(
+            "!has(self.scale) || !has(self.scale.replicas) || self.scale.replicas > 0 ||"
+            " self.components.exists(c, c.name != self.scale.component && !has(c.perHostOf)) &&"
+            " !self.components.exists(c, has(c.near) && c.near.component == self.scale.component)",
+            "the job's only component, or one that another is near, cannot be scaled to 0",
+            "scale.replicas",
         ),
         _rule(
             "self.components.all(c, !has(c.near) ||"

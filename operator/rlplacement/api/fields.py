@@ -57,6 +57,7 @@ def _checked_range(text: str) -> str:
 Amount = Annotated[float, BeforeValidator(_amount)]
 Bytes = Annotated[int, BeforeValidator(_bytes)]
 Count = Annotated[StrictInt, Field(ge=1, le=MAX_WORKERS)]
+CountOrZero = Annotated[StrictInt, Field(ge=0, le=MAX_WORKERS)]
 GpuRange = Annotated[
     str, Field(max_length=16_384), BeforeValidator(_gpu_range), AfterValidator(_checked_range)
 ]

@@ -20,8 +20,11 @@ HOST_LEVEL = "host"
 # What a pod template asks for, as an annotation or a label.
 INJECT = f"{GROUP}/inject"
 STEER = f"{GROUP}/steer"
+SIZED_BY = f"{GROUP}/sized-by"
 REPLICA_WITHIN = f"{GROUP}/replica-within"
 NODE_RANK_VARIABLE = f"{GROUP}/node-rank-variable"
+# In `steer` and `sized-by`, this stands for the name of the cluster's only placement.
+ONLY_PLACEMENT = "*"
 
 # What we write on pods.
 RAY_LABELS_ANNOTATION = f"{GROUP}/ray-labels"

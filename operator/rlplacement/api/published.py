@@ -12,11 +12,14 @@ from pydantic import BaseModel, ConfigDict
 
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.packing import pack, unpack
+from rlplacement.api.parsing import dump_spec
+from rlplacement.api.spec import PlacementSpec, Repair
 
 FORMAT = 1
 KV_NAMESPACE = "rlplacement"
 # A driver reserved such a placement itself. It has no Kubernetes object, so the controller leaves it alone.
 LOCAL_UID_PREFIX = "local-"
+_FIRST_REPAIR_FIELDS = {"replan", "grace_period_seconds"}
 
 
 def published_key(name: str) -> str:
@@ -53,6 +56,23 @@ def decode_nodes(text: str) -> tuple[PublishedNode, ...]:
         raise UnreadableFormat(f"the published nodes cannot be read: {error}") from None
 
 
+class HostAtRisk(BaseModel, frozen=True):
+    """A host of the plan whose node may go soon."""
+
+    host: str
+    node: str
+    cause: str
+
+
+class Move(BaseModel, frozen=True):
+    """The notice that an evacuation will move a group, as soon as the group has no live actors."""
+
+    # The group is moved at this time, in seconds since the epoch, even if its actors still run.
+    deadline: float
+    # Whether all is prepared, so that a driver gains nothing by working on. Until then, it may.
+    due: bool
+
+
 class Published(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -70,8 +90,9 @@ class Published(BaseModel):
     # The generation that the plan was made for, and the plan's revision; 0 with no plan.
     generation: int = 0
     revision: int = 0
-    # The spec that the plan was made for, as plain data.
+    # The spec that the plan was made for, as plain data. See `spec_fields` for why there are two.
     spec: dict[str, Any] | None = None
+    full_spec: dict[str, Any] | None = None
     # From `encode_plan`.
     plan: str | None = None
     # From `encode_nodes`: every live node in node-rank order, the head first.
@@ -80,6 +101,23 @@ class Published(BaseModel):
     groups: dict[str, str] = {}
     # The keys of groups that have lost a host.
     broken: tuple[str, ...] = ()
+    at_risk: tuple[HostAtRisk, ...] = ()
+    # By group key. These come and go with no new revision.
+    moves: dict[str, Move] = {}
+
+
+def spec_fields(spec: PlacementSpec) -> dict[str, Any]:
+    """The values of `spec` and `full_spec`. Readers take the second if it is set.
+
+    Clients of 0.1 refuse a spec with a field that they don't know, so `spec` has only those that they do.
+    """
+    components = tuple(
+        each.model_copy(update={"replicas": max(1, spec.wanted_replicas(each)), "min_replicas": None})
+        for each in spec.components
+    )
+    repair = Repair.model_validate(spec.repair.model_dump(by_alias=True, include=_FIRST_REPAIR_FIELDS))
+    oldest = spec.model_copy(update={"components": components, "repair": repair, "scale": None})
+    return {"spec": dump_spec(oldest), "full_spec": None if oldest == spec else dump_spec(spec)}
 
 
 def read_published(raw: bytes) -> Published:

@@ -9,7 +9,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
-from rlplacement.api.fields import MAX_COMPONENTS, Amount, Bytes, Count, GpuRange, LevelName, Model, Name
+from rlplacement.api.fields import (
+    MAX_COMPONENTS,
+    Amount,
+    Bytes,
+    Count,
+    CountOrZero,
+    GpuRange,
+    LevelName,
+    Model,
+    Name,
+)
 from rlplacement.api.selector import Selector
 
 Role = Literal["Train", "Rollout", "Env", "Buffer", "Other"]
@@ -103,6 +113,8 @@ class Component(Model):
     """Decides the component's pool. By default it follows from the first word of the name."""
     replicas: Count = 1
     """Independent copies."""
+    min_replicas: CountOrZero | None = None
+    """The replicas that are enough to be Ready; by default all. The others are placed as far as they fit."""
     workers: Count = 1
     """The ranks in one replica."""
     resources: Resources = Resources(cpu=1)
@@ -159,6 +171,21 @@ class Repair(Model):
     """Whether to rebuild a broken group elsewhere. If false, it waits for its hosts to return."""
     grace_period_seconds: Annotated[StrictInt, Field(ge=0, le=604_800)] = 120
     """How long a broken group may take to heal by itself before it is replanned."""
+    spare_hosts_per: Annotated[dict[LevelName, Count], Field(max_length=8)] = {}
+    """Running hosts to keep empty in each domain of a level that the plan uses, for repairs with no wait."""
+    evacuate: StrictBool = False
+    """Whether to move groups off a node that is at risk, and to hold off its drain until they have moved."""
+    notice_seconds: Annotated[StrictInt, Field(ge=0, le=86_400)] = 300
+    """The longest that the driver gets to save its work before an evacuation moves a group."""
+
+
+class Scale(Model):
+    """What `kubectl scale` and a HorizontalPodAutoscaler change."""
+
+    component: Name
+    """The component that is scaled."""
+    replicas: CountOrZero | None = None
+    """Overrides the component's `replicas`. The operator fills it in, since an autoscaler must read it."""
 
 
 class PlacementSpec(Model):
@@ -184,3 +211,19 @@ class PlacementSpec(Model):
     """The parts of the job."""
     repair: Repair = Repair()
     """What happens when a group loses a host."""
+    scale: Scale | None = None
+    """What `kubectl scale` and a HorizontalPodAutoscaler change."""
+
+    def wanted_replicas(self, component: Component) -> int:
+        if self.scale and self.scale.component == component.name and self.scale.replicas is not None:
+            return self.scale.replicas
+        return component.replicas
+
+    def needed_replicas(self, component: Component) -> int:
+        """How many replicas are enough to be Ready. Scaling below `minReplicas` lowers this too."""
+        wanted = self.wanted_replicas(component)
+        return wanted if component.min_replicas is None else min(component.min_replicas, wanted)
+
+    @property
+    def allows_surplus(self) -> bool:
+        return any(self.needed_replicas(each) < self.wanted_replicas(each) for each in self.components)

@@ -24,7 +24,7 @@ class Condition(Model):
     """One aspect of the placement's state."""
 
     type: str
-    """Ready or Degraded."""
+    """Ready, Degraded, AtRisk or Sized."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -75,11 +75,17 @@ class PlacementStatus(Model):
     observed_generation: int | None = None
     """The generation of the spec that was judged."""
     conditions: tuple[Condition, ...] = ()
-    """Ready and Degraded."""
+    """Ready, Degraded and AtRisk, and Sized if a worker group is sized by the placement."""
     cluster: str | None = None
     """The RayCluster in use."""
     plan: PlanStatus | None = None
     """A summary of the plan in force."""
+    replicas: int | None = None
+    """The replicas that are placed and not broken: of the scaled component, or else of all components."""
+    wanted_replicas: int | None = None
+    """The replicas that the spec asks for, counted in the same way."""
+    selector: str | None = None
+    """The label selector of the cluster's worker pods, which a HorizontalPodAutoscaler asks for."""
 
 
 def condition_of(status: Mapping[str, Any], kind: str) -> dict[str, Any]:

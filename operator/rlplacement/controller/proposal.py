@@ -152,7 +152,7 @@ def _recover_from_ray(published: Published, survey: Survey) -> Reservation | Non
     try:
         old = decode_plan(published.plan or "")
         pins = {node.name: node.pin for node in decode_nodes(published.nodes or "")}
-        spec = parse_spec(published.spec)
+        spec = parse_spec(published.full_spec or published.spec)
     except (ValueError, TypeError, LookupError):
         return None
     host_pins = tuple(pins.get(host.name, (names.RAY_NODE_ID, "")) for host in old.hosts)

@@ -131,7 +131,8 @@ def _release(order: dict[str, Any]) -> dict[str, Any]:
     for key in _kv()._internal_kv_list("placement/", namespace=KV_NAMESPACE):
         value = _published(key.decode(errors="replace")[len("placement/") :])
         if value and value["uid"] in order["uids"]:
-            emptied: dict[str, Any] = {"plan": None, "spec": None, "nodes": None, "groups": {}, "broken": []}
+            emptied: dict[str, Any] = dict.fromkeys(("plan", "spec", "full_spec", "nodes"))
+            emptied.update(groups={}, broken=[], at_risk=[], moves={})
             _publish({**value, **emptied, "ready": False, "reason": "Released", "message": "it was deleted"})
     _remove([group["id"] for group in _groups() if group["owner"] in order["uids"]])
     return {"outcome": "done"}

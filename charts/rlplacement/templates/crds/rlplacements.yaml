@@ -39,6 +39,12 @@ spec:
     - name: Hosts
       type: integer
       jsonPath: .status.plan.domains.host
+    - name: Placed
+      type: integer
+      jsonPath: .status.replicas
+    - name: Wanted
+      type: integer
+      jsonPath: .status.wantedReplicas
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -219,6 +225,12 @@ spec:
                       maximum: 262144
                       description: Independent copies.
                       default: 1
+                    minReplicas:
+                      type: integer
+                      minimum: 0
+                      maximum: 262144
+                      description: The replicas that are enough to be Ready; by default all. The others are placed
+                        as far as they fit.
                     workers:
                       type: integer
                       minimum: 1
@@ -448,6 +460,9 @@ spec:
                       !has(self.gpuRange)'
                     message: a component with perHostOf takes no replicas, spread, near or gpuRange
                     fieldPath: .perHostOf
+                  - rule: '!has(self.minReplicas) || self.minReplicas <= self.replicas'
+                    message: minReplicas must not be more than replicas
+                    fieldPath: .minReplicas
                   description: 'One part of the job: identical replicas, each of identical workers.'
                 description: The parts of the job.
                 x-kubernetes-list-type: map
@@ -467,11 +482,58 @@ spec:
                     maximum: 604800
                     description: How long a broken group may take to heal by itself before it is replanned.
                     default: 120
+                  spareHostsPer:
+                    type: object
+                    maxProperties: 8
+                    additionalProperties:
+                      type: integer
+                      minimum: 1
+                      maximum: 262144
+                    description: Running hosts to keep empty in each domain of a level that the plan uses, for repairs
+                      with no wait.
+                  evacuate:
+                    type: boolean
+                    description: Whether to move groups off a node that is at risk, and to hold off its drain until
+                      they have moved.
+                  noticeSeconds:
+                    type: integer
+                    minimum: 0
+                    maximum: 86400
+                    description: The longest that the driver gets to save its work before an evacuation moves a
+                      group.
+                    default: 300
                 description: What happens when a group loses a host.
+              scale:
+                type: object
+                required:
+                - component
+                properties:
+                  component:
+                    type: string
+                    pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    maxLength: 63
+                    description: The component that is scaled.
+                  replicas:
+                    type: integer
+                    minimum: 0
+                    maximum: 262144
+                    description: Overrides the component's `replicas`. The operator fills it in, since an autoscaler
+                      must read it.
+                description: What `kubectl scale` and a HorizontalPodAutoscaler change.
             x-kubernetes-validations:
-            - rule: self.components.map(c, c.replicas * c.workers).sum() <= 262144
+            - rule: 'self.components.map(c, c.workers * (has(self.scale) && has(self.scale.replicas) && self.scale.component
+                == c.name ? self.scale.replicas : c.replicas)).sum() <= 262144'
               message: a job has at most 262144 workers
               fieldPath: .components
+            - rule: '!has(self.scale) || self.components.exists(c, c.name == self.scale.component && !has(c.perHostOf)
+                && !has(c.gpuRange))'
+              message: scale.component must name a component, one without perHostOf or gpuRange
+              fieldPath: .scale.component
+            - rule: '!has(self.scale) || !has(self.scale.replicas) || self.scale.replicas > 0 || self.components.exists(c,
+                c.name != self.scale.component && !has(c.perHostOf)) && !self.components.exists(c, has(c.near) &&
+                c.near.component == self.scale.component)'
+              message: the job's only component, or one that another is near, cannot be scaled to 0
+              fieldPath: .scale.replicas
             - rule: self.components.all(c, !has(c.near) || self.components.exists(o, o.name == c.near.component
                 && o.name != c.name && !has(o.perHostOf)))
               message: near.component must name another component, one without perHostOf
@@ -511,7 +573,7 @@ spec:
                   properties:
                     type:
                       type: string
-                      description: Ready or Degraded.
+                      description: Ready, Degraded, AtRisk or Sized.
                     status:
                       type: string
                       enum:
@@ -532,7 +594,7 @@ spec:
                       type: string
                       description: When `status` last changed.
                   description: One aspect of the placement's state.
-                description: Ready and Degraded.
+                description: Ready, Degraded and AtRisk, and Sized if a worker group is sized by the placement.
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
@@ -594,7 +656,22 @@ spec:
                       description: Where one component is.
                     description: Where each component is.
                 description: A summary of the plan in force.
+              replicas:
+                type: integer
+                description: 'The replicas that are placed and not broken: of the scaled component, or else of all
+                  components.'
+              wantedReplicas:
+                type: integer
+                description: The replicas that the spec asks for, counted in the same way.
+              selector:
+                type: string
+                description: The label selector of the cluster's worker pods, which a HorizontalPodAutoscaler asks
+                  for.
             description: What the controller last saw.
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.scale.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
 {{- end }}
