@@ -1,17 +1,28 @@
 """A value in a framework's config, which knows its path and so can name it in an error."""
 
 import math
+import operator
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.fields import MAX_WORKERS
 from rlplacement.api.parsing import described
 from rlplacement.api.spelling import nearest, suggestion
+from rlplacement.frameworks.configs import unknown
 
-_REFERENCE = re.compile(r"\$\{(\.*)([\w.\[\]-]+)\}")
+# An interpolation with no other inside it.
+_INNERMOST = re.compile(r"\$\{([^${}]*)\}")
+_REFERENCE = re.compile(r"(\.*)([\w.\[\]-]+)")
+# The resolvers that NeMo-RL registers.
+_ARITHMETIC: dict[str, Callable[[float, float], float]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "max": max,
+}
 _MAX_REFERENCES = 32
 _MAX_TEXT = 65_536
 
@@ -22,18 +33,26 @@ class Converted:
     spec: dict[str, Any]
     # What could not be carried over, or was assumed. Each starts with its path in the config.
     notes: tuple[str, ...]
+    # Where a part of the spec came from, by its path in the spec.
+    comments: Mapping[tuple[str | int, ...], str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """OmegaConf's `${a.b}` references are followed. Numbers may be text, as YAML spells them."""
+    """OmegaConf's interpolations are followed. Numbers may be text, as YAML spells them."""
 
     root: Any
     keys: tuple[str | int, ...] = ()
     depth: int = 0
+    # The section that supplies the fields which this one leaves out.
+    under: "Setting | None" = None
 
     def __getitem__(self, key: str | int) -> "Setting":
-        return Setting(self.root, (*self.keys, key), self.depth)
+        child = replace(self, keys=(*self.keys, key), under=None)
+        return self.under[key] if self.under and not child.given else child
+
+    def over(self, under: "Setting") -> "Setting":
+        return replace(self, under=under)
 
     @property
     def path(self) -> str:
@@ -48,6 +67,8 @@ class Setting:
             value = parent[int(key)] if str(key).isdecimal() and int(key) < len(parent) else None
         else:
             value = parent.get(key) if isinstance(parent, dict) else None
+            if isinstance(parent, str) and unknown.cause(parent):
+                return parent
         return self._resolved(value) if isinstance(value, str) and "${" in value else value
 
     @property
@@ -63,6 +84,8 @@ class Setting:
             raise self.mistake("is required")
         if isinstance(value, dict | list):
             raise self.mistake(f"expected a single value, not {described(value)}")
+        if cause := unknown.cause(str(value)):
+            raise self.mistake(f"can't be known, as it depends on {cause}")
         return str(value).strip()
 
     def number(self, default: float | None = None) -> float:
@@ -89,6 +112,13 @@ class Setting:
     def is_off(self) -> bool:
         return self.choice("true", "false", "yes", "no", "on", "off") in ("false", "no", "off")
 
+    def is_on(self, default: bool = False) -> bool:
+        return not self.is_off() if self.given else default
+
+    def is_set(self) -> bool:
+        """Like `given`, but raises if only running the script would tell."""
+        return self.given and (isinstance(self.value, dict | list) or bool(self.text()))
+
     def fields(self) -> list[str]:
         if not isinstance(self.value, dict | None):
             raise self.mistake(f"expected a mapping, not {described(self.value)}")
@@ -103,29 +133,55 @@ class Setting:
     def notes_on_ignored(self, read: Collection[str]) -> list[str]:
         """Returns a note for each field that is not in `read`, and so is not carried over."""
         notes = []
-        for field in self.fields():
-            if field not in read:
-                close = nearest(field, [name for name in read if name not in self.value])
+        for key in self.fields():
+            if key not in read:
+                close = nearest(key, [name for name in read if name not in self.value])
                 hint = f"; did you mean {close!r}?" if close else ": it has no counterpart in a placement"
-                notes.append(f"{self[field].path} is not carried over{hint}")
+                notes.append(f"{self[key].path} is not carried over{hint}")
         return notes
 
     def _resolved(self, text: str) -> Any:
         if self.depth >= _MAX_REFERENCES:
             raise self.mistake("its references go round in a circle")
-        if whole := _REFERENCE.fullmatch(text):
-            return self._target(whole)
         # Each reference in a text counts towards the depth limit, so that nesting can't expand exponentially.
-        inner = Setting(self.root, self.keys, self.depth + 2 * text.count("${"))
-        resolved = _REFERENCE.sub(lambda match: str(inner._target(match))[:_MAX_TEXT], text)
+        count = text.count("${")
+        inner = Setting(self.root, self.keys, self.depth + (0 if count == 1 else 2 * count))
+        resolved = text
+        for _ in range(count):
+            if whole := _INNERMOST.fullmatch(resolved):
+                return inner._interpolated(whole[1], text)
+            resolved = _INNERMOST.sub(
+                lambda match: str(inner._interpolated(match[1], text))[:_MAX_TEXT], resolved, count=1
+            )
         if "${" in resolved:
-            raise self.mistake(f"{text[:60]!r} is worked out only when the job runs; write the value instead")
+            raise self._only_at_run_time(text)
         return resolved
 
-    def _target(self, reference: re.Match[str]) -> Any:
-        dots, path = reference.groups()
-        start = self.keys[: -len(dots)] if dots else ()
-        value = Setting(self.root, (*start, *re.findall(r"[\w-]+", path)), self.depth + 1).value
-        if value is None:
-            raise self.mistake(f"{reference[0]} refers to nothing in the files given")
-        return value
+    def _interpolated(self, expression: str, text: str) -> Any:
+        resolver, colon, rest = expression.strip().partition(":")
+        first, comma, second = (part.strip() for part in rest.partition(","))
+        if not colon and (target := self._target(resolver)):
+            if (value := target.value) is None and not target._exists():
+                raise self.mistake(f"${{{expression}}} refers to nothing in the files given")
+            return value
+        if resolver == "oc.select" and (target := self._target(first)):
+            default = second.strip("'\"") if comma and second != "null" else None
+            return target.value if target._exists() else default
+        try:
+            number = _ARITHMETIC[resolver](float(first), float(second))
+        except (KeyError, ValueError, ZeroDivisionError):
+            raise self._only_at_run_time(text) from None
+        return int(number) if number.is_integer() else number
+
+    def _target(self, reference: str) -> "Setting | None":
+        if not (match := _REFERENCE.fullmatch(reference)):
+            return None
+        start = self.keys[: -len(match[1])] if match[1] else ()
+        return Setting(self.root, (*start, *re.findall(r"[\w-]+", match[2])), self.depth + 1)
+
+    def _exists(self) -> bool:
+        parent = Setting(self.root, self.keys[:-1], self.depth).value
+        return bool(self.keys) and isinstance(parent, dict) and self.keys[-1] in parent
+
+    def _only_at_run_time(self, text: str) -> InvalidSpec:
+        return self.mistake(f"{text[:60]!r} is worked out only when the job runs; write the value instead")
