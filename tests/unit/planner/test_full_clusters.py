@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from rlplacement.api.summary import domains_spanned
 from rlplacement.planner import Previous, plan
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.patterns import packer
+from rlplacement.planner.patterns.exchanging import best_exchanges
 from rlplacement.planner.refusal import remedies
 from tests.clusters import component, grid, host, inventory, job, without
 from tests.planning.brute_force import is_valid
@@ -85,10 +87,19 @@ def test_a_job_that_was_built_to_fit_is_placed_in_any_order_of_the_hosts(feature
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "fill"), [(3012, 0.97), (3030, 0.97), (3033, 0.9)])
+@pytest.mark.parametrize(
+    ("seed", "fill"), [(3012, 0.97), (3030, 0.97), (3033, 0.9), (6033, 0.97), (7048, 0.97)]
+)
 def test_sets_and_spreads_fill_dozens_of_blocks_exactly(seed, fill):
     spec, cluster, _ = tight_case(seed, "all", 5_000, fill, even=seed % 2 == 0)
     assert len(planned(spec, cluster).components) == len(spec.components)
+
+
+def test_an_item_fits_only_if_three_blocks_change_at_once():
+    """Each of the exchanges alone leaves more missing than there was."""
+    gains = [(3, -2, 0), (5, -9, -9), (0, 2, -3), (-2, 0, 3)]
+    changes = [np.array([(0, 0, 0), each]) for each in gains]
+    assert best_exchanges(changes, np.array([1, 0, 0]), np.ones(3, int), Budget(10_000)) == [1, 0, 1, 1]
 
 
 @pytest.mark.slow

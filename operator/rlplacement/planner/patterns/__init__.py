@@ -11,8 +11,9 @@ program         is the linear program over patterns, whose prices also prove bou
 rounding        turns its fractions into a whole pattern for each rack
 blocks          takes the place of rounding where sets or limits tie the racks of a block together
 block_patterns  finds each block's most valuable filling, for `blocks`
+exchanging      finds room for the items that `blocks` left over, by changing many blocks at once
 repacking       finds room for the pieces that rounding left over
-packer          runs those six
+packer          runs those seven
 placing         puts each rack's pieces on its hosts
 solver          runs all of these, to find a plan, to save bins, or to prove that neither can be done
 

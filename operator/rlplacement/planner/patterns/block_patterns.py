@@ -55,21 +55,23 @@ class BlockPatterns:
         patterns, kind_of = np.vstack(options), np.repeat(np.arange(len(options)), list(map(len, options)))
         added = np.hstack([patterns % self.pieces_per_item, patterns @ limits.T])
         usable = (added < shape).all(axis=1)
-        self._patterns, self._kind_of, self._adds = patterns[usable], kind_of[usable], added[usable] @ strides
+        self.patterns, self._kind_of, self._adds = patterns[usable], kind_of[usable], added[usable] @ strides
         kind_of_bin = {each: kind for kind, same in enumerate(kinds) for each in same}
         self._kinds_in = np.full((len(self.blocks), max(map(len, self.blocks))), len(kinds))
         for row, own in zip(self._kinds_in, self.blocks, strict=True):
             row[: len(own)] = [kind_of_bin[each] for each in own]
 
-    def best(self, blocks: Numbers, prices: Numbers, bin_cost: int) -> Numbers:
-        """Takes a price for each item, and returns the patterns by block, bin and piece."""
-        kinds_in, states, count = self._kinds_in[blocks], len(self._step), len(self._patterns)
+    def best(self, blocks: Numbers, prices: Numbers, bonuses: Numbers) -> Numbers:
+        """Takes a price for each item, and returns the patterns by block, bin and piece.
+
+        Each of `patterns` is worth its bonus on top of its pieces. No bonus may be negative.
+        """
+        kinds_in, states, count = self._kinds_in[blocks], len(self._step), len(self.patterns)
         self._budget.spend(100 + count // 16 + kinds_in.shape[1] * (30 + len(blocks) * states**2 // 150))
         piece_prices = prices // self.pieces_per_item
         # A value and its pattern's position share one number, so that one maximum finds both.
         ranked = np.full((self._kind_of[-1] + 1, states + 1), -1)
-        # Crediting an empty bin with its cost ranks the patterns rightly, and keeps all values from 0 up.
-        values = np.where(self._patterns.any(axis=1), self._patterns @ piece_prices, bin_cost)
+        values = self.patterns @ piece_prices + bonuses
         np.maximum.at(ranked, (self._kind_of, self._adds), values * count + np.arange(count))
         gains = np.where(ranked < 0, _UNREACHABLE, ranked // count)
 
@@ -87,7 +89,7 @@ class BlockPatterns:
             before = origin[np.arange(len(blocks)), state]
             chosen.append(ranked[kinds, self._step[state, before]] % count)
             state = before
-        return self._patterns[np.array(chosen[::-1]).T]  # type: ignore[no-any-return]
+        return self.patterns[np.array(chosen[::-1]).T]  # type: ignore[no-any-return]
 
 
 def _pieces_per_item(packing: Packing, blocks: int) -> Numbers:

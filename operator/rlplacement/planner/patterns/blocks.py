@@ -6,12 +6,15 @@ but a few blocks come out whole, however many there are.
 
 import math
 import random
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
 from rlplacement.planner.patterns.block_patterns import BlockPatterns, Unsuitable
+from rlplacement.planner.patterns.exchanging import best_exchanges
 from rlplacement.planner.patterns.knapsack import Numbers
 from rlplacement.planner.patterns.packing import Packing, Solution
 from rlplacement.planner.patterns.program import (
@@ -25,31 +28,33 @@ from rlplacement.planner.patterns.program import (
     run_solver,
 )
 
-# While items are left over, this many blocks are packed anew, at most this many times.
-_FEWEST_BLOCKS, _MOST_BLOCKS = 4, 12
-_RETRIES = 60
+# While items are left over, the blocks exchange their fillings, at most this many times.
+_EXCHANGES = 12
+# Before each of those, every block is filled again with errors of up to these shares in the prices.
+_PRICE_ERRORS = (0.001, 0.001, 0.01, 0.01, 0.03, 0.1, 0.1, 0.3)
 
-# For each block that is settled, its column.
-Settled = dict[int, int]
+
+class _Filling(NamedTuple):
+    """One way to fill a block: a pattern for each of its bins, and the items that those make."""
+
+    block: int
+    patterns: Numbers
+    items: Numbers
 
 
 def pack_blocks(packing: Packing, budget: Budget) -> Solution | None:
     """Returns a solution that may leave a few pieces over, or None if this method does not suit."""
     try:
         program = _BlockProgram(packing, BlockPatterns(packing, budget), budget)
-        best, least = program.settle({})
+        chosen = program.rounded()
     except (Unsuitable, GaveUp):
         return None
-    draw = random.Random(0)
     with suppress(GaveUp):
-        for _ in range(_RETRIES):
-            if not least:
+        for _ in range(_EXCHANGES):
+            if (program.missing(chosen) <= 0).all():
                 break
-            kept = max(0, len(best) - draw.randint(_FEWEST_BLOCKS, _MOST_BLOCKS))
-            settled, shortfall = program.settle(dict(draw.sample(sorted(best.items()), kept)))
-            if shortfall <= least:
-                best, least = settled, shortfall
-    return program.solution(best)
+            chosen = program.exchanged(chosen)
+    return program.solution(chosen)
 
 
 class _BlockProgram:
@@ -60,9 +65,10 @@ class _BlockProgram:
         per_item, self._blocks = options.pieces_per_item, len(options.blocks)
         self._demand = packing.totals // per_item
         self._sizes = packing.sizes[packing.rows_of[0, : len(per_item)]] * per_item
-        # For each column, its block, the patterns of its bins, and its items.
-        self._columns: list[tuple[int, Numbers, Numbers]] = []
-        self._known: set[tuple[int, int, bytes]] = set()
+        self._columns: list[_Filling] = []
+        # For each block, its fillings so far, by their items.
+        self._known: list[dict[bytes, _Filling]] = [{} for _ in options.blocks]
+        self._draw = random.Random(0)
 
         budget.spend(2_000 + 10 * self._blocks)
         self._solver = solver = new_solver()
@@ -72,31 +78,56 @@ class _BlockProgram:
         for row, size in enumerate((self._sizes / 1000).tolist()):
             solver.addCol(size * SHORTFALL_COST, 0, math.inf, 1, [row], [1])
         self._first_column = len(per_item)
+        # This is what each item is worth while all blocks are open.
+        self._worth = self._solve({})[1]
 
-    def settle(self, settled: Settled) -> tuple[Settled, int]:
-        """Settles the other blocks too, the surest first. It also returns the shortfall."""
-        settled = dict(settled)
+    def rounded(self) -> list[_Filling]:
+        """Settles one block after another, the surest first. A block that is not needed stays empty."""
+        settled: dict[int, int] = {}
         while len(settled) < self._blocks:
-            uses = self._solve(settled).round(6)
-            used = [at for at in np.flatnonzero(uses).tolist() if self._columns[at][0] not in settled]
+            uses = self._solve(settled)[0].round(6)
+            used = [at for at in np.flatnonzero(uses).tolist() if self._columns[at].block not in settled]
             if not used:
                 break
             whole = [at for at in used if uses[at] > 1 - TOLERANCE]
-            settled |= {self._columns[at][0]: at for at in whole or [max(used, key=uses.__getitem__)]}
-        missing = self._demand - sum(self._columns[at][2] for at in settled.values())
-        return settled, int(np.maximum(missing, 0) @ self._sizes)
+            settled |= {self._columns[at].block: at for at in whole or [max(used, key=uses.__getitem__)]}
+        nothing = np.zeros_like(self._packing.most), np.zeros_like(self._demand)
+        return [
+            self._columns[settled[block]] if block in settled else _Filling(block, *nothing)
+            for block in range(self._blocks)
+        ]
 
-    def solution(self, settled: Settled) -> Solution:
+    def missing(self, chosen: Sequence[_Filling]) -> Numbers:
+        return self._demand - sum(each.items for each in chosen)
+
+    def exchanged(self, chosen: Sequence[_Filling]) -> list[_Filling]:
+        """Returns a filling for each block, with no more missing than before."""
+        # Many fillings are worth the same. Prices alone find only the extreme ones, and bonuses the others.
+        for error in _PRICE_ERRORS:
+            most = error * float(self._worth.mean())
+            worth = self._worth + most * (2 * self._random(len(self._worth)) - 1)
+            self._fill(np.arange(self._blocks), worth, most * self._random(len(self._options.patterns)))
+        options = [
+            [each, *self._known[each.block].values()] for each in self._draw.sample(chosen, len(chosen))
+        ]
+        changes = [np.array([each.items for each in own]) - own[0].items for own in options]
+        best = best_exchanges(changes, self.missing(chosen), self._sizes, self._budget)
+        return [own[at] for own, at in zip(options, best, strict=True)]
+
+    def solution(self, chosen: Sequence[_Filling]) -> Solution:
         packing, patterns = self._packing, np.zeros_like(self._packing.most)
-        for block, at in settled.items():
-            bins = self._options.blocks[block]
-            patterns[bins] = self._columns[at][1][: len(bins)]
+        for each in chosen:
+            bins = self._options.blocks[each.block]
+            patterns[bins] = each.patterns[: len(bins)]
         spare = -packing.missing(patterns, np.zeros(len(packing.sets), np.int64))
         counts = [min(each.most, spare[each.rows[1]] // -each.coefficients[1]) for each in packing.sets]
         return Solution(patterns, np.array(counts, np.int64))
 
-    def _solve(self, settled: Settled) -> Fractions:
-        """Adds columns for the open blocks until none helps, and returns how much of each column is used."""
+    def _solve(self, settled: Mapping[int, int]) -> tuple[Fractions, Fractions]:
+        """Adds columns for the open blocks until none helps. `settled` has the column of each other block.
+
+        Returns how much of each column is used, and what each item is worth.
+        """
         count, items = len(self._columns), len(self._demand)
         lower, upper = np.zeros(count), np.full(count, math.inf)
         lower[list(settled.values())] = 1
@@ -106,22 +137,34 @@ class _BlockProgram:
             values, duals = run_solver(self._solver, items + self._blocks, len(self._columns), self._budget)
             if not rounds_left or not self._add_helpful(open_blocks, duals[:items], duals[items:]):
                 break
-        return values[self._first_column :]
+        return values[self._first_column :], duals[:items]
 
     def _add_helpful(self, blocks: Numbers, item_duals: Fractions, block_duals: Fractions) -> bool:
-        per_item, before = self._options.pieces_per_item, len(self._columns)
-        # With a price of at least 1 for each piece, room that is left over is filled.
-        prices = (np.maximum(item_duals, 0) * PRICE_STEPS).round().astype(np.int64) + per_item
-        patterns = self._options.best(blocks, prices, PRICE_STEPS)
-        items = patterns.sum(axis=1) // per_item
-        bins_used = patterns.any(axis=2).sum(axis=1)
-        gains = items @ prices / PRICE_STEPS + block_duals[blocks] - bins_used
-        for at in np.flatnonzero(gains > LEAST_GAIN).tolist():
-            block, cost = int(blocks[at]), int(bins_used[at])
-            if (key := (block, cost, items[at].tobytes())) not in self._known:
-                self._known.add(key)
-                self._columns.append((block, patterns[at], items[at]))
-                rows = [*range(len(per_item)), len(per_item) + block]
-                self._solver.addCol(cost, 0, math.inf, len(rows), rows, [*items[at].tolist(), 1])
+        before, rows = len(self._columns), range(len(item_duals))
+        # A bin that stays empty saves its cost.
+        for each in self._fill(blocks, item_duals, 1.0 - self._options.patterns.any(axis=1)):
+            bins = int(each.patterns.any(axis=1).sum())
+            if each.items @ item_duals + block_duals[each.block] - bins > LEAST_GAIN:
+                self._columns.append(each)
+                entries = [*rows, len(rows) + each.block], [*each.items.tolist(), 1]
+                self._solver.addCol(bins, 0, math.inf, len(rows) + 1, *entries)
         self._budget.charge(30 * (len(self._columns) - before))
         return len(self._columns) > before
+
+    def _fill(self, blocks: Numbers, worth: Fractions, bonuses: Fractions) -> list[_Filling]:
+        """Finds the best filling of each of these blocks, and keeps it for the exchanges."""
+        per_item = self._options.pieces_per_item
+        # With a price of at least 1 for each piece, room that is left over is filled.
+        patterns = self._options.best(blocks, _in_steps(worth) + per_item, _in_steps(bonuses))
+        found = list(map(_Filling, blocks.tolist(), patterns, patterns.sum(axis=1) // per_item))
+        for each in found:
+            self._known[each.block].setdefault(each.items.tobytes(), each)
+        return found
+
+    def _random(self, count: int) -> Fractions:
+        """Draws numbers from 0 to 1. Python's generator gives the same in every version, unlike numpy's."""
+        return np.frombuffer(self._draw.randbytes(count), np.uint8) / 255
+
+
+def _in_steps(prices: Fractions) -> Numbers:
+    return (np.maximum(prices, 0) * PRICE_STEPS).round().astype(np.int64)
