@@ -142,7 +142,7 @@ class _BlockProgram:
     def _add_helpful(self, blocks: Numbers, item_duals: Fractions, block_duals: Fractions) -> bool:
         before, rows = len(self._columns), range(len(item_duals))
         # A bin that stays empty saves its cost.
-        for each in self._fill(blocks, item_duals, 1.0 - self._options.patterns.any(axis=1)):
+        for each in self._fill(blocks, item_duals, np.where(self._options.patterns.any(axis=1), 0.0, 1.0)):
             bins = int(each.patterns.any(axis=1).sum())
             if each.items @ item_duals + block_duals[each.block] - bins > LEAST_GAIN:
                 self._columns.append(each)
