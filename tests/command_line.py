@@ -81,3 +81,14 @@ def ray_cluster(*groups, name="ray"):
         "metadata": {"name": name},
         "spec": {"headGroupSpec": head, "workerGroupSpecs": list(groups)},
     }
+
+
+def ray_job(*groups, name="job"):
+    spec = {"entrypoint": "python train.py", "rayClusterSpec": ray_cluster(*groups)["spec"]}
+    return {"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": {"name": name}, "spec": spec}
+
+
+def carrying(owner, *components, text=None, **spec):
+    """The RayJob or RayCluster with a placement in its annotation. `text` is for one that is no spec."""
+    text = yaml.safe_dump({"components": list(components), **spec}) if text is None else text
+    return owner | {"metadata": owner["metadata"] | {"annotations": {"rlplacement.io/placement": text}}}

@@ -49,6 +49,11 @@ steering:
   # Send pods that ask for it to their planned nodes. Off, the operator can neither patch nor delete a pod.
   enabled: true
 
+annotatedPlacements:
+  # Keep an RLPlacement for each RayJob or RayCluster that has the annotation `rlplacement.io/placement`. Off, the
+  # operator can neither create nor delete a placement.
+  enabled: true
+
 rayTokens:
   # Let the controller read Secrets by name, to reach Ray clusters that ask for a token. It can never list them.
   enabled: true

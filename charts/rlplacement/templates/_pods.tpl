@@ -61,6 +61,8 @@ env:
     value: {{ include "rlplacement.excludedNamespaces" . | quote }}
   - name: RLPLACEMENT_STEERING
     value: {{ quote .Values.steering.enabled }}
+  - name: RLPLACEMENT_ANNOTATED_PLACEMENTS
+    value: {{ quote .Values.annotatedPlacements.enabled }}
   - name: RLPLACEMENT_LOG_LEVEL
     value: {{ quote .Values.logLevel }}
 {{- end }}

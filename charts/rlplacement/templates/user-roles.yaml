@@ -23,4 +23,7 @@ rules:
   - apiGroups: [rlplacement.io]
     resources: [rlplacements]
     verbs: [create, update, patch, delete, deletecollection]
+  - apiGroups: [rlplacement.io]
+    resources: [rlplacements/scale]
+    verbs: [get, update, patch]
 {{- end }}

@@ -26,6 +26,12 @@ NODE_RANK_VARIABLE = f"{GROUP}/node-rank-variable"
 # In `steer` and `sized-by`, this stands for the name of the cluster's only placement.
 ONLY_PLACEMENT = "*"
 
+# On a RayJob or RayCluster: the spec of its own placement, as YAML.
+PLACEMENT_ANNOTATION = f"{GROUP}/placement"
+# What we write on placements: that one was made from that annotation, and the `scale.replicas` filled in.
+FROM_ANNOTATION_LABEL = f"{GROUP}/from-annotation"
+FILLED_REPLICAS_ANNOTATION = f"{GROUP}/filled-replicas"
+
 # What we write on pods.
 RAY_LABELS_ANNOTATION = f"{GROUP}/ray-labels"
 # For a command that can't be rewritten: the labels as JSON members, and the keys to leave to the user.
@@ -58,6 +64,8 @@ KUBERAY_NODE_TYPE = "ray.io/node-type"
 KUBERAY_REPLICA_INDEX = "ray.io/worker-group-replica-index"
 KUBERAY_REPLICA_NAME = "ray.io/worker-group-replica-name"
 KUBERAY_HOST_INDEX = "ray.io/replica-host-index"
+# KubeRay's label on a RayCluster that it made: the kind of the object that it made it for.
+KUBERAY_ORIGIN = "ray.io/originated-from-crd"
 
 
 def level_label(level: str) -> str:

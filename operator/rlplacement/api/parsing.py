@@ -34,7 +34,7 @@ _LIMITS = {
 def parse_spec(data: object) -> PlacementSpec:
     """Raises InvalidSpec with the path of the first mistake, and a message that lists the next few too."""
     try:
-        return PlacementSpec.model_validate(_as_stored(data))
+        return PlacementSpec.model_validate(as_stored(data))
     except ValidationError as error:
         errors = _root_causes(error.errors(include_url=False))
     first, *others = errors[:_MAX_REPORTED]
@@ -58,14 +58,14 @@ def described(value: object) -> str:
     return f"the text {value[:40]!r}" if isinstance(value, str) else str(value)[:40]
 
 
-def _as_stored(data: object, depth: int = 0) -> object:
+def as_stored(data: object, depth: int = 0) -> object:
     """Normalises the data as the API server does: null fields are dropped, and 4.0 becomes 4."""
     if isinstance(data, float) and data.is_integer() and abs(data) < 2**63:
         return int(data)
     if isinstance(data, Mapping) and depth < _MAX_DEPTH:
-        return {key: _as_stored(value, depth + 1) for key, value in data.items() if value is not None}
+        return {key: as_stored(value, depth + 1) for key, value in data.items() if value is not None}
     if isinstance(data, list | tuple) and depth < _MAX_DEPTH:
-        return [_as_stored(item, depth + 1) for item in data]
+        return [as_stored(item, depth + 1) for item in data]
     return data
 
 

@@ -48,7 +48,8 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         is_text = not _NOT_FINITE.fullmatch(text) and isinstance(plain_value(text), str)
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_text else "'")
+        style = "|" if "\n" in text else None if is_text else "'"
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

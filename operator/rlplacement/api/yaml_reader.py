@@ -63,6 +63,7 @@ class YamlReader:
     as_text: bool
     trim: Trim
     warn: Callable[[str], None]
+    max_expansion: int = _MAX_EXPANSION
     _documents: list[Any] = field(default_factory=list)
     _stack: list[_OpenCollection] = field(default_factory=list)
     _anchors: dict[str, _Anchored] = field(default_factory=dict)
@@ -131,7 +132,7 @@ class YamlReader:
         self._size += anchored.size
         self._expansion += anchored.size
         allowed = _BASE_EXPANSION + _EXPANSION_RATIO * (self._size - self._expansion)
-        if self._expansion > min(allowed, _MAX_EXPANSION):
+        if self._expansion > min(allowed, self.max_expansion):
             raise ValueError("its aliases expand to too much data")
         if len(self._stack) + anchored.height > MAX_DEPTH:
             raise ValueError(f"nested more than {MAX_DEPTH} levels deep")

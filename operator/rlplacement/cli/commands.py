@@ -123,7 +123,7 @@ def rlplacement(_: Kubectl) -> None:
 
 
 @rlplacement.command()
-@_job_files("A file or folder with the RLPlacement, and perhaps its RayCluster or RayJob")
+@_job_files("A file or folder with the RLPlacement, its RayCluster or RayJob, or both")
 @_topology_flags
 @click.option(
     "--whole-nodes", is_flag=True, help="Take each node as one host, whatever pods the files describe."

@@ -17,6 +17,7 @@ from rlplacement.controller.lease import Election
 from rlplacement.controller.metrics import CacheCollector
 from rlplacement.controller.placements import PlacementController
 from rlplacement.controller.queue import WorkQueue
+from rlplacement.controller.specs import SpecController
 from rlplacement.controller.steering.clusters import SteeringController
 from rlplacement.controller.subprocesses import TIME_LIMIT_SECONDS, Subprocesses
 from rlplacement.controller.watches import Watches
@@ -36,10 +37,16 @@ class Leader:
     async def run(self) -> None:
         """Runs until it is cancelled."""
         cache, placements = self._clients.cache, PlacementController(self._clients)
-        queues, listeners = (
-            [placements.pollers.queue, placements.queue, placements.jobs],
-            [placements.on_change],
-        )
+        specs = SpecController(self._clients)
+        queues: list[WorkQueue[Any]] = [
+            placements.pollers.queue,
+            placements.queue,
+            placements.jobs,
+            specs.queue,
+        ]
+        listeners = [placements.on_change, specs.on_change]
+        for owner in (*cache.jobs, *cache.clusters):
+            specs.on_change(owner)
         async with contextlib.AsyncExitStack() as stack:
             if self._clients.settings.steering:
                 steering = SteeringController(self._clients, placements.pollers)

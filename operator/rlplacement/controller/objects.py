@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from rlplacement.api import names
+from rlplacement.api.annotation import annotated_owner_uid, placement_annotation
 from rlplacement.api.errors import InvalidSpec, UnreadableFormat
 from rlplacement.api.parsing import parse_spec
 from rlplacement.api.record import Record, decode_record
@@ -27,6 +28,7 @@ class RayJob(Object):
     cluster: str | None
     # KubeRay's jobDeploymentStatus.
     state: str
+    placement_annotation: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,9 @@ class Placement(Object):
     levels: tuple[str, ...]
     finalizers: tuple[str, ...] = ()
     status: Json = field(default_factory=dict)
+    # See `annotation.annotated_owner_uid` and `scale.ScaledSpec`.
+    annotated_owner_uid: str | None = None
+    filled_replicas: str | None = None
 
     @cached_property
     def spec(self) -> PlacementSpec | InvalidSpec:
@@ -108,6 +113,7 @@ def read_cluster(body: Json, gpu_resources: Sequence[str]) -> RayCluster:
         groups = None
     return RayCluster(
         **_identity(body),
+        placement_annotation=placement_annotation(body["metadata"]),
         suspended=bool(spec.get("suspend")),
         autoscaling=bool(spec.get("enableInTreeAutoscaling")),
         min_replicas_to_keep=min_replicas_to_keep(spec),
@@ -123,6 +129,7 @@ def read_job(body: Json) -> RayJob:
         **_identity(body),
         cluster=status.get("rayClusterName") or None,
         state=status.get("jobDeploymentStatus", ""),
+        placement_annotation=placement_annotation(body["metadata"]),
     )
 
 
@@ -134,6 +141,8 @@ def read_placement(body: Json, levels: tuple[str, ...]) -> Placement:
         levels=levels,
         finalizers=tuple(body["metadata"].get("finalizers") or ()),
         status=body.get("status") or {},
+        annotated_owner_uid=annotated_owner_uid(body["metadata"]),
+        filled_replicas=(body["metadata"].get("annotations") or {}).get(names.FILLED_REPLICAS_ANNOTATION),
     )
 
 

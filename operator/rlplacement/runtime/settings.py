@@ -24,6 +24,8 @@ class Settings:
     excluded_namespaces: tuple[str, ...] = ()
     steering: bool = True
     log_level: str = "INFO"
+    # Whether a RayJob or RayCluster gets the placement that its annotation asks for.
+    annotated_placements: bool = True
     # How long the number of workers must stand still before we plan without the missing ones.
     settle_timeout_seconds: PositiveFloat = 120
     # How long groups may stay pending before they are rolled back.

@@ -112,6 +112,7 @@ class Pod(Object):
 
 @dataclass(frozen=True, kw_only=True)
 class RayCluster(Object):
+    placement_annotation: str | None = None
     suspended: bool = False
     autoscaling: bool = False
     # See `kuberay.min_replicas_to_keep`.

@@ -1,11 +1,13 @@
-"""The three hooks. Each takes an AdmissionReview's request, looks up what it needs, and gives a verdict."""
+"""The hooks. Each takes an AdmissionReview's request, looks up what it needs, and gives a verdict."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 from weakref import WeakValueDictionary
 
 from rlplacement.api import names
+from rlplacement.api.annotation import PATH, belongs_to_ray_job, read_annotation
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import parse_spec
 from rlplacement.planner import validate
@@ -16,6 +18,7 @@ from rlplacement.webhook.mutations import awaits_labels, mutate_binding, mutate_
 from rlplacement.webhook.verdict import Verdict
 
 _IGNORED = Verdict("ignored")
+_MAX_WARNINGS = 5
 
 
 class Hooks:
@@ -63,6 +66,27 @@ class Hooks:
             return Verdict("refused", refusal=error)
         return Verdict("accepted")
 
+    async def annotations(self, request: Json) -> Verdict:
+        """Checks the placement that a RayJob or RayCluster carries, if this write adds or changes it."""
+        new, old = request["object"], request.get("oldObject")
+        text, metadata = _annotation_of(new), new["metadata"]
+        if text is None or text == _annotation_of(old):
+            return _IGNORED
+        if belongs_to_ray_job(metadata):
+            # KubeRay must be able to make a RayJob's cluster, whatever the annotation that it copies holds.
+            advice = f"{PATH} has no effect on a RayJob's cluster; edit it on the RayJob"
+            return Verdict("ignored", warnings=(advice,) if old else ())
+        warnings: list[str] = []
+        check = partial(validate, levels=self.settings.level_names)
+        read = partial(read_annotation, validate=check, warn=lambda each: warnings.append(f"{PATH}: {each}"))
+        try:
+            async with self._turn_of(request["namespace"]):
+                # The API server has turned a generateName into a name before it calls a validating webhook.
+                await asyncio.to_thread(read, text, request["kind"]["kind"], metadata["name"])
+        except InvalidSpec as error:
+            return Verdict("refused", refusal=error)
+        return Verdict("accepted", warnings=tuple(warnings[:_MAX_WARNINGS]))
+
     @contextlib.asynccontextmanager
     async def _turn_of(self, namespace: str) -> AsyncIterator[None]:
         """Serves one request of a namespace at a time, so that a burst from one can't delay the others."""
@@ -77,3 +101,7 @@ class Hooks:
             and request["kind"]["kind"] == kind
             and self.settings.serves(request["namespace"])
         )
+
+
+def _annotation_of(found: Json | None) -> object:
+    return (found["metadata"].get("annotations") or {}).get(names.PLACEMENT_ANNOTATION) if found else None

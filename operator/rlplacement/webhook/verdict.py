@@ -5,7 +5,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 
 Patch = list[dict[str, Any]]
@@ -32,6 +31,7 @@ def review(request: Mapping[str, Any], verdict: Verdict) -> dict[str, Any]:
     if refusal := verdict.refusal:
         # With these details, kubectl prints it as it does the API server's own refusals.
         cause = {"reason": "FieldValueInvalid", "field": refusal.path, "message": refusal.problem}
-        details = {"group": names.GROUP, "kind": names.KIND, "name": request.get("name"), "causes": [cause]}
+        group, kind = request["kind"].get("group"), request["kind"]["kind"]
+        details = {"group": group, "kind": kind, "name": request.get("name"), "causes": [cause]}
         response["status"] = {"code": 422, "reason": "Invalid", "message": str(refusal), "details": details}
     return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}

@@ -60,6 +60,14 @@ def test_without_steering_no_pod_can_be_written(render, part):
     assert "pods" not in written(rights(render({"steering": {"enabled": False}}), part))
 
 
+def test_without_annotated_placements_none_can_be_created_or_deleted_and_no_ray_object_is_checked(render):
+    on, off = render(), render({"annotatedPlacements": {"enabled": False}})
+    lost = rights(on, "controller") - rights(off, "controller")
+    assert lost == {("*", "rlplacements", "create", "*"), ("*", "rlplacements", "delete", "*")}
+    key = "ValidatingWebhookConfiguration", "rlplacement-webhook", None
+    assert ["rayjobs" in str(objects[key]) for objects in (on, off)] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("tokens", "expected"),
     [({}, {("get", "*")}), ({"secretNames": ["ray"]}, {("get", "ray")}), ({"enabled": False}, set())],
@@ -125,4 +133,4 @@ def test_a_namespace_scope_leaves_only_reading_across_the_cluster(render):
 
 def test_users_cannot_write_plans_or_status(render):
     rules = render()["ClusterRole", "rlplacement-edit", None]["rules"]
-    assert [rule["resources"] for rule in rules] == [["rlplacements"]]
+    assert [rule["resources"] for rule in rules] == [["rlplacements"], ["rlplacements/scale"]]

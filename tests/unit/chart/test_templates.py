@@ -48,6 +48,7 @@ def test_values_reach_the_operator(render):
         "excludedNamespaces": [],
         "logLevel": "debug",
         "steering": {"enabled": False},
+        "annotatedPlacements": {"enabled": False},
         "controller": {
             "settleTimeoutSeconds": 1,
             "reserveTimeoutSeconds": 2,
@@ -68,6 +69,7 @@ def test_values_reach_the_operator(render):
         excluded_namespaces=("ops",),
         log_level="DEBUG",
         steering=False,
+        annotated_placements=False,
     )
 
 

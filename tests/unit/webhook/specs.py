@@ -115,6 +115,25 @@ REFUSED_BY_WEBHOOK = {
     "range past the pool": manual({"hosts": 1, "gpusPerHost": 4}, gpuRange="0-7"),
 }
 
+_REPEATED = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(4))
+# The text of the annotation `rlplacement.io/placement`, and how the refusal of it starts.
+BAD_ANNOTATIONS = {
+    "empty": ("# Nothing yet.\n", "is empty"),
+    "a name": ("grpo", "expected a placement's spec as a YAML mapping, not the text 'grpo'"),
+    "a tab": ("components:\n\t- name: a", "line 2: not valid YAML: indent with spaces"),
+    "two documents": ("components: [{name: a}]\n---\nlayout: Single", "holds 2 YAML documents"),
+    "a whole object": ("kind: RLPlacement\nspec: {}", "spec: write only the fields that are below it"),
+    "another cluster": ("{clusterRef: {name: theirs}, components: [{name: a}]}", "spec.clusterRef: leave it"),
+    "a key twice": ("components: [{name: a, name: b}]", "line 1: components[0].name: duplicate key"),
+    "unknown field": ("components: [{name: a, replica: 2}]", "spec.components[0].replica: unknown field"),
+    "no workers": ("components: [{name: a, workers: 0}]", "spec.components[0].workers: must be at least 1"),
+    "unknown level": (
+        "{components: [{name: a}], topology: {required: row}}",
+        "spec.topology.required: there",
+    ),
+    "aliases": (f"a0: &a0 x\n{_REPEATED}", "line 5: a4[7]: its aliases expand to too much data"),
+}
+
 _VALUES = [
     *(
         None,

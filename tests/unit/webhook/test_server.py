@@ -18,7 +18,7 @@ from rlplacement.webhook.admission import Hooks
 from rlplacement.webhook.lookup import Lookup
 from rlplacement.webhook.server import admission_app, health_app
 from tests.unit.webhook.pods import NODE, admitted, annotated, ray_pod
-from tests.unit.webhook.specs import job
+from tests.unit.webhook.specs import BAD_ANNOTATIONS, job
 
 SETTINGS = Settings(excluded_namespaces=("kube-system",))
 BAD_SPEC = job(topology={"required": "row"})
@@ -267,6 +267,36 @@ async def test_the_name_of_a_slot_table_is_refused(webhook):
     item = {"metadata": {"name": "slots-6f1c2a52-3b0e-4c7d-9a11-0123456789ab"}, "spec": job()}
     response = await webhook.ask("/validate-placements", names.KIND, item, oldObject=None)
     assert response["status"]["message"].startswith("metadata.name: slots-<UID> is kept for")
+
+
+def carrying(text, **metadata):
+    annotations = {} if text is None else {names.PLACEMENT_ANNOTATION: text}
+    return {"metadata": {"name": "job", "annotations": annotations, **metadata}}
+
+
+@pytest.mark.parametrize(("text", "named"), BAD_ANNOTATIONS.values(), ids=BAD_ANNOTATIONS)
+async def test_a_bad_annotation_is_refused_with_the_fields_name(webhook, text, named):
+    status = (await webhook.ask("/validate-annotations", "RayJob", carrying(text)))["status"]
+    assert status["message"].startswith(f"metadata.annotations[rlplacement.io/placement]: {named}")
+    assert status["details"]["kind"] == "RayJob"
+
+
+@pytest.mark.parametrize(
+    ("new", "old", "allowed", "warned"),
+    [
+        (carrying('{"components": [{"name": "a"}]}'), carrying("["), True, False),
+        (carrying("components: [{name: a, <<: {name: b}}]"), None, True, True),
+        (carrying("["), carrying("components: [{name: a}]"), False, False),
+        (carrying("[", finalizers=[]), carrying("["), True, False),
+        (carrying(None), carrying("["), True, False),
+        (carrying("[", labels={names.KUBERAY_ORIGIN: "RayJob"}), None, True, False),
+        (carrying("[", labels={names.KUBERAY_ORIGIN: "RayJob"}), carrying("]"), True, True),
+    ],
+    ids=["mended", "a surprise", "broken", "unchanged", "removed", "KubeRay's copy", "an edit of the copy"],
+)
+async def test_only_a_new_bad_annotation_is_refused(webhook, new, old, allowed, warned):
+    response = await webhook.ask("/validate-annotations", "RayCluster", new, oldObject=old)
+    assert (response["allowed"], "warnings" in response) == (allowed, warned)
 
 
 async def test_a_stopping_replica_answers_and_closes_the_connection(webhook):

@@ -39,7 +39,7 @@ rules:
     verbs: [get, list, watch]
   - apiGroups: [rlplacement.io]
     resources: [rlplacements]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch, patch{{ if .Values.annotatedPlacements.enabled }}, create, delete{{ end }}]
   - apiGroups: [rlplacement.io]
     resources: [rlplacements/status]
     verbs: [patch]

@@ -63,3 +63,17 @@ webhooks:
     matchConditions:
       - name: spec-changed
         expression: oldObject == null || object.spec != oldObject.spec
+  {{- if .Values.annotatedPlacements.enabled }}
+  - name: annotations.rlplacement.io
+    {{- include "rlplacement.webhook" (list $ "/validate-annotations") | nindent 4 }}
+    rules:
+      - {apiGroups: [ray.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [rayclusters, rayjobs], scope: Namespaced}
+    # No write waits for the webhook, or can be refused by it, unless it adds or changes the annotation.
+    matchConditions:
+      - name: annotation-written
+        expression: >-
+          has(object.metadata.annotations) && 'rlplacement.io/placement' in object.metadata.annotations &&
+          !(oldObject != null && has(oldObject.metadata.annotations) &&
+          'rlplacement.io/placement' in oldObject.metadata.annotations &&
+          oldObject.metadata.annotations['rlplacement.io/placement'] == object.metadata.annotations['rlplacement.io/placement'])
+  {{- end }}

@@ -68,6 +68,7 @@ def _read_cluster(kubectl: Kubectl, all_namespaces: bool) -> ClusterObjects:
             nodes=pool.submit(kubectl.items, "nodes"),
             pods=pool.submit(kubectl.items, "pods", f"--selector={names.KUBERAY_CLUSTER}", *scope),
             ray_clusters=pool.submit(kubectl.items, "rayclusters.ray.io", *scope),
+            ray_jobs=pool.submit(kubectl.items, "rayjobs.ray.io", *scope),
             placements=pool.submit(kubectl.items, PLACEMENTS, *scope),
             rbac=pool.submit(kubectl.items, rbac.KINDS, "--all-namespaces"),
         )

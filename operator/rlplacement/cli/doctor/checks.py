@@ -7,6 +7,7 @@ from typing import Any
 from rlplacement.api import names
 from rlplacement.api.spelling import counted, some
 from rlplacement.api.status import condition_of
+from rlplacement.cli.doctor.annotations import check_annotations
 from rlplacement.cli.doctor.findings import (
     CannotCheck,
     ClusterObjects,
@@ -42,6 +43,7 @@ def run_checks(objects: ClusterObjects) -> dict[str, Finding]:
         "node-labels": _check_node_labels,
         "pod-labels": _check_pod_labels,
         "placements": _check_placements,
+        "annotations": check_annotations,
         "replica-racks": check_replica_racks,
         "autoscaler": check_autoscaler,
     }

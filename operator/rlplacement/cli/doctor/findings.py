@@ -25,6 +25,7 @@ class ClusterObjects(NamedTuple):
     nodes: Future[list[Object]]
     pods: Future[list[Object]]
     ray_clusters: Future[list[Object]]
+    ray_jobs: Future[list[Object]]
     placements: Future[list[Object]]
     rbac: Future[list[Object]]
 

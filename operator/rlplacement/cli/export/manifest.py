@@ -94,7 +94,9 @@ class Rewriter:
                 for key in _STEERING
                 if key in written
             ]
-            kept = _without(written, *_STEERING)
+            if names.SIZED_BY in written:
+                self.notes.append(f"{names.SIZED_BY} is removed, as the groups get fixed sizes")
+            kept = _without(written, *_STEERING, names.SIZED_BY)
             if new and field == "annotations":
                 old = [key for key in kept if key.startswith(self._scheduler.annotation_prefix)]
                 kept = {**_without(kept, *old), **new.annotations}

@@ -1,14 +1,16 @@
-"""Finds the RLPlacement among a file's objects, and validates it as the API server would."""
+"""Finds the placement in a file's objects or annotations, and validates it as the API server would."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlplacement.api import names
+from rlplacement.api.annotation import OWNER_KINDS
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import described, dump_spec, parse_spec
 from rlplacement.api.spec import ClusterRef, PlacementSpec
 from rlplacement.api.spelling import nearest, suggestion
+from rlplacement.cli.files.annotations import annotated_owners, misspelt_annotation, name_of, placement_of
 from rlplacement.cli.files.objects import Found
 from rlplacement.cli.messages import BadInput, note
 
@@ -33,7 +35,10 @@ class FoundPlacement(NamedTuple):
 
 
 def find_placement(objects: Sequence[Found], name: str | None, source: str) -> FoundPlacement:
-    found = _choose(objects, name, source)
+    chosen = _choose(objects, name, source)
+    if owner := None if chosen.kind == names.KIND else chosen:
+        _check_names(owner)
+    found = placement_of(owner) if owner else chosen
     _check_kind_and_metadata(found)
     try:
         names.check_placement_name(found.metadata.get("name") or "")
@@ -41,7 +46,7 @@ def find_placement(objects: Sequence[Found], name: str | None, source: str) -> F
     except InvalidSpec as error:
         raise found.mistake(error.path, error.problem) from None
     name = found.metadata.get("name") or found.metadata["generateName"]
-    cluster = _find_cluster(objects, spec.cluster_ref, found.metadata.get("namespace"))
+    cluster = owner or _find_cluster(objects, spec.cluster_ref, found.metadata.get("namespace"))
     return FoundPlacement(name, spec, found, cluster, objects)
 
 
@@ -70,7 +75,14 @@ def is_object_name(name: object) -> bool:
 
 
 def manifest(metadata: Mapping[str, Any], spec: PlacementSpec) -> dict[str, Any]:
-    """An RLPlacement to apply, without the metadata that the API server writes."""
+    """An RLPlacement to apply, without the metadata that the API server writes.
+
+    For a placement that is made from an annotation, it is the annotation's value instead.
+    """
+    fields = _with_readable_amounts(dump_spec(spec))
+    if names.FROM_ANNOTATION_LABEL in (metadata.get("labels") or {}):
+        note(f"this is the spec to write in the annotation {names.PLACEMENT_ANNOTATION}")
+        return {key: value for key, value in fields.items() if key != "clusterRef"}
     kept = {key: metadata.get(key) for key in ("name", "generateName", "namespace", "labels")}
     annotations = metadata.get("annotations") or {}
     kept["annotations"] = {key: value for key, value in annotations.items() if key != _LAST_APPLIED}
@@ -78,7 +90,7 @@ def manifest(metadata: Mapping[str, Any], spec: PlacementSpec) -> dict[str, Any]
         "apiVersion": names.API_VERSION,
         "kind": names.KIND,
         "metadata": {key: value for key, value in kept.items() if value},
-        "spec": _with_readable_amounts(dump_spec(spec)),
+        "spec": fields,
     }
 
 
@@ -95,10 +107,11 @@ def _with_readable_amounts(value: Any, key: str = "") -> Any:
 
 
 def _choose(objects: Sequence[Found], name: str | None, source: str) -> Found:
-    placements = [each for each in objects if each.kind == names.KIND]
-    if not placements:
-        raise _no_placement(objects, source)
-    known = [str(each.metadata.get("name")) for each in placements]
+    """Returns an RLPlacement, or a RayJob or RayCluster that carries one."""
+    written, owners = [each for each in objects if each.kind == names.KIND], annotated_owners(objects)
+    if not (placements := [*written, *owners]):
+        raise misspelt_annotation(objects) or _no_placement(objects, source)
+    known = [*(str(each.metadata.get("name")) for each in written), *map(name_of, owners)]
     chosen = [each for each, own in zip(placements, known, strict=True) if name in (None, own)]
     if not chosen:
         raise BadInput(f"{source}: no {names.KIND} is named {name!r}; {suggestion(str(name), known)}")
@@ -124,7 +137,9 @@ def _no_placement(objects: Sequence[Found], source: str) -> BadInput:
                 "kind", f"{each.kind[:40]!r} is not a known kind; did you mean {names.KIND!r}?"
             )
     kinds = ", ".join(sorted({each.kind for each in objects}))[:200]
-    return BadInput(f"{source}: holds no {names.KIND}" + (f", only {kinds}" if kinds else ""))
+    has_owner = any(each.kind in OWNER_KINDS for each in objects)
+    unannotated = f"; add one, or the annotation {names.PLACEMENT_ANNOTATION}" if has_owner else ""
+    return BadInput(f"{source}: holds no {names.KIND}" + (f", only {kinds}" if kinds else "") + unannotated)
 
 
 def _check_kind_and_metadata(found: Found) -> None:
@@ -141,15 +156,19 @@ def _check_kind_and_metadata(found: Found) -> None:
     _check_fields(found, "metadata.", metadata, _METADATA_FIELDS)
     if not metadata.get("name") and not isinstance(metadata.get("generateName"), str):
         raise found.mistake("metadata.name", "is required")
-    for key in ("name", "namespace"):
-        if metadata.get(key) and not is_object_name(metadata[key]):
-            problem = "is not a Kubernetes name: text of lower-case letters, digits and inner dashes"
-            raise found.mistake(f"metadata.{key}", f"{described(metadata[key])} {problem}")
+    _check_names(found)
     for key in ("labels", "annotations"):
         for label, value in _mapping(found, f"metadata.{key}", metadata.get(key) or {}).items():
             if not isinstance(value, str | None):
                 problem = f"expected text, not {described(value)} (put it in quotes)"
                 raise found.mistake(f"metadata.{key}.{label}", problem)
+
+
+def _check_names(found: Found) -> None:
+    for key in ("name", "namespace"):
+        if (value := found.metadata.get(key)) and not is_object_name(value):
+            problem = "is not a Kubernetes name: text of lower-case letters, digits and inner dashes"
+            raise found.mistake(f"metadata.{key}", f"{described(value)} {problem}")
 
 
 def _mapping(found: Found, path: str, value: object) -> dict[str, Any]:
