@@ -62,9 +62,7 @@ class ClusterView:
 
     def slot_table(self):
         """The RLPlan in which steering keeps this cluster's slots, or None."""
-        return next(
-            (each for each in self._sim.items("rlplans", self.namespace) if owner_uid(each) == self.uid), None
-        )
+        return self._sim.get("rlplans", names.slot_table_name(self.uid), self.namespace)
 
     def stored_slots(self):
         """The content of that RLPlan: `slots`, `retries` and `shunned`."""

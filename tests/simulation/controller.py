@@ -65,8 +65,11 @@ class Controller:
         cache, settings = self._cache, self._sim.settings
         read_cluster = partial(objects.read_cluster, gpu_resources=settings.gpu_resources)
         read_placement = partial(objects.read_placement, levels=settings.level_names)
+        read_node = partial(
+            objects.read_node, patterns=settings.risk_signals, gpu_resources=settings.gpu_resources
+        )
         return (
-            ("nodes", cache.nodes, objects.read_node, ""),
+            ("nodes", cache.nodes, read_node, ""),
             ("pods", cache.pods, objects.read_pod, _RAY_PODS),
             ("rayclusters", cache.clusters, read_cluster, ""),
             ("rayjobs", cache.jobs, objects.read_job, ""),

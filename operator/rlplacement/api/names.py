@@ -32,6 +32,9 @@ PLACEMENT_ANNOTATION = f"{GROUP}/placement"
 FROM_ANNOTATION_LABEL = f"{GROUP}/from-annotation"
 FILLED_REPLICAS_ANNOTATION = f"{GROUP}/filled-replicas"
 
+# On a node, this puts it at risk. On a placement, it names nodes that are at risk for that placement alone.
+AVOID = f"{GROUP}/avoid"
+
 # What we write on pods.
 RAY_LABELS_ANNOTATION = f"{GROUP}/ray-labels"
 # For a command that can't be rewritten: the labels as JSON members, and the keys to leave to the user.
@@ -78,10 +81,16 @@ def slot_table_name(cluster_uid: str) -> str:
     return f"slots-{cluster_uid}"
 
 
+def notice_table_name(cluster_uid: str) -> str:
+    """The name of the RLPlan that says since when a RayCluster's nodes have been at risk."""
+    return f"notices-{cluster_uid}"
+
+
 def check_placement_name(name: str) -> None:
-    """A placement's plan is stored under the placement's name, where it must not replace a slot table."""
-    if re.fullmatch(slot_table_name("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"), name):
-        raise InvalidSpec("metadata.name", "slots-<UID> is kept for a RayCluster's slots; use another name")
+    """A placement's plan is stored under its name, where it must not replace one of a cluster's tables."""
+    if match := re.fullmatch("(slots|notices)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name):
+        problem = f"{match[1]}-<UID> is kept for a RayCluster's {match[1]}; use another name"
+        raise InvalidSpec("metadata.name", problem)
 
 
 def requested(metadata: Mapping[str, Any], key: str) -> str | None:

@@ -84,6 +84,8 @@ class PlacementStatus(Model):
     """The replicas that are placed and not broken: of the scaled component, or else of all components."""
     wanted_replicas: int | None = None
     """The replicas that the spec asks for, counted in the same way."""
+    nodes_at_risk: int | None = None
+    """The plan's nodes that may go soon. The condition AtRisk names them."""
     selector: str | None = None
     """The label selector of the cluster's worker pods, which a HorizontalPodAutoscaler asks for."""
 

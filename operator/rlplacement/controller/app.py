@@ -15,6 +15,7 @@ from rlplacement.controller.cache import Cache
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.lease import Election
 from rlplacement.controller.metrics import CacheCollector
+from rlplacement.controller.notices import NoticeController
 from rlplacement.controller.placements import PlacementController
 from rlplacement.controller.queue import WorkQueue
 from rlplacement.controller.specs import SpecController
@@ -37,14 +38,15 @@ class Leader:
     async def run(self) -> None:
         """Runs until it is cancelled."""
         cache, placements = self._clients.cache, PlacementController(self._clients)
-        specs = SpecController(self._clients)
+        specs, notices = SpecController(self._clients), NoticeController(self._clients)
         queues: list[WorkQueue[Any]] = [
             placements.pollers.queue,
             placements.queue,
             placements.jobs,
             specs.queue,
+            notices.queue,
         ]
-        listeners = [placements.on_change, specs.on_change]
+        listeners = [placements.on_change, specs.on_change, notices.on_change]
         for owner in (*cache.jobs, *cache.clusters):
             specs.on_change(owner)
         async with contextlib.AsyncExitStack() as stack:

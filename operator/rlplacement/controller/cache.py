@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
+from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.record import Record, Reservation
 from rlplacement.controller.objects import Placement, RayJob, RLPlan
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.topology.levels import Level
+from rlplacement.topology.notices import NoticeTable, with_notices
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 from rlplacement.topology.older_levels import levels_in_force
 
@@ -104,16 +107,22 @@ class Cache:
         return stored.record if stored and stored.owner_uid == placement.uid else Record()
 
     def nodes_seen_by(self, cluster: RayCluster) -> dict[str, Node]:
-        """All nodes by name. Those in the cluster's plans keep any topology label that has vanished.
+        """All nodes by name, with the cluster's notices about those that are at risk.
 
-        GPU Feature Discovery takes its labels away while it restarts. The next key of the level would then
-        put the node in another rack, and healthy groups would be rebuilt.
+        Nodes in the cluster's plans keep any topology label that has vanished. GPU Feature Discovery takes
+        its labels away while it restarts. The next key of the level would then put the node in another rack,
+        and healthy groups would be rebuilt.
         """
         nodes = dict(self.nodes.within(""))
         for reservation in self._reservations_on(cluster):
             for name, labels in reservation.node_labels.items():
                 if name in nodes:
                     nodes[name] = nodes[name].with_default_labels(labels)
+        stored = self.plans.get(cluster.namespace, names.notice_table_name(cluster.uid))
+        if stored and isinstance(stored.notices, NoticeTable):
+            for notice in stored.notices.notices:
+                if node := nodes.get(notice.node):
+                    nodes[node.name] = replace(node, body=with_notices(node.body, [notice]))
         return nodes
 
     def levels_seen_by(self, cluster: RayCluster, installed: tuple[Level, ...]) -> tuple[Level, ...]:

@@ -7,6 +7,7 @@ from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.record import Record, Reservation
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.controller.at_risk import hosts_at_risk
 from rlplacement.controller.health import Health
 from rlplacement.controller.ray_view import Outage, RayView, digest
 from rlplacement.controller.snapshot import PlacementSnapshot, Purpose
@@ -98,6 +99,7 @@ def published_digest(
             condition.serving,
             plan,
             broken,
+            *map(dict, hosts_at_risk(reservation, ray.hosts.all)),
         ]
     )
 

@@ -43,6 +43,13 @@ class CacheCollector(Collector):
         for reason, count in Tally(each["reason"] for each in conditions if each).items():
             placements.add_metric([reason], count)
         yield placements
+        at_risk = GaugeMetricFamily(
+            "rlplacement_nodes_at_risk", "A plan's nodes that may go soon.", labels=["namespace", "placement"]
+        )
+        for each in self._cache.placements:
+            if (nodes := each.status.get("nodesAtRisk")) is not None:
+                at_risk.add_metric([each.namespace, each.name], nodes)
+        yield at_risk
         yield GaugeMetricFamily(
             "rlplacement_unlabelled_pods",
             "Ray pods that were bound to a node without getting its topology.",

@@ -16,9 +16,18 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import validate
 from rlplacement.runtime.kube import Json
 from rlplacement.topology.kuberay import desired_pods, min_replicas_to_keep, pod_claims, worker_groups
+from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
+from rlplacement.topology.notices import NoticeTable, decode_notices
 from rlplacement.topology.objects import DEFAULT_DASHBOARD_PORT, Node, Object, Pod, RayCluster, TokenSource
 from rlplacement.topology.pods import pod_requests
 from rlplacement.topology.ray_start import Container, find_variable, ray_container
+from rlplacement.topology.risk import (
+    DEFAULT_PATTERNS,
+    SignalPatterns,
+    add_signals,
+    avoided_nodes,
+    find_signals,
+)
 
 _OUR_KEYS = ("ray.io/", f"{names.GROUP}/")
 
@@ -41,6 +50,7 @@ class Placement(Object):
     # See `annotation.annotated_owner_uid` and `scale.ScaledSpec`.
     annotated_owner_uid: str | None = None
     filled_replicas: str | None = None
+    avoided_nodes: frozenset[str] = frozenset()
 
     @cached_property
     def spec(self) -> PlacementSpec | InvalidSpec:
@@ -60,7 +70,7 @@ class Placement(Object):
 
 @dataclass(frozen=True, kw_only=True)
 class RLPlan(Object):
-    """Holds a placement's record or a cluster's slot table."""
+    """Holds a placement's record, or a cluster's slot table or notices."""
 
     owner_uid: str | None
     raw_spec: Json
@@ -74,8 +84,23 @@ class RLPlan(Object):
         except UnreadableFormat as error:
             return error.with_traceback(None)
 
+    @property
+    def holds_notices(self) -> bool:
+        return self.name == names.notice_table_name(self.owner_uid or "")
 
-def read_node(body: Json) -> Node:
+    @cached_property
+    def notices(self) -> NoticeTable | UnreadableFormat:
+        try:
+            return decode_notices(self.raw_spec)
+        except UnreadableFormat as error:
+            return error.with_traceback(None)
+
+
+def read_node(
+    body: Json,
+    patterns: SignalPatterns = DEFAULT_PATTERNS,
+    gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES,
+) -> Node:
     spec, status = body.get("spec") or {}, body.get("status") or {}
     ready = [{"type": "Ready", "status": "True"}] if _is_ready(status) else []
     slim = {
@@ -83,7 +108,7 @@ def read_node(body: Json) -> Node:
         "spec": {key: spec[key] for key in ("unschedulable", "taints") if spec.get(key)},
         "status": {"allocatable": _interned(status.get("allocatable")), "conditions": ready},
     }
-    return Node(**_identity(body), body=slim)
+    return Node(**_identity(body), body=add_signals(slim, find_signals(body, patterns, gpu_resources)))
 
 
 def read_pod(body: Json) -> Pod:
@@ -101,6 +126,7 @@ def read_pod(body: Json) -> Pod:
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates") or ()),
         requests=pod_requests(spec),
         claims=pod_claims(spec),
+        tolerations=tuple(spec.get("tolerations") or ()),
         token=_token_source(ray_container(spec)) if labels.get(names.KUBERAY_NODE_TYPE) == "head" else None,
     )
 
@@ -143,6 +169,7 @@ def read_placement(body: Json, levels: tuple[str, ...]) -> Placement:
         status=body.get("status") or {},
         annotated_owner_uid=annotated_owner_uid(body["metadata"]),
         filled_replicas=(body["metadata"].get("annotations") or {}).get(names.FILLED_REPLICAS_ANNOTATION),
+        avoided_nodes=avoided_nodes(body["metadata"]),
     )
 
 

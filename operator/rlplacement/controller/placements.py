@@ -7,7 +7,7 @@ the oldest placement first. A job can take minutes, so it runs apart from the pa
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from rlplacement.api.errors import UnreadableFormat
@@ -162,6 +162,8 @@ class PlacementController:
         settings, retries = self._clients.settings, state.retries.setdefault(placement.uid, RetryState())
         stored_plan = self._cache.plans.get(placement.namespace, placement.name)
         record, unreadable = self._record(placement, target)
+        if isinstance(ray, RayView):
+            ray = replace(ray, hosts=ray.hosts.seen_by(placement.name, placement.avoided_nodes))
         health = None
         if isinstance(ray, RayView) and record.reservation:
             inputs = (record.reservation, ray.groups, ray.hosts)

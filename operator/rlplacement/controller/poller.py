@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from rlplacement.controller import metrics
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients, connect
+from rlplacement.controller.objects import RLPlan
 from rlplacement.controller.queue import WorkQueue
 from rlplacement.controller.ray_view import Hosts, Outage, RayView
 from rlplacement.controller.status import ReadyCondition
@@ -64,6 +65,8 @@ class Pollers:
             self.refresh(ClusterKey(changed.namespace, changed.uid))
         elif isinstance(changed, Pod) and ClusterKey.of_pod(changed) in self._pollers:
             self.queue.add(ClusterKey.of_pod(changed))
+        elif isinstance(changed, RLPlan) and changed.holds_notices:
+            self.queue.add(ClusterKey(changed.namespace, changed.owner_uid or ""))
         elif isinstance(changed, Node):
             for key, poller in self._pollers.items():
                 if isinstance(poller.view, RayView) and changed.name in poller.view.hosts.nodes:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rlplacement.controller.status import ReadyCondition
@@ -19,11 +19,24 @@ class Hosts:
     all: tuple[LiveHost, ...]
     # The levels that gave the hosts their domains.
     levels: tuple[Level, ...]
+    # The last result of `seen_by` for each placement, with the nodes that it was made for.
+    _seen_by: dict[str, tuple[frozenset[str], "Hosts"]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
+
+    def seen_by(self, placement: str, avoided_nodes: frozenset[str]) -> "Hosts":
+        """The nodes that a placement's annotation names are at risk for that placement alone."""
+        if not (avoided := avoided_nodes & self.nodes):
+            return self
+        if placement not in self._seen_by or self._seen_by[placement][0] != avoided:
+            hosts = tuple(host.avoided_by(placement) if host.node in avoided else host for host in self.all)
+            self._seen_by[placement] = avoided, replace(self, all=hosts)
+        return self._seen_by[placement][1]
 
     @cached_property
     def workers(self) -> int:
-        """Counts those that are up. One on a cordoned node takes no work, but is not waited for either."""
-        return sum(not host.ray.head and host.unusable_because in (None, "cordoned") for host in self.all)
+        """Counts those that are up. One on a node at risk takes no work, but is not waited for either."""
+        return sum(not host.ray.head and host.is_up for host in self.all)
 
     @cached_property
     def nodes(self) -> frozenset[str]:

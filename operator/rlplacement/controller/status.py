@@ -1,5 +1,6 @@
 """Builds a placement's status, and the Events that a change to it deserves. It is pure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
@@ -7,8 +8,10 @@ from typing import Literal
 from rlplacement.api.record import Reservation
 from rlplacement.api.spelling import counted, some
 from rlplacement.api.status import Condition, PlacementStatus, Reason, condition_of
+from rlplacement.controller.at_risk import report_risk
 from rlplacement.controller.objects import Placement
 from rlplacement.runtime.kube import Json
+from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.objects import RayCluster
 
 _MAX_MESSAGE = 8192
@@ -43,8 +46,10 @@ def build_status(
     reservation: Reservation | None,
     damage: str | None,
     now: float,
+    hosts: Sequence[LiveHost] | None = None,
 ) -> Json:
-    """`damage` is empty if no group is broken, and None if Ray can't be asked."""
+    """`damage` is empty if no group is broken. It and `hosts` are None if Ray can't be asked."""
+    risk = report_risk(reservation, hosts)
     summary = reservation.summary if reservation else None
     message = ready.message
     if ready.reason == "Reserved" and reservation:
@@ -62,7 +67,9 @@ def build_status(
             "conditions": [
                 _condition(placement, "Ready", *ready_fields, now),
                 _condition(placement, "Degraded", *degraded, now),
+                _condition(placement, "AtRisk", risk.status, risk.reason, risk.message, now),
             ],
+            "nodesAtRisk": risk.nodes,
             "cluster": cluster.name if cluster else None,
             "plan": summary,
         }
@@ -72,9 +79,10 @@ def build_status(
 
 def events_for(old: Json, new: Json) -> list[Event]:
     events = []
-    before, after = condition_of(old, "Degraded"), condition_of(new, "Degraded")
-    if after["status"] == "True" and before.get("message") != after["message"]:
-        events.append(Event("Warning", after["reason"], after["message"]))
+    for kind in ("AtRisk", "Degraded"):
+        before, after = condition_of(old, kind), condition_of(new, kind)
+        if after["status"] == "True" and before.get("message") != after["message"]:
+            events.append(Event("Warning", after["reason"], after["message"]))
     before, after = condition_of(old, "Ready"), condition_of(new, "Ready")
     reason = after["reason"]
     new_refusal = reason in ("DoesNotFit", "InvalidSpec") and before.get("message") != after["message"]

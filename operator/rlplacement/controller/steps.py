@@ -9,6 +9,7 @@ from functools import partial
 from rlplacement.api.published import Published
 from rlplacement.api.record import Record, Reservation
 from rlplacement.controller import metrics
+from rlplacement.controller.at_risk import hosts_at_risk
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.decide import (
     AddFinalizer,
@@ -227,6 +228,7 @@ class StepRunner:
             message=message_for_drivers(condition),
             observed_generation=placement.generation,
             broken=tuple(sorted(record.broken_since)),
+            at_risk=hosts_at_risk(reservation, hosts),
         )
         build_order = partial(
             apply_order, heading, reservation, hosts, create=create, deadline=self._deadline
@@ -262,7 +264,13 @@ class StepRunner:
         placement, cluster = self._writer.placement, snapshot.target.cluster
         await self._writer.set_status(
             build_status(
-                placement, condition, cluster=cluster, reservation=reservation, damage=damage, now=time.time()
+                placement,
+                condition,
+                cluster=cluster,
+                reservation=reservation,
+                damage=damage,
+                now=time.time(),
+                hosts=snapshot.ray.hosts.all if isinstance(snapshot.ray, RayView) else None,
             )
         )
 

@@ -61,7 +61,13 @@ class Watches:
         self._kube, self._settings = kube, settings
         ray_pods = {"labelSelector": f"{names.KUBERAY_CLUSTER},{names.KUBERAY_NODE_TYPE} in (head,worker)"}
         self._watches = (
-            _Watch(api.NODES, cache.nodes, objects.read_node),
+            _Watch(
+                api.NODES,
+                cache.nodes,
+                partial(
+                    objects.read_node, patterns=settings.risk_signals, gpu_resources=settings.gpu_resources
+                ),
+            ),
             _Watch(api.PODS, cache.pods, objects.read_pod, ray_pods),
             _Watch(
                 api.RAY_CLUSTERS,

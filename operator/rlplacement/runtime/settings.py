@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_type_hints
 
-from pydantic import PositiveFloat, PositiveInt, TypeAdapter
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter
 
 from rlplacement.topology.levels import DEFAULT_LEVELS, Level, check_levels
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
+from rlplacement.topology.risk import DEFAULT_PATTERNS, SignalPatterns
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Settings:
     poll_interval_seconds: PositiveFloat = 5
     # How much memory the processes that plan and that read large replies may use together.
     planning_memory_mib: PositiveInt = 1024
+    risk_signals: SignalPatterns = DEFAULT_PATTERNS
+    # How long GPUs must be missing from a node before that is no longer taken for a blip.
+    missing_gpu_seconds: NonNegativeFloat = 60
+    # No placement's `noticeSeconds` counts for more than this, so that no tenant can hold a node for long.
+    max_notice_seconds: NonNegativeInt = 900
 
     @property
     def level_names(self) -> tuple[str, ...]:
@@ -44,6 +50,10 @@ class Settings:
     def scopes(self) -> tuple[str | None, ...]:
         """The namespaces to list one by one, as our rights end there; None stands for all at once."""
         return self.namespaces or (None,)
+
+    def notice_deadline(self, since: float, notice_seconds: int) -> float:
+        """When a notice is up: evictions are no longer held, and groups move even if their actors run."""
+        return since + min(notice_seconds, self.max_notice_seconds)
 
     def serves(self, namespace: str) -> bool:
         return namespace not in self.excluded_namespaces and (
@@ -89,4 +99,5 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "namespaces": _STRINGS.validate_json,
     "excluded_namespaces": _STRINGS.validate_json,
     "log_level": _log_level,
+    "risk_signals": TypeAdapter(SignalPatterns).validate_json,
 }

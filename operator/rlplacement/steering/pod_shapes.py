@@ -41,6 +41,9 @@ def read_shapes(gated: GatedPods, details: PodDetails, gpu_resources: Sequence[s
     for uid, pod in snapshot.pods.items():
         spec = spec_before_steering(bodies[uid]) if uid in bodies else {}
         shapes[uid] = details.devices.shape_with_devices(shape_of_pod(spec, pod.labels, gpu_resources))
+        if (placement := snapshot.placements.get(pod.steered_for or "")) and placement.avoided_nodes:
+            rules = replace(shapes[uid].rules, avoided_nodes=placement.avoided_nodes)
+            shapes[uid] = replace(shapes[uid], rules=rules)
 
     slot_ids = {uid: slot.id for uid, slot in snapshot.table.by_pod.items()}
     slot_ids |= {pod.uid: slot.id for batch in gated.batches for slot, pod in batch.assignments}

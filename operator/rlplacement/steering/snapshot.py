@@ -28,6 +28,8 @@ class PlacementState:
     reservation: Reservation | None = None
     # Whether the reservation was made for the latest spec.
     up_to_date: bool = False
+    # The nodes that the placement's annotation names. The pods that are steered for it stay off them.
+    avoided_nodes: frozenset[str] = frozenset()
 
 
 class PodLoss(NamedTuple):

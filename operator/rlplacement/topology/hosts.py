@@ -14,12 +14,8 @@ from rlplacement.topology.capacity import NodeCapacity, NodeUse
 from rlplacement.topology.inventory import Host, Inventory, RayAmounts, build_host
 from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.levels import Level, domains_of, label_value
-from rlplacement.topology.nodes import (
-    DEFAULT_GPU_RESOURCES,
-    is_gpu_resource,
-    ray_accelerator,
-    unusable_because,
-)
+from rlplacement.topology.node_rules import ANY_POD
+from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES, is_gpu_resource, ray_accelerator
 from rlplacement.topology.pods import HOST_PORT
 from rlplacement.topology.ray_resources import (
     ResourceUse,
@@ -51,7 +47,7 @@ def inventory_of_nodes(
     capacity = NodeCapacity(nodes, levels, used)
     hosts, left_out = [], Counter[str]()
     for name, node in capacity.nodes.items():
-        if cause := unusable_because(node):
+        if cause := ANY_POD.rejects(node):
             left_out[cause] += 1
             continue
         free = {key: float(amount) for key, amount in capacity.free(name).items() if HOST_PORT not in key}
@@ -93,7 +89,7 @@ def running_hosts(
     theirs = total_by_host([*foreign, *fractions, *planned])
     hosts = []
     for pod in pods:
-        unusable = unusable_because(capacity.nodes[pod.node])
+        unusable = pod.shape.rules.why_no_new_groups(capacity.nodes[pod.node], pod.name)
         free = usable_part(_offered_to_ray(pod, capacity), ours[pod.name], theirs[pod.name], unusable)
         if free is not None:
             name = planned_names.get(pod.name) or f"{pod.node}/{pod.name}"

@@ -2,16 +2,21 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlplacement.api import names
 from rlplacement.api.record import Pin
 from rlplacement.topology.inventory import Host, RayAmounts, build_host
 from rlplacement.topology.levels import Domains, Level, domains_of, label_value, replica_rack
-from rlplacement.topology.nodes import unusable_because
+from rlplacement.topology.node_rules import BUILT_IN_TAINTS, NodeRules
+from rlplacement.topology.nodes import NOT_READY
+from rlplacement.topology.notices import Notice, Risk, earliest_risk, notices_of
 from rlplacement.topology.objects import Node, Pod, RayCluster
 from rlplacement.topology.pods import amounts_of, short_of
 from rlplacement.topology.ray_state import RayNode
+from rlplacement.topology.risk import AVOIDED_BY_PLACEMENT, signals_of
+
+_NO_POD, _SHUTTING_DOWN = "with no pod or node in Kubernetes", "shutting down"
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,23 @@ class LiveHost:
     # Why the host takes no new work, such as "cordoned".
     unusable_because: str | None = None
     pod_name: str | None = None
+    # This is set once a blip is ruled out. A host that is at risk is unusable too.
+    risk: Risk | None = None
+    # All notices about the host's node, also those that concern only one placement or another pod.
+    notices: tuple[Notice, ...] = ()
+
+    @property
+    def is_up(self) -> bool:
+        """Whether the host works, as one that is cordoned or at risk still does."""
+        return self.unusable_because not in (NOT_READY, _NO_POD, _SHUTTING_DOWN)
+
+    def avoided_by(self, placement: str) -> "LiveHost":
+        """The host as it looks to a placement whose annotation names its node."""
+        return replace(
+            self,
+            unusable_because=self.unusable_because or AVOIDED_BY_PLACEMENT,
+            risk=earliest_risk(self.notices, pod=self.pod_name, placement=placement),
+        )
 
     def with_resources(self, free: RayAmounts) -> Host:
         return build_host(self.name, self.node, self.domains, free, self.labels, head=self.ray.head)
@@ -64,9 +86,9 @@ def join_with_pods(
         node = nodes.get(pod.node or "") if pod else None
         leaving = None
         if pod is None or node is None:
-            leaving = "with no pod or node in Kubernetes"
+            leaving = _NO_POD
         elif pod.terminating:
-            leaving = "shutting down"
+            leaving = _SHUTTING_DOWN
         joined.append(JoinedNode(ray, pod or last.pod, node or last.node, leaving))
     return tuple(joined)
 
@@ -85,12 +107,19 @@ def live_hosts(
             labels=each.node.labels if each.node else {},
             domains=_domains(each, levels),
             pin=next(pin for pin in _possible_pins(each, cluster) if labels_in_ray[pin] <= 1),
-            unusable_because=each.leaving_because
-            or (unusable_because(each.node.body) if each.node else None),
-            pod_name=each.pod.name if each.pod else None,
+            unusable_because=each.leaving_because or _why_no_new_groups(each),
+            pod_name=(pod_name := each.pod.name if each.pod else None),
+            notices=(notices := notices_of(each.node.body) if each.node else ()),
+            risk=earliest_risk(notices, pod=pod_name, placement=None),
         )
         for each, name in zip(joined, _host_names(joined), strict=True)
     )
+
+
+def _why_no_new_groups(each: JoinedNode) -> str | None:
+    if each.pod is None or each.node is None:
+        return None
+    return NodeRules(tolerations=each.pod.tolerations).why_no_new_groups(each.node.body, each.pod.name)
 
 
 def _host_names(joined: Sequence[JoinedNode]) -> list[str]:
@@ -147,13 +176,14 @@ def _second_worker_fits(pod: Pod, node: Node, cluster: RayCluster) -> bool:
     left = amounts_of(node.body["status"]["allocatable"])
     left |= {name: left[name] - amount for name, amount in pod.requests.items() if name in left}
     # A pin outlives a cordon or an outage, so the node is judged as it will be once it is back in service.
+    passing = [each.taint for each in signals_of(node.body)]
     taints = [
         each
         for each in node.body["spec"].get("taints", ())
-        if not each["key"].startswith("node.kubernetes.io/")
+        if not each["key"].startswith(BUILT_IN_TAINTS) and each not in passing
     ]
     in_service = {
-        **node.body,
+        "metadata": node.body["metadata"],
         "spec": {"taints": taints},
         "status": {"conditions": [{"type": "Ready", "status": "True"}]},
     }

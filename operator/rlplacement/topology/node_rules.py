@@ -1,4 +1,4 @@
-"""Whether kube-scheduler would let a pod onto a node that has enough free resources for it."""
+"""Whether a pod may go on a node that has room for it: kube-scheduler must let it, and no risk be known."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -6,10 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rlplacement.topology.nodes import unusable_because
+from rlplacement.topology.notices import notices_of, risk_of
+from rlplacement.topology.risk import AVOIDED_BY_PLACEMENT, Signal, signals_of
 
 # NVIDIA's driver puts this label on a node for as long as a pod of one ComputeDomain runs there.
 COMPUTE_DOMAIN_LABEL = "resource.nvidia.com/computeDomain"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+# Kubernetes puts taints with this prefix on nodes, and adds tolerations for them to pods by itself.
+BUILT_IN_TAINTS = "node.kubernetes.io/"
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 
@@ -48,11 +53,16 @@ class NodeRules:
     # These two follow from the pod's affinity to other pods, and from its claims.
     label_rules: frozenset[LabelRule] = frozenset()
     compute_domain: str | None = None
+    # The nodes that the pod's placement is to stay off.
+    avoided_nodes: frozenset[str] = frozenset()
 
     def rejects(self, node: Mapping[str, Any]) -> str | None:
         """Why the pod may not go on this node, in words that can follow a count of nodes."""
-        if cause := unusable_because(node):
+        if cause := unusable_because(node) or self._risk_on(node, signals_of(node)):
             return cause
+        # A pod that is being evicted must not be replaced on the same node.
+        if evicting := next((each for each in notices_of(node) if each.pod), None):
+            return evicting.cause
         name = node["metadata"]["name"]
         labels = node["metadata"].get("labels") or {}
         if self.node_name and self.node_name != name:
@@ -61,14 +71,47 @@ class NodeRules:
             return "not matching the pod's nodeSelector"
         if self.terms is not None and not any(_term_matches(term, name, labels) for term in self.terms):
             return "not matching the pod's node affinity"
-        for taint in (node.get("spec") or {}).get("taints") or ():
-            blocks = taint.get("effect") in ("NoSchedule", "NoExecute")
-            if blocks and not any(_tolerates(toleration, taint) for toleration in self.tolerations):
-                return f"tainted {taint.get('key')}"
+        if cause := self._untolerated_taint(node):
+            return cause
         # The scheduler does not know this rule. It would bind the pod, which then could never start.
         if self.compute_domain and labels.get(COMPUTE_DOMAIN_LABEL) not in (None, "", self.compute_domain):
             return "in another compute domain"
         return min((rule.cause for rule in self.label_rules if not passes(rule.test, labels)), default=None)
+
+    def why_no_new_groups(self, node: Mapping[str, Any], pod_name: str | None) -> str | None:
+        """Why a pod that is on this node already should be given no more work."""
+        risk = risk_of(node, pod=pod_name, placement=None)
+        return (
+            unusable_because(node)
+            or self._risk_on(node, (each for each in signals_of(node) if not each.like_plugin_restart))
+            or (risk.cause if risk else self._untolerated_taint(node))
+        )
+
+    def is_threatened_by(self, signal: Signal) -> bool:
+        """Only a toleration that somebody gave the pod for this very taint, and for good, makes it safe."""
+        taint = signal.taint
+        if taint is None or taint["key"].startswith(BUILT_IN_TAINTS):
+            return True
+        return not any(
+            each.get("key") and each.get("tolerationSeconds") is None and _tolerates(each, taint)
+            for each in self.tolerations
+        )
+
+    def _risk_on(self, node: Mapping[str, Any], signals: Iterable[Signal]) -> str | None:
+        if node["metadata"]["name"] in self.avoided_nodes:
+            return AVOIDED_BY_PLACEMENT
+        return next((each.cause for each in signals if self.is_threatened_by(each)), None)
+
+    def _untolerated_taint(self, node: Mapping[str, Any]) -> str | None:
+        for taint in (node.get("spec") or {}).get("taints") or ():
+            blocks = taint.get("effect") in ("NoSchedule", "NoExecute")
+            if blocks and not any(_tolerates(toleration, taint) for toleration in self.tolerations):
+                return f"tainted {taint.get('key')}"
+        return None
+
+
+# Where no pod is known, the taints that merely set a pool of nodes apart are taken as tolerated.
+ANY_POD = NodeRules(tolerations=({"operator": "Exists"},))
 
 
 def node_rules(pod_spec: Mapping[str, Any]) -> NodeRules:

@@ -8,17 +8,19 @@ DEFAULT_GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu", "gpu.intel.com/i915", 
 # Ray knows these accelerators as custom resources, not as GPUs.
 RAY_ACCELERATORS = ("NPU", "TPU", "neuron_cores", "HPU")
 
+NOT_READY, CORDONED = "not Ready", "cordoned"
+
 _ACCELERATORS = {"aws.amazon.com/neuroncore": "neuron_cores", "google.com/tpu": "TPU"}
 _ASCEND_NPU = re.compile(r"huawei\.com/(npu|ascend.*(?<!-memory)(?<!-core))", re.IGNORECASE)
 
 
 def unusable_because(node: Mapping[str, Any]) -> str | None:
-    """Why no new work should go to this node, if that is so."""
+    """Why the node takes no pod at all, if that is so. `node_rules` has the other reasons to stay away."""
     conditions = (node.get("status") or {}).get("conditions") or ()
     if not any(each.get("type") == "Ready" and each.get("status") == "True" for each in conditions):
-        return "not Ready"
+        return NOT_READY
     if (node.get("spec") or {}).get("unschedulable"):
-        return "cordoned"
+        return CORDONED
     return None
 
 

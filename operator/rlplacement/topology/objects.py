@@ -67,6 +67,7 @@ class Pod(Object):
     gates: tuple[str, ...] = ()
     requests: Amounts = field(default_factory=dict)
     claims: tuple[PodClaim, ...] = ()
+    tolerations: tuple[Mapping[str, Any], ...] = ()
     token: TokenSource | None = None
 
     @property

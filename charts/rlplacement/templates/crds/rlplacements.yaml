@@ -663,6 +663,9 @@ spec:
               wantedReplicas:
                 type: integer
                 description: The replicas that the spec asks for, counted in the same way.
+              nodesAtRisk:
+                type: integer
+                description: The plan's nodes that may go soon. The condition AtRisk names them.
               selector:
                 type: string
                 description: The label selector of the cluster's worker pods, which a HorizontalPodAutoscaler asks

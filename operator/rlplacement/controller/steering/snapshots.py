@@ -52,4 +52,9 @@ def _state_of(placement: Placement, cluster: RayCluster, cache: Cache) -> Placem
         record.reservation if isinstance(record, Record) and record.cluster_uid == cluster.uid else None
     )
     up_to_date = reservation is not None and reservation.generation == placement.generation
-    return PlacementState(spec if isinstance(spec, PlacementSpec) else str(spec), reservation, up_to_date)
+    return PlacementState(
+        spec if isinstance(spec, PlacementSpec) else str(spec),
+        reservation,
+        up_to_date,
+        placement.avoided_nodes,
+    )

@@ -1,0 +1,61 @@
+"""Says which hosts of a plan are at risk: to drivers, and in the AtRisk condition. It is pure."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rlplacement.api.published import HostAtRisk
+from rlplacement.api.ranges import format_ranges
+from rlplacement.api.record import Reservation
+from rlplacement.api.spelling import natural_order, some
+from rlplacement.topology.live_hosts import LiveHost
+
+_MOST_NODES_LISTED = 24
+_MOST_REPLICAS_LISTED = 6
+
+
+class RiskReport(NamedTuple):
+    # The fields of the AtRisk condition.
+    status: str
+    reason: str
+    message: str = ""
+    # This counts the nodes, and is None if that is not known.
+    nodes: int | None = 0
+
+
+def hosts_at_risk(reservation: Reservation | None, hosts: Sequence[LiveHost]) -> tuple[HostAtRisk, ...]:
+    """A spare or an idle host is left out, since the job loses no work with it."""
+    found = {host.name: (host.node, host.risk.cause) for host in hosts if host.risk}
+    if not found or reservation is None:
+        return ()
+    plan = reservation.plan
+    used = {bundle.host for group in plan.groups for bundle in group.bundles}
+    used |= {worker.host for each in plan.components for worker in each.workers if worker.host is not None}
+    names = sorted({plan.hosts[position].name for position in used} & found.keys(), key=natural_order)
+    return tuple(HostAtRisk(host=name, node=found[name][0], cause=found[name][1]) for name in names)
+
+
+def report_risk(reservation: Reservation | None, hosts: Sequence[LiveHost] | None) -> RiskReport:
+    """`hosts` is None if Ray can't be asked."""
+    if reservation is None:
+        return RiskReport("False", "NothingReserved")
+    if hosts is None:
+        return RiskReport("Unknown", "RayUnreachable", nodes=None)
+    if not (at_risk := hosts_at_risk(reservation, hosts)):
+        return RiskReport("False", "NoNodeAtRisk")
+    message = _describe(reservation, at_risk)
+    return RiskReport("True", "NodesAtRisk", message, len({each.node for each in at_risk}))
+
+
+def _describe(reservation: Reservation, at_risk: Sequence[HostAtRisk]) -> str:
+    plan, subjects = reservation.plan, {each.host: f"{each.node} is {each.cause}" for each in at_risk}
+    ranks: dict[str, dict[str, list[int]]] = {subject: defaultdict(list) for subject in subjects.values()}
+    for component in plan.components:
+        for worker in component.workers:
+            if worker.host is not None and (subject := subjects.get(plan.hosts[worker.host].name)):
+                ranks[subject][f"{component.name} replica {worker.replica}"].append(worker.rank)
+    lines = []
+    for subject, replicas in ranks.items():
+        listed = [f"{replica} ranks {format_ranges(found)}" for replica, found in replicas.items()]
+        lines.append(f"{subject}: {some(listed, _MOST_REPLICAS_LISTED)}" if listed else subject)
+    return some(lines, _MOST_NODES_LISTED, "; ")

@@ -1,0 +1,77 @@
+"""The loop that stores since when each RayCluster's nodes have been at risk. It does not need Ray."""
+
+import logging
+import time
+
+from rlplacement.api import names
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.controller.cache import ClusterKey
+from rlplacement.controller.clients import Clients
+from rlplacement.controller.objects import Placement, RLPlan
+from rlplacement.controller.queue import WorkQueue
+from rlplacement.controller.targets import target_of
+from rlplacement.controller.writer import write_plan
+from rlplacement.runtime.kube import RAY_CLUSTERS
+from rlplacement.topology.notice_lifecycle import ClusterOnNodes, next_notices
+from rlplacement.topology.notices import NoticeTable, encode_notices
+from rlplacement.topology.objects import Node, Object, Pod
+from rlplacement.topology.risk import signals_of
+
+log = logging.getLogger(__name__)
+
+
+class NoticeController:
+    def __init__(self, clients: Clients) -> None:
+        self._clients, self._cache = clients, clients.cache
+        # The clusters that have something stored, which any change to a node may end.
+        self._with_notices: set[ClusterKey] = set()
+        self.queue = WorkQueue[ClusterKey](self._reconcile_cluster)
+
+    def on_change(self, changed: Object) -> None:
+        for key in self._clusters_affected_by(changed):
+            self.queue.add(key)
+
+    def _clusters_affected_by(self, changed: Object) -> set[ClusterKey]:
+        if isinstance(changed, Node):
+            pods = self._cache.pods if signals_of(changed.body) else ()
+            return self._with_notices | {ClusterKey.of_pod(pod) for pod in pods if pod.node == changed.name}
+        if isinstance(changed, Pod):
+            return {ClusterKey.of_pod(changed)} if changed.node else set()
+        if isinstance(changed, Placement):
+            cluster = target_of(changed, self._cache).cluster
+            return {ClusterKey(cluster.namespace, cluster.uid)} if cluster else set()
+        if isinstance(changed, RLPlan) and changed.holds_notices:
+            return {ClusterKey(changed.namespace, changed.owner_uid or "")}
+        return set()
+
+    async def _reconcile_cluster(self, key: ClusterKey) -> float | None:
+        cache, cluster = self._cache, self._cache.cluster(key)
+        self._with_notices.discard(key)
+        if cluster is None or cluster.deleted is not None:
+            return None
+        name = names.notice_table_name(cluster.uid)
+        stored = cache.plans.get(cluster.namespace, name)
+        old = stored.notices if stored else NoticeTable()
+        if isinstance(old, UnreadableFormat):
+            log.warning("%s; or delete RLPlan %s", old, name, extra={"namespace": cluster.namespace})
+            return None
+        avoided = {
+            each.name: each.avoided_nodes
+            for each in cache.placements.within(cluster.namespace).values()
+            if target_of(each, cache).cluster == cluster
+        }
+        if not avoided and not stored:
+            # No placement uses the cluster, so there is nobody to tell.
+            return None
+        seen = ClusterOnNodes(
+            now=time.time(), nodes=cache.nodes.within(""), pods=cache.pods_of(cluster), avoided_nodes=avoided
+        )
+        blip_seconds = self._clients.settings.missing_gpu_seconds
+        new = next_notices(old, seen, blip_seconds)
+        if new != NoticeTable():
+            self._with_notices.add(key)
+        if new != old:
+            kind = (RAY_CLUSTERS.api_version, "RayCluster")
+            await write_plan(self._clients.kube, cache, name, encode_notices(new), cluster, kind, stored)
+        waits = (since + blip_seconds - seen.now for since in new.gpus_missing_since.values())
+        return min(waits, default=None)

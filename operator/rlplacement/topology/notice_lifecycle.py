@@ -1,0 +1,73 @@
+"""When a notice begins and when it ends."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from rlplacement.topology.node_rules import NodeRules
+from rlplacement.topology.notices import Notice, NoticeTable
+from rlplacement.topology.objects import Node, Pod
+from rlplacement.topology.risk import AVOIDED_BY_PLACEMENT, Signal, signals_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOnNodes:
+    """One RayCluster's pods, and the nodes of the whole Kubernetes cluster."""
+
+    now: float
+    nodes: Mapping[str, Node]
+    pods: Sequence[Pod]
+    # By the name of each of the cluster's placements, the nodes that its annotation names.
+    avoided_nodes: Mapping[str, Collection[str]]
+
+    @cached_property
+    def pods_on(self) -> dict[str, list[Pod]]:
+        found = defaultdict(list)
+        for pod in self.pods:
+            if pod.node and pod.node in self.nodes:
+                found[pod.node].append(pod)
+        return dict(found)
+
+    def signals_on(self, name: str) -> list[Signal]:
+        """A taint counts unless each of the cluster's pods on the node was meant to tolerate it."""
+        signals = signals_of(self.nodes[name].body)
+        rules = [NodeRules(tolerations=pod.tolerations) for pod in self.pods_on.get(name, ())] or [
+            NodeRules()
+        ]
+        return [signal for signal in signals if any(each.is_threatened_by(signal) for each in rules)]
+
+
+def next_notices(table: NoticeTable, cluster: ClusterOnNodes, blip_seconds: float) -> NoticeTable:
+    """A notice keeps its date for as long as any signal lasts, even if the cause changes.
+
+    It also outlasts the pods on its node, so that a new pod there does not start it afresh.
+    """
+    old = {each.node: each for each in table.notices if not each.placement and not each.pod}
+    notices, missing_since = [*_for_evicted_pods(table, cluster), *_for_avoided_nodes(table, cluster)], {}
+    for name in {*cluster.pods_on, *old} & cluster.nodes.keys():
+        last, signals = old.get(name), cluster.signals_on(name)
+        if last and cluster.nodes[name].version < last.node_version:
+            notices.append(last)
+        elif last and signals:
+            notices.append(last._replace(cause=signals[0].cause))
+        elif signals:
+            since = table.gpus_missing_since.get(name, cluster.now)
+            if all(each.missing_gpus for each in signals) and cluster.now < since + blip_seconds:
+                missing_since[name] = since
+            else:
+                notices.append(Notice(name, signals[0].cause, cluster.now))
+    return NoticeTable(tuple(sorted(notices)), missing_since)
+
+
+def _for_evicted_pods(table: NoticeTable, cluster: ClusterOnNodes) -> Iterator[Notice]:
+    """Only the webhook starts these. Nothing says when an evictor gives up, so they end with the pod."""
+    bound = {(pod.node, pod.name) for pod in cluster.pods}
+    return (each for each in table.notices if (each.node, each.pod) in bound)
+
+
+def _for_avoided_nodes(table: NoticeTable, cluster: ClusterOnNodes) -> Iterator[Notice]:
+    old = {(each.node, each.placement): each for each in table.notices}
+    for placement, nodes in cluster.avoided_nodes.items():
+        for name in cluster.pods_on.keys() & nodes:
+            yield old.get((name, placement)) or Notice(name, AVOIDED_BY_PLACEMENT, cluster.now, placement)

@@ -1,0 +1,80 @@
+"""Since when each of a RayCluster's nodes has been at risk.
+
+A label or a lost GPU carries no date, so the date is stored, in an RLPlan that the RayCluster owns. There it
+outlives the controller, the webhook can read it, and no tenant can set it back.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.packing import pack, unpack
+
+FORMAT = 1
+EVICTION_REQUESTED = "asked to evict the pod"
+
+_NOTICES = "notices"
+
+
+@dataclass(frozen=True)
+class Risk:
+    cause: str
+    # When the notice began, in seconds since the epoch.
+    since: float
+
+
+class Notice(NamedTuple):
+    node: str
+    cause: str
+    since: float
+    # The name of the only placement, or of the only pod, that the notice is about. Most are about all.
+    placement: str = ""
+    pod: str = ""
+    # The resource version at which the webhook saw the node. An older view of it cannot end the notice.
+    node_version: int = 0
+
+    def concerns(self, pod: str | None, placement: str | None) -> bool:
+        return self.pod in ("", pod) and self.placement in ("", placement)
+
+
+@dataclass(frozen=True)
+class NoticeTable:
+    notices: tuple[Notice, ...] = ()
+    # By node, since when GPUs have been missing, for as long as that may still be a blip.
+    gpus_missing_since: Mapping[str, float] = field(default_factory=dict)
+
+
+def with_notices(node: Mapping[str, Any], notices: Iterable[Notice]) -> dict[str, Any]:
+    """Returns the node as one RayCluster sees it, for `notices_of` and `risk_of`."""
+    return {**node, _NOTICES: (*notices_of(node), *notices)}
+
+
+def notices_of(node: Mapping[str, Any]) -> tuple[Notice, ...]:
+    return node.get(_NOTICES, ())  # type: ignore[no-any-return]
+
+
+def risk_of(node: Mapping[str, Any], *, pod: str | None, placement: str | None) -> Risk | None:
+    """The verdict on a node of steering's snapshot, for the pod and the placement that have these names."""
+    return earliest_risk(notices_of(node), pod=pod, placement=placement)
+
+
+def earliest_risk(notices: Iterable[Notice], *, pod: str | None, placement: str | None) -> Risk | None:
+    found = (Risk(each.cause, each.since) for each in notices if each.concerns(pod, placement))
+    return min(found, key=lambda risk: risk.since, default=None)
+
+
+def encode_notices(table: NoticeTable) -> dict[str, Any]:
+    """The `spec` of an RLPlan."""
+    data = {"notices": table.notices, "gpusMissingSince": dict(table.gpus_missing_since)}
+    return {"format": FORMAT, "data": pack(data)}
+
+
+def decode_notices(spec: Mapping[str, Any]) -> NoticeTable:
+    if spec.get("format") != FORMAT:
+        raise UnreadableFormat(f"the notices are stored in format {spec.get('format')}; upgrade rlplacement")
+    try:
+        data = unpack(spec["data"])
+        return NoticeTable(tuple(Notice(*row) for row in data["notices"]), dict(data["gpusMissingSince"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise UnreadableFormat(f"the stored notices are damaged: {error}") from None

@@ -1,0 +1,132 @@
+"""The signs that a node may go soon or has gone bad.
+
+A node is searched for them once, when it is read. `with_signals` keeps what it finds in the node's body, so
+that the controller, steering and the command line all judge the same list.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import translate
+from functools import cache
+from typing import Any, NamedTuple
+
+from rlplacement.api import names
+from rlplacement.api.quantity import parse_quantity
+from rlplacement.topology.nodes import CORDONED, DEFAULT_GPU_RESOURCES, is_gpu_resource
+
+# The causes are worded so that they can follow a count of nodes, or a node's name and "is".
+AVOIDED_BY_PLACEMENT = f"named in the placement's {names.AVOID}"
+
+_SIGNALS = "signals"
+
+
+@dataclass(frozen=True)
+class SignalPatterns:
+    """The marks that put a node at risk. `*` matches any text. The chart's `atRisk` has the same defaults."""
+
+    # These two match a key, or `key=value`.
+    taints: tuple[str, ...] = (
+        "karpenter.sh/disrupted",
+        "ToBeDeletedByClusterAutoscaler",
+        "cloud.google.com/impending-node-termination",
+        "aws-node-termination-handler/*",
+    )
+    labels: tuple[str, ...] = (
+        "cloud.google.com/scheduled-maintenance-time",
+        "cloud.google.com/active-node-maintenance=ONGOING",
+    )
+    # These match the type of a condition whose status is True.
+    conditions: tuple[str, ...] = (
+        "Gpu*Watch",
+        "SysLogsXIDError",
+        "SysLogsGPUFallenOff",
+        "CSPMaintenance",
+        "KernelDeadlock",
+        "ReadonlyFilesystem",
+        "XfsShutdown",
+        "VMEventScheduled",
+    )
+
+
+DEFAULT_PATTERNS = SignalPatterns()
+
+
+class Signal(NamedTuple):
+    cause: str
+    # This is set if the signal is a taint, which is no risk to a pod that was meant to tolerate it.
+    taint: Mapping[str, Any] | None = None
+    # Missing GPUs may be a blip, so they move nothing until they have lasted.
+    missing_gpus: bool = False
+    # Each restart of a device plugin takes all of a node's GPUs away, while its pods work on as before.
+    like_plugin_restart: bool = False
+
+
+def with_signals(
+    node: Mapping[str, Any],
+    patterns: SignalPatterns = DEFAULT_PATTERNS,
+    gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES,
+) -> dict[str, Any]:
+    """Returns the node with the signals that it shows, for `signals_of`."""
+    return add_signals(without_signals(node), find_signals(node, patterns, gpu_resources))
+
+
+def add_signals(node: Mapping[str, Any], signals: Iterable[Signal]) -> dict[str, Any]:
+    found = (*signals_of(node), *signals)
+    return {**node, _SIGNALS: found} if found else dict(node)
+
+
+def without_signals(node: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in node.items() if key != _SIGNALS}
+
+
+def signals_of(node: Mapping[str, Any]) -> tuple[Signal, ...]:
+    return node.get(_SIGNALS, ())  # type: ignore[no-any-return]
+
+
+def find_signals(
+    node: Mapping[str, Any], patterns: SignalPatterns, gpu_resources: Sequence[str]
+) -> Iterator[Signal]:
+    """A cordon usually follows from one of the other signals, which then says more, so it comes late."""
+    metadata, spec, status = (node.get(part) or {} for part in ("metadata", "spec", "status"))
+    for condition in status.get("conditions") or ():
+        if condition.get("status") == "True" and _matches(patterns.conditions, condition.get("type") or ""):
+            yield Signal(f"reporting {condition['type']}")
+    for taint in spec.get("taints") or ():
+        if _matches(patterns.taints, taint.get("key") or "", taint.get("value")):
+            yield Signal(f"tainted {taint['key']}", taint)
+    for key, value in (metadata.get("labels") or {}).items():
+        if _matches(patterns.labels, key, value):
+            yield Signal(f"labelled {key}")
+    if (metadata.get("annotations") or {}).get(names.AVOID, "false").lower() != "false":
+        yield Signal(f"annotated {names.AVOID}")
+    if spec.get("unschedulable"):
+        yield Signal(CORDONED)
+    yield from _missing_gpus(status, gpu_resources)
+
+
+def avoided_nodes(placement_metadata: Mapping[str, Any]) -> frozenset[str]:
+    """The nodes that a placement's annotation names, with commas or spaces between them."""
+    text = (placement_metadata.get("annotations") or {}).get(names.AVOID) or ""
+    return frozenset(text.replace(",", " ").split())
+
+
+def _missing_gpus(status: Mapping[str, Any], gpu_resources: Sequence[str]) -> Iterator[Signal]:
+    """The kubelet takes an unhealthy device out of `allocatable`, and leaves it in `capacity`."""
+    allocatable = status.get("allocatable") or {}
+    for name, amount in (status.get("capacity") or {}).items():
+        if name in allocatable and is_gpu_resource(name, gpu_resources):
+            total, healthy = parse_quantity(amount), parse_quantity(allocatable[name])
+            if healthy < total:
+                cause = f"missing {total - healthy} of {total} GPUs"
+                yield Signal(cause, missing_gpus=True, like_plugin_restart=not healthy)
+
+
+def _matches(patterns: tuple[str, ...], key: str, value: str | None = None) -> bool:
+    expression = _compiled(patterns)
+    return bool(patterns and (expression.match(key) or expression.match(f"{key}={value or ''}")))
+
+
+@cache
+def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(translate, patterns)))
