@@ -54,6 +54,41 @@ annotatedPlacements:
   # operator can neither create nor delete a placement.
   enabled: true
 
+atRisk:
+  # The taints that put a node at risk, each as `key` or `key=value`. In all three lists, `*` matches any text.
+  # @schema {items: {type: string, minLength: 1}}
+  taints:
+    - karpenter.sh/disrupted
+    - ToBeDeletedByClusterAutoscaler
+    - cloud.google.com/impending-node-termination
+    - aws-node-termination-handler/*
+  # The node labels that do, each as `key` or `key=value`.
+  # @schema {items: {type: string, minLength: 1}}
+  labels:
+    - cloud.google.com/scheduled-maintenance-time
+    - cloud.google.com/active-node-maintenance=ONGOING
+  # The types of the node conditions that do while they are True.
+  # @schema {items: {type: string, minLength: 1}}
+  conditions:
+    - Gpu*Watch
+    - SysLogsXIDError
+    - SysLogsGPUFallenOff
+    - CSPMaintenance
+    - KernelDeadlock
+    - ReadonlyFilesystem
+    - XfsShutdown
+    - VMEventScheduled
+  # How long GPUs must be missing before their node is at risk. A device plugin must restart in less.
+  # @schema {type: number, minimum: 0}
+  missingGpuSeconds: 60
+
+evacuation:
+  # Make drains wait for placements that evacuate. Off, the webhook has no rights on placements or plans.
+  holdEvictions: true
+  # No placement's `noticeSeconds` counts for more than this, so that no tenant can hold up a drain for long.
+  # @schema {minimum: 0}
+  maxNoticeSeconds: 900
+
 rayTokens:
   # Let the controller read Secrets by name, to reach Ray clusters that ask for a token. It can never list them.
   enabled: true

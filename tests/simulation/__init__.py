@@ -15,9 +15,10 @@ Tests use `simulation` (act and look), `cluster_view` (one RayCluster) and `mani
     network        carries the controller's calls, and delays, fails or intercepts them on request
     api_server     stores objects; `selectors` filters them
     kuberay, webhook, scheduler, kubelets     turn a RayCluster into running Ray nodes
+    drains         evicts pods through the real webhook, as `kubectl drain` does
     ray_state      a Ray cluster's nodes, placement groups, actors and key-value store
     ray_dashboard  Ray's HTTP API; `ray_jobs` runs the real reservation script against `ray_state`
 
-The stand-ins share no logic with the operator, except that `webhook` calls the real mutations. Where they
-and the real cluster of `e2e/` disagree, the stand-ins are wrong.
+The stand-ins share no logic with the operator, except that `webhook` and `drains` call the real hooks. Where
+they and the real cluster of `e2e/` disagree, the stand-ins are wrong.
 """

@@ -30,7 +30,7 @@ class Controller:
     def __init__(self, sim, identity, lease_namespace):
         self._sim, self.identity = sim, identity
         self.leading = self.killed = False
-        self._kube, self._cache = _Kube(self, sim), Cache()
+        self._kube, self._cache = ApiClient(self, sim), Cache()
         self._election = Election(self._kube, lease_namespace, identity)
         self._task = sim.clock.create_task(self._run())
         self._task.add_done_callback(self._report_crash)
@@ -117,7 +117,7 @@ class _Subprocesses:
         return await read_in_this_process(pickle.loads(pickle.dumps(parse)), chunks)
 
 
-class _Kube(Kube):
+class ApiClient(Kube):
     def __init__(self, caller, sim):
         self._caller, self._sim = caller, sim
 

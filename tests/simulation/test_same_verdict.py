@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from tests import command_line
+from tests.simulation.api_server import merged
 from tests.simulation.manifests import (
     GPU,
     component,
@@ -25,6 +26,7 @@ from tests.simulation.manifests import (
     system_node,
     workers,
 )
+from tests.simulation.test_at_risk import MARKS
 
 SEEDS = range(300)
 TAINT = {"key": "example.com/reserved", "effect": "NoSchedule"}
@@ -65,7 +67,8 @@ def random_case(seed):
 def random_node(random, name, rack):
     labels = FAST if random.random() < 0.7 else {}
     body = node(name, random.choice([4, 4, 4, 8]), zone=None, block=None, rack=rack, labels=labels)
-    return body | {"spec": random.choices([{}, {"taints": [TAINT]}, {"unschedulable": True}], [12, 1, 1])[0]}
+    marks = [{}, {"spec": {"taints": [TAINT]}}, *MARKS.values()]
+    return merged(body, random.choices(marks, [12, 1, *[1 / len(MARKS)] * len(MARKS)])[0])
 
 
 def random_group(random, name):

@@ -9,7 +9,8 @@ from rlplacement.webhook.mutations import awaits_labels, mutate_binding, mutate_
 class Webhook:
     def __init__(self, settings):
         self.settings = settings
-        self.up = True
+        # The network asks each of its callers whether it was killed.
+        self.up, self.killed = True, False
 
     def admit_pod(self, pod):
         if not self.up:

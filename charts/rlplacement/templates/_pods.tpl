@@ -63,6 +63,12 @@ env:
     value: {{ quote .Values.steering.enabled }}
   - name: RLPLACEMENT_ANNOTATED_PLACEMENTS
     value: {{ quote .Values.annotatedPlacements.enabled }}
+  - name: RLPLACEMENT_RISK_SIGNALS
+    value: {{ pick .Values.atRisk "taints" "labels" "conditions" | toJson | quote }}
+  - name: RLPLACEMENT_MISSING_GPU_SECONDS
+    value: {{ toJson .Values.atRisk.missingGpuSeconds | quote }}
+  - name: RLPLACEMENT_MAX_NOTICE_SECONDS
+    value: {{ int64 .Values.evacuation.maxNoticeSeconds | quote }}
   - name: RLPLACEMENT_LOG_LEVEL
     value: {{ quote .Values.logLevel }}
 {{- end }}

@@ -11,7 +11,7 @@ rules:
     resources: [rlplacements, rlplans]
     verbs: [get, list, watch]
 ---
-# Only the controller writes plans and status.
+# Only the operator writes plans and status.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -29,6 +29,7 @@ from rlplacement.planner.pods.planning import PodPlan
 from rlplacement.topology.hosts import PlacedPod, inventory_of_nodes, use_by_plan
 from rlplacement.topology.kuberay import WorkerGroup, shape_of_pod
 from rlplacement.topology.levels import DEFAULT_LEVELS, replica_rack
+from rlplacement.topology.risk import avoided_nodes
 
 EXIT_DOES_NOT_FIT = 1
 
@@ -76,7 +77,8 @@ def site_for(
     if nodes is not None:
         # Here the levels are known already, and the nodes may take long to read.
         planner.validate(placement.spec, [each.name for each in parse_levels(levels) or DEFAULT_LEVELS])
-    return load_site(kubectl, nodes, levels, gpu_resources, with_pods=with_pods)
+    site = load_site(kubectl, nodes, levels, gpu_resources, with_pods=with_pods)
+    return site.avoiding(avoided_nodes(placement.found.metadata))
 
 
 def spec_for_nodes_of(site: Site, spec: PlacementSpec) -> PlacementSpec:

@@ -1,8 +1,8 @@
 """The nodes that a command works on, from a file, a shorthand or the live cluster, with their levels."""
 
 import os.path
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rlplacement.api.errors import UnreadableFormat
@@ -17,6 +17,13 @@ from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.levels import DEFAULT_LEVELS, Level, check_levels
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
 from rlplacement.topology.pods import BOUND_AND_UNFINISHED, use_of_pods
+from rlplacement.topology.risk import (
+    AVOIDED_BY_PLACEMENT,
+    DEFAULT_PATTERNS,
+    Signal,
+    add_signals,
+    with_signals,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,15 @@ class Site:
 
     def used(self) -> list[NodeUse]:
         return [*use_of_pods(self.pods), *self.claimed]
+
+    def avoiding(self, node_names: Collection[str]) -> "Site":
+        """The site as it looks to a placement whose annotation names these nodes."""
+        avoided = [Signal(AVOIDED_BY_PLACEMENT)]
+        nodes = [
+            add_signals(each, avoided) if each["metadata"]["name"] in node_names else each
+            for each in self.nodes
+        ]
+        return replace(self, nodes=nodes) if node_names else self
 
 
 def parse_levels(flags: Sequence[str]) -> tuple[Level, ...]:
@@ -69,7 +85,8 @@ def load_site(
         return Site("shorthand", levels, gpu_resources, shorthand.nodes_of_shorthand(nodes, levels), [])
     with progress(f"Reading {source_name(nodes)}"):
         state = parse_state(read_text(nodes, NODES_LIMIT), source_name(nodes))
-    return Site("file", levels, gpu_resources, state.nodes, state.pods, state.device_objects)
+    judged = [with_signals(node, DEFAULT_PATTERNS, gpu_resources) for node in state.nodes]
+    return Site("file", levels, gpu_resources, judged, state.pods, state.device_objects)
 
 
 def other_reservations(kubectl: Kubectl, cluster: str, own_name: str) -> dict[str, Reservation]:
@@ -95,7 +112,9 @@ def _live(kubectl: Kubectl, levels: tuple[Level, ...], gpu_flags: Sequence[str],
             ) from None
         settings = installed_settings(kubectl)
         pods = _live_pods(kubectl) if with_pods else []
-    return Site("live", levels or settings.levels, (*settings.gpu_resources, *gpu_flags), nodes, pods)
+    gpu_resources = (*settings.gpu_resources, *gpu_flags)
+    judged = [with_signals(node, settings.risk_signals, gpu_resources) for node in nodes]
+    return Site("live", levels or settings.levels, gpu_resources, judged, pods)
 
 
 def _live_pods(kubectl: Kubectl) -> list[dict[str, Any]]:

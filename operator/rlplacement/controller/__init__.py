@@ -8,6 +8,7 @@ placements   is the loop that takes each RLPlacement through these three stages:
              2. decide chooses the next step, and proposal works out a new plan; both are pure
              3. steps carries the step out, in Ray and through the writer, with its status and events
 specs        is the loop that keeps the placement that an annotation asks for, and fills in its scale
+notices      is the loop that stores since when nodes are at risk; at_risk reports a plan's share of them
 steering/    is the loop that chooses nodes for gated pods
 uninstall    runs once, after the chart is removed
 """

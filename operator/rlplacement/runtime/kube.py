@@ -130,7 +130,7 @@ class Kube:
         self, path: str, params: Mapping[str, str] | None = None, *, metadata_only: bool = False
     ) -> AsyncIterator[Json]:
         """Lists the objects, one page at a time."""
-        query = {**(params or {}), "limit": str(_PAGE)}
+        query = {"limit": str(_PAGE), **(params or {})}
         headers = _METADATA_ONLY_LIST if metadata_only else {}
         while True:
             page = await self.request("GET", path, params=query, headers=headers)

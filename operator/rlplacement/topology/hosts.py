@@ -37,6 +37,18 @@ class PlacedPod(NamedTuple):
     replica_rack: str | None = None
 
 
+class BundleHolders(NamedTuple):
+    """Tells which pods have a plan's bundles, and is much smaller than the plan."""
+
+    slot_labels: frozenset[str] = frozenset()
+    # Those of the hosts without slots. A host is named after its pod or its node.
+    host_names: frozenset[str] = frozenset()
+
+    def include(self, pod: str, node: str, slot_id: str | None) -> bool:
+        has_slot = slot_id is not None and label_value(slot_id) in self.slot_labels
+        return has_slot or pod in self.host_names or node in self.host_names
+
+
 def inventory_of_nodes(
     nodes: Iterable[Mapping[str, Any]],
     levels: Sequence[Level],
@@ -104,6 +116,15 @@ def use_by_plan(reservation: Reservation, pods: Sequence[PlacedPod]) -> list[Res
     return [(pod_names[each.host], bundle_resources(each)) for each in bundles if each.host in pod_names]
 
 
+def bundle_holders(reservation: Reservation) -> BundleHolders:
+    positions = {bundle.host for group in reservation.plan.groups for bundle in group.bundles}
+    by_slot, by_name = _positions_of_hosts(reservation)
+    return BundleHolders(
+        frozenset(slot for slot, position in by_slot.items() if position in positions),
+        frozenset(name for name, position in by_name.items() if position in positions),
+    )
+
+
 def hosts_on_new_nodes(shape: PodShape, replicas: int, inventory: Inventory, *, apart: bool) -> list[Host]:
     """Guesses at pods on nodes that do not exist yet, taking the largest running host as their model.
 
@@ -126,8 +147,8 @@ def _offered_to_ray(pod: PlacedPod, capacity: NodeCapacity) -> RayAmounts:
     return pod.shape.ray.amounts(float(whole_node.get("cpu", 0)), int(whole_node.get("memory", 0)))
 
 
-def _pods_of(reservation: Reservation, pods: Sequence[PlacedPod]) -> dict[int, str]:
-    """The name of the pod behind each of a plan's hosts, by the host's position in the plan."""
+def _positions_of_hosts(reservation: Reservation) -> tuple[dict[str, int], dict[str, int]]:
+    """The positions in the plan of the hosts that have slots, by slot label, and of the others, by name."""
     by_slot, by_name = {}, {}
     for position, (host, (label, value)) in enumerate(
         zip(reservation.plan.hosts, reservation.pins, strict=True)
@@ -136,6 +157,12 @@ def _pods_of(reservation: Reservation, pods: Sequence[PlacedPod]) -> dict[int, s
             by_slot[value] = position
         else:
             by_name[host.name] = position
+    return by_slot, by_name
+
+
+def _pods_of(reservation: Reservation, pods: Sequence[PlacedPod]) -> dict[int, str]:
+    """The name of the pod behind each of a plan's hosts, by the host's position in the plan."""
+    by_slot, by_name = _positions_of_hosts(reservation)
     found = {}
     # A host is named after its pod or its node, and a worker has the first right to the node's name.
     for pod in sorted(pods, key=lambda pod: (pod.shape.head, pod.name)):

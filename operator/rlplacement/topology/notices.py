@@ -12,7 +12,7 @@ from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.packing import pack, unpack
 
 FORMAT = 1
-EVICTION_REQUESTED = "asked to evict the pod"
+EVICTION_REQUESTED = "losing a pod to an eviction"
 
 _NOTICES = "notices"
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.quantity import parse_quantity
-from rlplacement.topology.nodes import CORDONED, DEFAULT_GPU_RESOURCES, is_gpu_resource
+from rlplacement.topology.nodes import CORDONED, is_gpu_resource
 
 # The causes are worded so that they can follow a count of nodes, or a node's name and "is".
 AVOIDED_BY_PLACEMENT = f"named in the placement's {names.AVOID}"
@@ -63,21 +63,15 @@ class Signal(NamedTuple):
 
 
 def with_signals(
-    node: Mapping[str, Any],
-    patterns: SignalPatterns = DEFAULT_PATTERNS,
-    gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES,
+    node: Mapping[str, Any], patterns: SignalPatterns, gpu_resources: Sequence[str]
 ) -> dict[str, Any]:
     """Returns the node with the signals that it shows, for `signals_of`."""
-    return add_signals(without_signals(node), find_signals(node, patterns, gpu_resources))
+    return add_signals(node, find_signals(node, patterns, gpu_resources))
 
 
 def add_signals(node: Mapping[str, Any], signals: Iterable[Signal]) -> dict[str, Any]:
     found = (*signals_of(node), *signals)
     return {**node, _SIGNALS: found} if found else dict(node)
-
-
-def without_signals(node: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in node.items() if key != _SIGNALS}
 
 
 def signals_of(node: Mapping[str, Any]) -> tuple[Signal, ...]:

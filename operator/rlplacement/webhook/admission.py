@@ -13,6 +13,7 @@ from rlplacement.api.parsing import parse_spec
 from rlplacement.planner import validate
 from rlplacement.runtime.kube import Json, KubeError
 from rlplacement.runtime.settings import Settings
+from rlplacement.webhook.evictions import EvictionHook
 from rlplacement.webhook.lookup import Lookup
 from rlplacement.webhook.mutations import awaits_labels, mutate_binding, mutate_pod
 from rlplacement.webhook.verdict import Verdict
@@ -25,6 +26,7 @@ class Hooks:
     def __init__(self, settings: Settings, lookup: Lookup) -> None:
         self.settings = settings
         self.lookup = lookup
+        self.evictions = EvictionHook(settings, lookup.kube).review
         self._namespace_locks = WeakValueDictionary[str, asyncio.Lock]()
 
     async def pods(self, request: Json) -> Verdict:

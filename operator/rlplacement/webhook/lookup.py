@@ -33,7 +33,7 @@ _Cache = dict[tuple[str | None, str], str]
 
 class Lookup:
     def __init__(self, kube: Kube, settings: Settings) -> None:
-        self._kube = kube
+        self.kube = kube
         self._nodes: _Cache = {}
         self._pods: dict[str | None, _Cache] = {scope: {} for scope in settings.scopes}
 
@@ -59,7 +59,7 @@ class Lookup:
         metrics.DIRECT_READS.labels(kind.plural).inc()
         try:
             async with asyncio.timeout(_READ_SECONDS):
-                found = await self._kube.request("GET", kind.path(namespace, name), headers=METADATA_ONLY)
+                found = await self.kube.request("GET", kind.path(namespace, name), headers=METADATA_ONLY)
         except KubeError as error:
             if error.status == 404:
                 return None
@@ -89,7 +89,7 @@ class Lookup:
         if not version:
             cache.clear()
         params = _UNBOUND_RAY_PODS if kind == PODS else {}
-        async for event in self._kube.watch(kind.path(namespace), version, params, metadata_only=True):
+        async for event in self.kube.watch(kind.path(namespace), version, params, metadata_only=True):
             metadata = event["object"]["metadata"]
             if event["type"] == "BOOKMARK":
                 version = metadata["resourceVersion"]

@@ -32,6 +32,7 @@ def admission_app(hooks: Hooks, stopping: asyncio.Event) -> web.Application:
     app.router.add_post("/mutate-pods", _handler("pods", hooks.pods, stopping))
     app.router.add_post("/mutate-bindings", _handler("bindings", hooks.bindings, stopping))
     app.router.add_post("/validate-annotations", _handler("annotations", hooks.annotations, stopping))
+    app.router.add_post("/validate-evictions", _handler("evictions", hooks.evictions, stopping))
     app.router.add_post("/validate-placements", _handler("placements", hooks.placements, stopping))
     return app
 

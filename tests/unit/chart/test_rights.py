@@ -29,16 +29,20 @@ def written(found):
     return {resource for _, resource, verb, _ in found if verb in WRITES}
 
 
-def test_the_webhook_writes_only_its_own_secret_and_configurations(render):
+def test_the_webhook_writes_only_notices_and_its_own_secret_and_configurations(render):
     assert {right for right in rights(render(), "webhook") if right[2] in WRITES} == {
+        ("*", "rlplans", "create", "*"),
+        ("*", "rlplans", "update", "*"),
         ("ops", "secrets", "update", "rlplacement-webhook"),
         ("*", "mutatingwebhookconfigurations", "patch", "rlplacement-webhook"),
         ("*", "validatingwebhookconfigurations", "patch", "rlplacement-webhook"),
     }
 
 
-def test_with_cert_manager_the_webhook_only_reads_nodes_and_pods(render):
-    found = rights(render({"webhook": {"certManager": {"enabled": True}}}), "webhook")
+def test_with_cert_manager_and_no_holds_the_webhook_only_reads_nodes_and_pods(render):
+    objects = render({"webhook": {"certManager": {"enabled": True}}, "evacuation": {"holdEvictions": False}})
+    assert "pods/eviction" not in str(objects)
+    found = rights(objects, "webhook")
     assert {right[1] for right in found} == {"nodes", "pods"}
     assert not written(found)
 

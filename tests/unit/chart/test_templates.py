@@ -5,6 +5,7 @@ import pytest
 from e2e.cluster.programs import CommandFailed
 from rlplacement.runtime.settings import Settings
 from rlplacement.topology.levels import Level
+from rlplacement.topology.risk import SignalPatterns
 
 CERT_MANAGER = {"webhook": {"certManager": {"enabled": True}}}
 
@@ -47,6 +48,8 @@ def test_values_reach_the_operator(render):
         "namespaces": ["123"],
         "excludedNamespaces": [],
         "logLevel": "debug",
+        "atRisk": {"taints": ["a/*"], "labels": [], "conditions": ["B"], "missingGpuSeconds": 0},
+        "evacuation": {"maxNoticeSeconds": 3_000_000},
         "steering": {"enabled": False},
         "annotatedPlacements": {"enabled": False},
         "controller": {
@@ -68,6 +71,9 @@ def test_values_reach_the_operator(render):
         namespaces=("123",),
         excluded_namespaces=("ops",),
         log_level="DEBUG",
+        risk_signals=SignalPatterns(("a/*",), (), ("B",)),
+        missing_gpu_seconds=0,
+        max_notice_seconds=3_000_000,
         steering=False,
         annotated_placements=False,
     )
@@ -82,6 +88,8 @@ def test_values_reach_the_operator(render):
         ({"levels": [{"name": "host", "nodeLabels": ["a"]}]}, "levels"),
         ({"levels": [{"name": "rack", "nodeLabels": []}]}, "nodeLabels"),
         ({"levels": [{"name": "rack", "nodeLabels": ["a"]}] * 2}, '"rack" is given twice'),
+        ({"atRisk": {"taints": [{"key": "a"}]}}, "atRisk/taints"),
+        ({"evacuation": {"maxNoticeSeconds": -1}}, "maxNoticeSeconds"),
         ({"namespaces": ["ops"]}, '"ops" can\'t be served'),
         ({"rayTokens": {"namespaces": ["kube-system"]}}, '"kube-system" is not served, since'),
         ({"rayTokens": {"namespaces": ["ops"]}}, '"ops" is not served, since'),

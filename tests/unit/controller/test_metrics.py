@@ -4,6 +4,7 @@ from rlplacement.api.names import INJECT, RAY_LABELS_ANNOTATION, TOPOLOGY_UNKNOW
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.metrics import CacheCollector
 from rlplacement.topology.objects import Pod
+from tests.snapshots import placement
 
 
 @pytest.mark.parametrize(
@@ -22,3 +23,16 @@ def test_a_pod_is_unlabelled_if_it_is_bound_without_labels_that_it_wanted(node, 
     cache.pods.put(Pod(namespace="team", name="w", uid="u", labels={}, annotations=annotations, node=node))
     values = {family.name: family.samples for family in CacheCollector(cache).collect()}
     assert values["rlplacement_unlabelled_pods"][0].value == unlabelled
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"), [({"nodesAtRisk": 2}, [2]), ({"nodesAtRisk": 0}, [0]), ({}, [])]
+)
+def test_nodes_at_risk_are_counted_for_each_placement_where_they_are_known(status, expected):
+    cache = Cache()
+    cache.placements.put(placement(status=status))
+    samples = {each.name: each.samples for each in CacheCollector(cache).collect()}[
+        "rlplacement_nodes_at_risk"
+    ]
+    labels = {"namespace": "ns", "placement": "job"}
+    assert [(each.labels, each.value) for each in samples] == [(labels, value) for value in expected]

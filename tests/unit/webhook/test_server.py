@@ -168,7 +168,7 @@ async def test_a_pod_that_finds_the_cache_full_still_gets_its_labels(webhook, mo
 
 
 async def test_a_burst_from_one_namespace_does_not_go_before_another():
-    hooks, served = Hooks(SETTINGS, None), []
+    hooks, served = Hooks(SETTINGS, Lookup(Api(), SETTINGS)), []
 
     async def create(namespace):
         await hooks.pods(

@@ -27,7 +27,8 @@ spec:
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: An RLPlacement's stored plan, or a steered RayCluster's slots. Only the controller writes it.
+        description: An RLPlacement's stored plan, or a RayCluster's slots or notices. Only the operator writes
+          it.
         type: object
         required:
         - spec

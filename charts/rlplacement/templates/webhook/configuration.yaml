@@ -13,7 +13,7 @@ annotations:
 {{- define "rlplacement.webhook" -}}
 {{- $ := first . -}}
 admissionReviewVersions: [v1]
-sideEffects: None
+sideEffects: {{ if eq (last .) "/validate-evictions" }}NoneOnDryRun{{ else }}None{{ end }}
 failurePolicy: Ignore
 timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
 clientConfig:
@@ -63,6 +63,16 @@ webhooks:
     matchConditions:
       - name: spec-changed
         expression: oldObject == null || object.spec != oldObject.spec
+  {{- if .Values.evacuation.holdEvictions }}
+  - name: evictions.rlplacement.io
+    {{- include "rlplacement.webhook" (list $ "/validate-evictions") | nindent 4 }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction], scope: Namespaced}
+    # An Eviction has no labels to select by, only the pod's name.
+    matchConditions:
+      - name: kuberay-worker-name
+        expression: request.name.matches('-worker(-|$)')
+  {{- end }}
   {{- if .Values.annotatedPlacements.enabled }}
   - name: annotations.rlplacement.io
     {{- include "rlplacement.webhook" (list $ "/validate-annotations") | nindent 4 }}

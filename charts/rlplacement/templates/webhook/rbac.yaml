@@ -31,6 +31,15 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
+  {{- if .Values.evacuation.holdEvictions }}
+  # To see whether an evicted pod has bundles, and to store when its notice began.
+  - apiGroups: [rlplacement.io]
+    resources: [rlplacements]
+    verbs: [list]
+  - apiGroups: [rlplacement.io]
+    resources: [rlplans]
+    verbs: [get, create, update]
+  {{- end }}
 {{- include "rlplacement.bind" (dict "part" $part "role" (print $name "-served") "namespaces" .Values.namespaces) }}
 {{- if not .Values.webhook.certManager.enabled }}
 ---

@@ -8,6 +8,7 @@ from rlplacement.api import names
 from rlplacement.api.spelling import counted, some
 from rlplacement.api.status import condition_of
 from rlplacement.cli.doctor.annotations import check_annotations
+from rlplacement.cli.doctor.at_risk import check_at_risk
 from rlplacement.cli.doctor.findings import (
     CannotCheck,
     ClusterObjects,
@@ -43,6 +44,7 @@ def run_checks(objects: ClusterObjects) -> dict[str, Finding]:
         "node-labels": _check_node_labels,
         "pod-labels": _check_pod_labels,
         "placements": _check_placements,
+        "at-risk": check_at_risk,
         "annotations": check_annotations,
         "replica-racks": check_replica_racks,
         "autoscaler": check_autoscaler,

@@ -188,9 +188,13 @@ _ALLOCATED = {"driver!": _name, "pool!": _name, "device!": _name, "adminAccess":
 
 SCHEMAS: dict[str, dict[str, Any]] = {
     "Node": {
-        "metadata!": {"name!": _name, "labels": _TEXTS},
+        "metadata!": {"name!": _name, "labels": _TEXTS, "annotations": _our_annotations},
         "spec": {"unschedulable": _boolean, "taints": [{"key": _text, "value": _text, "effect": _text}]},
-        "status": {"allocatable": _QUANTITIES, "conditions": [{"type": _text, "status": _condition_status}]},
+        "status": {
+            "allocatable": _QUANTITIES,
+            "capacity": _QUANTITIES,
+            "conditions": [{"type": _text, "status": _condition_status}],
+        },
     },
     "Pod": {
         "metadata": {

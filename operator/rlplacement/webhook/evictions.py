@@ -1,0 +1,167 @@
+"""Holds off the eviction of a pod that has bundles of a placement with `repair.evacuate`.
+
+The answer is 429, as from a PodDisruptionBudget, so drains and autoscalers try again. Unlike a budget, the
+hold cannot outlast the operator: each call works the deadline out afresh, and the webhook fails open.
+
+A drain evicts right after it cordons, before the controller has seen anything, and some evictors do not
+cordon at all. So this reads the API server and no cache, and starts the notice itself if there is none.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from rlplacement.api import names
+from rlplacement.api.record import decode_record
+from rlplacement.api.spec import Repair
+from rlplacement.runtime.kube import NODES, PLACEMENTS, PLANS, PODS, RAY_CLUSTERS, Json, Kube, KubeError
+from rlplacement.runtime.settings import Settings
+from rlplacement.topology.hosts import BundleHolders, bundle_holders
+from rlplacement.topology.node_rules import node_rules
+from rlplacement.topology.notices import (
+    EVICTION_REQUESTED,
+    Notice,
+    NoticeTable,
+    decode_notices,
+    earliest_risk,
+    encode_notices,
+)
+from rlplacement.topology.risk import find_signals
+from rlplacement.webhook.verdict import Verdict
+
+_IGNORED = Verdict("ignored")
+# The controller and the other replicas store notices too, and any of them may be first.
+_MAX_WRITE_ATTEMPTS = 8
+# Tenants decide how large their placements are, so a page of them must be short.
+_SHORT_PAGES = {"limit": "20"}
+
+
+class _Worker(NamedTuple):
+    """A running worker pod of a RayCluster."""
+
+    namespace: str
+    name: str
+    node: str
+    # The pod's reference to its RayCluster.
+    owner: Json
+    body: Json
+
+
+class EvictionHook:
+    def __init__(self, settings: Settings, kube: Kube) -> None:
+        self._settings, self._kube = settings, kube
+        self._namespace_locks = WeakValueDictionary[str, asyncio.Lock]()
+
+    async def review(self, request: Json) -> Verdict:
+        if not self._settings.serves(request["namespace"]):
+            return _IGNORED
+        # A drain evicts all of a node's pods at once. Taking turns bounds the memory that one tenant needs.
+        async with self._namespace_locks.setdefault(request["namespace"], asyncio.Lock()):
+            pod = await self._running_worker(request["namespace"], request["name"])
+            notice_seconds = {name: seconds async for name, seconds in self._evacuating(pod)} if pod else {}
+            if pod is None or not notice_seconds:
+                return _IGNORED
+            if _is_dry_run(request):
+                # A dry run starts no notice, so one that was held would be retried for ever.
+                longest = self._settings.notice_deadline(0, max(notice_seconds.values()))
+                warning = f"a real eviction of {pod.name} may be held for up to {longest:.0f} s"
+                return Verdict("ignored", warnings=(warning,))
+            notices = await self._start_notice(pod)
+        deadline, placement = max(
+            (self._settings.notice_deadline(risk.since, seconds), name)
+            for name, seconds in notice_seconds.items()
+            if (risk := earliest_risk(notices, pod=pod.name, placement=name))
+        )
+        if (left := math.ceil(deadline - time.time())) <= 0:
+            return Verdict("notice_up")
+        held = f"{names.KIND} {placement} is moving its work off this pod, for at most {left} s more"
+        return Verdict("held", try_again_because=held)
+
+    async def _running_worker(self, namespace: str, name: str) -> _Worker | None:
+        pod = await self._kube.get(PODS.path(namespace, name))
+        if pod is None or pod["status"].get("phase") != "Running" or pod["metadata"].get("deletionTimestamp"):
+            return None
+        metadata = pod["metadata"]
+        owner = next((each for each in metadata.get("ownerReferences") or () if each.get("controller")), None)
+        if owner is None or (metadata.get("labels") or {}).get(names.KUBERAY_NODE_TYPE) != "worker":
+            return None
+        return _Worker(namespace, name, pod["spec"]["nodeName"], owner, pod)
+
+    async def _evacuating(self, pod: _Worker) -> AsyncIterator[tuple[str, int]]:
+        """Yields the name and `noticeSeconds` of each placement that would move bundles off this pod."""
+        slot_id = (pod.body["metadata"].get("annotations") or {}).get(names.SLOT_ANNOTATION)
+        async for placement in self._kube.items(PLACEMENTS.path(pod.namespace), _SHORT_PAGES):
+            metadata, status = placement["metadata"], placement.get("status") or {}
+            if metadata.get("deletionTimestamp") or status.get("cluster") != pod.owner["name"]:
+                continue
+            repair = Repair.model_validate(placement["spec"].get("repair") or {})
+            if not repair.evacuate or not self._settings.notice_deadline(0, repair.notice_seconds):
+                continue
+            stored = await self._kube.get(PLANS.path(pod.namespace, metadata["name"]))
+            if stored and _is_owned_by(stored, metadata["uid"]):
+                spec = tuple(stored["spec"].items())
+                holders = await asyncio.to_thread(_holders_in_record, spec, pod.owner["uid"])
+                if holders.include(pod.name, pod.node, slot_id):
+                    yield metadata["name"], repair.notice_seconds
+
+    async def _start_notice(self, pod: _Worker) -> list[Notice]:
+        """Returns the notices about the pod's node, once one is stored that the tenant cannot withdraw."""
+        path = PLANS.path(pod.namespace, names.notice_table_name(pod.owner["uid"]))
+        for _ in range(_MAX_WRITE_ATTEMPTS):
+            stored = await self._kube.get(path)
+            table = decode_notices(stored["spec"]) if stored else NoticeTable()
+            notices = [each for each in table.notices if each.node == pod.node]
+            if earliest_risk(notices, pod=pod.name, placement=None):
+                return notices
+            new = await self._new_notice(pod)
+            try:
+                await self._store(pod, replace(table, notices=tuple(sorted([*table.notices, new]))), stored)
+            except KubeError as error:
+                if error.status != 409:
+                    raise
+            else:
+                return [*notices, new]
+        raise KubeError(409, f"{path} keeps changing")
+
+    async def _new_notice(self, pod: _Worker) -> Notice:
+        """If the node shows a signal, the notice is the node's, so that uncordoning it calls all off."""
+        node = await self._kube.request("GET", NODES.path(None, pod.node))
+        rules, version = node_rules(pod.body["spec"]), int(node["metadata"]["resourceVersion"])
+        for signal in find_signals(node, self._settings.risk_signals, self._settings.gpu_resources):
+            if rules.is_threatened_by(signal) and not signal.missing_gpus:
+                return Notice(pod.node, signal.cause, time.time(), node_version=version)
+        return Notice(pod.node, EVICTION_REQUESTED, time.time(), pod=pod.name)
+
+    async def _store(self, pod: _Worker, table: NoticeTable, over: Json | None) -> None:
+        """Fails with 409 unless `over` is still what is stored."""
+        name, spec = names.notice_table_name(pod.owner["uid"]), encode_notices(table)
+        if over:
+            await self._kube.replace(PLANS.path(pod.namespace, name), over | {"spec": spec})
+            return
+        owner = {"apiVersion": RAY_CLUSTERS.api_version, "kind": "RayCluster", "controller": True}
+        owner |= {"name": pod.owner["name"], "uid": pod.owner["uid"]}
+        metadata = {"name": name, "ownerReferences": [owner]}
+        body = {"apiVersion": names.API_VERSION, "kind": names.PLAN_KIND, "metadata": metadata, "spec": spec}
+        await self._kube.create(PLANS.path(pod.namespace), body)
+
+
+def _is_dry_run(request: Json) -> bool:
+    """`kubectl drain --dry-run=server` says so only inside the Eviction."""
+    return bool(request.get("dryRun") or (request["object"].get("deleteOptions") or {}).get("dryRun"))
+
+
+def _is_owned_by(found: Json, uid: str) -> bool:
+    return any(owner["uid"] == uid for owner in found["metadata"].get("ownerReferences") or ())
+
+
+@lru_cache(maxsize=16)
+def _holders_in_record(spec: tuple[tuple[str, object], ...], cluster_uid: str) -> BundleHolders:
+    """A drain asks about each pod every few seconds, and a large plan is slow to decode."""
+    record = decode_record(dict(spec))
+    in_force = record.reservation if record.cluster_uid == cluster_uid else None
+    return bundle_holders(in_force) if in_force else BundleHolders()

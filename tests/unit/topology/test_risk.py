@@ -1,0 +1,108 @@
+import pytest
+
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.topology.node_rules import NodeRules
+from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
+from rlplacement.topology.notices import Notice, NoticeTable, Risk, decode_notices, risk_of, with_notices
+from rlplacement.topology.risk import (
+    DEFAULT_PATTERNS,
+    SignalPatterns,
+    avoided_nodes,
+    signals_of,
+    with_signals,
+)
+
+READY = {"type": "Ready", "status": "True"}
+GPU = "nvidia.com/gpu"
+
+
+def node(*, labels=None, annotations=None, taints=(), conditions=(), patterns=DEFAULT_PATTERNS, **status):
+    body = {
+        "metadata": {"name": "a", "labels": labels, "annotations": annotations},
+        "spec": {"taints": list(taints)},
+        "status": {"conditions": [READY, *conditions], **status},
+    }
+    return with_signals(body, patterns, DEFAULT_GPU_RESOURCES)
+
+
+def taint(key, effect="NoSchedule", **fields):
+    return {"key": key, "effect": effect, **fields}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"taints": [taint("ToBeDeletedByClusterAutoscaler", value="17")]}, "tainted ToBeDeletedByCluster"),
+        ({"taints": [taint("aws-node-termination-handler/spot-itn")]}, "tainted aws-node-termination"),
+        ({"taints": [taint("DeletionCandidateOfClusterAutoscaler", "PreferNoSchedule")]}, None),
+        ({"taints": [taint("example.com/karpenter.sh/disrupted"), taint("karpenter.sh/disrupted2")]}, None),
+        ({"taints": [taint("node.kubernetes.io/unreachable", "NoExecute")]}, None),
+        ({"labels": {"cloud.google.com/active-node-maintenance": "ONGOING"}}, "labelled cloud.google.com/"),
+        ({"labels": {"cloud.google.com/active-node-maintenance": "DONE"}}, None),
+        ({"conditions": [{"type": "GpuNvlinkWatch", "status": "True"}]}, "reporting GpuNvlinkWatch"),
+        ({"conditions": [{"type": "GpuNvlinkWatch", "status": "False"}]}, None),
+        ({"conditions": [{"type": "KernelDeadlock", "status": "Unknown"}]}, None),
+        ({"annotations": {"rlplacement.io/avoid": ""}}, "annotated rlplacement.io/avoid"),
+        ({"annotations": {"rlplacement.io/avoid": "False"}}, None),
+        ({"capacity": {GPU: "8"}, "allocatable": {GPU: "7"}}, "missing 1 of 8 GPUs"),
+        ({"capacity": {GPU: "8", "cpu": "64"}, "allocatable": {GPU: "8", "cpu": "63"}}, None),
+        ({"capacity": {GPU: "0"}, "allocatable": {GPU: "0"}}, None),
+    ],
+)
+def test_the_default_signals(fields, cause):
+    found = [signal.cause for signal in signals_of(node(**fields))]
+    assert [each[: len(cause or each)] for each in found] == ([cause] if cause else [])
+
+
+def test_empty_lists_match_nothing():
+    marks = {"labels": {"a": "b"}, "taints": [taint("karpenter.sh/disrupted")]}
+    assert signals_of(node(**marks, patterns=SignalPatterns((), (), ()))) == ()
+
+
+@pytest.mark.parametrize(
+    ("key", "toleration", "at_risk"),
+    [
+        ("example.com/going", {"key": "example.com/going", "operator": "Exists"}, False),
+        ("example.com/going", {"operator": "Exists"}, True),
+        ("example.com/going", {"operator": "Exists", "effect": "NoExecute"}, True),
+        ("example.com/going", {"key": "example.com/going", "tolerationSeconds": 300}, True),
+        ("node.kubernetes.io/unreachable", {"key": "node.kubernetes.io/unreachable"}, True),
+    ],
+)
+def test_default_and_blanket_tolerations_hide_no_signal(key, toleration, at_risk):
+    tainted = node(taints=[taint(key, "NoExecute")], patterns=SignalPatterns(taints=("*",)))
+    rules = NodeRules(tolerations=(toleration,))
+    expected = f"tainted {key}" if at_risk else None
+    assert (rules.rejects(tainted), rules.why_no_new_groups(tainted, "pod")) == (expected, expected)
+
+
+def test_a_running_pod_stays_usable_while_all_gpus_are_missing_until_that_has_lasted():
+    blank = node(capacity={GPU: "4"}, allocatable={GPU: "0"})
+    assert NodeRules().why_no_new_groups(blank, "pod") is None
+    assert NodeRules().why_no_new_groups(with_notices(blank, [Notice("a", "missing", 1)]), "pod") == "missing"
+
+
+def test_the_earliest_notice_that_concerns_the_pod_counts():
+    notices = [
+        Notice("a", "all", 30),
+        Notice("a", "job's", 20, placement="job"),
+        Notice("a", "p's", 10, pod="p"),
+    ]
+    marked = with_notices(node(), notices)
+    assert risk_of(marked, pod="p", placement="job") == Risk("p's", 10)
+    assert risk_of(marked, pod="q", placement="job") == Risk("job's", 20)
+    assert risk_of(marked, pod="q", placement="other") == Risk("all", 30)
+
+
+@pytest.mark.parametrize("text", ["a,b", " a, b\n", "a b", "a,,b,a"])
+def test_a_list_of_nodes_as_people_write_it(text):
+    assert avoided_nodes({"annotations": {"rlplacement.io/avoid": text}}) == {"a", "b"}
+
+
+def test_notices_in_the_first_format_can_be_read():
+    data = "eJyrVsrLL8lMTi1WsoqOVkpU0lFKzi9Kyc9LTVHSMdUz1VHKyk8CChbkA/nm"
+    data += "sbE6SukFpcW+mcXFmXnpwZl5yalKVtVKSUpWxrW1AIjxGAQ="
+    stored = {"format": 1, "data": data}
+    assert decode_notices(stored) == NoticeTable((Notice("a", "cordoned", 5.5, "job", "pod", 7),), {"b": 3})
+    with pytest.raises(UnreadableFormat, match="upgrade"):
+        decode_notices(stored | {"format": 2})
