@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from e2e import kube, kuberay
+from e2e.elastic import example
 from e2e.install import install_operator
 from e2e.steering.comparison import compare
 from tests.paths import ROOT
@@ -82,6 +83,28 @@ def comparison(planned, packed):
     return table
 
 
+def elastic(namespace):
+    def show(places):
+        for name, actors in places.items():
+            console.print(
+                f"{name:8}",
+                *(f"{each['host']} ({each['rack']}, pid {each['pid']})" for each in actors),
+                soft_wrap=True,
+            )
+        console.print(kube.kubectl("get", "rlp", namespace=namespace), soft_wrap=True)
+
+    step(f"kubectl create -f {example.EXAMPLE}/rayjob.yaml: a RayJob with no workers")
+    job = example.Job(namespace)
+    show(job.wait_for_engines(2))
+    for replicas in (4, 1):
+        step(f"kubectl scale rlp/{job.name} --replicas={replicas}")
+        job.scale(replicas)
+        show(job.wait_for_engines(replicas))
+    step(f"kubectl delete rayjob {job.name}")
+    job.delete()
+    console.print("No pod, cluster, placement or plan is left.")
+
+
 def main():
     step("Build the image, and helm install rlplacement charts/rlplacement")
     install_operator()
@@ -90,6 +113,8 @@ def main():
     step("Steering: the same RayCluster on a partly used cluster, without it and with it")
     with kube.temporary_namespace("demo") as namespace:
         compare(namespace)
+    with kube.temporary_namespace("demo") as namespace:
+        elastic(namespace)
 
 
 if __name__ == "__main__":

@@ -89,6 +89,11 @@ evacuation:
   # @schema {minimum: 0}
   maxNoticeSeconds: 900
 
+sizing:
+  # Add and remove the pods of worker groups that ask for it with `sized-by`. It needs steering. Off, the operator
+  # cannot patch a RayCluster.
+  enabled: true
+
 rayTokens:
   # Let the controller read Secrets by name, to reach Ray clusters that ask for a token. It can never list them.
   enabled: true

@@ -1,5 +1,6 @@
 """The kubelets, which start and stop the Ray process of each pod, and the controller that minds nodes."""
 
+import json
 import re
 from dataclasses import dataclass
 from itertools import count
@@ -16,6 +17,8 @@ _LABELS_ANNOTATION = "rlplacement.io/ray-labels"
 # A worker whose head is gone exits after this long, and its container is started again.
 _ORPHAN_SECONDS = 20
 _START_FLAG = re.compile(r"--(num-cpus|num-gpus|memory)=(\d+)")
+
+_RESOURCES_FLAG = re.compile(r"--resources='([^']*)'")
 
 
 @dataclass
@@ -168,7 +171,10 @@ class Kubelets:
         flags = {"num-cpus": machine["cpu"], "num-gpus": 0, "memory": quantity(machine["memory"]) * 7 // 10}
         flags |= dict(_START_FLAG.findall(" ".join(pod["spec"]["containers"][0]["args"])))
         amounts = zip(("CPU", "GPU", "memory"), map(quantity, flags.values()), strict=True)
-        return {name: float(amount) for name, amount in amounts if amount}
+        custom = _RESOURCES_FLAG.search(" ".join(pod["spec"]["containers"][0]["args"]))
+        return {name: float(amount) for name, amount in amounts if amount} | json.loads(
+            custom[1] if custom else "{}"
+        )
 
 
 def _node_type(pod):

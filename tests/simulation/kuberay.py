@@ -25,6 +25,8 @@ class KubeRay:
         self.indexing = indexing
         # Whether it makes a replacement as soon as a pod is terminating. KubeRay 1.5 does not.
         self.replaces_terminating_pods = False
+        # Of too many pods, the real one deletes any. Here these names go first, and then the newest.
+        self.prefers_to_delete = set()
         # How many more pods may be created, as under a ResourceQuota.
         self._quota = math.inf
         self._reconcile_soon = clock.debounced(0.3, self._reconcile)
@@ -65,11 +67,20 @@ class KubeRay:
         for pod in pods:
             replicas[pod["metadata"]["labels"].get(_REPLICA_NAME, pod["metadata"]["name"])].append(pod)
         broken = [own for own in replicas.values() if len(own) < size or any(map(_has_ended, own))]
-        if doomed := broken or list(replicas.values())[wanted:]:
+        names = group.get("scaleStrategy", {}).get("workersToDelete", ())
+        named = [key for key, own in replicas.items() if any(pod["metadata"]["name"] in names for pod in own)]
+        self._delete(pod for key in named for pod in replicas.pop(key))
+        by_preference = sorted(
+            replicas.values(), key=lambda own: own[0]["metadata"]["name"] in self.prefers_to_delete
+        )
+        # With the autoscaler, only pods that are named are deleted for being too many.
+        excess = [] if cluster["spec"].get("enableInTreeAutoscaling") else by_preference[wanted:]
+        if (doomed := broken or excess) or (named and size > 1):
             self._delete(pod for own in doomed for pod in own)
             return
         used = {pod["metadata"]["labels"].get(_REPLICA_INDEX) for pod in pods}
-        for index in islice((each for each in map(str, count()) if each not in used), wanted - len(replicas)):
+        unused = (each for each in map(str, count()) if each not in used)
+        for index in islice(unused, max(0, wanted - len(replicas))):
             self._create_replica(cluster, group, index, size)
 
     def _create_replica(self, cluster, group, index, size):

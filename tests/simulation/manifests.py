@@ -47,6 +47,12 @@ def workers(name="gpu", replicas=1, *, hosts=1, steer=None, within=None, spec=No
     return {"groupName": name, "replicas": replicas, "numOfHosts": hosts, "template": template}
 
 
+def sized(name="gpu", *, by="job", most=100, **fields):
+    """A worker group that starts with no pods, and is sized by the placement of this name."""
+    group = workers(name, 0, steer=by, annotations={"rlplacement.io/sized-by": by}, **fields)
+    return group | {"minReplicas": 0, "maxReplicas": most}
+
+
 def ray_cluster(*groups, name="ray", head=None):
     """`head` is the head's pod template. By default the head runs on the system node."""
     head = head or {"spec": pod_spec(0, cpu=1, **ON_SYSTEM_NODE)}

@@ -150,6 +150,7 @@ def _actor_row(actor, detail):
     row = {"actor_id": actor.id, "name": actor.name, "state": actor.state, "pid": actor.pid}
     row["node_id"] = actor.node or None
     if detail:
+        row["placement_group_id"] = actor.group.id if actor.group else None
         suffix = f"_group_{actor.group.id}" if actor.group else ""
         row["required_resources"] = {name + suffix: amount for name, amount in actor.resources.items()}
     return row

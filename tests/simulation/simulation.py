@@ -109,6 +109,17 @@ class Simulation:
     def delete(self, kind, name, namespace=DEFAULT, *, force=False):
         self.api.delete(kind, _scope(kind, namespace), name, {"gracePeriodSeconds": 0} if force else None)
 
+    def scale(self, replicas, name="job"):
+        """Does what `kubectl scale` does to a placement."""
+        self.patch("rlplacements", name, {"spec": {"scale": {"replicas": replicas}}})
+
+    def wait_for_replicas(self, placed, name="job", *, timeout=120):
+        """Runs until the placement is Ready with this many replicas of its scaled component."""
+        self.run_until(
+            lambda: self.is_ready(name) and self.get("rlplacements", name)["status"]["replicas"] == placed,
+            timeout,
+        )
+
     def label_node(self, name, labels):
         """None removes a label."""
         self.patch("nodes", name, {"metadata": {"labels": labels}})

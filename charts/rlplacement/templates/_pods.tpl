@@ -69,6 +69,8 @@ env:
     value: {{ toJson .Values.atRisk.missingGpuSeconds | quote }}
   - name: RLPLACEMENT_MAX_NOTICE_SECONDS
     value: {{ int64 .Values.evacuation.maxNoticeSeconds | quote }}
+  - name: RLPLACEMENT_SIZING
+    value: {{ include "rlplacement.sizes" . | quote }}
   - name: RLPLACEMENT_LOG_LEVEL
     value: {{ quote .Values.logLevel }}
 {{- end }}
@@ -100,4 +102,9 @@ topologySpreadConstraints:
       matchLabels: {{- include "rlplacement.selector" $ | nindent 8 }}
     matchLabelKeys: [pod-template-hash]
   {{- end }}
+{{- end }}
+
+{{/* "true" or "false". With --reuse-values, the values of 0.1 have no `sizing`, and gain no right. */}}
+{{- define "rlplacement.sizes" -}}
+{{- and .Values.steering.enabled (.Values.sizing).enabled | default false -}}
 {{- end }}

@@ -45,6 +45,9 @@ NODE_ANNOTATION = f"{GROUP}/node"
 NODE_RANK_ANNOTATION = f"{GROUP}/node-rank"
 STEERING_GATE = f"{GROUP}/steering"
 
+# On a RayCluster: what sizing last asked for, which tells its replicas from those that others have added.
+SIZED_ANNOTATION = f"{GROUP}/sized"
+
 # On the webhook's Secret: asks for a new certificate now.
 RENEW_ANNOTATION = f"{GROUP}/renew"
 
@@ -96,3 +99,8 @@ def check_placement_name(name: str) -> None:
 def requested(metadata: Mapping[str, Any], key: str) -> str | None:
     """What a pod asks for under this key: its annotation, or else its label."""
     return (metadata.get("annotations") or {}).get(key) or (metadata.get("labels") or {}).get(key) or None
+
+
+def steered_for(metadata: Mapping[str, Any]) -> str | None:
+    """The placement that a pod is steered for. Sizing counts on the pods going where its plan wants them."""
+    return requested(metadata, STEER) or requested(metadata, SIZED_BY)

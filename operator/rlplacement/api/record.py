@@ -6,12 +6,12 @@ It is the spec of the RLPlan that has the placement's name and is owned by it.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlplacement.api.errors import InvalidSpec, UnreadableFormat
 from rlplacement.api.packing import pack, unpack
 from rlplacement.api.parsing import dump_spec, parse_spec
-from rlplacement.api.plan import Plan
+from rlplacement.api.plan import Plan, PlannedHost
 from rlplacement.api.plan_codec import decode_plan, encode_plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.status import PlanStatus
@@ -21,6 +21,14 @@ FORMAT = 1
 
 # A Ray label, with its value, that selects one Ray node.
 Pin = tuple[str, str]
+
+
+class Spare(NamedTuple):
+    """An empty host. A group of one bundle holds it, which keeps Ray's autoscaler and other jobs away."""
+
+    host: PlannedHost
+    pin: Pin
+    resources: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class Reservation:
     inherited_names: Mapping[str, str] = field(default_factory=dict)
     # By node, the labels that last gave the plan's hosts their domains. They stand in for any that vanish.
     node_labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    spares: tuple[Spare, ...] = ()
 
     @cached_property
     def encoded_plan(self) -> str:
@@ -46,6 +55,14 @@ class Reservation:
     @cached_property
     def summary(self) -> PlanStatus:
         return summarise(self.plan, self.generation, self.revision)
+
+
+class DueMove(NamedTuple):
+    """A group that an evacuation has found room for. It moves once it has no actors, or at the deadline."""
+
+    deadline: float
+    # Whether steering moves it, by replacing its pods, because no running host has room for it.
+    by_steering: bool
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,8 @@ class Record:
     announced: str = ""
     # When each broken group was first seen broken, in seconds since the epoch.
     broken_since: Mapping[str, float] = field(default_factory=dict)
+    # By group key.
+    due: Mapping[str, DueMove] = field(default_factory=dict)
 
 
 def encode_record(record: Record) -> dict[str, Any]:
@@ -69,6 +88,7 @@ def encode_record(record: Record) -> dict[str, Any]:
         "sequence": record.sequence,
         "announced": record.announced,
         "brokenSince": dict(record.broken_since),
+        "due": dict(record.due),
         "reservation": held
         and {
             "revision": held.revision,
@@ -78,6 +98,7 @@ def encode_record(record: Record) -> dict[str, Any]:
             "pins": held.pins,
             "inheritedNames": dict(held.inherited_names),
             "nodeLabels": dict(held.node_labels),
+            "spares": held.spares,
         },
     }
     return {"format": FORMAT, "revision": record.revision, "data": pack(data)}
@@ -96,6 +117,7 @@ def decode_record(spec: Mapping[str, Any]) -> Record:
             sequence=data["sequence"],
             announced=data["announced"],
             broken_since=data["brokenSince"],
+            due={key: DueMove(*row) for key, row in data.get("due", {}).items()},
             reservation=held
             and Reservation(
                 revision=held["revision"],
@@ -104,8 +126,12 @@ def decode_record(spec: Mapping[str, Any]) -> Record:
                 plan=decode_plan(held["plan"]),
                 pins=tuple((label, value) for label, value in held["pins"]),
                 inherited_names=held["inheritedNames"],
-                # Records that 0.1 wrote have none.
+                # Records that 0.1 wrote have neither of these.
                 node_labels=held.get("nodeLabels", {}),
+                spares=tuple(
+                    Spare(PlannedHost(name, node, tuple(domains)), (label, value), resources)
+                    for (name, node, domains), (label, value), resources in held.get("spares", ())
+                ),
             ),
         )
     except (KeyError, TypeError, InvalidSpec) as error:

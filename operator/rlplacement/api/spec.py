@@ -225,5 +225,10 @@ class PlacementSpec(Model):
         return wanted if component.min_replicas is None else min(component.min_replicas, wanted)
 
     @property
+    def can_start_smaller(self) -> bool:
+        """Whether the job is Ready on fewer hosts than it wants."""
+        return self.allows_surplus or bool(self.repair.spare_hosts_per)
+
+    @property
     def allows_surplus(self) -> bool:
         return any(self.needed_replicas(each) < self.wanted_replicas(each) for each in self.components)

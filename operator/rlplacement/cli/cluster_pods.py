@@ -24,6 +24,7 @@ from rlplacement.topology.kuberay import (
     PodShape,
     WorkerGroup,
     head_shape,
+    is_managed_by_kueue,
     pod_labels,
     unknown_level,
     worker_groups,
@@ -49,7 +50,9 @@ def declared_groups(placement: FoundPlacement, site: Site) -> tuple[list[WorkerG
     assert placement.cluster is not None
     owner = placement.cluster.checked()
     try:
-        workers = list(worker_groups(owner, site.gpu_resources))
+        workers = [
+            each.for_only_placement(placement.name) for each in worker_groups(owner, site.gpu_resources)
+        ]
         head = head_shape(owner, site.gpu_resources) if placement.spec.use_head else None
     except ValueError as error:
         raise placement.cluster.mistake("spec", str(error)) from None
@@ -63,14 +66,22 @@ def groups_in_files(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
         return []
     title = f"{placement.cluster.kind} {placement.spec.cluster_ref.name}"
     declared, head = declared_groups(placement, site)
+    if any(group.sized_by for group in declared) and is_managed_by_kueue(placement.cluster.checked()):
+        note(f"{title} is not sized, as it is queued by Kueue")
+        declared = [replace(group, sized_by=None) for group in declared]
+    declared = [
+        group if group.sized_by == placement.name else replace(group, sized_by=None) for group in declared
+    ]
     # If no group has pods, all are kept, and `plan_on_pods` scales them up.
-    groups = [*([group for group in declared if group.shape.count] or declared), *head]
+    groups = [*([group for group in declared if group.shape.count or group.sized_by] or declared), *head]
     shapes = [group.shape for group in groups]
     if not any(shape.ray.gpus or shape.ray.cpu or shape.claims for shape in shapes):
         note(f"{title} is ignored, as it has no worker pods with resources; each node is taken as one host")
         return []
     where = "on the nodes that steering would choose (or give --whole-nodes)"
-    if declared and not any(group.shape.count for group in declared):
+    if any(group.sized_by for group in declared):
+        note(f"planning on the pods that sizing could give {title}, {where}")
+    elif declared and not any(group.shape.count for group in declared):
         note(
             f"{title} has no worker pods, and the autoscaler adds none for a placement; "
             "the job can start only once minReplicas is raised"
@@ -88,7 +99,7 @@ def for_nodes_of(site: Site, groups: Sequence[WorkerGroup]) -> list[WorkerGroup]
 
 def _most_pods(group: WorkerGroup, spec: PlacementSpec, limit: int) -> int:
     """The group's pods at `maxReplicas`. No job can use more replicas than it has workers."""
-    workers = sum(component.replicas * component.workers for component in spec.components)
+    workers = sum(spec.wanted_replicas(component) * component.workers for component in spec.components)
     size = group.shape.hosts_per_replica
     return min(group.max_replicas, workers, limit // size) * size
 
@@ -140,7 +151,7 @@ def plan_on_pods(
     for group in groups:
         shape, size = group.shape, group.shape.hosts_per_replica
         # Steering starts all of a group's pods or none. Other pods may be left out if the job allows.
-        optional = not group.steered_for or not shape.count
+        optional = not group.steered_for or not shape.count or bool(group.sized_by) or spec.can_start_smaller
         count = shape.count or _most_pods(group, spec, _MAX_PODS // len(groups))
         if problem := unknown_level(shape.group, group.replica_within, depths):
             return PodPlan(Refusal(problem, True), Inventory(capacity.level_names, ()))
@@ -167,7 +178,7 @@ def plan_on_pods(
         note(text)
     pods = [pod._replace(shape=shapes[id(resolved.shapes[pod.id])][0]) for pod in pods]
     same_domain += [SameDomain(depth, ids, whole_job=True) for depth, ids in resolved.together]
-    hosts = running_hosts(staying, capacity, None, others)
+    hosts = list(running_hosts(staying, capacity, None, others).values())
     return plan_pods(spec, pods, capacity, running=hosts, same_domain=same_domain)
 
 

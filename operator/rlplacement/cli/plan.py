@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import click
@@ -12,7 +13,7 @@ from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec, Pool
-from rlplacement.api.spelling import counted, nearest
+from rlplacement.api.spelling import counted, nearest, some
 from rlplacement.cli import reports
 from rlplacement.cli.cluster_pods import ClusterName, groups_in_files, plan_on_pods, usable_groups
 from rlplacement.cli.devices import devices_for_pods, devices_for_whole_nodes, with_devices
@@ -24,9 +25,13 @@ from rlplacement.cli.kubectl import Kubectl, KubectlFailed
 from rlplacement.cli.messages import BadInput, note, printable, progress
 from rlplacement.cli.output import draw, write_data
 from rlplacement.cli.site import Site, load_site, other_reservations, parse_levels
+from rlplacement.cli.sized_groups import plan_with_sizing, sizes
 from rlplacement.planner import Refusal
 from rlplacement.planner.pods.planning import PodPlan
+from rlplacement.planner.replicas.shortfall import shortfall
+from rlplacement.planner.replicas.spares import choose_spares
 from rlplacement.topology.hosts import PlacedPod, inventory_of_nodes, use_by_plan
+from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.kuberay import WorkerGroup, shape_of_pod
 from rlplacement.topology.levels import DEFAULT_LEVELS, replica_rack
 from rlplacement.topology.risk import avoided_nodes
@@ -50,12 +55,13 @@ def run(
         raise placement.found.mistake("spec.strategy", "RayDefault has no pools for -o manual to save")
     try:
         site = site_for(placement, kubectl, nodes, levels, gpu_resources, with_pods=True)
-        planned = _plan(placement, site, [] if whole_nodes else groups_in_files(placement, site), kubectl)
+        groups = [] if whole_nodes else groups_in_files(placement, site)
+        planned = _plan(placement, site, groups, kubectl)
     except InvalidSpec as error:
         raise placement.found.mistake(error.path, error.problem) from None
     for text in (*_unused_levels(site, asked_for=bool(levels)), *planned.shortages):
         note(text)
-    _show(placement, planned, output)
+    _show(placement, planned, sizes(groups, planned), output)
     return 0 if isinstance(planned.outcome, Plan) else EXIT_DOES_NOT_FIT
 
 
@@ -130,7 +136,10 @@ def _plan(placement: FoundPlacement, site: Site, groups: Sequence[WorkerGroup], 
         groups = [replace(group, shape=devices.shape_with_devices(group.shape)) for group in groups]
         staying = [pod._replace(shape=devices.shape_with_devices(pod.shape)) for pod in staying]
         site = with_devices(site, devices, set(freed.values()))
-        return plan_on_pods(spec, site, groups, cluster, staying, list(others.values()))
+        plan_on = partial(
+            plan_on_pods, spec, site, cluster=cluster, staying=staying, others=list(others.values())
+        )
+        return plan_with_sizing(spec, site, groups, plan_on)
 
 
 def _is_worker_of(pod: Mapping[str, Any], cluster: ClusterName) -> bool:
@@ -180,8 +189,11 @@ def _unused_levels(site: Site, *, asked_for: bool) -> list[str]:
     return notes
 
 
-def _show(placement: FoundPlacement, planned: PodPlan, output: str) -> None:
+def _show(placement: FoundPlacement, planned: PodPlan, sizing: Sequence[dict[str, Any]], output: str) -> None:
     result = planned.outcome
+    more = (
+        _report_sizes(placement.spec, result, planned.inventory, sizing) if isinstance(result, Plan) else {}
+    )
     if isinstance(result, Refusal):
         if output in ("json", "yaml"):
             write_data({"fits": False, "proved": result.proved, "reason": result.reason}, output)
@@ -189,11 +201,27 @@ def _show(placement: FoundPlacement, planned: PodPlan, output: str) -> None:
             print_refusal(placement.name, result, to_stderr=output in ("svg", "manual"))
     elif output in ("json", "yaml"):
         ranks = reports.rank_rows(result, planned.inventory.hosts)
-        write_data({"fits": True, **reports.plan_summary(result)}, output, ranks=ranks)
+        write_data({"fits": True, **reports.plan_summary(result), **more}, output, ranks=ranks)
     elif output == "manual":
         write_data(manifest(placement.found.metadata, as_manual(placement.spec, result)), "yaml")
     else:
         draw(picture_of(placement.name, result, planned.inventory), output)
+
+
+def _report_sizes(
+    spec: PlacementSpec, plan: Plan, inventory: Inventory, sizing: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
+    """Notes the pods, the spares and what the plan lacks, and returns those that apply as plain data."""
+    spares = [each.host for each in choose_spares(spec, plan, inventory)]
+    for each in sizing:
+        pods = counted(each["pods"], "pod")
+        note(f"sizing would set replicas: {each['replicas']} on {each['workerGroup']}, which makes {pods}")
+    if spares:
+        note(f"spare hosts would run on {some([host.node for host in spares])}")
+    if lacking := shortfall(spec, plan, spares):
+        note(f"the job would be Ready, but {lacking}")
+    data = {"sizing": list(sizing), "spareHosts": [host.node for host in spares], "shortfall": str(lacking)}
+    return {key: value for key, value in data.items() if value}
 
 
 def print_refusal(name: str, refusal: Refusal, *, to_stderr: bool) -> None:

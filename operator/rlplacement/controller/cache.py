@@ -10,12 +10,14 @@ from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.record import Record, Reservation
 from rlplacement.controller.objects import Placement, RayJob, RLPlan
 from rlplacement.controller.status import ReadyCondition
+from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.topology.levels import Level
 from rlplacement.topology.notices import NoticeTable, with_notices
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 from rlplacement.topology.older_levels import levels_in_force
 
 T = TypeVar("T", bound=Object)
+Report = TypeVar("Report")
 
 # A listener is called with the object as it now is or, once it is deleted, as it last was.
 Listener = Callable[[Object], None]
@@ -68,6 +70,25 @@ class Store(Generic[T]):
         self._notify(old)
 
 
+class Reports(Generic[Report]):
+    """What one loop has to tell another about the placements of each cluster."""
+
+    def __init__(self, notify: Callable[[str, str], None]) -> None:
+        self._notify = notify
+        self._clusters: dict[ClusterKey, Mapping[str, Report]] = {}
+
+    def get(self, cluster: ClusterKey, placement: str) -> Report | None:
+        return self._clusters.get(cluster, {}).get(placement)
+
+    def set(self, cluster: ClusterKey, by_placement: Mapping[str, Report]) -> None:
+        old = self._clusters.pop(cluster, {})
+        if by_placement:
+            self._clusters[cluster] = by_placement
+        for name in sorted({*old, *by_placement}):
+            if old.get(name) != by_placement.get(name):
+                self._notify(cluster.namespace, name)
+
+
 class Cache:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
@@ -78,18 +99,13 @@ class Cache:
         self.jobs = Store[RayJob](self._notify)
         self.placements = Store[Placement](self._notify)
         self.plans = Store[RLPlan](self._notify)
-        # Steering writes this for the placements' loop to report. The key has the placement's name.
-        self.why_pods_are_gated: dict[tuple[ClusterKey, str], ReadyCondition] = {}
-
-    def set_why_pods_are_gated(self, cluster: ClusterKey, name: str, why: ReadyCondition | None) -> None:
-        if self.why_pods_are_gated.get((cluster, name)) == why:
-            return
-        if why:
-            self.why_pods_are_gated[cluster, name] = why
-        else:
-            del self.why_pods_are_gated[cluster, name]
-        if placement := self.placements.get(cluster.namespace, name):
-            self._notify(placement)
+        # Steering writes these for the placements' loop to report.
+        self.why_pods_are_gated = Reports[ReadyCondition](self._notify_placement)
+        self.sizing_reports = Reports[SizingReport](self._notify_placement)
+        # In an evacuation, steering names the slots whose pods it could replace elsewhere. The placements'
+        # loop answers with those that drivers have left. Both use the values of the `slot-id` label.
+        self.replaceable_slots = Reports[frozenset[str]](self._notify_placement)
+        self.vacated_slots = Reports[frozenset[str]](self._notify_placement)
 
     def cluster(self, key: ClusterKey) -> RayCluster | None:
         return next(
@@ -142,6 +158,10 @@ class Cache:
             yield
         finally:
             self._listeners.remove(listener)
+
+    def _notify_placement(self, namespace: str, name: str) -> None:
+        if placement := self.placements.get(namespace, name):
+            self._notify(placement)
 
     def _notify(self, changed: Object) -> None:
         for listener in self._listeners:

@@ -7,14 +7,18 @@ from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.record import Record, Reservation
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.status import condition_of
 from rlplacement.controller.at_risk import hosts_at_risk
 from rlplacement.controller.health import Health
 from rlplacement.controller.ray_view import Outage, RayView, digest
 from rlplacement.controller.snapshot import PlacementSnapshot, Purpose
 from rlplacement.controller.status import RESERVED, ReadyCondition
+from rlplacement.steering.sizing.report import NOT_JUDGED_YET
 
 # Ray may miss this many polls before the status stops saying Ready.
 _TOLERATED_MISSED_POLLS = 3
+# A job that can start without some workers waits this long for those that have no node.
+_UNBOUND_WORKER_SECONDS = 10
 _WORKER_COUNT = re.compile(r"^\d+ of \d+(?= workers are up)")
 
 
@@ -58,6 +62,8 @@ class Replan:
     # The status shows the first meanwhile, and drivers are told the second once it has worked.
     condition: ReadyCondition
     on_success: ReadyCondition = RESERVED
+    # Until this time, broken groups may still heal, so a repair takes no room from them.
+    grace_ends_at: float | None = None
 
 
 KubernetesStep = AddFinalizer | RemoveFinalizer | UpdateStatus
@@ -99,7 +105,10 @@ def published_digest(
             condition.serving,
             plan,
             broken,
+            # These add nothing in the usual case, so an upgrade from 0.1 costs no Ray job.
             *map(dict, hosts_at_risk(reservation, ray.hosts.all)),
+            *sorted((key, dict(move)) for key, move in snapshot.evacuation.moves(snapshot.now).items()),
+            *(spare.pin for spare in (reservation.spares if reservation else ())),
         ]
     )
 
@@ -162,7 +171,12 @@ def _decide_with_ray(snapshot: PlacementSnapshot) -> KubernetesStep | JobStep:
     if isinstance(spec, InvalidSpec):
         obstacle = ReadyCondition("InvalidSpec", str(spec))
     elif health is None or health.reservation.generation != snapshot.placement.generation:
-        obstacle = snapshot.why_not_try_again("spec") or _waiting_for_workers(snapshot)
+        if snapshot.sizing == NOT_JUDGED_YET and not (health and health.broken):
+            # That takes a moment, and each word to the drivers would take a Ray job.
+            return UpdateStatus(None)
+        obstacle = (
+            _why_not_sized(snapshot) or snapshot.why_not_try_again("spec") or _waiting_for_workers(snapshot)
+        )
         if obstacle is None:
             return Replan("spec", _condition_while_planning(snapshot, "spec"))
     if health is None:
@@ -173,18 +187,44 @@ def _decide_with_ray(snapshot: PlacementSnapshot) -> KubernetesStep | JobStep:
     if obstacle:
         kept = f"{obstacle.message}; the plan of generation {health.reservation.generation} stays in force"
         when_healthy = ReadyCondition(obstacle.reason, kept, serving=True)
-    if not health.broken:
-        return _publish_then_report(snapshot, when_healthy, health)
+    if health.broken or not health.is_enough:
+        return _decide_repair(snapshot, health, when_healthy)
+    # The status comes first, and a pending edit has the first right to the workers that it waits for.
+    is_reported = condition_of(snapshot.placement.status, "Ready").get("reason") == when_healthy.reason
+    if is_reported and snapshot.evacuation.needs_plan and not snapshot.why_not_try_again("evacuation"):
+        return Replan("evacuation", when_healthy, when_healthy)
+    may_grow = is_reported and when_healthy.reason != "WaitingForWorkers" and not snapshot.evacuation.due
+    if health.shortfall and may_grow and not snapshot.why_not_try_again("surplus"):
+        return Replan("surplus", when_healthy, when_healthy)
+    return _publish_then_report(snapshot, when_healthy, health)
+
+
+def _decide_repair(
+    snapshot: PlacementSnapshot, health: Health, when_healthy: ReadyCondition
+) -> KubernetesStep | JobStep:
+    failed, planning = snapshot.why_not_try_again("repair"), _condition_while_planning(snapshot, "repair")
     if health.missing and health.has_other_groups and not snapshot.record.announced:
         # The last job may have left an edit unfinished. Publishing it would remove the groups that drivers
         # still use, so a survey must first show which plan is in force.
-        if failed := snapshot.why_not_try_again("repair"):
-            return UpdateStatus(failed)
-    elif delay := snapshot.why_not_try_again("repair") or _why_not_repair_yet(snapshot, health):
-        if (gated := snapshot.why_pods_are_gated) and gated != delay:
-            delay = replace(delay, message=f"{delay.message}; {gated.message}")
-        return _publish_then_report(snapshot, delay, health)
-    return Replan("repair", _condition_while_planning(snapshot, "repair"), when_healthy)
+        return UpdateStatus(failed) if failed else Replan("repair", planning, when_healthy)
+    if health.is_enough and not failed:
+        return Replan("repair", when_healthy, when_healthy)
+    delay, grace_ends_at = _why_not_repair_yet(snapshot, health)
+    if not failed and (not delay or (grace_ends_at and health.has_room_at_hand)):
+        return Replan("repair", delay or planning, when_healthy, grace_ends_at)
+    delay = delay if grace_ends_at else failed or delay
+    assert delay is not None
+    if (gated := snapshot.why_pods_are_gated) and gated != delay:
+        delay = replace(delay, message=f"{delay.message}; {gated.message}")
+    return _publish_then_report(snapshot, delay, health)
+
+
+def _why_not_sized(snapshot: PlacementSnapshot) -> ReadyCondition | None:
+    if snapshot.sizing == NOT_JUDGED_YET:
+        return ReadyCondition("WaitingForWorkers", NOT_JUDGED_YET.message)
+    if snapshot.sizing and snapshot.sizing.refused:
+        return ReadyCondition("DoesNotFit", snapshot.sizing.message)
+    return None
 
 
 def _condition_while_planning(snapshot: PlacementSnapshot, purpose: Purpose) -> ReadyCondition:
@@ -200,34 +240,40 @@ def _condition_while_planning(snapshot: PlacementSnapshot, purpose: Purpose) -> 
 def _waiting_for_workers(snapshot: PlacementSnapshot) -> ReadyCondition | None:
     """Says why planning must wait for workers, if it must. A plan is not improved when more arrive."""
     up, desired = snapshot.view.hosts.workers, snapshot.cluster.desired_workers
-    if up >= desired:
+    spec, waited = snapshot.placement.spec, snapshot.now - snapshot.view.workers_changed_at
+    can_start_smaller = isinstance(spec, PlacementSpec) and spec.can_start_smaller
+    given_up_on = (
+        snapshot.unbound_workers if up and can_start_smaller and waited >= _UNBOUND_WORKER_SECONDS else 0
+    )
+    if up + given_up_on >= desired:
         return None
     if snapshot.why_pods_are_gated:
         return snapshot.why_pods_are_gated
-    if snapshot.now - snapshot.view.workers_changed_at >= snapshot.settings.settle_timeout_seconds:
+    if waited >= snapshot.settings.settle_timeout_seconds:
         return None
     return ReadyCondition("WaitingForWorkers", f"{up} of {desired} workers are up")
 
 
-def _why_not_repair_yet(snapshot: PlacementSnapshot, health: Health) -> ReadyCondition | None:
+def _why_not_repair_yet(
+    snapshot: PlacementSnapshot, health: Health
+) -> tuple[ReadyCondition | None, float | None]:
+    """If the reason is the grace period, this also returns when that ends."""
     if health.holds_nothing:
-        return _waiting_for_workers(snapshot)
+        return _waiting_for_workers(snapshot), None
     healing = [since for key, since in _broken_since(snapshot, health).items() if key not in health.missing]
     if not healing:
-        return None
+        return None, None
     spec = snapshot.placement.spec
     policy = (spec if isinstance(spec, PlacementSpec) else health.reservation.spec).repair
     if not policy.replan:
-        return ReadyCondition(
-            "Repairing", "waiting for the lost hosts to return, as spec.repair.replan is false"
-        )
+        message = "waiting for the lost hosts to return, as spec.repair.replan is false"
+        return ReadyCondition("Repairing", message), None
     # Broken groups are replanned together. A later loss extends the wait, but at most to twice the period.
     grace = policy.grace_period_seconds
-    if snapshot.now < min(max(healing) + grace, min(healing) + 2 * grace):
-        return ReadyCondition(
-            "Repairing", f"giving the broken groups {grace} s to heal before they are replanned"
-        )
-    return None
+    if snapshot.now < (end := min(max(healing) + grace, min(healing) + 2 * grace)):
+        message = f"giving the broken groups {grace} s to heal before they are replanned"
+        return ReadyCondition("Repairing", message), end
+    return None, None
 
 
 def _broken_since(snapshot: PlacementSnapshot, health: Health | None) -> dict[str, float]:
@@ -242,7 +288,13 @@ def _publish_then_report(
     """Reports the condition if drivers have been told the same already, and otherwise tells them first."""
     reservation, broken_since = health.reservation if health else None, _broken_since(snapshot, health)
     wanted = published_digest(snapshot, condition, reservation, sorted(broken_since))
-    record = replace(snapshot.record, reservation=reservation, announced=wanted, broken_since=broken_since)
+    record = replace(
+        snapshot.record,
+        reservation=reservation,
+        announced=wanted,
+        broken_since=broken_since,
+        due=snapshot.evacuation.due,
+    )
     if snapshot.record.announced != wanted:
         return Publish(condition, record)
     stored = snapshot.record.reservation

@@ -10,10 +10,13 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.plan import Group, Plan, PlannedHost
 from rlplacement.api.ranges import format_ranges
 from rlplacement.api.record import Reservation
+from rlplacement.api.replicas import ReplicaCount, broken_replicas, count_replicas
 from rlplacement.api.spelling import some
 from rlplacement.planner import validate
 from rlplacement.planner.checker import misplaced_groups
-from rlplacement.reservation.groups import group_names
+from rlplacement.planner.inputs.pools import final_targets
+from rlplacement.planner.replicas.shortfall import Shortfall, shortfall_of
+from rlplacement.reservation.groups import group_names, spare_name
 from rlplacement.topology.levels import Level, domain_labels
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.ray_state import RayGroup
@@ -38,6 +41,32 @@ class Health:
     @property
     def holds_nothing(self) -> bool:
         return 0 < len(self.missing) == len(self.reservation.plan.groups)
+
+    @cached_property
+    def replicas(self) -> list[ReplicaCount]:
+        return count_replicas(self.reservation.spec, self.reservation.plan, self.broken)
+
+    @cached_property
+    def is_enough(self) -> bool:
+        """Whether the job has all that it needs to be Ready, which leaves out surplus replicas and spares."""
+        if any(each.placed < each.needed for each in self.replicas):
+            return False
+        if not self.broken:
+            return True
+        plan, targets = self.reservation.plan, final_targets(self.reservation.spec)
+        with_surplus = {each.component for each in self.replicas if each.needed < each.wanted}
+        others = (each for each in plan.components if targets.get(each.name, each.name) not in with_surplus)
+        return bool(with_surplus) and not any(broken_replicas(plan, each, self.broken) for each in others)
+
+    @property
+    def has_room_at_hand(self) -> bool:
+        """Whether a repair could use spares or surplus replicas, so that there is no reason to wait."""
+        has_surplus = any(each.placed > each.needed for each in self.replicas)
+        return self.is_enough or has_surplus or bool(self.reservation.spares)
+
+    @cached_property
+    def shortfall(self) -> Shortfall:
+        return shortfall_of(self.reservation)
 
     @cached_property
     def damage(self) -> str:
@@ -88,6 +117,8 @@ def assess_health(
     current = renamed if misplaced else _with_current_hosts(plan, located, levels, keep_domains=False)
     if current.hosts != plan.hosts or levels != plan.levels:
         reservation = replace(reservation, plan=current)
+    if reservation.spares:
+        reservation = _with_live_spares(reservation, uid, by_name, hosts)
     return Health(
         reservation=with_domain_labels(reservation, hosts, installed_levels),
         broken=misplaced | broken,
@@ -95,6 +126,19 @@ def assess_health(
         lost_hosts=frozenset(range(len(plan.hosts))).difference(located),
         has_other_groups=any(group.owner == uid for group in by_name.values()),
     )
+
+
+def _with_live_spares(
+    reservation: Reservation, uid: str, groups: dict[str, RayGroup], hosts: Sequence[LiveHost]
+) -> Reservation:
+    """Leaves out the spares that are lost or take no new work. Every spare's group leaves `groups`."""
+    usable = {host.ray.id: host for host in hosts if not host.unusable_because}
+    spares = []
+    for spare in reservation.spares:
+        group = groups.pop(spare_name(uid, spare), None)
+        if group and group.state == "CREATED" and (host := usable.get(next(iter(group.nodes), ""))):
+            spares.append(spare._replace(host=PlannedHost(host.name, host.node, host.domains)))
+    return reservation if tuple(spares) == reservation.spares else replace(reservation, spares=tuple(spares))
 
 
 def with_domain_labels(

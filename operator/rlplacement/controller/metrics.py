@@ -7,12 +7,15 @@ from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from rlplacement.api.record import Record
 from rlplacement.api.status import condition_of
 from rlplacement.controller.cache import Cache
+from rlplacement.planner.replicas.shortfall import shortfall_of
 from rlplacement.topology.kuberay import lacks_topology
 
-PLANS = Counter("rlplacement_plans", "Plans that were reserved for a new or edited spec.")
+PLANS = Counter("rlplacement_plans", "Plans that were reserved for a new or edited spec, or to add to one.")
 REPAIRS = Counter("rlplacement_repairs", "Plans that were reserved in place of broken groups.")
+EVACUATIONS = Counter("rlplacement_evacuations", "Plans that were reserved to leave nodes at risk.")
 REFUSALS = Counter("rlplacement_refusals", "Times that no plan was found.")
 ROLLBACKS = Counter("rlplacement_rollbacks", "Plans whose groups stayed pending and were removed.")
 RAY_JOBS = Counter("rlplacement_ray_jobs", "Jobs submitted to Ray clusters.", ["action"])
@@ -28,6 +31,7 @@ SENT_PODS = Counter("rlplacement_steering_sent_pods", "Pods whose gate was lifte
 DELETED_PODS = Counter(
     "rlplacement_steering_deleted_pods", "Steered pods that were deleted, to be sent elsewhere."
 )
+RESIZES = Counter("rlplacement_resizes", "Times that sizing changed the pods of a worker group.")
 GATED_PODS = Gauge("rlplacement_steering_gated_pods", "Pods that stay gated for now.")
 
 
@@ -50,8 +54,28 @@ class CacheCollector(Collector):
             if (nodes := each.status.get("nodesAtRisk")) is not None:
                 at_risk.add_metric([each.namespace, each.name], nodes)
         yield at_risk
+        yield from self._spares()
         yield GaugeMetricFamily(
             "rlplacement_unlabelled_pods",
             "Ray pods that were bound to a node without getting its topology.",
             value=sum(lacks_topology(pod.metadata) for pod in self._cache.pods if pod.node),
         )
+
+    def _spares(self) -> Iterator[GaugeMetricFamily]:
+        labels = ["namespace", "placement"]
+        held = GaugeMetricFamily(
+            "rlplacement_spare_hosts", "Spare hosts that a placement holds.", labels=labels
+        )
+        missing = GaugeMetricFamily(
+            "rlplacement_missing_spare_hosts",
+            "Spare hosts that a placement asks for and lacks.",
+            labels=labels,
+        )
+        for placement in self._cache.placements:
+            record = self._cache.record_of(placement)
+            reservation = record.reservation if isinstance(record, Record) else None
+            if reservation and reservation.spec.repair.spare_hosts_per:
+                key = [placement.namespace, placement.name]
+                held.add_metric(key, len(reservation.spares))
+                missing.add_metric(key, sum(shortfall_of(reservation).spares.values()))
+        yield from (held, missing)

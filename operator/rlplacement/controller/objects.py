@@ -13,9 +13,16 @@ from rlplacement.api.errors import InvalidSpec, UnreadableFormat
 from rlplacement.api.parsing import parse_spec
 from rlplacement.api.record import Record, decode_record
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.status import condition_of
 from rlplacement.planner import validate
 from rlplacement.runtime.kube import Json
-from rlplacement.topology.kuberay import desired_pods, min_replicas_to_keep, pod_claims, worker_groups
+from rlplacement.topology.kuberay import (
+    desired_pods,
+    is_managed_by_kueue,
+    min_replicas_to_keep,
+    pod_claims,
+    worker_groups,
+)
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
 from rlplacement.topology.notices import NoticeTable, decode_notices
 from rlplacement.topology.objects import DEFAULT_DASHBOARD_PORT, Node, Object, Pod, RayCluster, TokenSource
@@ -60,6 +67,11 @@ class Placement(Object):
         except InvalidSpec as error:
             return error.with_traceback(None)
         return spec
+
+    @property
+    def is_ready(self) -> bool:
+        ready = condition_of(self.status, "Ready")
+        return (ready.get("status"), ready.get("observedGeneration")) == ("True", self.generation)
 
     @property
     def cluster_ref(self) -> tuple[str, str]:
@@ -146,6 +158,8 @@ def read_cluster(body: Json, gpu_resources: Sequence[str]) -> RayCluster:
         desired_workers=sum(map(desired_pods, spec.get("workerGroupSpecs") or ())),
         dashboard_port=_dashboard_port(spec.get("headGroupSpec") or {}),
         groups=groups,
+        managed_by_kueue=is_managed_by_kueue(body),
+        sized=(body["metadata"].get("annotations") or {}).get(names.SIZED_ANNOTATION, ""),
     )
 
 

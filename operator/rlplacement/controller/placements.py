@@ -10,23 +10,27 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.published import LOCAL_UID_PREFIX
 from rlplacement.api.record import Record
+from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.decide import JobStep, Publish, ReleaseGroups, Replan, decide
+from rlplacement.controller.evacuation import Evacuation, assess_evacuation
 from rlplacement.controller.health import Health, assess_health
 from rlplacement.controller.objects import Placement, RayJob, RLPlan
-from rlplacement.controller.poller import Poller, Pollers
+from rlplacement.controller.poller import EVACUATION, Poller, Pollers
 from rlplacement.controller.queue import WorkQueue, backoff_seconds
 from rlplacement.controller.ray_view import Outage, RayView
 from rlplacement.controller.snapshot import PlacementSnapshot
 from rlplacement.controller.steps import RetryState, StepRunner
-from rlplacement.controller.targets import Target, target_of
+from rlplacement.controller.targets import Target, only_placement, target_of
 from rlplacement.reservation.dashboard import RayError
 from rlplacement.reservation.orders import OrderResult, release_order
 from rlplacement.runtime.kube import PLACEMENTS, KubeError
+from rlplacement.steering.sizing.report import DISABLED, NOT_JUDGED_YET, SizingReport
 from rlplacement.topology.objects import Object, RayCluster
 
 log = logging.getLogger(__name__)
@@ -50,6 +54,11 @@ class _ClusterState:
     running_from: PlacementSnapshot | None = None
     sweeps_in_a_row: int = 0
     sweep_at: float = 0
+
+
+def _urgency(step: JobStep) -> tuple[int, bool]:
+    """No placement gets a surplus replica while another is waiting for what it needs."""
+    return _JOB_ORDER.index(type(step)), isinstance(step, Replan) and step.purpose == "surplus"
 
 
 class PlacementController:
@@ -101,10 +110,12 @@ class PlacementController:
         )
 
         due: list[tuple[StepRunner, JobStep]] = []
+        evacuations: dict[str, Evacuation] = {}
         failure = None
         for placement, target in placements:
             try:
                 snapshot = await self._snapshot(state, placement, target, ray)
+                evacuations[placement.name] = snapshot.evacuation
                 runner = StepRunner(self._clients, poller, snapshot, state.retries[placement.uid])
                 if running_from and running_from.placement.uid == placement.uid:
                     await runner.report_damage_since(running_from)
@@ -118,6 +129,9 @@ class PlacementController:
                     raise
                 # What only this placement trips over must not keep the others from their turn.
                 failure = error
+        vacated = {name: each.vacated_slots for name, each in evacuations.items() if each.vacated_slots}
+        self._cache.vacated_slots.set(key, vacated)
+        self.pollers.want_actors(key, EVACUATION, any(each.due for each in evacuations.values()))
         if poller and isinstance(ray, RayView) and not step_was_running:
             await self._start_next_job(key, state, poller, ray, due)
         if failure:
@@ -175,6 +189,20 @@ class PlacementController:
                 )
                 last = state.healths[placement.uid] = inputs, health
             health = last[1]
+        key, evacuation = self._key_of(placement, target), Evacuation()
+        if isinstance(ray, RayView) and health and not target.inactive:
+            spec = placement.spec if isinstance(placement.spec, PlacementSpec) else health.reservation.spec
+            evacuation = assess_evacuation(
+                placement.uid,
+                health,
+                record,
+                ray,
+                policy=spec.repair,
+                replaceable_slots=self._cache.replaceable_slots.get(key, placement.name) or (),
+                settings=settings,
+                now=time.time(),
+            )
+        pods = self._cache.pods_of(target.cluster) if target.cluster else []
         return PlacementSnapshot(
             now=time.time(),
             settings=settings,
@@ -190,10 +218,23 @@ class PlacementController:
             placement_names={
                 each.uid: each.name for each in self._cache.placements.within(placement.namespace).values()
             },
-            why_pods_are_gated=self._cache.why_pods_are_gated.get(
-                (self._key_of(placement, target), placement.name)
-            ),
+            unbound_workers=sum(not (pod.node or pod.head or pod.terminating) for pod in pods),
+            sizing=self._sizing_of(placement, target),
+            why_pods_are_gated=self._cache.why_pods_are_gated.get(key, placement.name),
+            evacuation=evacuation,
         )
+
+    def _sizing_of(self, placement: Placement, target: Target) -> SizingReport | None:
+        groups = (target.cluster.groups or ()) if target.cluster and not target.inactive else ()
+        asked = {group.sized_by for group in groups}
+        if target.cluster and names.ONLY_PLACEMENT in asked:
+            asked.add(only_placement(target.cluster, self._cache))
+        if placement.name not in asked:
+            return None
+        if not (self._clients.settings.sizing and self._clients.settings.steering):
+            return DISABLED
+        report = self._cache.sizing_reports.get(self._key_of(placement, target), placement.name)
+        return report if report and report.generation == placement.generation else NOT_JUDGED_YET
 
     async def _start_next_job(
         self,
@@ -206,11 +247,11 @@ class PlacementController:
         if orphans := await self._deleted_owners(key, state, ray):
             state.running = partial(self._sweep, state, poller, orphans)
         elif due:
-            runner, step = min(due, key=lambda each: _JOB_ORDER.index(type(each[1])))
+            runner, step = min(due, key=lambda each: _urgency(each[1]))
             state.running, state.running_from = partial(runner.run_job, step), runner.snapshot
         if state.running:
             self.jobs.add(key)
-        poller.lists_actors = any(each.failed_attempts for each in state.retries.values())
+        poller.actors_wanted_by["placements"] = any(each.failed_attempts for each in state.retries.values())
 
     async def _run_job(self, key: ClusterKey) -> None:
         state = self._states.get(key)
@@ -221,7 +262,9 @@ class PlacementController:
         finally:
             state.running = state.running_from = None
             if poller := self.pollers.get(key):
-                poller.lists_actors = any(each.failed_attempts for each in state.retries.values())
+                poller.actors_wanted_by["placements"] = any(
+                    each.failed_attempts for each in state.retries.values()
+                )
             self.pollers.refresh(key)
             self.queue.add(key)
 

@@ -23,7 +23,9 @@ from rlplacement.version import OLDEST_RAY
 
 log = logging.getLogger(__name__)
 
-# Polls come this often for a while after a change, when a node is likely to join.
+# This asks for actors in `want_actors`. A job stands still from when they end until that is seen.
+EVACUATION = "evacuation"
+# Polls come this often during an evacuation, and for a while after a change, when a node is likely to join.
 _EAGER_POLL_SECONDS = 1
 # While nothing changes, listing groups takes at most this share of the dashboard's time.
 _LISTING_SHARE = 0.1
@@ -60,6 +62,13 @@ class Pollers:
             poller.refreshes += 1
             self.queue.add(key)
 
+    def want_actors(self, key: ClusterKey, loop: str, wanted: bool) -> None:
+        """Actors are listed for as long as one of the loops wants them, starting now."""
+        if poller := self._pollers.get(key):
+            if wanted and not poller.actors_wanted_by.get(loop):
+                self.queue.add(key)
+            poller.actors_wanted_by[loop] = wanted
+
     def on_change(self, changed: Object) -> None:
         if isinstance(changed, RayCluster):
             self.refresh(ClusterKey(changed.namespace, changed.uid))
@@ -84,7 +93,8 @@ class Pollers:
         self._after_poll(key)
         changed_at = view.workers_changed_at if isinstance(view, RayView) else view.since
         incomplete = isinstance(view, Outage) or view.hosts.workers != cluster.desired_workers
-        if incomplete and time.time() - changed_at < settings.settle_timeout_seconds:
+        is_changing = incomplete and time.time() - changed_at < settings.settle_timeout_seconds
+        if is_changing or poller.actors_wanted_by.get(EVACUATION):
             return min(_EAGER_POLL_SECONDS, settings.poll_interval_seconds)
         return settings.poll_interval_seconds
 
@@ -95,7 +105,7 @@ class Poller:
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
         self.view: RayView | Outage | None = None
-        self.lists_actors = False
+        self.actors_wanted_by: dict[str, bool] = {}
         self.cleaner = JobCleaner()
         # The view is up to date while these two counts are equal.
         self.refreshes, self._refreshes_seen = 0, -1
@@ -162,7 +172,8 @@ class Poller:
                 self._connected_to = target
                 # An earlier leader may have left finished jobs behind.
                 self.cleaner.expect_jobs()
-            return await self._read(cluster, with_actors=self.lists_actors or any(pod.gated for pod in pods))
+            with_actors = any(self.actors_wanted_by.values()) or any(pod.gated for pod in pods)
+            return await self._read(cluster, with_actors=with_actors)
         except _UnsupportedRay as error:
             return ReadyCondition("UnsupportedRay", str(error))
         except RayError as error:
@@ -193,8 +204,11 @@ class Poller:
             await self.cleaner.delete_finished_jobs(self.dashboard)
         if self._worker_counts != (counts := (hosts.workers, cluster.desired_workers)):
             self._worker_counts, self._workers_changed_at = counts, time.time()
+        has_all_actors = with_actors and actors.complete
         complete = self._brief_groups.complete and actors.complete
-        return RayView(session, hosts, groups, self._workers_changed_at, began, actors.rows, complete)
+        return RayView(
+            session, hosts, groups, self._workers_changed_at, began, actors.rows, has_all_actors, complete
+        )
 
     async def _list_nodes_and_groups(self) -> Listing[RayNode]:
         """To list groups, the head converts every bundle that it knows, including removed ones.

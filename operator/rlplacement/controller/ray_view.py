@@ -61,8 +61,9 @@ class RayView:
     # When the number of live or of desired workers last changed.
     workers_changed_at: float
     polled_at: float = 0
-    # Actors are listed only while a placement or a pod is waiting for room.
+    # Actors are listed only while something depends on them, such as a placement that waits for room.
     actors: tuple[RayActor, ...] = ()
+    has_all_actors: bool = False
     # This is false if Ray cut a list off, so that something may end without our seeing it.
     complete: bool = True
 

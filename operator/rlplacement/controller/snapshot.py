@@ -6,16 +6,21 @@ from typing import Literal
 
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.record import Record
+from rlplacement.controller.evacuation import Evacuation
 from rlplacement.controller.health import Health
 from rlplacement.controller.objects import Placement, RLPlan
 from rlplacement.controller.ray_view import Outage, RayView, digest
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.controller.targets import Target
 from rlplacement.runtime.settings import Settings
+from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.topology.objects import RayCluster
 
-# A plan is made either for the latest spec, or to repair the plan in force under that plan's own spec.
-Purpose = Literal["spec", "repair"]
+# A plan is made for the latest spec, or else under the spec of the plan in force: to repair that plan, to
+# take it off nodes that are at risk, or to add the surplus replicas and spares that it lacks.
+Purpose = Literal["spec", "repair", "evacuation", "surplus"]
+
+_SIZING_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,11 @@ class PlacementSnapshot:
     failed_attempts: Mapping[Purpose, FailedAttempt] = field(default_factory=dict)
     job_failure: JobFailure | None = None
     why_pods_are_gated: ReadyCondition | None = None
+    # The cluster's worker pods that have no node.
+    unbound_workers: int = 0
+    # This is set if a worker group asks to be sized by the placement.
+    sizing: SizingReport | None = None
+    evacuation: Evacuation = field(default_factory=Evacuation)
     # The namespace's placements by UID, for a refusal to name those that hold GPUs.
     placement_names: Mapping[str, str] = field(default_factory=dict)
 
@@ -81,16 +91,38 @@ class PlacementSnapshot:
         assert self.target.cluster is not None
         return self.target.cluster
 
-    def planning_inputs(self) -> str:
-        limits = [(group.min_replicas, group.max_replicas) for group in self.cluster.groups or ()]
-        return digest(
-            [self.view.hosts.planning_digest, limits, sorted(self.health.broken if self.health else ())]
+    @property
+    def is_ready_with_bad_news(self) -> bool:
+        """Whether the job stays Ready although a group has broken, or a node is at risk."""
+        damaged = self.health is not None and bool(self.health.broken)
+        return self.placement.is_ready and (damaged or any(host.risk for host in self.view.hosts.all))
+
+    @property
+    def awaits_workers(self) -> bool:
+        """Whether more workers are on their way. An evacuation waits for them before it gives anything up."""
+        # Sizing needs a moment to ask for them.
+        began = min((host.risk.since for host in self.view.hosts.all if host.risk), default=0)
+        if self.sizing and self.now < began + _SIZING_SECONDS:
+            return True
+        waited = self.now - self.view.workers_changed_at
+        starting = self.view.hosts.workers < self.cluster.desired_workers and not self.why_pods_are_gated
+        return starting and waited < min(
+            self.settings.settle_timeout_seconds, self.evacuation.notice_seconds / 2
         )
 
+    def planning_inputs(self, purpose: Purpose) -> str:
+        limits = [(group.min_replicas, group.max_replicas) for group in self.cluster.groups or ()]
+        inputs = [self.view.hosts.planning_digest, limits, sorted(self.health.broken if self.health else ())]
+        if purpose == "evacuation":
+            stages = self.evacuation.deadlines, self.evacuation.ready, self.evacuation.replaceable
+            return digest(
+                [inputs, [sorted(keys) for keys in stages], self.awaits_workers, self.record.revision]
+            )
+        return digest(inputs)
+
     def resource_holders(self) -> frozenset[str]:
-        return frozenset(
-            [*(group.id for group in self.view.groups), *(actor.id for actor in self.view.actors)]
-        )
+        actors = (actor.id for actor in self.view.actors if actor.resources)
+        return frozenset([*(group.id for group in self.view.groups), *actors])
 
     def why_not_try_again(self, purpose: Purpose) -> ReadyCondition | None:
         """The last refusal or rollback, unless something has happened that could change the outcome."""
@@ -99,5 +131,7 @@ class PlacementSnapshot:
             return None
         if last.retry_at is not None and self.now >= last.retry_at:
             return None
-        unchanged = last.inputs == self.planning_inputs() and last.resource_holders <= self.resource_holders()
+        unchanged = (
+            last.inputs == self.planning_inputs(purpose) and last.resource_holders <= self.resource_holders()
+        )
         return last.condition if last.inputs is None or unchanged else None

@@ -1,16 +1,21 @@
 """Builds a placement's status, and the Events that a change to it deserves. It is pure."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
+from rlplacement.api import names
 from rlplacement.api.record import Reservation
+from rlplacement.api.replicas import count_replicas
+from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import counted, some
 from rlplacement.api.status import Condition, PlacementStatus, Reason, condition_of
 from rlplacement.controller.at_risk import report_risk
 from rlplacement.controller.objects import Placement
+from rlplacement.planner.replicas.shortfall import shortfall_of
 from rlplacement.runtime.kube import Json
+from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.objects import RayCluster
 
@@ -47,8 +52,10 @@ def build_status(
     damage: str | None,
     now: float,
     hosts: Sequence[LiveHost] | None = None,
+    broken: Collection[str] = (),
+    sizing: SizingReport | None = None,
 ) -> Json:
-    """`damage` is empty if no group is broken. It and `hosts` are None if Ray can't be asked."""
+    """`damage` describes the `broken` groups, if any. It and `hosts` are None if Ray can't be asked."""
     risk = report_risk(reservation, hosts)
     summary = reservation.summary if reservation else None
     message = ready.message
@@ -59,8 +66,15 @@ def build_status(
         degraded = ("False", "NothingReserved", "")
     elif damage is None:
         degraded = ("Unknown", "RayUnreachable", "")
+    elif damage:
+        degraded = ("True", "GroupsBroken", damage)
+    elif reservation and (lacking := shortfall_of(reservation)):
+        degraded = ("True", "ReplicasMissing" if lacking.replicas else "SparesMissing", str(lacking))
     else:
-        degraded = ("True", "GroupsBroken", damage) if damage else ("False", "Healthy", "")
+        degraded = ("False", "Healthy", "")
+    sized = (
+        [("True" if sizing.reason == "Sized" else "False", sizing.reason, sizing.message)] if sizing else []
+    )
     status = PlacementStatus.model_validate(
         {
             "observedGeneration": placement.generation,
@@ -68,13 +82,33 @@ def build_status(
                 _condition(placement, "Ready", *ready_fields, now),
                 _condition(placement, "Degraded", *degraded, now),
                 _condition(placement, "AtRisk", risk.status, risk.reason, risk.message, now),
+                *(_condition(placement, "Sized", *fields, now) for fields in sized),
             ],
             "nodesAtRisk": risk.nodes,
             "cluster": cluster.name if cluster else None,
             "plan": summary,
+            **_scale_fields(placement, cluster, reservation, broken),
         }
     )
     return status.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def _scale_fields(
+    placement: Placement, cluster: RayCluster | None, reservation: Reservation | None, broken: Collection[str]
+) -> Json:
+    """What `kubectl get` shows, and what a HorizontalPodAutoscaler reads through the scale subresource."""
+    in_force = reservation.spec if reservation else None
+    spec = placement.spec if isinstance(placement.spec, PlacementSpec) else in_force
+    if spec is None:
+        return {}
+    counts = count_replicas(spec, reservation.plan if reservation else None, broken)
+    counts = [each for each in counts if not spec.scale or each.component == spec.scale.component]
+    selector = cluster and f"{names.KUBERAY_CLUSTER}={cluster.name},{names.KUBERAY_NODE_TYPE}=worker"
+    return {
+        "replicas": sum(each.placed for each in counts),
+        "wantedReplicas": sum(each.wanted for each in counts),
+        "selector": selector if spec.scale else None,
+    }
 
 
 def events_for(old: Json, new: Json) -> list[Event]:
@@ -83,6 +117,9 @@ def events_for(old: Json, new: Json) -> list[Event]:
         before, after = condition_of(old, kind), condition_of(new, kind)
         if after["status"] == "True" and before.get("message") != after["message"]:
             events.append(Event("Warning", after["reason"], after["message"]))
+    before, after = condition_of(old, "Sized"), condition_of(new, "Sized")
+    if after.get("reason") not in (None, "Sized", "Sizing", "DoesNotFit", before.get("reason")):
+        events.append(Event("Warning", after["reason"], after["message"]))
     before, after = condition_of(old, "Ready"), condition_of(new, "Ready")
     reason = after["reason"]
     new_refusal = reason in ("DoesNotFit", "InvalidSpec") and before.get("message") != after["message"]

@@ -2,12 +2,13 @@
 
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from rlplacement.api.published import Published
-from rlplacement.api.record import Record, Reservation
+from rlplacement.api.record import DueMove, Record, Reservation
+from rlplacement.api.spelling import some
 from rlplacement.controller import metrics
 from rlplacement.controller.at_risk import hosts_at_risk
 from rlplacement.controller.clients import Clients
@@ -24,12 +25,13 @@ from rlplacement.controller.decide import (
     message_for_drivers,
     published_digest,
 )
+from rlplacement.controller.pinning import Proposal
 from rlplacement.controller.poller import Poller
-from rlplacement.controller.proposal import Proposal, propose
+from rlplacement.controller.proposal import propose
 from rlplacement.controller.queue import backoff_seconds
 from rlplacement.controller.ray_view import RayView
 from rlplacement.controller.snapshot import FailedAttempt, JobFailure, PlacementSnapshot, Purpose
-from rlplacement.controller.status import RESERVED, ReadyCondition, build_status
+from rlplacement.controller.status import RESERVED, Event, ReadyCondition, build_status
 from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
 from rlplacement.controller.writer import Writer
 from rlplacement.reservation.dashboard import RayError
@@ -45,6 +47,7 @@ _PLAN_RETRY = 10, 600
 _JOB_RETRY = 1, 30
 # This equals no digest. Unlike an empty `announced`, it says that no job's outcome is open.
 _NOT_PUBLISHED = "not published"
+_PARTLY_MENDED = ReadyCondition("Repairing", "only some of the broken groups could be mended")
 
 
 @dataclass
@@ -73,18 +76,28 @@ class StepRunner:
                 await self._writer.remove_finalizer()
             case UpdateStatus(condition, record):
                 if condition == RESERVED:
-                    self._retries.failed_attempts.clear()
+                    self._forget_failures()
                     self._retries.job_failure = None
                 if record:
                     await self._writer.store(record)
                 if condition:
                     await self._set_status(condition, record.reservation if record else self._reservation)
 
+    def _forget_failures(self) -> None:
+        """A placement that is Ready may still lack room for an evacuation, for surplus or for spares."""
+        health = self.snapshot.health
+        lasting = {"evacuation": self.snapshot.evacuation.deadlines, "surplus": health and health.shortfall}
+        self._retries.failed_attempts = {
+            purpose: each for purpose, each in self._retries.failed_attempts.items() if lasting.get(purpose)
+        }
+
     async def report_before(self, step: KubernetesStep | JobStep) -> None:
         """Bad news goes into the status without waiting for a Ray job, and good news only after the job."""
         failure = self.snapshot.job_failure
         condition = step.condition if isinstance(step, Publish | Replan | UpdateStatus) else None
-        if condition and condition.reason != "Reserved" and not (failure and failure.to_report):
+        if condition is None or (failure and failure.to_report):
+            return
+        if condition.reason != "Reserved" or self.snapshot.is_ready_with_bad_news:
             await self._set_status(condition, self._reservation)
 
     async def report_damage_since(self, running_from: PlacementSnapshot) -> None:
@@ -156,7 +169,9 @@ class StepRunner:
         self.snapshot = replace(self.snapshot, record=record, ray=ray)
         try:
             with metrics.PLANNING_SECONDS.time():
-                work = partial(propose, self.snapshot, step.purpose, survey)
+                work = partial(
+                    propose, self.snapshot, step.purpose, survey, take_from_broken=not step.grace_ends_at
+                )
                 outcome = await self._clients.subprocesses.plan(
                     placement.namespace, work, self._spec_has_changed
                 )
@@ -167,15 +182,31 @@ class StepRunner:
         if isinstance(outcome, Proposal):
             await self._reserve(step, outcome)
             return
+        if outcome.due is not None:
+            await self._store_due_moves(outcome.due, outcome.refusal)
+            record = self.snapshot.record
         if outcome.refusal:
-            metrics.REFUSALS.inc()
+            metrics.REFUSALS.inc(step.purpose in ("spec", "repair"))
             retry = not ray.complete or has_unexplained_use(survey, ray.actors)
-            self._record_failed_attempt(step.purpose, outcome.refusal, retry=retry)
+            self._record_failed_attempt(
+                step.purpose, outcome.refusal, retry=retry, not_after=step.grace_ends_at
+            )
         old, new = (each.revision if each else 0 for each in (record.reservation, outcome.in_force))
         if old != new or (new and not record.announced):
             # The next publication removes the groups that the plan in force does not have.
             record = replace(record, reservation=outcome.in_force, revision=max(record.revision, old, new))
             await self._writer.store(replace(record, announced=_NOT_PUBLISHED))
+
+    async def _store_due_moves(self, due: Mapping[str, DueMove], refusal: ReadyCondition | None) -> None:
+        record, last = self.snapshot.record, self._retries.failed_attempts.get("evacuation")
+        if due != record.due:
+            self.snapshot = replace(self.snapshot, record=replace(record, due=due))
+            await self._writer.store(self.snapshot.record)
+        if new := sorted(due.keys() - record.due.keys()):
+            message = f"there is room for {some(new)}; each moves once its actors have ended"
+            await self._writer.post(Event("Normal", "Evacuating", message))
+        if refusal and refusal.message and refusal != (last and last.condition):
+            await self._writer.post(Event("Warning", "CannotEvacuate", refusal.message))
 
     def _spec_has_changed(self) -> bool:
         """Whether the placement was edited, deleted or made anew. A deletion raises the generation too."""
@@ -189,13 +220,29 @@ class StepRunner:
             # This also records the cluster in which there will be groups to release.
             await self._set_status(ReadyCondition("Reserving", "creating the groups"), reservation)
         revision = max(old.revision, reservation.revision)
-        record = replace(old, reservation=reservation, revision=revision, broken_since={})
-        stored, result = await self._apply(record, reservation, step.on_success, proposal.create)
+        broken_since = {key: old.broken_since.get(key, self.snapshot.now) for key in proposal.still_broken}
+        changed = proposal.changed_groups(old.reservation) if old.reservation else set()
+        self.snapshot = replace(self.snapshot, evacuation=self.snapshot.evacuation.without(changed))
+        record = replace(
+            old,
+            reservation=reservation,
+            revision=revision,
+            broken_since=broken_since,
+            due=self.snapshot.evacuation.due,
+        )
+        condition = step.on_success if proposal.is_enough else _PARTLY_MENDED
+        stored, result = await self._apply(record, reservation, condition, proposal.create)
         if result.outcome == "done":
-            announced = published_digest(self.snapshot, step.on_success, reservation, [])
+            announced = published_digest(self.snapshot, condition, reservation, sorted(broken_since))
             await self._writer.store(replace(stored, announced=announced))
             self._retries.failed_attempts.pop(step.purpose, None)
-            (metrics.PLANS if step.purpose == "spec" else metrics.REPAIRS).inc()
+            {"repair": metrics.REPAIRS, "evacuation": metrics.EVACUATIONS}.get(
+                step.purpose, metrics.PLANS
+            ).inc()
+            if step.purpose == "evacuation":
+                await self._writer.post(
+                    Event("Normal", "Evacuated", f"moved or gave up {some(sorted(changed))}")
+                )
             counts = {"revision": reservation.revision, "new_groups": len(proposal.create)}
             log.info("reserved", extra={**counts, **self._writer.log_fields})
             return
@@ -205,7 +252,7 @@ class StepRunner:
         wait = step.purpose == "spec" and bool(result.displaced)
         self._record_failed_attempt(step.purpose, rolled_back, retry=True, whatever_changes=wait)
         await self._writer.store(
-            replace(stored, reservation=proposal.fallback, broken_since=old.broken_since)
+            replace(stored, reservation=proposal.fallback, broken_since=old.broken_since, due=old.due)
         )
 
     async def _apply(
@@ -229,6 +276,7 @@ class StepRunner:
             observed_generation=placement.generation,
             broken=tuple(sorted(record.broken_since)),
             at_risk=hosts_at_risk(reservation, hosts),
+            moves=self.snapshot.evacuation.moves(self.snapshot.now),
         )
         build_order = partial(
             apply_order, heading, reservation, hosts, create=create, deadline=self._deadline
@@ -243,16 +291,23 @@ class StepRunner:
         return record, result
 
     def _record_failed_attempt(
-        self, purpose: Purpose, condition: ReadyCondition, *, retry: bool, whatever_changes: bool = False
+        self,
+        purpose: Purpose,
+        condition: ReadyCondition,
+        *,
+        retry: bool,
+        whatever_changes: bool = False,
+        not_after: float | None = None,
     ) -> None:
         """With `retry`, the next attempt comes after a pause even if no change is seen."""
         snapshot, last = self.snapshot, self._retries.failed_attempts.get(purpose)
         generation, inputs = (
             snapshot.placement.generation,
-            None if whatever_changes else snapshot.planning_inputs(),
+            None if whatever_changes else snapshot.planning_inputs(purpose),
         )
         count = last.count + 1 if last and (last.generation, last.inputs) == (generation, inputs) else 1
-        retry_at = time.time() + backoff_seconds(count, *_PLAN_RETRY) if retry else None
+        after_pause = time.time() + backoff_seconds(count, *_PLAN_RETRY) if retry else None
+        retry_at = min(filter(None, (after_pause, not_after)), default=None)
         self._retries.failed_attempts[purpose] = FailedAttempt(
             condition, generation, inputs, snapshot.resource_holders(), retry_at, count
         )
@@ -261,6 +316,7 @@ class StepRunner:
         snapshot, damage = self.snapshot, None
         if isinstance(snapshot.ray, RayView):
             damage = snapshot.health.damage if snapshot.health and snapshot.health.broken else ""
+        broken = snapshot.health.broken.keys() if snapshot.health else snapshot.record.broken_since.keys()
         placement, cluster = self._writer.placement, snapshot.target.cluster
         await self._writer.set_status(
             build_status(
@@ -271,6 +327,8 @@ class StepRunner:
                 damage=damage,
                 now=time.time(),
                 hosts=snapshot.ray.hosts.all if isinstance(snapshot.ray, RayView) else None,
+                broken=broken,
+                sizing=snapshot.sizing,
             )
         )
 

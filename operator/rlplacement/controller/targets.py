@@ -28,6 +28,17 @@ def target_of(placement: Placement, cache: Cache) -> Target:
     return target
 
 
+def placements_on(cluster: RayCluster, cache: Cache) -> list[Placement]:
+    everyone = cache.placements.within(cluster.namespace).values()
+    return [each for each in everyone if each.deleted is None and target_of(each, cache).cluster == cluster]
+
+
+def only_placement(cluster: RayCluster, cache: Cache) -> str | None:
+    """The name that "*" stands for in a pod template. With several placements, it stands for none."""
+    placements = placements_on(cluster, cache)
+    return placements[0].name if len(placements) == 1 else None
+
+
 def _target_in_spec(placement: Placement, cache: Cache) -> Target:
     kind, name = placement.cluster_ref
     finished = None

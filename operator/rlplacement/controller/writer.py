@@ -97,8 +97,11 @@ class Writer:
         await self._patch("/status", {"op": "add", "path": "/status", "value": status})
         self._observe_time_to_ready(old, status)
         for event in events_for(old, status):
-            log.info(event.message, extra={"reason": event.reason, **self.log_fields})
-            await post_event(self._kube, self.placement, _PLACEMENT, event)
+            await self.post(event)
+
+    async def post(self, event: Event) -> None:
+        log.info(event.message, extra={"reason": event.reason, **self.log_fields})
+        await post_event(self._kube, self.placement, _PLACEMENT, event)
 
     async def store(self, record: Record) -> None:
         placement, stored = self.placement, self._stored

@@ -9,14 +9,16 @@
     assembly/     turns the assignment into a plan; if there is none, refusal/ explains why
     checker/      verifies the plan, with no logic in common with the stages above
 
-`pods/` builds on that, to plan on pods that have no node yet.
+That places a fixed number of replicas. `replicas/` builds on it, for surplus replicas, spare hosts and
+partial repairs, and has the `plan` that other packages call. `pods/` plans on pods that have no node yet.
 
 The same input must give the same plan. So a search is limited by a `budget` of work, never by time, and no
 choice may depend on the order of the inventory or of a set of strings.
 """
 
 from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.planning import plan
+from rlplacement.planner.replicas.mending import mend
+from rlplacement.planner.replicas.surplus import plan
 from rlplacement.planner.validation import validate
 
-__all__ = ["Previous", "Refusal", "plan", "validate"]
+__all__ = ["Previous", "Refusal", "mend", "plan", "validate"]

@@ -14,7 +14,9 @@ from rlplacement.planner.inputs.pools import (
     gpus_for,
     pool_usages,
     worker_count,
+    workers_on_one_host,
 )
+from rlplacement.planner.inputs.replica_counts import at_wanted_size, tied_replicas
 from rlplacement.planner.limits import exceeded_limit
 
 
@@ -40,11 +42,72 @@ def validate(spec: PlacementSpec, levels: Sequence[str]) -> None:
         _check_pool_fields(path, component, spec)
     for index, pool in enumerate(spec.pools):
         _check_level(f"spec.pools[{index}].exclusive", pool.exclusive, levels)
+    _check_repair(spec, levels)
+    _check_scale(spec, by_name)
     # GPUs are limited only when planning, where a cluster that is too small gives a more useful refusal.
-    if excess := exceeded_limit(spec, {}, count_gpus=False):
+    if excess := exceeded_limit(scaled := at_wanted_size(spec), {}, count_gpus=False):
         raise InvalidSpec("spec.components", excess)
     if spec.strategy != "RayDefault":
-        _check_pools(spec, components)
+        as_scaled = {each.name: each for each in scaled.components}
+        _check_pools(
+            scaled,
+            {path: as_scaled[each.name] for path, each in components.items() if each.name in as_scaled},
+        )
+    _check_min_replicas(spec, components)
+
+
+def _check_repair(spec: PlacementSpec, levels: Sequence[str]) -> None:
+    for level in spec.repair.spare_hosts_per:
+        _check_level(f"spec.repair.spareHostsPer.{level}", level, levels[:-1])
+    asked = {"spareHostsPer": spec.repair.spare_hosts_per, "evacuate": spec.repair.evacuate}
+    for field in filter(asked.get, asked):
+        if spec.strategy == "RayDefault":
+            raise InvalidSpec(f"spec.repair.{field}", "needs groups, and RayDefault reserves none")
+        if not spec.repair.replan:
+            raise InvalidSpec(f"spec.repair.{field}", "moves groups, which spec.repair.replan: false forbids")
+
+
+def _check_scale(spec: PlacementSpec, by_name: Mapping[str, Component]) -> None:
+    if spec.scale is None:
+        return
+    if (component := by_name.get(name := spec.scale.component)) is None:
+        raise InvalidSpec(
+            "spec.scale.component", f"there is no component {name!r}; {suggestion(name, by_name)}"
+        )
+    if component.per_host_of or component.gpu_range:
+        field = "perHostOf" if component.per_host_of else "gpuRange"
+        raise InvalidSpec("spec.scale.component", f"{name} cannot be scaled, as its {field} sets its size")
+    if spec.scale.replicas == 0:
+        _check_can_be_empty("spec.scale.replicas", name, spec, [name])
+
+
+def _check_min_replicas(spec: PlacementSpec, components: Mapping[str, Component]) -> None:
+    empty = [each.name for each in spec.components if spec.needed_replicas(each) == 0]
+    for path, component in components.items():
+        if (least := component.min_replicas) is None:
+            continue
+        if least > component.replicas:
+            raise InvalidSpec(
+                f"{path}.minReplicas", f"{least} is more than replicas, which is {component.replicas}"
+            )
+        # `kubectl scale` passes no webhook, so it must not be able to make a valid spec invalid.
+        scaled = spec.scale is not None and spec.scale.component == component.name
+        if (scaled or least < component.replicas) and (cause := tied_replicas(spec).get(component.name)):
+            raise InvalidSpec(
+                f"{path}.minReplicas",
+                f"the replicas of {component.name} cannot come and go one by one, as {cause}",
+            )
+        if least == 0:
+            _check_can_be_empty(f"{path}.minReplicas", component.name, spec, empty)
+
+
+def _check_can_be_empty(path: str, name: str, spec: PlacementSpec, empty: Sequence[str]) -> None:
+    if follower := next(
+        (each for each in spec.components if each.near and each.near.component == name), None
+    ):
+        raise InvalidSpec(path, f"must be at least 1, as {follower.name} is near {name}")
+    if all(each.per_host_of or each.name in empty for each in spec.components):
+        raise InvalidSpec(path, "must be at least 1, as the job would otherwise have no worker")
 
 
 def _check_unique(field: str, names: Sequence[str]) -> None:
@@ -180,7 +243,7 @@ def _check_shape(path: str, component: Component, usage: PoolUsage, pool: Pool) 
             f"which has {counted(pool.hosts, 'host')} of {counted(per_host, 'GPU')} "
             f"and ends at GPU {pool.hosts * per_host - 1}",
         )
-    chunk = gpus_for(component, _workers_on_one_host(component))
+    chunk = gpus_for(component, workers_on_one_host(component))
     if chunk > per_host or (component.resources.gpu >= 1 and _splits_a_chunk(usage.ranges, chunk, per_host)):
         raise InvalidSpec(
             where,
@@ -203,14 +266,8 @@ def _splits_a_chunk(ranges: Sequence[range], chunk: int, per_host: int) -> bool:
     return False
 
 
-def _workers_on_one_host(component: Component) -> int:
-    if component.per_host_of or (component.topology and component.topology.required == HOST_LEVEL):
-        return component.workers
-    return max((each.size for each in component.segments if each.required == HOST_LEVEL), default=1)
-
-
 def _check_worker_cap(path: str, component: Component, spec: PlacementSpec) -> None:
-    together = _workers_on_one_host(component)
+    together = workers_on_one_host(component)
     if spec.max_workers_per_host and together > spec.max_workers_per_host:
         raise InvalidSpec(
             path,

@@ -126,7 +126,7 @@ class Dashboard:
             raise RayError(f"the dashboard at {self.url} cannot be reached") from None
 
     async def _list(
-        self, kind: str, test: tuple[str, str, str], read_row: Callable[[Any], T | None], *, detail: bool
+        self, kind: str, test: tuple[str, str, str], read_row: Callable[[Any], T], *, detail: bool
     ) -> Listing[T]:
         params = dict(zip(("filter_keys", "filter_predicates", "filter_values"), test, strict=True))
         params |= {"limit": str(MAX_ROWS), "detail": str(int(detail))}
@@ -159,7 +159,7 @@ def _pod_names(reply: Any) -> dict[str, str]:
     return {str(each["nodeId"]): str(each.get("instanceId") or "") for each in raylets}
 
 
-def _listing(kind: str, read_row: Callable[[Any], T | None], reply: Any) -> Listing[T]:
+def _listing(kind: str, read_row: Callable[[Any], T], reply: Any) -> Listing[T]:
     page = reply["data"]["result"]
     rows, fetched = page["result"], page["num_after_truncation"]
     complete = (
@@ -168,7 +168,7 @@ def _listing(kind: str, read_row: Callable[[Any], T | None], reply: Any) -> List
         and len(rows) >= page["num_filtered"]
         and not page.get("partial_failure_warning")
     )
-    return Listing(tuple(row for row in map(read_row, rows) if row is not None), complete)
+    return Listing(tuple(map(read_row, rows)), complete)
 
 
 def _node(row: Any) -> RayNode:
@@ -189,10 +189,9 @@ def _group(row: Any) -> RayGroup:
     )
 
 
-def _actor(row: Any) -> RayActor | None:
+def _actor(row: Any) -> RayActor:
     resources = row.get("required_resources") or {}
-    if not resources or any("_group_" in name for name in resources):
-        return None
-    if all(name.startswith("node:") for name in resources):
-        return None
-    return RayActor(id=row["actor_id"], node=row["node_id"] or "", resources=resources)
+    if any("_group_" in name for name in resources) or all(name.startswith("node:") for name in resources):
+        resources = {}
+    group = row.get("placement_group_id") or ""
+    return RayActor(id=row["actor_id"], node=row["node_id"] or "", resources=resources, group=group)

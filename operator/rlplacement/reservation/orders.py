@@ -12,7 +12,7 @@ from rlplacement.api.published import Published, PublishedNode, encode_nodes, sp
 from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import some
-from rlplacement.reservation.groups import group_names
+from rlplacement.reservation.groups import group_names, spare_key, spare_name
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.ray_resources import bundle_resources
 
@@ -109,6 +109,17 @@ def apply_order(
         }
         for group in plan.groups
     ]
+    for spare in reservation.spares:
+        key = spare_key(spare)
+        order["groups"].append(
+            {
+                "key": key,
+                "name": spare_name(heading.uid, spare),
+                "hosts": [len(order["hosts"])],
+                "bundles": [dict(spare.resources)] if key in create else None,
+            }
+        )
+        order["hosts"].append({"id": node_ids.get(spare.host.name), "pin": spare.pin})
     return order
 
 

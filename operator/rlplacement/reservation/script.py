@@ -24,8 +24,10 @@ from typing import Any
 
 RESULT_MARK = "rlplacement-result:"
 GROUP_PREFIX = "rlplacement/"
+SPARE_PREFIX = "spare."
 KV_NAMESPACE = "rlplacement"
 _GROUP_NAME = re.compile(GROUP_PREFIX + r"([^/]+)/[^/]+/[0-9a-f]{10}")
+_SPARE_NAME = re.compile(rf"{GROUP_PREFIX}[^/]+/{re.escape(SPARE_PREFIX)}[0-9a-f]+/.*")
 _DELETED = b"deleted"
 _LOCK = "lock"
 # A job that holds the lock gets this long beyond its own deadline before another takes the lock over.
@@ -104,24 +106,27 @@ def _apply(order: dict[str, Any]) -> dict[str, Any]:
     wanted = {group["name"] for group in order["groups"]}
     new = [group for group in order["groups"] if group["bundles"] is not None]
     old = [group for name, group in held.items() if name not in wanted]
-    if new or old:
+    if _without_spares(new + old):
         interim = before if before and ours else {**value, "plan": None, "generation": 0, "revision": 0}
         _publish(
             {**interim, "ready": False, "reason": "Reserving", "message": "the groups are being changed"}
         )
+    if new or old:
         pending, displaced = _create_all_or_none(new, old, held, order)
         if pending:
             return {"outcome": "rolledBack", "pending": pending, "displaced": displaced}
         held = {group["name"]: group for group in _groups(uid)}
 
-    if value["ready"] and not all(
-        _is_in_place(g, held.get(g["name"]), order["hosts"]) for g in order["groups"]
-    ):
+    groups = _without_spares(order["groups"])
+    if value["ready"] and not all(_is_in_place(g, held.get(g["name"]), order["hosts"]) for g in groups):
         return {"outcome": "moved"}
-    _publish(
-        {**value, "groups": {g["key"]: held[g["name"]]["id"] for g in order["groups"] if g["name"] in held}}
-    )
+    _publish({**value, "groups": {g["key"]: held[g["name"]]["id"] for g in groups if g["name"] in held}})
     return {"outcome": "done"}
+
+
+def _without_spares(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Drivers are not told of the groups that hold spare hosts, so those may change at any time."""
+    return [group for group in groups if not _SPARE_NAME.fullmatch(group["name"])]
 
 
 def _release(order: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Settings:
     namespaces: tuple[str, ...] = ()
     excluded_namespaces: tuple[str, ...] = ()
     steering: bool = True
+    sizing: bool = True
     log_level: str = "INFO"
     # Whether a RayJob or RayCluster gets the placement that its annotation asks for.
     annotated_placements: bool = True

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
+from rlplacement.api.spelling import counted
 from rlplacement.planner.pods.constraints import connected_sets
 from rlplacement.steering.constraints import constraints_of_plans, slots_by_replica
 from rlplacement.steering.slot_assignment import assign_slots
@@ -62,7 +63,7 @@ def classify_gated_pods(snapshot: ClusterSnapshot) -> GatedPods:
     by_placement: dict[str | None, list[SlotAssignment]] = defaultdict(list)
     for each in assignments:
         by_placement[each.pod.steered_for if _needs_new_plan(snapshot, each) else None].append(each)
-    batches = _batches_without_plan(snapshot, by_placement.pop(None, []))
+    batches = batches_without_plan(snapshot, by_placement.pop(None, []))
     batches += [Batch(tuple(by_placement[name]), plan_for=name) for name in sorted(by_placement, key=str)]
     ready = []
     for batch in batches:
@@ -77,6 +78,9 @@ def classify_gated_pods(snapshot: ClusterSnapshot) -> GatedPods:
 def why_not_plan_yet(snapshot: ClusterSnapshot, name: str) -> _Obstacle | None:
     """Pods cannot be moved later, so they are planned only when all of them and the placement exist."""
     placement = snapshot.placements.get(name)
+    if name == names.ONLY_PLACEMENT:
+        count = counted(len(snapshot.placements), "RLPlacement")
+        return "WaitingForPlacement", f'"{name}" stands for the only placement, and this cluster has {count}'
     if placement is None:
         return "WaitingForPlacement", f"no RLPlacement named {name[:253]!r} refers to this cluster"
     if isinstance(placement.spec, str):
@@ -106,10 +110,11 @@ def _needs_new_plan(snapshot: ClusterSnapshot, assignment: SlotAssignment) -> bo
     if placement is None or isinstance(placement.spec, str):
         # A replacement does not wait for a placement that has been deleted or made invalid.
         return not assignment.slot.node
-    return not placement.up_to_date and not snapshot.has_bundles(assignment.slot)
+    lacks_pods = assignment.pod.steered_for in snapshot.placements_lacking_pods
+    return lacks_pods and not snapshot.has_bundles(assignment.slot)
 
 
-def _batches_without_plan(snapshot: ClusterSnapshot, assignments: Sequence[SlotAssignment]) -> list[Batch]:
+def batches_without_plan(snapshot: ClusterSnapshot, assignments: Sequence[SlotAssignment]) -> list[Batch]:
     """Replacements in broken groups come first, because spare pods could take their room."""
     if not assignments:
         return []
@@ -127,7 +132,7 @@ def _batches_without_plan(snapshot: ClusterSnapshot, assignments: Sequence[SlotA
         together[related[each.slot.id]].append(each)
     batches = [Batch(tuple(members), slots) for slots, members in together.items()]
     return sorted(
-        batches, key=lambda b: (not snapshot.has_bundles(b.assignments[0].slot), -len(b.assignments))
+        batches, key=lambda b: (snapshot.urgency(slot for slot, _ in b.assignments), -len(b.assignments))
     )
 
 

@@ -48,7 +48,7 @@ class DecisionBuilder:
         self.waiting: list[WaitingPods] = []
         self.events: list[ClusterEvent] = []
         self.sent: list[SlotAssignment] = []
-        self._assignments = [each for batch in batches if not batch.plan_for for each in batch.assignments]
+        self._assignments = [each for batch in batches for each in batch.assignments]
         self._promised = promised_room(snapshot)
         own = [*snapshot.use_of_bound_pods(), *self._promised.values()]
         avoided = {node for node, until in self.table.avoided_nodes.items() if until > snapshot.now}

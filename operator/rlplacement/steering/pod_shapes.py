@@ -1,7 +1,7 @@
 """Works out what each of a cluster's pods asks of a node, with its claims and its affinity to other pods."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlplacement.planner.pods.constraints import SameDomain
@@ -10,6 +10,7 @@ from rlplacement.steering.gate_patch import spec_before_steering
 from rlplacement.steering.snapshot import ClusterSnapshot
 from rlplacement.topology.devices import DeviceCounter
 from rlplacement.topology.kuberay import PodShape, shape_of_pod
+from rlplacement.topology.objects import Pod
 from rlplacement.topology.pod_affinity import FixedPod, LabelledPod, resolve_affinity
 from rlplacement.topology.pods import ANTI_AFFINITY
 
@@ -19,10 +20,18 @@ class PodDetails:
     """What is fetched only when nodes are to be chosen, because the cache does not keep it."""
 
     # The cluster's pods by UID.
-    bodies: Mapping[str, Mapping[str, Any]]
+    bodies: Mapping[str, dict[str, Any]]
     devices: DeviceCounter
     # The namespace's bound pods by UID. They are listed only if a pod has an affinity to other pods.
     neighbours: Mapping[str, FixedPod]
+    # By UID, the shapes of pods that have no body, because sizing has only made them up.
+    made_up: Mapping[str, PodShape] = field(default_factory=dict)
+
+    def shape_of(self, pod: Pod, gpu_resources: Sequence[str]) -> PodShape:
+        if pod.uid in self.made_up:
+            return self.made_up[pod.uid]
+        spec = spec_before_steering(self.bodies[pod.uid]) if pod.uid in self.bodies else {}
+        return self.devices.shape_with_devices(shape_of_pod(spec, pod.labels, gpu_resources))
 
 
 @dataclass(frozen=True)
@@ -39,8 +48,7 @@ def read_shapes(gated: GatedPods, details: PodDetails, gpu_resources: Sequence[s
     snapshot, bodies = gated.snapshot, details.bodies
     shapes = {}
     for uid, pod in snapshot.pods.items():
-        spec = spec_before_steering(bodies[uid]) if uid in bodies else {}
-        shapes[uid] = details.devices.shape_with_devices(shape_of_pod(spec, pod.labels, gpu_resources))
+        shapes[uid] = details.shape_of(pod, gpu_resources)
         if (placement := snapshot.placements.get(pod.steered_for or "")) and placement.avoided_nodes:
             rules = replace(shapes[uid].rules, avoided_nodes=placement.avoided_nodes)
             shapes[uid] = replace(shapes[uid], rules=rules)
@@ -48,7 +56,7 @@ def read_shapes(gated: GatedPods, details: PodDetails, gpu_resources: Sequence[s
     slot_ids = {uid: slot.id for uid, slot in snapshot.table.by_pod.items()}
     slot_ids |= {pod.uid: slot.id for batch in gated.batches for slot, pod in batch.assignments}
     steered = {
-        uid: LabelledPod(bodies[uid]["metadata"]["labels"], shapes[uid])
+        uid: LabelledPod(bodies[uid]["metadata"]["labels"] if uid in bodies else pod.labels, shapes[uid])
         for uid, pod in snapshot.pods.items()
         if uid in slot_ids and not pod.terminating
     }

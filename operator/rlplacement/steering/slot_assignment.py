@@ -27,10 +27,10 @@ def assign_slots(snapshot: ClusterSnapshot, gated: Sequence[Pod]) -> tuple[list[
 def _assign_group(snapshot: ClusterSnapshot, group: str, pods: Sequence[Pod]) -> list[SlotAssignment]:
     size = snapshot.groups[group].shape.hosts_per_replica if group in snapshot.groups else 1
     known = {slots[0].replica: slots for slots in snapshot.table.replicas.values() if slots[0].group == group}
-    # The vacant slots that bundles are waiting for are filled first.
+    # The vacant slots that bundles are waiting for are filled first, starting with a trainer's.
     vacancies = sorted(
         (vacant for slots in known.values() if (vacant := [s for s in slots if not snapshot.occupant(s)])),
-        key=lambda slots: (not any(map(snapshot.has_bundles, slots)), slots[0].replica),
+        key=lambda slots: (snapshot.urgency(slots), slots[0].replica),
     )
     if any(pod.replica_name for pod in pods):
         assignments: list[SlotAssignment] = []

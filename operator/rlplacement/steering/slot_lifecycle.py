@@ -21,8 +21,6 @@ AVOID_NODE_SECONDS = 120
 PROMISE_SECONDS = 300
 # Ray notices a lost node well within this time. It is waited out only where Ray cannot be asked.
 PRESUMED_DEAD_SECONDS = 30
-# No pod is deleted by force on the word of a poll that is older than this.
-_MAX_POLL_AGE_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -186,7 +184,7 @@ def _is_on_dead_node(snapshot: ClusterSnapshot, slot: Slot, pod: Pod) -> bool:
     """Ray must have lost the slot too, because a node can be NotReady for a while as its pods run on."""
     return (
         snapshot.ray is not None
-        and snapshot.now - snapshot.ray.began_at < _MAX_POLL_AGE_SECONDS
+        and snapshot.has_recent_poll
         # If Ray was never told the pod's slot, the slot's absence there proves nothing.
         and f"{names.SLOT_ID}=" in pod.annotations.get(names.RAY_LABELS_ANNOTATION, "")
         and is_on_unready_node(snapshot, pod)

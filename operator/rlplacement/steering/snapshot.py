@@ -7,16 +7,21 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from rlplacement.api import names
-from rlplacement.api.record import Reservation
+from rlplacement.api.record import Pin, Reservation
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.planner.replicas.shortfall import shortfall_of
 from rlplacement.steering.slots import Slot, SlotTable, placement_retry_key
 from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.devices import DeviceCounter
 from rlplacement.topology.kuberay import WorkerGroup
 from rlplacement.topology.levels import Level, label_value
+from rlplacement.topology.notices import risk_of
 from rlplacement.topology.objects import Pod
 from rlplacement.topology.pods import add_amounts
 from rlplacement.topology.ray_resources import ResourceUse
+
+# No pod is deleted on the word of a poll that is older than this.
+_MAX_POLL_AGE_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,13 @@ class PlacementState:
     up_to_date: bool = False
     # The nodes that the placement's annotation names. The pods that are steered for it stay off them.
     avoided_nodes: frozenset[str] = frozenset()
+    # The keys of the reservation's broken groups.
+    broken: frozenset[str] = frozenset()
+
+    @cached_property
+    def is_complete(self) -> bool:
+        """Whether the latest spec is reserved with all of its surplus replicas and spares."""
+        return self.up_to_date and self.reservation is not None and not shortfall_of(self.reservation)
 
 
 class PodLoss(NamedTuple):
@@ -47,6 +59,8 @@ class RayPoll(NamedTuple):
     live_slots: frozenset[str]
     # What groups and actors that belong to no placement hold, by pod name.
     foreign_use: Sequence[ResourceUse] = ()
+    # The names of the pods that have any bundle or actor. This is None unless all of those were listed.
+    busy_pods: frozenset[str] | None = None
 
 
 WaitReason = Literal["WaitingForPods", "WaitingForPlacement", "WaitingForSlot", "CannotSteer", "DoesNotFit"]
@@ -63,7 +77,15 @@ class WaitingPods(NamedTuple):
 class ClusterEvent(NamedTuple):
     """Something that steering did or gave up, to be posted as an Event on the RayCluster."""
 
-    reason: Literal["Steered", "SteeringAgain", "SteeringGaveUp", "MovingPods", "ReplacingPod"]
+    reason: Literal[
+        "Steered",
+        "SteeringAgain",
+        "SteeringGaveUp",
+        "MovingPods",
+        "ReplacingPod",
+        "TakingOverSlot",
+        "Resized",
+    ]
     message: str
 
 
@@ -81,6 +103,8 @@ def pods_of(assignments: Iterable[SlotAssignment]) -> tuple[Pod, ...]:
 @dataclass(frozen=True, kw_only=True)
 class ClusterSnapshot:
     now: float
+    # The RayCluster's name.
+    name: str = ""
     levels: tuple[Level, ...]
     # Nodes, worker groups and placements are by name, and pods by UID.
     nodes: Mapping[str, Mapping[str, Any]]
@@ -121,6 +145,25 @@ class ClusterSnapshot:
         return {value for each in self.reservations for label, value in each.pins if label == names.SLOT_ID}
 
     @cached_property
+    def _spare_pins(self) -> set[Pin]:
+        return {spare.pin for each in self.reservations for spare in each.spares}
+
+    @cached_property
+    def _trainer_pins(self) -> set[Pin]:
+        return {
+            each.pins[host]
+            for each in self.reservations
+            for component in each.plan.components
+            if component.role == "Train"
+            for host in {worker.host for worker in component.workers}
+            if host is not None
+        }
+
+    @property
+    def has_recent_poll(self) -> bool:
+        return self.ray is not None and self.now - self.ray.began_at < _MAX_POLL_AGE_SECONDS
+
+    @cached_property
     def _pod_counts(self) -> Counter[str]:
         return Counter(pod.group for pod in self.pods.values() if not pod.terminating and not pod.head)
 
@@ -129,7 +172,9 @@ class ClusterSnapshot:
         groups = {}
         for name, group in self.groups.items():
             requests = add_amounts(group.shape.requests, devices.asked_by(namespace, group.shape.claims))
-            groups[name] = replace(group, shape=replace(group.shape, requests=requests))
+            groups[name] = replace(
+                group, shape=replace(devices.shape_with_devices(group.shape), requests=requests)
+            )
         return replace(
             self,
             nodes={name: devices.node_with_devices(node) for name, node in self.nodes.items()},
@@ -143,6 +188,55 @@ class ClusterSnapshot:
     def has_bundles(self, slot: Slot) -> bool:
         """Whether a placement has pinned bundles to this slot."""
         return label_value(slot.id) in self._pinned_slots
+
+    def is_spare(self, slot: Slot) -> bool:
+        return (names.SLOT_ID, label_value(slot.id)) in self._spare_pins
+
+    def urgency(self, slots: Iterable[Slot]) -> int:
+        """Where there is room for only some pods, those of the slots with the lowest value get it."""
+        return min(
+            0
+            if (names.SLOT_ID, label_value(slot.id)) in self._trainer_pins
+            else 1
+            if self.has_bundles(slot)
+            else 2
+            for slot in slots
+        )
+
+    def pods_to_evacuate(self, placement: str) -> list[Pod]:
+        """The worker pods on nodes that the placement wants to leave."""
+        spec = self.placements[placement].spec
+        if not (isinstance(spec, PlacementSpec) and spec.repair.evacuate):
+            return []
+        pods = (
+            pod
+            for pod in self.pods.values()
+            if pod.node in self.nodes and not pod.head and not pod.terminating
+        )
+        return [pod for pod in pods if risk_of(self.nodes[pod.node or ""], pod=pod.name, placement=placement)]
+
+    @cached_property
+    def placements_lacking_pods(self) -> set[str]:
+        """These could use more pods: for their latest spec, for surplus or spares, or to leave a node."""
+
+        def must_move(name: str) -> bool:
+            slots = (self.table.by_pod.get(pod.uid) for pod in self.pods_to_evacuate(name))
+            return any(slot and self.has_bundles(slot) for slot in slots)
+
+        return {name for name, each in self.placements.items() if not each.is_complete or must_move(name)}
+
+    def vacant_slots(self, group: str) -> list[Slot]:
+        """The slots that have no pod, of the replicas in which bundles are waiting for one."""
+        replicas = (slots for slots in self.table.replicas.values() if slots[0].group == group)
+        vacancies = ([slot for slot in slots if not self.occupant(slot)] for slots in replicas)
+        return [slot for slots in vacancies if any(map(self.has_bundles, slots)) for slot in slots]
+
+    def pods_without_slots(self, group: str) -> list[Pod]:
+        """The group's gated pods that have not been given a node."""
+        gated = (
+            pod for pod in self.pods.values() if pod.gated and pod.group == group and not pod.terminating
+        )
+        return [pod for pod in gated if pod.uid not in self.table.by_pod]
 
     def occupant(self, slot: Slot) -> Pod | None:
         """The slot's pod, unless it is terminating or about to be deleted."""

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import Previous, Refusal
+from rlplacement.planner.inputs.pools import gpus_for
+from rlplacement.planner.inputs.replica_counts import keeps_healthy_groups
 from rlplacement.planner.pods.planning import PodPlan, plan_pods
 from rlplacement.planner.refusal.wording import held_by_others
-from rlplacement.steering.batches import Batch, why_not_plan_yet
+from rlplacement.steering.batches import Batch, batches_without_plan, why_not_plan_yet
 from rlplacement.steering.decision import DecisionBuilder
 from rlplacement.steering.slot_lifecycle import MAX_RETRIES, mark_leaving
 from rlplacement.steering.slots import placement_retry_key
-from rlplacement.steering.snapshot import ClusterEvent, SlotAssignment, WaitingPods, pods_of
+from rlplacement.steering.snapshot import ClusterEvent, PlacementState, SlotAssignment, WaitingPods, pods_of
+from rlplacement.steering.without_plan import send_without_plan
 from rlplacement.topology.hosts import PlacedPod, running_hosts
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import replica_rack
@@ -20,9 +23,11 @@ _START_OVER_SECONDS = 900
 
 
 def send_with_plan(builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAssignment]) -> None:
-    planned = _plan(builder, placement, assignments)
+    planned = plan_on_pods(builder, placement, assignments)
+    if isinstance(planned.outcome, Refusal) and builder.snapshot.pods_to_evacuate(placement):
+        planned = plan_on_pods(builder, placement, assignments, evacuate=False)
     if not isinstance(planned.outcome, Refusal):
-        builder.send(assignments, planned.nodes)
+        _send(builder, placement, assignments, planned)
     elif not _start_over(builder, placement, assignments):
         others = {
             name: each.reservation.summary.gpus
@@ -45,31 +50,83 @@ def send_for_pending_edits(builder: DecisionBuilder, batches: Sequence[Batch]) -
         if edited and not all(batch.plan_for for batch in own) and not why_not_plan_yet(snapshot, name):
             assignments = [each for batch in own for each in batch.assignments]
             with builder.with_room_freed(assignments):
-                planned = _plan(builder, name, assignments, explain=False)
+                planned = plan_on_pods(builder, name, assignments, explain=False)
                 if not isinstance(planned.outcome, Refusal):
-                    builder.send(assignments, planned.nodes)
+                    _send(builder, name, assignments, planned)
                     left = [batch for batch in left if batch not in own]
     return left
 
 
-def _plan(
-    builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAssignment], *, explain: bool = True
+def plan_on_pods(
+    builder: DecisionBuilder,
+    placement: str,
+    assignments: Sequence[SlotAssignment],
+    *,
+    previous: Previous | None = None,
+    evacuate: bool = True,
+    explain: bool = True,
 ) -> PodPlan:
-    state = builder.snapshot.placements[placement]
+    """Plans the latest spec on these pods and the running ones, by default around the plan in force.
+
+    With `evacuate`, the running pods that the placement wants to leave are not among them.
+    """
+    snapshot, state = builder.snapshot, builder.snapshot.placements[placement]
     assert isinstance(state.spec, PlacementSpec)
+    can_start_smaller = state.spec.can_start_smaller
+    sized = {name for name, group in snapshot.groups.items() if group.sized_by}
+    leaving = {pod.name for pod in snapshot.pods_to_evacuate(placement)} if evacuate else ()
+    running = [
+        host for pod, host in usable_hosts(builder, placement, assignments).items() if pod not in leaving
+    ]
     return plan_pods(
         state.spec,
-        [builder.pending_pod(each, each.slot.node) for each in sorted(assignments, key=lambda a: a.slot)],
+        [
+            builder.pending_pod(each, each.slot.node)._replace(
+                optional=can_start_smaller or each.pod.group in sized
+            )
+            for each in sorted(assignments, key=lambda each: each.slot)
+        ],
         builder.capacity,
-        running=_running_hosts(builder, placement, assignments),
+        running=running,
         placed=builder.placed_except(assignments),
         same_domain=builder.asked_by_pods(assignments),
-        previous=Previous(state.reservation.plan) if state.reservation else None,
+        previous=previous or _plan_in_force(state, running),
         explain=explain,
     )
 
 
-def _running_hosts(builder: DecisionBuilder, placement: str, planned: Sequence[SlotAssignment]) -> list[Host]:
+def _plan_in_force(state: PlacementState, running: Sequence[Host]) -> Previous | None:
+    if state.reservation is None or not isinstance(state.spec, PlacementSpec):
+        return None
+    plan, live = state.reservation.plan, {host.name for host in running}
+    lost = {position for position, host in enumerate(plan.hosts) if host.name not in live}
+    broken = frozenset(group.key for group in plan.groups if any(each.host in lost for each in group.bundles))
+    return Previous(plan, broken, repair=keeps_healthy_groups(state.reservation.spec, state.spec))
+
+
+def _send(
+    builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAssignment], planned: PodPlan
+) -> None:
+    """Pods that could become a missing replica stay gated, as they could not move when room appears."""
+    builder.send([each for each in assignments if each.slot.id in planned.nodes], planned.nodes)
+    left = [each for each in assignments if each.slot.id not in planned.nodes]
+    spec = builder.snapshot.placements[placement].spec
+    assert isinstance(spec, PlacementSpec)
+    lacking = {each.component for each in planned.shortfall.replicas} if planned.shortfall else set()
+    smallest = min(
+        (gpus_for(each, each.workers) for each in spec.components if each.name in lacking), default=0
+    )
+    if left and planned.shortfall and sum(builder.shapes[pod.uid].ray.gpus for _, pod in left) >= smallest:
+        message = f"there is no room for more: {planned.shortfall}"
+        builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(left)))
+        return
+    for batch in batches_without_plan(builder.snapshot, left):
+        send_without_plan(builder, batch)
+
+
+def usable_hosts(
+    builder: DecisionBuilder, placement: str, planned: Sequence[SlotAssignment]
+) -> dict[str, Host]:
     """What the placement may use of the cluster's pods that have nodes, other than those being planned."""
     snapshot, being_planned = builder.snapshot, {pod.uid for _, pod in planned}
     slots = builder.table.by_pod | {pod.uid: slot for slot, pod in builder.sent}
@@ -104,7 +161,9 @@ def _start_over(builder: DecisionBuilder, placement: str, assignments: Sequence[
     if not (earlier and recent and replacing) or snapshot.reservations or retries >= MAX_RETRIES:
         return False
     with builder.with_room_freed(earlier):
-        if isinstance(_plan(builder, placement, [*assignments, *earlier], explain=False).outcome, Refusal):
+        if isinstance(
+            plan_on_pods(builder, placement, [*assignments, *earlier], explain=False).outcome, Refusal
+        ):
             return False
     builder.retry(mark_leaving(snapshot, [each.slot for each in earlier]), [key])
     message = f"{placement} no longer fits around the pods that were sent first, so all are sent anew"

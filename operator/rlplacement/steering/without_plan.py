@@ -49,20 +49,34 @@ def send_back_to_old_nodes(builder: DecisionBuilder, batches: Sequence[Batch]) -
 
 
 def send_without_plan(builder: DecisionBuilder, batch: Batch) -> None:
-    """If the batch does not fit around the running pods, it tries moving as few of those as it can."""
     own = batch.assignments
     with builder.with_room_freed(own):
-        if nodes := _find_nodes(builder, own):
+        running, nodes = find_nodes_with_moves(builder, batch)
+        if nodes and running:
+            _move(builder, batch, running, nodes)
+        elif nodes:
             builder.send(own, nodes)
-            return
-        obstacle = _why_not_move_running_pods(builder, batch)
-        for running in () if obstacle else _running_pods_to_move(builder, batch):
-            with builder.with_room_freed(running):
-                if nodes := _find_nodes(builder, [*own, *running]):
-                    _move(builder, batch, running, nodes)
-                    return
-        message = _explain_refusal(builder, batch, obstacle)
-    builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(own)))
+        else:
+            message = _explain_refusal(builder, batch, _why_not_move_running_pods(builder, batch))
+            builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(own)))
+
+
+def find_nodes_with_moves(
+    builder: DecisionBuilder, batch: Batch
+) -> tuple[list[SlotAssignment], dict[str, str] | None]:
+    """If the batch does not fit around the running pods, this tries moving as few of those as it can.
+
+    It returns the running pods that it has chosen nodes for too, and all of the nodes by slot id.
+    """
+    if nodes := _find_nodes(builder, batch.assignments):
+        return [], nodes
+    for running in (
+        () if _why_not_move_running_pods(builder, batch) else _running_pods_to_move(builder, batch)
+    ):
+        with builder.with_room_freed(running):
+            if nodes := _find_nodes(builder, [*batch.assignments, *running]):
+                return running, nodes
+    return [], None
 
 
 def _find_nodes(builder: DecisionBuilder, assignments: Sequence[SlotAssignment]) -> dict[str, str] | None:

@@ -44,13 +44,13 @@ class Candidates:
         offered = Counter(host.worker_group for host in self.hosts)
         return [(shape, offered[shape.group]) for shape in self.shapes if offered[shape.group] < shape.count]
 
-    def narrowed_to(self, used: Collection[str]) -> "Candidates":
-        """Leaves each overdrawn shape only as many hosts as it has pods, from among those in use."""
+    def narrowed_to(self, used: Mapping[str, int]) -> "Candidates":
+        """Leaves each overdrawn shape only as many hosts as it has pods: those in use of the lowest ranks."""
         overdrawn = {shape.group: shape for shape, _ in self.overdrawn_by(used)}
         pods_left = {group: shape.count for group, shape in overdrawn.items()}
         racks_in_use = {self.replica_racks[name] for name in used if name in self.replica_racks}
         kept, kept_racks = [], set[str | None]()
-        for host in self.hosts:
+        for host in sorted(self.hosts, key=lambda host: used.get(host.name, 0)):
             group, rack = host.worker_group, self.replica_racks.get(host.name)
             if group not in overdrawn or rack in kept_racks:
                 kept.append(host)

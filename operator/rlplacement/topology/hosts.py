@@ -6,6 +6,7 @@ the gates of pods on which the controller then finds no plan.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rlplacement.api import names
@@ -88,40 +89,42 @@ def running_hosts(
     own: Reservation | None,
     others: Iterable[Reservation],
     foreign: Sequence[ResourceUse] = (),
-) -> list[Host]:
-    """What a placement may use of pods that have nodes, under the names that its plan in force has for them.
+) -> dict[str, Host]:
+    """What a placement may use of pods that have nodes, by pod name. Hosts are named as in its plan in force.
 
     `own` is that plan, `others` are the plans of the cluster's other placements, and `foreign` is what
     groups and actors of no placement hold, by pod name.
     """
-    planned_names = {pod: own.plan.hosts[at].name for at, pod in _pods_of(own, pods).items()} if own else {}
-    ours = total_by_host(use_by_plan(own, pods) if own else ())
+    planned_names = {pod: host for host, pod in _pods_of(own, pods).items()} if own else {}
+    ours = total_by_host(use_by_plan(replace(own, spares=()), pods) if own else ())
     fractions = [(pod, {"GPU": left}) for pod, left in unusable_gpu_fractions(foreign).items()]
     planned = (use for reservation in others for use in use_by_plan(reservation, pods))
     theirs = total_by_host([*foreign, *fractions, *planned])
-    hosts = []
+    hosts = {}
     for pod in pods:
         unusable = pod.shape.rules.why_no_new_groups(capacity.nodes[pod.node], pod.name)
         free = usable_part(_offered_to_ray(pod, capacity), ours[pod.name], theirs[pod.name], unusable)
         if free is not None:
             name = planned_names.get(pod.name) or f"{pod.node}/{pod.name}"
-            hosts.append(host_of_pod(pod._replace(name=name), capacity, free))
+            hosts[pod.name] = host_of_pod(pod._replace(name=name), capacity, free)
     return hosts
 
 
 def use_by_plan(reservation: Reservation, pods: Sequence[PlacedPod]) -> list[ResourceUse]:
-    """The bundles that a stored plan has on these pods, by pod name."""
-    pod_names = _pods_of(reservation, pods)
-    bundles = (bundle for group in reservation.plan.groups for bundle in group.bundles)
-    return [(pod_names[each.host], bundle_resources(each)) for each in bundles if each.host in pod_names]
+    """The bundles and spares that a stored plan has on these pods, by pod name."""
+    pod_names, plan = _pods_of(reservation, pods), reservation.plan
+    bundles = (bundle for group in plan.groups for bundle in group.bundles)
+    uses: list[ResourceUse] = [(plan.hosts[each.host].name, bundle_resources(each)) for each in bundles]
+    uses += [(each.host.name, each.resources) for each in reservation.spares]
+    return [(pod_names[host], amounts) for host, amounts in uses if host in pod_names]
 
 
 def bundle_holders(reservation: Reservation) -> BundleHolders:
-    positions = {bundle.host for group in reservation.plan.groups for bundle in group.bundles}
-    by_slot, by_name = _positions_of_hosts(reservation)
+    plan = reservation.plan
+    holders = {plan.hosts[bundle.host].name for group in plan.groups for bundle in group.bundles}
+    by_slot, unsteered = _pinned_hosts(reservation)
     return BundleHolders(
-        frozenset(slot for slot, position in by_slot.items() if position in positions),
-        frozenset(name for name, position in by_name.items() if position in positions),
+        frozenset(slot for slot, host in by_slot.items() if host in holders), frozenset(unsteered & holders)
     )
 
 
@@ -147,27 +150,27 @@ def _offered_to_ray(pod: PlacedPod, capacity: NodeCapacity) -> RayAmounts:
     return pod.shape.ray.amounts(float(whole_node.get("cpu", 0)), int(whole_node.get("memory", 0)))
 
 
-def _positions_of_hosts(reservation: Reservation) -> tuple[dict[str, int], dict[str, int]]:
-    """The positions in the plan of the hosts that have slots, by slot label, and of the others, by name."""
-    by_slot, by_name = {}, {}
-    for position, (host, (label, value)) in enumerate(
-        zip(reservation.plan.hosts, reservation.pins, strict=True)
-    ):
+def _pinned_hosts(reservation: Reservation) -> tuple[dict[str, str], set[str]]:
+    """The names of a reservation's hosts and spares: those with slots by slot label, and the others."""
+    by_slot, unsteered = {}, set()
+    spares = ((each.host, each.pin) for each in reservation.spares)
+    for host, (label, value) in (*zip(reservation.plan.hosts, reservation.pins, strict=True), *spares):
         if label == names.SLOT_ID:
-            by_slot[value] = position
+            by_slot[value] = host.name
         else:
-            by_name[host.name] = position
-    return by_slot, by_name
+            unsteered.add(host.name)
+    return by_slot, unsteered
 
 
-def _pods_of(reservation: Reservation, pods: Sequence[PlacedPod]) -> dict[int, str]:
-    """The name of the pod behind each of a plan's hosts, by the host's position in the plan."""
-    by_slot, by_name = _positions_of_hosts(reservation)
+def _pods_of(reservation: Reservation, pods: Sequence[PlacedPod]) -> dict[str, str]:
+    """The name of the pod behind each of a reservation's hosts and spares, by the host's name."""
+    by_slot, unsteered = _pinned_hosts(reservation)
     found = {}
     # A host is named after its pod or its node, and a worker has the first right to the node's name.
     for pod in sorted(pods, key=lambda pod: (pod.shape.head, pod.name)):
         if pod.slot_id and label_value(pod.slot_id) in by_slot:
             found[by_slot[label_value(pod.slot_id)]] = pod.name
-        elif name := next((each for each in (pod.name, pod.node) if each in by_name), None):
-            found[by_name.pop(name)] = pod.name
+        elif name := next((each for each in (pod.name, pod.node) if each in unsteered), None):
+            unsteered.remove(name)
+            found[name] = pod.name
     return found

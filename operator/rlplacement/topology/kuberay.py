@@ -76,6 +76,22 @@ class WorkerGroup:
     replica_within: str | None = None
     # The pod template's own.
     labels: Mapping[str, str] = field(default_factory=dict)
+    # The placement that the pod template asks to have the group sized by.
+    sized_by: str | None = None
+    # The names in `scaleStrategy.workersToDelete`.
+    workers_to_delete: tuple[str, ...] = ()
+    suspended: bool = False
+
+    def for_only_placement(self, name: str) -> "WorkerGroup":
+        """Puts the name of the cluster's only placement in place of "*"."""
+        steered_for, sized_by = (
+            name if each == names.ONLY_PLACEMENT else each for each in (self.steered_for, self.sized_by)
+        )
+        return replace(self, steered_for=steered_for, sized_by=sized_by)
+
+    @property
+    def has_max_replicas(self) -> bool:
+        return self.max_replicas < _NO_MAX_REPLICAS
 
     @property
     def replicas(self) -> int:
@@ -122,6 +138,19 @@ def desired_pods(group: Mapping[str, Any]) -> int:
     return replicas * int(group.get("numOfHosts") or 1)
 
 
+def is_managed_by_kueue(cluster: Mapping[str, Any]) -> bool:
+    """KubeRay copies a RayJob's labels to its cluster, and Kueue marks the pod templates that it admits."""
+    spec = cluster_spec(cluster)
+    groups = [spec.get("headGroupSpec") or {}, *(spec.get("workerGroupSpecs") or ())]
+    marked = [cluster, *(group.get("template") or {} for group in groups)]
+    return any(
+        key.startswith("kueue.x-k8s.io/")
+        for each in marked
+        for field_name in ("labels", "annotations")
+        for key in (each.get("metadata") or {}).get(field_name) or ()
+    )
+
+
 def min_replicas_to_keep(cluster_spec: Mapping[str, Any]) -> dict[str, int]:
     """By worker group, the `minReplicas` that it lacks to keep the autoscaler from its multi-host replicas.
 
@@ -145,9 +174,12 @@ def worker_groups(
             _shape(group, group["groupName"], desired_pods(group), gpu_resources, head=False),
             group.get("minReplicas") or 0,
             group.get("maxReplicas", _NO_MAX_REPLICAS),
-            names.requested(metadata, names.STEER),
+            names.steered_for(metadata),
             names.requested(metadata, names.REPLICA_WITHIN),
             metadata.get("labels") or {},
+            names.requested(metadata, names.SIZED_BY),
+            tuple((group.get("scaleStrategy") or {}).get("workersToDelete") or ()),
+            bool(group.get("suspend")),
         )
         for group in cluster_spec(owner).get("workerGroupSpecs") or ()
         for metadata in [(group.get("template") or {}).get("metadata") or {}]

@@ -90,7 +90,7 @@ class Pod(Object):
     @property
     def steered_for(self) -> str | None:
         """The name of the placement that the pod asks to be steered for."""
-        return names.requested(self.metadata, names.STEER)
+        return names.steered_for(self.metadata)
 
     @property
     def replica_within(self) -> str | None:
@@ -122,6 +122,13 @@ class RayCluster(Object):
     dashboard_port: int = DEFAULT_DASHBOARD_PORT
     # This is None if the resources of a group cannot be read.
     groups: tuple[WorkerGroup, ...] | None = ()
+    managed_by_kueue: bool = False
+    # The value of the annotation in which sizing keeps its notes.
+    sized: str = ""
+
+    @property
+    def workers_to_delete(self) -> set[str]:
+        return {name for group in self.groups or () for name in group.workers_to_delete}
 
     @property
     def stopped_because(self) -> str | None:

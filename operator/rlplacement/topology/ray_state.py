@@ -41,11 +41,14 @@ class RayGroup(_Reply):
 
 
 class RayActor(_Reply):
-    """A live actor that holds resources outside any group."""
+    """A live actor."""
 
     id: str
     node: str
+    # What it holds outside any group.
     resources: Amounts
+    # The id of the group that it runs in, if any.
+    group: str = ""
 
 
 class Survey(_Reply):

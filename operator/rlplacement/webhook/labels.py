@@ -23,7 +23,7 @@ class Node(NamedTuple):
 
 
 def asks_for_steering(pod: Metadata) -> bool:
-    return bool(names.requested(pod, names.STEER) or names.requested(pod, names.REPLICA_WITHIN))
+    return bool(names.steered_for(pod) or names.requested(pod, names.REPLICA_WITHIN))
 
 
 def ray_labels(pod: Metadata, node: Node | None, levels: Sequence[Level]) -> dict[str, str]:

@@ -47,8 +47,16 @@ def test_with_cert_manager_and_no_holds_the_webhook_only_reads_nodes_and_pods(re
     assert not written(found)
 
 
-def test_the_controller_writes_nothing_of_kuberays_and_never_binds_or_creates_a_pod(render):
-    found = rights(render(), "controller")
+@pytest.mark.parametrize(
+    "values", [{"sizing": {"enabled": False}}, {"sizing": None}, {"steering": {"enabled": False}}]
+)
+def test_only_sizing_lets_the_controller_patch_a_raycluster(render, values):
+    assert ("*", "rayclusters", "patch", "*") in rights(render(), "controller")
+    assert "rayclusters" not in written(rights(render(values), "controller"))
+
+
+def test_the_controller_writes_nothing_else_of_kuberays_and_never_binds_or_creates_a_pod(render):
+    found = rights(render({"sizing": {"enabled": False}}), "controller")
     assert {resource for resource in written(found) if not resource.startswith("rl")} == {
         "pods",
         "events",

@@ -42,7 +42,11 @@ def lacking(record, *keys):
 def refused(seen, purpose="spec", retry_at=None):
     return {
         purpose: FailedAttempt(
-            NO_ROOM, seen.placement.generation, seen.planning_inputs(), seen.resource_holders(), retry_at
+            NO_ROOM,
+            seen.placement.generation,
+            seen.planning_inputs("spec"),
+            seen.resource_holders(),
+            retry_at,
         )
     }
 

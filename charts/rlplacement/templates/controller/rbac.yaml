@@ -37,6 +37,12 @@ rules:
   - apiGroups: [ray.io]
     resources: [rayclusters, rayjobs]
     verbs: [get, list, watch]
+  {{- if eq (include "rlplacement.sizes" .) "true" }}
+  # Sizing writes the replicas of the worker groups that ask for it.
+  - apiGroups: [ray.io]
+    resources: [rayclusters]
+    verbs: [patch]
+  {{- end }}
   - apiGroups: [rlplacement.io]
     resources: [rlplacements]
     verbs: [get, list, watch, patch{{ if .Values.annotatedPlacements.enabled }}, create, delete{{ end }}]

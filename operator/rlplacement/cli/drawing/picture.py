@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedComponent
 from rlplacement.api.ranges import format_ranges
+from rlplacement.api.replicas import replicas_of
 from rlplacement.api.spelling import counted, extent, natural_order
 from rlplacement.api.summary import closest_domain, domains_spanned
 from rlplacement.cli.messages import printable
@@ -218,7 +219,7 @@ def _table(plan: Plan, levels: Sequence[str]) -> list[list[str]]:
     level = levels[-2] if len(levels) > 1 else HOST_LEVEL
     table = [["component", "workers", "GPUs", *(f"{each}s" for each in levels), f"{level}s per replica"]]
     for each in plan.components:
-        replicas, ranks = each.workers[-1].replica + 1, each.workers[-1].rank + 1
+        replicas, ranks = len(replicas_of(each)), each.workers[-1].rank + 1 if each.workers else 0
         size = f"{replicas:,} x {ranks:,}" if replicas > 1 and ranks > 1 else f"{len(each.workers):,}"
         used = usage([each], domains_spanned(plan, each.name))
         table.append([each.name, size, *used, _per_replica(plan, each, level)])

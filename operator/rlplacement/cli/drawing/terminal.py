@@ -144,7 +144,8 @@ def _legend(picture: Picture, listed: bool) -> Iterator[Text]:
         "lower case: odd replicas": any(gpu.replica % 2 and len(gpu.components) == 1 for gpu in gpus),
         f"{_BROKEN} broken": any(box.broken for box in picture.boxes),
         f"{_BUSY_HOST} used and {_IDLE_HOST} unused host without GPUs": has_cpu_hosts,
-        "#N replica N": listed and any(each.workers[-1].replica for each in picture.components),
+        "#N replica N": listed
+        and any(each.workers[-1].replica for each in picture.components if each.workers),
     }
     yield Text("; ".join(text for text, applies in entries.items() if applies), "dim")
     for components, symbol in picture.symbols.items():

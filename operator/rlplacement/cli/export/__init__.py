@@ -29,6 +29,7 @@ from rlplacement.cli.output import write_data
 from rlplacement.cli.plan import EXIT_DOES_NOT_FIT, print_refusal, read_placement, site_for
 from rlplacement.cli.site import Site
 from rlplacement.planner import Refusal
+from rlplacement.planner.inputs.replica_counts import at_wanted_size
 from rlplacement.topology.kuberay import cluster_spec
 from rlplacement.topology.pod_affinity import HOSTNAME_KEY
 
@@ -51,6 +52,7 @@ def run(
     scheduler = KUEUE if target == "kueue" else KAI
     _check_flags(target, queue, topology)
     placement = read_placement(files, name, nodes)
+    placement = placement._replace(spec=_at_full_size(placement.spec))
     spec, owner = placement.spec, placement.cluster
     if spec.strategy == "RayDefault":
         raise placement.found.mistake("spec.strategy", "RayDefault has no constraints to export")
@@ -128,6 +130,12 @@ def _level_keys(site: Site) -> dict[str, str]:
         used = Counter(level.key_on(node["metadata"].get("labels", {})) for node in site.nodes)
         keys[level.name] = max(level.node_labels, key=lambda key: used[key])
     return keys | {names.HOST_LEVEL: HOSTNAME_KEY}
+
+
+def _at_full_size(spec: PlacementSpec) -> PlacementSpec:
+    """A queue admits a job whole, so it is asked for every replica that is wanted."""
+    components = tuple(each.model_copy(update={"min_replicas": None}) for each in spec.components)
+    return at_wanted_size(spec.model_copy(update={"components": components}))
 
 
 def _general_notes(spec: PlacementSpec, site: Site, scheduler: str, keys: Sequence[str]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from rlplacement.api.selector import Selector
 from rlplacement.cli.export.schedulers import KUEUE, Scheduler
 from rlplacement.topology.node_rules import REQUIRED
 
-_STEERING = (names.STEER, names.REPLICA_WITHIN, names.NODE_RANK_VARIABLE)
+_STEERING = (names.STEER, names.SIZED_BY, names.REPLICA_WITHIN, names.NODE_RANK_VARIABLE)
 _WRITTEN_BY_SERVER = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")
 
 Object = Mapping[str, Any]

@@ -6,9 +6,10 @@ to the API server.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
@@ -19,12 +20,15 @@ from rlplacement.controller.poller import Pollers
 from rlplacement.controller.queue import WorkQueue
 from rlplacement.controller.ray_view import RayView
 from rlplacement.controller.steering.pods import ClusterPods
+from rlplacement.controller.steering.relocator import Relocator
 from rlplacement.controller.steering.reporter import Reporter
+from rlplacement.controller.steering.sizer import PlanningInput, Sizer, SizingResult
 from rlplacement.controller.steering.slot_store import SlotStore
-from rlplacement.controller.steering.snapshots import cluster_snapshot, placements_on, summarise_view
+from rlplacement.controller.steering.snapshots import cluster_snapshot, summarise_view
 from rlplacement.controller.steering.usage import Usage
 from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
-from rlplacement.runtime.kube import Json
+from rlplacement.controller.targets import placements_on
+from rlplacement.runtime.kube import Json, KubeError
 from rlplacement.steering.batches import GatedPods, classify_gated_pods
 from rlplacement.steering.decision import Decision
 from rlplacement.steering.node_choice import choose_nodes, lost_its_room
@@ -36,7 +40,9 @@ from rlplacement.steering.slot_lifecycle import (
     reconcile_slots,
     room_kept_from_others,
 )
+from rlplacement.steering.slots import SlotTable
 from rlplacement.steering.snapshot import (
+    ClusterEvent,
     ClusterSnapshot,
     PodLoss,
     SlotAssignment,
@@ -44,9 +50,11 @@ from rlplacement.steering.snapshot import (
     WaitReason,
     pods_of,
 )
+from rlplacement.steering.takeover import abandoned_slots, take_over_slots
 from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.device_catalog import DeviceCatalog
 from rlplacement.topology.devices import DeviceCounter, needs_catalog
+from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.node_rules import affinity_terms
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 
@@ -63,6 +71,8 @@ class _ClusterState:
     """What the leader remembers about one cluster. Losing it only makes a replacement wait longer."""
 
     reporter: Reporter
+    sizer: Sizer
+    relocator: Relocator
     # These two are by pod UID.
     lost_pods: dict[str, PodLoss] = field(default_factory=dict)
     unschedulable: dict[str, str] = field(default_factory=dict)
@@ -71,6 +81,19 @@ class _ClusterState:
     refused_input: object = None
     refusals: tuple[WaitingPods, ...] = ()
     retry_at: float = 0
+
+    def close(self) -> None:
+        self.reporter.close()
+        self.sizer.close()
+        self.relocator.close()
+
+
+class _PodChanges(NamedTuple):
+    table: SlotTable
+    events: list[ClusterEvent]
+    # Whether KubeRay is about to create or delete pods, so that it is too early to choose their nodes.
+    resized: bool
+    check_again_in: float | None
 
 
 class SteeringController:
@@ -82,7 +105,7 @@ class SteeringController:
 
     def close(self) -> None:
         for state in self._states.values():
-            state.reporter.close()
+            state.close()
 
     def on_change(self, changed: Object) -> None:
         if isinstance(changed, Pod):
@@ -90,6 +113,9 @@ class SteeringController:
         elif isinstance(changed, RLPlan) and changed.name == names.slot_table_name(changed.owner_uid or ""):
             self.queue.add(ClusterKey(changed.namespace, changed.owner_uid or ""))
         else:
+            for cluster in self._cache.clusters.within(changed.namespace).values():
+                if any(group.sized_by for group in cluster.groups or ()):
+                    self.queue.add(ClusterKey(cluster.namespace, cluster.uid))
             for key in self._states:
                 uses_node = isinstance(changed, Node) and any(
                     p.node == changed.name for p in self._cache.pods_of(key)
@@ -111,12 +137,14 @@ class SteeringController:
 
     async def _reconcile_cluster(self, key: ClusterKey) -> float | None:
         if key not in self._states:
-            self._states[key] = _ClusterState(Reporter(self._clients, key))
+            self._states[key] = _ClusterState(
+                Reporter(self._clients, key), Sizer(self._clients, key), Relocator(self._clients, key)
+            )
         state, cluster = self._states[key], self._cache.cluster(key)
         if cluster is None:
             if delay := await self._report_all_gated(key, "WaitingForPods", "no RayCluster owns them"):
                 return delay
-            self._states.pop(key).reporter.close()
+            self._states.pop(key).close()
             self._slots.forget(key.uid)
             return None
         if cluster.stopped_because:
@@ -133,13 +161,15 @@ class SteeringController:
             advice = f"delete RLPlan {names.slot_table_name(cluster.uid)} to have it made from the pods"
             return await self._report_all_gated(key, "CannotSteer", f"{error}; or {advice}")
         except Exception as error:
-            await self._report_all_gated(
-                key, "WaitingForPods", f"steering failed and will try again: {error}"
-            )
+            if not (isinstance(error, KubeError) and error.status == 409):
+                await self._report_all_gated(
+                    key, "WaitingForPods", f"steering failed and will try again: {error}"
+                )
             raise
 
     async def _report_all_gated(self, key: ClusterKey, reason: WaitReason, message: str) -> float | None:
         """Returns when to check again, which is never if no pod is gated."""
+        self._states[key].sizer.report_failure(message)
         gated = tuple(pod for pod in self._cache.pods_of(key) if pod.gated and not pod.terminating)
         await self._states[key].reporter.report(
             [WaitingPods(reason, message, gated)] if gated else [], (), time.time()
@@ -152,12 +182,17 @@ class SteeringController:
         update = reconcile_slots(snapshot)
         # This cannot wait for planning, during which a node could recover.
         await pods.delete(update.pods_on_dead_nodes, force=True)
+        changes = await self._change_running_pods(
+            key, state, cluster, replace(snapshot, table=update.table), pods
+        )
+        table = changes.table
         # This reads every worker of the stored plans, which is too slow for the event loop.
         gated = await self._clients.subprocesses.in_thread(
-            key.namespace, classify_gated_pods, replace(snapshot, table=update.table)
+            key.namespace, classify_gated_pods, replace(snapshot, table=table)
         )
-        decision, bodies = Decision(update.table), dict[str, Json]()
-        if gated.batches:
+        decision = Decision(table)
+        bodies: Mapping[str, Json] = {}
+        if gated.batches and not changes.resized:
             decision, bodies = await self._choose_nodes(key, state, gated, pods)
         if decision.table != snapshot.table:
             # An `await` between the recount in `_choose_nodes` and this would let two clusters take one node.
@@ -172,8 +207,38 @@ class SteeringController:
         if sent := [each for each in assigned if each.pod.gated and snapshot.occupant(each.slot)]:
             waiting += await pods.lift_gates(sent, bodies or await pods.bodies(unbound_only=True))
         await pods.delete(pod for slot, pod in assigned if slot.leaving and not pod.terminating)
-        await state.reporter.report(waiting, [*update.events, *decision.events], snapshot.now)
-        return None if not waiting and is_at_rest(snapshot) else _CHECK_SECONDS
+        await state.reporter.report(
+            waiting, [*update.events, *changes.events, *decision.events], snapshot.now
+        )
+        return _CHECK_SECONDS if waiting or not is_at_rest(snapshot) else changes.check_again_in
+
+    async def _change_running_pods(
+        self,
+        key: ClusterKey,
+        state: _ClusterState,
+        cluster: RayCluster,
+        snapshot: ClusterSnapshot,
+        pods: ClusterPods,
+    ) -> _PodChanges:
+        """Sizes the groups or, if that changes nothing, marks the running pods that are to be replaced."""
+        specs, fetch = self._specs(key), partial(self._planning_input, key, snapshot, pods)
+
+        def is_outdated() -> bool:
+            return self._specs(key) != specs
+
+        sizing = SizingResult()
+        if self._clients.settings.sizing:
+            sizing = await state.sizer.resize(cluster, snapshot, fetch, is_outdated)
+        if sizing.changed_pods:
+            return _PodChanges(snapshot.table, sizing.events, resized=True, check_again_in=_CHECK_SECONDS)
+        table, events = take_over_slots(snapshot)
+        if not events:
+            leaving, events = await state.relocator.relocate(snapshot, fetch, is_outdated)
+            table = table.with_slots(leaving)
+        needs_actors = sizing.needs_actors or state.relocator.has_work or bool(abandoned_slots(snapshot))
+        self._pollers.want_actors(key, "steering", needs_actors)
+        delay = _CHECK_SECONDS if needs_actors else _RETRY_SECONDS if sizing.check_again else None
+        return _PodChanges(table, events, resized=False, check_again_in=delay)
 
     async def _snapshot(
         self, key: ClusterKey, state: _ClusterState, cluster: RayCluster, pods: ClusterPods
@@ -200,20 +265,16 @@ class SteeringController:
 
     async def _choose_nodes(
         self, key: ClusterKey, state: _ClusterState, gated: GatedPods, pods: ClusterPods
-    ) -> tuple[Decision, dict[str, Json]]:
+    ) -> tuple[Decision, Mapping[str, Json]]:
         """Also returns the pods' bodies by UID, if they had to be fetched."""
         snapshot, settings = gated.snapshot, self._clients.settings
         asked = (gated.batches, snapshot.placements, snapshot.table)
         if asked == state.refused_input and snapshot.now < state.retry_at:
             return Decision(snapshot.table, state.refusals), {}
-        specs, bodies = self._specs(key), await pods.bodies()
-        if any(uid not in bodies for uid, pod in snapshot.pods.items() if not pod.terminating):
-            # A pod has just gone, and its event will bring us back.
+        specs = self._specs(key)
+        if (fetched := await self._planning_input(key, snapshot, pods)) is None:
             return Decision(snapshot.table, state.refusals), {}
-        details = await self._pod_details(key, snapshot, pods, bodies)
-        await self._usage.refresh()
-        used = list(self._used_by_others(key, details.devices))
-        snapshot = snapshot.with_devices(details.devices, key.namespace)
+        snapshot, details, used = fetched
         work = partial(choose_nodes, replace(gated, snapshot=snapshot), details, used, settings.gpu_resources)
         try:
             decision = await self._clients.subprocesses.plan(
@@ -231,19 +292,31 @@ class SteeringController:
         if decision.table != snapshot.table:
             self._usage.expire()
         # The clock for binding starts now, however long the choice took.
-        return replace(decision, table=decision.table.with_chosen_at(snapshot.now, time.time())), bodies
+        return replace(
+            decision, table=decision.table.with_chosen_at(snapshot.now, time.time())
+        ), details.bodies
 
-    async def _pod_details(
-        self, key: ClusterKey, snapshot: ClusterSnapshot, pods: ClusterPods, bodies: dict[str, Json]
-    ) -> PodDetails:
-        own, catalog = snapshot.pods.values(), DeviceCatalog()
+    async def _planning_input(
+        self, key: ClusterKey, snapshot: ClusterSnapshot, pods: ClusterPods
+    ) -> PlanningInput | None:
+        """This is None if a pod has just gone. Its event will bring us back."""
+        bodies = await pods.bodies()
+        if any(uid not in bodies for uid, pod in snapshot.pods.items() if not pod.terminating):
+            return None
+        sized = (group.shape for group in snapshot.groups.values() if group.sized_by)
+        own: list[Pod | PodShape] = [*snapshot.pods.values(), *sized]
+        catalog = DeviceCatalog()
         if needs_catalog(own, snapshot.nodes.values(), self._clients.settings.gpu_resources):
             catalog = await self._usage.device_catalog()
         devices = await self._clients.subprocesses.in_thread(
             key.namespace, DeviceCounter, catalog, key.namespace, own
         )
         has_affinity = any(affinity_terms(body["spec"]) for body in bodies.values())
-        return PodDetails(bodies, devices, await pods.neighbours() if has_affinity else {})
+        has_affinity |= any(group.shape.affinity for group in snapshot.groups.values() if group.sized_by)
+        details = PodDetails(bodies, devices, await pods.neighbours() if has_affinity else {})
+        await self._usage.refresh()
+        used = list(self._used_by_others(key, devices))
+        return PlanningInput(snapshot.with_devices(devices, key.namespace), details, used)
 
     def _specs(self, key: ClusterKey) -> object:
         """A value that changes when the cluster, or one of its placements, is edited or deleted."""

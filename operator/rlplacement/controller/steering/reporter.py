@@ -45,7 +45,6 @@ class Reporter:
         self._waiting_since: dict[str, float] = {}
         self._reported: dict[str, _Reported] = {}
         self._posted: set[ClusterEvent] = set()
-        self._told_placements: set[str] = set()
 
     async def report(
         self, waiting: Sequence[WaitingPods], events: Sequence[ClusterEvent], now: float
@@ -64,7 +63,7 @@ class Reporter:
         for event in events:
             if event not in self._posted:
                 await self._post_on_cluster(event.reason, event.message)
-        self._posted = {event for event in events if event.reason != "Steered"}
+        self._posted = {event for event in events if event.reason not in ("Steered", "Resized")}
         for each in lasting:
             await self._report_waiting(each, now)
 
@@ -113,9 +112,7 @@ class Reporter:
                     "DoesNotFit" if each.reason == "DoesNotFit" else "WaitingForWorkers",
                     f"its pods stay gated: {each.message}",
                 )
-        for name in self._told_placements | conditions.keys():
-            self._cache.set_why_pods_are_gated(self._key, name, conditions.get(name))
-        self._told_placements = set(conditions)
+        self._cache.why_pods_are_gated.set(self._key, conditions)
 
 
 def _merge_by_message(waiting: Iterable[WaitingPods]) -> list[WaitingPods]:
@@ -126,5 +123,5 @@ def _merge_by_message(waiting: Iterable[WaitingPods]) -> list[WaitingPods]:
 
 
 def _event(reason: str, message: str) -> Event:
-    usual = reason in ("Steered", "WaitingForPods", "WaitingForSlot")
+    usual = reason in ("Steered", "Resized", "WaitingForPods", "WaitingForSlot")
     return Event("Normal" if usual else "Warning", reason, message[:_MAX_MESSAGE])

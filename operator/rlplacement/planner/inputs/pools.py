@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.ranges import parse_ranges
 from rlplacement.api.spec import Component, PlacementSpec
 
@@ -38,6 +39,12 @@ def gpus_per_worker(component: Component) -> int:
 
 def spread_required(component: Component) -> bool:
     return component.spread is not None and component.spread.required is not None
+
+
+def workers_on_one_host(component: Component) -> int:
+    if component.per_host_of or (component.topology and component.topology.required == HOST_LEVEL):
+        return component.workers
+    return max((each.size for each in component.segments if each.required == HOST_LEVEL), default=1)
 
 
 def gpus_for(component: Component, workers: int) -> int:

@@ -2,5 +2,6 @@
 
 planning      chooses the pods' nodes so that a placement fits on them
 node_search   finds nodes for pods under plain `constraints`, where no new plan is needed
+estimate      guesses how many pods of each shape to offer to that, where their number is free
 autoscaling   works out how many more pods a cluster would need
 """

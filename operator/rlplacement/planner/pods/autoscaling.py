@@ -9,6 +9,7 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.outcome import Previous
 from rlplacement.planner.planning import has_plan
+from rlplacement.planner.replicas.surplus import needed_part
 from rlplacement.topology.hosts import hosts_on_new_nodes
 from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.objects import RayCluster
@@ -21,10 +22,14 @@ def min_replicas_advice(
     spec: PlacementSpec, inventory: Inventory, previous: Previous | None, cluster: RayCluster
 ) -> str | None:
     """Names the least `minReplicas` under which the job fits, if the new pods land where it needs them."""
-    groups = [each for each in cluster.groups or () if each.max_replicas > each.replicas][:_MAX_GROUPS_TRIED]
+    growing = (
+        each for each in cluster.groups or () if each.max_replicas > each.replicas and not each.sized_by
+    )
+    groups = list(growing)[:_MAX_GROUPS_TRIED]
     if not cluster.autoscaling or not groups:
         return None
 
+    spec, previous = needed_part(spec, inventory, previous)
     budget = Budget.for_job(spec, len(inventory.hosts))
 
     def fits(added: Sequence[int], *, apart: bool) -> bool:

@@ -24,7 +24,7 @@ class PendingPod(NamedTuple):
     replica: str = ""
     # See `topology.levels.replica_rack`.
     replica_rack: str | None = None
-    # If the plan does not need an optional pod, the pod needs no node either.
+    # If the plan needs no pod of its replica, an optional pod needs no node either.
     optional: bool = False
 
 

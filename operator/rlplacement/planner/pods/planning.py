@@ -6,18 +6,23 @@ Then the largest pods are packed closely together, and the planner is asked agai
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import count, product
 
 from rlplacement.api import names
 from rlplacement.api.plan import Plan
+from rlplacement.api.replicas import replicas_of
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.budget import Budget, easy_plan
+from rlplacement.planner.inputs.replica_counts import at_wanted_size
 from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.planning import explained, plan
+from rlplacement.planner.planning import explained
 from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain
 from rlplacement.planner.pods.node_search import find_nodes
+from rlplacement.planner.replicas.shortfall import Shortfall, shortfall
+from rlplacement.planner.replicas.spares import choose_spares
+from rlplacement.planner.replicas.surplus import needed_part, plan
 from rlplacement.topology.candidates import Candidates, candidate_hosts
 from rlplacement.topology.capacity import NodeCapacity
 from rlplacement.topology.hosts import PlacedPod, host_of_pod
@@ -40,8 +45,21 @@ class PodPlan:
     nodes: NodeOfPod = field(default_factory=dict)
     # One sentence for each worker group that has more pods than the nodes have room for.
     shortages: tuple[str, ...] = ()
+    # The names of the hosts that the plan or its spares use, and what it lacks of all that is wanted.
+    used: frozenset[str] = frozenset()
+    shortfall: Shortfall | None = None
     # This gives a refusal its reason. Remedies are costly, so they wait until no packing has helped.
     explain: Callable[[], Refusal] | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return isinstance(self.outcome, Plan) and not self.shortfall
+
+    def is_better_than(self, other: "PodPlan") -> bool:
+        """Whether it has more of what is wanted. Of two refusals, the later one is taken."""
+        if other.shortfall is None or self.shortfall is None:
+            return isinstance(other.outcome, Refusal)
+        return self.shortfall.size < other.shortfall.size
 
 
 def plan_pods(
@@ -86,7 +104,7 @@ class _PodPlanner:
         self._within_depth = {pod: each.depth for each in sorted(same_domain) for pod in each.pods}
         self._packings_left = _MAX_PACKINGS
         # All the plans for these pods share a budget, so a hard job cannot cost a hard plan for each packing.
-        self._budget = Budget.for_job(spec, len(capacity.nodes))
+        self._budget = Budget.for_job(at_wanted_size(spec), len(capacity.nodes))
 
     def place(self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]) -> PodPlan:
         first = self._plan_on_candidates(pending, placed, hosts)
@@ -114,9 +132,9 @@ class _PodPlanner:
         too_few_pods = []
         while True:
             on_offer = replace(inventory, hosts=(*hosts, *candidates.hosts))
-            self._budget.charge(easy_plan(self._spec, 4 * len(on_offer.hosts)) // 2)
+            self._budget.charge(easy_plan(at_wanted_size(self._spec), 4 * len(on_offer.hosts)) // 2)
             outcome = plan(self._spec, on_offer, self._previous, explain=False, budget=self._budget.part(0.6))
-            used = {host.name for host in outcome.hosts} if isinstance(outcome, Plan) else set()
+            used = _hosts_by_importance(self._spec, outcome, on_offer) if isinstance(outcome, Plan) else {}
             if not (overdrawn := candidates.overdrawn_by(used)):
                 break
             too_few_pods += [
@@ -127,10 +145,11 @@ class _PodPlanner:
 
         if isinstance(outcome, Refusal):
             gpus = sum(host.gpus for host in hosts) + sum(each.count * each.ray.gpus for each in shapes)
-            proved = (outcome.proved and candidates.complete) or _needs_more_gpus(self._spec, gpus)
+            needed, previous = needed_part(self._spec, on_offer, self._previous)
+            proved = (outcome.proved and candidates.complete) or _needs_more_gpus(needed, gpus)
 
             def explain(refusal: Refusal = outcome) -> Refusal:
-                why = explained(refusal, self._spec, on_offer, self._previous, self._budget).reason
+                why = explained(refusal, needed, on_offer, previous, self._budget).reason
                 return Refusal("; ".join([*too_few_pods, why.rstrip("."), *shortages]), proved)
 
             return PodPlan(Refusal("", proved), inventory, explain=explain)
@@ -143,10 +162,13 @@ class _PodPlanner:
             ]
             for merged in offered.shapes
         }
-        nodes = self._assign(outcome, candidates, alike_pods, placed)
+        nodes = self._assign(outcome, used, candidates, alike_pods, placed)
         if nodes is not None:
             outcome = replace(outcome, optimal=outcome.optimal and candidates.complete)
-            return PodPlan(outcome, inventory, nodes, shortages)
+            spares = (each.host for each in choose_spares(self._spec, outcome, on_offer))
+            return PodPlan(
+                outcome, inventory, nodes, shortages, frozenset(used), shortfall(self._spec, outcome, spares)
+            )
         rules = {
             "their pod affinity" if each.whole_job else names.REPLICA_WITHIN for each in self._same_domain
         }
@@ -164,10 +186,14 @@ class _PodPlanner:
         return replace(shape, count=len(pods), hosts_per_replica=max(racks.values()) if matters else 1)
 
     def _assign(
-        self, found: Plan, candidates: Candidates, pods: Mapping[str, list[PendingPod]], placed: NodeOfPod
+        self,
+        found: Plan,
+        used: Collection[str],
+        candidates: Candidates,
+        pods: Mapping[str, list[PendingPod]],
+        placed: NodeOfPod,
     ) -> NodeOfPod | None:
-        """Gives the plan's hosts to pods, and finds nodes near them for the spare pods that are left over."""
-        used = {host.name for host in found.hosts}
+        """Gives the hosts that are `used` to pods, and finds nodes near them for the other pods."""
         nodes: NodeOfPod = {}
         for group, alike in pods.items():
             hosts = [host for host in candidates.hosts if host.name in used and host.worker_group == group]
@@ -185,7 +211,7 @@ class _PodPlanner:
         spares = [
             pod._replace(near=node_of_replica.get(pod.replica, last_node))
             for pod in everyone
-            if pod.id not in nodes and not pod.optional
+            if pod.id not in nodes and (not pod.optional or pod.replica in node_of_replica)
         ]
         spare_nodes = find_nodes(spares, placed | nodes, PodConstraints(self._same_domain), self._capacity)
         if spare_nodes is None:
@@ -272,6 +298,23 @@ class _PodPlanner:
     def _take(self, pods: Iterable[PendingPod], nodes: NodeOfPod, times: int) -> None:
         for pod in pods:
             self._capacity.take(nodes[pod.id], pod.shape.requests, times)
+
+
+def _hosts_by_importance(spec: PlacementSpec, found: Plan, inventory: Inventory) -> dict[str, int]:
+    """Ranks the hosts in use, for when there are too few pods for all of them.
+
+    Needed replicas with GPUs have rank 0, those without have 1, spares have 2, and surplus replicas follow.
+    """
+    ranks, surplus_ranks = dict[str, int](), count(3)
+    for asked, planned in zip(spec.components, found.components, strict=True):
+        for position, workers in enumerate(replicas_of(planned).values()):
+            is_needed = position < spec.needed_replicas(asked) and not asked.per_host_of
+            rank = int(not asked.resources.gpu) if is_needed else next(surplus_ranks)
+            for host in {worker.host for worker in workers}:
+                if host is not None:
+                    name = found.hosts[host].name
+                    ranks[name] = min(rank, ranks.get(name, rank))
+    return ranks | {each.host.name: 2 for each in choose_spares(spec, found, inventory)}
 
 
 def _by_replica(pods: Iterable[PendingPod]) -> list[list[PendingPod]]:

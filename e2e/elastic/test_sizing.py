@@ -1,0 +1,96 @@
+"""Sizing against the real KubeRay and Ray's real autoscaler."""
+
+import pytest
+
+from e2e import faults, kube, kuberay
+from e2e.cluster.layout import GPU_NODES, ray_image
+from e2e.cluster.programs import CommandFailed
+from e2e.elastic.jobs import TRAIN, job, scale, sized_group, wait_for_replicas
+from e2e.placements import Ray, placement, wait_for
+
+pytestmark = pytest.mark.long
+
+
+def group_of(namespace):
+    return kube.get("raycluster", "ray", namespace)["spec"]["workerGroupSpecs"][0]
+
+
+def test_under_the_autoscaler_a_half_used_replica_stays_and_an_emptied_one_goes(operator, namespace):
+    cluster = kuberay.ray_cluster("ray", sized_group(hosts=2))
+    options = {"idleTimeoutSeconds": 1, "image": ray_image(), "resources": {"requests": {"cpu": "50m"}}}
+    cluster["spec"] |= {"enableInTreeAutoscaling": True, "autoscalerOptions": options}
+    kube.apply(cluster, job(1), namespace=namespace)
+    ray = Ray("ray", namespace)
+    before = ray.groups(wait_for_replicas(namespace, 1, pods=4))
+    scale(namespace, 3)
+    wait_for_replicas(namespace, 3, pods=6)
+    scale(namespace, 1)
+    wait_for_replicas(namespace, 1, pods=4)
+
+    def autoscaler_rounds():
+        head = kuberay.head_pod("ray", namespace)["metadata"]["name"]
+        return kube.kubectl("logs", head, "-c", "autoscaler", namespace=namespace).count("Fetched pod data")
+
+    seen = autoscaler_rounds()
+    kube.wait_until(lambda: autoscaler_rounds() >= seen + 4, "the autoscaler to see the idle pod")
+    assert ray.groups(wait_for_replicas(namespace, 1, pods=4)) == before
+    assert (group_of(namespace)["replicas"], group_of(namespace)["minReplicas"]) == (2, 2)
+
+
+def test_a_pod_stays_while_somebody_elses_actor_lives_there(operator, namespace):
+    kube.apply(kuberay.ray_cluster("ray", sized_group()), job(1), namespace=namespace)
+    ray = Ray("ray", namespace)
+    (host,) = ray.groups(wait_for_replicas(namespace, 1, pods=3))["rollout-0"]["hosts"]
+    ray.drive(f"""
+        @ray.remote(num_cpus=0, label_selector={{"host-id": {host!r}}})
+        class Theirs:
+            def ping(self): pass
+        ray.get(Theirs.options(name="theirs", lifetime="detached").remote().ping.remote())
+    """)
+    scale(namespace, 0)
+    wait_for_replicas(namespace, 0, pods=3)
+    with pytest.raises(TimeoutError):
+        kube.wait_until(lambda: group_of(namespace)["replicas"] == 2, "the pod to go", timeout=15)
+    ray.drive('ray.kill(ray.get_actor("theirs"))')
+    wait_for_replicas(namespace, 0, pods=2)
+    for replicas, error in ((-1, "spec.scale.replicas|must be"), (300_000, "spec.scale.replicas")):
+        with pytest.raises(CommandFailed, match=error):
+            scale(namespace, replicas)
+
+
+def test_without_sizing_the_job_recovers_when_kuberay_deletes_a_trainers_pod(operator, namespace):
+    group = kuberay.worker_group(replicas=3, annotations={"rlplacement.io/steer": "job"})
+    kube.apply(kuberay.ray_cluster("ray", group), placement("job", "ray", TRAIN), namespace=namespace)
+    ray = Ray("ray", namespace)
+    before = ray.groups(wait_for("job", namespace))
+    busy = next(
+        pod for pod in kuberay.pods("ray", namespace) if pod["spec"]["nodeName"] in before["train-0"]["hosts"]
+    )
+    # KubeRay would choose any pod, so it is told to take the one that hurts.
+    changes = {"replicas": 2, "scaleStrategy": {"workersToDelete": [busy["metadata"]["name"]]}}
+    patch = [
+        {"op": "add", "path": f"/spec/workerGroupSpecs/0/{key}", "value": value}
+        for key, value in changes.items()
+    ]
+    kube.patch("raycluster", "ray", patch, namespace)
+    wait_for("job", namespace, "Repairing")
+    assert ray.groups(wait_for("job", namespace)) == before
+    assert len(kuberay.pods("ray", namespace, "worker")) == 2
+
+
+def test_a_surplus_engine_is_lost_and_returns_while_the_job_stays_ready(operator, namespace):
+    kube.apply(kuberay.ray_cluster("ray", sized_group()), job(len(GPU_NODES) - 2, 2), namespace=namespace)
+    ray = Ray("ray", namespace)
+    found = wait_for_replicas(namespace, 4)
+    before = ray.groups(found)
+    ray.remember("job")
+    with faults.nodes_down(*before.pop("rollout-1")["hosts"]):
+        degraded = kube.wait_for_condition("rlp", "job", namespace, "Degraded", reason="ReplicasMissing")
+        assert ray.groups(degraded) == before
+        assert list(ray.change_since("job")) == ["removed"]
+    after = wait_for_replicas(namespace, 4, pods=6)
+    assert before.items() <= ray.groups(after).items()
+    assert (
+        kube.condition(after, "Ready")["lastTransitionTime"]
+        == kube.condition(found, "Ready")["lastTransitionTime"]
+    )

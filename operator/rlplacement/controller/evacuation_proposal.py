@@ -1,0 +1,90 @@
+"""Plans the next step of an evacuation: it moves the groups that are ready, or finds room for the others."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from rlplacement.api.plan import Plan
+from rlplacement.api.replicas import count_replicas
+from rlplacement.api.spelling import some
+from rlplacement.controller.health import Health
+from rlplacement.controller.pinning import NoProposal, Proposal, proposal_for
+from rlplacement.controller.snapshot import PlacementSnapshot
+from rlplacement.controller.status import ReadyCondition
+from rlplacement.planner import Previous, Refusal, mend, plan
+from rlplacement.topology.inventory import Inventory
+from rlplacement.topology.ray_resources import bundle_resources, total_by_host
+
+
+def propose_evacuation(
+    snapshot: PlacementSnapshot, health: Health, inventory: Inventory
+) -> Proposal | NoProposal:
+    evacuation, old = snapshot.evacuation, health.reservation
+    due = dict(evacuation.due)
+    planned = {key for key, each in due.items() if not each.by_steering}
+    if ready := planned & evacuation.ready & evacuation.deadlines.keys():
+        proposal = _move(snapshot, health, inventory, ready)
+        if proposal and _groups_to_wait_for(snapshot, health, proposal) <= evacuation.ready:
+            return proposal
+        if planned <= evacuation.ready:
+            # The room is gone, so the driver had better start its actors again.
+            due = {key: each for key, each in due.items() if each.by_steering}
+            planned = set()
+    if lacking := evacuation.deadlines.keys() - due.keys():
+        proposal = _move(snapshot, health, inventory, lacking | (planned & evacuation.deadlines.keys()))
+        if proposal and not (snapshot.awaits_workers and _gives_up_replicas(health, proposal)):
+            found = _groups_to_wait_for(snapshot, health, proposal)
+            due = evacuation.make_due(found, snapshot.now, by_steering=False) | due
+    # Replacing a pod takes longest, so it is the last resort.
+    if not snapshot.awaits_workers and all(each.by_steering for each in due.values()):
+        due = evacuation.make_due(evacuation.replaceable, snapshot.now, by_steering=True) | due
+    lacking = evacuation.deadlines.keys() - due.keys()
+    message = (
+        f"there is no room yet to move {some(sorted(lacking))}"
+        if lacking and not snapshot.awaits_workers
+        else ""
+    )
+    return NoProposal(ReadyCondition("DoesNotFit", message), old, due)
+
+
+def _move(
+    snapshot: PlacementSnapshot, health: Health, inventory: Inventory, keys: Collection[str]
+) -> Proposal | None:
+    """Moves as many of these groups as it can. That is a repair in which their hosts count as lost."""
+    old, at_risk = health.reservation, {host.name: host for host in snapshot.view.hosts.all if host.risk}
+    staying = (bundle for group in old.plan.groups if group.key not in keys for bundle in group.bundles)
+    held = total_by_host((old.plan.hosts[bundle.host].name, bundle_resources(bundle)) for bundle in staying)
+    hosts = tuple(
+        at_risk[host.name].with_resources(held[host.name]) if host.name in at_risk else host
+        for host in inventory.hosts
+        if host.name not in at_risk or host.name in held
+    )
+    inventory, previous = replace(inventory, hosts=hosts), Previous(old.plan, frozenset(keys), repair=True)
+    outcome: Plan | Refusal | None = plan(old.spec, inventory, previous, explain=False)
+    if isinstance(outcome, Refusal):
+        outcome = mend(old.spec, inventory, previous, take_from_broken=False)
+    if outcome is None:
+        return None
+    unpinned = replace(old, revision=max(snapshot.record.revision, old.revision) + 1, plan=outcome)
+    proposal = proposal_for(snapshot, unpinned, inventory, health, frozenset())
+    # A group that could not be moved is still healthy where it is.
+    return (
+        replace(proposal, fallback=old, still_broken=frozenset())
+        if proposal.changed_groups(old).intersection(keys)
+        else None
+    )
+
+
+def _groups_to_wait_for(snapshot: PlacementSnapshot, health: Health, proposal: Proposal) -> set[str]:
+    """The old groups that the proposal ends. A surplus replica that only makes room gets no notice."""
+    old = health.reservation.plan
+    with_surplus = {each.component for each in health.replicas if each.needed < each.wanted}
+    positions = {
+        worker.group for each in old.components if each.name not in with_surplus for worker in each.workers
+    }
+    needed = {group.key for position, group in enumerate(old.groups) if position in positions}
+    return proposal.changed_groups(health.reservation) & (needed | snapshot.evacuation.deadlines.keys())
+
+
+def _gives_up_replicas(health: Health, proposal: Proposal) -> bool:
+    after = count_replicas(proposal.reservation.spec, proposal.reservation.plan)
+    return any(new.placed < old.placed for old, new in zip(health.replicas, after, strict=True))

@@ -1,0 +1,138 @@
+"""Turns a placement's demand into new values for its worker groups, and into the patch that writes them.
+
+Sizing only takes back replicas that it has asked for itself. Whatever a person or Ray's autoscaler adds on
+top stays, so that nobody's write is ever undone twice.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from rlplacement.api import names
+from rlplacement.steering.idle_pods import is_idle, running_replicas, unplanned_replicas
+from rlplacement.steering.sizing.demand import Demand
+from rlplacement.steering.snapshot import ClusterSnapshot
+from rlplacement.topology.kuberay import WorkerGroup
+from rlplacement.topology.objects import Pod, RayCluster
+
+FORMAT = 1
+
+
+class Asked(BaseModel, frozen=True):
+    """What sizing last asked of one group."""
+
+    replicas: NonNegativeInt
+    # The owner's own `minReplicas`. Under the autoscaler, sizing has to overwrite that field.
+    floor: NonNegativeInt
+
+
+class _Annotation(BaseModel):
+    format: int = FORMAT
+    groups: dict[str, Asked] = {}
+
+
+class Resize(NamedTuple):
+    group: WorkerGroup
+    replicas: int
+    min_replicas: int
+    # The names of the pods that go.
+    to_delete: tuple[str, ...]
+    asked: Asked
+    # Whether there are replicas that could go if Ray showed them to be idle.
+    waits_for_idle_pods: bool
+
+    @property
+    def changes_pods(self) -> bool:
+        return bool(self.to_delete) or self.replicas != self.group.replicas
+
+
+def read_asked(cluster: RayCluster) -> dict[str, Asked]:
+    """Without a readable annotation, the groups are taken as they are found."""
+    try:
+        return _Annotation.model_validate_json(cluster.sized).groups
+    except ValidationError:
+        return {}
+
+
+def resize_group(
+    snapshot: ClusterSnapshot, cluster: RayCluster, group: WorkerGroup, demand: Demand | None
+) -> Resize:
+    """With no demand, as while pods come and go, the group only gets back what its plans have lost."""
+    name, size, have = group.shape.group, group.shape.hosts_per_replica, group.replicas
+    last = read_asked(cluster).get(name)
+    floor = (
+        last.floor
+        if cluster.autoscaling and last and last.replicas == group.min_replicas
+        else group.min_replicas
+    )
+    ours = group.min_replicas if cluster.autoscaling else min(have, last.replicas) if last else have
+
+    gated, vacant = snapshot.pods_without_slots(name), snapshot.vacant_slots(name)
+    to_start = len(vacant) + (demand.new.get(name, 0) if demand else 0)
+    unplanned = unplanned_replicas(snapshot, name, demand.running if demand else ())
+    in_use = sum(map(len, running_replicas(snapshot, name))) - sum(map(len, unplanned))
+    needed = max(floor, math.ceil((in_use + to_start) / size))
+    # A running pod that no plan uses is in the wrong place, so it cannot stand in for a new one.
+    total = in_use + to_start + (sum(map(len, unplanned)) if to_start else 0)
+    added = max(0, min(math.ceil(total / size), group.max_replicas) - have)
+
+    removable: list[Sequence[Pod]] = []
+    may_remove = max(0, ours + added - needed) if demand and not vacant else 0
+    placement = snapshot.placements[group.sized_by or ""]
+    # An edit or a repair that is still to be planned on Ray's nodes may choose any of the running pods.
+    settled = placement.up_to_date and not placement.broken
+    if may_remove:
+        removable += _gated_replicas(gated, size)[math.ceil(to_start / size) :]
+        removable += [pods for pods in unplanned if settled and len(pods) == size and is_idle(snapshot, pods)]
+    removed = removable[:may_remove]
+    asked = min(group.max_replicas, max(needed if demand else floor, ours + added - len(removed)))
+    return Resize(
+        group=group,
+        replicas=have + added - len(removed),
+        min_replicas=asked if cluster.autoscaling else group.min_replicas,
+        to_delete=tuple(pod.name for pods in removed for pod in pods),
+        asked=Asked(replicas=asked, floor=floor),
+        waits_for_idle_pods=bool(unplanned) and settled and len(removed) < may_remove,
+    )
+
+
+def resize_patch(
+    body: Mapping[str, Any], cluster: RayCluster, resizes: Sequence[Resize], pods: Sequence[Pod]
+) -> list[dict[str, Any]]:
+    """A JSON patch of the RayCluster, which fails if anybody else has changed it since `body` was read."""
+    patch = [_set("/metadata/resourceVersion", body["metadata"]["resourceVersion"])]
+    groups = {each["groupName"]: (index, each) for index, each in enumerate(body["spec"]["workerGroupSpecs"])}
+    existing = {pod.name for pod in pods}
+    for resize in resizes:
+        index, written = groups[resize.group.shape.group]
+        path = f"/spec/workerGroupSpecs/{index}"
+        if resize.min_replicas != resize.group.min_replicas:
+            patch.append(_set(f"{path}/minReplicas", resize.min_replicas))
+        if resize.changes_pods or resize.min_replicas < resize.group.min_replicas:
+            patch.append(_set(f"{path}/replicas", resize.replicas))
+        if resize.changes_pods:
+            # KubeRay counts a terminating pod again once its name is gone, and would delete another for it.
+            earlier = [name for name in resize.group.workers_to_delete if name in existing]
+            strategy = (written.get("scaleStrategy") or {}) | {
+                "workersToDelete": [*earlier, *resize.to_delete]
+            }
+            patch.append(_set(f"{path}/scaleStrategy", strategy))
+    asked = read_asked(cluster) | {each.group.shape.group: each.asked for each in resizes}
+    notes = _Annotation(groups={name: each for name, each in asked.items() if name in groups})
+    annotations = (body["metadata"].get("annotations") or {}) | {
+        names.SIZED_ANNOTATION: notes.model_dump_json()
+    }
+    return [*patch, _set("/metadata/annotations", annotations)]
+
+
+def _gated_replicas(pods: Sequence[Pod], size: int) -> list[Sequence[Pod]]:
+    """Whole replicas, oldest first. Without RayMultiHostIndexing, any pods of a group make one."""
+    ordered = sorted(pods, key=lambda pod: (pod.replica_name or "", pod.created, pod.name))
+    replicas = (ordered[first : first + size] for first in range(0, len(ordered) - size + 1, size))
+    return [each for each in replicas if len({pod.replica_name for pod in each}) == 1]
+
+
+def _set(path: str, value: object) -> dict[str, Any]:
+    return {"op": "add", "path": path, "value": value}

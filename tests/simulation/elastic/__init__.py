@@ -1,0 +1,1 @@
+"""Jobs that grow and shrink: sizing, surplus replicas, spares and the order of repairs."""

@@ -1,0 +1,124 @@
+import pytest
+
+from tests.simulation.elastic.jobs import SPARES, engines, job, ready_reasons, spares, start, summary
+from tests.simulation.manifests import component, nodes, placement, ray_cluster, sized, workers
+
+# Ray notices a dead node within 15 s, and a repair takes two Ray jobs.
+AT_ONCE = 35
+
+
+def layouts(pods):
+    return pytest.mark.parametrize(
+        "group",
+        [workers(replicas=pods), workers(replicas=pods, steer="job"), sized()],
+        ids=["unsteered", "steered", "sized"],
+    )
+
+
+@layouts(6)
+def test_the_job_stays_ready_while_a_surplus_engine_is_lost_and_returns(simulate, group):
+    sim, cluster, before = start(simulate, (3, 3), group, job(4, 2))
+    reasons, lost = ready_reasons(sim), before.pop("rollout-1")["hosts"][0]
+    sim.fail_node(lost)
+    sim.run_until(lambda: engines(cluster) == [0, 2, 3] and cluster.ray.published("job")["ready"], AT_ONCE)
+    assert (summary(sim.run(90), "Degraded"), cluster.groups()) == (("True", "ReplicasMissing"), before)
+    sim.restore_node(lost)
+    sim.wait_for_replicas(4)
+    assert before.items() <= cluster.groups().items()
+    assert (engines(cluster), set(reasons)) == ([0, 1, 2, 3], {"Reserved"})
+
+
+@layouts(5)
+def test_the_trainer_takes_an_engines_host_at_once_and_the_engine_returns_later(simulate, group):
+    sim, cluster, before = start(simulate, (5,), group, job(3, 1))
+    lost = before["train-0"]["hosts"][0]
+    sim.fail_node(lost)
+    sim.wait_for_replicas(2, timeout=AT_ONCE)
+    assert lost not in cluster.machines_of("train")
+    assert [cluster.groups()[key] for key in ("rollout-0", "rollout-1")] == [
+        before["rollout-0"],
+        before["rollout-1"],
+    ]
+    sim.run(60).restore_node(lost)
+    sim.wait_for_replicas(3)
+
+
+@pytest.mark.parametrize("group", [workers(replicas=5), workers(replicas=4, steer="job")])
+def test_the_one_free_host_goes_to_the_trainer_and_the_engine_can_still_heal(simulate, group):
+    sim, cluster, before = start(simulate, (5,), group, job(2, repair={"gracePeriodSeconds": 90}))
+    sim.fail_node(engine := before["rollout-0"]["hosts"][0])
+    sim.fail_node(trainer := before["train-0"]["hosts"][0])
+    sim.wait_for(reason="DoesNotFit")
+    after = cluster.groups()
+    assert (after["train-0"]["state"], trainer in after["train-0"]["hosts"]) == ("CREATED", False)
+    assert (after["rollout-0"]["id"], after["rollout-1"]) == (before["rollout-0"]["id"], before["rollout-1"])
+    assert "train" not in sim.condition(kind="Degraded")["message"]
+    sim.restore_node(engine)
+    sim.wait_for()
+    assert cluster.groups()["rollout-0"] == before["rollout-0"]
+
+
+@layouts(4)
+def test_the_survivors_of_two_engines_make_one(simulate, group):
+    rollout = component("rollout", replicas=2, workers=8, gpu=1, topology={"required": "rack"})
+    sim, cluster, before = start(simulate, (4,), group, placement(rollout, repair={"gracePeriodSeconds": 30}))
+    lost = [each["hosts"][0] for each in before.values()]
+    for name in lost:
+        sim.fail_node(name)
+    sim.run(150).wait_for(reason="DoesNotFit")
+    assert [each["state"] for each in cluster.groups().values()] == ["CREATED"]
+    assert sim.condition(kind="Degraded")["message"] == "rollout has 1 of 2 replicas"
+    assert not cluster.ray.published("job")["ready"]
+    for name in lost:
+        sim.restore_node(name)
+    sim.wait_for_replicas(2)
+
+
+def test_steered_pods_that_cannot_make_an_engine_wait_for_a_rack_that_has_room(simulate):
+    sim = simulate(nodes(2, 2, 1, 1, 2))
+    sim.occupy("r4-h0", "r4-h1")
+    sim.apply(ray_cluster(workers(replicas=6, steer="job")), job(2, 1, hosts=2)).wait_for_replicas(1)
+    assert sim.cluster().why_gated() == (
+        "DoesNotFit",
+        "there is no room for more: rollout has 1 of 2 replicas",
+    )
+    sim.vacate()
+    sim.wait_for_replicas(2)
+
+
+def test_a_job_does_not_wait_long_for_pods_that_only_surplus_needs(simulate):
+    sim = simulate(nodes(3))
+    sim.apply(ray_cluster(workers(replicas=6)), job(4, 1)).wait_for_replicas(1, timeout=45)
+
+
+@pytest.mark.parametrize("group", [workers(replicas=5, steer="job"), sized()])
+def test_a_spare_replaces_a_lost_host_at_once_and_is_made_up_again(simulate, group):
+    sim, cluster, before = start(simulate, (2, 6), group, job(2, repair=SPARES))
+    (spare,), lost = spares(cluster), before["train-0"]["hosts"][0]
+    assert (len(cluster.pods()), cluster.racks()) == (5, {"r1"})
+    assert not any(key.startswith("spare") for key in cluster.ray.published("job")["groups"])
+    sim.fail_node(lost)
+    sim.run_until(lambda: spare in cluster.machines_of("train") and sim.is_ready(), AT_ONCE)
+    assert summary(sim, "Degraded") == ("True", "SparesMissing")
+    revision = cluster.ray.published("job")["revision"]
+    sim.run_until(lambda: summary(sim, "Degraded") == ("False", "Healthy"))
+    assert [name[:2] for name in spares(cluster)] == ["r1"]
+    assert (cluster.ray.published("job")["revision"], cluster.groups()["rollout-0"]) == (
+        revision,
+        before["rollout-0"],
+    )
+
+
+def test_a_lost_spare_disturbs_nothing(simulate):
+    sim, cluster, _ = start(simulate, (6,), sized(), job(2, repair=SPARES))
+    reasons, actors, (spare,) = ready_reasons(sim), cluster.actors(), spares(cluster)
+    sim.fail_node(spare)
+    sim.run(120)
+    assert (len(spares(cluster)), spare in spares(cluster), len(cluster.pods())) == (1, False, 5)
+    assert (set(reasons), cluster.actors()) == ({"Reserved"}, actors)
+
+
+def test_a_spare_is_kept_from_other_placements(simulate):
+    sim, _, _ = start(simulate, (5,), workers(replicas=5), job(2, repair=SPARES))
+    sim.apply(placement(component("rollout", gpu=1), name="guest")).wait_for("guest", "DoesNotFit")
+    sim.apply(job(2)).wait_for("guest")
