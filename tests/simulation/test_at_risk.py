@@ -148,6 +148,11 @@ def test_steering_sends_no_pod_there_even_if_it_tolerates_everything(simulate, c
     assert len(sim.cluster().gated()) == 1
 
 
+def test_the_heads_node_counts_too(sim):
+    mark(sim, "system", CORDON)
+    assert sim.run_until(lambda: at_risk(sim), 15) == "system is cordoned: the Ray head"
+
+
 def test_a_node_with_only_an_idle_pod_puts_the_job_at_no_risk(simulate):
     sim = simulate(nodes(2)).apply(ray_cluster(workers(replicas=2)), placement(SMALL))
     sim.wait_for()

@@ -57,7 +57,7 @@ def decode_nodes(text: str) -> tuple[PublishedNode, ...]:
 
 
 class HostAtRisk(BaseModel, frozen=True):
-    """A host of the plan whose node may go soon."""
+    """A host of the plan, or the head, whose node may go soon."""
 
     host: str
     node: str

@@ -1,7 +1,7 @@
 """Says which hosts of a plan are at risk: to drivers, and in the AtRisk condition. It is pure."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rlplacement.api.published import HostAtRisk
@@ -24,14 +24,15 @@ class RiskReport(NamedTuple):
 
 
 def hosts_at_risk(reservation: Reservation | None, hosts: Sequence[LiveHost]) -> tuple[HostAtRisk, ...]:
-    """A spare or an idle host is left out, since the job loses no work with it."""
+    """The head always counts, since the whole job goes with it. A spare or an idle host does not."""
     found = {host.name: (host.node, host.risk.cause) for host in hosts if host.risk}
     if not found or reservation is None:
         return ()
     plan = reservation.plan
     used = {bundle.host for group in plan.groups for bundle in group.bundles}
     used |= {worker.host for each in plan.components for worker in each.workers if worker.host is not None}
-    names = sorted({plan.hosts[position].name for position in used} & found.keys(), key=natural_order)
+    needed = {plan.hosts[position].name for position in used} | {host.name for host in hosts if host.ray.head}
+    names = sorted(needed & found.keys(), key=natural_order)
     return tuple(HostAtRisk(host=name, node=found[name][0], cause=found[name][1]) for name in names)
 
 
@@ -43,19 +44,20 @@ def report_risk(reservation: Reservation | None, hosts: Sequence[LiveHost] | Non
         return RiskReport("Unknown", "RayUnreachable", nodes=None)
     if not (at_risk := hosts_at_risk(reservation, hosts)):
         return RiskReport("False", "NoNodeAtRisk")
-    message = _describe(reservation, at_risk)
+    message = _describe(reservation, at_risk, {host.name for host in hosts if host.ray.head})
     return RiskReport("True", "NodesAtRisk", message, len({each.node for each in at_risk}))
 
 
-def _describe(reservation: Reservation, at_risk: Sequence[HostAtRisk]) -> str:
+def _describe(reservation: Reservation, at_risk: Sequence[HostAtRisk], heads: Iterable[str]) -> str:
     plan, subjects = reservation.plan, {each.host: f"{each.node} is {each.cause}" for each in at_risk}
     ranks: dict[str, dict[str, list[int]]] = {subject: defaultdict(list) for subject in subjects.values()}
     for component in plan.components:
         for worker in component.workers:
             if worker.host is not None and (subject := subjects.get(plan.hosts[worker.host].name)):
                 ranks[subject][f"{component.name} replica {worker.replica}"].append(worker.rank)
-    lines = []
+    lines, with_head = [], {subjects.get(head) for head in heads}
     for subject, replicas in ranks.items():
-        listed = [f"{replica} ranks {format_ranges(found)}" for replica, found in replicas.items()]
+        listed = ["the Ray head"] if subject in with_head else []
+        listed += [f"{replica} ranks {format_ranges(found)}" for replica, found in replicas.items()]
         lines.append(f"{subject}: {some(listed, _MOST_REPLICAS_LISTED)}" if listed else subject)
     return some(lines, _MOST_NODES_LISTED, "; ")
