@@ -28,10 +28,10 @@ def start_node(node):
         return kube.get("lease", node, "kube-node-lease")["spec"]["renewTime"]
 
     # Its status may still say Ready from before.
-    last = heartbeat()
+    last, labels = heartbeat(), kube.get("node", node)["metadata"]["labels"]
     lifecycle.backend().start_node(node)
     kube.wait_until(lambda: heartbeat() != last, f"{node} to report")
-    lifecycle.equip(node)
+    lifecycle.equip(node, labels)
 
 
 @contextlib.contextmanager

@@ -3,20 +3,26 @@ import itertools
 from random import Random
 
 from e2e import install
-from e2e.chaos.faults import CATALOGUE
+from e2e.chaos import elastic, faults
 from e2e.chaos.run import run
+
+CATALOGUE = [*faults.CATALOGUE, *elastic.CATALOGUE]
 
 parser = argparse.ArgumentParser(prog="python -m e2e.chaos", description="A seeded run of faults.")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--faults", type=int, default=len(CATALOGUE))
-parser.add_argument("--only", nargs="+", metavar="FAULT", help="the names of functions in faults.py")
+parser.add_argument(
+    "--only", nargs="+", metavar="FAULT", help="the names of functions in faults.py or elastic.py"
+)
 arguments = parser.parse_args()
 
 random = Random(arguments.seed)
 chosen = [fault for fault in CATALOGUE if not arguments.only or fault.func.__name__ in arguments.only]
 if not chosen:
     parser.error(f"no fault is named {' or '.join(arguments.only)}")
-shuffled = itertools.cycle(random.sample(chosen, len(chosen)))
+shuffled = list(itertools.islice(itertools.cycle(random.sample(chosen, len(chosen))), arguments.faults))
 install.install_operator()
-run(itertools.islice(shuffled, arguments.faults), random)
+for catalogue, throw in ((elastic.CATALOGUE, elastic.run), (faults.CATALOGUE, run)):
+    if own := [fault for fault in shuffled if fault in catalogue]:
+        throw(own, random)
 print(f"Every check held after each of {arguments.faults} faults, with seed {arguments.seed}.")

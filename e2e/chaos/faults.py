@@ -183,14 +183,14 @@ def _catalogue():
         for after in (False, True)
     ]
     for target in ("api", "dashboard"):
-        kinds += [partial(outage, target=target, mode=mode) for mode in ("down", "slow", "nonsense")] * 5
+        kinds += [partial(outage, target=target, mode=mode) for mode in ("down", "slow", "nonsense")] * 2
     kinds += [partial(deliver_a_job_late, change=change) for change in ("add_guest", "resize_job")] * 2
     kinds += [partial(stop_api_server, state=state) for state in ("paused", "stopped")]
     counts = {
-        kill_controller_some_time: 8,
+        kill_controller_some_time: 5,
         silence_the_watches: 1,
         wedge_the_watches: 1,
-        two_controllers: 8,
+        two_controllers: 4,
         delete_while_ray_is_unreachable: 3,
         kill_pod: 4,
         kill_pod_with_webhook_down: 1,
@@ -200,5 +200,5 @@ def _catalogue():
     return kinds + [partial(fault) for fault, count in counts.items() for _ in range(count)]
 
 
-# A hundred faults, with every kind among them.
+# With those of `elastic`, these make a hundred faults.
 CATALOGUE = _catalogue()

@@ -83,8 +83,8 @@ def mend():
         equip(node)
 
 
-def equip(node):
-    """Wait until a node is ready, and give it its labels and fake GPUs."""
+def equip(node, labels=None):
+    """Wait until a node is ready, and give it fake GPUs and these labels, or else its usual ones."""
 
     def ready():
         found = kube.get("node", node)
@@ -94,7 +94,10 @@ def equip(node):
     kube.patch(
         "node",
         node,
-        {"metadata": {"labels": layout.node_labels(node)}, "spec": {"unschedulable": None, "taints": None}},
+        {
+            "metadata": {"labels": labels or layout.node_labels(node)},
+            "spec": {"unschedulable": None, "taints": None},
+        },
     )
     kube.wait_until(ready, f"node {node} to be ready and untainted", timeout=300)
     if node in GPU_NODES:

@@ -13,34 +13,45 @@ EXAMPLE = "examples/elastic"
 
 
 class Job:
-    def __init__(self, namespace):
+    def __init__(self, namespace, **spec):
+        """`spec` has further fields for the placement."""
         self.namespace = namespace
         kube.kubectl(
             "create", "configmap", "elastic", "--from-file", ROOT / EXAMPLE / "driver.py", namespace=namespace
         )
         manifest = kuberay.adapt(yaml.safe_load((ROOT / EXAMPLE / "rayjob.yaml").read_text()))
+        if spec:
+            manifest["metadata"]["annotations"]["rlplacement.io/placement"] += yaml.safe_dump(spec)
         self.name = kube.create(manifest, namespace=namespace)[0]["metadata"]["name"]
 
     def scale(self, replicas):
         kube.kubectl("scale", f"rlp/{self.name}", f"--replicas={replicas}", namespace=self.namespace)
 
-    def wait_for_engines(self, count):
-        """Returns where the driver says that its actors run, once there is a pod for each and no more."""
+    def status(self):
+        found = kube.get("rayjob", self.name, self.namespace).get("status", {})
+        assert found.get("jobStatus") != "FAILED", found
+        return found
 
-        def places():
-            status = kube.get("rayjob", self.name, self.namespace).get("status", {})
-            assert status.get("jobStatus") != "FAILED", status
-            if status.get("jobStatus") != "RUNNING":
+    def places(self):
+        """Where the driver has last said that its actors run, or None."""
+        if (status := self.status()).get("jobStatus") != "RUNNING":
+            return None
+        logs = Ray(status["rayClusterName"], self.namespace).get(f"/api/jobs/{status['jobId']}/logs")["logs"]
+        return next(
+            (json.loads(line) for line in logs.splitlines()[::-1] if line.startswith('{"train"')), None
+        )
+
+    def wait_for_engines(self, count):
+        """Returns the places, once there is a pod for each actor and no more."""
+
+        def reached():
+            if (places := self.places()) is None:
                 return None
-            logs = Ray(status["rayClusterName"], self.namespace).get(f"/api/jobs/{status['jobId']}/logs")[
-                "logs"
-            ]
-            printed = [json.loads(line) for line in logs.splitlines() if line.startswith('{"train"')]
-            pods = kuberay.pods(status["rayClusterName"], self.namespace, "worker")
-            return printed and (len(printed[-1]["rollout"]), len(pods)) == (count, 2 + count) and printed[-1]
+            pods = kuberay.pods(self.status()["rayClusterName"], self.namespace, "worker")
+            return (len(places["rollout"]), len(pods)) == (count, 2 + count) and places
 
         return kube.wait_until(
-            places, f"{count} engines", timeout=480, interval=2, retry=(CommandFailed, OSError)
+            reached, f"{count} engines", timeout=480, interval=2, retry=(CommandFailed, OSError)
         )
 
     def delete(self):

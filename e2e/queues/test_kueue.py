@@ -9,6 +9,7 @@ import yaml
 
 from e2e import faults, kube, kuberay, placements
 from e2e.cluster.layout import GPU_NODES, ON_GPU_NODES, RACK_OF, ray_image
+from e2e.elastic import jobs
 from e2e.queues import dra_plugin, exported, kueue
 from e2e.steering.clusters import (
     POOL_KEY,
@@ -123,6 +124,20 @@ def test_a_gb200_job_is_queued_steered_run_and_healed(device_drivers, namespace)
             key: each["id"] for key, each in groups.items()
         }
         assert {RACK_OF[host] for host in healed[train]["hosts"]} == {"rack-2", "rack-3"} - {rack}
+
+
+def test_a_queued_cluster_is_not_sized_and_the_placement_scales_within_its_pods(namespace):
+    with kueue.queue(namespace, ON_GPU_NODES, gpus=24, topology_aware=False):
+        cluster = kuberay.ray_cluster("ray", jobs.sized_group() | {"replicas": 4})
+        cluster["metadata"]["labels"] = {kueue.QUEUE_LABEL: kueue.QUEUE}
+        kube.apply(cluster, jobs.job(1, 1), namespace=namespace)
+        jobs.wait_for_replicas(namespace, 1, pods=4)
+        pods = {pod["metadata"]["uid"] for pod in kuberay.pods("ray", namespace)}
+        jobs.scale(namespace, 4)
+        found = jobs.wait_for_replicas(namespace, 2, pods=4)
+        assert kube.condition(found, "Sized")["reason"] == "ManagedByKueue"
+        assert {pod["metadata"]["uid"] for pod in kuberay.pods("ray", namespace)} == pods
+        assert kube.get("raycluster", "ray", namespace)["spec"]["workerGroupSpecs"][0]["replicas"] == 4
 
 
 def urgent_job():

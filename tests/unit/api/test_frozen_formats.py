@@ -11,7 +11,9 @@ from rlplacement.api.packing import pack
 from rlplacement.api.plan_codec import decode_plan
 from rlplacement.api.published import decode_nodes, read_published
 from rlplacement.api.record import decode_record, encode_record
-from rlplacement.reservation.groups import group_names
+from rlplacement.reservation.groups import group_names, spare_name
+from rlplacement.steering.sizing.resizing import Asked, read_asked
+from rlplacement.topology.objects import RayCluster
 
 HERE = Path(__file__).parent
 RECORD = json.loads((HERE / "record-format-1.json").read_text())
@@ -31,6 +33,22 @@ def test_a_stored_plan_of_format_1_with_node_labels_opens_whole():
     racks = {"a1": "a", "a2": "a", "c1": "c"}
     labels = {node: {"nvidia.com/gpu.clique": rack} for node, rack in racks.items()}
     assert record.reservation == replace(decode_record(RECORD).reservation, node_labels=labels)
+
+
+def test_a_stored_plan_of_format_1_with_gaps_spares_and_moves_opens_whole():
+    record = decode_record(json.loads((HERE / "record-format-1-elastic.json").read_text()))
+    reservation, (spare,) = record.reservation, record.reservation.spares
+    assert [worker.replica for worker in reservation.plan.components[1].workers] == [0, 2]
+    assert (reservation.spec.scale.replicas, reservation.spec.components[1].min_replicas) == (3, 1)
+    assert (spare.host.name, spare.resources, record.due) == ("a6", {"GPU": 4}, {"train-0": (300.5, False)})
+    assert spare_name("uid-1", spare) == "rlplacement/uid-1/spare.f8208b2ad0/5ae828c882"
+
+
+def test_what_sizing_asked_for_in_format_1_opens_whole():
+    cluster = RayCluster(
+        namespace="", name="", uid="", sized='{"format":1,"groups":{"gpu":{"replicas":3,"floor":1}}}'
+    )
+    assert read_asked(cluster) == {"gpu": Asked(replicas=3, floor=1)}
 
 
 def test_its_groups_keep_their_names_or_an_upgrade_would_rebuild_them():

@@ -73,6 +73,7 @@ def test_values_reach_the_operator(render):
         log_level="DEBUG",
         risk_signals=SignalPatterns(("a/*",), (), ("B",)),
         missing_gpu_seconds=0,
+        sizing=False,
         max_notice_seconds=3_000_000,
         steering=False,
         annotated_placements=False,

@@ -247,7 +247,7 @@ def test_like_groups_are_one_shape_and_narrowing_holds_to_their_count():
     found = candidates([kube_node(name) for name in "abcd"], worker_group("x"), worker_group("y"))
     assert [(shape.group, shape.count) for shape in found.shapes] == [("x+y", 2)]
     assert not found.overdrawn_by(["a/0", "d/0"])
-    narrowed = found.narrowed_to({"b/0", "c/0", "d/0"})
+    narrowed = found.narrowed_to(dict.fromkeys(["b/0", "c/0", "d/0"], 0))
     assert [host.node for host in narrowed.hosts] == ["b", "c"]
     assert not narrowed.complete
 
