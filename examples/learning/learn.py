@@ -3,6 +3,8 @@
     env ──states──► rollout ──actions──► env ──episodes──► buffer ──► train ──weights──► rollout
 
 On KubeRay it waits for the operator. Anywhere else it reserves the placement in rayjob.yaml itself.
+A Supervisor keeps an actor for each worker, so the job trains on when one is lost or moved. Actors get each
+other's handles with every call, since any of them may have been replaced between two steps.
 """
 
 import json
@@ -43,16 +45,16 @@ class Rollout(Located):
 
 @ray.remote
 class Env(Located):
-    def __init__(self, seed, rollout):
-        self.random, self.rollout = np.random.default_rng(seed), rollout
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
 
-    def play(self):
+    def play(self, rollout):
         """A batch of episodes from one corner. The reward is how far each ends towards the opposite one."""
         positions = np.zeros((EPISODES, 2), dtype=int)
         states, actions = [], []
         for _ in range(STEPS):
             states.append(positions @ (SIDE, 1))
-            actions.append(ray.get(self.rollout.act.remote(states[-1], self.random.random(EPISODES))))
+            actions.append(ray.get(rollout.act.remote(states[-1], self.random.random(EPISODES))))
             positions = np.clip(positions + MOVES[actions[-1]], 0, SIDE - 1)
         return np.array(states).T, np.array(actions).T, positions.sum(axis=1) / (2 * (SIDE - 1))
 
@@ -69,12 +71,11 @@ class Buffer(Located):
 
 @ray.remote
 class Train(Located):
-    def __init__(self, buffer, index, shards):
-        self.buffer, self.shard = buffer, (index, shards)
-        self.weights = np.zeros((SIDE * SIDE, len(MOVES)))
+    def load(self, weights):
+        self.weights = weights.copy()
 
-    def gradient(self):
-        states, actions, rewards = ray.get(self.buffer.shard.remote(*self.shard))
+    def gradient(self, shard):
+        states, actions, rewards = shard
         scores = np.eye(len(MOVES))[actions] - softmax(self.weights)[states]
         gradient = np.zeros_like(self.weights)
         np.add.at(gradient, states, scores * (rewards - rewards.mean())[:, None, None])
@@ -85,43 +86,67 @@ class Train(Located):
         return self.weights
 
 
-def start_actors(placement):
-    actors = {worker: Rollout.options(**worker.options()).remote() for worker in placement["rollout"]}
-    for worker in placement["env"]:
-        actors[worker] = Env.options(**worker.options()).remote(worker.replica, actors[worker.peers[0]])
-    for buffer, trainers in placement.trainers_by_buffer("buffer", "train").items():
-        actors[buffer] = Buffer.options(**buffer.options()).remote()
-        for index, worker in enumerate(trainers):
-            actors[worker] = Train.options(**worker.options()).remote(actors[buffer], index, len(trainers))
-    return actors
+class Job:
+    def __init__(self, supervisor):
+        self.supervisor = supervisor
+        self.weights = np.zeros((SIDE * SIDE, len(MOVES)))
+        # The ranks hold the same weights, so they start and end together, as a torch process group would.
+        # The driver has the weights of every step, which leaves nothing for a `save` to do.
+        self.trainers = supervisor.keep(
+            "train",
+            lambda worker: Train.options(**worker.options()).remote(),
+            torch_distributed=True,
+            restore=lambda trainers: [each.load.remote(self.weights) for each in trainers],
+        )
+        self.rollouts = supervisor.keep(
+            "rollout", lambda worker: Rollout.options(**worker.options()).remote()
+        )
+        self.envs = supervisor.keep(
+            "env", lambda worker: Env.options(**worker.options()).remote(worker.replica)
+        )
+        self.buffers = supervisor.keep("buffer", lambda worker: Buffer.options(**worker.options()).remote())
 
+    def play(self):
+        """Each env plays with the engine on its host, or with another while that one is missing."""
+        engines = list(self.rollouts.values())
+        ray.get([engine.load.remote(self.weights) for engine in engines])
+        return [
+            env.play.remote(self.rollouts.get(each.peers[0], engines[0])) for each, env in self.envs.items()
+        ]
 
-def learn(trainers, rollouts, envs, buffers):
-    weights = np.zeros((SIDE * SIDE, len(MOVES)))
-    for _ in range(ITERATIONS):
-        ray.get([rollout.load.remote(weights) for rollout in rollouts])
-        batches = [env.play.remote() for env in envs]
-        rewards = ray.get([each.fill.remote(*batches[at :: len(buffers)]) for at, each in enumerate(buffers)])
-        gradients = [trainer.gradient.remote() for trainer in trainers]
-        weights = ray.get([trainer.step.remote(*gradients) for trainer in trainers])[0]
-        yield float(np.mean(rewards))
+    def train(self, batches):
+        """Returns the mean reward of the batches."""
+        rewards, gradients = [], []
+        served = self.supervisor.placement.trainers_by_buffer("buffer", "train")
+        for at, (worker, trainers) in enumerate(served.items()):
+            buffer = self.buffers[worker]
+            rewards.append(ray.get(buffer.fill.remote(*batches[at :: len(served)] or batches)))
+            for index, trainer in enumerate(trainers):
+                gradients.append(
+                    self.trainers[trainer].gradient.remote(buffer.shard.remote(index, len(trainers)))
+                )
+        self.weights = ray.get([trainer.step.remote(*gradients) for trainer in self.trainers.values()])[0]
+        return float(np.mean(rewards))
+
+    def hosts(self):
+        host_of = {node.node_id: node.host for node in self.supervisor.placement.nodes}
+        actors = {**self.trainers, **self.rollouts, **self.envs, **self.buffers}
+        return {
+            str(each): [each.host, host_of[ray.get(actor.node_id.remote())]] for each, actor in actors.items()
+        }
 
 
 def main():
     ray.init()
-    with rlplacement.connect("learning", fallback=Path(__file__).with_name("rayjob.yaml")) as placement:
+    placement = rlplacement.connect(fallback=Path(__file__).with_name("rayjob.yaml"))
+    with placement, rlplacement.Supervisor(placement) as supervisor:
         print(placement.summary())
-        actors = start_actors(placement)
-        parts = ([actors[each] for each in placement[name]] for name in ("train", "rollout", "env", "buffer"))
-        rewards = []
-        for iteration, reward in enumerate(learn(*parts)):
-            print(f"iteration {iteration:2}: reward {reward:.2f}")
-            rewards.append(round(reward, 3))
-        host_of = {node.node_id: node.host for node in placement.nodes}
-        hosts = {
-            str(each): [each.host, host_of[ray.get(actor.node_id.remote())]] for each, actor in actors.items()
-        }
-        print(json.dumps({"rewards": rewards, "planned and actual hosts": hosts}))
+        job, rewards = Job(supervisor), []
+        while len(rewards) < ITERATIONS:
+            with supervisor.step():
+                rewards.append(round(job.train(job.play()), 3))
+                print(f"iteration {len(rewards):2}: reward {rewards[-1]:.2f}")
+        print(json.dumps({"rewards": rewards, "planned and actual hosts": job.hosts()}))
 
 
 if __name__ == "__main__":

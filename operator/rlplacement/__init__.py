@@ -10,24 +10,32 @@ from rlplacement.version import __version__
 
 if TYPE_CHECKING:
     from rlplacement.api.errors import InvalidSpec
+    from rlplacement.client.actor_set import ActorSet
     from rlplacement.client.changes import Change
     from rlplacement.client.component import Component, Replica
     from rlplacement.client.connection import connect, reserve
-    from rlplacement.client.errors import NotReady, PlacementError, Refused
+    from rlplacement.client.errors import NotReady, PlacementError, Refused, StalePlacement
     from rlplacement.client.nodes import Node
     from rlplacement.client.placement import Placement
+    from rlplacement.client.risks import Move, Risk
+    from rlplacement.client.supervisor import Supervisor
     from rlplacement.client.worker import Worker
 
 __all__ = [
+    "ActorSet",
     "Change",
     "Component",
     "InvalidSpec",
+    "Move",
     "Node",
     "NotReady",
     "Placement",
     "PlacementError",
     "Refused",
     "Replica",
+    "Risk",
+    "StalePlacement",
+    "Supervisor",
     "Worker",
     "__version__",
     "connect",
@@ -35,15 +43,20 @@ __all__ = [
 ]
 
 _MODULE_OF = {
+    "ActorSet": "client.actor_set",
     "Change": "client.changes",
     "Component": "client.component",
     "InvalidSpec": "api.errors",
+    "Move": "client.risks",
     "Node": "client.nodes",
     "NotReady": "client.errors",
     "Placement": "client.placement",
     "PlacementError": "client.errors",
     "Refused": "client.errors",
     "Replica": "client.component",
+    "Risk": "client.risks",
+    "StalePlacement": "client.errors",
+    "Supervisor": "client.supervisor",
     "Worker": "client.worker",
     "connect": "client.connection",
     "reserve": "client.connection",

@@ -1,6 +1,8 @@
 """The driver's side: a placement as it is published in Ray, turned into options for actors.
 
 `connection` has the entry points. `waiting` reads the published value through `ray_state`, and
-`snapshot` decodes it. `placement`, `component`, `worker` and `nodes` are what drivers see. Only `probes`
-starts Ray tasks. `plain_ray` plans and reserves where there is no operator.
+`snapshot` decodes it. `placement`, `component`, `worker`, `nodes` and `risks` are what drivers see. Only
+`probes` starts Ray tasks. `supervisor` keeps an actor for each worker, with an `actor_set` for each
+component and a `gang` for the actors that start and end together. `plain_ray` plans and reserves where
+there is no operator.
 """

@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Literal, overload
 
 import ray
 
 from rlplacement.api.spec import Role
 from rlplacement.client import probes
-from rlplacement.client.errors import PlacementError
+from rlplacement.client.errors import PlacementError, StalePlacement
 from rlplacement.client.nodes import Node
-from rlplacement.client.worker import Worker, merge_runtime_envs
+from rlplacement.client.worker import Worker, displaced, merge_runtime_envs
 
 # These variables hold lists of directories, which are searched in order.
 _PATH_LIKE = frozenset(
@@ -107,26 +107,12 @@ class Component(_Workers):
 
     def with_torch_distributed(self) -> "Component":
         """Sets what `init_process_group` reads, so that each replica is a process group of its own."""
-        masters = {replica.number: replica[0].node for replica in self.replicas if replica[0].node}
-        if len(masters) < len(self.replicas):
-            raise PlacementError(f"{self.name} has no MASTER_ADDR: under RayDefault, Ray chooses the hosts")
-        ports = probes.free_ports(Counter(node.node_id for node in masters.values()))
-        port_of = {index: ports[node.node_id].pop() for index, node in masters.items()}
-        on_host = Counter((worker.replica, worker.host) for worker in self)
-        size = len(self.replicas[0])
-
-        def variables(worker: Worker) -> dict[str, Any]:
-            values = {
-                "RANK": worker.rank,
-                "LOCAL_RANK": worker.local_rank,
-                "WORLD_SIZE": size,
-                "LOCAL_WORLD_SIZE": on_host[worker.replica, worker.host],
-                "MASTER_ADDR": masters[worker.replica].address,
-                "MASTER_PORT": port_of[worker.replica],
-            }
-            return {"env_vars": {name: str(value) for name, value in values.items()}}
-
-        return self._with(variables)
+        require_hosts(self)
+        if stale := displaced(self.workers):
+            raise StalePlacement(str(next(iter(stale))))
+        ports = probes.free_ports(Counter(str(replica[0].node_id) for replica in self.replicas))
+        groups = [as_process_group(each, ports[str(each[0].node_id)].pop()) for each in self.replicas]
+        return replace(self, workers=tuple(chain.from_iterable(groups)))
 
     def with_profiler(
         self, command: str | Sequence[str], *, where: Callable[[Worker], bool] | None = None
@@ -157,11 +143,35 @@ class Component(_Workers):
         return self._with(wrapped)
 
     def _with(self, runtime_env_of: Callable[[Worker], Mapping[str, Any]]) -> "Component":
-        workers = tuple(
-            replace(worker, runtime_env=merge_runtime_envs(worker.runtime_env, runtime_env_of(worker)))
-            for worker in self
-        )
-        return replace(self, workers=workers)
+        return replace(self, workers=tuple(_with_runtime_env(each, runtime_env_of(each)) for each in self))
+
+
+def require_hosts(component: Component) -> None:
+    """A process group needs the address of its first rank before any actor starts."""
+    if any(not (worker.node or worker.group_id) for worker in component):
+        raise PlacementError(f"{component.name} has no MASTER_ADDR: under RayDefault, Ray chooses the hosts")
+
+
+def as_process_group(replica: Sequence[Worker], port: int) -> tuple[Worker, ...]:
+    """Returns the replica's workers with the variables that `init_process_group` reads."""
+    on_host = Counter(worker.host for worker in replica)
+
+    def with_variables(worker: Worker) -> Worker:
+        values = {
+            "RANK": worker.rank,
+            "LOCAL_RANK": worker.local_rank,
+            "WORLD_SIZE": len(replica),
+            "LOCAL_WORLD_SIZE": on_host[worker.host],
+            "MASTER_ADDR": replica[0].address,
+            "MASTER_PORT": port,
+        }
+        return _with_runtime_env(worker, {"env_vars": {name: str(value) for name, value in values.items()}})
+
+    return tuple(map(with_variables, replica))
+
+
+def _with_runtime_env(worker: Worker, runtime_env: Mapping[str, Any]) -> Worker:
+    return replace(worker, runtime_env=merge_runtime_envs(worker.runtime_env, runtime_env))
 
 
 def join_paths(new: str, old: str) -> str:

@@ -14,7 +14,7 @@ from rlplacement.api.yaml_reader import Malformed, YamlReader
 from rlplacement.client import probes, ray_state
 from rlplacement.client.placement import Placement
 from rlplacement.client.snapshot import owned_by_operator
-from rlplacement.client.waiting import wait_for_ready
+from rlplacement.client.waiting import only_name, wait_for_ready
 from rlplacement.topology.plain_hosts import DEFAULT_LEVEL_NAMES
 from rlplacement.topology.ray_state import HEAD_RESOURCE
 
@@ -22,26 +22,30 @@ SpecSource = str | os.PathLike[str] | Mapping[str, Any] | PlacementSpec
 
 # KubeRay sets it in every Ray container.
 _KUBERAY_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"
+_NAME_OF_UNNAMED_FALLBACK = "default"
 
 
 def connect(
-    name: str,
+    name: str | None = None,
     *,
     timeout: float | None = 600,
     min_generation: int = 0,
     fail_fast: bool = False,
     fallback: SpecSource | None = None,
 ) -> Placement:
-    """Waits until the placement is Ready and its groups are really there.
+    """Waits until the placement is Ready and its groups are really there. With no name, it is the only one.
 
     Raises `NotReady` with the operator's reason after `timeout` seconds. It waits after a refusal too,
     since nodes may still join, unless `fail_fast` is set. If the cluster is not KubeRay's, there is no
     operator to wait for, and a `fallback` spec is reserved instead.
     """
-    _require_name(name)
+    if name is not None:
+        _require_name(name)
     ray_state.require_ray()
-    if fallback is not None and not owned_by_operator(ray_state.published(name)) and not _on_kuberay():
-        return reserve(name, fallback)
+    if fallback is not None:
+        local_name = name or only_name() or _NAME_OF_UNNAMED_FALLBACK
+        if not owned_by_operator(ray_state.published(local_name)) and not _on_kuberay():
+            return reserve(local_name, fallback)
     return Placement(wait_for_ready(name, timeout, min_generation, fail_fast))
 
 

@@ -5,6 +5,16 @@ class PlacementError(Exception):
     """A placement cannot be used in the way that was asked."""
 
 
+class StalePlacement(PlacementError):
+    """A worker is no longer where its `Placement` says, since it was lost, healed or moved."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} is no longer where this placement says: "
+            "use the placement that `wait_for_change` returns, or connect again"
+        )
+
+
 class NotReady(PlacementError):
     """The placement was not Ready in time. `reason` and `message` are those of its `Ready` condition."""
 

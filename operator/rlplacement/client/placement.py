@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rlplacement.api.parsing import parse_spec
 from rlplacement.api.plan import Plan
+from rlplacement.api.published import Published
 from rlplacement.api.spec import PlacementSpec, Role
 from rlplacement.api.summary import summarise
 from rlplacement.client import probes, ray_state, waiting
@@ -13,8 +14,9 @@ from rlplacement.client.changes import Change, compare
 from rlplacement.client.component import Component
 from rlplacement.client.nodes import Node
 from rlplacement.client.ray_state import Actor
+from rlplacement.client.risks import Move, Risk
 from rlplacement.client.snapshot import Snapshot, owned_by_operator
-from rlplacement.client.worker import Worker, assign_by_host, bundles_with_gpus
+from rlplacement.client.worker import Worker, assign_by_host, bundles_with_gpus, current_node_ids, displaced
 
 
 class Occupants(NamedTuple):
@@ -74,7 +76,7 @@ class Placement(Mapping[str, Component]):
 
     @property
     def workers(self) -> tuple[Worker, ...]:
-        return tuple(worker for component in self.values() for worker in component)
+        return self._snapshot.workers
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -117,7 +119,7 @@ class Placement(Mapping[str, Component]):
     def actual(self) -> dict[str, Occupants]:
         """What is on each host now. A node that joined since `connect` goes by its Ray node id."""
         workers = defaultdict(list)
-        for worker, node_id in self._current_node_ids():
+        for worker, node_id in current_node_ids(self.workers).items():
             workers[node_id].append(worker)
         actors = defaultdict(list)
         for actor in ray_state.live_actors():
@@ -131,14 +133,32 @@ class Placement(Mapping[str, Component]):
         }
 
     def lost(self) -> tuple[Worker, ...]:
-        """The workers whose bundle is on no node now."""
-        return tuple(worker for worker, node_id in self._current_node_ids() if node_id is None)
+        """The workers whose bundle is on no node now, or on a new one that is not yet published as Ready."""
+        moved = displaced(self.workers)
+        # Ray heals a group some seconds before the operator has checked it. In between, a driver would
+        # find nothing lost and no change, and would start its actors with the dead node's address.
+        if any(moved.values()):
+            found = waiting.check(self.name, ray_state.published(self.name))
+            if isinstance(found, Snapshot):
+                return tuple(worker for worker, node_id in moved.items() if node_id is None)
+        return tuple(moved)
+
+    def at_risk(self) -> tuple[Risk, ...]:
+        """The hosts whose nodes may go soon, as published now, with the workers of the latest plan."""
+        return latest.at_risk if (latest := self._latest()) else ()
+
+    def moves(self) -> tuple[Move, ...]:
+        """The notices of an evacuation, as published now, with the workers of the latest plan."""
+        return latest.moves if (latest := self._latest()) else ()
 
     def changes_since(self, earlier: "Placement") -> Change:
         return compare(earlier, self)
 
-    def wait_for_change(self, timeout: float | None = None) -> Change | None:
-        """Waits until the placement is Ready again after a repair or an edit. None if time runs out."""
+    def wait_for_change(self, timeout: float | None = None, *, risks: bool = False) -> Change | None:
+        """Waits until the placement is Ready again after a repair or an edit. None if time runs out.
+
+        With `risks`, a difference in the hosts at risk or in the notices of an evacuation counts too.
+        """
         ray_state.require_ray()
         settled = self._snapshot.published
         for _ in waiting.attempts(timeout):
@@ -148,6 +168,8 @@ class Placement(Mapping[str, Component]):
                 change = compare(self, Placement(found))
                 edited = change.placement.generation != self.generation
                 if edited or change.added or change.removed or change.rebuilt or change.healed:
+                    return change
+                if risks and _warnings(found.published) != _warnings(self._snapshot.published):
                     return change
                 settled = found.published
         return None
@@ -181,14 +203,12 @@ class Placement(Mapping[str, Component]):
         if self._release_on_exit:
             self.release()
 
-    def _current_node_ids(self) -> Iterator[tuple[Worker, str | None]]:
+    def _latest(self) -> Snapshot | None:
         ray_state.require_ray()
-        groups = ray_state.group_states(self._snapshot.group_ids)
-        live = ray_state.live_nodes()
-        for worker in self.workers:
-            node_id = worker.node_id
-            if worker.group_id and worker.bundle_index is not None:
-                node_ids = groups[worker.group_id].node_ids
-                node_id = node_ids[worker.bundle_index] if node_ids else None
-            if worker.node:
-                yield worker, node_id if node_id in live else None
+        published = ray_state.published(self.name)
+        # A driver may ask at every step, so the plan is decoded only if there is something to report.
+        return Snapshot(published) if published and published.plan and any(_warnings(published)) else None
+
+
+def _warnings(published: Published) -> tuple[object, ...]:
+    return frozenset(published.at_risk), published.moves

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from rlplacement.api.fields import RAY_PRECISION
 from rlplacement.client import ray_state
-from rlplacement.client.errors import PlacementError
+from rlplacement.client.errors import PlacementError, StalePlacement
 
 _TIMEOUT_SECONDS = 300
 _POLL_SECONDS = 2
@@ -85,7 +85,7 @@ def _require_in_place(bundles: Sequence[BundleLocation]) -> None:
     states = ray_state.group_states({bundle.group_id for bundle in bundles})
     for group_id, index, node_id in bundles:
         if states[group_id].node_ids[index : index + 1] != (node_id,):
-            raise PlacementError("a bundle is no longer where the placement says: connect again")
+            raise StalePlacement("a bundle")
 
 
 def _start_in(bundle: BundleLocation, task: Any) -> Any:
@@ -135,6 +135,11 @@ def _cache_devices(bundle: BundleLocation, variable: str, ids: Iterable[str]) ->
 
 def free_ports(counts: Mapping[str, int]) -> dict[str, list[int]]:
     """Returns the given number of distinct TCP ports on each node, which are free at this moment."""
+    return _collect(start_free_ports(counts))
+
+
+def start_free_ports(counts: Mapping[str, int]) -> dict[str, Any]:
+    """Like `free_ports`, but it returns references and does not wait."""
 
     def bind(count: int) -> list[int]:
         import contextlib
@@ -147,7 +152,7 @@ def free_ports(counts: Mapping[str, int]) -> dict[str, list[int]]:
                 each.bind(("", 0))
             return [each.getsockname()[1] for each in sockets]
 
-    return _on_nodes(bind, {node_id: (count,) for node_id, count in counts.items()})
+    return _start_on_nodes(bind, {node_id: (count,) for node_id, count in counts.items()})
 
 
 def processes(
@@ -166,12 +171,24 @@ def processes(
 
 
 def _on_nodes(function: Any, arguments: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    return _collect(_start_on_nodes(function, arguments))
+
+
+def _start_on_nodes(function: Any, arguments: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
     task = ray.remote(num_cpus=0)(function)
-    references = [
-        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False)).remote(*each)
-        for node_id, each in arguments.items()
-    ]
-    return dict(zip(arguments, _results(references), strict=True))
+    return {
+        node: task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(*each)
+        for node, each in arguments.items()
+    }
+
+
+def _collect(on_node: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(zip(on_node, _results(list(on_node.values())), strict=True))
+    except PlacementError:
+        if lost := on_node.keys() - ray_state.live_nodes().keys():
+            raise StalePlacement(f"the Ray node {min(lost)}") from None
+        raise
 
 
 def _results(references: list[Any]) -> list[Any]:

@@ -1,11 +1,13 @@
 """Reads Ray's own tables. Nothing here schedules work or changes anything."""
 
 import contextlib
+import json
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import ray
+from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 
@@ -45,14 +47,13 @@ def published(name: str) -> Published | None:
 
 
 def published_names() -> list[str]:
-    """Returns the names of the published placements that have not been released."""
+    """Returns the names of the published placements that have not been released, in whatever format."""
     prefix = published_key("")
     names = []
     for key in internal_kv._internal_kv_list(prefix, namespace=KV_NAMESPACE):
-        name = key.decode().removeprefix(prefix)
-        with contextlib.suppress(PlacementError):
-            if (found := published(name)) and found.reason != "Released":
-                names.append(name)
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+            if json.loads(internal_kv._internal_kv_get(key, namespace=KV_NAMESPACE))["reason"] != "Released":
+                names.append(key.decode().removeprefix(prefix))
     return sorted(names)
 
 
@@ -77,6 +78,17 @@ def _group_state(group_id: str) -> GroupState:
 
 def live_nodes() -> dict[str, dict[str, Any]]:
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def draining_nodes() -> dict[str, float]:
+    """The nodes that are shutting down, each with its deadline in seconds since the epoch, or 0 for none."""
+    deadlines = ray._private.state.state.get_draining_nodes()
+    return {node_id: milliseconds / 1000 for node_id, milliseconds in deadlines.items()}
+
+
+def is_alive(actor: Any) -> bool:
+    """Reads what Ray has told this process of an actor that it has called before. It sends no request."""
+    return actor._get_local_state() in (None, ActorTableData.ALIVE)
 
 
 def live_actors() -> list[Actor]:

@@ -14,6 +14,7 @@ from rlplacement.client.component import Component
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.nodes import rank_nodes
 from rlplacement.client.ray_state import GroupState
+from rlplacement.client.risks import Move, Risk, list_moves, list_risks
 from rlplacement.client.worker import ProbeBatch, Worker, bundles_with_gpus
 
 # Ray counts a GPU in this many steps.
@@ -64,6 +65,18 @@ class Snapshot:
             planned = self.planned[name]
             self._components[name] = Component(name, planned.role, planned.pool, self._workers(planned))
         return self._components[name]
+
+    @cached_property
+    def workers(self) -> tuple[Worker, ...]:
+        return tuple(worker for name in self.planned for worker in self.component(name))
+
+    @cached_property
+    def at_risk(self) -> tuple[Risk, ...]:
+        return list_risks(self.published, self.workers) if self.published.at_risk else ()
+
+    @cached_property
+    def moves(self) -> tuple[Move, ...]:
+        return list_moves(self.published, self.workers) if self.published.moves else ()
 
     @cached_property
     def _shares(self) -> "_GpuShares":

@@ -5,16 +5,17 @@ import math
 import time
 from collections.abc import Iterator
 
+from rlplacement.api.names import ONLY_PLACEMENT
 from rlplacement.api.published import Published
+from rlplacement.api.spelling import some
 from rlplacement.client import ray_state
-from rlplacement.client.errors import NotReady, Refused
+from rlplacement.client.errors import NotReady, PlacementError, Refused
 from rlplacement.client.snapshot import Snapshot
 
 logger = logging.getLogger("rlplacement")
 
 # A RayJob's driver nearly always starts first, which is not worth a warning.
-_QUIET_SECONDS = 5
-_LONGEST_PAUSE_SECONDS = 1
+QUIET_SECONDS = 5
 
 
 def generation_in_force(published: Published) -> int:
@@ -43,29 +44,43 @@ def check(name: str, published: Published | None, min_generation: int = 0) -> Sn
     return snapshot
 
 
-def wait_for_ready(name: str, timeout: float | None, min_generation: int, fail_fast: bool) -> Snapshot:
+def only_name() -> str | None:
+    """The name of the cluster's only placement, or None if it has none yet."""
+    names = ray_state.published_names()
+    if len(names) > 1:
+        raise PlacementError(
+            f"this Ray cluster has {len(names)} placements, so pass one's name to connect: {some(names)}"
+        )
+    return names[0] if names else None
+
+
+def wait_for_ready(name: str | None, timeout: float | None, min_generation: int, fail_fast: bool) -> Snapshot:
     logged = None
     for waited in attempts(timeout):
-        found = check(name, ray_state.published(name), min_generation)
+        if chosen := name or only_name():
+            found = check(chosen, ray_state.published(chosen), min_generation)
+        else:
+            message = "this Ray cluster has no placement yet; see `kubectl get rlp`"
+            found = NotReady(ONLY_PLACEMENT, "NotPublished", message)
         if isinstance(found, Snapshot):
             if (published := found.published).reason != "Reserved":
                 logger.warning(
                     "placement %r runs generation %d; generation %d is %s: %s",
-                    *(name, published.generation, published.observed_generation),
+                    *(chosen, published.generation, published.observed_generation),
                     *(published.reason, published.message),
                 )
             return found
         problem = found
         if fail_fast and isinstance(problem, Refused):
             break
-        if problem.args != logged and (isinstance(problem, Refused) or waited >= _QUIET_SECONDS):
+        if problem.args != logged and (isinstance(problem, Refused) or waited >= QUIET_SECONDS):
             # This is a warning because Python prints those even if logging is not configured.
             logger.warning("%s; waiting", problem)
             logged = problem.args
     raise problem
 
 
-def attempts(timeout: float | None) -> Iterator[float]:
+def attempts(timeout: float | None, longest_pause: float = 1) -> Iterator[float]:
     """Yields the seconds waited: at once, after ever longer pauses, and last at the deadline."""
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be None or at least 0, not {timeout}")
@@ -75,5 +90,5 @@ def attempts(timeout: float | None) -> Iterator[float]:
     yield 0
     while (left := deadline - time.monotonic()) > 0:
         time.sleep(min(pause, left))
-        pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
+        pause = min(pause * 1.5, longest_pause)
         yield time.monotonic() - start

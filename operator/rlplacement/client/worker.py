@@ -1,7 +1,7 @@
 """One worker of a placement, and the options that put an actor in its place."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any
@@ -47,6 +47,8 @@ class Worker:
     # The bundles that hold its GPUs: several, if it has several GPUs and time-shares them.
     gpu_bundles: tuple[int, ...] = field(compare=False, repr=False)
     runtime_env: Mapping[str, Any] = field(compare=False, repr=False, default_factory=dict)
+    # Further arguments for `Actor.options`.
+    _options: Mapping[str, Any] = field(compare=False, repr=False, default_factory=dict)
     _batch: ProbeBatch = field(compare=False, repr=False, default_factory=ProbeBatch)
 
     def __str__(self) -> str:
@@ -93,7 +95,7 @@ class Worker:
                 options["num_gpus"] = 0
         if runtime_env := merge_runtime_envs(runtime_env, overrides.pop("runtime_env", None)):
             options["runtime_env"] = runtime_env
-        return options | overrides
+        return {**options, **self._options, **overrides}
 
     def gpu_ids(self) -> tuple[str, ...]:
         """The worker's physical GPUs, as `CUDA_VISIBLE_DEVICES` names them. The node is asked once."""
@@ -112,6 +114,35 @@ def merge_runtime_envs(under: Mapping[str, Any], over: Mapping[str, Any] | None)
     if variables := {**under.get("env_vars", {}), **(over.get("env_vars") or {})}:
         merged["env_vars"] = variables
     return merged
+
+
+def scheduling_target(worker: Worker) -> object:
+    """Returns what Ray schedules the worker's actor by. If it changes, Ray can't restart the actor."""
+    if worker.group_id:
+        return worker.group_id, worker.bundle_index
+    return worker.node and worker.node.label_selector
+
+
+def current_node_ids(workers: Sequence[Worker]) -> dict[Worker, str | None]:
+    """The live Ray node that has each worker's bundle now. Workers that Ray may put anywhere are left out."""
+    ray_state.require_ray()
+    groups = ray_state.group_states({worker.group_id for worker in workers if worker.group_id})
+    live = ray_state.live_nodes()
+    found = {}
+    for worker in workers:
+        node_id = worker.node_id
+        if worker.group_id and worker.bundle_index is not None:
+            node_ids = groups[worker.group_id].node_ids
+            node_id = node_ids[worker.bundle_index] if node_ids else None
+        if worker.node or worker.group_id:
+            found[worker] = node_id if node_id in live else None
+    return found
+
+
+def displaced(workers: Sequence[Worker]) -> dict[Worker, str | None]:
+    """The workers that are not on the node that they name, each with the node that it is on, if any."""
+    found = current_node_ids(workers)
+    return {worker: now for worker, now in found.items() if now is None or now != worker.node_id}
 
 
 def bundles_with_gpus(workers: Iterable[Worker]) -> list[BundleLocation]:

@@ -1,0 +1,155 @@
+"""Actors that start and end together: a torch process group, or else a single actor.
+
+Nothing here waits. Starting and saving are generators that yield the references which they need next, so
+that the driver can train on while an engine loads its model.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from rlplacement.client import probes, ray_state
+from rlplacement.client.component import as_process_group
+from rlplacement.client.errors import StalePlacement
+from rlplacement.client.worker import Worker, scheduling_target
+
+logger = logging.getLogger("rlplacement")
+
+_LONGEST_BACKOFF_SECONDS = 60
+
+# It gets a gang's actors in rank order, and may return object references to be waited for.
+Hook = Callable[[list[Any]], object]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the user starts, saves and restores the actors of one component."""
+
+    start: Callable[[Worker], Any]
+    torch_distributed: bool
+    save: Hook | None
+    restore: Hook | None
+
+
+class State(Enum):
+    STOPPED = auto()
+    STARTING = auto()
+    RUNNING = auto()
+    SAVING = auto()
+    SAVED = auto()
+
+
+class Gang:
+    def __init__(self, workers: Sequence[Worker], recipe: Recipe) -> None:
+        self.workers = workers
+        self.actors: list[Any] = []
+        self.state = State.STOPPED
+        # These count and describe the failures since the gang last took part in a finished step.
+        self.failures = 0
+        self.last_error: Exception | None = None
+        self._recipe = recipe
+        self._retry_at = 0.0
+        self._stages: Iterator[list[Any]] = iter(())
+        self._awaited: list[Any] = []
+
+    def __str__(self) -> str:
+        first = self.workers[0]
+        return str(first) if len(self.workers) == 1 else f"{first.component} replica {first.replica}"
+
+    @property
+    def wants_to_start(self) -> bool:
+        return self.state is State.STOPPED and time.monotonic() >= self._retry_at
+
+    def follow(self, workers: Sequence[Worker]) -> bool:
+        """Takes its workers from a newer plan. Returns false if that plan has put them elsewhere."""
+        if list(map(scheduling_target, workers)) != list(map(scheduling_target, self.workers)):
+            return False
+        if any(
+            now.node and now.node_id != was.node_id for was, now in zip(self.workers, workers, strict=True)
+        ):
+            return False
+        # A host that the operator does not list may only be unknown to it. If it is dead, Ray will say so.
+        if all(now.node or not was.node for was, now in zip(self.workers, workers, strict=True)):
+            self.workers = workers
+        return True
+
+    def start(self) -> None:
+        logger.info("starting %s", self)
+        self.state, self._stages = State.STARTING, self._start_in_stages()
+        self.advance()
+
+    def save(self) -> None:
+        logger.warning("saving and ending %s, which is about to move", self)
+        self.state, self._stages = State.SAVING, self._save_in_stages()
+        self.advance()
+
+    def advance(self) -> None:
+        """Notices a dead actor, and takes a start or a save as far as it goes without waiting."""
+        if self.state is State.RUNNING and not all(map(ray_state.is_alive, self.actors)):
+            self.fail(ray.exceptions.RayActorError(error_msg="an actor has died"))
+        try:
+            while self.state in (State.STARTING, State.SAVING) and self._has_all_results():
+                self._awaited = next(self._stages, [])
+        except (RayError, StalePlacement) as error:
+            if self.state is State.SAVING:
+                # The group moves whatever we do, and raising would end the rest of the job too.
+                logger.error("%s could not be saved: %s", self, error)
+                self.state = State.SAVED
+            else:
+                self.fail(error)
+        except BaseException:
+            # The error has ended the generator, so this start or save could never finish.
+            self.end()
+            raise
+
+    def fail(self, error: Exception) -> None:
+        logger.warning("%s has failed, and will be started again: %s", self, error)
+        self.end()
+        backoff = min(2**self.failures - 1, _LONGEST_BACKOFF_SECONDS)
+        self._retry_at = time.monotonic() + backoff
+        self.failures += 1
+        self.last_error = error
+
+    def end(self) -> None:
+        # The survivors of a process group may be stuck in a collective, where only a kill reaches them.
+        for actor in self.actors:
+            ray.kill(actor)
+        self.state, self.actors, self._awaited = State.STOPPED, [], []
+
+    def _has_all_results(self) -> bool:
+        """Raises the first error among the results, since the other ranks may then never answer."""
+        if self._awaited:
+            done, self._awaited = ray.wait(self._awaited, num_returns=len(self._awaited), timeout=0)
+            ray.get(done)
+        return not self._awaited
+
+    def _start_in_stages(self) -> Iterator[list[Any]]:
+        workers = self.workers
+        # Calls to a dead node fail before Ray lists it as dead. So after a failure every node must answer
+        # a probe, or the gang would start on the same hosts, only to be started again elsewhere.
+        probed = workers if self.failures else workers[:1] if self._recipe.torch_distributed else ()
+        if ports := probes.start_free_ports({worker.node_id: 1 for worker in probed if worker.node_id}):
+            yield list(ports.values())
+        if self._recipe.torch_distributed:
+            workers = as_process_group(workers, ray.get(ports[str(workers[0].node_id)])[0])
+        for worker in workers:
+            # If Ray restarted an actor itself, that actor would have an old address and no restored state.
+            self.actors.append(self._recipe.start(replace(worker, _options={"max_restarts": 0})))
+        yield [actor.__ray_ready__.remote() for actor in self.actors]
+        yield self._call(self._recipe.restore)
+        self.state = State.RUNNING
+
+    def _save_in_stages(self) -> Iterator[list[Any]]:
+        yield self._call(self._recipe.save)
+        self.state = State.SAVED
+
+    def _call(self, hook: Hook | None) -> list[Any]:
+        result = hook(list(self.actors)) if hook else None
+        results = result if isinstance(result, list | tuple | Iterator) else [result]
+        return list({each for each in results if isinstance(each, ray.ObjectRef)})
