@@ -198,3 +198,19 @@ def test_what_is_published_is_held_against_ray(state, live, problem):
     snapshot = Snapshot(published(job(component("env")), racks([0])))
     found = snapshot.mismatch({snapshot.group_ids[0]: state}, live)
     assert found.endswith(problem) if problem else found is None
+
+
+def test_a_supervisor_refuses_bad_arguments_before_any_actor_starts():
+    placement = placed(job(TRAIN, strategy="RayDefault"), racks([4]))
+    with pytest.raises(TypeError, match=r"the placement from connect\(\), not 'job'"):
+        rlplacement.Supervisor("job")
+    with pytest.raises(ValueError, match="save_seconds must be at least 0, not -1"):
+        rlplacement.Supervisor(placement, save_seconds=-1)
+    supervisor = rlplacement.Supervisor(placement)
+    with pytest.raises(KeyError, match="no component 'trainer'; it has train"):
+        supervisor.keep("trainer", print)
+    with pytest.raises(rlplacement.PlacementError, match="no MASTER_ADDR"):
+        supervisor.keep("train", print, torch_distributed=True)
+    supervisor.keep("train", print)
+    with pytest.raises(ValueError, match="train is already kept"):
+        supervisor.keep("train", print)
