@@ -210,16 +210,31 @@ def doctor(kubectl: Kubectl, all_namespaces: bool, output: str) -> None:
     sys.exit(run(kubectl, all_namespaces, output))
 
 
-@rlplacement.command("import")
-@click.argument("paths", metavar="FILE...", nargs=-1, type=click.Path(allow_dash=True, readable=False))
+class _KeepsRest(click.Command):
+    """click drops a `--`, but here it tells the script's own arguments from further files."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        left = super().parse_args(ctx, args[:at])
+        ctx.params["rest"] = tuple(args[at + 1 :])
+        return left
+
+
+@rlplacement.command("import", cls=_KeepsRest)
+@click.argument(
+    "paths",
+    metavar="FILE... [KEY=VALUE]... [-- ARGUMENT...]",
+    nargs=-1,
+    type=click.Path(allow_dash=True, readable=False),
+)
 @click.option(
     "-f", "--filename", "files", type=click.Path(allow_dash=True), multiple=True, help="Same as FILE."
 )
 @click.option(
     "--from",
     "framework",
-    type=click.Choice(["rlightning", "rlinf"], case_sensitive=False),
-    help="The framework; by default told from the config.",
+    type=click.Choice(["verl", "slime", "nemo-rl", "rlightning", "rlinf"], case_sensitive=False),
+    help="The framework; by default told from the file.",
 )
 @click.option("--name", help="The placement's name; by default from the file's.")
 @click.option("--cluster", help="The RayCluster's name; by default the placement's.")
@@ -228,20 +243,26 @@ def doctor(kubectl: Kubectl, all_namespaces: bool, output: str) -> None:
     type=click.IntRange(1, 1024),
     help="The GPUs on a node, which an RLinf config does not say; 8 by default.",
 )
+@click.option("--require-rack", is_flag=True, help="Groups wider than a host require a rack, not prefer one.")
+@click.option("--launch", type=click.IntRange(1), help="Which of a script's launches to read, from 1.")
 @_output("yaml", "json")
 @_cluster_flags
 def import_config(
     kubectl: Kubectl, /, paths: tuple[str, ...], files: tuple[str, ...], **options: Any
 ) -> None:
-    """Turn an RLightning or RLinf config into an RLPlacement.
+    """Turn a launch script or a config into an RLPlacement.
 
-    Hydra's `defaults` are followed, and later files are laid over earlier ones. What can't be carried over
-    is named on standard error. It reads no cluster: -n only sets the placement's namespace.
+    It reads shell scripts of verl and slime, and configs of verl, NeMo-RL, RLightning and RLinf. A script is
+    never run. What can't be known or carried over is named on standard error. It reads no cluster: -n only
+    sets the placement's namespace.
+
+    \b
+      rlplacement import run_grpo.sh trainer.nnodes=4
+      NNODES=4 rlplacement import run_grpo.sh
+      rlplacement import run-qwen3.sh -- --rollout-num-gpus 64
     """
     from rlplacement.cli.importing import run
 
-    if not paths + files:
-        raise click.UsageError("Missing argument 'FILE'.")
     run(paths + files, namespace=kubectl.namespace, **options)
 
 

@@ -1,1 +1,1 @@
-"""Converts RL frameworks' own cluster configs into specs. Pure: it imports none of the frameworks."""
+"""Converts RL frameworks' launch scripts and configs into specs. Pure: it imports none of the frameworks."""

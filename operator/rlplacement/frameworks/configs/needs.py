@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
@@ -20,6 +20,8 @@ class Size:
 
     count: int
     origin: str
+    # A reason to doubt that the framework will start with this size.
+    warning: str | None = None
 
     @classmethod
     def read(cls, setting: Setting, default: int | None = None) -> "Size":
@@ -29,8 +31,10 @@ class Size:
         return cls(count, f"{setting.path} ({count}{'' if setting.given else ' by default'})")
 
     def __mul__(self, other: "Size") -> "Size":
-        if 1 in (self.count, other.count):
-            return other if other.count > 1 else self
+        return other if self.count == 1 < other.count else self if other.count == 1 else self.times(other)
+
+    def times(self, other: "Size") -> "Size":
+        """Unlike `*`, this also names a factor of 1."""
         # Settings of one section are named with the section only once.
         section = self.origin.split(" ")[0].rpartition(".")[0] + "."
         return Size(self.count * other.count, f"{self.origin} x {other.origin.removeprefix(section)}")
@@ -70,6 +74,7 @@ class ComponentNeed:
     segments: tuple[SegmentNeed, ...]
     # Whether it runs on the GPUs of the first component, rank for rank.
     colocated: bool = False
+    warnings: tuple[str, ...] = ()
 
     @property
     def gpus(self) -> int:
@@ -81,7 +86,8 @@ class Needs:
     components: tuple[ComponentNeed, ...]
     # What is not carried over, or could not be known.
     notes: tuple[str, ...] = ()
-    layout: str | None = None
+    # Set if the framework takes each run of so many GPUs of `rollout`, across replicas, to be on one host.
+    rollout_per_host: Size | None = None
 
     @property
     def strategy(self) -> str:
@@ -89,12 +95,13 @@ class Needs:
 
 
 def worker_group(
-    name: str, role: Role, nodes: Size, per_node: Size, groups: Iterable[Size], rack: Size | None = None
+    name: str, role: Role, nodes: Size, per_node: Size, groups: Sequence[Size], rack: Size | None = None
 ) -> ComponentNeed:
     """One replica that fills whole nodes, such as the trainers. Each run of `rack` ranks needs one rack."""
-    total = _within_limit(Size(nodes.count * per_node.count, f"{nodes.origin} x {per_node.origin}"))
+    total = _within_limit(nodes.times(per_node))
     segments = _nested(total, per_node.called("a node"), groups, rack)
-    return ComponentNeed(name, role, 1, total.count, total.origin, segments)
+    warnings = tuple(dict.fromkeys(group.warning for group in groups if group.warning))
+    return ComponentNeed(name, role, 1, total.count, total.origin, segments, warnings=warnings)
 
 
 def engines(
@@ -119,6 +126,13 @@ def engines(
     return ComponentNeed("rollout", "Rollout", replicas, engine.count, gpus.origin, segments, colocated)
 
 
+def sglang_per_host(rollout: ComponentNeed, per_node: Size) -> Size | None:
+    """slime and NeMo-RL give all SGLang engines of a node one address, so those must share a host."""
+    if rollout.replicas == 1 or rollout.workers >= per_node.count or per_node.count % rollout.workers:
+        return None
+    return Size(min(per_node.count, rollout.gpus), per_node.origin)
+
+
 def idle_gpus(gpus: Size, rollout: ComponentNeed) -> list[str]:
     idle = gpus.count - rollout.gpus
     return [f"{gpus.origin}: engines of {rollout.workers} GPUs leave {idle} unused"] if idle else []
@@ -136,7 +150,8 @@ def _nested(total: Size, host: Size, groups: Iterable[Size], rack: Size | None) 
     for group in [*left, *([rack] if rack else [])]:
         if total.count % group.count:
             raise InvalidSpec(group.origin, f"does not divide the {total.count} GPUs of {total.origin}")
-    by_size: dict[int, SegmentNeed] = {}
+    levels: dict[int, tuple[str, bool]] = {}
+    origins: dict[int, list[str]] = {}
     size = 1
     for level, required, bound in (("host", True, host), ("rack", True, rack), ("rack", False, None)):
         if required and bound is None:
@@ -145,23 +160,30 @@ def _nested(total: Size, host: Size, groups: Iterable[Size], rack: Size | None) 
         left = [group for group in left if group not in inside]
         for group in [*inside, *([bound] if bound else [])]:
             size = math.lcm(size, group.count)
-            origin = group.origin + ("" if size == group.count else f", widened to {size} so that it nests")
-            if size not in by_size:
-                by_size[size] = SegmentNeed(size, level, required, origin)
-            elif origin.partition(": ")[2] not in by_size[size].origin:
-                by_size[size] = replace(by_size[size], origin=f"{by_size[size].origin}; {origin}")
-    return tuple(segment for segment in by_size.values() if segment.size > 1)
+            levels.setdefault(size, (level, required))
+            widened = "" if size == group.count else f", widened to {size} so that it nests"
+            origins.setdefault(size, []).append(group.origin + widened)
+    return tuple(SegmentNeed(size, *levels[size], _joined(origins[size])) for size in levels if size > 1)
+
+
+def _joined(origins: Iterable[str]) -> str:
+    """Groups that come from the same settings are named together, as in `a tensor group, an engine: ...`."""
+    names: dict[str, list[str]] = {}
+    for origin in dict.fromkeys(origins):
+        name, _, settings = origin.partition(": ")
+        names.setdefault(settings, []).append(name)
+    return "; ".join(f"{', '.join(each)}: {settings}" for settings, each in names.items())
 
 
 def as_spec(needs: Needs, *, require_rack: bool = False) -> Converted:
     comments: dict[tuple[str | int, ...], str] = {}
     components = []
     for index, need in enumerate(needs.components):
-        component: dict[str, Any] = {"name": need.name, "workers": need.workers}
-        component["resources"] = {"gpu": 1, "cpu": 1}
+        component: dict[str, Any] = {"name": need.name}
         # By its name alone, `reward` would be a trainer, which Colocate lays on the same GPUs as `train`.
         component |= {"role": need.role} if need.role == "Other" else {}
-        component |= {"replicas": need.replicas} if need.replicas > 1 else {}
+        component |= {"replicas": need.replicas} if need.role == "Rollout" else {}
+        component |= {"workers": need.workers, "resources": {"gpu": 1, "cpu": 1}}
         comments["components", index, "name"] = f"{need.gpus} GPU{'s' * (need.gpus > 1)}: {need.origin}"
         for position, segment in enumerate(need.segments):
             constraint = {"required" if segment.required or require_rack else "preferred": segment.level}
@@ -172,9 +194,14 @@ def as_spec(needs: Needs, *, require_rack: bool = False) -> Converted:
                 component.setdefault("segments", []).append({"size": segment.size, **constraint})
                 comments["components", index, "segments", position] = segment.origin
         components.append(component)
-    layout = {"layout": needs.layout} if needs.layout else {}
-    notes = [*needs.notes, *([] if require_rack else _note_on_racks(needs.components))]
-    return Converted({"strategy": needs.strategy, **layout, "components": components}, tuple(notes), comments)
+    spec: dict[str, Any] = {"strategy": needs.strategy, "components": components}
+    if needs.rollout_per_host:
+        pool = "main" if needs.strategy == "Colocate" else "rollout"
+        spec["pools"] = [{"name": pool, "gpusPerHost": needs.rollout_per_host.count}]
+        comments["pools", 0] = f"the engines of a node share a host: {needs.rollout_per_host.origin}"
+    notes = [*needs.notes, *(warning for each in needs.components for warning in each.warnings)]
+    notes += [] if require_rack else _note_on_racks(needs.components)
+    return Converted(spec, tuple(notes), comments)
 
 
 def _note_on_racks(components: Sequence[ComponentNeed]) -> list[str]:

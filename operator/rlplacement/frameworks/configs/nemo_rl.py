@@ -6,7 +6,14 @@ from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.frameworks.configs import rank_order
-from rlplacement.frameworks.configs.needs import ComponentNeed, Needs, Size, engines, worker_group
+from rlplacement.frameworks.configs.needs import (
+    ComponentNeed,
+    Needs,
+    Size,
+    engines,
+    sglang_per_host,
+    worker_group,
+)
 from rlplacement.frameworks.configs.setting import Setting
 
 
@@ -43,7 +50,7 @@ def needs(config: Mapping[str, Any]) -> Needs:
     gpus = train_nodes * train_per_node
     models = [policy, root["teacher"], root["value"], *root["teachers"].entries()]
     groups = [group for model in models if model.given for group in _model_groups(model, gpus)]
-    rollout = []
+    rollout, per_host = [], None
     if generates and generation["backend"].text() == "megatron":
         inference = _megatron_inference_groups(policy, serving_nodes * serving_per_node)
         if colocated:
@@ -51,13 +58,19 @@ def needs(config: Mapping[str, Any]) -> Needs:
         else:
             rollout = [worker_group("rollout", "Rollout", serving_nodes, serving_per_node, inference)]
     elif generates:
-        serving = _engines(generation, serving_nodes * serving_per_node, serving_per_node)
+        serving = _engines(generation, serving_nodes.times(serving_per_node), serving_per_node)
         rollout = [replace(serving, colocated=colocated)]
+        if generation["backend"].text() == "sglang" and not colocated:
+            per_host = sglang_per_host(serving, serving_per_node)
 
     notes = _notes_on_gym(root["env"])
     rack = _rack(cluster["segment_size"], train_nodes, train_per_node, notes)
-    train = worker_group("train", "Train", train_nodes, train_per_node, groups, rack)
-    return Needs((train, *rollout, *(component for component, _ in (*reward, *teachers))), tuple(notes))
+    try:
+        train = worker_group("train", "Train", train_nodes, train_per_node, groups, rack)
+    except InvalidSpec as error:
+        raise InvalidSpec(error.path, "; ".join([error.problem, *notes])) from None
+    others = [component for component, _ in (*reward, *teachers)]
+    return Needs((train, *rollout, *others), tuple(notes), per_host)
 
 
 def _less(size: Size, taken: Size) -> Size:
@@ -145,11 +158,12 @@ def _teachers(root: Setting) -> list[tuple[ComponentNeed, Size]]:
     teachers = []
     for number, alias in enumerate(aliases.values()):
         sizes = separate["teacher_overrides"][alias].over(separate["default_teacher_cfg"])
+        megatron = sizes["megatron_cfg_overrides"].over(sizes)
         nodes, per_node = Size.read(sizes["num_nodes"], 1), Size.read(sizes["gpus_per_node"], 8)
         in_domains = root["cluster"]["segment_size"].given and nodes.count > 1
         rack = (nodes * per_node).called("a teacher, in one NVLink domain") if in_domains else None
         name = f"teacher-{number}" if len(aliases) > 1 else "teacher"
-        groups = rank_order.megatron(sizes, nodes * per_node)
+        groups = rank_order.megatron(megatron, nodes * per_node, inherits=root["policy"]["megatron_cfg"])
         teachers.append((worker_group(name, "Other", nodes, per_node, groups, rack), nodes))
     return teachers
 
@@ -160,5 +174,5 @@ def _notes_on_gym(env: Setting) -> list[str]:
         return []
     return [
         f"{nodes.path} is not carried over: NeMo Gym schedules its own servers, "
-        f"so leave {nodes.count()} more nodes free for them"
+        f"on {nodes.count()} nodes that cluster.num_nodes must not count"
     ]

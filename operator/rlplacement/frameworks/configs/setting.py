@@ -52,7 +52,7 @@ class Setting:
         return self.under[key] if self.under and not child.given else child
 
     def over(self, under: "Setting") -> "Setting":
-        return replace(self, under=under)
+        return replace(self, under=self.under.over(under) if self.under else under)
 
     @property
     def path(self) -> str:

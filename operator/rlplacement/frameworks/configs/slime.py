@@ -5,7 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from rlplacement.frameworks.configs import rank_order
-from rlplacement.frameworks.configs.needs import ComponentNeed, Needs, Size, engines, idle_gpus, worker_group
+from rlplacement.frameworks.configs.needs import (
+    ComponentNeed,
+    Needs,
+    Size,
+    engines,
+    idle_gpus,
+    sglang_per_host,
+    worker_group,
+)
 from rlplacement.frameworks.configs.setting import Setting
 
 # Returns the data of the YAML file that an argument names, or None if it can't be read.
@@ -28,7 +36,7 @@ def needs(arguments: Mapping[str, Any], load: Load = lambda path: None) -> Needs
     nodes = Size.read(flags["actor_num_nodes"], 1)
     per_node = Size.read(flags["actor_num_gpus_per_node"], 8)
     rollout_only = flags["debug_rollout_only"].is_on()
-    components = []
+    components, per_host = [], None
     if not rollout_only:
         groups = _trainer_groups(flags, nodes * per_node, load, notes)
         components.append(worker_group("actor", "Train", nodes, per_node, groups))
@@ -37,13 +45,21 @@ def needs(arguments: Mapping[str, Any], load: Load = lambda path: None) -> Needs
     if _starts_engines(flags):
         colocate = flags["colocate"].is_on()
         shares_all = colocate and not flags["rollout_num_gpus"].given
-        gpus = nodes * per_node if shares_all else Size.read(flags["rollout_num_gpus"])
-        rollout = _rollout(flags, gpus, load)
-        components.append(replace(rollout, colocated=colocate and not rollout_only))
+        gpus = nodes.times(per_node) if shares_all else Size.read(flags["rollout_num_gpus"])
+        engine_per_node = Size.read(flags["num_gpus_per_node"], 8)
+        rollout = replace(
+            _rollout(flags, gpus, engine_per_node, load), colocated=colocate and not rollout_only
+        )
+        if rollout.colocated and nodes.count > 1 and engine_per_node.count != per_node.count:
+            notes.append(f"with --colocate, {engine_per_node.origin} should equal {per_node.origin}")
+        # Where the engines lie within the trainers' GPUs, the trainers' segments already do this.
+        elif not (rollout.colocated and rollout.gpus <= components[0].gpus):
+            per_host = sglang_per_host(rollout, engine_per_node)
+        components.append(rollout)
         notes += idle_gpus(gpus, rollout)
     if not components:
         raise flags["debug_rollout_only"].mistake("with no engines of slime's own, nothing takes a GPU")
-    return Needs(tuple(components), tuple(notes))
+    return Needs(tuple(components), tuple(notes), per_host)
 
 
 def _starts_engines(flags: Setting) -> bool:
@@ -66,9 +82,8 @@ def _trainer_groups(flags: Setting, gpus: Size, load: Load, notes: list[str]) ->
     return groups
 
 
-def _rollout(flags: Setting, gpus: Size, load: Load) -> ComponentNeed:
+def _rollout(flags: Setting, gpus: Size, per_node: Size, load: Load) -> ComponentNeed:
     engine = Size.read(flags["rollout_num_gpus_per_engine"], 1)
-    per_node = Size.read(flags["num_gpus_per_node"], 8)
     if flags["sglang_config"].given:
         return engines(gpus, _run_of_whole_engines(flags["sglang_config"], gpus, engine, load), per_node)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs import rank_order
+from rlplacement.frameworks.configs import rank_order, unknown
 from rlplacement.frameworks.configs.needs import ComponentNeed, Needs, Size, engines, idle_gpus, worker_group
 from rlplacement.frameworks.configs.setting import Setting
 
@@ -17,13 +17,14 @@ def needs(config: Mapping[str, Any], *, generation_only: bool = False) -> Needs:
     root = Setting(config)
     nodes = Size.read(root["trainer"]["nnodes"], 1)
     per_node = Size.read(root["trainer"]["n_gpus_per_node"], 8)
-    gpus = nodes * per_node
+    gpus = nodes.times(per_node)
     rollout = root["actor_rollout_ref"]["rollout"]
     if generation_only:
         # In older versions, the config for generation has `rollout` at its top.
         engine, inside = _engine(root["rollout"] if root["rollout"].given else rollout)
         return Needs((engines(gpus, engine, per_node, inside),))
-    if not root["actor_rollout_ref"].given and root["engine"].given:
+    is_supervised = root["engine"].given or root["ulysses_sequence_parallel_size"].given
+    if is_supervised and not root["actor_rollout_ref"].given:
         return Needs((worker_group("train", "Train", nodes, per_node, _supervised_groups(root, gpus)),))
 
     groups = _trainer_groups(root, gpus)
@@ -36,25 +37,25 @@ def needs(config: Mapping[str, Any], *, generation_only: bool = False) -> Needs:
         if others and serving.gpus < gpus.count:
             raise InvalidSpec(engine.origin, f"does not divide the {gpus.count} GPUs of {gpus.origin}")
     else:
-        serving_gpus = standalone[0] * standalone[1]
+        serving_gpus = standalone[0].times(standalone[1])
         serving = engines(serving_gpus, engine, standalone[1], inside)
         if _also_runs_hybrid_engines(root) and gpus.count % engine.count == 0:
             groups += [*inside, engine.called("a hybrid engine")]
     train = worker_group("train", "Train", nodes, per_node, [*groups, *reward_groups])
-    # TensorRT-LLM reads verl's groups itself, and expects one on each node.
-    layout = "PerHost" if rollout["name"].value == "trtllm" else None
-    return Needs((train, serving, *others), tuple(idle_gpus(serving_gpus, serving)), layout)
+    return Needs((train, serving, *others), tuple(idle_gpus(serving_gpus, serving)))
 
 
 def _trainer_groups(root: Setting, gpus: Size) -> list[Size]:
     """The actor, the reference model and the critic share the trainers' GPUs, each with its own sizes."""
     actor, critic, algorithm = root["actor_rollout_ref"]["actor"], root["critic"], root["algorithm"]
     backend = _backend(actor, root)
-    models = [actor]
-    if critic["enable"].is_on(default=algorithm["adv_estimator"].text("gae") == "gae"):
+    models, estimator = [actor], algorithm["adv_estimator"]
+    if _may_be(critic["enable"], "true") if critic["enable"].given else _may_be(estimator, "gae", None):
         models.append(critic)
     # Under Megatron, the reference model uses the process groups of the actor.
-    if backend == "fsdp" and (actor["use_kl_loss"].is_on() or algorithm["use_kl_in_reward"].is_on()):
+    if backend == "fsdp" and any(
+        _may_be(each, "true") for each in (actor["use_kl_loss"], algorithm["use_kl_in_reward"])
+    ):
         models.append(root["actor_rollout_ref"]["ref"])
     groups = []
     for model in models:
@@ -65,6 +66,12 @@ def _trainer_groups(root: Setting, gpus: Size) -> list[Size]:
         else:
             groups += _backend_groups(backend, model[backend], gpus)
     return groups
+
+
+def _may_be(setting: Setting, *values: str | None) -> bool:
+    """A model that may or may not run only adds segments, so an unknown switch need not stop an import."""
+    text = str(setting.value).lower() if setting.given else None
+    return text in values or bool(unknown.cause(text or ""))
 
 
 def _supervised_groups(root: Setting, gpus: Size) -> list[Size]:
