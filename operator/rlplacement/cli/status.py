@@ -119,7 +119,7 @@ def _state_lines(
     cluster = f"{reference.get('kind', 'RayCluster')} {reference['name']}"
     yield Text(f"{names.KIND} {metadata.get('namespace')}/{metadata['name']} on {cluster}", "bold")
     for condition in status.get("conditions") or ():
-        healthy = (condition["status"] == "True") == (condition["type"] == "Ready")
+        healthy = (condition["status"] == "True") == (condition["type"] in ("Ready", "Sized"))
         if condition["type"] == "Ready" or not healthy:
             state = condition["type"] if condition["status"] == "True" else f"Not {condition['type']}"
             since = f" ({condition['reason']}, since {condition['lastTransitionTime']})"

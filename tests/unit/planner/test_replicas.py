@@ -113,6 +113,15 @@ def test_scaling_down_keeps_the_numbers_of_the_replicas_that_stay(scaled, left):
     assert groups_of(third).items() <= groups_of(second).items()
 
 
+@pytest.mark.parametrize("least", [None, 2])
+def test_replicas_that_are_tied_are_dropped_from_the_end_even_if_another_is_broken(least):
+    cluster = racks([4] * 3)
+    first = planned(job(engines(3), layout="PerHost"), cluster)
+    cluster, previous = after_losing(first, cluster, "r0-h0")
+    second = planned(job(engines(2, least), layout="PerHost"), cluster, Previous(first, previous.broken))
+    assert (numbers(second), sketch(second)) == ([0, 1], {"rollout": "r0-h2 | r0-h1"})
+
+
 def test_the_one_idle_host_goes_to_the_trainer_and_the_broken_engine_stays_as_it_is():
     selector = {"matchExpressions": [{"key": "pool", "operator": "In", "values": ["a", "b"]}]}
     spec = job(engines(2, nodeSelector=selector), TRAIN, component("env", perHostOf="rollout"))

@@ -9,6 +9,7 @@ from rlplacement.api.plan import Plan
 from rlplacement.api.replicas import broken_replicas, in_repair_order, replicas_of
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import natural_order
+from rlplacement.planner.inputs.replica_counts import tied_replicas
 from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.replicas.numbering import Replica
 from rlplacement.topology.inventory import Inventory
@@ -43,7 +44,8 @@ class ReplicaStates:
                     positions = {worker.host for worker in workers if worker.host is not None}
                     self.hosts[name, number] = {previous.plan.hosts[position].name for position in positions}
             # Only a driver that has asked for surplus replicas is prepared for gaps in their numbers.
-            kept = [number for number in numbers if number < wanted or component.min_replicas is not None]
+            may_have_gaps = component.min_replicas is not None and name not in tied_replicas(spec)
+            kept = [number for number in numbers if number < wanted or may_have_gaps]
             kept.sort(key=lambda number: (number in broken, len(self.hosts[name, number] - live), number))
             taken, healthy = set(kept), min(wanted, len(set(kept) - broken))
             unused = islice((number for number in count() if number not in taken), max(0, wanted - len(kept)))
