@@ -56,11 +56,23 @@ def test_a_bad_annotation_is_refused_with_its_place(files, text, named):
         ({"annotations": [ANNOTATION]}, "metadata.annotations: expected a mapping, not a list"),
         ({"name": "GRPO"}, "metadata.name: the text 'GRPO' is not a Kubernetes name"),
         ({"name": None}, "metadata.name: is required"),
+        (
+            {"name": None, "generateName": "Loë-"},
+            "metadata.generateName: the text 'Loë-' is not a Kubernetes",
+        ),
     ],
 )
 def test_mistakes_around_the_annotation(files, metadata, named):
     job = carrying(ray_job(GROUP), TRAIN)
     assert named in run("plan", *files(job | {"metadata": job["metadata"] | metadata}), code=2).stderr
+
+
+def test_a_misspelt_kind_is_named(files):
+    job = carrying(ray_job(GROUP), TRAIN) | {"kind": "Rayjob"}
+    assert (
+        "kind: 'Rayjob' is not a known kind; did you mean 'RayJob'?"
+        in run("plan", *files(job), code=2).stderr
+    )
 
 
 @pytest.mark.parametrize(

@@ -94,9 +94,7 @@ class Rewriter:
                 for key in _STEERING
                 if key in written
             ]
-            if names.SIZED_BY in written:
-                self.notes.append(f"{names.SIZED_BY} is removed, as the groups get fixed sizes")
-            kept = _without(written, *_STEERING, names.SIZED_BY)
+            kept = _without(written, *_STEERING)
             if new and field == "annotations":
                 old = [key for key in kept if key.startswith(self._scheduler.annotation_prefix)]
                 kept = {**_without(kept, *old), **new.annotations}

@@ -21,6 +21,7 @@ _METADATA_FIELDS = (
     *("deletionGracePeriodSeconds", "managedFields", "selfLink"),
 )
 _OBJECT_NAME = re.compile(r"(?=.{1,253}\Z)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_NO_NAME = "is not a Kubernetes name: text of lower-case letters, digits and inner dashes"
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
@@ -38,6 +39,10 @@ def find_placement(objects: Sequence[Found], name: str | None, source: str) -> F
     chosen = _choose(objects, name, source)
     if owner := None if chosen.kind == names.KIND else chosen:
         _check_names(owner)
+        if not is_object_name(name_of(owner)):
+            raise owner.mistake(
+                "metadata.generateName", f"{described(owner.metadata['generateName'])} {_NO_NAME}"
+            )
     found = placement_of(owner) if owner else chosen
     _check_kind_and_metadata(found)
     try:
@@ -132,10 +137,11 @@ def _no_placement(objects: Sequence[Found], source: str) -> BadInput:
             if typed and typed != "kind":
                 return each.mistake(typed, "unknown field; did you mean 'kind'?")
             return each.mistake("kind", f"is required; expected {names.KIND}")
-        if nearest(each.kind, [names.KIND]):
-            return each.mistake(
-                "kind", f"{each.kind[:40]!r} is not a known kind; did you mean {names.KIND!r}?"
-            )
+        annotations = each.metadata.get("annotations")
+        annotated = isinstance(annotations, dict) and names.PLACEMENT_ANNOTATION in annotations
+        meant = nearest(each.kind, OWNER_KINDS if annotated else [names.KIND])
+        if meant and meant != each.kind:
+            return each.mistake("kind", f"{each.kind[:40]!r} is not a known kind; did you mean {meant!r}?")
     kinds = ", ".join(sorted({each.kind for each in objects}))[:200]
     has_owner = any(each.kind in OWNER_KINDS for each in objects)
     unannotated = f"; add one, or the annotation {names.PLACEMENT_ANNOTATION}" if has_owner else ""
@@ -167,8 +173,7 @@ def _check_kind_and_metadata(found: Found) -> None:
 def _check_names(found: Found) -> None:
     for key in ("name", "namespace"):
         if (value := found.metadata.get(key)) and not is_object_name(value):
-            problem = "is not a Kubernetes name: text of lower-case letters, digits and inner dashes"
-            raise found.mistake(f"metadata.{key}", f"{described(value)} {problem}")
+            raise found.mistake(f"metadata.{key}", f"{described(value)} {_NO_NAME}")
 
 
 def _mapping(found: Found, path: str, value: object) -> dict[str, Any]:
