@@ -166,6 +166,22 @@ serviceMonitor:
   # @schema {additionalProperties: {type: string}}
   labels: {}
 
+prometheusRule:
+  # Create a PrometheusRule with the alerts of the troubleshooting page, for the Prometheus operator.
+  enabled: false
+  # Labels by which your Prometheus selects it.
+  # @schema {additionalProperties: {type: string}}
+  labels: {}
+  # Labels for every alert, such as a team to route by. `severity` replaces each alert's own.
+  # @schema {additionalProperties: {type: string}}
+  alertLabels: {}
+  # How long a placement may be not Ready before it raises an alert. Allow for your slowest image pull.
+  # @schema {minLength: 2, pattern: "^([0-9]+d)?([0-9]+h)?([0-9]+m)?([0-9]+s)?$"}
+  notReadyFor: 15m
+  # The names of alerts to leave out.
+  # @schema {items: {type: string}}
+  disabled: []
+
 # Where the operator's pods may run. Keep them off the GPU nodes whose loss they are to repair.
 # @schema {additionalProperties: {type: string}}
 nodeSelector: {}

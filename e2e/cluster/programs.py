@@ -142,6 +142,23 @@ def coredns():
     return conda("dns", ("coredns",)) / "bin" / "coredns"
 
 
+def promtool():
+    """Return the user's own, or Debian's. That is only unpacked, since installing it starts a server."""
+    if own := shutil.which("promtool"):
+        return Path(own)
+
+    def make(folder):
+        need("apt-get", "put Prometheus's promtool on the PATH")
+        subprocess.run(online(["apt-get", "update", "-qq"]), capture_output=True)
+        # It has a package of its own from Debian 13 on.
+        package = "promtool" if call("apt-cache", "search", "--names-only", "^promtool$") else "prometheus"
+        folder.mkdir()
+        call(*online(["apt-get", "download", package]), cwd=folder)
+        call("dpkg-deb", "--extract", *folder.glob("*.deb"), folder)
+
+    return cached("promtool", "debian", make) / "usr/bin/promtool"
+
+
 def go(*arguments, **variables):
     need("go", "install Go 1.24 or later (https://go.dev/dl); it builds KubeRay and Kueue")
     return call(*online(["go", *arguments]), env={**os.environ, **variables}, cwd=CACHE)

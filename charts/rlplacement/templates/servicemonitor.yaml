@@ -12,5 +12,7 @@ spec:
       app.kubernetes.io/instance: {{ quote .Release.Name }}
   endpoints:
     - port: metrics
+      # Prometheus would otherwise replace a placement's `namespace` label with the operator's namespace.
+      honorLabels: true
       interval: {{ quote .Values.serviceMonitor.interval }}
 {{- end }}

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from rlplacement.api.record import Record
 from rlplacement.api.status import condition_of
 from rlplacement.controller.cache import Cache
+from rlplacement.controller.targets import is_meant_to_run
 from rlplacement.planner.replicas.shortfall import shortfall_of
 from rlplacement.topology.kuberay import lacks_topology
 
@@ -55,11 +56,22 @@ class CacheCollector(Collector):
                 at_risk.add_metric([each.namespace, each.name], nodes)
         yield at_risk
         yield from self._spares()
+        yield self._readiness()
         yield GaugeMetricFamily(
             "rlplacement_unlabelled_pods",
             "Ray pods that were bound to a node without getting its topology.",
             value=sum(lacks_topology(pod.metadata) for pod in self._cache.pods if pod.node),
         )
+
+    def _readiness(self) -> GaugeMetricFamily:
+        ready = GaugeMetricFamily(
+            "rlplacement_ready", "1 if a placement is Ready, else 0.", labels=["namespace", "placement"]
+        )
+        for each in self._cache.placements:
+            if is_meant_to_run(each, self._cache):
+                is_ready = condition_of(each.status, "Ready").get("status") == "True"
+                ready.add_metric([each.namespace, each.name], int(is_ready))
+        return ready
 
     def _spares(self) -> Iterator[GaugeMetricFamily]:
         labels = ["namespace", "placement"]

@@ -59,5 +59,15 @@ def _target_in_spec(placement: Placement, cache: Cache) -> Target:
     return Target(cluster, finished)
 
 
+def is_meant_to_run(placement: Placement, cache: Cache) -> bool:
+    """It is not if its job has finished or is suspended, as it is while it waits in a queue."""
+    kind, name = placement.cluster_ref
+    if kind == "RayJob":
+        job = cache.jobs.get(placement.namespace, name)
+        return job is None or job.state not in (*_FINISHED, "Suspended")
+    cluster = cache.clusters.get(placement.namespace, name)
+    return cluster is None or not cluster.suspended
+
+
 def _waiting(message: str) -> ReadyCondition:
     return ReadyCondition("WaitingForCluster", message)

@@ -3,7 +3,8 @@ import pytest
 from rlplacement.api.names import INJECT, RAY_LABELS_ANNOTATION, TOPOLOGY_UNKNOWN
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.metrics import CacheCollector
-from rlplacement.topology.objects import Pod
+from rlplacement.controller.objects import Placement, RayJob
+from rlplacement.topology.objects import Pod, RayCluster
 from tests.snapshots import placement
 
 
@@ -36,3 +37,31 @@ def test_nodes_at_risk_are_counted_for_each_placement_where_they_are_known(statu
     ]
     labels = {"namespace": "ns", "placement": "job"}
     assert [(each.labels, each.value) for each in samples] == [(labels, value) for value in expected]
+
+
+@pytest.mark.parametrize(
+    ("kind", "state", "ready", "expected"),
+    [
+        ("RayJob", "Running", "True", [1]),
+        ("RayJob", "Running", "False", [0]),
+        ("RayJob", "Initializing", None, [0]),
+        ("RayJob", "Complete", "False", []),
+        ("RayJob", "Failed", "False", []),
+        ("RayJob", "Suspended", "False", []),
+        ("RayJob", None, "False", [0]),
+        ("RayCluster", "Running", "False", [0]),
+        ("RayCluster", "Suspended", "False", []),
+        ("RayCluster", None, "False", [0]),
+    ],
+)
+def test_readiness_is_reported_unless_the_job_has_finished_or_is_suspended(kind, state, ready, expected):
+    cache, identity = Cache(), {"namespace": "team", "name": "job", "uid": "u"}
+    if state:
+        cache.jobs.put(RayJob(**identity, cluster="job", state=state))
+        cache.clusters.put(RayCluster(**identity, suspended=state == "Suspended"))
+    status = {"conditions": [{"type": "Ready", "status": ready, "reason": "Any"}]} if ready else {}
+    spec = {"clusterRef": {"kind": kind, "name": "job"}}
+    cache.placements.put(Placement(**identity, generation=1, raw_spec=spec, levels=(), status=status))
+    samples = {family.name: family.samples for family in CacheCollector(cache).collect()}["rlplacement_ready"]
+    assert [each.value for each in samples] == expected
+    assert all(each.labels == {"namespace": "team", "placement": "job"} for each in samples)
