@@ -2,7 +2,7 @@
 #
 #   pgs = rlplacement.frameworks.slime.create_placement_groups(args, "slime")
 #
-# Run once against slime 0.3.1: its RayTrainGroup, with no model. Its SGLang engines were not run.
+# Run against slime 0.3.1: its trainer group and its starting and restarting of engines, with no model.
 apiVersion: rlplacement.io/v1alpha1
 kind: RLPlacement
 metadata: {name: slime}
@@ -15,8 +15,10 @@ spec:
     segments:
     - {size: 2, required: host}
     topology: {required: rack}
-  - name: rollout                     # one replica, as slime takes one group for all engines
-    workers: 2                        # --rollout-num-gpus
+  - name: rollout
+    replicas: 1                       # --rollout-num-gpus / --rollout-num-gpus-per-engine
+    workers: 2                        # --rollout-num-gpus-per-engine
     resources: {gpu: 1, cpu: 1}
-    segments:
-    - {size: 2, required: host}       # --rollout-num-gpus-per-engine
+    topology: {required: host}
+  pools:
+  - {name: rollout, gpusPerHost: 2}   # --num-gpus-per-node: slime takes a node's engines to share a host

@@ -17,6 +17,26 @@ def test_each_rank_is_on_its_planned_node_and_gpus(lab, reserve):
     assert [node for node, _ in seen["global"]["agent"]] == [worker.node_id for worker in placement["agent"]]
 
 
+@pytest.mark.long
+def test_a_component_on_nodes_that_are_not_neighbours_gets_one_unbroken_range(lab, reserve):
+    one = {"gpu": 1}
+    actor = {"name": "actor", "replicas": 2, "workers": 2, "resources": one, "spread": {"required": "rack"}}
+    components = [
+        {**actor, "gpuRange": "0-3"},
+        {"name": "rollout", "resources": {"gpu": 2}, "gpuRange": "4-5"},
+        {"name": "reward", "workers": 2, "resources": one, "gpuRange": "4-5"},
+    ]
+    pools = [{"name": "main", "gpusPerHost": 2}]
+    placement = reserve("reasoning", {"strategy": "Manual", "pools": pools, "components": components})
+    assert [node.host for node in placement["actor"].nodes] == ["a", "c"]
+
+    seen = lab.run("from tests.frameworks.rlinf_job import reasoning; reasoning()", timeout=800)
+
+    assert seen["actor"] == planned(placement["actor"])
+    assert seen["rollout"] == planned(placement["rollout"])
+    assert seen["engines"] == [placement["rollout"][0].node_id]
+
+
 def test_nodes_with_no_rank_are_named(reserve, monkeypatch):
     reserve("rlinf")
     monkeypatch.setattr(rlinf, "NODE_RANK_VARIABLE", "NEVER_SET")

@@ -4,10 +4,13 @@ import asyncio
 import json
 
 import ray
+from hydra import compose, initialize_config_module
 from verl.single_controller.base import Worker
 from verl.single_controller.ray import RayClassWithInitArgs, RayWorkerGroup
 from verl.single_controller.ray.base import ResourcePoolManager, split_resource_pool
+from verl.utils.device import auto_set_device
 
+from rlplacement import PlacementError
 from tests.frameworks.places import here
 
 
@@ -60,5 +63,14 @@ class TaskRunner:
 
 
 def main():
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        config = compose("ppo_trainer", ["trainer.nnodes=2", "trainer.n_gpus_per_node=2"])
+    auto_set_device(config)
     ray.init(runtime_env={"env_vars": {"NCCL_DEBUG": "WARN"}})
-    print(json.dumps(ray.get(TaskRunner.remote().run.remote())))
+    seen = ray.get(TaskRunner.remote().run.remote())
+    config.trainer.nnodes = 3
+    try:
+        auto_set_device(config)
+    except PlacementError as error:
+        seen["too large"] = str(error)
+    print(json.dumps(seen))

@@ -1,11 +1,21 @@
 """Most frameworks start one process for each GPU, each in a bundle of its own."""
 
+from collections.abc import Sequence
+from itertools import groupby
+
+import ray
+
 from rlplacement.api.spec import Role
+from rlplacement.client import probes
 from rlplacement.client.component import Component
+from rlplacement.client.connection import connect
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.placement import Placement
 from rlplacement.client.probes import BundleLocation
 from rlplacement.client.worker import bundles_with_gpus
+
+# A bundle, and the id of its physical GPU.
+Gpu = tuple[BundleLocation, int | str]
 
 
 def gpu_bundles(component: Component) -> list[BundleLocation]:
@@ -21,9 +31,17 @@ def gpu_bundles(component: Component) -> list[BundleLocation]:
     return bundles_with_gpus(component)
 
 
+def in_gpu_order(bundles: Sequence[BundleLocation]) -> list[Gpu]:
+    """Each bundle with its physical GPU. A group's neighbouring bundles on a host are sorted by that GPU."""
+    ids = [each.ids[0] for each in probes.devices(bundles)]
+    runs = groupby(zip(bundles, ids, strict=True), key=lambda pair: (pair[0].group_id, pair[0].node_id))
+    ordered = [pair for _, run in runs for pair in sorted(run, key=lambda pair: (len(pair[1]), pair[1]))]
+    return [(bundle, int(gpu) if gpu.isdigit() else gpu) for bundle, gpu in ordered]
+
+
 def only_group(component: Component) -> str:
     groups = {bundle.group_id for bundle in gpu_bundles(component)}
-    if len(groups) > 1:
+    if len(groups) != 1:
         raise PlacementError(
             f"this framework needs {component.name} in one group, and it is in {len(groups)}: "
             "write it as one replica with segments, under `layout: PerReplica`"
@@ -43,3 +61,12 @@ def component_for(placement: Placement, role: Role, *names: str) -> Component:
             f"with the role {role}; it has {', '.join(placement)}"
         )
     return found[0]
+
+
+def connected(placement: Placement | str) -> Placement:
+    """Frameworks often leave it to Ray to connect at their first call, so this connects if it must."""
+    if not isinstance(placement, str):
+        return placement
+    if not ray.is_initialized():
+        ray.init()
+    return connect(placement)

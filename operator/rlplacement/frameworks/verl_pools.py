@@ -2,38 +2,39 @@
 
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
-from ray.util.placement_group import PlacementGroup
-
+from rlplacement.api.names import HOST_LEVEL
 from rlplacement.client import ray_state
 from rlplacement.client.component import Component
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.placement import Placement
 from rlplacement.client.probes import BundleLocation
 from rlplacement.frameworks.gpu_bundles import component_for, gpu_bundles
+from rlplacement.frameworks.group_view import GroupView
+from rlplacement.frameworks.segments import remedy, spec_of
 
 _ENGINE_POOL = re.compile(r"rollout_pool_(?:(reward|teacher)_)?(\d+)(?:_.*)?")
 
 
-class NodeBundles(PlacementGroup):  # type: ignore[misc]
+class NodeBundles(GroupView):
     """Stands in for verl's group of one node. It is that node's bundles of a group that may span many."""
 
     def __init__(self, bundles: Sequence[BundleLocation], sharers: int) -> None:
-        self.bundles = tuple(bundles)
+        super().__init__(bundles)
         # The most worker groups that verl puts on these GPUs.
         self.sharers = sharers
-        self.bundle_cache = [
-            ray_state.group_handle(each.group_id).bundle_specs[each.bundle_index] for each in bundles
-        ]
 
-    @property
-    def id(self) -> Any:
-        """Only code that bypasses the plugin reads this. Raises if that code would use the wrong bundles."""
-        first = self.bundles[0].group_id
-        if any((each.group_id, each.bundle_index) != (first, at) for at, each in enumerate(self.bundles)):
-            raise PlacementError("this part of verl needs a group for each node: set `layout: PerHost`")
-        return ray_state.group_handle(first).id
+
+def real_groups(views: Sequence[Any], indices: Sequence[Sequence[int]]) -> tuple[list[Any], list[list[int]]]:
+    """Turns groups that verl knows, and bundles of each, into Ray's own groups and their bundles."""
+    if not all(isinstance(view, GroupView) for view in views):
+        return list(views), [list(each) for each in indices]
+    bundles = [view.locate(index) for view, each in zip(views, indices, strict=True) for index in each]
+    runs = [list(run) for _, run in groupby(bundles, key=lambda bundle: (bundle.group_id, bundle.node_id))]
+    groups = [ray_state.group_handle(run[0].group_id) for run in runs]
+    return groups, [[bundle.bundle_index for bundle in run] for run in runs]
 
 
 class Pools:
@@ -55,7 +56,7 @@ class Pools:
             if len({bundle.node_id for bundle in run}) > 1:
                 raise PlacementError(
                     f"verl's pool {pool!r} needs {len(run)} GPUs on each node, and the plan splits them: "
-                    f"give {component.name} `segments: [{{size: {len(run)}, required: host}}]`"
+                    f"{remedy(spec_of(self._placement, component.name), len(run), HOST_LEVEL)}"
                 )
         self._given[component.name][pool] = span
         return by_node

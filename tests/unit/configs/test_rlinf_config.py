@@ -63,6 +63,11 @@ def test_ranks_count_within_their_node_groups():
     assert "any hosts may serve as '4090'" in notes
 
 
+def test_a_group_that_ignores_its_hardware_counts_nodes():
+    groups = "  node_groups: [{label: agents, node_ranks: 0-1, ignore_hardware: true}]"
+    assert layout("agent: {node_group: agents, placement: all}", rest=groups) == {"agent": (2, None, None)}
+
+
 def test_gpus_that_rlinf_shares_are_shared_in_the_plan():
     spec = imported("actor: 0-7\n    env: 0-3:0-7\n    rollout: 4-11:0-3").stdout
     gpus = {}

@@ -61,7 +61,8 @@ def convert(config: Setting, gpus_per_host: int | None = None) -> Converted:
             runs[name] = found
         if len(found) > 1:
             notes.append(
-                f"{placements[key].path}: its processes differ in size, so it becomes {len(found)} components"
+                f"{placements[key].path}: its processes differ in size, so it becomes {len(found)} "
+                "components, which `rlinf.configure` joins again"
             )
 
     # Nodes whose GPUs nobody takes, such as those of robots, are no part of the pool.
@@ -97,7 +98,7 @@ def _node_groups(section: Setting, nodes: range, notes: list[str]) -> dict[str, 
     # These two node groups are built into RLinf.
     groups = {"cluster": _NodeGroup(nodes), "node": _NodeGroup(nodes, "node", len(nodes))}
     for entry in section.entries():
-        notes += entry.notes_on_ignored(("label", "node_ranks"))
+        notes += entry.notes_on_ignored(("label", "node_ranks", "ignore_hardware"))
         label, ranks = entry["label"].text(), entry["node_ranks"]
         members = sorted(
             {rank for part in _words(ranks) for rank in _ranks(part, len(nodes), ranks, "nodes")}
@@ -105,6 +106,8 @@ def _node_groups(section: Setting, nodes: range, notes: list[str]) -> dict[str, 
         if entry["hardware"].given:
             devices = len(entry["hardware"]["configs"].entries()) or len(members)
             groups[label] = _NodeGroup(members, entry["hardware"]["type"].text("hardware"), devices)
+        elif entry["ignore_hardware"].given and not entry["ignore_hardware"].is_off():
+            groups[label] = _NodeGroup(members, "node", len(members))
         else:
             groups[label] = _NodeGroup(members)
         if len(members) < len(nodes):

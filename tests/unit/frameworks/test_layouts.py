@@ -47,7 +47,13 @@ def test_a_verl_pool_finds_its_component(pool, name):
 @pytest.mark.parametrize(
     ("spec", "pool", "on_nodes", "problem"),
     [
-        (job(TRAIN), "global_pool", [4], r"segments: \[\{size: 4, required: host\}\]"),
+        (job({**TRAIN, "workers": 8}), "global_pool", [4, 4], r"segments: \[\{size: 4, required: host\}\]"),
+        (
+            job({**ROLLOUT, "workers": 4}),
+            "rollout_pool_0",
+            [4],
+            r"give rollout `topology: \{required: host\}`",
+        ),
         (job(TRAIN), "global_pool", [2] * 3, "needs 6 GPUs, and train has 4"),
         (job(TRAIN), "teacher_pool", [2], "needs a component named teacher"),
         (job(TRAIN), "rollout_pool_0", [2], "needs a component named rollout"),
@@ -57,7 +63,7 @@ def test_a_verl_pool_finds_its_component(pool, name):
 )
 def test_a_verl_pool_that_does_not_match_says_what_to_change(spec, pool, on_nodes, problem):
     with pytest.raises(PlacementError, match=problem):
-        Pools(placed(spec, racks([2, 2]))).bundles(pool, on_nodes)
+        Pools(placed(spec, racks([2, 2, 2, 2]))).bundles(pool, on_nodes)
 
 
 @pytest.mark.parametrize(
