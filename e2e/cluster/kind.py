@@ -20,7 +20,7 @@ from e2e.cluster.layout import (
     ray_image,
 )
 from e2e.cluster.programs import CommandFailed, call
-from tests.paths import ROOT
+from tests.paths import CACHE, ROOT
 from tests.waiting import wait_until
 
 NAME = "rlplacement"
@@ -73,8 +73,9 @@ def enter():
 def configuration():
     def node(name, role, kind):
         registration = {"kind": kind, "nodeRegistration": {"name": name, "taints": []}}
-        mount = {"hostPath": str(ROOT), "containerPath": str(ROOT), "readOnly": True}
-        return {"role": role, "extraMounts": [mount], "kubeadmConfigPatches": [json.dumps(registration)]}
+        # Pods mount the checkout, and RLlib's pods also an environment from the cache.
+        mounts = [{"hostPath": str(at), "containerPath": str(at), "readOnly": True} for at in (ROOT, CACHE)]
+        return {"role": role, "extraMounts": mounts, "kubeadmConfigPatches": [json.dumps(registration)]}
 
     control_plane = {
         "kind": "ClusterConfiguration",

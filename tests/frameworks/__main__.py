@@ -16,7 +16,7 @@ from tests.isolated import online
 from tests.paths import CACHE, ROOT
 
 HERE = Path(__file__).parent
-CONDA_PACKAGES = ["python=3.11", "pytorch=2.9.1=cpu_generic*"]
+CONDA_PACKAGES = ["python=3.12", "pytorch=2.9.1=cpu_generic*"]
 REQUIREMENTS = HERE / "requirements.txt"
 
 
@@ -36,7 +36,7 @@ def build(home):
     # With no dependencies: the frameworks' own would bring in training engines that need a GPU.
     install(home / "bin" / "python", "--no-deps", "--compile-bytecode", "-r", REQUIREMENTS)
     # verl's wheel ships a top-level `tests` package, which would hide ours.
-    for stray in home.glob("lib/python3.11/site-packages/tests"):
+    for stray in home.glob("lib/python3.*/site-packages/tests"):
         shutil.rmtree(stray)
     (home / "complete").touch()
 

@@ -20,10 +20,14 @@ from tests.paths import ROOT
 
 PROMISED = set(Path(__file__).with_name("public-names.txt").read_text().splitlines())
 FRAMEWORK_FUNCTIONS = (
+    "nemo_rl.install",
+    "openrlhf.check",
     "openrlhf.placement_group",
     "rlightning.install",
     "rlinf.cluster_config",
     "rlinf.configure",
+    "rllib.build_algo",
+    "skyrl.install",
     "slime.create_placement_groups",
 )
 
