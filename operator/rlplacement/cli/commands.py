@@ -237,7 +237,7 @@ class _KeepsRest(click.Command):
     help="The framework; by default told from the file.",
 )
 @click.option("--name", help="The placement's name; by default from the file's.")
-@click.option("--cluster", help="The RayCluster's name; by default the placement's.")
+@click.option("--cluster", help="The RayCluster's name, or rayjob/NAME; by default the placement's name.")
 @click.option(
     "--gpus-per-host",
     type=click.IntRange(1, 1024),

@@ -68,6 +68,8 @@ def run(
     **options: Any,
 ) -> None:
     """`rest` holds the words after `--`."""
+    kind = "RayJob" if cluster and cluster.startswith("rayjob/") else "RayCluster"
+    cluster = cluster and cluster.removeprefix(f"{kind.lower()}/")
     for flag, value in (("--name", name), ("--cluster", cluster), ("--namespace", namespace)):
         if value is not None and not is_object_name(value):
             raise BadInput(
@@ -85,7 +87,7 @@ def run(
     for text in (*converted.notes, *_notes_on_idle_overrides(request, files, converted)):
         note(unknown.without_marks(text, "..."))
     try:
-        spec = parse_spec({"clusterRef": {"name": cluster or name}, **converted.spec})
+        spec = parse_spec({"clusterRef": {"name": cluster or name, "kind": kind}, **converted.spec})
         planner.validate(spec, ["rack"])
     except InvalidSpec as error:
         position = re.match(r"spec\.components\[(\d+)\]", error.path)
