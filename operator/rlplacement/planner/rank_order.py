@@ -6,6 +6,7 @@ No reordering here raises the cost.
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
+from rlplacement.planner.inputs.bulk import assign, select
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.problem.cluster_state import ClusterState
 from rlplacement.planner.problem.constraint_tree import ConstraintNode, ConstraintTree, SegmentRule
@@ -18,7 +19,9 @@ _WORK = 20_000
 
 def in_rank_order(tree: DomainTree, counts: Mapping[int, int], segments: Sequence[SegmentRule]) -> list[int]:
     """Turns a uniform node's count on each host into a host for each unit, splitting the fewest segments."""
-    along_tree = [host for host in sorted(counts) for _ in range(counts[host])]
+    along_tree: list[int] = []
+    for host in sorted(counts):
+        along_tree += [host] * counts[host]
     if not any(each.preferred for each in segments):
         return along_tree
 
@@ -95,10 +98,9 @@ def _sort_children(
                 child
             )
         for same in identical.values():
-            places = sorted([[hosts[unit] for unit in child.units] for child in same])
+            places = sorted([select(hosts, child.units) for child in same])
             for child, place in zip(sorted(same, key=lambda child: child.units[0]), places, strict=True):
-                for unit, host in zip(child.units, place, strict=True):
-                    hosts[unit] = host
+                assign(hosts, child.units, place)
 
 
 def sort_mixed_replicas(constraints: ConstraintTree, assignment: Assignment) -> Assignment:

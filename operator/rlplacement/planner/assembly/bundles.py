@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import count, filterfalse, islice
-from operator import add
+from typing import Any
 
 from rlplacement.api.plan import Bundle
 from rlplacement.api.spec import Component, Resources
-from rlplacement.planner.inputs.bundle_table import FixedComponent, from_rows
+from rlplacement.planner.inputs.bulk import assign, from_rows, select
+from rlplacement.planner.inputs.bundle_table import FixedComponent
 from rlplacement.planner.inputs.history import WorkerHosts
 from rlplacement.planner.inputs.pools import STEPS, gpus_filled, gpus_per_worker, in_steps, positions_in_range
 from rlplacement.planner.inputs.request import PlanRequest
@@ -27,9 +28,9 @@ class Bundles:
         self.host_of = [0] * len(self._table.is_gpu)
         for name, component in request.components.items():
             own = [numbers[host] for host in hosts[name]]
-            for offset in range(component.width):
-                for bundle, host in zip(component.bundles[offset :: component.width], own, strict=True):
-                    self.host_of[bundle] = host
+            if component.width > 1:
+                own = [host for host in own for _ in range(component.width)]
+            assign(self.host_of, component.bundles, own)
         kept = request.history.kept_gpus(intact) if request.history else {}
         self._kept_per_host = request.history.kept_per_host_gpus(hosts) if request.history else {}
         taken: dict[int, set[int]] = {}
@@ -42,18 +43,21 @@ class Bundles:
             filterfalse(taken[host].__contains__, count()) if host in taken else count()
             for host in range(len(numbers))
         ]
+        # A large job has many bundles and few different GPU numbers, so bundles share these tuples.
+        alone, unused = cache(lambda gpu: (gpu,)), self._unused
         self._gpus: list[tuple[int, ...]] = [
-            ((kept[bundle] if bundle in kept else next(self._unused[host])),) if is_gpu else ()
-            for bundle, (host, is_gpu) in enumerate(zip(self.host_of, self._table.is_gpu, strict=True))
+            alone(kept[bundle] if bundle in kept else next(unused[host])) if is_gpu else ()
+            for bundle, host, is_gpu in zip(count(), self.host_of, self._table.is_gpu)
         ]
         # An id has None here if its GPU was merged into the first bundle of its worker.
-        rows = map(add, zip(self.host_of, self._gpus, strict=True), self._amounts())
+        rows = zip(self.host_of, self._gpus, *self._amounts(), strict=True)
         self.by_id: list[Bundle | None] = [*from_rows(Bundle, rows)]
         self._merge_multi_gpu_workers()
 
-    def _amounts(self) -> list[_Amounts]:
+    def _amounts(self) -> list[list[Any]]:
+        """Returns a column for each part of `_Amounts`, with a value for each bundle id."""
         components = self._table.components
-        amounts = [_total(())] * len(self._table.is_gpu)
+        columns: list[list[Any]] = [[nothing] * len(self._table.is_gpu) for nothing in _total(())]
         users: dict[int, tuple[tuple[str, int], ...]] = {}
         total = cache(lambda pairs: _total([(components[name].spec.resources, n) for name, n in pairs]))
         for name, component in components.items():
@@ -61,12 +65,11 @@ class Bundles:
                 for bundle, workers in Counter(component.first_bundles).items():
                     users[bundle] = (*users.get(bundle, ()), (name, workers))
             else:
-                alone = total(((name, 1),))
-                for bundle in component.first_bundles:
-                    amounts[bundle] = alone
-        for bundle, pairs in users.items():
-            amounts[bundle] = total(pairs)
-        return amounts
+                for column, amount in zip(columns, total(((name, 1),)), strict=True):
+                    assign(column, component.first_bundles, [amount] * len(component.first_bundles))
+        for at, column in enumerate(columns):
+            assign(column, list(users), [total(pairs)[at] for pairs in users.values()])
+        return columns
 
     def _merge_multi_gpu_workers(self) -> None:
         """Gives each worker with several GPUs one bundle, unless another component shares one of them."""
@@ -81,7 +84,7 @@ class Bundles:
 
     def worker_gpus(self, component: FixedComponent) -> Sequence[tuple[int, ...]]:
         if component.width == 1:
-            return [self._gpus[bundle] for bundle in component.bundles]
+            return select(self._gpus, component.bundles)
         return [tuple([self._gpus[bundle][0] for bundle in ids]) for ids in component.chunks(1)]
 
     def add_per_host_replica(self, component: Component, host: int) -> tuple[list[Bundle], list[int]]:

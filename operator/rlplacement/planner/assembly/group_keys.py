@@ -20,11 +20,12 @@ class GroupKeys:
         self._of_host: dict[int, str] = {}
         self._serials: dict[str, Iterator[int]] = {}
 
-    def of_bundles(self, host_of: Sequence[int]) -> list[str]:
+    def of_bundles(self, host_of: Sequence[int], hosts: Sequence[int]) -> list[str]:
+        """`host_of` gives each bundle's position in `hosts`."""
         layout = self._request.spec.layout
         if layout == "Single":
             return [_SINGLE] * len(host_of)
-        return self._by_replica() if layout == "PerReplica" else self._by_host(host_of)
+        return self._by_replica() if layout == "PerReplica" else self._by_host([hosts[at] for at in host_of])
 
     def _old_groups(self) -> Iterator[tuple[int, int]]:
         """Yields (bundle id, previous group) for each bundle of each worker that had a group."""

@@ -1,15 +1,16 @@
 """Writes an assignment out as a plan, and adds the `perHostOf` replicas that the search left out."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, compress, count, groupby, repeat
+from itertools import accumulate, chain, groupby, repeat
+from operator import attrgetter
 
 from rlplacement.api.plan import Bundle, Group, Plan, PlannedComponent, PlannedHost, PlannedWorker
 from rlplacement.api.ranges import format_ranges
 from rlplacement.api.spec import Component
 from rlplacement.planner.assembly.bundles import Bundles
 from rlplacement.planner.assembly.group_keys import GroupKeys
-from rlplacement.planner.inputs.bundle_table import FixedComponent, PerHostComponent, from_rows
-from rlplacement.planner.inputs.history import ABSENT
+from rlplacement.planner.inputs.bulk import from_rows, select
+from rlplacement.planner.inputs.bundle_table import FixedComponent, PerHostComponent
 from rlplacement.planner.inputs.pools import PoolUsage
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.problem.cost import Assignment
@@ -17,7 +18,7 @@ from rlplacement.planner.validation import peer_of
 
 
 def planned_component(
-    component: Component, usage: PoolUsage, workers: list[PlannedWorker]
+    component: Component, usage: PoolUsage, workers: Sequence[PlannedWorker]
 ) -> PlannedComponent:
     return PlannedComponent(
         name=component.name,
@@ -43,15 +44,15 @@ class PlanWriter:
 
     def write(self, *, optimal: bool, fewest_domains: Sequence[int]) -> Plan:
         request, tree = self._request, self._request.tree
-        keys = self._keys.of_bundles([self._used[host] for host in self._bundles.host_of])
         # For each bundle id, the position of its group and its index in the group.
-        groups, indices = [ABSENT] * len(keys), [ABSENT] * len(keys)
-        by_id = self._bundles.by_id
-        for key, same in groupby(compress(count(), by_id), keys.__getitem__):
-            ids = list(same)
-            group, first = self._add_to_group(key, filter(None, map(by_id.__getitem__, ids)))
-            for index, bundle in enumerate(ids, first):
-                groups[bundle], indices[bundle] = group, index
+        groups: list[int] = []
+        indices: list[int] = []
+        for key, same in groupby(self._keys.of_bundles(self._bundles.host_of, self._used)):
+            own = self._bundles.by_id[len(groups) : len(groups) + len(list(same))]
+            group, first = self._add_to_group(key, filter(None, own))
+            groups += [group] * len(own)
+            # A bundle that was merged into another takes no index.
+            indices += accumulate(map(bool, own[:-1]), initial=first)
         done = {name: self._fixed(each, groups, indices) for name, each in request.components.items()}
         waiting = list(request.table.per_host)
         while waiting:
@@ -61,7 +62,7 @@ class PlanWriter:
         hosts = [tree.hosts[host] for host in self._used]
         return Plan(
             levels=tree.levels[:-1],
-            hosts=tuple([PlannedHost(host.name, host.node, host.domains) for host in hosts]),
+            hosts=from_rows(PlannedHost, map(attrgetter(*PlannedHost._fields), hosts)),
             groups=tuple([Group(key, tuple(bundles)) for key, (_, bundles) in self._groups.items()]),
             components=tuple(done[each.name] for each in request.spec.components),
             optimal=optimal,
@@ -77,16 +78,16 @@ class PlanWriter:
         return position, first
 
     def _fixed(
-        self, component: FixedComponent, groups: Sequence[int], indices: Sequence[int]
+        self, component: FixedComponent, groups: list[int], indices: list[int]
     ) -> PlannedComponent:
         spec, size, bundles = component.spec, component.spec.workers, component.first_bundles
         rows = zip(
             chain.from_iterable(map(repeat, range(spec.replicas), repeat(size))),
             chain.from_iterable(repeat(range(size))),
-            map(self._bundles.host_of.__getitem__, bundles),
+            select(self._bundles.host_of, bundles),
             self._bundles.worker_gpus(component),
-            map(groups.__getitem__, bundles),
-            map(indices.__getitem__, bundles),
+            select(groups, bundles),
+            select(indices, bundles),
             zip(self._request.peers[spec.name]) if spec.near else repeat(()),
             strict=False,
         )

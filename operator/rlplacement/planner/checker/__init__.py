@@ -10,7 +10,7 @@ from itertools import islice
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.checker import bundles, constraints, groups, hosts, peers, pools, structure
-from rlplacement.planner.checker.columns import columns_of
+from rlplacement.planner.checker.columns import bundle_columns_of, columns_of
 from rlplacement.planner.outcome import Previous
 from rlplacement.topology.inventory import Host, Inventory
 
@@ -27,21 +27,24 @@ def violations(
     Bundles kept from `previous` keep their GPU numbers, even if their host now has fewer free.
     """
     components = columns_of(spec, plan)
-    # The other checks index into the plan's lists, so its structure must be sound first.
-    if problems := list(islice(structure.problems(spec, inventory, plan, components), _MOST_PER_CHECK)):
-        return problems
     known = {host.name: host for host in inventory.hosts}
-    used = [known[host.name] for host in plan.hosts]
+    found = [known.get(host.name) for host in plan.hosts]
+    # The other checks index into the plan's lists, so its structure must be sound first.
+    unsound = structure.problems(spec, inventory.levels, plan, found, components)
+    if problems := list(islice(unsound, _MOST_PER_CHECK)):
+        return problems
+    used = list(filter(None, found))
     checks = [hosts.problems(spec, used, components)]
     if spec.strategy == "RayDefault":
         checks.append(hosts.unreserved_problems(used, components))
     else:
+        reserved = bundle_columns_of(plan)
         checks += [
             (each.message for each in constraints.required_violations(spec, plan, used, components)),
             peers.problems(components),
             pools.problems(spec, plan, components),
-            bundles.problems(plan, components),
-            hosts.capacity_problems(plan, used, previous),
+            bundles.problems(plan, reserved, components),
+            hosts.capacity_problems(reserved, used, previous),
             groups.problems(spec.layout, plan, components, replanned=previous is not None),
         ]
     return [problem for check in checks for problem in islice(check, _MOST_PER_CHECK)]

@@ -1,10 +1,11 @@
-"""Transposes each component's planned workers into columns, because whole columns compare quickly."""
+"""Transposes a plan's workers and bundles into columns, because whole columns compare quickly."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
-from rlplacement.api.plan import Plan, PlannedComponent, PlannedWorker
+from rlplacement.api.plan import Bundle, Plan, PlannedComponent, PlannedWorker
 from rlplacement.api.spec import Component, PlacementSpec
 
 # Ray counts resources in these steps, and whole numbers of them add up exactly.
@@ -43,9 +44,29 @@ def columns_of(spec: PlacementSpec, plan: Plan) -> dict[str, Columns]:
     planned, found = {each.name: each for each in plan.components}, {}
     for each in spec.components:
         if own := planned.get(each.name):
-            columns: list[Any] = list(zip(*own.workers, strict=True)) or [()] * len(PlannedWorker._fields)
-            found[each.name] = Columns(each, own, *columns)
+            found[each.name] = Columns(each, own, *_transposed(own.workers, len(PlannedWorker._fields)))
     return found
+
+
+class BundleColumns(NamedTuple):
+    """The bundles of one group after another, with a tuple for each field of `Bundle`, in the same order."""
+
+    hosts: tuple[int, ...]
+    gpus: tuple[tuple[int, ...], ...]
+    cpus: tuple[float, ...]
+    memories: tuple[int, ...]
+    customs: tuple[tuple[tuple[str, float], ...], ...]
+
+
+def bundle_columns_of(plan: Plan) -> BundleColumns:
+    bundles = chain.from_iterable(group.bundles for group in plan.groups)
+    return BundleColumns(*_transposed(bundles, len(Bundle._fields)))
+
+
+def _transposed(rows: Iterable[tuple[Any, ...]], width: int) -> list[tuple[Any, ...]]:
+    # `zip(*rows)` would keep an iterator alive for each row, and takes three times as long.
+    cells = tuple(chain.from_iterable(rows))
+    return [cells[column::width] for column in range(width)]
 
 
 def chunks(column: Sequence[_T], size: int) -> Iterator[tuple[_T, ...]]:

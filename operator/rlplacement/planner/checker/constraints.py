@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from rlplacement.api.names import HOST_LEVEL
-from rlplacement.api.plan import Plan
+from rlplacement.api.plan import Plan, PlannedHost
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.summary import closest_domain
 from rlplacement.planner.checker.columns import Columns, chunks
@@ -20,34 +20,31 @@ class LevelView:
 
     def __init__(self, plan: Plan, now: Sequence[Host | None], name: str, apart: bool) -> None:
         self.name = name
-        self._planned, self._now, self._apart = plan.hosts, now, apart
+        self._planned, self._apart = plan.hosts, apart
         self._depth = (*plan.levels, HOST_LEVEL).index(name)
-        numbers: dict[Hashable, int] = {None: _UNLABELLED}
-        # For each host, a number that stands for its domain, or None if the host is lost.
-        self.domain = [
-            numbers.setdefault(self._identity(planned.name, host.node, host.domains), len(numbers))
-            if host
-            else None
-            for planned, host in zip(plan.hosts, now, strict=True)
-        ]
+        # For each host, a value that stands for its domain, or None if the host is lost.
+        self.domain = self._domains(now)
 
-    def of(self, component: Columns) -> list[int | None]:
-        return list(map(self.domain.__getitem__, component.hosts))
+    def of(self, component: Columns) -> list[Hashable]:
+        domain = self.domain
+        return [domain[host] for host in component.hosts]
 
     @cached_property
     def moved(self) -> set[int]:
-        return {
-            position
-            for position, (planned, host) in enumerate(zip(self._planned, self._now, strict=True))
-            if host and self._identity(*planned) != self._identity(planned.name, host.node, host.domains)
-        }
+        pairs = enumerate(zip(self.domain, self._domains(self._planned), strict=True))
+        return {position for position, (now, before) in pairs if now not in (None, before)}
 
-    def _identity(self, name: str, node: str, domains: tuple[str | None, ...]) -> Hashable:
-        if not self._apart:
-            return closest_domain(name, domains, self._depth)
+    def _domains(self, hosts: Sequence[Host | PlannedHost | None]) -> list[Hashable]:
         if self.name == HOST_LEVEL:
-            return node
-        return None if domains[self._depth] is None else domains[: self._depth + 1]
+            return [host and (host.node if self._apart else at) for at, host in enumerate(hosts)]
+        labelled = cache(self._labelled_domain)
+        return [host and (labelled(host.domains) or at) for at, host in enumerate(hosts)]
+
+    def _labelled_domain(self, path: tuple[str | None, ...]) -> Hashable:
+        """Returns an empty name if a host with these labels is a domain of its own."""
+        if self._apart:
+            return _UNLABELLED if path[self._depth] is None else path[: self._depth + 1]
+        return closest_domain("", path, self._depth)
 
 
 class Violation(NamedTuple):
@@ -84,11 +81,11 @@ def required_violations(
             yield from _far_from_peers(own, components[asked.near.component], together(asked.near.required))
 
 
-def _count(domains: Iterable[int | None]) -> int:
+def _count(domains: Iterable[Hashable]) -> int:
     return len(set(domains) - {None})
 
 
-def _by_domain(component: Columns, level: LevelView) -> dict[int, list[int]]:
+def _by_domain(component: Columns, level: LevelView) -> dict[Hashable, list[int]]:
     positions = defaultdict(list)
     for position, domain in enumerate(level.of(component)):
         if domain is not None:
@@ -96,7 +93,9 @@ def _by_domain(component: Columns, level: LevelView) -> dict[int, list[int]]:
     return positions
 
 
-def _all_by_domain(components: list[Columns], level: LevelView) -> dict[int, list[tuple[Columns, list[int]]]]:
+def _all_by_domain(
+    components: list[Columns], level: LevelView
+) -> dict[Hashable, list[tuple[Columns, list[int]]]]:
     workers = defaultdict(list)
     for component in components:
         for domain, positions in _by_domain(component, level).items():

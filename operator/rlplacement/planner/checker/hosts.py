@@ -2,20 +2,23 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from functools import cache
+from itertools import chain, compress, count
+from operator import attrgetter, gt
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
-from rlplacement.planner.checker.columns import STEPS, Columns, chunks
+from rlplacement.planner.checker.columns import STEPS, BundleColumns, Columns, chunks
 from rlplacement.planner.outcome import Previous
 from rlplacement.topology.inventory import Host
 
 
 def problems(spec: PlacementSpec, hosts: Sequence[Host], components: Mapping[str, Columns]) -> Iterator[str]:
-    workers = Counter(chain.from_iterable(component.hosts for component in components.values()))
+    columns = [component.hosts for component in components.values()]
     most = spec.max_workers_per_host if spec.strategy != "RayDefault" else None
+    used, workers = set().union(*columns), Counter(chain.from_iterable(columns) if most else ())
     for position, host in enumerate(hosts):
-        if position not in workers:
+        if position not in used:
             yield f"host {host.name} is listed, and runs no worker"
         elif host.head and not spec.use_head:
             yield f"host {host.name} is the head, and useHead is not set"
@@ -28,28 +31,42 @@ def problems(spec: PlacementSpec, hosts: Sequence[Host], components: Mapping[str
                     yield f"host {hosts[position].name} does not match the nodeSelector of {component.name}"
 
 
-def capacity_problems(plan: Plan, hosts: Sequence[Host], previous: Previous | None) -> Iterator[str]:
-    gpus: list[list[int]] = [[] for _ in hosts]
-    cpus, memories = [0.0] * len(hosts), [0] * len(hosts)
+def capacity_problems(
+    bundles: BundleColumns, hosts: Sequence[Host], previous: Previous | None
+) -> Iterator[str]:
+    yield from _gpu_problems(bundles, hosts, previous)
+    for name, amounts, field in (("CPU", bundles.cpus, "cpu"), ("memory", bundles.memories, "memory")):
+        if any(amounts):
+            taken: list[float] = [0] * len(hosts)
+            for position, amount in zip(bundles.hosts, amounts, strict=True):
+                taken[position] += amount
+            for position in compress(count(), map(gt, taken, map(attrgetter(field), hosts))):
+                yield from _shortages(hosts[position], {name: taken[position]})
     customs: dict[tuple[int, str], float] = defaultdict(float)
-    for group in plan.groups:
-        for position, numbers, cpu, memory, custom in group.bundles:
-            gpus[position] += numbers
-            cpus[position] += cpu
-            memories[position] += memory
-            for name, amount in custom:
-                customs[position, name] += amount
-    kept = _gpus_held(previous.plan) if previous else set()
-    for host, taken, cpu, memory in zip(hosts, gpus, cpus, memories, strict=True):
-        if len(set(taken)) < len(taken):
-            yield f"a GPU of host {host.name} is in two bundles"
-        if len(taken) > host.gpus or cpu > host.cpu or memory > host.memory:
-            yield from _shortages(host, {"GPU": len(taken), "CPU": cpu, "memory": memory})
-        for gpu in taken:
-            if not 0 <= gpu < host.gpus and (host.name, gpu) not in kept:
-                yield f"host {host.name} has {host.gpus} free GPUs, so none has the number {gpu}"
+    for at in compress(count(), bundles.customs):
+        for name, amount in bundles.customs[at]:
+            customs[bundles.hosts[at], name] += amount
     for (position, name), amount in customs.items():
         yield from _shortages(hosts[position], {name: amount})
+
+
+def _gpu_problems(bundles: BundleColumns, hosts: Sequence[Host], previous: Previous | None) -> Iterator[str]:
+    taken: list[list[int]] = [[] for _ in hosts]
+    for position, gpus in zip(bundles.hosts, bundles.gpus, strict=True):
+        taken[position] += gpus
+    kept = _gpus_held(previous.plan) if previous else set()
+    # Nearly every host gives out its GPUs from 0 up, which leaves only their number to check.
+    from_zero = cache(lambda length: list(range(length)))
+    for host, numbers in zip(hosts, taken, strict=True):
+        if len(numbers) > host.gpus:
+            yield from _shortages(host, {"GPU": len(numbers)})
+        elif numbers == from_zero(len(numbers)):
+            continue
+        if len(set(numbers)) < len(numbers):
+            yield f"a GPU of host {host.name} is in two bundles"
+        for gpu in numbers:
+            if not 0 <= gpu < host.gpus and (host.name, gpu) not in kept:
+                yield f"host {host.name} has {host.gpus} free GPUs, so none has the number {gpu}"
 
 
 def unreserved_problems(hosts: Sequence[Host], components: Mapping[str, Columns]) -> Iterator[str]:

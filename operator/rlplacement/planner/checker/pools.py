@@ -1,15 +1,15 @@
 """Checks that each GPU number of a pool is one real GPU, and that components fill their ranges of them."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.ranges import parse_ranges
 from rlplacement.api.spec import PlacementSpec, Pool
 from rlplacement.planner.checker.columns import STEPS, Columns, differences
 
-# A device is a host's position in the plan, and the GPU's number on that host.
-Device = tuple[int, int]
+# A device is a GPU's number on its host, times the number of hosts in the plan, plus that host's position.
+Device = int
 
 
 def problems(spec: PlacementSpec, plan: Plan, components: Mapping[str, Columns]) -> Iterator[str]:
@@ -18,7 +18,7 @@ def problems(spec: PlacementSpec, plan: Plan, components: Mapping[str, Columns])
     for own in components.values():
         if (expected := _pool_of(spec, own)) not in (None, own.planned.pool):
             yield f"{own.name} is in pool {own.planned.pool}, not {expected}"
-        devices = _devices(own)
+        devices = _devices(own, len(plan.hosts))
         yield from _fraction_problems(own)
         if own.spec.per_host_of or not devices:
             if own.planned.gpu_range is not None:
@@ -37,7 +37,7 @@ def problems(spec: PlacementSpec, plan: Plan, components: Mapping[str, Columns])
             yield f"{own.name} has GPU {numbers[at]} of pool {own.planned.pool} elsewhere than others do"
     yield from _double_use_problems(plan, pools)
     for shape in spec.pools:
-        yield from _shape_problems(shape, pools[shape.name])
+        yield from _shape_problems(shape, pools[shape.name], len(plan.hosts))
     if spec.strategy != "Manual":
         yield from _strategy_problems(spec, filled)
 
@@ -72,10 +72,12 @@ def _first_on_same_gpu(own: Columns) -> Sequence[int]:
     return [position - position % sharing for position in range(len(own))]
 
 
-def _devices(own: Columns) -> list[Device]:
+def _devices(own: Columns, hosts: int) -> list[Device]:
     """Returns the GPUs that the component fills, in order."""
-    firsts = dict.fromkeys(_first_on_same_gpu(own))
-    return [(own.hosts[first], gpu) for first in firsts for gpu in own.gpus[first]]
+    workers: Iterable[tuple[int, tuple[int, ...]]] = zip(own.hosts, own.gpus, strict=True)
+    if 0 < own.spec.resources.gpu < 1:
+        workers = [(own.hosts[first], own.gpus[first]) for first in dict.fromkeys(_first_on_same_gpu(own))]
+    return [gpu * hosts + host for host, gpus in workers for gpu in gpus]
 
 
 def _fraction_problems(own: Columns) -> Iterator[str]:
@@ -86,23 +88,21 @@ def _fraction_problems(own: Columns) -> Iterator[str]:
 
 
 def _double_use_problems(plan: Plan, pools: Mapping[str | None, Mapping[int, Device]]) -> Iterator[str]:
-    seen: set[Device] = set()
-    for pool in pools.values():
-        for device in pool.values():
-            if device in seen:
-                host, gpu = device
-                yield f"GPU {gpu} of host {plan.hosts[host].name} is shared by ranges that do not overlap"
-            seen.add(device)
+    devices = [device for pool in pools.values() for device in pool.values()]
+    for device, uses in Counter(devices).items() if len(set(devices)) < len(devices) else ():
+        if uses > 1:
+            gpu, host = divmod(device, len(plan.hosts))
+            yield f"GPU {gpu} of host {plan.hosts[host].name} is shared by ranges that do not overlap"
 
 
-def _shape_problems(shape: Pool, pool: Mapping[int, Device]) -> Iterator[str]:
+def _shape_problems(shape: Pool, pool: Mapping[int, Device], all_hosts: int) -> Iterator[str]:
     if not (shape.hosts or shape.gpus_per_host):
         return
-    hosts = {host for host, _ in pool.values()}
+    hosts = {device % all_hosts for device in pool.values()}
     if shape.hosts and len(hosts) > shape.hosts:
         yield f"pool {shape.name} has {shape.hosts} hosts, and its GPUs are on {len(hosts)}"
     if shape.gpus_per_host:
-        pairs = {(number // shape.gpus_per_host, host) for number, (host, _) in pool.items()}
+        pairs = {(number // shape.gpus_per_host, device % all_hosts) for number, device in pool.items()}
         if not len(pairs) == len(hosts) == len({place for place, _ in pairs}):
             yield f"pool {shape.name} does not give each run of {shape.gpus_per_host} GPUs its own host"
 
@@ -110,23 +110,25 @@ def _shape_problems(shape: Pool, pool: Mapping[int, Device]) -> Iterator[str]:
 def _strategy_problems(spec: PlacementSpec, filled: Mapping[Columns, list[int]]) -> Iterator[str]:
     # A layer is a set of components that lie end to end. Only different layers of a pool may overlap.
     layers: dict[tuple[str | None, str], list[int]] = defaultdict(list)
-    roles: dict[str, set[int]] = defaultdict(set)
+    roles: dict[str, list[int]] = defaultdict(list)
     for own, numbers in filled.items():
         role = own.spec.effective_role
-        roles[role].update(numbers)
+        roles[role] += numbers
         if spec.strategy == "Colocate" and role == "Train":
             layers[own.planned.pool, own.name] = numbers
         else:
             over_rollout = role == "Env" and spec.env_strategy == "DeviceColocate"
             layers[own.planned.pool, "/env" if over_rollout else "/"] += numbers
     for (pool, layer), numbers in layers.items():
+        if numbers == list(range(len(numbers))):
+            continue
         if len(set(numbers)) < len(numbers):
             yield f"components overlap in pool {pool}, which {spec.strategy} does not ask for"
-        elif not layer.startswith("/") and numbers != list(range(len(numbers))):
+        elif not layer.startswith("/"):
             yield f"{layer} does not start at GPU 0 of pool {pool}, as Colocate asks"
         elif layer == "/" and set(range(len(numbers))) - set(numbers) - set(layers.get((pool, "/env"), ())):
             yield f"the components of pool {pool} do not lie end to end"
     if spec.env_strategy == "DeviceColocate":
-        env, rollout = roles["Env"], roles["Rollout"]
-        if not (env <= rollout or rollout <= env) or (env - rollout) & roles["Other"]:
+        env, rollout = set(roles["Env"]), set(roles["Rollout"])
+        if not (env <= rollout or rollout <= env) or (env - rollout) & set(roles["Other"]):
             yield "Env does not lie over Rollout, as DeviceColocate asks"

@@ -2,26 +2,31 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from operator import ge
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.checker.columns import Columns, differences
-from rlplacement.topology.inventory import Inventory
+from rlplacement.topology.inventory import Host
 
 
 def problems(
-    spec: PlacementSpec, inventory: Inventory, plan: Plan, components: Mapping[str, Columns]
+    spec: PlacementSpec,
+    levels: tuple[str, ...],
+    plan: Plan,
+    hosts: Sequence[Host | None],
+    components: Mapping[str, Columns],
 ) -> Iterator[str]:
-    if plan.levels != inventory.levels:
-        yield f"the plan has the levels {list(plan.levels)}, not {list(inventory.levels)}"
+    """`levels` are the inventory's, and `hosts` has its host for each of the plan's."""
+    if plan.levels != levels:
+        yield f"the plan has the levels {list(plan.levels)}, not {list(levels)}"
     found, asked = [each.name for each in plan.components], [each.name for each in spec.components]
     if found != asked:
         yield f"the plan has the components {found}, not {asked}"
         return
-    yield from _host_problems(inventory, plan)
-    for key in _repeated(group.key for group in plan.groups):
+    yield from _host_problems(plan, hosts)
+    for key in _repeated([group.key for group in plan.groups]):
         yield f"two groups have the key {key}"
     if not _within({bundle.host for group in plan.groups for bundle in group.bundles}, len(plan.hosts)):
         yield "a bundle is on a host that the plan does not list"
@@ -36,16 +41,14 @@ def problems(
         else:
             yield from _position_problems(component, len(plan.hosts), sizes)
         target = components.get(component.planned.peer_component or "")
-        if not _within(set().union(*component.peers), len(target) if target else 0):
+        if not _within(set().union(*filter(None, component.peers)), len(target) if target else 0):
             yield f"{component.name} has a peer that does not exist"
 
 
-def _host_problems(inventory: Inventory, plan: Plan) -> Iterator[str]:
-    known = {host.name: host for host in inventory.hosts}
-    for name in _repeated(host.name for host in plan.hosts):
+def _host_problems(plan: Plan, hosts: Sequence[Host | None]) -> Iterator[str]:
+    for name in _repeated([host.name for host in plan.hosts]):
         yield f"host {name} is listed twice"
-    for host in plan.hosts:
-        real = known.get(host.name)
+    for host, real in zip(plan.hosts, hosts, strict=True):
         if real is None:
             yield f"host {host.name} is not in the inventory"
         elif real.node != host.node or real.domains != host.domains:
@@ -102,5 +105,6 @@ def _within(positions: set[int], length: int) -> bool:
     return not positions or (None not in positions and min(positions) >= 0 and max(positions) < length)
 
 
-def _repeated(names: Iterable[str]) -> list[str]:
-    return [name for name, count in Counter(names).items() if count > 1]
+def _repeated(names: Sequence[str]) -> list[str]:
+    counts = Counter(names)
+    return [name for name, count in counts.items() if count > 1] if len(counts) < len(names) else []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.greedy.placer import Placer
 from rlplacement.planner.greedy.scoring import DomainPicker, DomainScorer
-from rlplacement.planner.inputs.domains import HostIds
+from rlplacement.planner.inputs.domains import HostIds, nonzero
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.bounds import Problem
 from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
@@ -158,8 +158,8 @@ class Attempts:
 
     def _domains_that_fit(self, depth: int) -> list[HostIds]:
         """Returns the domains that could hold the whole job, the tightest first."""
-        tree, usable = self._tree, self._problem.usable
-        sizes = tree.sums_at(depth, [usable.get(host, 0) for host in tree.all_hosts])
+        tree = self._tree
+        sizes = tree.sums_at(depth, self._problem.usable)
         ranked = sorted(zip(sizes, tree.domains_at(depth), strict=True))
         return [tree.hosts_in[domain] for size, domain in ranked if size >= self._problem.total]
 
@@ -180,7 +180,7 @@ class Attempts:
     def _shortlist(self, state: ClusterState, scope: HostIds) -> list[int]:
         """Returns the hosts in the fewest domains that hold the job."""
         problem, size = self._problem, self._problem.multiples[0]
-        usable = {host: amount for host, amount in problem.usable.items() if host in scope}
+        usable = nonzero(scope, [problem.usable[host] for host in scope])
         picker = DomainPicker(
             DomainScorer(self._tree, state, looks_ahead=False), usable, problem.multiples, 0
         )

@@ -1,6 +1,6 @@
 """Scores domains, and picks the fewest and best of them that hold a given amount."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from rlplacement.planner.inputs.domains import Counts, DomainTree, HostIds
 from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
@@ -21,9 +21,9 @@ class DomainScorer:
         # This is 0 for each domain that the job is expected to use, and 1 for the others.
         self._unfavoured = [1] * len(tree.hosts_in)
 
-    def favour(self, hosts: Sequence[int]) -> None:
-        for domain_of in self.tree.domain_of:
-            for domain in set(map(domain_of.__getitem__, hosts)):
+    def favour(self, hosts: Collection[int]) -> None:
+        for domains in self.tree.domains_of(hosts):
+            for domain in domains:
                 self._unfavoured[domain] = 0
 
     def score(self, domain: int) -> tuple[int, int, int]:
@@ -36,11 +36,23 @@ class DomainScorer:
             return 1, 1, UNLIMITED - left
         return self._unfavoured[domain], 1, left
 
-    def score_hosts(self, hosts: Iterable[int]) -> list[int]:
+    def score_hosts(self, hosts: Collection[int]) -> list[int]:
         """Prefers the fewest domains at each level, then the lowest sum of each part of their scores."""
+        return self._score_levels(self.tree.domains_of(hosts))
+
+    def best(self, options: Sequence[Counts]) -> Counts:
+        """Returns the first of the options that `score_hosts` prefers."""
+        if len(options) == 1:
+            return options[0]
+        levels = [self.tree.domains_of(each) for each in options]
+        # Large options have most of their hosts in common, and those add the same to every score.
+        common = set(options[0]).intersection(*options[1:])
+        scores = [self._score_levels([*wider, set(hosts) - common]) for *wider, hosts in levels]
+        return options[scores.index(min(scores))]
+
+    def _score_levels(self, levels: Sequence[Collection[int]]) -> list[int]:
         spans, unfavoured, unused, slack = [], [], [], []
-        for domain_of in self.tree.domain_of[1:]:
-            domains = set(map(domain_of.__getitem__, hosts))
+        for domains in levels:
             first = second = third = 0
             for score in map(self.score, domains):
                 first, second, third = first + score[0], second + score[1], third + score[2]
@@ -73,6 +85,8 @@ class DomainPicker:
         self._tree, self._scorer, self._multiples, self._top = scorer.tree, scorer, multiples, top
         self._capacity, self._children = self._tree.roll_up(capacity, multiples, top)
         self._domain = self._tree.domain_of[top][next(iter(capacity))] if capacity else -1
+        # The hosts to take if a domain is filled, which several options for the wider levels have in common.
+        self._whole: dict[int, Counts] = {}
         self.total = self._capacity.get(self._domain, 0)
 
     def take(self, need: int) -> Counts:
@@ -80,31 +94,46 @@ class DomainPicker:
         return self._take([self._domain], self._top, need)
 
     def _take(self, domains: Sequence[int], depth: int, need: int) -> Counts:
+        if depth == self._tree.host_depth:
+            return self._take_hosts(domains, need)
         capacity, score = self._capacity, self._scorer.score
         if whole := [domain for domain in domains if capacity[domain] >= need]:
-            if depth == self._tree.host_depth:
-                return {min(whole, key=score): need}
-            return self._best([self._take(self._children[domain], depth + 1, need) for domain in whole])
+            return self._scorer.best(
+                [self._take(self._children[domain], depth + 1, need) for domain in whole]
+            )
         largest = sorted(sorted(domains, key=score), key=capacity.__getitem__, reverse=True)
         full, rest = 0, need
         while capacity[largest[full]] < rest:
             rest -= capacity[largest[full]]
             full += 1
-        if depth == self._tree.host_depth:
-            return {host: capacity[host] for host in largest[:full]} | self._take(largest[full:], depth, rest)
         if self._multiples[depth] > self._multiples[depth + 1]:
             # Segments end at this level, so each domain's count has to be decided here.
             counts = self._take(largest[full:], depth, rest)
             for domain in largest[:full]:
-                counts.update(self._take(self._children[domain], depth + 1, capacity[domain]))
+                if domain not in self._whole:
+                    self._whole[domain] = self._take(self._children[domain], depth + 1, capacity[domain])
+                counts.update(self._whole[domain])
             return counts
         tightest = min((each for each in largest[full:] if capacity[each] >= rest), key=score)
         pooled = [child for domain in largest[:full] for child in self._children[domain]]
         lasts = dict.fromkeys((tightest, largest[full]))
-        return self._best([self._take(pooled + self._children[last], depth + 1, need) for last in lasts])
+        return self._scorer.best(
+            [self._take(pooled + self._children[last], depth + 1, need) for last in lasts]
+        )
 
-    def _best(self, options: Sequence[Counts]) -> Counts:
-        return options[0] if len(options) == 1 else min(options, key=self._scorer.score_hosts)
+    def _take_hosts(self, hosts: Sequence[int], need: int) -> Counts:
+        """Fills the largest hosts until one could take the rest, and gives that to the best one that can."""
+        capacity, best_first, counts = self._capacity, sorted(hosts, key=self._scorer.score), {}
+        for host in sorted(best_first, key=capacity.__getitem__, reverse=True):
+            if capacity[host] >= need:
+                break
+            counts[host] = capacity[host]
+            need -= capacity[host]
+        for host in best_first:
+            if capacity[host] >= need and host not in counts:
+                break
+        counts[host] = need
+        return counts
 
 
 def split_large_domain(

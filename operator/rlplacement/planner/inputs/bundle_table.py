@@ -5,16 +5,17 @@ on the cluster. `assembly.bundles` later merges the bundles of a worker with sev
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, repeat
-from typing import Any, NamedTuple, TypeVar, get_args
+from itertools import chain, count
+from typing import NamedTuple, get_args
 
 from rlplacement.api.spec import Component, Levels, PlacementSpec, Role
 from rlplacement.planner.inputs import pools
+from rlplacement.planner.inputs.bulk import assign
+from rlplacement.planner.inputs.overlaps import merge_overlapping
 
 _ROLES = get_args(Role)
-_Row = TypeVar("_Row", bound=tuple[Any, ...])
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class BundleTable:
     def __init__(self, spec: PlacementSpec) -> None:
         # For each bundle id, whether the bundle has a GPU.
         self.is_gpu: list[bool] = []
-        # For each pool, the bundle id of each of its GPUs in use.
-        self.pools: dict[str | None, dict[int, int]] = {}
+        # For each pool, the bundle id of each GPU of the components that overlap.
+        self._overlapped: dict[str | None, dict[int, int]] = {}
         usages, targets = pools.pool_usages(spec), pools.final_targets(spec)
         overlapping = pools.overlapping(usages)
         self.components: dict[str, FixedComponent] = {}
@@ -70,15 +71,27 @@ class BundleTable:
         if not usage.ranges:
             self.is_gpu += [False] * pools.worker_count(component)
             return FixedComponent(component, usage, range(start, len(self.is_gpu)), 1, overlaps=False)
-        known = self.pools.setdefault(usage.pool, {})
-        gpus = list(chain.from_iterable(usage.ranges))
-        new = [gpu for gpu in gpus if gpu not in known] if overlaps else gpus
-        known.update(zip(new, count(start)))
-        self.is_gpu += [True] * len(new)
-        bundles: Sequence[int] = [known[gpu] for gpu in gpus] if overlaps else range(start, len(self.is_gpu))
+        new = sum(map(len, usage.ranges))
+        bundles: Sequence[int] = range(start, start + new)
+        if overlaps:
+            known, gpus = self._overlapped.setdefault(usage.pool, {}), list(chain.from_iterable(usage.ranges))
+            unknown = [gpu for gpu in gpus if gpu not in known]
+            known.update(zip(unknown, count(start)))
+            new, bundles = len(unknown), [known[gpu] for gpu in gpus]
+        self.is_gpu += [True] * new
         if component.resources.gpu < 1:
             bundles = [bundles[position] for position in pools.positions_in_range(component)]
         return FixedComponent(component, usage, bundles, pools.gpus_per_worker(component), overlaps)
+
+    def gpus_of(self, pool: str) -> dict[int, int]:
+        """Returns the bundle id of each of a pool's GPUs that is in use."""
+        found: dict[int, int] = {}
+        for each in self.components.values():
+            if each.usage.pool == pool and each.usage.ranges:
+                found.update(
+                    zip(chain.from_iterable(each.usage.ranges), dict.fromkeys(each.bundles), strict=False)
+                )
+        return found
 
     def shared_bundles(self) -> set[int]:
         """Returns the bundles whose GPU more than one component uses."""
@@ -87,40 +100,14 @@ class BundleTable:
 
     def replica_groups(self) -> list[int]:
         """Maps each bundle to the first of its PerReplica group. Replicas that share a GPU share a group."""
-        if not any(each.overlaps or 0 < each.spec.resources.gpu < 1 for each in self.components.values()):
-            replicas = (ids for each in self.components.values() for ids in each.chunks(each.spec.workers))
-            return list(chain.from_iterable([ids[0]] * len(ids) for ids in replicas))
+        first = list(range(len(self.is_gpu)))
         larger = (each for each in self.components.values() if each.spec.workers * each.width > 1)
-        return union_find(
-            len(self.is_gpu), (ids for each in larger for ids in each.chunks(each.spec.workers))
-        )
+        for ids in merge_overlapping([ids for each in larger for ids in each.chunks(each.spec.workers)]):
+            assign(first, ids, [ids[0]] * len(ids))
+        return first
 
 
 def rank_constraints(component: Component) -> list[tuple[int, str, Levels]]:
     """Lists the constraints on consecutive ranks, each as (ranks, what messages call it, its levels)."""
     segments = [(each.size, f"segments of {each.size}", each) for each in component.segments]
     return [*segments, *([(component.workers, "replicas", component.topology)] if component.topology else [])]
-
-
-def from_rows(kind: type[_Row], rows: Iterable[tuple[Any, ...]]) -> list[_Row]:
-    """Makes many named tuples, in a third of the time that calling their class takes."""
-    return list(map(tuple.__new__, repeat(kind), rows))
-
-
-def union_find(size: int, joins: Iterable[Iterable[int]]) -> list[int]:
-    """Maps each number below `size` to the lowest number that `joins` connect it to."""
-    parent = list(range(size))
-    for joined in joins:
-        roots = set()
-        for number in joined:
-            root = number
-            while parent[root] != root:
-                parent[root] = parent[parent[root]]
-                root = parent[root]
-            roots.add(root)
-        lowest = min(roots)
-        for root in roots:
-            parent[root] = lowest
-    for number in range(size):
-        parent[number] = parent[parent[number]]
-    return parent

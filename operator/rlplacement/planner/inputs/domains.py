@@ -5,7 +5,8 @@ Hosts and domains share one numbering, in which hosts come first and those of on
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 from itertools import compress, groupby
 
 from rlplacement.api.names import HOST_LEVEL
@@ -27,21 +28,27 @@ class DomainTree:
         by_path: dict[Domains, list[Host]] = {}
         for host in hosts:
             by_path.setdefault(host.domains, []).append(host)
-        self._paths = paths = sorted(by_path, key=lambda path: list(map(natural_order, path)))
+        name_order = cache(natural_order)
+        self._paths = paths = sorted(by_path, key=lambda path: list(map(name_order, path)))
+        # Shorter names go first, which puts node-9 before node-10 far more quickly than `natural_order`.
         self.hosts = [
             host
             for path in paths
-            for host in sorted(by_path[path], key=lambda host: natural_order(host.name))
+            for host in sorted(by_path[path], key=lambda host: (len(host.name), host.name))
         ]
         self.all_hosts = range(len(self.hosts))
         # `hosts_in[domain]` is the hosts of a domain, and `domain_of[depth][host]` the domain of a host.
         self.hosts_in = [range(host, host + 1) for host in self.all_hosts]
         sizes = [(path, len(by_path[path])) for path in paths]
         self.domain_of = [*(self._add_domains(sizes, at) for at in range(self.host_depth)), self.all_hosts]
-        self._parent_of = [*self.domain_of[-2], *[-1] * (len(self.hosts_in) - len(self.hosts))]
-        for depth in range(1, self.host_depth):
+        # The whole cluster has the parent -1, and a host has no children.
+        self.parent_of = [-1] * len(self.hosts_in)
+        self.children = [range(0)] * len(self.hosts_in)
+        for depth in range(self.host_depth):
             for domain in self.domains_at(depth):
-                self._parent_of[domain] = self.domain_of[depth - 1][self.hosts_in[domain].start]
+                inside, below = self.hosts_in[domain], self.domain_of[depth + 1]
+                own = self.children[domain] = range(below[inside[0]], below[inside[-1]] + 1)
+                self.parent_of[own.start : own.stop] = [domain] * len(own)
         self._spread_keys: dict[int, list[int | None]] = {}
 
     def _add_domains(self, paths: Sequence[tuple[Domains, int]], depth: int) -> Sequence[int]:
@@ -69,6 +76,28 @@ class DomainTree:
         """Sums an amount for each host over each domain at this depth."""
         domains = self.domains_at(depth)
         return [sum(amounts[each.start : each.stop]) for each in self.hosts_in[domains.start : domains.stop]]
+
+    def domains_of(self, hosts: Collection[int]) -> list[Collection[int]]:
+        """Returns the domains of these different hosts at each level, from the widest down to the hosts."""
+        layers = [hosts]
+        for _ in range(self.host_depth - 1):
+            layers.append(set(map(self.parent_of.__getitem__, layers[-1])))
+        return layers[::-1]
+
+    def sums(self, amounts: Sequence[int], multiples: Sequence[int] | None = None) -> list[int]:
+        """Takes an amount for each host, and returns one for every domain, by its number.
+
+        With `multiples`, each sum is rounded down to the multiple for its depth before it is passed up.
+        """
+        size = multiples[-1] if multiples else 1
+        sums = list(amounts) if size == 1 else [amount // size * size for amount in amounts]
+        sums += [0] * (len(self.hosts_in) - len(sums))
+        for depth in reversed(range(self.host_depth)):
+            size = multiples[depth] if multiples else 1
+            for domain in self.domains_at(depth):
+                own = self.children[domain]
+                sums[domain] = sum(sums[own.start : own.stop]) // size * size
+        return sums
 
     def split(self, hosts: HostIds, depth: int) -> list[HostIds]:
         """Groups these hosts by their domain at this depth."""
@@ -101,22 +130,21 @@ class DomainTree:
     def roll_up(
         self, counts: Mapping[int, int], multiples: Sequence[int], top: int = 0
     ) -> tuple[dict[int, int], dict[int, list[int]]]:
-        """Sums the hosts' counts up to depth `top`, rounding each down to the multiple for its depth.
+        """Does the work of `sums` for just these hosts, which are all in one domain at depth `top`.
 
-        Returns the sum of each domain, and the children of each whose sums are not zero.
+        It also returns the children of each domain whose sums are not zero.
         """
         size = multiples[-1]
         sums = dict(counts) if size == 1 else {at: n // size * size for at, n in counts.items() if n >= size}
         children: dict[int, list[int]] = {}
-        layer = list(sums)
+        layer = sorted(sums)
         for depth in range(self.host_depth - 1, top - 1, -1):
-            parents = {
-                parent: list(own) for parent, own in groupby(sorted(layer), self._parent_of.__getitem__)
-            }
-            for parent, own in parents.items():
+            parents = []
+            for parent, same in groupby(layer, self.parent_of.__getitem__):
+                own = children[parent] = list(same)
                 sums[parent] = sum(map(sums.__getitem__, own)) // multiples[depth] * multiples[depth]
-            children.update(parents)
-            layer = list(filter(sums.__getitem__, parents))
+                parents += [parent] if sums[parent] else []
+            layer = parents
         return sums, children
 
 
@@ -128,4 +156,7 @@ def known_path(path: Domains, depth: int) -> Domains | None:
     """A host with no label at this depth takes its next narrower domain in place of the missing one."""
     if depth == 0:
         return ()
-    return next((path[:end] for end in range(depth, len(path) + 1) if path[end - 1]), None)
+    for end in range(depth, len(path) + 1):
+        if path[end - 1]:
+            return path[:end]
+    return None

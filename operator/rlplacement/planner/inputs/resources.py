@@ -6,6 +6,7 @@ also has one of the resource "pool" for each pool with `gpusPerHost`, as it can 
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
@@ -81,7 +82,11 @@ class FreeResources:
         self.resources = resources_of(spec)
         # `amounts[resource][host]` is what a host has free.
         self.amounts = [free_on(tree.hosts, each, spec) for each in self.resources]
-        self.main = self.amounts[0]
+        self.main, self._tree = self.amounts[0], tree
+
+    @cached_property
+    def main_by_domain(self) -> Sequence[int]:
+        return self._tree.sums(self.main)
 
     def per_host_demand(self, component: Component) -> Demand:
         """Returns what a `perHostOf` component takes on each of its hosts."""

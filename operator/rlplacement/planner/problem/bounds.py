@@ -6,11 +6,10 @@ A search can stop as soon as it meets the bounds, and need not start if they sho
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from heapq import nlargest
 from itertools import accumulate
 
-from rlplacement.planner.inputs.domains import nonzero
 from rlplacement.planner.inputs.pools import gpus_reserved, worker_count
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.inputs.resources import GPU
@@ -97,42 +96,39 @@ class Problem:
         Take any `size`. Each rack holds that much and an excess, and the blocks offer only so much excess.
         """
         tree, sums = self.tree, self._main_sums
-        inside: dict[int, list[int]] = {}
-        for domain in tree.domains_at(depth):
-            parent = tree.domain_of[depth - 1][tree.hosts_in[domain].start]
-            inside.setdefault(parent, []).append(sums.get(domain, 0))
-        least, sizes = 0, sorted({size for own in inside.values() for size in own if size}, reverse=True)
+        inside = [[sums[domain] for domain in tree.children[parent]] for parent in tree.domains_at(depth - 1)]
+        least, sizes = 0, sorted({size for own in inside for size in own if size}, reverse=True)
         for size in sizes[:_SIZES_TO_TRY]:
-            excess = [sum([each - size for each in own if each > size]) for own in inside.values()]
+            excess = [sum([each - size for each in own if each > size]) for own in inside]
             least = max(least, math.ceil((self.total - sum(nlargest(parents, excess))) / size))
         return least
 
-    def _usable(self) -> dict[int, int]:
+    def _usable(self) -> list[int]:
         amounts = [0] * len(self.tree.hosts)
         alike = Counter((unit_type.demand[0], counts) for unit_type, counts in self.capacity.items())
         for (need, counts), types in alike.items():
             amounts = [amount + count * need * types for amount, count in zip(amounts, counts, strict=True)]
         size, free = self.multiples[-1], self.request.free.main
-        return nonzero(self.tree.all_hosts, [n // size * size for n in map(min, amounts, free)])
+        return [(n if n < most else most) // size * size for n, most in zip(amounts, free, strict=True)]
 
     def _sums(
-        self, counts: Mapping[int, int], multiples: Sequence[int], limits: Iterable[HostLimit]
-    ) -> dict[int, int]:
+        self, counts: Sequence[int], multiples: Sequence[int], limits: Iterable[HostLimit]
+    ) -> list[int]:
         tree = self.tree
-        sums, children = tree.roll_up(counts, multiples)
+        sums = tree.sums(counts, multiples)
         most_hosts = {limit.depth: limit.hosts for limit in limits}
         for depth in range(tree.host_depth - 1, -1, -1) if most_hosts else ():
-            for domain in children.keys() & tree.domains_at(depth):
-                most = sum(sums[child] for child in children[domain])
+            for domain in tree.domains_at(depth):
+                most = sum(sums[child] for child in tree.children[domain])
                 if depth in most_hosts:
-                    largest = sorted((counts.get(host, 0) for host in tree.hosts_in[domain]), reverse=True)
+                    largest = sorted((counts[host] for host in tree.hosts_in[domain]), reverse=True)
                     most = min(most, sum(largest[: most_hosts[depth]]))
                 sums[domain] = most // multiples[depth] * multiples[depth]
         return sums
 
-    def _largest_first(self, sums: Mapping[int, int]) -> _Capacities:
+    def _largest_first(self, sums: Sequence[int]) -> _Capacities:
         layers = map(self.tree.domains_at, range(self.tree.host_depth + 1))
-        return [sorted(filter(None, map(sums.get, layer)), reverse=True) for layer in layers]
+        return [sorted(filter(None, sums[layer.start : layer.stop]), reverse=True) for layer in layers]
 
     def _type_capacities(self, unit_type: UnitType, multiples: Sequence[int]) -> _Capacities:
         limits = [self.units.rules.host_limits[index] for index in unit_type.host_limits]
@@ -148,8 +144,7 @@ class Problem:
         """`column` has a count for each host, and must come from `_shared`."""
         key = id(column), *multiples, *limits
         if key not in self._known_capacities:
-            sums = self._sums(nonzero(self.tree.all_hosts, column), multiples, limits)
-            self._known_capacities[key] = self._largest_first(sums)
+            self._known_capacities[key] = self._largest_first(self._sums(column, multiples, limits))
         return self._known_capacities[key]
 
     def _job_domains(self) -> list[int]:

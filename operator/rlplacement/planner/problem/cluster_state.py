@@ -23,8 +23,7 @@ class ClusterState:
         self.host_of = [ABSENT] * units.count
         # For each domain, the units placed in it, and what it has left of the job's main resource.
         self.placed = [0] * len(tree.hosts_in)
-        main = self.free[0]
-        self.left = main + [sum(main[each.start : each.stop]) for each in tree.hosts_in[len(main) :]]
+        self.left = list(units.request.free.main_by_domain)
         # How much of the main resource the units without a host still need.
         self.unplaced = sum([each.demand[0] for each in units.types])
         # For each `perHostOf` component and host, the units of its target there.
@@ -38,7 +37,7 @@ class ClusterState:
         # For each host limit, the units that it counts on each host, and the hosts in use in each domain.
         self._limited_units = [[0] * len(tree.hosts) for _ in rules.host_limits]
         self._limited_hosts: Counter[tuple[int, int]] = Counter()
-        self._log: list[tuple[Sequence[int], int, int]] = []
+        self._log: list[tuple[Sequence[int], Sequence[int], int]] = []
 
     def capacities(self, unit: int, hosts: HostIds, max_replicas: int = UNLIMITED) -> list[int]:
         """Returns how many more units like this one each host can take under every rule, all at once.
@@ -114,12 +113,15 @@ class ClusterState:
         return [len(self._replicas[spread].get(key, ())) for key in keys]
 
     def put(self, units: Sequence[int], host: int) -> None:
-        """The units must have the same type and the same replica ids."""
-        self._change(units, host, 1)
-        self._log.append((units, host, 1))
+        self.put_each(units, [host] * len(units))
+
+    def put_each(self, units: Sequence[int], hosts: Sequence[int]) -> None:
+        """Takes a host for each unit. The units must have the same type and the same replica ids."""
+        self._change(units, hosts, 1)
+        self._log.append((units, hosts, 1))
 
     def remove(self, unit: int) -> None:
-        self._log.append(((unit,), self.host_of[unit], -1))
+        self._log.append(((unit,), (self.host_of[unit],), -1))
         self._change(*self._log[-1])
 
     def checkpoint(self) -> int:
@@ -127,27 +129,42 @@ class ClusterState:
 
     def roll_back(self, checkpoint: int) -> None:
         while len(self._log) > checkpoint:
-            units, host, sign = self._log.pop()
-            self._change(units, host, -sign)
+            units, hosts, sign = self._log.pop()
+            self._change(units, hosts, -sign)
 
-    def _change(self, units: Sequence[int], host: int, sign: int) -> None:
-        unit_type, count, rules = self._units.types[units[0]], sign * len(units), self._rules
-        for unit in units:
-            self.host_of[unit] = host if sign > 0 else ABSENT
+    def _change(self, units: Sequence[int], hosts: Sequence[int], sign: int) -> None:
+        unit_type, host_of = self._units.types[units[0]], self.host_of
+        counts = dict.fromkeys(hosts, 0)
+        for unit, host in zip(units, hosts, strict=True):
+            host_of[unit] = host if sign > 0 else ABSENT
+            counts[host] += sign
         for free, need in zip(self.free, unit_type.demand, strict=True):
-            free[host] -= need * count
-        amount = unit_type.demand[0] * count
-        self.unplaced -= amount
+            for host, count in counts.items():
+                free[host] -= need * count
+        placed, left, need = self.placed, self.left, unit_type.demand[0]
+        self.unplaced -= need * sign * len(units)
+        low, high = min(counts), max(counts)
+        together = [(low, sign * len(units))]
+        for domain_of in self._tree.domain_of:
+            for host, count in together if domain_of[low] == domain_of[high] else counts.items():
+                domain = domain_of[host]
+                placed[domain] += count
+                left[domain] -= need * count
+        replica_ids = self._units.replica_ids[units[0]]
+        if unit_type.per_host or unit_type.exclusions or unit_type.host_limits or replica_ids:
+            for host, count in counts.items():
+                self._count_for_rules(unit_type, replica_ids, host, count)
+
+    def _count_for_rules(
+        self, unit_type: UnitType, replica_ids: Sequence[ReplicaId], host: int, count: int
+    ) -> None:
+        rules, sign = self._rules, 1 if count > 0 else -1
         for per_host in unit_type.per_host:
             if _crosses_zero(self._target_units[per_host], host, count):
-                amount += rules.per_host_demands[per_host][0] * sign
                 for free, need in zip(self.free, rules.per_host_demands[per_host], strict=True):
                     free[host] -= need * sign
-        placed, left = self.placed, self.left
-        for domain_of in self._tree.domain_of:
-            domain = domain_of[host]
-            placed[domain] += count
-            left[domain] -= amount
+                for domain_of in self._tree.domain_of:
+                    self.left[domain_of[host]] -= rules.per_host_demands[per_host][0] * sign
         for index, in_pool in unit_type.exclusions:
             key, bits = rules.exclusions[index].keys[host], self._pool_bits[rules.exclusions[index].depth]
             self._pool_units[index, key, in_pool] += count
@@ -156,7 +173,7 @@ class ClusterState:
         for index in unit_type.host_limits:
             if _crosses_zero(self._limited_units[index], host, count):
                 self._limited_hosts[index, self._tree.domain_of[rules.host_limits[index].depth][host]] += sign
-        for spread, replica in self._units.replica_ids[units[0]]:
+        for spread, replica in replica_ids:
             replicas = self._replicas[spread].setdefault(rules.spreads[spread].keys[host], Counter())
             replicas[replica] += count
             if not replicas[replica]:

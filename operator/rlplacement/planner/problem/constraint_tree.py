@@ -12,11 +12,12 @@ of units on each host matters, which is what keeps the search small.
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count, repeat
+from itertools import groupby
 from typing import NamedTuple
 
-from rlplacement.planner.inputs.bundle_table import from_rows, union_find
+from rlplacement.planner.inputs.bulk import assign, select
 from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.inputs.overlaps import merge_overlapping
 from rlplacement.planner.problem.rules import UnitType
 from rlplacement.planner.problem.units import SameDomain, Units
 
@@ -44,6 +45,8 @@ class NodeShape:
     # Only a uniform node has a unit type, and segments, which run from small to large.
     unit_type: UnitType | None = None
     segments: tuple[SegmentRule, ...] = ()
+    # The shape of all the children of a uniform node.
+    child: "NodeShape | None" = None
     # Whether the node should span as few domains as it can, which a segment of a uniform node cannot say.
     compact: bool = False
 
@@ -65,7 +68,15 @@ class ConstraintNode(NamedTuple):
     shape: NodeShape
     # All nodes of one shape list their units in corresponding order.
     units: Sequence[int]
-    children: "dict[NodeShape, list[ConstraintNode]]"
+    # A uniform node does not list its children, since its shape implies them and few searches need them.
+    listed_children: "dict[NodeShape, list[ConstraintNode]] | None" = None
+
+    @property
+    def children(self) -> "dict[NodeShape, list[ConstraintNode]]":
+        if child := self.shape.child:
+            starts = range(0, len(self.units), child.size)
+            return {child: [ConstraintNode(child, self.units[at : at + child.size]) for at in starts]}
+        return self.listed_children or {}
 
     def walk(self) -> "Iterator[tuple[NodeShape, list[ConstraintNode]]]":
         """Yields the nodes below this one by shape, without entering uniform nodes."""
@@ -93,9 +104,6 @@ class _DraftNode:
     compact: bool = False
 
 
-_LEAF: dict[NodeShape, list[ConstraintNode]] = {}
-
-
 class ConstraintTree:
     def __init__(self, units: Units) -> None:
         self.units = units
@@ -105,6 +113,8 @@ class ConstraintTree:
         self._drafts = {self._root: _DraftNode(units.count)}
         self._shapes: dict[object, NodeShape] = {}
         self._order: dict[NodeShape, int] = {}
+        # The node of each required constraint, by its units.
+        self._required_nodes: dict[Sequence[int], int] = {}
         self.crossing = list(units.near)
         self._add_required()
         for constraint in sorted(units.optional, key=lambda each: len(each.units)):
@@ -124,16 +134,16 @@ class ConstraintTree:
         return number
 
     def _add_required(self) -> None:
+        # For each unit, the largest node around it so far.
         tops = list(range(self.units.count))
+        joined: list[Sequence[int]] = []
         for depth, constraints in sorted(self.units.required.items(), reverse=True):
-            lowest = union_find(len(self._parent), ([tops[unit] for unit in each] for each in constraints))
-            joined: dict[int, list[int]] = {}
-            for top in dict.fromkeys(tops):
-                joined.setdefault(lowest[top], []).append(top)
-            for children in joined.values():
-                if len(children) > 1:
-                    self._add(_DraftNode(self._size(children), depth), children, self._root)
-            tops = [top if self._parent[top] == self._root else self._parent[top] for top in tops]
+            joined = merge_overlapping([*joined, *constraints])
+            for units in joined:
+                if len(children := set(select(tops, units))) > 1:
+                    number = self._add(_DraftNode(len(units), depth), children, self._root)
+                    self._required_nodes[units] = number
+                    assign(tops, units, [number] * len(units))
 
     def _size(self, numbers: Collection[int]) -> int:
         return sum([1 if each < self._root else self._drafts[each].size for each in numbers])
@@ -145,7 +155,9 @@ class ConstraintTree:
         return path
 
     def _common_ancestor(self, units: Sequence[int]) -> tuple[int, set[int]]:
-        """Returns the smallest node that holds all these units, and its children that hold some."""
+        """Returns the smallest node that holds all these units, and the parts of it that hold some."""
+        if same := self._required_nodes.get(units):
+            return same, {same}
         parent, path = self._parent, self._path_to_root(units[0])
         heights = {number: height for height, number in enumerate(path)}
         arrivals: dict[int, set[int]] = {}
@@ -183,26 +195,33 @@ class ConstraintTree:
 
     def _freeze(self) -> ConstraintNode:
         children: dict[int, list[int]] = {number: [] for number in self._drafts}
-        for number, parent in enumerate(self._parent):
-            if number != self._root:
-                children[parent].append(number)
+        for parent, numbers in groupby(range(len(self._parent)), self._parent.__getitem__):
+            children[parent] += numbers
+        children[self._root].remove(self._root)
         for unit_type in dict.fromkeys(self.units.types):
             self._register(unit_type, NodeShape(1, unit_type.demand[0], unit_type=unit_type))
-        shapes = map(self._shapes.__getitem__, self.units.types)
-        self._leaves = from_rows(ConstraintNode, zip(shapes, zip(count()), repeat(_LEAF), strict=False))
         return self._build(self._root, children)
 
     def _build(self, number: int, numbers_below: Mapping[int, Sequence[int]]) -> ConstraintNode:
-        leaves = self._leaves
+        below, types = numbers_below[number], self.units.types
+        # Most nodes have only units of one type, and no node is made for each of those.
+        if below[-1] < self._root and len(set(map(types.__getitem__, below))) == 1:
+            shape = self._shape_of(number, ((self._shapes[types[below[0]]], len(below)),), below)
+            if shape.unit_type:
+                return ConstraintNode(shape, below)
         children: dict[NodeShape, list[ConstraintNode]] = {}
-        for child in numbers_below[number]:
-            node = leaves[child] if child < self._root else self._build(child, numbers_below)
+        for child in below:
+            if child < self._root:
+                node = ConstraintNode(self._shapes[types[child]], (child,))
+            else:
+                node = self._build(child, numbers_below)
             children.setdefault(node.shape, []).append(node)
         if len(children) > 1:
             children = {shape: children[shape] for shape in sorted(children, key=self._order.__getitem__)}
         units = [unit for nodes in children.values() for node in nodes for unit in node.units]
         counts = tuple([(shape, len(nodes)) for shape, nodes in children.items()])
-        return ConstraintNode(self._shape_of(number, counts, units), units, children)
+        shape = self._shape_of(number, counts, units)
+        return ConstraintNode(shape, units, None if shape.unit_type else children)
 
     def _register(self, key: object, shape: NodeShape) -> NodeShape:
         self._shapes[key] = shape
@@ -233,6 +252,7 @@ class ConstraintTree:
             replicas=draft.replicas,
             unit_type=first.unit_type if uniform else None,
             segments=first.segments + inner if uniform else (),
+            child=first if uniform else None,
             compact=draft.compact,
         )
         return self._register(key, shape)

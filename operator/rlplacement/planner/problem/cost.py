@@ -48,8 +48,13 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
     for name, component in request.components.items():
         own, workers = hosts[name], component.spec.workers
         replicas = [set(own[start : start + workers]) for start in range(0, len(own), workers)]
-        for level, of in enumerate(tree.domain_of[1:]):
-            spans[level] += len(own) if workers == 1 else sum([len({of[h] for h in r}) for r in replicas])
+        ends = list(zip(map(min, replicas), map(max, replicas), replicas, strict=True))
+        for level, of in enumerate(tree.domain_of[1:-1]):
+            # The hosts of a domain are consecutive, so a replica whose ends are in one is wholly in it.
+            spans[level] += sum(
+                [1 if of[low] == of[high] else len({of[h] for h in r}) for low, high, r in ends]
+            )
+        spans[-1] += sum(map(len, replicas))
         broken += _broken_preferences(request, component.spec, hosts)
         if component.spec.spread and (apart := component.spec.spread.preferred):
             keys = tree.spread_keys(tree.depth_of(apart))
@@ -61,15 +66,13 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
                 )
             )
             uneven += sum(count * (count - 1) // 2 for count in counts)
-    used = set().union(*hosts.values())
-    domains = [{domain_of[host] for host in used} for domain_of in tree.domain_of[1:]]
+    domains = tree.domains_of(set().union(*hosts.values()))
     if request.preferred and (count := len(domains[request.preferred - 1])) > 1:
         widest = tree.levels[request.preferred - 1]
         broken.append(_Preference(widest, 1, f"the job prefers one {widest} and spans {count}"))
-    free, hosts_in = request.free.main, tree.hosts_in
     return Assignment(
         cost=(rebuilt, moved, sum(each.times_broken for each in broken), uneven, *spans, *map(len, domains)),
-        slack=tuple(sum([sum(free[hosts_in[d].start : hosts_in[d].stop]) for d in each]) for each in domains),
+        slack=tuple(sum(map(request.free.main_by_domain.__getitem__, each)) for each in domains),
         hosts=hosts,
         # Where no host has the level's label, nothing shows that a preference is broken.
         broken_preferences=tuple(

@@ -6,10 +6,13 @@ constraint is a set of units that must, or should, share a domain at some wider 
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, compress
 from typing import Literal, NamedTuple, TypeVar
 
-from rlplacement.planner.inputs.bundle_table import rank_constraints, union_find
+from rlplacement.planner.inputs.bulk import select
+from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.history import ABSENT
+from rlplacement.planner.inputs.overlaps import merge_overlapping
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.inputs.resources import GPU, Resource
 from rlplacement.planner.limits import MAX_UNIT_TYPES, TooManyUnitTypes
@@ -67,10 +70,13 @@ class Units:
             constraints = [each._replace(required=max(each.required, each.preferred)) for each in constraints]
         if preferences != "preferred":
             constraints = [each._replace(preferred=0) for each in constraints]
+        on_one_host = self._join_bundles(constraints)
+        # If only neighbours are joined, a range of bundles is a range of units.
+        self._keeps_order = all(isinstance(ids, range) for ids in on_one_host)
         # These give the unit of each bundle id, and of each worker by component name.
-        self.of_bundle, self.count = self._join_bundles(constraints)
+        self.of_bundle, self.count = _number_units(len(request.table.is_gpu), on_one_host)
         self.of_worker = {
-            name: [self.of_bundle[bundle] for bundle in component.first_bundles]
+            name: select(self.of_bundle, component.first_bundles)
             for name, component in request.components.items()
         }
         self.types = self._types()
@@ -123,22 +129,20 @@ class Units:
         for pool in self.request.spec.pools:
             if pool.gpus_per_host:
                 hosts: dict[int, list[int]] = {}
-                for gpu, bundle in self.request.table.pools.get(pool.name, {}).items():
+                for gpu, bundle in self.request.table.gpus_of(pool.name).items():
                     hosts.setdefault(gpu // pool.gpus_per_host, []).append(bundle)
                 yield from ((pool.name, bundles) for bundles in hosts.values())
 
-    def _join_bundles(self, constraints: Sequence[_SpecConstraint]) -> tuple[list[int], int]:
+    def _join_bundles(self, constraints: Sequence[_SpecConstraint]) -> list[Sequence[int]]:
         request, host_depth = self.request, self.request.tree.host_depth
         joins = [ids for each in constraints if each.required == host_depth for ids in each.bundle_sets]
         joins += [ids for each in request.components.values() if each.width > 1 for ids in each.chunks(1)]
         joins += [ids for _, ids in self._pool_hosts()]
-        lowest = union_find(len(request.table.is_gpu), joins)
-        numbers = {bundle: number for number, bundle in enumerate(dict.fromkeys(lowest))}
-        return [numbers[bundle] for bundle in lowest], len(numbers)
+        return merge_overlapping(joins)
 
     def _types(self) -> list[UnitType]:
-        gpus = zip(self.of_bundle, self.request.table.is_gpu, strict=True)
-        columns: dict[str | Resource, list[int]] = {GPU: [unit for unit, is_gpu in gpus if is_gpu]}
+        gpus = list(compress(self.of_bundle, self.request.table.is_gpu))
+        columns: dict[str | Resource, list[int]] = {GPU: gpus}
         columns.update(self.of_worker.items())
         for pool, bundles in self._pool_hosts():
             columns.setdefault(Resource("pool", pool), []).append(self.of_bundle[bundles[0]])
@@ -157,8 +161,14 @@ class Units:
 
     def _unit_sets(self, bundle_sets: Iterable[Sequence[int]]) -> list[Sequence[int]]:
         """Maps sets of bundles to sets of units. A set of one unit is dropped, as it cannot be split."""
-        sets = (dict.fromkeys(map(self.of_bundle.__getitem__, bundles)) for bundles in bundle_sets)
-        return [tuple(units) for units in sets if len(units) > 1]
+        of_bundle = self.of_bundle
+        sets: list[Sequence[int]] = [
+            range(of_bundle[ids.start], of_bundle[ids.stop - 1] + 1)
+            if self._keeps_order and isinstance(ids, range)
+            else tuple(dict.fromkeys(map(of_bundle.__getitem__, ids)))
+            for ids in bundle_sets
+        ]
+        return [units for units in sets if len(units) > 1]
 
     def _add_constraint(self, constraint: _SpecConstraint) -> None:
         if constraint.required == self.request.tree.host_depth:
@@ -185,3 +195,15 @@ class Units:
                 if host != ABSENT
             )
             yield from ((unit, OldHost(host, group, count)) for (unit, host, group), count in ranks.items())
+
+
+def _number_units(bundles: int, joined: Sequence[Sequence[int]]) -> tuple[list[int], int]:
+    """Returns the unit of each bundle, and the number of units. They are in the order of their bundles."""
+    first_of = {bundle: ids[0] for ids in joined for bundle in ids[1:]}
+    starts_unit = [1] * bundles
+    for bundle in first_of:
+        starts_unit[bundle] = 0
+    unit_of = list(accumulate(starts_unit, initial=-1))[1:]
+    for bundle, first in first_of.items():
+        unit_of[bundle] = unit_of[first]
+    return unit_of, bundles - len(first_of)
