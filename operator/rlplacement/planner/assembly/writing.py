@@ -77,9 +77,7 @@ class PlanWriter:
         bundles += added
         return position, first
 
-    def _fixed(
-        self, component: FixedComponent, groups: list[int], indices: list[int]
-    ) -> PlannedComponent:
+    def _fixed(self, component: FixedComponent, groups: list[int], indices: list[int]) -> PlannedComponent:
         spec, size, bundles = component.spec, component.spec.workers, component.first_bundles
         rows = zip(
             chain.from_iterable(map(repeat, range(spec.replicas), repeat(size))),

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.ranges import parse_ranges
@@ -88,7 +89,7 @@ def _fraction_problems(own: Columns) -> Iterator[str]:
 
 
 def _double_use_problems(plan: Plan, pools: Mapping[str | None, Mapping[int, Device]]) -> Iterator[str]:
-    devices = [device for pool in pools.values() for device in pool.values()]
+    devices = list(chain.from_iterable(pool.values() for pool in pools.values()))
     for device, uses in Counter(devices).items() if len(set(devices)) < len(devices) else ():
         if uses > 1:
             gpu, host = divmod(device, len(plan.hosts))

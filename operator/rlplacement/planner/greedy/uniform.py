@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter, deque
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from rlplacement.planner.greedy.scoring import NODES_PER_CHUNK, DomainPicker, DomainScorer, split_large_domain
@@ -106,7 +107,10 @@ class UniformPlacer:
             )
 
         def make_offer(index: int) -> None:
-            capacity = nonzero(host_sets[index], self._capacities(host_sets[index]))
+            hosts = host_sets[index]
+            if self._state.left[self._tree.domain_of[depth][hosts[0]]] < self._shape.amount:
+                return
+            capacity = nonzero(hosts, self._capacities(hosts))
             if counts := self._choose_hosts(capacity, self._shape.size, depth, fallbacks):
                 offer(index, counts, capacity)
 
@@ -146,16 +150,15 @@ class UniformPlacer:
         twins = self._twins(counts, capacity)
         nodes = [self._queue.popleft() for _ in range(min(len(self._queue), 1 + len(twins) // len(counts)))]
         counts = counts | {host: capacity[host] for host in twins[: (len(nodes) - 1) * len(counts)]}
-        units = [unit for node in nodes for unit in node.units]
+        units = list(chain.from_iterable(node.units for node in nodes))
         self._state.put_each(units, in_rank_order(self._tree, counts, self._shape.segments))
 
     def _twins(self, counts: Counts, capacity: Counts) -> list[int]:
         """If a node fills identical hosts of one rack, returns the other such hosts, which would win next."""
-        first, score, rack_of = next(iter(counts)), self._scorer.score, self._tree.parent_of
         if self._has_spread or len(self._queue) == 1 or any(each.preferred for each in self._shape.segments):
             return []
-        model = counts[first], rack_of[first], score(first)
-        alike = [host for host, most in capacity.items() if (most, rack_of[host], score(host)) == model]
-        others = [host for host in alike if host not in counts]
-        are_filled = len(alike) - len(others) == len(counts) and len(set(counts.values())) == 1
-        return others if are_filled else []
+        (first, count), score = next(iter(counts.items())), self._scorer.score
+        rack, model = self._tree.children[self._tree.parent_of[first]], score(first)
+        alike = [h for h, most in capacity.items() if most == count and h in rack and score(h) == model]
+        are_filled = counts.items() <= dict.fromkeys(alike, count).items()
+        return [host for host in alike if host not in counts] if are_filled else []

@@ -49,6 +49,8 @@ class DomainTree:
                 inside, below = self.hosts_in[domain], self.domain_of[depth + 1]
                 own = self.children[domain] = range(below[inside[0]], below[inside[-1]] + 1)
                 self.parent_of[own.start : own.stop] = [domain] * len(own)
+        # `resources.free_in` keeps here what each host has free, for all the searches on this tree.
+        self.free: dict[object, list[int]] = {}
         self._spread_keys: dict[int, list[int | None]] = {}
 
     def _add_domains(self, paths: Sequence[tuple[Domains, int]], depth: int) -> Sequence[int]:

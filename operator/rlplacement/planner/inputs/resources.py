@@ -67,6 +67,14 @@ def free_on(hosts: Sequence[Host], resource: Resource, spec: PlacementSpec) -> l
     return [steps[amount] for amount in amounts]
 
 
+def free_in(tree: DomainTree, resource: Resource, spec: PlacementSpec) -> list[int]:
+    """Like `free_on` for all the hosts of a tree, which keeps the result. The caller must not change it."""
+    key = resource, resource.kind == "workers" and spec.max_workers_per_host
+    if key not in tree.free:
+        tree.free[key] = free_on(tree.hosts, resource, spec)
+    return tree.free[key]
+
+
 def total_need(spec: PlacementSpec, resource: Resource) -> int:
     """Returns the least that the whole job takes, with each `perHostOf` component on one host."""
     if resource != GPU:
@@ -81,7 +89,7 @@ class FreeResources:
     def __init__(self, spec: PlacementSpec, tree: DomainTree) -> None:
         self.resources = resources_of(spec)
         # `amounts[resource][host]` is what a host has free.
-        self.amounts = [free_on(tree.hosts, each, spec) for each in self.resources]
+        self.amounts = [free_in(tree, each, spec) for each in self.resources]
         self.main, self._tree = self.amounts[0], tree
 
     @cached_property

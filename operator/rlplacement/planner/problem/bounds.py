@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from heapq import nlargest
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from rlplacement.planner.inputs.pools import gpus_reserved, worker_count
 from rlplacement.planner.inputs.request import PlanRequest
@@ -247,7 +247,7 @@ def unavoidably_broken(request: PlanRequest) -> int:
 
 def _spans_of_copies(capacities: Sequence[int], need: int, copies: int) -> int:
     # A copy that does not fit whole into one domain spans two at least.
-    whole = sum([capacity // need for capacity in capacities])
+    whole = sum([capacity // need for capacity in takewhile(lambda each: each >= need, capacities)])
     bounds = fewest(capacities, need) * copies, fewest(capacities, need * copies), 2 * copies - whole
     return min(UNLIMITED, max(bounds))
 

@@ -75,10 +75,7 @@ class ClusterState:
         """Returns how many more units each host has resources for, beside their `perHostOf` replicas."""
         columns = []
         for resource, (need, free) in enumerate(zip(unit_type.demand, self.free, strict=True)):
-            extras = [
-                (at, n) for at in unit_type.per_host if (n := self._rules.per_host_demands[at][resource])
-            ]
-            if extras:
+            if unit_type.per_host and (extras := self._per_host_extras(unit_type, resource)):
                 amounts = [free[host] for host in hosts]
                 for per_host, extra in extras:
                     there = self._target_units[per_host]
@@ -90,6 +87,10 @@ class ClusterState:
         for column in columns:
             counts = [one if one < other else other for one, other in zip(counts, column, strict=True)]
         return counts
+
+    def _per_host_extras(self, unit_type: UnitType, resource: int) -> list[tuple[int, int]]:
+        """Lists each `perHostOf` component that follows this type, with what it takes of a resource."""
+        return [(at, n) for at in unit_type.per_host if (n := self._rules.per_host_demands[at][resource])]
 
     def _full_domains(self, own: ReplicaId, hosts: HostIds, max_replicas: int) -> set[int | None]:
         keys, replicas = self._rules.spreads[own.spread].keys, self._replicas[own.spread]

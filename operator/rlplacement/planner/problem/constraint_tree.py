@@ -204,8 +204,10 @@ class ConstraintTree:
 
     def _build(self, number: int, numbers_below: Mapping[int, Sequence[int]]) -> ConstraintNode:
         below, types = numbers_below[number], self.units.types
+        if below[-1] - below[0] + 1 == len(below):
+            below = range(below[0], below[-1] + 1)
         # Most nodes have only units of one type, and no node is made for each of those.
-        if below[-1] < self._root and len(set(map(types.__getitem__, below))) == 1:
+        if below[-1] < self._root and len(set(select(types, below))) == 1:
             shape = self._shape_of(number, ((self._shapes[types[below[0]]], len(below)),), below)
             if shape.unit_type:
                 return ConstraintNode(shape, below)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, compress
 from typing import Literal, NamedTuple, TypeVar
 
-from rlplacement.planner.inputs.bulk import select
+from rlplacement.planner.inputs.bulk import assign, select
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.inputs.overlaps import merge_overlapping
@@ -199,11 +199,14 @@ class Units:
 
 def _number_units(bundles: int, joined: Sequence[Sequence[int]]) -> tuple[list[int], int]:
     """Returns the unit of each bundle, and the number of units. They are in the order of their bundles."""
-    first_of = {bundle: ids[0] for ids in joined for bundle in ids[1:]}
     starts_unit = [1] * bundles
-    for bundle in first_of:
-        starts_unit[bundle] = 0
+    for ids in joined:
+        for bundle in ids:
+            starts_unit[bundle] = 0
+        starts_unit[ids[0]] = 1
     unit_of = list(accumulate(starts_unit, initial=-1))[1:]
-    for bundle, first in first_of.items():
-        unit_of[bundle] = unit_of[first]
-    return unit_of, bundles - len(first_of)
+    # That is right for ranges already.
+    for ids in joined:
+        if not isinstance(ids, range):
+            assign(unit_of, ids, [unit_of[ids[0]]] * len(ids))
+    return unit_of, sum(starts_unit)

@@ -14,7 +14,7 @@ from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs import pools
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.domains import DomainTree, known_path
-from rlplacement.planner.inputs.resources import GPU, Resource, free_on, resources_of, total_need
+from rlplacement.planner.inputs.resources import GPU, Resource, free_in, free_on, resources_of, total_need
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
 
@@ -54,7 +54,6 @@ class Counting:
     def __init__(self, tree: DomainTree, budget: Budget) -> None:
         self._tree, self._budget = tree, budget
         self._sums: dict[object, tuple[list[int], Counter[int]]] = {}
-        self._free: dict[object, list[int]] = {}
         self._positions: dict[int, dict[Domains | None, int]] = {}
 
     def too_few(self, spec: PlacementSpec, new: NewHosts | None = None) -> TooFew | None:
@@ -130,9 +129,8 @@ class Counting:
         key = resource, cap, depth, step
         if key not in self._sums:
             self._budget.charge(len(tree.hosts) // 4)
-            if (resource, cap) not in self._free:
-                self._free[resource, cap] = free_on(tree.hosts, resource, spec)
-            sums = [amount // step * step for amount in self._free[resource, cap]]
+            sums = free_in(tree, resource, spec)
+            sums = sums if step == 1 else [amount // step * step for amount in sums]
             sums = sums if depth == tree.host_depth else tree.sums_at(depth, sums)
             self._sums[key] = sums, Counter(sums)
         sums, domains = self._sums[key]
