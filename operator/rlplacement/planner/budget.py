@@ -8,7 +8,7 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.inputs.pools import worker_count
 
 # A hard job may take this many times the work of an easy one of its size, or this much if that is more.
-_EASY_PLANS = 6
+_EASY_PLANS = 3
 _LEAST_WORK = 2_000_000
 
 

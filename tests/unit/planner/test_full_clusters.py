@@ -159,6 +159,24 @@ def test_no_host_is_added_to_a_rack_that_is_at_its_cap():
     assert "add 16 hosts with 4 free GPUs each in 1 new rack" in refused(spec, cluster).reason
 
 
+def test_a_spread_that_lacks_a_block_gets_its_new_hosts_in_one():
+    segments = [{"size": 40, **RACK}]
+    apart = component("apart", replicas=3, workers=80, gpu=1, segments=segments, spread={"required": "block"})
+    refusal = refused(job(apart, engines("rollout", 4, 32)), grid(blocks=2, racks=2, hosts=18))
+    assert "add 28 hosts with 4 free GPUs each in 2 new racks, using 1 new block" in refusal.reason
+
+
+def test_new_racks_get_hosts_with_only_cpus_if_their_gpu_hosts_have_too_few():
+    env = component("env", replicas=48, cpu=6, near={"component": "rollout", **RACK})
+    racks = [{"block": "b0", "rack": f"r{rack}"} for rack in range(2)]
+    cluster = inventory(
+        *(host(f"{at['rack']}-h{n}", 4, cpu=1, **at) for at in racks for n in range(4)),
+        *(host(f"{at['rack']}-cpu", 0, cpu=96, **at) for at in racks),
+    )
+    refusal = refused(job(engines("rollout", 3, 16), env), cluster)
+    assert "add 4 hosts with 4 free GPUs each and 1 host with 96 free CPUs in 1 new rack" in refusal.reason
+
+
 def test_a_search_that_gives_up_asks_for_no_host_that_is_not_needed(monkeypatch):
     """With no budget only the greedy search runs, and that would need a fifth more racks."""
     fits = remedies.fits

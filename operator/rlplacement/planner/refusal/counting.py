@@ -56,7 +56,7 @@ class Counting:
         self._sums: dict[object, tuple[list[int], Counter[int]]] = {}
         self._positions: dict[int, dict[Domains | None, int]] = {}
 
-    def too_few(self, spec: PlacementSpec, new: NewHosts | None = None) -> TooFew | None:
+    def too_few(self, spec: PlacementSpec, new: Sequence[NewHosts] = ()) -> TooFew | None:
         for resource in resources_of(spec):
             free = self._domains(spec, resource, 0, 1, new)
             if (need := total_need(spec, resource)) > (held := sum(size * n for size, n in free.items())):
@@ -70,10 +70,10 @@ class Counting:
                     return TooFew(resource, depth, size, needed, held)
         return None
 
-    def needs_patterns(self, spec: PlacementSpec, new: NewHosts | None) -> bool:
+    def needs_patterns(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> bool:
         return any(self._unlike_sizes(spec, new))
 
-    def cannot_be_packed(self, spec: PlacementSpec, new: NewHosts | None) -> bool:
+    def cannot_be_packed(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> bool:
         """A closer look, for unlike sizes that share racks. It takes a linear program."""
         for level in self._unlike_sizes(spec, new):
             from rlplacement.planner.patterns.packer import cannot_hold
@@ -82,14 +82,14 @@ class Counting:
                 return True
         return False
 
-    def _unlike_sizes(self, spec: PlacementSpec, new: NewHosts | None) -> Iterator[_Level]:
+    def _unlike_sizes(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> Iterator[_Level]:
         """Leaves out the levels at which each size divides the next, since `too_few` is exact there."""
         for level in self._levels(spec, new):
             is_unlike = any(larger % size for size, larger in pairwise(sorted(level.pieces)))
             if is_unlike and level.resource == GPU and level.depth < self._tree.host_depth:
                 yield level
 
-    def _levels(self, spec: PlacementSpec, new: NewHosts | None) -> Iterator[_Level]:
+    def _levels(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> Iterator[_Level]:
         tree = self._tree
         # For each component, each number of workers that must share a domain, with that domain's depth.
         rules = {
@@ -122,7 +122,7 @@ class Counting:
                 yield _Level(resource, depth, pieces, self._domains(spec, resource, depth, step, new))
 
     def _domains(
-        self, spec: PlacementSpec, resource: Resource, depth: int, step: int, new: NewHosts | None
+        self, spec: PlacementSpec, resource: Resource, depth: int, step: int, new: Sequence[NewHosts]
     ) -> Counter[int]:
         """Counts the domains by what they have free, with each host's amount rounded down to whole steps."""
         tree, cap = self._tree, resource.kind == "workers" and spec.max_workers_per_host
@@ -134,19 +134,22 @@ class Counting:
             sums = sums if depth == tree.host_depth else tree.sums_at(depth, sums)
             self._sums[key] = sums, Counter(sums)
         sums, domains = self._sums[key]
-        if new is None:
+        if not new:
             return domains
-        self._budget.charge(len(new.paths) // 8)
-        domains, amount = domains.copy(), free_on([new.template], resource, spec)[0] // step * step
-        added = Counter[Domains | None]()
-        for path, count in Counter(new.paths).items():
-            added[None if depth == tree.host_depth else known_path(path, depth)] += count
-        # A host that has no label is a domain of its own.
-        domains[amount] += added.pop(None, 0)
-        for known, count in added.items():
+        domains, added = domains.copy(), Counter[Domains]()
+        for template, paths in new:
+            self._budget.charge(len(paths) // 8)
+            amount = free_on([template], resource, spec)[0] // step * step
+            for path, count in Counter(paths).items():
+                if depth < tree.host_depth and (known := known_path(path, depth)) is not None:
+                    added[known] += count * amount
+                else:
+                    # A host that has no label is a domain of its own.
+                    domains[amount] += count
+        for known, amount in added.items():
             before = sums[self._positions_at(depth)[known]] if known in self._positions_at(depth) else 0
             domains[before] -= bool(before)
-            domains[before + count * amount] += 1
+            domains[before + amount] += 1
         return +domains
 
     def _positions_at(self, depth: int) -> dict[Domains | None, int]:

@@ -4,7 +4,7 @@ Counting rules out the changes that are too small. So the first change that is p
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from rlplacement.planner.refusal.shortage import Shortages
 from rlplacement.planner.search import fits
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
+from rlplacement.topology.levels import Domains
 
 # The remedies get what the search has left, within these limits, or two easy plans if that is more.
 _LEAST_WORK, _MOST_WORK = 450_000, 1_200_000
@@ -39,7 +40,7 @@ _DOUBTFUL_SHARE, _DOUBTFUL_STEPS = 0.03, 24
 
 class _Change(NamedTuple):
     spec: PlacementSpec
-    hosts: NewHosts | None = None
+    hosts: Sequence[NewHosts] = ()
 
 
 class Remedies:
@@ -125,20 +126,20 @@ class Remedies:
         hosts = [self._tree.hosts[at] for at in Shortages(self._spec, self._tree).eligible_hosts(neediest)[0]]
         if not hosts:
             return None
-        template = max(hosts, key=lambda h: (h.gpus if neediest.resources.gpu else 0, h.cpu, h.memory))
-        gpus, workers = _size(self._spec)
-        most, best = min(max(workers, gpus // max(1, template.gpus)), _MOST_NEW_HOSTS), None
-        caps = self._spec.topology.max_hosts_per if self._spec.topology else {}
-        cap = next((caps.get(level) for level in self._inventory.levels[-1:]), None)
-        for places in new_hosts.places_to_add(hosts, template, cap):
-            new = NewHosts(template, list(islice(places, most)))
-            step = self._first_step(len(new.paths), partial(self._with_hosts, new), len(hosts))
-            if step is not None:
-                most, best = step, self._with_hosts(new, step).hosts
+        additions, (gpus, workers) = (
+            new_hosts.Additions(self._spec, self._tree, hosts, neediest),
+            _size(self._spec),
+        )
+        most, best = min(max(workers, gpus // max(1, additions.template.gpus)), _MOST_NEW_HOSTS), None
+        for places in additions.places():
+            paths = list(islice(places, most))
+            change = partial(self._with_hosts, additions, paths)
+            if (step := self._first_step(len(paths), change, len(hosts))) is not None:
+                most, best = step, change(step).hosts
         return new_hosts.describe(best, self._tree) if best else None
 
-    def _with_hosts(self, new: NewHosts, step: int) -> _Change:
-        return _Change(self._spec, new._replace(paths=new.paths[: step + 1]))
+    def _with_hosts(self, additions: new_hosts.Additions, paths: Sequence[Domains], step: int) -> _Change:
+        return _Change(self._spec, additions.hosts_in(paths[: step + 1]))
 
     def _first_edit(self, series: EditSeries) -> int | None:
         return self._first_step(series.steps, lambda step: _Change(series.at(step).spec), series.steps)
