@@ -27,14 +27,19 @@ class KubeRay:
         self.replaces_terminating_pods = False
         # Of too many pods, the real one deletes any. Here these names go first, and then the newest.
         self.prefers_to_delete = set()
-        # How many more pods may be created, as under a ResourceQuota.
-        self._quota = math.inf
+        # How many more pods it creates before it stalls, and how many a ResourceQuota allows at a time.
+        self._quota, self._most_pods = math.inf, math.inf
+        self._was_refused = False
         self._reconcile_soon = clock.debounced(0.3, self._reconcile)
         api.watchers.append(lambda kind, *_: kind in ("pods", "rayclusters") and self._reconcile_soon())
 
     def stall_after(self, pods):
         """Creates this many more pods, then does nothing until `resume`."""
         self._quota = pods
+
+    def limit_pods(self, most):
+        self._most_pods = most
+        self._reconcile_soon()
 
     def resume(self):
         self._quota = math.inf
@@ -56,6 +61,13 @@ class KubeRay:
                     self._create(cluster, spec["headGroupSpec"], "head", {"ray.io/group": "headgroup"})
                 for group in spec.get("workerGroupSpecs", ()):
                     self._reconcile_group(cluster, group, groups[group["groupName"]])
+                self._report_refusal(cluster)
+
+    def _report_refusal(self, cluster):
+        failure = {"type": "ReplicaFailure", "status": "True", "reason": "FailedCreateWorkerPod"}
+        conditions, self._was_refused = [failure] * self._was_refused, False
+        if conditions != cluster.get("status", {}).get("conditions", []):
+            self._api.patch("rayclusters", *key_of(cluster), {"status": {"conditions": conditions}}, "status")
 
     def _reconcile_group(self, cluster, group, pods):
         wanted = max(group.get("replicas", 0), group.get("minReplicas", 0))
@@ -92,6 +104,9 @@ class KubeRay:
 
     def _create(self, cluster, group, node_type, labels):
         if not self._quota:
+            return
+        if self._most_pods < math.inf and len(list(self._api.items("pods"))) >= self._most_pods:
+            self._was_refused = True
             return
         self._quota -= 1
         namespace, name = key_of(cluster)

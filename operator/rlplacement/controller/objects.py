@@ -149,6 +149,7 @@ def read_cluster(body: Json, gpu_resources: Sequence[str]) -> RayCluster:
         groups = worker_groups(body, gpu_resources)
     except ValueError:
         groups = None
+    failure = condition_of(body.get("status") or {}, "ReplicaFailure")
     return RayCluster(
         **_identity(body),
         placement_annotation=placement_annotation(body["metadata"]),
@@ -159,6 +160,7 @@ def read_cluster(body: Json, gpu_resources: Sequence[str]) -> RayCluster:
         dashboard_port=_dashboard_port(spec.get("headGroupSpec") or {}),
         groups=groups,
         managed_by_kueue=is_managed_by_kueue(body),
+        cannot_create_workers=failure.get("reason") == "FailedCreateWorkerPod",
         sized=(body["metadata"].get("annotations") or {}).get(names.SIZED_ANNOTATION, ""),
     )
 

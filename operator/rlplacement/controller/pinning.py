@@ -65,8 +65,6 @@ def proposal_for(
         for group in (new.groups if lost else ())
         if any(each.host in lost for each in group.bundles)
     )
-    taking_work = {host.name for host in live.all if not host.unusable_because}
-    inventory = replace(inventory, hosts=tuple(host for host in inventory.hosts if host.name in taking_work))
     old_spares = {each.host.name: each for each in (old.spares if old else ())}
     spares = tuple(
         old_spares.get(host.name) or Spare(host, pins[host.name], resources)

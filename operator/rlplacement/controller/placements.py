@@ -14,7 +14,7 @@ from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.published import LOCAL_UID_PREFIX
 from rlplacement.api.record import Record
-from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spec import PlacementSpec, Repair
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.decide import JobStep, Publish, ReleaseGroups, Replan, decide
@@ -176,8 +176,12 @@ class PlacementController:
         settings, retries = self._clients.settings, state.retries.setdefault(placement.uid, RetryState())
         stored_plan = self._cache.plans.get(placement.namespace, placement.name)
         record, unreadable = self._record(placement, target)
+        in_force = record.reservation.spec if record.reservation else None
+        spec = placement.spec if isinstance(placement.spec, PlacementSpec) else in_force
+        policy = spec.repair if spec else Repair()
         if isinstance(ray, RayView):
-            ray = replace(ray, hosts=ray.hosts.seen_by(placement.name, placement.avoided_nodes))
+            hosts = ray.hosts.seen_by(placement.name, placement.avoided_nodes, evacuates=policy.evacuate)
+            ray = replace(ray, hosts=hosts)
         health = None
         if isinstance(ray, RayView) and record.reservation:
             inputs = (record.reservation, ray.groups, ray.hosts)
@@ -191,18 +195,16 @@ class PlacementController:
             health = last[1]
         key, evacuation = self._key_of(placement, target), Evacuation()
         if isinstance(ray, RayView) and health and not target.inactive:
-            spec = placement.spec if isinstance(placement.spec, PlacementSpec) else health.reservation.spec
             evacuation = assess_evacuation(
                 placement.uid,
                 health,
                 record,
                 ray,
-                policy=spec.repair,
+                policy=policy,
                 replaceable_slots=self._cache.replaceable_slots.get(key, placement.name) or (),
                 settings=settings,
                 now=time.time(),
             )
-        pods = self._cache.pods_of(target.cluster) if target.cluster else []
         return PlacementSnapshot(
             now=time.time(),
             settings=settings,
@@ -218,11 +220,16 @@ class PlacementController:
             placement_names={
                 each.uid: each.name for each in self._cache.placements.within(placement.namespace).values()
             },
-            unbound_workers=sum(not (pod.node or pod.head or pod.terminating) for pod in pods),
+            unbound_workers=self._unbound_workers(target.cluster) if target.cluster else 0,
             sizing=self._sizing_of(placement, target),
             why_pods_are_gated=self._cache.why_pods_are_gated.get(key, placement.name),
             evacuation=evacuation,
         )
+
+    def _unbound_workers(self, cluster: RayCluster) -> int:
+        pods = [pod for pod in self._cache.pods_of(cluster) if not (pod.head or pod.terminating)]
+        refused = max(0, cluster.desired_workers - len(pods)) if cluster.cannot_create_workers else 0
+        return refused + sum(pod.node is None for pod in pods)
 
     def _sizing_of(self, placement: Placement, target: Target) -> SizingReport | None:
         groups = (target.cluster.groups or ()) if target.cluster and not target.inactive else ()

@@ -12,7 +12,7 @@ from rlplacement.api.published import Published, decode_nodes, read_published
 from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.evacuation_proposal import propose_evacuation
-from rlplacement.controller.health import Health, assess_health
+from rlplacement.controller.health import assess_health
 from rlplacement.controller.pinning import NoProposal, Proposal, proposal_for, with_group_names
 from rlplacement.controller.snapshot import PlacementSnapshot, Purpose
 from rlplacement.controller.status import ReadyCondition
@@ -20,8 +20,7 @@ from rlplacement.planner import Previous, Refusal, mend, plan
 from rlplacement.planner.inputs.replica_counts import keeps_healthy_groups
 from rlplacement.planner.pods.autoscaling import min_replicas_advice
 from rlplacement.planner.refusal.wording import held_by_others
-from rlplacement.topology.inventory import Inventory
-from rlplacement.topology.ray_resources import free_inventory
+from rlplacement.topology.ray_resources import SIZED_BY_ANOTHER, free_inventory
 from rlplacement.topology.ray_state import Survey
 
 
@@ -48,10 +47,11 @@ def propose(
         assert isinstance(placement.spec, PlacementSpec)
         spec, generation = placement.spec, placement.generation
 
-    inventory = free_inventory(
-        ray.hosts.all, snapshot.settings.level_names, survey, placement.uid, ray.actors
+    hosts = (
+        host if host.sized_by in (None, placement.name) else replace(host, unusable_because=SIZED_BY_ANOTHER)
+        for host in ray.hosts.all
     )
-    inventory = _without_lost_spares(inventory, snapshot, health)
+    inventory = free_inventory(hosts, snapshot.settings.level_names, survey, placement.uid, ray.actors)
     if health and purpose == "evacuation":
         # If a group has broken meanwhile, its repair comes first.
         return (
@@ -98,15 +98,6 @@ def propose(
             proposal, reservation=replace(health.reservation, spares=proposal.reservation.spares)
         )
     return replace(proposal, fallback=fallback)
-
-
-def _without_lost_spares(
-    inventory: Inventory, snapshot: PlacementSnapshot, health: Health | None
-) -> Inventory:
-    """A host that takes no new work counts for the sake of its groups, but not if it was a spare."""
-    unusable = {host.name for host in snapshot.view.hosts.all if host.unusable_because}
-    unusable -= {host.name for host in health.reservation.plan.hosts} if health else unusable
-    return replace(inventory, hosts=tuple(host for host in inventory.hosts if host.name not in unusable))
 
 
 def _explain(

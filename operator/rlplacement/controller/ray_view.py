@@ -8,7 +8,7 @@ from functools import cached_property
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.reservation.orders import published_nodes
 from rlplacement.topology.levels import Level
-from rlplacement.topology.live_hosts import LiveHost
+from rlplacement.topology.live_hosts import LiveHost, with_whole_replicas_at_risk
 from rlplacement.topology.ray_state import RayActor, RayGroup
 
 
@@ -19,19 +19,25 @@ class Hosts:
     all: tuple[LiveHost, ...]
     # The levels that gave the hosts their domains.
     levels: tuple[Level, ...]
-    # The last result of `seen_by` for each placement, with the nodes that it was made for.
-    _seen_by: dict[str, tuple[frozenset[str], "Hosts"]] = field(
+    # The last result of `seen_by` for each placement, with the arguments that it was made for.
+    _seen_by: dict[str, tuple[object, "Hosts"]] = field(
         default_factory=dict, init=False, compare=False, repr=False
     )
 
-    def seen_by(self, placement: str, avoided_nodes: frozenset[str]) -> "Hosts":
-        """The nodes that a placement's annotation names are at risk for that placement alone."""
-        if not (avoided := avoided_nodes & self.nodes):
+    def seen_by(self, placement: str, avoided_nodes: frozenset[str], *, evacuates: bool) -> "Hosts":
+        """Adds the risks that are this placement's alone, such as the nodes that its annotation names."""
+        avoided = avoided_nodes & self.nodes
+        if not avoided and not (evacuates and self._has_replica_at_risk):
             return self
-        if placement not in self._seen_by or self._seen_by[placement][0] != avoided:
+        if placement not in self._seen_by or self._seen_by[placement][0] != (avoided, evacuates):
             hosts = tuple(host.avoided_by(placement) if host.node in avoided else host for host in self.all)
-            self._seen_by[placement] = avoided, replace(self, all=hosts)
+            hosts = with_whole_replicas_at_risk(hosts) if evacuates else hosts
+            self._seen_by[placement] = (avoided, evacuates), replace(self, all=hosts)
         return self._seen_by[placement][1]
+
+    @cached_property
+    def _has_replica_at_risk(self) -> bool:
+        return any(host.risk and host.replica_name for host in self.all)
 
     @cached_property
     def workers(self) -> int:

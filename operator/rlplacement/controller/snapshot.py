@@ -71,7 +71,7 @@ class PlacementSnapshot:
     failed_attempts: Mapping[Purpose, FailedAttempt] = field(default_factory=dict)
     job_failure: JobFailure | None = None
     why_pods_are_gated: ReadyCondition | None = None
-    # The cluster's worker pods that have no node.
+    # The cluster's worker pods that have no node, and those that KubeRay is not allowed to create.
     unbound_workers: int = 0
     # This is set if a worker group asks to be sized by the placement.
     sizing: SizingReport | None = None

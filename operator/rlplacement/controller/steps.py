@@ -203,7 +203,7 @@ class StepRunner:
             self.snapshot = replace(self.snapshot, record=replace(record, due=due))
             await self._writer.store(self.snapshot.record)
         if new := sorted(due.keys() - record.due.keys()):
-            message = f"there is room for {some(new)}; each moves once its actors have ended"
+            message = f"{some(new)} can leave now; each group does once its actors have ended"
             await self._writer.post(Event("Normal", "Evacuating", message))
         if refusal and refusal.message and refusal != (last and last.condition):
             await self._writer.post(Event("Warning", "CannotEvacuate", refusal.message))

@@ -43,6 +43,10 @@ class PlacementState:
         """Whether the latest spec is reserved with all of its surplus replicas and spares."""
         return self.up_to_date and self.reservation is not None and not shortfall_of(self.reservation)
 
+    def without_edit(self) -> "PlacementState":
+        """The placement as it runs while its latest spec is refused."""
+        return replace(self, spec=self.reservation.spec, up_to_date=True) if self.reservation else self
+
 
 class PodLoss(NamedTuple):
     """When a slot's pod was first seen gone. A pod that was deleted by force may still be running."""
@@ -112,6 +116,8 @@ class ClusterSnapshot:
     placements: Mapping[str, PlacementState]
     pods: Mapping[str, Pod]
     table: SlotTable
+    # See `RayCluster`.
+    cannot_create_workers: bool = False
     # This is None while Ray cannot be asked.
     ray: RayPoll | None = None
     lost_pods: Mapping[str, PodLoss] = field(default_factory=dict)
@@ -204,26 +210,37 @@ class ClusterSnapshot:
         )
 
     def pods_to_evacuate(self, placement: str) -> list[Pod]:
-        """The worker pods on nodes that the placement wants to leave."""
+        """The worker pods on nodes that the placement wants to leave, and the rest of their replicas."""
         spec = self.placements[placement].spec
         if not (isinstance(spec, PlacementSpec) and spec.repair.evacuate):
             return []
-        pods = (
+        pods = [
             pod
             for pod in self.pods.values()
             if pod.node in self.nodes and not pod.head and not pod.terminating
-        )
-        return [pod for pod in pods if risk_of(self.nodes[pod.node or ""], pod=pod.name, placement=placement)]
+        ]
+        at_risk = {
+            pod.replica_name or pod.uid
+            for pod in pods
+            if risk_of(self.nodes[pod.node or ""], pod=pod.name, placement=placement)
+        }
+        return [pod for pod in pods if (pod.replica_name or pod.uid) in at_risk]
 
     @cached_property
     def placements_lacking_pods(self) -> set[str]:
         """These could use more pods: for their latest spec, for surplus or spares, or to leave a node."""
+        return {n for n, each in self.placements.items() if not each.is_complete or self._must_move(n)}
 
-        def must_move(name: str) -> bool:
-            slots = (self.table.by_pod.get(pod.uid) for pod in self.pods_to_evacuate(name))
-            return any(slot and self.has_bundles(slot) for slot in slots)
+    def lacks_pods_despite_edit(self, placement: str) -> bool:
+        """Whether an edit is pending, and the plan in force could use more pods meanwhile."""
+        state = self.placements[placement]
+        if state.reservation is None or state.up_to_date:
+            return False
+        return not state.without_edit().is_complete or self._must_move(placement)
 
-        return {name for name, each in self.placements.items() if not each.is_complete or must_move(name)}
+    def _must_move(self, placement: str) -> bool:
+        slots = (self.table.by_pod.get(pod.uid) for pod in self.pods_to_evacuate(placement))
+        return any(slot and self.has_bundles(slot) for slot in slots)
 
     def vacant_slots(self, group: str) -> list[Slot]:
         """The slots that have no pod, of the replicas in which bundles are waiting for one."""

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+from rlplacement.api.record import Reservation
+from rlplacement.api.replicas import count_replicas
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spelling import counted
 from rlplacement.planner import Previous, Refusal
 from rlplacement.planner.inputs.pools import gpus_for
 from rlplacement.planner.inputs.replica_counts import keeps_healthy_groups
@@ -10,9 +13,17 @@ from rlplacement.planner.pods.planning import PodPlan, plan_pods
 from rlplacement.planner.refusal.wording import held_by_others
 from rlplacement.steering.batches import Batch, batches_without_plan, why_not_plan_yet
 from rlplacement.steering.decision import DecisionBuilder
+from rlplacement.steering.idle_pods import is_idle, unplanned_replicas
 from rlplacement.steering.slot_lifecycle import MAX_RETRIES, mark_leaving
 from rlplacement.steering.slots import placement_retry_key
-from rlplacement.steering.snapshot import ClusterEvent, PlacementState, SlotAssignment, WaitingPods, pods_of
+from rlplacement.steering.snapshot import (
+    ClusterEvent,
+    ClusterSnapshot,
+    PlacementState,
+    SlotAssignment,
+    WaitingPods,
+    pods_of,
+)
 from rlplacement.steering.without_plan import send_without_plan
 from rlplacement.topology.hosts import PlacedPod, running_hosts
 from rlplacement.topology.inventory import Host
@@ -23,19 +34,27 @@ _START_OVER_SECONDS = 900
 
 
 def send_with_plan(builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAssignment]) -> None:
+    snapshot = builder.snapshot
     planned = plan_on_pods(builder, placement, assignments)
-    if isinstance(planned.outcome, Refusal) and builder.snapshot.pods_to_evacuate(placement):
+    if isinstance(planned.outcome, Refusal) and snapshot.pods_to_evacuate(placement):
         planned = plan_on_pods(builder, placement, assignments, evacuate=False)
+    if not planned.nodes and _move_idle_pods(builder, placement, assignments, planned):
+        return
     if not isinstance(planned.outcome, Refusal):
         _send(builder, placement, assignments, planned)
     elif not _start_over(builder, placement, assignments):
+        if snapshot.lacks_pods_despite_edit(placement):
+            nodes = plan_on_pods(builder, placement, assignments, without_edit=True, explain=False).nodes
+            builder.send([each for each in assignments if each.slot.id in nodes], nodes)
+            assignments = [each for each in assignments if each.slot.id not in nodes]
         others = {
             name: each.reservation.summary.gpus
-            for name, each in builder.snapshot.placements.items()
+            for name, each in snapshot.placements.items()
             if each.reservation and name != placement
         }
         message = "; ".join(filter(None, [planned.outcome.reason, held_by_others(others)]))
-        builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(assignments)))
+        if assignments:
+            builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(assignments)))
 
 
 def send_for_pending_edits(builder: DecisionBuilder, batches: Sequence[Batch]) -> list[Batch]:
@@ -64,6 +83,7 @@ def plan_on_pods(
     *,
     previous: Previous | None = None,
     evacuate: bool = True,
+    without_edit: bool = False,
     explain: bool = True,
 ) -> PodPlan:
     """Plans the latest spec on these pods and the running ones, by default around the plan in force.
@@ -71,28 +91,50 @@ def plan_on_pods(
     With `evacuate`, the running pods that the placement wants to leave are not among them.
     """
     snapshot, state = builder.snapshot, builder.snapshot.placements[placement]
+    state = state.without_edit() if without_edit else state
     assert isinstance(state.spec, PlacementSpec)
-    can_start_smaller = state.spec.can_start_smaller
     sized = {name for name, group in snapshot.groups.items() if group.sized_by}
     leaving = {pod.name for pod in snapshot.pods_to_evacuate(placement)} if evacuate else ()
     running = [
         host for pod, host in usable_hosts(builder, placement, assignments).items() if pod not in leaving
     ]
-    return plan_pods(
-        state.spec,
-        [
+
+    def plan(spec: PlacementSpec, *, explain: bool) -> PodPlan:
+        pods = [
             builder.pending_pod(each, each.slot.node)._replace(
-                optional=can_start_smaller or each.pod.group in sized
+                optional=spec.can_start_smaller or each.pod.group in sized
             )
             for each in sorted(assignments, key=lambda each: each.slot)
-        ],
-        builder.capacity,
-        running=running,
-        placed=builder.placed_except(assignments),
-        same_domain=builder.asked_by_pods(assignments),
-        previous=previous or _plan_in_force(state, running),
-        explain=explain,
+        ]
+        return plan_pods(
+            spec,
+            pods,
+            builder.capacity,
+            running=running,
+            placed=builder.placed_except(assignments),
+            same_domain=builder.asked_by_pods(assignments),
+            previous=previous or _plan_in_force(state, running),
+            explain=explain,
+        )
+
+    # A repair has given up replicas that are needed. They return one by one, as surplus ones would.
+    if state.reservation and state.up_to_date and (lowered := _needing_no_more(state.reservation)):
+        whole = plan(state.spec, explain=explain)
+        part = plan(lowered, explain=False) if isinstance(whole.outcome, Refusal) else whole
+        return part if part.nodes else whole
+    return plan(state.spec, explain=explain)
+
+
+def _needing_no_more(reservation: Reservation) -> PlacementSpec | None:
+    """The spec with its minimums lowered to what the plan has, or None if the plan meets them."""
+    spec = reservation.spec
+    counts = count_replicas(spec, reservation.plan)
+    placed = {each.component: each.placed for each in counts if each.placed < each.needed}
+    components = tuple(
+        each.model_copy(update={"min_replicas": placed[each.name]}) if each.name in placed else each
+        for each in spec.components
     )
+    return spec.model_copy(update={"components": components}) if placed else None
 
 
 def _plan_in_force(state: PlacementState, running: Sequence[Host]) -> Previous | None:
@@ -116,7 +158,8 @@ def _send(
     smallest = min(
         (gpus_for(each, each.workers) for each in spec.components if each.name in lacking), default=0
     )
-    if left and planned.shortfall and sum(builder.shapes[pod.uid].ray.gpus for _, pod in left) >= smallest:
+    unused = [*left, *_idle_pods(builder.snapshot, placement)]
+    if left and planned.shortfall and sum(builder.shapes[pod.uid].ray.gpus for _, pod in unused) >= smallest:
         message = f"there is no room for more: {planned.shortfall}"
         builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(left)))
         return
@@ -138,13 +181,57 @@ def usable_hosts(
         node = pod.node or (slot.node if slot else "")
         available = pod.head or pod.steered_for in shared
         if available and node in snapshot.nodes and not pod.terminating and pod.uid not in being_planned:
-            slot_id = slot.id if slot else None
-            pods.append(PlacedPod(pod.name, node, builder.shapes[pod.uid], slot_id, replica_rack(pod.labels)))
+            slot_id, rack = slot.id if slot else None, replica_rack(pod.labels)
+            is_taken = pod.sized_by not in (None, placement)
+            pods.append(PlacedPod(pod.name, node, builder.shapes[pod.uid], slot_id, rack, is_taken))
     own = snapshot.placements[placement].reservation
     others = [each for each in snapshot.reservations if each is not own]
     return running_hosts(
         pods, builder.capacity, own, others, snapshot.ray.foreign_use if snapshot.ray else ()
     )
+
+
+def _idle_pods(snapshot: ClusterSnapshot, placement: str) -> list[SlotAssignment]:
+    """The placement's idle pods. Those of sized groups are left out, since sizing removes them."""
+    groups = (
+        n for n, group in snapshot.groups.items() if group.steered_for == placement and not group.sized_by
+    )
+    return [
+        SlotAssignment(slot, pod)
+        for name in groups
+        for replica in unplanned_replicas(snapshot, name)
+        if is_idle(snapshot, replica)
+        for pod in replica
+        if (slot := snapshot.table.by_pod.get(pod.uid))
+    ]
+
+
+def _move_idle_pods(
+    builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAssignment], planned: PodPlan
+) -> bool:
+    """Replaces idle pods if a missing replica could then return, such as the survivors of that replica."""
+    snapshot, state = builder.snapshot, builder.snapshot.placements[placement]
+    if not (state.reservation and state.up_to_date and state.reservation.spec.repair.replan):
+        return False
+    if planned.is_complete or not (idle := _idle_pods(snapshot, placement)):
+        return False
+    with builder.with_room_freed(idle):
+        moved = plan_on_pods(builder, placement, [*assignments, *idle], explain=False)
+    taken = set(moved.nodes.values())
+    in_the_way = [
+        slot
+        for slot, pod in idle
+        if moved.nodes.get(slot.id) != pod.node and (slot.id in moved.nodes or pod.node in taken)
+    ]
+    if not (in_the_way and moved.is_better_than(planned)):
+        for slot, pod in (each for each in (*assignments, *idle) if each.slot.id in moved.nodes):
+            builder.capacity.give_back(moved.nodes[slot.id], builder.shapes[pod.uid].requests)
+        return False
+    builder.retry(mark_leaving(snapshot, in_the_way), ())
+    message = f"replacing {counted(len(in_the_way), 'idle pod')}, so that {placement} gets what it lacks"
+    builder.events.append(ClusterEvent("MovingPods", message))
+    builder.waiting.append(WaitingPods("WaitingForPods", message, pods_of(assignments)))
+    return True
 
 
 def _start_over(builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAssignment]) -> bool:

@@ -19,6 +19,7 @@ from rlplacement.topology.node_rules import ANY_POD
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES, is_gpu_resource, ray_accelerator
 from rlplacement.topology.pods import HOST_PORT
 from rlplacement.topology.ray_resources import (
+    SIZED_BY_ANOTHER,
     ResourceUse,
     bundle_resources,
     total_by_host,
@@ -36,6 +37,7 @@ class PlacedPod(NamedTuple):
     slot_id: str | None = None
     # See `replica_rack`.
     replica_rack: str | None = None
+    is_sized_by_another: bool = False
 
 
 class BundleHolders(NamedTuple):
@@ -103,10 +105,12 @@ def running_hosts(
     hosts = {}
     for pod in pods:
         unusable = pod.shape.rules.why_no_new_groups(capacity.nodes[pod.node], pod.name)
+        unusable = SIZED_BY_ANOTHER if pod.is_sized_by_another else unusable
         free = usable_part(_offered_to_ray(pod, capacity), ours[pod.name], theirs[pod.name], unusable)
         if free is not None:
             name = planned_names.get(pod.name) or f"{pod.node}/{pod.name}"
-            hosts[pod.name] = host_of_pod(pod._replace(name=name), capacity, free)
+            host = host_of_pod(pod._replace(name=name), capacity, free)
+            hosts[pod.name] = replace(host, takes_new_groups=False) if unusable else host
     return hosts
 
 

@@ -30,6 +30,8 @@ class Host:
     head: bool = False
     # The KubeRay group of a pod that has no node yet, and empty for any other host.
     worker_group: str = ""
+    # If this is false, as on a cordoned node, the resources are only those that the placement holds there.
+    takes_new_groups: bool = True
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,9 @@ class LiveHost:
     risk: Risk | None = None
     # All notices about the host's node, also those that concern only one placement or another pod.
     notices: tuple[Notice, ...] = ()
+    # See the properties of `Pod` that have these names.
+    replica_name: str | None = None
+    sized_by: str | None = None
 
     @property
     def is_up(self) -> bool:
@@ -51,7 +54,8 @@ class LiveHost:
         )
 
     def with_resources(self, free: RayAmounts) -> Host:
-        return build_host(self.name, self.node, self.domains, free, self.labels, head=self.ray.head)
+        host = build_host(self.name, self.node, self.domains, free, self.labels, head=self.ray.head)
+        return replace(host, takes_new_groups=False) if self.unusable_because else host
 
 
 @dataclass(frozen=True)
@@ -111,8 +115,23 @@ def live_hosts(
             pod_name=(pod_name := each.pod.name if each.pod else None),
             notices=(notices := notices_of(each.node.body) if each.node else ()),
             risk=earliest_risk(notices, pod=pod_name, placement=None),
+            replica_name=each.pod.replica_name if each.pod else None,
+            sized_by=each.pod.sized_by if each.pod else None,
         )
         for each, name in zip(joined, _host_names(joined), strict=True)
+    )
+
+
+def with_whole_replicas_at_risk(hosts: Sequence[LiveHost]) -> tuple[LiveHost, ...]:
+    """KubeRay deletes a whole replica with any of its pods, so an evacuation must leave all of them."""
+    shared: dict[str | None, Risk] = {}
+    for since, node, name in sorted((h.risk.since, h.node, h.replica_name or "") for h in hosts if h.risk):
+        shared.setdefault(name, Risk(f"in one KubeRay replica with {node}", since))
+    return tuple(
+        replace(host, risk=risk, unusable_because=host.unusable_because or "in a KubeRay replica at risk")
+        if not host.risk and (risk := shared.get(host.replica_name))
+        else host
+        for host in hosts
     )
 
 

@@ -93,6 +93,12 @@ class Pod(Object):
         return names.steered_for(self.metadata)
 
     @property
+    def sized_by(self) -> str | None:
+        """The name of the placement that the pod was made for. No other may use it."""
+        named = names.requested(self.metadata, names.SIZED_BY)
+        return None if named == names.ONLY_PLACEMENT else named
+
+    @property
     def replica_within(self) -> str | None:
         """The level at which the pod asks to share a domain with the rest of its replica."""
         return names.requested(self.metadata, names.REPLICA_WITHIN)
@@ -123,6 +129,8 @@ class RayCluster(Object):
     # This is None if the resources of a group cannot be read.
     groups: tuple[WorkerGroup, ...] | None = ()
     managed_by_kueue: bool = False
+    # Whether the API server refuses KubeRay's next worker pod, as it does once a ResourceQuota is used up.
+    cannot_create_workers: bool = False
     # The value of the annotation in which sizing keeps its notes.
     sized: str = ""
 

@@ -10,6 +10,7 @@ from rlplacement.topology.ray_state import RayActor, RayGroup, Survey
 
 # What one bundle or actor holds, with the id or name of the host on which it does.
 ResourceUse = tuple[str, RayAmounts]
+SIZED_BY_ANOTHER = "sized by another placement"
 
 
 def bundle_resources(bundle: Bundle) -> dict[str, float]:

@@ -13,6 +13,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -94,7 +95,7 @@ class EvictionHook:
 
     async def _evacuating(self, pod: _Worker) -> AsyncIterator[tuple[str, int]]:
         """Yields the name and `noticeSeconds` of each placement that would move bundles off this pod."""
-        slot_id = (pod.body["metadata"].get("annotations") or {}).get(names.SLOT_ANNOTATION)
+        replica: list[tuple[str, str, str | None]] = []
         async for placement in self._kube.items(PLACEMENTS.path(pod.namespace), _SHORT_PAGES):
             metadata, status = placement["metadata"], placement.get("status") or {}
             if metadata.get("deletionTimestamp") or status.get("cluster") != pod.owner["name"]:
@@ -106,8 +107,19 @@ class EvictionHook:
             if stored and _is_owned_by(stored, metadata["uid"]):
                 spec = tuple(stored["spec"].items())
                 holders = await asyncio.to_thread(_holders_in_record, spec, pod.owner["uid"])
-                if holders.include(pod.name, pod.node, slot_id):
+                replica = replica or [_identity(each) async for each in self._pods_that_go_with(pod)]
+                if any(starmap(holders.include, replica)):
                     yield metadata["name"], repair.notice_seconds
+
+    async def _pods_that_go_with(self, pod: _Worker) -> AsyncIterator[Json]:
+        """KubeRay deletes a whole replica with any of its pods, even one that is idle."""
+        yield pod.body
+        labels = pod.body["metadata"]["labels"]
+        if names.KUBERAY_REPLICA_NAME in labels:
+            keys = names.KUBERAY_CLUSTER, names.KUBERAY_REPLICA_NAME
+            query = _SHORT_PAGES | {"labelSelector": ",".join(f"{key}={labels.get(key, '')}" for key in keys)}
+            async for each in self._kube.items(PODS.path(pod.namespace), query):
+                yield each
 
     async def _start_notice(self, pod: _Worker) -> list[Notice]:
         """Returns the notices about the pod's node, once one is stored that the tenant cannot withdraw."""
@@ -148,6 +160,12 @@ class EvictionHook:
         metadata = {"name": name, "ownerReferences": [owner]}
         body = {"apiVersion": names.API_VERSION, "kind": names.PLAN_KIND, "metadata": metadata, "spec": spec}
         await self._kube.create(PLANS.path(pod.namespace), body)
+
+
+def _identity(pod: Json) -> tuple[str, str, str | None]:
+    """The pod's name, node and slot, by any of which a plan may know it."""
+    slot_id = (pod["metadata"].get("annotations") or {}).get(names.SLOT_ANNOTATION)
+    return pod["metadata"]["name"], pod["spec"].get("nodeName", ""), slot_id
 
 
 def _is_dry_run(request: Json) -> bool:

@@ -2,10 +2,12 @@
 
 import pytest
 
+from tests.simulation.drains import Drain
 from tests.simulation.elastic.jobs import (
     SPARES,
     cordon,
     end_actors,
+    engines,
     hosts_in_use,
     job,
     leave,
@@ -38,8 +40,8 @@ def test_a_group_moves_only_once_its_actors_have_ended(simulate, way):
     sim.run_until(lambda: moves(cluster) == {"train-0": True}, 40)
     assert (sim.run(60).is_ready(), cluster.actors()) == (True, actors)
     leave(sim, cluster, node, timeout=40)
-    engines = {name: each for name, each in actors.items() if name.startswith("rollout")}
-    assert engines.items() <= cluster.actors().items()
+    of_engines = {name: each for name, each in actors.items() if name.startswith("rollout")}
+    assert of_engines.items() <= cluster.actors().items()
     sim.run_until(lambda: summary(sim, "Degraded") == ("False", "Healthy") and len(cluster.pods()) == pods)
     assert summary(sim.run(20), "AtRisk") == ("False", "NoNodeAtRisk")
 
@@ -127,3 +129,33 @@ def test_the_racks_are_drained_one_after_the_other(simulate, group, repair):
         assert len({name[:2] for name in cluster.machines_of("train")}) == 1
         cluster.start_actors()
         cordon(sim.run(30), *names, value=None)
+
+
+@pytest.mark.parametrize("group", [sized(hosts=2), workers(replicas=2, hosts=2, steer="job")])
+def test_a_drain_restarts_nothing_more_when_kuberay_deletes_the_rest_of_the_replica(simulate, group):
+    sim, cluster, before = start(simulate, (8,), group, job(2, repair=EVACUATE))
+    Drain(sim, node := before["train-0"]["hosts"][0])
+    leave(sim, cluster, node)
+    cluster.start_actors()
+    actors = cluster.actors()
+    assert (sim.run(45).is_ready(), cluster.pod_on(node), cluster.actors()) == (True, None, actors)
+
+
+def test_an_idle_pod_is_held_while_the_rest_of_its_replica_has_groups(simulate):
+    spec = placement(component("train", workers=4, gpu=1), repair=EVACUATE)
+    sim, cluster, before = start(simulate, (4,), sized(hosts=2), spec)
+    (node,) = {pod["spec"]["nodeName"] for pod in cluster.pods()} - hosts_in_use(cluster)
+    actors = cluster.actors()
+    Drain(sim, node)
+    assert (moves(sim.run(60).cluster()), cluster.actors()) == ({"train-0": True}, actors)
+    assert f"is in one KubeRay replica with {node}" in sim.condition(kind="AtRisk")["message"]
+    leave(sim, cluster, node, *before["train-0"]["hosts"])
+    sim.run_until(lambda: cluster.pod_on(node) is None, 30)
+
+
+def test_a_surplus_engine_with_nowhere_to_go_is_given_up_after_its_notice(simulate):
+    sim, cluster, before = start(simulate, (5,), workers(replicas=5), job(3, 1, repair=EVACUATE))
+    cordon(sim, node := before["rollout-1"]["hosts"][0])
+    assert (moves(sim.run(20).cluster()), engines(cluster)) == ({"rollout-1": True}, [0, 1, 2])
+    leave(sim, cluster, node)
+    assert engines(cluster) == [0, 2]

@@ -1,7 +1,18 @@
 import pytest
 
-from tests.simulation.elastic.jobs import SPARES, engines, job, ready_reasons, spares, start, summary
-from tests.simulation.manifests import component, nodes, placement, ray_cluster, sized, workers
+from tests.simulation.elastic.jobs import (
+    IN_RACK,
+    SPARES,
+    TRAIN,
+    cordon,
+    engines,
+    job,
+    ready_reasons,
+    spares,
+    start,
+    summary,
+)
+from tests.simulation.manifests import component, nodes, placement, pod_spec, ray_cluster, sized, workers
 
 # Ray notices a dead node within 15 s, and a repair takes two Ray jobs.
 AT_ONCE = 35
@@ -122,3 +133,67 @@ def test_a_spare_is_kept_from_other_placements(simulate):
     sim, _, _ = start(simulate, (5,), workers(replicas=5), job(2, repair=SPARES))
     sim.apply(placement(component("rollout", gpu=1), name="guest")).wait_for("guest", "DoesNotFit")
     sim.apply(job(2)).wait_for("guest")
+
+
+def test_an_engine_on_a_cordoned_node_gives_the_trainer_no_room(simulate):
+    sim, cluster, before = start(simulate, (5,), workers(replicas=5), job(3, 1))
+    cordon(sim, node := before["rollout-2"]["hosts"][0])
+    sim.run(5).fail_node(before["train-0"]["hosts"][0])
+    sim.wait_for_replicas(2, timeout=AT_ONCE)
+    assert node not in cluster.machines_of("train")
+    assert cluster.groups()["rollout-2"] == before["rollout-2"]
+
+
+@pytest.mark.parametrize(("free_hosts", "stays"), [(1, True), (2, False)])
+def test_a_broken_group_is_rebuilt_on_its_cordoned_host_only_for_lack_of_another(simulate, free_hosts, stays):
+    spec = placement(TRAIN, repair={"gracePeriodSeconds": 0})
+    sim, cluster, before = start(simulate, (2 + free_hosts,), workers(replicas=2 + free_hosts), spec)
+    lost, cordoned = sorted(set(before["train-0"]["hosts"]))
+    cordon(sim, cordoned)
+    sim.run(5).fail_node(lost)
+    sim.run(AT_ONCE).wait_for()
+    assert (cordoned in cluster.machines_of("train")) == stays
+
+
+def test_the_trainer_takes_a_host_that_several_small_engines_share(simulate):
+    rollout = component("rollout", replicas=6, minReplicas=4, gpu=1)
+    sim, cluster, before = start(simulate, (4,), workers(replicas=4), placement(TRAIN, rollout))
+    sim.fail_node(before["train-0"]["hosts"][0])
+    assert (sim.run(AT_ONCE).is_ready(), len(engines(cluster))) == (True, 4)
+
+
+def test_the_survivor_of_a_steered_engine_moves_to_a_rack_that_has_room_for_all_of_it(simulate):
+    sim, cluster, before = start(simulate, (2, 2, 2, 2), workers(replicas=6, steer="job"), job(2, 1, hosts=2))
+    sim.fail_node(before.pop("rollout-1")["hosts"][0])
+    sim.run(AT_ONCE).wait_for_replicas(2)
+    assert before.items() <= cluster.groups().items()
+
+
+@pytest.mark.parametrize("group", [workers(replicas=8, steer="job"), sized()])
+def test_needed_engines_that_were_given_up_return_one_by_one(simulate, group):
+    rollout = component("rollout", replicas=4, workers=8, gpu=1, topology=IN_RACK)
+    sim, _, before = start(simulate, (8,), group, placement(rollout, repair={"gracePeriodSeconds": 10}))
+    lost = [each["hosts"][0] for each in before.values()]
+    for name in lost:
+        sim.fail_node(name)
+    for engine_count, returning in ((2, []), (3, lost[:2]), (4, lost[2:])):
+        for name in returning:
+            sim.restore_node(name)
+        assert sim.run(120).get("rlplacements", "job")["status"]["replicas"] == engine_count
+    assert sim.is_ready()
+
+
+def test_the_buffers_of_the_other_engines_stay_when_a_surplus_engine_is_lost(simulate):
+    spec = job(3, 1)
+    spec["spec"]["components"] = [*spec["spec"]["components"], component("buffer", perHostOf="rollout")]
+    sim, cluster, before = start(simulate, (5,), workers(replicas=5), spec)
+    sim.fail_node(lost := before["rollout-0"]["hosts"][0])
+    after = {each["id"] for each in sim.run(45).cluster().groups().values()}
+    assert after == {each["id"] for each in before.values() if lost not in each["hosts"]}
+
+
+def test_a_spare_is_on_a_node_of_its_own_where_pods_share_nodes(simulate):
+    spec = placement(component("train", workers=6, gpu=1, topology=IN_RACK), repair=SPARES)
+    _, cluster, _ = start(simulate, (4,), sized(spec=pod_spec(2)), spec)
+    assert len(cluster.machines_of("train")) == 2
+    assert spares(cluster)[0] not in cluster.machines_of("train")

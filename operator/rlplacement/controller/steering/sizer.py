@@ -58,8 +58,7 @@ def next_look(began: float) -> float:
 class _KnownDemand(NamedTuple):
     made_from: object
     demand: Demand
-    # This is None if the placement has all that it wants.
-    look_again_at: float | None
+    look_again_at: float
 
 
 @dataclass
@@ -113,7 +112,8 @@ class Sizer:
             if report is None:
                 demand = await self._demand(snapshot, placement, groups, fetch, is_outdated)
                 report = await self._meet(demand, cluster, snapshot, placement, groups, result)
-            result.check_again |= report.reason not in ("Sized", "ManagedByKueue")
+            is_done = report.reason == "Sized" and placement.name not in snapshot.placements_lacking_pods
+            result.check_again |= not is_done and report is not _UNDER_KUEUE
             reports[placement.name] = replace(report, generation=placement.generation)
         self._cache.sizing_reports.set(self._key, {name: each for name, each in reports.items() if each})
         return result
@@ -152,7 +152,7 @@ class Sizer:
             (snapshot.placements, snapshot.groups, snapshot.table, pods),
             self._demands.get(name),
         )
-        if known and known.made_from == made_from and snapshot.now < (known.look_again_at or float("inf")):
+        if known and known.made_from == made_from and snapshot.now < known.look_again_at:
             return known.demand
         if (fetched := await fetch()) is None:
             raise WorkOutdated
@@ -168,9 +168,8 @@ class Sizer:
             demand = await self._clients.subprocesses.plan(self._key.namespace, work, is_outdated)
         except OverLimit as error:
             demand = Demand(SizingReport("CannotSize", f"planning was stopped, as {error}; will try again"))
-        # Until the pods have their nodes, others may still take the room.
-        is_final = demand.report.reason == "Sized" and not demand.new
-        self._demands[name] = _KnownDemand(made_from, demand, None if is_final else next_look(snapshot.now))
+        # Until the placement has all that it wants, others' pods and actors may still take the room.
+        self._demands[name] = _KnownDemand(made_from, demand, next_look(snapshot.now))
         return demand
 
     async def _meet(
@@ -182,7 +181,10 @@ class Sizer:
         groups: Sequence[WorkerGroup],
         result: SizingResult,
     ) -> SizingReport:
-        has_plan = demand and not demand.report.refused and demand.report.reason != "CannotSize"
+        # While an edit is refused, the plan in force may still need new pods.
+        has_plan = demand and (
+            demand.new or not (demand.report.refused or demand.report.reason == "CannotSize")
+        )
         resizes = [resize_group(snapshot, cluster, group, demand if has_plan else None) for group in groups]
         result.needs_actors |= any(each.waits_for_idle_pods for each in resizes)
         asked = read_asked(cluster)
@@ -207,10 +209,13 @@ class Sizer:
             return refusal
         for name in restored:
             self._restored_at[name] = [*self._recent_restores(name), time.time()]
+        if cluster.cannot_create_workers and not (demand and demand.report.refused):
+            advice = "the RayCluster's condition ReplicaFailure says why"
+            return SizingReport("CannotSize", f"KubeRay cannot create a worker pod; {advice}")
         if demand is None:
             valid = isinstance(snapshot.placements[placement.name].spec, PlacementSpec)
             return (
-                SizingReport("Sizing", "pods are being created or deleted")
+                SizingReport("Sizing", "pods are being created or deleted, or a lost one has no node yet")
                 if valid
                 else SizingReport("CannotSize", "the spec is not valid")
             )

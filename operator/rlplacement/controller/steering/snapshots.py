@@ -39,6 +39,7 @@ def cluster_snapshot(clients: Clients, cluster: RayCluster, table: SlotTable) ->
         placements={each.name: _state_of(each, cluster, cache) for each in placements_on(cluster, cache)},
         pods={pod.uid: as_it_will_be(pod) for pod in cache.pods_of(cluster)},
         table=table,
+        cannot_create_workers=cluster.cannot_create_workers,
     )
 
 

@@ -5,10 +5,11 @@ The planner knows neither how many pods of each shape there are nor `replica-wit
 Then the largest pods are packed closely together, and the planner is asked again with those as given.
 """
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, product
+from itertools import chain, count, product
 
 from rlplacement.api import names
 from rlplacement.api.plan import Plan
@@ -111,12 +112,34 @@ class _PodPlanner:
         if isinstance(first.outcome, Plan) or first.outcome.proved or not pending:
             return first
         step = 1 if len(pending) <= _MAX_PACKING_STEPS else len(pending)
-        pods = [pod for alike in pending[:step] for pod in alike]
+        pods = self._as_many_as_fit([pod for alike in pending[:step] for pod in alike], placed)
         for nodes in self._packings(pods, placed, hosts[-1].node if hosts else None):
-            rest = self.place(pending[step:], placed | nodes, self._with_hosts_of(pods, nodes, hosts))
+            with_pods = self._with_hosts_of(pods, nodes, hosts)
+            rest = self.place(pending[step:], placed | nodes, with_pods)
             if isinstance(rest.outcome, Plan):
-                return replace(rest, outcome=replace(rest.outcome, optimal=False), nodes=nodes | rest.nodes)
+                pairs = zip(pods, with_pods[len(hosts) :], strict=True)
+                needed = {pod.replica for pod, host in pairs if host.name in rest.used or not pod.optional}
+                self._take((pod for pod in pods if pod.replica not in needed), nodes, -1)
+                kept = {pod.id: nodes[pod.id] for pod in pods if pod.replica in needed}
+                return replace(rest, outcome=replace(rest.outcome, optimal=False), nodes=kept | rest.nodes)
         return first
+
+    def _as_many_as_fit(self, pods: list[PendingPod], placed: NodeOfPod) -> list[PendingPod]:
+        """Leaves out the optional replicas for which there is no room, as a packing takes all or none."""
+        required = [pod for pod in pods if not pod.optional]
+        optional = _by_replica(pod for pod in pods if pod.optional)
+
+        def with_first(number: int) -> list[PendingPod]:
+            return [*required, *chain.from_iterable(optional[:number])]
+
+        def is_too_many(number: int) -> bool:
+            nodes = find_nodes(with_first(number), placed, PodConstraints(self._same_domain), self._capacity)
+            self._take(with_first(number) if nodes else (), nodes or {}, -1)
+            return not nodes
+
+        if not optional or self._budget.is_spent or not is_too_many(len(optional)):
+            return pods
+        return with_first(bisect_left(range(1, len(optional)), True, key=is_too_many))
 
     def _plan_on_candidates(
         self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]

@@ -74,7 +74,7 @@ class Additions:
                 yield from ((*wider, f"new {each.name} {rack}") for rack in range(racks))
 
     def _cpu_hosts_of_a_rack(self) -> list[Host]:
-        """If GPU hosts have too few CPUs for the job, a new rack also gets enough hosts that have only CPUs."""
+        """If GPU hosts have too few CPUs for the job, a new rack also gets hosts that have only CPUs."""
         template, cpu = self.template, Resource("cpu")
         others = [host for host in self._tree.hosts if host.cpu and not host.gpus]
         if not (others and self._is_labelled and template.gpus and (gpus := total_need(self._spec, GPU))):

@@ -12,6 +12,7 @@ from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.pools import PoolUsage, pool_of
 from rlplacement.planner.inputs.replica_counts import tied_replicas, with_replicas
 from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner.replicas.unusable_hosts import inventories_to_try
 from rlplacement.topology.inventory import Inventory
 
 # A component's name, and the number of one of its replicas.
@@ -40,7 +41,11 @@ def plan_replicas(
     fixed, before, order = without_gaps(spec, replicas, previous)
     if fixed is None:
         return Refusal("the job cannot run without the replicas that would be left out.", proved=True)
-    outcome = planning.plan(fixed, inventory, before, explain=explain, budget=budget)
+    *better, last = inventories_to_try(inventory, before)
+    attempts = (planning.plan(fixed, each, before, explain=False, budget=budget.part(0.4)) for each in better)
+    outcome = next((each for each in attempts if isinstance(each, Plan)), None) or planning.plan(
+        fixed, last, before, explain=explain, budget=budget
+    )
     if isinstance(outcome, Refusal):
         return outcome
     plan = _renumbered(outcome, {name: dict(enumerate(numbers)) for name, numbers in order.items()})

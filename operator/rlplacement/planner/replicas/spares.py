@@ -29,7 +29,9 @@ def without_spares(spec: PlacementSpec, inventory: Inventory, plan: Plan | None)
         for host in _unused_hosts(inventory, plan)
         if any(selector is None or selector.matches(host.labels) for selector in selectors)
     ]
-    unused.sort(key=lambda host: (-host.gpus, -host.cpu))
+    # A spare is of most use on a node of its own, where it outlives the host that it is to replace.
+    hosts_on_node = Counter(host.node for host in inventory.hosts)
+    unused.sort(key=lambda host: (-host.gpus, -host.cpu, hosts_on_node[host.node]))
     withheld: list[Host] = []
     for depth, count in _rules(spec, inventory.levels):
         have = Counter(host.domains[:depth] for host in withheld)
@@ -93,7 +95,7 @@ def _rules(spec: PlacementSpec, levels: Sequence[str]) -> list[tuple[int, int]]:
 def _unused_hosts(inventory: Inventory, plan: Plan | None) -> list[Host]:
     """Last names come first, because a plan fills a domain from the front."""
     used = {host.name for host in plan.hosts} if plan else set()
-    unused = (host for host in inventory.hosts if host.name not in used and not host.head)
+    unused = (h for h in inventory.hosts if h.name not in used and h.takes_new_groups and not h.head)
     return sorted(unused, key=lambda host: natural_order(host.name), reverse=True)
 
 

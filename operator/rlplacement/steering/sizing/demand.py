@@ -62,7 +62,9 @@ def find_demand(
         cannot_move = SizingReport(
             "DoesNotFit", f"the job cannot leave the nodes at risk: {demand.report.message}"
         )
-        return replace(staying, report=cannot_move) if staying.report.reason == "Sized" else staying
+        demand = replace(staying, report=cannot_move) if staying.report.reason == "Sized" else staying
+    if demand.report.refused and snapshot.lacks_pods_despite_edit(placement):
+        return replace(replace(finder, without_edit=True).find(), report=demand.report)
     return demand
 
 
@@ -88,6 +90,7 @@ class _DemandFinder:
     used: Sequence[NodeUse]
     gpu_resources: Sequence[str]
     evacuate: bool = True
+    without_edit: bool = False
 
     def find(self) -> Demand:
         # The planner does not know that a running pod is cheaper than a new one, so those go first.
@@ -106,7 +109,8 @@ class _DemandFinder:
 
     def _offers(self) -> list[dict[str, int]]:
         """Each has a number of replicas to add to each group: no more than it may have, or than would fit."""
-        snapshot, spec = self.snapshot, self.snapshot.placements[self.placement].spec
+        snapshot, state = self.snapshot, self.snapshot.placements[self.placement]
+        spec = (state.without_edit() if self.without_edit else state).spec
         assert isinstance(spec, PlacementSpec)
         capacity = NodeCapacity(
             snapshot.nodes.values(), snapshot.levels, [*self.used, *snapshot.use_of_bound_pods()]
@@ -118,8 +122,9 @@ class _DemandFinder:
                 size, room = group.shape.hosts_per_replica, sum(capacity.room_for(self.shapes[name]).values())
                 # With one pod at least, a refusal can say what keeps it off the nodes.
                 fitting = max(1, (room - len(snapshot.pods_without_slots(name))) // size)
-                useful = -(-pods[name] // size) - group.replicas
-                offer[name] = max(0, min(useful, fitting, group.max_replicas - group.replicas))
+                existing = group.replicas - snapshot.pods_to_come(name) // size
+                useful = -(-pods[name] // size) - existing
+                offer[name] = max(0, min(useful, fitting, group.max_replicas - existing))
             if offer not in offers:
                 offers.append(offer)
         return offers
@@ -144,7 +149,13 @@ class _DemandFinder:
         )
         running = usable_hosts(builder, self.placement, assignments)
         planned = plan_on_pods(
-            builder, self.placement, assignments, previous=previous, evacuate=self.evacuate, explain=explain
+            builder,
+            self.placement,
+            assignments,
+            previous=previous,
+            evacuate=self.evacuate,
+            without_edit=self.without_edit,
+            explain=explain,
         )
         return planned, Demand(
             SizingReport("Sized"),

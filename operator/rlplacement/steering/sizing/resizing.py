@@ -84,7 +84,8 @@ def resize_group(
     # An edit or a repair that is still to be planned on Ray's nodes may choose any of the running pods.
     settled = placement.up_to_date and not placement.broken
     if may_remove:
-        removable += _gated_replicas(gated, size)[math.ceil(to_start / size) :]
+        never_created = [()] * (snapshot.pods_to_come(name) // size)
+        removable += [*_gated_replicas(gated, size), *never_created][math.ceil(to_start / size) :]
         removable += [pods for pods in unplanned if settled and len(pods) == size and is_idle(snapshot, pods)]
     removed = removable[:may_remove]
     asked = min(group.max_replicas, max(needed if demand else floor, ours + added - len(removed)))
