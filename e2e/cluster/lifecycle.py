@@ -79,6 +79,8 @@ def mend():
     """Undo what an interrupted test may have left: stopped parts, changed labels, taints, fake nodes."""
     backend().resume()
     kube.kubectl("delete", "--raw", f"/api/v1/nodes?labelSelector={layout.FAKE_KEY}")
+    # No namespace can be deleted while an API has lost its server.
+    kube.kubectl("delete", "apiservices", f"--selector={layout.FAKE_KEY}")
     for node in NODES:
         equip(node)
 

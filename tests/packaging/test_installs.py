@@ -79,10 +79,13 @@ def commands(tmp_path_factory):
     config = write(
         folder / "rlinf.yaml", {"cluster": {"num_nodes": 1, "component_placement": {"actor": "all"}}}
     )
+    script = folder / "run.sh"
+    script.write_text('A=(trainer.nnodes=$((1 + 1)))\npython -m verl.trainer.main_ppo "${A[@]}"\n')
     return [
         ("plan", "-f", write(folder / "job.yaml", placement(*parts)), "--nodes", uneven, "-o", "json"),
         ("plan", "-f", ROOT / "examples/quickstart", "--nodes", "3x2x4"),
         ("import", config),
+        ("import", script),
     ]
 
 
