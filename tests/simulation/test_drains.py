@@ -65,8 +65,7 @@ def test_an_eviction_puts_no_other_pod_of_the_node_at_risk(simulate):
     halves = component("train", workers=2, gpu=2)
     sim = running(simulate, evacuating(halves), group=workers(replicas=2, spec=pod_spec(2, cpu=1)))
     evict(sim, sim.cluster().pods()[0])
-    sim.run_until(lambda: at_risk(sim), 15)
-    assert len(sim.cluster().ray.published("job")["at_risk"]) == 1
+    assert len(sim.run_until(lambda: sim.cluster().ray.published("job")["at_risk"], 15)) == 1
 
 
 def test_the_notice_counts_from_the_first_signal(simulate):

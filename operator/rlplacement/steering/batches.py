@@ -88,7 +88,8 @@ def why_not_plan_yet(snapshot: ClusterSnapshot, name: str) -> _Obstacle | None:
     own = [pod for pod in snapshot.pods.values() if pod.steered_for == name and not pod.head]
     groups = {pod.group for pod in own}
     groups |= {group for group, template in snapshot.groups.items() if template.steered_for == name}
-    makes_do = snapshot.cannot_create_workers and placement.spec.can_start_smaller
+    is_sized = any(group.sized_by == name for group in snapshot.groups.values())
+    makes_do = snapshot.cannot_create_workers and (is_sized or placement.spec.can_start_smaller)
     if not makes_do and (incomplete := sorted(filter(snapshot.pods_to_come, groups))):
         return "WaitingForPods", f"KubeRay has not created all pods of {', '.join(incomplete)} yet"
     slots = snapshot.table.by_pod

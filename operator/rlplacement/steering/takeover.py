@@ -25,6 +25,9 @@ def abandoned_slots(snapshot: ClusterSnapshot) -> dict[str, list[Slot]]:
         if any(slot.leaving and slot.pod in snapshot.pods for slot in snapshot.table.slots.values()):
             continue
         vacant = snapshot.vacant_slots(name)[len(snapshot.pods_without_slots(name)) :]
+        # A replacement that escaped the gate may have the slot's node. The placement is replanned onto it.
+        escaped = [pod for pod in pods if not pod.gated and pod.uid not in snapshot.table.by_pod]
+        vacant = [slot for slot in vacant if not any(pod.created > slot.since for pod in escaped)]
         if vacant and _steered_and_unplanned(snapshot, name):
             found[name] = vacant
     return found

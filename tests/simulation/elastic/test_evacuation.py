@@ -134,11 +134,11 @@ def test_the_racks_are_drained_one_after_the_other(simulate, group, repair):
 @pytest.mark.parametrize("group", [sized(hosts=2), workers(replicas=2, hosts=2, steer="job")])
 def test_a_drain_restarts_nothing_more_when_kuberay_deletes_the_rest_of_the_replica(simulate, group):
     sim, cluster, before = start(simulate, (8,), group, job(2, repair=EVACUATE))
-    Drain(sim, node := before["train-0"]["hosts"][0])
+    drain = Drain(sim, node := before["train-0"]["hosts"][0])
     leave(sim, cluster, node)
     cluster.start_actors()
     actors = cluster.actors()
-    assert (sim.run(45).is_ready(), cluster.pod_on(node), cluster.actors()) == (True, None, actors)
+    assert (sim.run(45).is_ready(), drain.done, cluster.actors()) == (True, True, actors)
 
 
 def test_an_idle_pod_is_held_while_the_rest_of_its_replica_has_groups(simulate):
@@ -146,11 +146,11 @@ def test_an_idle_pod_is_held_while_the_rest_of_its_replica_has_groups(simulate):
     sim, cluster, before = start(simulate, (4,), sized(hosts=2), spec)
     (node,) = {pod["spec"]["nodeName"] for pod in cluster.pods()} - hosts_in_use(cluster)
     actors = cluster.actors()
-    Drain(sim, node)
+    drain = Drain(sim, node)
     assert (moves(sim.run(60).cluster()), cluster.actors()) == ({"train-0": True}, actors)
     assert f"is in one KubeRay replica with {node}" in sim.condition(kind="AtRisk")["message"]
     leave(sim, cluster, node, *before["train-0"]["hosts"])
-    sim.run_until(lambda: cluster.pod_on(node) is None, 30)
+    assert drain.wait() < EVACUATE["noticeSeconds"]
 
 
 def test_a_surplus_engine_with_nowhere_to_go_is_given_up_after_its_notice(simulate):

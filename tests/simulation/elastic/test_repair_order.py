@@ -186,7 +186,7 @@ def test_needed_engines_that_were_given_up_return_one_by_one(simulate, group):
 def test_the_buffers_of_the_other_engines_stay_when_a_surplus_engine_is_lost(simulate):
     spec = job(3, 1)
     spec["spec"]["components"] = [*spec["spec"]["components"], component("buffer", perHostOf="rollout")]
-    sim, cluster, before = start(simulate, (5,), workers(replicas=5), spec)
+    sim, _, before = start(simulate, (5,), workers(replicas=5), spec)
     sim.fail_node(lost := before["rollout-0"]["hosts"][0])
     after = {each["id"] for each in sim.run(45).cluster().groups().values()}
     assert after == {each["id"] for each in before.values() if lost not in each["hosts"]}
