@@ -13,7 +13,7 @@ class Timing(NamedTuple):
 
 def timed(call):
     # The operator's planning processes set this threshold, which spares them most collections.
-    gc.set_threshold(100_000)
+    gc.set_threshold(500_000)
     gc.collect()
     wall, cpu = time.perf_counter(), time.process_time()
     result = call()

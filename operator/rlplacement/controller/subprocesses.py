@@ -162,7 +162,7 @@ def _serve(connection: socket.socket, memory_mib: int) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (TIME_LIMIT_SECONDS, TIME_LIMIT_SECONDS))
     # A collection would copy the pages that are shared with the server, and planning makes few cycles.
     gc.freeze()
-    gc.set_threshold(100_000)
+    gc.set_threshold(500_000)
     with connection.makefile("rb") as stream:
         try:
             work, reads_stream = pickle.load(stream)
