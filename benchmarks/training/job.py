@@ -22,7 +22,7 @@ RANKS, ENGINES, GPUS_PER_WORKER = 2, 2, 4
 TRAIN_SECONDS, ROLLOUT_SECONDS = 1.0, 0.5
 CHECKPOINT_STEPS = 10
 CHECKPOINT = Path("/tmp/checkpoint")
-TORCH_HOME = "/torch"
+TORCH_HOME = "/opt/frameworks"
 
 SIDE, MOVES_PER_EPISODE, EPISODES = 5, 12, 64
 MOVES = np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])
