@@ -15,7 +15,6 @@ from benchmarks.training.losses import loss_between
 from benchmarks.training.setups import SETUPS, running_job
 from e2e import install
 from e2e.cluster import lifecycle, local
-from tests.frameworks.__main__ import environment
 
 TARGET = 1 / 3
 # A trainer that waited for a lost engine would pause for at least as long as Ray takes to notice, 18 steps.
@@ -47,9 +46,9 @@ def strike(job, fault):
     return first, next(at for at in range(first, len(job.steps)) if is_whole_again(job.steps[at]))
 
 
-def measure(setup, faults, torch_home):
+def measure(setup, faults):
     print(setup.title, flush=True)
-    with running_job(setup, torch_home) as job:
+    with running_job(setup) as job:
         job.next_step(lambda step: step["number"] >= CHECKPOINT_STEPS, "the first checkpoint")
         windows = [(fault.kind, *strike(job, fault)) for fault in faults]
         return {"windows": windows, "steps": list(job.steps)}
@@ -107,10 +106,9 @@ def main() -> int:
         return rerun_on_cluster(__spec__.name)
     lifecycle.mend()
     install.install_operator()
-    torch_home = environment().parents[1]
     faults, runs = seeded_faults(options.seed, options.rounds), {}
     for name in [options.only] if options.only else SETUPS:
-        runs[name] = measure(SETUPS[name], faults, torch_home)
+        runs[name] = measure(SETUPS[name], faults)
         if options.steps:
             options.steps.write_text(json.dumps(runs))
     met = report(runs, options.plot)

@@ -5,6 +5,7 @@ import textwrap
 
 from e2e import kube
 from e2e.cluster.layout import GPU, GPUS_PER_NODE, NEWEST_RAY, ON_GPU_NODES, ON_SYSTEM_NODE, ray_image
+from tests.frameworks.__main__ import environment
 from tests.paths import ROOT
 from tests.raylab import OBJECT_STORE_BYTES, last_json
 
@@ -79,6 +80,23 @@ def adapt(manifest, version=NEWEST_RAY):
             variables.append({"name": "PYTHONPATH", "value": f"{CHECKOUT}/e2e/in_pods"})
         # Ray is told the limits. The scheduler counts the requests, against this one small machine.
         container.setdefault("resources", {})["requests"] = {"cpu": "50m", "memory": "64Mi"}
+    return manifest
+
+
+def with_frameworks(manifest):
+    """Runs Ray from a mount of the framework tests' environment, as an image with torch is too large."""
+    manifest, home = copy.deepcopy(manifest), str(environment().parents[1])
+    cluster = manifest["spec"].get("rayClusterSpec", manifest["spec"])
+    variables = {
+        "PATH": f"{home}/bin:/usr/bin:/bin",
+        "PYTHONPATH": f"{CHECKOUT}/e2e/in_pods:{CHECKOUT}/operator",
+    }
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod, container = group["template"]["spec"], ray_container(group)
+        pod["volumes"].append({"name": "frameworks", "hostPath": {"path": home}})
+        container["volumeMounts"].append({"name": "frameworks", "mountPath": home, "readOnly": True})
+        container["env"] = [each for each in container["env"] if each["name"] not in variables]
+        container["env"] += [{"name": name, "value": value} for name, value in variables.items()]
     return manifest
 
 

@@ -6,40 +6,26 @@ import yaml
 from e2e import kube, kuberay
 from e2e.cluster.layout import ON_GPU_NODES, RACK_OF
 from e2e.placements import Ray
-from tests.frameworks.__main__ import environment
 from tests.paths import ROOT
 from tests.raylab import last_json
 
 EXAMPLE = ROOT / "examples" / "rllib"
 
 
-def with_rllib(manifest, home):
-    """The pods run the framework tests' environment from a mount, as an image with torch is too large."""
+def for_the_test_cluster(manifest):
     if manifest["kind"] != "RayJob":
         return manifest
-    cluster = manifest["spec"]["rayClusterSpec"]
-    cluster["workerGroupSpecs"][0]["template"]["spec"]["nodeSelector"] = ON_GPU_NODES
-    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        container = kuberay.ray_container(group)
-        group["template"]["spec"].setdefault("volumes", []).append(
-            {"name": "rllib", "hostPath": {"path": home}}
-        )
-        container.setdefault("volumeMounts", []).append(
-            {"name": "rllib", "mountPath": home, "readOnly": True}
-        )
-        container["env"] += [
-            {"name": "PATH", "value": f"{home}/bin:/usr/bin:/bin"},
-            {"name": "PYTHONPATH", "value": f"{kuberay.CHECKOUT}/e2e/in_pods:{kuberay.CHECKOUT}/operator"},
-        ]
-    return kuberay.adapt(manifest)
+    manifest["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]["spec"]["nodeSelector"] = (
+        ON_GPU_NODES
+    )
+    return kuberay.with_frameworks(kuberay.adapt(manifest))
 
 
 @pytest.mark.long
 def test_ppo_learns_with_its_actors_on_the_planned_hosts(operator, namespace):
-    home = str(environment().parents[1])
     kube.kubectl("create", "configmap", "rllib", f"--from-file={EXAMPLE / 'ppo.py'}", namespace=namespace)
     manifests = yaml.safe_load_all((EXAMPLE / "rayjob.yaml").read_text())
-    kube.apply(*(with_rllib(each, home) for each in manifests), namespace=namespace)
+    kube.apply(*map(for_the_test_cluster, manifests), namespace=namespace)
 
     def finished():
         status = kube.get("rayjob", "rllib", namespace).get("status", {})

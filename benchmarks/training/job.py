@@ -22,7 +22,6 @@ RANKS, ENGINES, GPUS_PER_WORKER = 2, 2, 4
 TRAIN_SECONDS, ROLLOUT_SECONDS = 1.0, 0.5
 CHECKPOINT_STEPS = 10
 CHECKPOINT = Path("/tmp/checkpoint")
-TORCH_HOME = "/opt/frameworks"
 
 SIDE, MOVES_PER_EPISODE, EPISODES = 5, 12, 64
 MOVES = np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])
@@ -49,8 +48,9 @@ class Engine:
 
 @ray.remote
 class Trainer:
+    """Its methods import torch themselves, so that the driver and the engines start without it."""
+
     def __init__(self):
-        sys.path.append(f"{TORCH_HOME}/lib/python3.11/site-packages")
         import torch
 
         self.weights = torch.zeros(SIDE * SIDE, len(MOVES), requires_grad=True)

@@ -7,9 +7,9 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from benchmarks.training.job import ENGINES, GPUS_PER_WORKER, RANKS, TORCH_HOME
+from benchmarks.training.job import ENGINES, GPUS_PER_WORKER, RANKS
 from e2e import kube, kuberay
-from e2e.cluster.layout import GPU_NODES, KUBECONFIG
+from e2e.cluster.layout import GPU_NODES
 from e2e.placements import component, placement
 from rlplacement.api import names
 
@@ -47,19 +47,14 @@ SETUPS = {
 }
 
 
-def manifests(setup, torch_home):
+def manifests(setup):
     group = kuberay.worker_group(replicas=HOSTS, annotations=setup.annotations)
     group["maxReplicas"] = len(GPU_NODES)
-    group["template"]["spec"]["volumes"] = [{"name": "torch", "hostPath": {"path": str(torch_home)}}]
-    container = kuberay.ray_container(group)
-    container["volumeMounts"] = [{"name": "torch", "mountPath": TORCH_HOME, "readOnly": True}]
-    container["env"] += [
+    kuberay.ray_container(group)["env"] += [
         {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         {"name": "GLOO_SOCKET_IFNAME", "value": "eth0"},
-        # This build of torch needs a newer C++ library than the image has.
-        {"name": "LD_PRELOAD", "value": f"{TORCH_HOME}/lib/libstdc++.so.6"},
     ]
-    yield kuberay.ray_cluster(NAME, group)
+    yield kuberay.with_frameworks(kuberay.ray_cluster(NAME, group))
     if setup.has_placement:
         train = component("train", gpu=GPUS_PER_WORKER, workers=RANKS)
         rollout = component("rollout", gpu=GPUS_PER_WORKER, replicas=ENGINES, **setup.rollout)
@@ -105,24 +100,13 @@ class RunningJob:
 
 
 @contextlib.contextmanager
-def running_job(setup, torch_home):
+def running_job(setup):
     with kube.temporary_namespace(NAME) as namespace:
-        kube.apply(*manifests(setup, torch_home), namespace=namespace)
+        kube.apply(*manifests(setup), namespace=namespace)
         head = kuberay.head_pod(NAME, namespace)["metadata"]["name"]
         script = f"{kuberay.CHECKOUT}/benchmarks/training/job.py"
-        command = [
-            "kubectl",
-            "--kubeconfig",
-            KUBECONFIG,
-            "-n",
-            namespace,
-            "exec",
-            head,
-            "--",
-            "python",
-            script,
-        ]
-        command.append("supervise" if setup.has_placement else "restart")
+        mode = "supervise" if setup.has_placement else "restart"
+        command = ["kubectl", "-n", namespace, "exec", head, "--", "python", script, mode]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as driver:
             try:
                 yield RunningJob(setup, namespace, driver)
