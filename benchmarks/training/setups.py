@@ -48,7 +48,8 @@ SETUPS = {
 
 
 def manifests(setup):
-    group = kuberay.worker_group(replicas=HOSTS, annotations=setup.annotations)
+    # Ray starts a process for each CPU, and a pod that does so on this machine slows down all the others.
+    group = kuberay.worker_group(replicas=HOSTS, cpus=1, annotations=setup.annotations)
     group["maxReplicas"] = len(GPU_NODES)
     kuberay.ray_container(group)["env"] += [
         {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},

@@ -90,6 +90,9 @@ def output_fields():
     pods = "-f", ROOT / "examples/quickstart/raycluster.yaml"
     yield from paths_in_data(run_json(*plan, *pods, "--nodes", "3x2x4"), "plan")
     yield from paths_in_data(run_json(*plan, "--nodes", "1x1", code=1), "plan")
+    elastic = "plan", "-f", ROOT / "examples/elastic/rayjob.yaml"
+    for nodes in ("1x3x4", "1x8x4"):
+        yield from paths_in_data(run_json(*elastic, "--nodes", nodes), "plan")
     yield from paths_in_data(run_json("topology", "--nodes", "3x2x4"), "topology")
 
 

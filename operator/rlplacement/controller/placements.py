@@ -14,7 +14,7 @@ from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.published import LOCAL_UID_PREFIX
 from rlplacement.api.record import Record
-from rlplacement.api.spec import PlacementSpec, Repair
+from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.decide import JobStep, Publish, ReleaseGroups, Replan, decide
@@ -178,10 +178,8 @@ class PlacementController:
         record, unreadable = self._record(placement, target)
         in_force = record.reservation.spec if record.reservation else None
         spec = placement.spec if isinstance(placement.spec, PlacementSpec) else in_force
-        policy = spec.repair if spec else Repair()
         if isinstance(ray, RayView):
-            hosts = ray.hosts.seen_by(placement.name, placement.avoided_nodes, evacuates=policy.evacuate)
-            ray = replace(ray, hosts=hosts)
+            ray = replace(ray, hosts=ray.hosts.seen_by(placement.name, placement.avoided_nodes, spec))
         health = None
         if isinstance(ray, RayView) and record.reservation:
             inputs = (record.reservation, ray.groups, ray.hosts)
@@ -194,13 +192,13 @@ class PlacementController:
                 last = state.healths[placement.uid] = inputs, health
             health = last[1]
         key, evacuation = self._key_of(placement, target), Evacuation()
-        if isinstance(ray, RayView) and health and not target.inactive:
+        if isinstance(ray, RayView) and health and spec and not target.inactive:
             evacuation = assess_evacuation(
                 placement.uid,
                 health,
                 record,
                 ray,
-                policy=policy,
+                policy=spec.repair,
                 replaceable_slots=self._cache.replaceable_slots.get(key, placement.name) or (),
                 settings=settings,
                 now=time.time(),

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.reservation.orders import published_nodes
 from rlplacement.topology.levels import Level
@@ -24,20 +25,34 @@ class Hosts:
         default_factory=dict, init=False, compare=False, repr=False
     )
 
-    def seen_by(self, placement: str, avoided_nodes: frozenset[str], *, evacuates: bool) -> "Hosts":
-        """Adds the risks that are this placement's alone, such as the nodes that its annotation names."""
+    def seen_by(self, placement: str, avoided_nodes: frozenset[str], spec: PlacementSpec | None) -> "Hosts":
+        """Adds the risks and losses that count for this placement alone.
+
+        One with spares or surplus is repaired at once, so it does not wait for Ray to notice a pod's end.
+        """
         avoided = avoided_nodes & self.nodes
-        if not avoided and not (evacuates and self._has_replica_at_risk):
+        evacuates = spec is not None and spec.repair.evacuate and (bool(avoided) or self._has_replica_at_risk)
+        drops_lost = spec is not None and spec.can_start_smaller and self._has_lost_pod
+        if not (avoided or evacuates or drops_lost):
             return self
-        if placement not in self._seen_by or self._seen_by[placement][0] != (avoided, evacuates):
-            hosts = tuple(host.avoided_by(placement) if host.node in avoided else host for host in self.all)
+        made_for = avoided, evacuates, drops_lost
+        if placement not in self._seen_by or self._seen_by[placement][0] != made_for:
+            hosts = tuple(
+                host.avoided_by(placement) if host.node in avoided else host
+                for host in self.all
+                if not (drops_lost and host.pod_is_gone)
+            )
             hosts = with_whole_replicas_at_risk(hosts) if evacuates else hosts
-            self._seen_by[placement] = (avoided, evacuates), replace(self, all=hosts)
+            self._seen_by[placement] = made_for, replace(self, all=hosts)
         return self._seen_by[placement][1]
 
     @cached_property
     def _has_replica_at_risk(self) -> bool:
         return any(host.risk and host.replica_name for host in self.all)
+
+    @cached_property
+    def _has_lost_pod(self) -> bool:
+        return any(host.pod_is_gone for host in self.all)
 
     @cached_property
     def workers(self) -> int:

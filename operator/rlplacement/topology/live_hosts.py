@@ -36,6 +36,8 @@ class LiveHost:
     risk: Risk | None = None
     # All notices about the host's node, also those that concern only one placement or another pod.
     notices: tuple[Notice, ...] = ()
+    # Whether the host's pod was seen to go. Ray lists such a node until it has missed its health checks.
+    pod_is_gone: bool = False
     # See the properties of `Pod` that have these names.
     replica_name: str | None = None
     sized_by: str | None = None
@@ -67,6 +69,7 @@ class JoinedNode:
     node: Node | None
     # Why the Ray node is about to go, if it is.
     leaving_because: str | None = None
+    pod_is_gone: bool = False
 
 
 def join_with_pods(
@@ -93,7 +96,8 @@ def join_with_pods(
             leaving = _NO_POD
         elif pod.terminating:
             leaving = _SHUTTING_DOWN
-        joined.append(JoinedNode(ray, pod or last.pod, node or last.node, leaving))
+        is_gone = pod is None and last.pod is not None
+        joined.append(JoinedNode(ray, pod or last.pod, node or last.node, leaving, is_gone))
     return tuple(joined)
 
 
@@ -115,6 +119,7 @@ def live_hosts(
             pod_name=(pod_name := each.pod.name if each.pod else None),
             notices=(notices := notices_of(each.node.body) if each.node else ()),
             risk=earliest_risk(notices, pod=pod_name, placement=None),
+            pod_is_gone=each.pod_is_gone,
             replica_name=each.pod.replica_name if each.pod else None,
             sized_by=each.pod.sized_by if each.pod else None,
         )

@@ -197,3 +197,13 @@ def test_a_spare_is_on_a_node_of_its_own_where_pods_share_nodes(simulate):
     _, cluster, _ = start(simulate, (4,), sized(spec=pod_spec(2)), spec)
     assert len(cluster.machines_of("train")) == 2
     assert spares(cluster)[0] not in cluster.machines_of("train")
+
+
+def test_a_spare_takes_over_before_ray_has_noticed_that_a_pod_is_gone(simulate):
+    sim, cluster, before = start(simulate, (5,), sized(), job(1, repair=SPARES))
+    (spare,), lost = spares(cluster), before["train-0"]["hosts"][0]
+    (ray_node,) = (each for each in cluster.ray_workers() if each.machine == lost)
+    sim.fail_node(lost)
+    cluster.delete_pod(cluster.pod_on(lost), force=True)
+    sim.run_until(lambda: spare in cluster.machines_of("train") and sim.is_ready(), AT_ONCE, every=0.5)
+    assert ray_node in cluster.ray.live_nodes()
