@@ -61,11 +61,14 @@ class World:
         assert sorted(pod["spec"].get("nodeName", "") for pod in pods) == held, (
             "a pod is blocked or left over"
         )
-        assert any(key.startswith("spare.") for key in groups), "no spare has been made up"
         assert places, "the driver has not started"
         working = sorted(
             host for key, each in groups.items() if "spare." not in key for host in each["hosts"]
         )
+        for nodes in RACKS.values():
+            used = len(set(working) & set(nodes))
+            spares = len(set(held) & set(nodes)) - used
+            assert spares == (0 < used < len(nodes)), f"{nodes} have {used} workers and {spares} spares"
         assert sorted(each["host"] for own in places.values() for each in own) == working, places
         assert len({each["rack"] for each in places["train"]}) == 1, places
         assert all(job["end_time"] for job in self.ray.our_jobs()), "a Ray job is still running"

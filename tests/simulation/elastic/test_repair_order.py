@@ -207,3 +207,13 @@ def test_a_spare_takes_over_before_ray_has_noticed_that_a_pod_is_gone(simulate):
     cluster.delete_pod(cluster.pod_on(lost), force=True)
     sim.run_until(lambda: spare in cluster.machines_of("train") and sim.is_ready(), AT_ONCE, every=0.5)
     assert ray_node in cluster.ray.live_nodes()
+
+
+@pytest.mark.parametrize("least", [None, 0])
+def test_an_engine_leaves_the_spare_of_the_trainers_rack_alone(simulate, least):
+    sim, cluster, before = start(simulate, (3, 3), sized(), job(1, least, repair=SPARES))
+    spares_of_trainer = [each for each in spares(cluster) if each[:2] == before["train-0"]["hosts"][0][:2]]
+    sim.fail_node(lost := before["rollout-0"]["hosts"][0])
+    sim.run(AT_ONCE).wait_for_replicas(1)
+    assert [each[:2] for each in cluster.machines_of("rollout")] == [lost[:2]]
+    assert set(spares_of_trainer) < set(spares(sim.run(60).cluster()))

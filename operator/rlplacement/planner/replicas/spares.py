@@ -20,7 +20,10 @@ class SpareHost(NamedTuple):
 
 
 def without_spares(spec: PlacementSpec, inventory: Inventory, plan: Plan | None) -> Inventory:
-    """Leaves out the largest unused hosts of every domain, so that any plan on the rest has its spares."""
+    """Leaves out the largest unused hosts of every domain, so that any plan on the rest has its spares.
+
+    A domain keeps one fewer for each host that the plan has lost there, since that is what they are for.
+    """
     if not spec.repair.spare_hosts_per:
         return inventory
     selectors = [each.node_selector for each in spec.components]
@@ -32,9 +35,11 @@ def without_spares(spec: PlacementSpec, inventory: Inventory, plan: Plan | None)
     # A spare is of most use on a node of its own, where it outlives the host that it is to replace.
     hosts_on_node = Counter(host.node for host in inventory.hosts)
     unused.sort(key=lambda host: (-host.gpus, -host.cpu, hosts_on_node[host.node]))
+    live = {host.name for host in inventory.hosts}
+    lost = [host.domains for host in plan.hosts if host.name not in live] if plan else []
     withheld: list[Host] = []
     for depth, count in _rules(spec, inventory.levels):
-        have = Counter(host.domains[:depth] for host in withheld)
+        have = Counter(path[:depth] for path in (*lost, *(host.domains for host in withheld)))
         names = {host.name for host in withheld}
         for host in unused:
             if host.name not in names and have[host.domains[:depth]] < count:

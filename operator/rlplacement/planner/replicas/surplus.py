@@ -87,8 +87,10 @@ class _SurplusPlanner:
         plan = self._place_what_is_needed(beside_spares)
         if isinstance(plan, Refusal):
             return plan
-        # Spares are there to replace what is lost, so only new replicas must keep off them.
-        plan = self._add(plan, states.broken_surplus, self._inventory)
+        # A broken surplus replica may take the spares of its own domain, and a new one none.
+        in_use = {host.name for host in (*plan.hosts, *beside_spares.hosts)}
+        hosts = tuple(host for host in self._inventory.hosts if host.name in in_use)
+        plan = self._add(plan, states.broken_surplus, replace(self._inventory, hosts=hosts))
         placed = replicas_in(spec, plan)
         wanted = [*states.healthy, *states.broken_surplus, *states.new_surplus]
         grown = self._add(
@@ -107,10 +109,11 @@ class _SurplusPlanner:
         def plan_without(given_up: Collection[Replica], before: Previous | None) -> Plan | Refusal:
             return self._attempt(replicas.difference(given_up), self._inventory, before)
 
-        # An edit, too, had better leave the spares, or else give up surplus, than rebuild a healthy group.
+        # The spares of other domains come last in a repair, as there may be no room to make them up.
+        # An edit had better use spares, or else give up surplus, than rebuild a healthy group.
         untouched = previous and replace(previous, repair=True)
         outcome: Plan | Refusal | None = None
-        if beside_spares is not self._inventory and not (previous and previous.broken):
+        if beside_spares is not self._inventory:
             outcome = self._attempt(replicas, beside_spares, untouched)
         if not isinstance(outcome, Plan) and surplus and previous != untouched:
             outcome = states.give_up_fewest(surplus, partial(plan_without, before=untouched))
