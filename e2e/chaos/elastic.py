@@ -58,6 +58,7 @@ class World:
         assert {each["state"] for each in groups.values()} == {"CREATED"}, groups
         pods = kuberay.pods(self.ray.name, self.namespace, "worker")
         held = sorted(host or "" for each in groups.values() for host in each["hosts"])
+        assert all(held), f"a bundle is on a lost host: {groups}"
         assert sorted(pod["spec"].get("nodeName", "") for pod in pods) == held, (
             "a pod is blocked or left over"
         )
