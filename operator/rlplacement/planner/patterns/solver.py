@@ -101,6 +101,12 @@ class _PatternSearch:
             if len(self._hosts.weights) > limits:
                 self._build()
                 packing = self.packing.only_bins(bins)
+                # Where racks are tied together, making up for a smaller pattern is harder than starting over.
+                if packing.has_wider_rules and (
+                    afresh := pack(packing, budget.part(0.6), fewer_than).solution
+                ):
+                    solution = afresh
+                    continue
             else:
                 packing = packing.without_pattern(overfull, solution.patterns)
             packing.trim(overfull, solution.patterns)
