@@ -89,7 +89,17 @@ def test_a_job_that_was_built_to_fit_is_placed_in_any_order_of_the_hosts(feature
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "fill"),
-    [(3012, 0.97), (3030, 0.97), (3033, 0.9), (6024, 0.9), (6033, 0.97), (7027, 0.9), (7048, 0.97)],
+    [
+        (3012, 0.97),
+        (3030, 0.97),
+        (3033, 0.9),
+        (6024, 0.9),
+        (6033, 0.97),
+        (7027, 0.9),
+        (7048, 0.97),
+        (8022, 0.9),
+        (8049, 0.9),
+    ],
 )
 def test_sets_and_spreads_fill_dozens_of_blocks_exactly(seed, fill):
     spec, cluster, _ = tight_case(seed, "all", 5_000, fill, even=seed % 2 == 0)

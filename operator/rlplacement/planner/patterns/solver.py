@@ -9,6 +9,7 @@ import numpy as np
 from rlplacement.planner.budget import Budget, GaveUp
 from rlplacement.planner.inputs.domains import HostIds
 from rlplacement.planner.inputs.history import ABSENT
+from rlplacement.planner.patterns.blocks import pack_blocks
 from rlplacement.planner.patterns.capacity import HostCapacity, PackingBuilder
 from rlplacement.planner.patterns.packer import Packed, bound, pack
 from rlplacement.planner.patterns.packing import Packing, Solution
@@ -23,6 +24,7 @@ from rlplacement.planner.rank_order import sort_and_evaluate
 
 # A bin whose hosts take longer than this to pack gets another pattern.
 _WORK_FOR_A_BIN = 25_000
+_WORK_FOR_A_QUICK_REPACK = 60_000
 
 
 def pack_job(problem: Problem, scopes: Sequence[HostIds], budget: Budget) -> tuple[Assignment | None, bool]:
@@ -69,6 +71,14 @@ def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignmen
     return None
 
 
+def _repack_or_start_over(packing: Packing, solution: Solution, budget: Budget) -> Solution | None:
+    """Where racks are tied together, making up for a smaller pattern can take far longer than a new start."""
+    with suppress(GaveUp):
+        return repack(packing, solution, Budget(min(_WORK_FOR_A_QUICK_REPACK, budget.left), budget))
+    afresh = pack_blocks(packing, budget.part(0.6))
+    return repack(packing, min(solution, afresh or solution, key=packing.shortfall), budget)
+
+
 class _PatternSearch:
     """Raises GaveUp if no unit is left to pack, or there are too many kinds of them."""
 
@@ -98,19 +108,15 @@ class _PatternSearch:
                 return sort_and_evaluate(self._problem.constraints, self._state.host_of), proved
             self._state.roll_back(checkpoint)
             # The bins whose hosts could not take their pattern get a smaller one, and the others keep theirs.
-            if len(self._hosts.weights) > limits:
+            has_learned = len(self._hosts.weights) > limits
+            if has_learned:
                 self._build()
                 packing = self.packing.only_bins(bins)
-                # Where racks are tied together, making up for a smaller pattern is harder than starting over.
-                if packing.has_wider_rules and (
-                    afresh := pack(packing, budget.part(0.6), fewer_than).solution
-                ):
-                    solution = afresh
-                    continue
             else:
                 packing = packing.without_pattern(overfull, solution.patterns)
             packing.trim(overfull, solution.patterns)
-            solution = repack(packing, solution, budget)
+            may_start_over = has_learned and packing.has_wider_rules and fewer_than is None
+            solution = (_repack_or_start_over if may_start_over else repack)(packing, solution, budget)
         return None, proved
 
     def _build(self) -> None:
