@@ -88,7 +88,7 @@ class _SurplusPlanner:
         if isinstance(plan, Refusal):
             return plan
         # A broken surplus replica may take the spares of its own domain, and a new one none.
-        in_use = {host.name for host in (*plan.hosts, *beside_spares.hosts)}
+        in_use = {host.name for host in plan.hosts} | {host.name for host in beside_spares.hosts}
         hosts = tuple(host for host in self._inventory.hosts if host.name in in_use)
         plan = self._add(plan, states.broken_surplus, replace(self._inventory, hosts=hosts))
         placed = replicas_in(spec, plan)
