@@ -99,6 +99,8 @@ def test_a_job_that_was_built_to_fit_is_placed_in_any_order_of_the_hosts(feature
         (7048, 0.97),
         (8022, 0.9),
         (8049, 0.9),
+        (10014, 0.97),
+        (10027, 0.9),
     ],
 )
 def test_sets_and_spreads_fill_dozens_of_blocks_exactly(seed, fill):

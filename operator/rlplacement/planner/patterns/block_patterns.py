@@ -14,6 +14,8 @@ from rlplacement.planner.patterns.knapsack import Numbers
 from rlplacement.planner.patterns.packing import Packing, alike
 
 _MOST_STATES = 128
+# This bounds the states before those that cannot occur are left out.
+_MOST_COMBINATIONS = 2_048
 # A bin with more patterns than this, full or not, takes too long to search.
 _MOST_PATTERNS = 5_000
 _UNREACHABLE = -(2**60)
@@ -34,19 +36,27 @@ class BlockPatterns:
         limits = -packing.coefficients[pieces:] // steps[:, None]
         allowed = -packing.demand[packing.rows_of[[own[0] for own in self.blocks], pieces:]] // steps
         shape = [*self.pieces_per_item.tolist(), *(allowed.max(axis=0) + 1).tolist()]
-        if math.prod(shape) > _MOST_STATES:
+        self._combinations = math.prod(shape)
+        if self._combinations > _MOST_COMBINATIONS:
             raise Unsuitable
         # Only the numbers that can vary are kept, as numpy allows an array few dimensions.
         varies = np.array(shape) > 1
-        states = np.zeros((math.prod(shape), len(shape)), np.int64)
+        states = np.zeros((self._combinations, len(shape)), np.int64)
         states[:, varies] = list(np.ndindex(*np.array(shape)[varies]))
-        strides = len(states) // np.cumprod(shape)
+        strides = self._combinations // np.cumprod(shape)
+        # A limit that counts one kind of piece, as a spread does, also tells how many of those are left over.
+        for column, limit in enumerate(limits, pieces):
+            if np.count_nonzero(limit) == 1:
+                piece = limit.argmax()
+                states = states[states[:, column] % self.pieces_per_item[piece] == states[:, piece]]
+        if len(states) > _MOST_STATES:
+            raise Unsuitable
         self._left_over = states[:, :pieces]
         self._is_allowed = (states[None, :, pieces:] <= allowed[:, None]).all(axis=2)
         # `[after, before]` is what a bin must add to get from one state to the other.
         difference = states[:, None] - states[None]
         difference[..., :pieces] %= self.pieces_per_item
-        self._step = np.where((difference >= 0).all(axis=2), difference @ strides, len(states))
+        self._step = np.where((difference >= 0).all(axis=2), difference @ strides, self._combinations)
 
         # The last kind of bin holds nothing. It pads the blocks to one length.
         kinds = alike(packing.most, packing.room)
@@ -70,7 +80,7 @@ class BlockPatterns:
         self._budget.spend(100 + count // 16 + kinds_in.shape[1] * (30 + len(blocks) * states**2 // 150))
         piece_prices = prices // self.pieces_per_item
         # A value and its pattern's position share one number, so that one maximum finds both.
-        ranked = np.full((self._kind_of[-1] + 1, states + 1), -1)
+        ranked = np.full((self._kind_of[-1] + 1, self._combinations + 1), -1)
         values = self.patterns @ piece_prices + bonuses
         np.maximum.at(ranked, (self._kind_of, self._adds), values * count + np.arange(count))
         gains = np.where(ranked < 0, _UNREACHABLE, ranked // count)

@@ -32,6 +32,8 @@ from rlplacement.planner.patterns.program import (
 _EXCHANGES = 12
 # Before each of those, every block is filled again with errors of up to these shares in the prices.
 _PRICE_ERRORS = (0.001, 0.001, 0.01, 0.01, 0.03, 0.1, 0.1, 0.3)
+# It is also filled with the prices of the missing items raised by up to these shares.
+_PRICE_RISES = (0.1, 0.5, 4)
 
 
 class _Filling(NamedTuple):
@@ -103,10 +105,18 @@ class _BlockProgram:
     def exchanged(self, chosen: Sequence[_Filling]) -> list[_Filling]:
         """Returns a filling for each block, with no more missing than before."""
         # Many fillings are worth the same. Prices alone find only the extreme ones, and bonuses the others.
+        least_error = _PRICE_ERRORS[0] * float(self._worth.mean())
         for error in _PRICE_ERRORS:
             most = error * float(self._worth.mean())
             worth = self._worth + most * (2 * self._random(len(self._worth)) - 1)
             self._fill(np.arange(self._blocks), worth, most * self._random(len(self._options.patterns)))
+        # These fillings hold more of what is missing, at the expense of items that other blocks could take.
+        is_missing = self.missing(chosen) > 0
+        for rise in _PRICE_RISES:
+            worth = self._worth * (1 + rise * is_missing * self._random(len(is_missing)))
+            self._fill(
+                np.arange(self._blocks), worth, self._random(len(self._options.patterns)) * least_error
+            )
         options = [
             [each, *self._known[each.block].values()] for each in self._draw.sample(chosen, len(chosen))
         ]
