@@ -19,7 +19,8 @@ from e2e.cluster import lifecycle, local
 TARGET = 1 / 3
 # A trainer that waited for a lost engine would pause for at least as long as Ray takes to notice, 18 steps.
 LONGEST_PAUSE_STEPS = 5
-LEAST_FINAL_REWARD = 0.95
+# A job that has lost many steps trains on until it has this many, so that its reward can be judged.
+STEPS_TO_LEARN, LEAST_FINAL_REWARD = 65, 0.95
 
 
 def strike(job, fault):
@@ -51,6 +52,7 @@ def measure(setup, faults):
     with running_job(setup) as job:
         job.next_step(lambda step: step["number"] >= CHECKPOINT_STEPS, "the first checkpoint")
         windows = [(fault.kind, *strike(job, fault)) for fault in faults]
+        job.next_step(lambda step: step["number"] >= STEPS_TO_LEARN, "the job to have learned")
         return {"windows": windows, "steps": list(job.steps)}
 
 
