@@ -8,7 +8,7 @@
 2. `batches` offers each of the other gated pods a slot (`slot_assignment`), and sorts them into those that
    must wait and batches that can get nodes now. A batch starts whole or not at all.
 3. `node_choice` finds nodes for one batch after the other, and collects the result in a `decision`:
-   - `with_plan` plans the placement on the batch's pods;
+   - `with_plan` plans the placement on the batch's pods, through `pod_planning`;
    - `without_plan` needs no new plan, and only keeps the `constraints` of the stored ones.
 4. The new table of `slots` is stored, and only then is the `gate_patch` sent to any pod.
 

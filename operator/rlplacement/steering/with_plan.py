@@ -2,32 +2,26 @@
 
 from collections.abc import Sequence
 
-from rlplacement.api.record import Reservation
-from rlplacement.api.replicas import count_replicas
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import counted
-from rlplacement.planner import Previous, Refusal
+from rlplacement.planner import Refusal
 from rlplacement.planner.inputs.pools import gpus_for
-from rlplacement.planner.inputs.replica_counts import keeps_healthy_groups
-from rlplacement.planner.pods.planning import PodPlan, plan_pods
+from rlplacement.planner.pods.planning import PodPlan
 from rlplacement.planner.refusal.wording import held_by_others
 from rlplacement.steering.batches import Batch, batches_without_plan, why_not_plan_yet
 from rlplacement.steering.decision import DecisionBuilder
 from rlplacement.steering.idle_pods import is_idle, unplanned_replicas
+from rlplacement.steering.pod_planning import plan_on_pods
 from rlplacement.steering.slot_lifecycle import MAX_RETRIES, mark_leaving
 from rlplacement.steering.slots import placement_retry_key
 from rlplacement.steering.snapshot import (
     ClusterEvent,
     ClusterSnapshot,
-    PlacementState,
     SlotAssignment,
     WaitingPods,
     pods_of,
 )
 from rlplacement.steering.without_plan import send_without_plan
-from rlplacement.topology.hosts import PlacedPod, running_hosts
-from rlplacement.topology.inventory import Host
-from rlplacement.topology.levels import replica_rack
 
 # Until a placement is reserved, pods that were sent no longer ago than this may be deleted to start over.
 _START_OVER_SECONDS = 900
@@ -76,76 +70,6 @@ def send_for_pending_edits(builder: DecisionBuilder, batches: Sequence[Batch]) -
     return left
 
 
-def plan_on_pods(
-    builder: DecisionBuilder,
-    placement: str,
-    assignments: Sequence[SlotAssignment],
-    *,
-    previous: Previous | None = None,
-    evacuate: bool = True,
-    without_edit: bool = False,
-    explain: bool = True,
-) -> PodPlan:
-    """Plans the latest spec on these pods and the running ones, by default around the plan in force.
-
-    With `evacuate`, the running pods that the placement wants to leave are not among them.
-    """
-    snapshot, state = builder.snapshot, builder.snapshot.placements[placement]
-    state = state.without_edit() if without_edit else state
-    assert isinstance(state.spec, PlacementSpec)
-    sized = {name for name, group in snapshot.groups.items() if group.sized_by}
-    leaving = {pod.name for pod in snapshot.pods_to_evacuate(placement)} if evacuate else ()
-    running = [
-        host for pod, host in usable_hosts(builder, placement, assignments).items() if pod not in leaving
-    ]
-
-    def plan(spec: PlacementSpec, *, explain: bool) -> PodPlan:
-        pods = [
-            builder.pending_pod(each, each.slot.node)._replace(
-                optional=spec.can_start_smaller or each.pod.group in sized
-            )
-            for each in sorted(assignments, key=lambda each: each.slot)
-        ]
-        return plan_pods(
-            spec,
-            pods,
-            builder.capacity,
-            running=running,
-            placed=builder.placed_except(assignments),
-            same_domain=builder.asked_by_pods(assignments),
-            previous=previous or _plan_in_force(state, running),
-            explain=explain,
-        )
-
-    # A repair has given up replicas that are needed. They return one by one, as surplus ones would.
-    if state.reservation and state.up_to_date and (lowered := _needing_no_more(state.reservation)):
-        whole = plan(state.spec, explain=explain)
-        part = plan(lowered, explain=False) if isinstance(whole.outcome, Refusal) else whole
-        return part if part.nodes else whole
-    return plan(state.spec, explain=explain)
-
-
-def _needing_no_more(reservation: Reservation) -> PlacementSpec | None:
-    """The spec with its minimums lowered to what the plan has, or None if the plan meets them."""
-    spec = reservation.spec
-    counts = count_replicas(spec, reservation.plan)
-    placed = {each.component: each.placed for each in counts if each.placed < each.needed}
-    components = tuple(
-        each.model_copy(update={"min_replicas": placed[each.name]}) if each.name in placed else each
-        for each in spec.components
-    )
-    return spec.model_copy(update={"components": components}) if placed else None
-
-
-def _plan_in_force(state: PlacementState, running: Sequence[Host]) -> Previous | None:
-    if state.reservation is None or not isinstance(state.spec, PlacementSpec):
-        return None
-    plan, live = state.reservation.plan, {host.name for host in running}
-    lost = {position for position, host in enumerate(plan.hosts) if host.name not in live}
-    broken = frozenset(group.key for group in plan.groups if any(each.host in lost for each in group.bundles))
-    return Previous(plan, broken, repair=keeps_healthy_groups(state.reservation.spec, state.spec))
-
-
 def _send(
     builder: DecisionBuilder, placement: str, assignments: Sequence[SlotAssignment], planned: PodPlan
 ) -> None:
@@ -165,30 +89,6 @@ def _send(
         return
     for batch in batches_without_plan(builder.snapshot, left):
         send_without_plan(builder, batch)
-
-
-def usable_hosts(
-    builder: DecisionBuilder, placement: str, planned: Sequence[SlotAssignment]
-) -> dict[str, Host]:
-    """What the placement may use of the cluster's pods that have nodes, other than those being planned."""
-    snapshot, being_planned = builder.snapshot, {pod.uid for _, pod in planned}
-    slots = builder.table.by_pod | {pod.uid: slot for slot, pod in builder.sent}
-    # A placement that has yet to reserve will want all of the pods that were steered for it.
-    shared = {None, placement, *(name for name, each in snapshot.placements.items() if each.up_to_date)}
-    pods = []
-    for pod in sorted(snapshot.pods.values(), key=lambda pod: (pod.head, pod.name)):
-        slot = slots.get(pod.uid)
-        node = pod.node or (slot.node if slot else "")
-        available = pod.head or pod.steered_for in shared
-        if available and node in snapshot.nodes and not pod.terminating and pod.uid not in being_planned:
-            slot_id, rack = slot.id if slot else None, replica_rack(pod.labels)
-            is_taken = pod.sized_by not in (None, placement)
-            pods.append(PlacedPod(pod.name, node, builder.shapes[pod.uid], slot_id, rack, is_taken))
-    own = snapshot.placements[placement].reservation
-    others = [each for each in snapshot.reservations if each is not own]
-    return running_hosts(
-        pods, builder.capacity, own, others, snapshot.ray.foreign_use if snapshot.ray else ()
-    )
 
 
 def _idle_pods(snapshot: ClusterSnapshot, placement: str) -> list[SlotAssignment]:

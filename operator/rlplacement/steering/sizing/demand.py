@@ -16,11 +16,11 @@ from rlplacement.planner.pods.estimate import pods_to_offer
 from rlplacement.planner.pods.planning import PodPlan
 from rlplacement.steering.batches import Batch, GatedPods
 from rlplacement.steering.decision import DecisionBuilder
+from rlplacement.steering.pod_planning import plan_on_pods, usable_hosts
 from rlplacement.steering.pod_shapes import PodDetails, read_shapes
 from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.steering.slot_assignment import assign_slots
 from rlplacement.steering.snapshot import ClusterSnapshot
-from rlplacement.steering.with_plan import plan_on_pods, usable_hosts
 from rlplacement.topology.capacity import NodeCapacity, NodeUse
 from rlplacement.topology.kuberay import PodShape, WorkerGroup, pod_labels, unknown_level
 from rlplacement.topology.objects import Pod
