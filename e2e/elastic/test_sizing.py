@@ -6,7 +6,7 @@ from e2e import faults, kube, kuberay
 from e2e.cluster.layout import GPU_NODES, ray_image
 from e2e.cluster.programs import CommandFailed
 from e2e.elastic.jobs import TRAIN, job, scale, sized_group, wait_for_replicas
-from e2e.placements import Ray, placement, wait_for
+from e2e.placements import Ray, component, placement, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -94,3 +94,27 @@ def test_a_surplus_engine_is_lost_and_returns_while_the_job_stays_ready(operator
         kube.condition(after, "Ready")["lastTransitionTime"]
         == kube.condition(found, "Ready")["lastTransitionTime"]
     )
+
+
+def test_a_job_runs_on_the_pods_that_a_quota_allows_and_shrinks_below_them(operator, namespace):
+    kube.kubectl("create", "quota", "pods", "--hard=pods=5", namespace=namespace)
+    kube.apply(kuberay.ray_cluster("ray", sized_group()), job(4, 1), namespace=namespace)
+    assert kube.condition(wait_for_replicas(namespace, 2, pods=4), "Sized")["reason"] == "CannotSize"
+    scale(namespace, 1)
+    wait_for_replicas(namespace, 1, pods=3)
+    kube.wait_for_condition("rlp", "job", namespace, "Sized")
+
+
+def test_a_drain_of_an_idle_pod_waits_for_the_group_in_the_rest_of_its_replica(operator, namespace):
+    spec = placement("job", "ray", component("train"), repair={"evacuate": True})
+    kube.apply(kuberay.ray_cluster("ray", sized_group(hosts=2)), spec, namespace=namespace)
+    ray = Ray("ray", namespace)
+    (busy,) = ray.groups(wait_for("job", namespace))["train-0"]["hosts"]
+    (idle,) = {pod["spec"]["nodeName"] for pod in kuberay.pods("ray", namespace, "worker")} - {busy}
+    with faults.cordoned(idle):
+        kube.kubectl("drain", idle, "--pod-selector=ray.io/cluster=ray", "--delete-emptydir-data")
+        found = kube.get("rlp", "job", namespace)
+        assert kube.is_true(found, "Ready")
+        assert not {None, busy, idle} & set(ray.groups(found)["train-0"]["hosts"])
+    reasons = {each["reason"] for each in kube.items("events", namespace)}
+    assert ("Evacuated" in reasons, "GroupsBroken" in reasons) == (True, False)
