@@ -139,6 +139,7 @@ def test_columns_and_explain():
     ready |= {"observedGeneration": 1, "lastTransitionTime": "2025-01-01T00:00:00Z"}
     plan = {"generation": 1, "revision": 1, "workers": 8, "gpus": 8, "groups": 1, "optimal": True}
     status = {"conditions": [ready], "plan": plan | {"domains": {"rack": 1, "host": 2}}}
+    status |= {"replicas": 3, "wantedReplicas": 4}
     try:
         kube.patch("rlp", "grpo", {"status": status}, WITHOUT_WEBHOOK, subresource="status")
         heading, row = kube.kubectl("get", "rlp", "grpo", namespace=WITHOUT_WEBHOOK).splitlines()
@@ -146,7 +147,18 @@ def test_columns_and_explain():
     finally:
         kube.delete("rlp", "grpo", WITHOUT_WEBHOOK)
 
-    assert heading.split() == ["NAME", "READY", "REASON", "CLUSTER", "GPUS", "RACKS", "HOSTS", "AGE"]
-    assert row.split()[:-1] == ["grpo", "True", "Reserved", "ray", "8", "1", "2"]
+    assert heading.split() == [
+        "NAME",
+        "READY",
+        "REASON",
+        "CLUSTER",
+        "GPUS",
+        "RACKS",
+        "HOSTS",
+        "PLACED",
+        "WANTED",
+        "AGE",
+    ]
+    assert row.split()[:-1] == ["grpo", "True", "Reserved", "ray", "8", "1", "2", "3", "4"]
     assert "all is well" in wide
     assert "footprint" in kube.kubectl("explain", "rlp.spec.components.resources.gpu")
