@@ -19,13 +19,18 @@ from rlplacement.topology.levels import label_value
 
 
 def pods_to_relocate(snapshot: ClusterSnapshot, placement: str) -> list[SlotAssignment]:
-    """Sizing removes the unused pods of its own groups, so those are left out."""
+    """Sizing removes the unused replicas of its own groups, so those are left out."""
     sized = {name for name, group in snapshot.groups.items() if group.sized_by}
-    return [
+    leaving = [
         SlotAssignment(slot, pod)
         for pod in snapshot.pods_to_evacuate(placement)
         if pod.steered_for == placement and (slot := snapshot.table.by_pod.get(pod.uid)) and not slot.leaving
-        if snapshot.has_bundles(slot) or pod.group not in sized
+    ]
+    in_use = {pod.replica_name or pod.uid for slot, pod in leaving if snapshot.has_bundles(slot)}
+    return [
+        each
+        for each in leaving
+        if (each.pod.replica_name or each.pod.uid) in in_use or each.pod.group not in sized
     ]
 
 

@@ -141,15 +141,24 @@ def test_a_drain_restarts_nothing_more_when_kuberay_deletes_the_rest_of_the_repl
     assert (sim.run(45).is_ready(), drain.done, cluster.actors()) == (True, True, actors)
 
 
-def test_an_idle_pod_is_held_while_the_rest_of_its_replica_has_groups(simulate):
-    spec = placement(component("train", workers=4, gpu=1), repair=EVACUATE)
-    sim, cluster, before = start(simulate, (4,), sized(hosts=2), spec)
+def test_a_job_whose_workers_each_fill_a_pod_gets_a_new_pod_before_it_moves(simulate):
+    spec = placement(component("train", workers=2, gpu=4), repair=EVACUATE)
+    sim, cluster, before = start(simulate, (4,), sized(), spec)
+    cordon(sim, before["train-0"]["hosts"][0])
+    sim.run_until(lambda: moves(cluster) == {"train-0": True}, 40)
+    assert len(cluster.ray_workers()) == 3
+
+
+@pytest.mark.parametrize("most", [1, 2])
+def test_an_idle_pod_is_held_while_the_rest_of_its_replica_has_groups(simulate, most):
+    spec = placement(component("train", gpu=4), repair=EVACUATE)
+    sim, cluster, _ = start(simulate, (4,), sized(hosts=2, most=most), spec)
     (node,) = {pod["spec"]["nodeName"] for pod in cluster.pods()} - hosts_in_use(cluster)
     actors = cluster.actors()
     drain = Drain(sim, node)
     assert (moves(sim.run(60).cluster()), cluster.actors()) == ({"train-0": True}, actors)
     assert f"is in one KubeRay replica with {node}" in sim.condition(kind="AtRisk")["message"]
-    leave(sim, cluster, node, *before["train-0"]["hosts"])
+    leave(sim, cluster, node)
     assert drain.wait() < EVACUATE["noticeSeconds"]
 
 

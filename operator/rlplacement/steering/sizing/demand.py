@@ -115,6 +115,7 @@ class _DemandFinder:
         capacity = NodeCapacity(
             snapshot.nodes.values(), snapshot.levels, [*self.used, *snapshot.use_of_bound_pods()]
         )
+        leaving = Counter(pod.group for pod in snapshot.pods_to_evacuate(self.placement) if self.evacuate)
         offers = []
         for pods in pods_to_offer(spec, self.shapes, capacity):
             offer = {}
@@ -123,7 +124,7 @@ class _DemandFinder:
                 # With one pod at least, a refusal can say what keeps it off the nodes.
                 fitting = max(1, (room - len(snapshot.pods_without_slots(name))) // size)
                 existing = group.replicas - snapshot.pods_to_come(name) // size
-                useful = -(-pods[name] // size) - existing
+                useful = -(-(pods[name] + leaving[name]) // size) - existing
                 offer[name] = max(0, min(useful, fitting, group.max_replicas - existing))
             if offer not in offers:
                 offers.append(offer)
