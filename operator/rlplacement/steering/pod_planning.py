@@ -59,12 +59,13 @@ def plan_on_pods(
             explain=explain,
         )
 
-    # A repair has given up replicas that are needed. They return one by one, as surplus ones would.
-    if state.reservation and state.up_to_date and (lowered := _needing_no_more(state.reservation)):
-        whole = plan(state.spec, explain=explain)
-        part = plan(lowered, explain=False) if isinstance(whole.outcome, Refusal) else whole
-        return part if part.nodes else whole
-    return plan(state.spec, explain=explain)
+    whole = plan(state.spec, explain=explain)
+    if isinstance(whole.outcome, Refusal) and state.reservation and state.up_to_date:
+        # If a repair has given up replicas that are needed, they return one by one, as surplus ones would.
+        lowered = _needing_no_more(state.reservation)
+        if lowered and (part := plan(lowered, explain=False)).nodes:
+            return part
+    return whole
 
 
 def _needing_no_more(reservation: Reservation) -> PlacementSpec | None:

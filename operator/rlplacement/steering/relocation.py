@@ -26,12 +26,8 @@ def pods_to_relocate(snapshot: ClusterSnapshot, placement: str) -> list[SlotAssi
         for pod in snapshot.pods_to_evacuate(placement)
         if pod.steered_for == placement and (slot := snapshot.table.by_pod.get(pod.uid)) and not slot.leaving
     ]
-    in_use = {pod.replica_name or pod.uid for slot, pod in leaving if snapshot.has_bundles(slot)}
-    return [
-        each
-        for each in leaving
-        if (each.pod.replica_name or each.pod.uid) in in_use or each.pod.group not in sized
-    ]
+    in_use = {pod.replica_key for slot, pod in leaving if snapshot.has_bundles(slot)}
+    return [each for each in leaving if each.pod.replica_key in in_use or each.pod.group not in sized]
 
 
 def find_relocations(

@@ -220,11 +220,11 @@ class ClusterSnapshot:
             if pod.node in self.nodes and not pod.head and not pod.terminating
         ]
         at_risk = {
-            pod.replica_name or pod.uid
+            pod.replica_key
             for pod in pods
             if risk_of(self.nodes[pod.node or ""], pod=pod.name, placement=placement)
         }
-        return [pod for pod in pods if (pod.replica_name or pod.uid) in at_risk]
+        return [pod for pod in pods if pod.replica_key in at_risk]
 
     @cached_property
     def placements_lacking_pods(self) -> set[str]:

@@ -82,11 +82,12 @@ def _send(
     smallest = min(
         (gpus_for(each, each.workers) for each in spec.components if each.name in lacking), default=0
     )
-    unused = [*left, *_idle_pods(builder.snapshot, placement)]
-    if left and planned.shortfall and sum(builder.shapes[pod.uid].ray.gpus for _, pod in unused) >= smallest:
-        message = f"there is no room for more: {planned.shortfall}"
-        builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(left)))
-        return
+    if left and planned.shortfall:
+        unused = [*left, *_idle_pods(builder.snapshot, placement)]
+        if sum(builder.shapes[pod.uid].ray.gpus for _, pod in unused) >= smallest:
+            message = f"there is no room for more: {planned.shortfall}"
+            builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(left)))
+            return
     for batch in batches_without_plan(builder.snapshot, left):
         send_without_plan(builder, batch)
 

@@ -88,6 +88,11 @@ class Pod(Object):
         return self.labels.get(names.KUBERAY_REPLICA_NAME)
 
     @property
+    def replica_key(self) -> str:
+        """This is equal for the pods that KubeRay deletes together, and for no others."""
+        return self.replica_name or self.uid
+
+    @property
     def steered_for(self) -> str | None:
         """The name of the placement that the pod asks to be steered for."""
         return names.steered_for(self.metadata)

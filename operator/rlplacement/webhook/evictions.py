@@ -13,7 +13,6 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import lru_cache
-from itertools import starmap
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -95,7 +94,6 @@ class EvictionHook:
 
     async def _evacuating(self, pod: _Worker) -> AsyncIterator[tuple[str, int]]:
         """Yields the name and `noticeSeconds` of each placement that would move bundles off this pod."""
-        replica: list[tuple[str, str, str | None]] = []
         async for placement in self._kube.items(PLACEMENTS.path(pod.namespace), _SHORT_PAGES):
             metadata, status = placement["metadata"], placement.get("status") or {}
             if metadata.get("deletionTimestamp") or status.get("cluster") != pod.owner["name"]:
@@ -107,19 +105,20 @@ class EvictionHook:
             if stored and _is_owned_by(stored, metadata["uid"]):
                 spec = tuple(stored["spec"].items())
                 holders = await asyncio.to_thread(_holders_in_record, spec, pod.owner["uid"])
-                replica = replica or [_identity(each) async for each in self._pods_that_go_with(pod)]
-                if any(starmap(holders.include, replica)):
+                if await self._takes_bundles_along(pod, holders):
                     yield metadata["name"], repair.notice_seconds
 
-    async def _pods_that_go_with(self, pod: _Worker) -> AsyncIterator[Json]:
+    async def _takes_bundles_along(self, pod: _Worker, holders: BundleHolders) -> bool:
         """KubeRay deletes a whole replica with any of its pods, even one that is idle."""
-        yield pod.body
+        if holders.include(*_identity(pod.body)):
+            return True
         labels = pod.body["metadata"]["labels"]
-        if names.KUBERAY_REPLICA_NAME in labels:
-            keys = names.KUBERAY_CLUSTER, names.KUBERAY_REPLICA_NAME
-            query = _SHORT_PAGES | {"labelSelector": ",".join(f"{key}={labels.get(key, '')}" for key in keys)}
-            async for each in self._kube.items(PODS.path(pod.namespace), query):
-                yield each
+        if names.KUBERAY_REPLICA_NAME not in labels:
+            return False
+        keys = names.KUBERAY_CLUSTER, names.KUBERAY_REPLICA_NAME
+        query = _SHORT_PAGES | {"labelSelector": ",".join(f"{key}={labels.get(key, '')}" for key in keys)}
+        replica = self._kube.items(PODS.path(pod.namespace), query)
+        return any([holders.include(*_identity(each)) async for each in replica])
 
     async def _start_notice(self, pod: _Worker) -> list[Notice]:
         """Returns the notices about the pod's node, once one is stored that the tenant cannot withdraw."""

@@ -16,9 +16,8 @@ from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.pools import final_targets
 from rlplacement.planner.inputs.replica_counts import at_wanted_size, tied_replicas
 from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.replicas.numbering import Replica, plan_replicas, replicas_in
+from rlplacement.planner.replicas.numbering import SHARE_OF_BUDGET, Replica, plan_replicas, replicas_in
 from rlplacement.planner.replicas.room import ReplicaStates
-from rlplacement.planner.replicas.surplus import SHARE_OF_BUDGET
 from rlplacement.topology.inventory import Host, Inventory, build_host
 from rlplacement.topology.ray_resources import bundle_resources, total_by_host
 

@@ -15,6 +15,9 @@ from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.replicas.unusable_hosts import inventories_to_try
 from rlplacement.topology.inventory import Inventory
 
+# Where several plans are tried, each gets this share of what is left of the budget.
+SHARE_OF_BUDGET = 0.4
+
 # A component's name, and the number of one of its replicas.
 Replica = tuple[str, int]
 # By component, the new number of each replica that stays. A component that is not listed stays as it is.
@@ -42,10 +45,12 @@ def plan_replicas(
     if fixed is None:
         return Refusal("the job cannot run without the replicas that would be left out.", proved=True)
     *better, last = inventories_to_try(inventory, before)
-    attempts = (planning.plan(fixed, each, before, explain=False, budget=budget.part(0.4)) for each in better)
-    outcome = next((each for each in attempts if isinstance(each, Plan)), None) or planning.plan(
-        fixed, last, before, explain=explain, budget=budget
-    )
+    for each in better:
+        outcome = planning.plan(fixed, each, before, explain=False, budget=budget.part(SHARE_OF_BUDGET))
+        if isinstance(outcome, Plan):
+            break
+    else:
+        outcome = planning.plan(fixed, last, before, explain=explain, budget=budget)
     if isinstance(outcome, Refusal):
         return outcome
     plan = _renumbered(outcome, {name: dict(enumerate(numbers)) for name, numbers in order.items()})

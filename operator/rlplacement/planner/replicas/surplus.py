@@ -16,14 +16,17 @@ from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.pools import gpus_for
 from rlplacement.planner.inputs.replica_counts import at_wanted_size
 from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.replicas.numbering import Replica, plan_replicas, replicas_in, without_gaps
+from rlplacement.planner.replicas.numbering import (
+    SHARE_OF_BUDGET,
+    Replica,
+    plan_replicas,
+    replicas_in,
+    without_gaps,
+)
 from rlplacement.planner.replicas.room import ReplicaStates
 from rlplacement.planner.replicas.spares import without_spares
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
-
-# Where several plans are tried, each gets this share of what is left of the budget.
-SHARE_OF_BUDGET = 0.4
 
 
 def plan(
