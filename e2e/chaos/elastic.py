@@ -62,6 +62,7 @@ class World:
         assert sorted(pod["spec"].get("nodeName", "") for pod in pods) == held, (
             "a pod is blocked or left over"
         )
+        assert any(key.startswith("spare.") for key in groups), "no spare has been made up"
         assert places, "the driver has not started"
         working = sorted(
             host for key, each in groups.items() if "spare." not in key for host in each["hosts"]
