@@ -107,6 +107,11 @@ class Ray:
             job for job in self.get("/api/jobs/") if (job["submission_id"] or "").startswith("rlplacement-")
         ]
 
+    def running_jobs(self):
+        """What each of our jobs that has not ended is for: "standby" or "order"."""
+        running = (job["submission_id"] for job in self.our_jobs() if not job["end_time"])
+        return ["standby" if name.startswith("rlplacement-standby-") else "order" for name in running]
+
     def drive(self, script):
         return kuberay.run_driver(self.name, self.namespace, self.PREAMBLE + textwrap.dedent(script))
 

@@ -1,4 +1,4 @@
-"""The job, which runs in the head pod: `python job.py restart|supervise`. It prints a line for each step.
+"""The job, which runs in the head pod: `python job.py restart|supervise|preload`. It prints each step.
 
 Two trainers in a gloo process group learn to cross a grid, by REINFORCE with Adam. Two engines play the
 episodes for the next step meanwhile. The GPUs are fake, so a sleep stands for the time on them.
@@ -10,6 +10,7 @@ import pickle
 import socket
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -148,7 +149,7 @@ def restart():
                 ray.kill(actor)
 
 
-def supervise():
+def supervise(preload=None):
     loop = Loop()
     with rlplacement.Supervisor(rlplacement.connect()) as supervisor:
         trainers = supervisor.keep(
@@ -157,6 +158,7 @@ def supervise():
             torch_distributed=True,
             save=loop.save,
             restore=loop.restore,
+            preload=preload,
         )
         engines = supervisor.keep("rollout", lambda worker: Engine.options(**worker.options()).remote())
         while True:
@@ -166,4 +168,6 @@ def supervise():
 
 if __name__ == "__main__":
     ray.init(log_to_driver=False)
-    {"restart": restart, "supervise": supervise}[sys.argv[1]]()
+    # Creating the first optimizer imports the second module, which takes as long again as the first.
+    preload = partial(supervise, ["torch", "torch._dynamo"])
+    {"restart": restart, "supervise": supervise, "preload": preload}[sys.argv[1]]()

@@ -20,7 +20,9 @@ HOSTS = RANKS + ENGINES
 @dataclass(frozen=True)
 class Setup:
     title: str
-    # With no annotations there is no placement either, and the driver restarts the whole job itself.
+    # This is the argument of `job.py`.
+    driver: str
+    # With no annotations there is no placement either.
     annotations: dict = field(default_factory=dict)
     rollout: dict = field(default_factory=dict)
     repair: dict = field(default_factory=dict)
@@ -35,10 +37,11 @@ class Setup:
 
 
 SETUPS = {
-    "plain": Setup("Plain KubeRay"),
-    "defaults": Setup("rlplacement, defaults", {names.STEER: NAME}),
+    "plain": Setup("Plain KubeRay", "restart"),
+    "defaults": Setup("rlplacement, defaults", "supervise", {names.STEER: NAME}),
     "spares": Setup(
         "rlplacement, spares and evacuation",
+        "preload",
         {names.STEER: NAME, names.SIZED_BY: NAME},
         rollout={"minReplicas": 1},
         # The test cluster's racks have two nodes, which the trainer alone would fill.
@@ -106,8 +109,7 @@ def running_job(setup):
         kube.apply(*manifests(setup), namespace=namespace)
         head = kuberay.head_pod(NAME, namespace)["metadata"]["name"]
         script = f"{kuberay.CHECKOUT}/benchmarks/training/job.py"
-        mode = "supervise" if setup.has_placement else "restart"
-        command = ["kubectl", "-n", namespace, "exec", head, "--", "python", script, mode]
+        command = ["kubectl", "-n", namespace, "exec", head, "--", "python", script, setup.driver]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as driver:
             try:
                 yield RunningJob(setup, namespace, driver)

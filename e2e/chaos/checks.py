@@ -51,7 +51,7 @@ def _settled_state(world):
         assert all(group["state"] == "CREATED" and all(group["hosts"]) for group in held.values()), held
         groups |= {(each["metadata"]["uid"], key): group for key, group in held.items()}
     assert len(ray.all_groups()) == len(groups), f"a group has leaked: {ray.all_groups()}"
-    assert all(job["end_time"] for job in ray.our_jobs()), "a Ray job is still running"
+    assert not ray.running_jobs(), "a Ray job is still running"
     return State(groups, found["job"]["metadata"]["uid"], ray.actors("job"))
 
 

@@ -73,7 +73,7 @@ class World:
             assert spares == (0 < used < len(nodes)), f"{nodes} have {used} workers and {spares} spares"
         assert sorted(each["host"] for own in places.values() for each in own) == working, places
         assert len({each["rack"] for each in places["train"]}) == 1, places
-        assert all(job["end_time"] for job in self.ray.our_jobs()), "a Ray job is still running"
+        assert self.ray.running_jobs() == ["standby"], self.ray.running_jobs()
         return places
 
 

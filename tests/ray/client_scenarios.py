@@ -3,6 +3,8 @@
 import os
 import pickle
 import sys
+import tempfile
+from pathlib import Path
 
 import ray
 
@@ -132,12 +134,64 @@ def ray_default_pins_only_the_buffers():
         assert len({each["host"] for each in seen}) == 3
 
 
+class Preloaded:
+    """A module that records each process that imports it. Only actors from `start` can find it."""
+
+    NAME = "leaves_its_pid"
+
+    def __init__(self, folder):
+        self._folder = Path(folder)
+        source = f"import os\nopen(f'{folder}/{{os.getpid()}}.pid', 'w').close()\n"
+        (self._folder / f"{self.NAME}.py").write_text(source)
+
+    def start(self, worker):
+        runtime_env = {"env_vars": {"PYTHONPATH": str(self._folder), "NOTE": "à la carte"}}
+        return Actor.options(**worker.options(runtime_env=runtime_env)).remote()
+
+    def pids(self):
+        return {int(path.stem) for path in self._folder.glob("*.pid")}
+
+    def wait_for(self, count):
+        wait_until(lambda: len(self.pids()) >= count, f"{count} processes to have imported the module")
+        return self.pids()
+
+
+def a_process_group_restarts_in_warm_processes():
+    def take_step():
+        with supervisor.step():
+            return ray.get(
+                [each.call.remote(lambda: (os.getpid(), dict(os.environ))) for each in train.values()]
+            )
+        return None
+
+    with (
+        rlplacement.reserve(
+            "warm", job({"name": "train", "workers": 2, "resources": {"gpu": 2}})
+        ) as placement,
+        rlplacement.Supervisor(placement, timeout=240) as supervisor,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        module = Preloaded(folder)
+        train = supervisor.keep("train", module.start, torch_distributed=True, preload=[module.NAME])
+        used = {pid for pid, _ in take_step()}
+        for processes in (4, 6):
+            idle = module.wait_for(processes) - used
+            ray.kill(train[placement["train"][1]])
+            seen = take_step() or take_step()
+            assert {pid for pid, _ in seen} == idle
+            assert [(env["RANK"], env["WORLD_SIZE"], env["CUDA_VISIBLE_DEVICES"]) for _, env in seen] == [
+                (str(worker.rank), "2", ",".join(worker.gpu_ids())) for worker in placement["train"]
+            ]
+            used |= idle
+
+
 SCENARIOS = [
     workers_run_where_they_are_planned,
     overlapping_workers_share_their_gpus,
     an_actor_can_connect_and_probe_gpus_that_are_in_use,
     variables_and_the_profiler_reach_the_chosen_workers,
     ray_default_pins_only_the_buffers,
+    a_process_group_restarts_in_warm_processes,
 ]
 
 

@@ -13,13 +13,17 @@ from rlplacement.api import names
 from rlplacement.api.parsing import parse_spec
 from rlplacement.api.plan import Bundle, Group, Plan, PlannedComponent, PlannedHost, PlannedWorker
 from rlplacement.api.published import Move, Published
-from rlplacement.api.record import Reservation
+from rlplacement.api.record import Reservation, Spare
 from rlplacement.reservation import orders, script
 from rlplacement.topology.plain_hosts import levels_named, plain_hosts
 from rlplacement.topology.ray_state import Survey
 from tests.waiting import wait_until
 
 DEADLINE_SECONDS = 120
+
+
+def _host(name):
+    return PlannedHost(name, name, ("r1",))
 
 
 class Publisher:
@@ -30,6 +34,8 @@ class Publisher:
         self._spec = parse_spec({"clusterRef": {"name": "ray"}, "components": components, **fields})
         self._sequence = self._revision = 0
         self._replicas, self._hosts_of_group = {}, {}
+        # Drivers are told that these hosts are spares. No group holds them.
+        self.spares = ""
 
     def __enter__(self):
         return self
@@ -46,7 +52,10 @@ class Publisher:
         create = {key for key, hosts in hosts_of_group.items() if self._hosts_of_group.get(key) != hosts}
         self._hosts_of_group = hosts_of_group
         pins = tuple((names.HOST_ID, host.name) for host in plan.hosts)
-        reservation = Reservation(self._revision, 1, self._spec, plan, pins)
+        spares = tuple(
+            Spare(host=_host(name), pin=(names.HOST_ID, name), resources={}) for name in self.spares
+        )
+        reservation = Reservation(self._revision, 1, self._spec, plan, pins, spares=spares)
         fields = {"ready": True, "reason": "Reserved", "observed_generation": 1, **dict(heading)}
 
         def is_applied():
@@ -89,7 +98,7 @@ class Publisher:
             )
         return Plan(
             levels=("rack",),
-            hosts=tuple(PlannedHost(name, name, ("r1",)) for name in hosts),
+            hosts=tuple(map(_host, hosts)),
             groups=tuple(Group(key, tuple(each)) for key, each in bundles.items()),
             components=tuple(components),
             optimal=True,

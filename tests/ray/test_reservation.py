@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import sys
 import uuid
+from functools import partial
 
 import pytest
 
@@ -44,9 +45,10 @@ class Sender:
 
     def __init__(self, dashboard):
         self.dashboard, self.uid = dashboard, str(uuid.uuid4())
+        self.run = partial(run_job, dashboard)
 
     async def survey(self):
-        return await run_job(self.dashboard, survey_order("job", self.uid, deadline=120), Survey)
+        return await self.run(survey_order("job", self.uid, deadline=120), Survey)
 
     async def plan(self, spec=SPEC):
         survey = await self.survey()
@@ -69,10 +71,10 @@ class Sender:
         )
         keys = {group.key for group in self.reservation.plan.groups}
         order = apply_order(heading, self.reservation, self.hosts, create=keys, deadline=deadline)
-        return await run_job(self.dashboard, order, OrderResult)
+        return await self.run(order, OrderResult)
 
     async def release(self):
-        await run_job(self.dashboard, release_order([self.uid], deadline=120), OrderResult)
+        await self.run(release_order([self.uid], deadline=120), OrderResult)
 
     async def groups(self):
         return (await self.dashboard.groups(detail=True)).rows
@@ -124,8 +126,35 @@ async def test_orders_are_serial_adopted_once_and_refused_when_overtaken(lab, se
     assert [group.name for group in await sender.groups()] == [""] * 9
     while poller.cleaner.has_work:
         await asyncio.sleep(1)
-        await poller.cleaner.delete_finished_jobs(sender.dashboard)
+        await poller.cleaner.clean(sender.dashboard)
     assert [each for each in lab.get("/api/jobs/") if each["submission_id"]] == []
+
+
+async def test_a_standby_job_carries_out_the_orders_until_it_is_no_longer_wanted(lab, sender):
+    def our_jobs():
+        return {
+            each["submission_id"]: each["status"] for each in lab.get("/api/jobs/") if each["submission_id"]
+        }
+
+    poller, seen = poller_of(lab, sender.dashboard.session)
+    earlier = our_jobs()
+    poller.wants_quick_moves = True
+    await poller.poll(seen)
+    sender.run = poller.run_job
+    await sender.plan()
+    assert (await sender.apply(2, message=secrets.token_hex(150_000))).outcome == "done"
+    assert await sender.apply(1) == OrderResult(outcome="overtaken", sequence=2)
+    (standby,) = our_jobs().keys() - earlier.keys()
+    assert (standby.startswith("rlplacement-standby-"), our_jobs()[standby]) == (True, "RUNNING")
+
+    poller.wants_quick_moves = False
+    while standby in our_jobs():
+        assert poller.has_jobs_in_ray
+        await asyncio.sleep(1)
+        await poller.poll(seen)
+    # The groups outlive the job that made them.
+    assert [group.state for group in await sender.groups() if group.owner == sender.uid] == ["CREATED"] * 2
+    await sender.release()
 
 
 async def test_an_edit_removes_an_old_group_only_when_that_makes_room_for_the_new_ones(lab, sender):

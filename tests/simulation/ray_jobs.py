@@ -133,6 +133,9 @@ class _RayApi:
     def _internal_kv_get(self, key, *, namespace=None):
         return self._ray.kv.get((namespace, _text(key)))
 
+    def _internal_kv_exists(self, key, *, namespace=None):
+        return (namespace, _text(key)) in self._ray.kv
+
     def _internal_kv_list(self, prefix, *, namespace=None):
         return [
             key.encode()

@@ -104,6 +104,8 @@ class Published(BaseModel):
     at_risk: tuple[HostAtRisk, ...] = ()
     # By group key. These come and go with no new revision.
     moves: dict[str, Move] = {}
+    # The names of the spare hosts, which also change with no new revision.
+    spares: tuple[str, ...] = ()
 
 
 def spec_fields(spec: PlacementSpec) -> dict[str, Any]:

@@ -178,6 +178,11 @@ class Repair(Model):
     notice_seconds: Annotated[StrictInt, Field(ge=0, le=86_400)] = 300
     """The longest that the driver gets to save its work before an evacuation moves a group."""
 
+    @property
+    def wants_quick_moves(self) -> bool:
+        """Whether groups move to hosts that are already running, so that our own delays are all the wait."""
+        return self.evacuate or bool(self.spare_hosts_per)
+
 
 class Scale(Model):
     """What `kubectl scale` and a HorizontalPodAutoscaler change."""

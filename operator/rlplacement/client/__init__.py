@@ -3,6 +3,6 @@
 `connection` has the entry points. `waiting` reads the published value through `ray_state`, and
 `snapshot` decodes it. `placement`, `component`, `worker`, `nodes` and `risks` are what drivers see. Only
 `probes` starts Ray tasks. `supervisor` keeps an actor for each worker, with an `actor_set` for each
-component and a `gang` for the actors that start and end together. `plain_ray` plans and reserves where
-there is no operator.
+component, a `gang` for the actors that start and end together, and `warm_processes` for their next start.
+`plain_ray` plans and reserves where there is no operator.
 """

@@ -26,6 +26,7 @@ class ActorSet(Mapping[Worker, Any]):
         self._recipe = recipe
         self._min_replicas = min_replicas
         self._needed = 0
+        self._spare_node_ids: Sequence[str] = ()
         # These are keyed by the replica and the first rank.
         self._gangs: dict[tuple[int, int], Gang] = {}
         self._running: dict[tuple[str, int, int], tuple[Worker, Any]] = {}
@@ -82,6 +83,13 @@ class ActorSet(Mapping[Worker, Any]):
                 gang.end()
         self._gangs = {key: kept.get(key) or Gang(workers, self._recipe) for key, workers in wanted.items()}
         self._needed = self._replicas_needed(placement)
+        self._spare_node_ids = placement._snapshot.spare_node_ids
+
+    def replenish_warm_processes(self) -> None:
+        if self._recipe.warm:
+            running = (gang for gang in self._gangs.values() if gang.state is State.RUNNING)
+            processes = (process for gang in running for process in gang.processes)
+            self._recipe.warm.replenish(processes, self._spare_node_ids)
 
     def list_running_actors(self) -> None:
         """Updates the mapping that the driver sees."""

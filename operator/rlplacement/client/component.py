@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any, Literal, overload
 
 import ray
@@ -111,8 +111,10 @@ class Component(_Workers):
         if stale := displaced(self.workers):
             raise StalePlacement(str(next(iter(stale))))
         ports = probes.free_ports(Counter(str(replica[0].node_id) for replica in self.replicas))
-        groups = [as_process_group(each, ports[str(each[0].node_id)].pop()) for each in self.replicas]
-        return replace(self, workers=tuple(chain.from_iterable(groups)))
+        variables: dict[Worker, dict[str, str]] = {}
+        for replica in self.replicas:
+            variables |= process_group_variables(replica, ports[str(replica[0].node_id)].pop())
+        return self._with(lambda worker: {"env_vars": variables[worker]})
 
     def with_profiler(
         self, command: str | Sequence[str], *, where: Callable[[Worker], bool] | None = None
@@ -143,7 +145,7 @@ class Component(_Workers):
         return self._with(wrapped)
 
     def _with(self, runtime_env_of: Callable[[Worker], Mapping[str, Any]]) -> "Component":
-        return replace(self, workers=tuple(_with_runtime_env(each, runtime_env_of(each)) for each in self))
+        return replace(self, workers=tuple(with_runtime_env(each, runtime_env_of(each)) for each in self))
 
 
 def require_hosts(component: Component) -> None:
@@ -152,11 +154,11 @@ def require_hosts(component: Component) -> None:
         raise PlacementError(f"{component.name} has no MASTER_ADDR: under RayDefault, Ray chooses the hosts")
 
 
-def as_process_group(replica: Sequence[Worker], port: int) -> tuple[Worker, ...]:
-    """Returns the replica's workers with the variables that `init_process_group` reads."""
+def process_group_variables(replica: Sequence[Worker], port: int) -> dict[Worker, dict[str, str]]:
+    """Returns the variables that `init_process_group` reads, for each of the replica's workers."""
     on_host = Counter(worker.host for worker in replica)
 
-    def with_variables(worker: Worker) -> Worker:
+    def variables(worker: Worker) -> dict[str, str]:
         values = {
             "RANK": worker.rank,
             "LOCAL_RANK": worker.local_rank,
@@ -165,12 +167,12 @@ def as_process_group(replica: Sequence[Worker], port: int) -> tuple[Worker, ...]
             "MASTER_ADDR": replica[0].address,
             "MASTER_PORT": port,
         }
-        return _with_runtime_env(worker, {"env_vars": {name: str(value) for name, value in values.items()}})
+        return {name: str(value) for name, value in values.items()}
 
-    return tuple(map(with_variables, replica))
+    return {worker: variables(worker) for worker in replica}
 
 
-def _with_runtime_env(worker: Worker, runtime_env: Mapping[str, Any]) -> Worker:
+def with_runtime_env(worker: Worker, runtime_env: Mapping[str, Any]) -> Worker:
     return replace(worker, runtime_env=merge_runtime_envs(worker.runtime_env, runtime_env))
 
 

@@ -6,7 +6,7 @@ that the driver can train on while an engine loads its model.
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -15,8 +15,9 @@ import ray
 from ray.exceptions import RayError
 
 from rlplacement.client import probes, ray_state
-from rlplacement.client.component import as_process_group
+from rlplacement.client.component import process_group_variables, with_runtime_env
 from rlplacement.client.errors import StalePlacement
+from rlplacement.client.warm_processes import Process, WarmProcesses, configure
 from rlplacement.client.worker import Worker, scheduling_target
 
 logger = logging.getLogger("rlplacement")
@@ -35,6 +36,8 @@ class Recipe:
     torch_distributed: bool
     save: Hook | None
     restore: Hook | None
+    # This is set if the user has asked for `preload`.
+    warm: WarmProcesses | None
 
 
 class State(Enum):
@@ -49,6 +52,8 @@ class Gang:
     def __init__(self, workers: Sequence[Worker], recipe: Recipe) -> None:
         self.workers = workers
         self.actors: list[Any] = []
+        # These are known only with warm processes, and stay after the actors have ended.
+        self.processes: list[Process] = []
         self.state = State.STOPPED
         # These count and describe the failures since the gang last took part in a finished step.
         self.failures = 0
@@ -136,14 +141,29 @@ class Gang:
         probed = workers if self.failures else workers[:1] if self._recipe.torch_distributed else ()
         if ports := probes.start_free_ports({worker.node_id: 1 for worker in probed if worker.node_id}):
             yield list(ports.values())
+        variables: dict[Worker, dict[str, str]] = {worker: {} for worker in workers}
         if self._recipe.torch_distributed:
-            workers = as_process_group(workers, ray.get(ports[str(workers[0].node_id)])[0])
-        for worker in workers:
-            # If Ray restarted an actor itself, that actor would have an old address and no restored state.
-            self.actors.append(self._recipe.start(replace(worker, _options={"max_restarts": 0})))
-        yield [actor.__ray_ready__.remote() for actor in self.actors]
+            variables = process_group_variables(workers, ray.get(ports[str(workers[0].node_id)])[0])
+        if warm := self._recipe.warm:
+            # A warm process is older than its rank and address, so it gets those once its actor has started.
+            calls = [
+                configure(self._start_actor(worker, warm.setup_variables(worker)), variables[worker])
+                for worker in workers
+            ]
+            yield calls
+            self.processes = ray.get(calls)
+            warm.record_use(self.processes)
+        else:
+            yield [self._start_actor(worker, variables[worker]).__ray_ready__.remote() for worker in workers]
         yield self._call(self._recipe.restore)
         self.state = State.RUNNING
+
+    def _start_actor(self, worker: Worker, variables: Mapping[str, str]) -> Any:
+        if variables:
+            worker = with_runtime_env(worker, {"env_vars": variables})
+        # If Ray restarted an actor itself, that actor would have an old address and no restored state.
+        self.actors.append(self._recipe.start(replace(worker, _options={"max_restarts": 0})))
+        return self.actors[-1]
 
     def _save_in_stages(self) -> Iterator[list[Any]]:
         yield self._call(self._recipe.save)

@@ -152,7 +152,7 @@ def start_free_ports(counts: Mapping[str, int]) -> dict[str, Any]:
                 each.bind(("", 0))
             return [each.getsockname()[1] for each in sockets]
 
-    return _start_on_nodes(bind, {node_id: (count,) for node_id, count in counts.items()})
+    return start_on_nodes(bind, {node_id: (count,) for node_id, count in counts.items()})
 
 
 def processes(
@@ -171,10 +171,10 @@ def processes(
 
 
 def _on_nodes(function: Any, arguments: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-    return _collect(_start_on_nodes(function, arguments))
+    return _collect(start_on_nodes(function, arguments))
 
 
-def _start_on_nodes(function: Any, arguments: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+def start_on_nodes(function: Any, arguments: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
     task = ray.remote(num_cpus=0)(function)
     return {
         node: task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(*each)

@@ -41,6 +41,7 @@ class Snapshot:
         self.group_ids = [published.groups.get(group.key, "") for group in self.plan.groups]
         by_name = {node.host: node for node in self.nodes}
         self._node_of_host = [by_name.get(host.name) for host in self.plan.hosts]
+        self.spare_node_ids = [by_name[host].node_id for host in published.spares if host in by_name]
         self._components: dict[str, Component] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:

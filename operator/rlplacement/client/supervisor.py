@@ -23,6 +23,7 @@ from rlplacement.client.errors import NotReady, PlacementError
 from rlplacement.client.gang import Gang, Hook, Recipe, State
 from rlplacement.client.placement import Placement
 from rlplacement.client.snapshot import Snapshot
+from rlplacement.client.warm_processes import WarmProcesses
 from rlplacement.client.worker import Worker, displaced
 
 logger = logging.getLogger("rlplacement")
@@ -78,17 +79,23 @@ class Supervisor:
         save: Hook | None = None,
         restore: Hook | None = None,
         min_replicas: int | None = None,
+        preload: Sequence[str] | None = None,
     ) -> ActorSet:
         """From the next step on, keeps the actor that `start(worker)` returns for each of the workers.
 
         With `torch_distributed`, each replica is a process group, which starts and ends as a whole.
         `restore` is called after each start, and `save` before an evacuation. They get the actors that
         start and end together, and may return object references to be waited for.
+
+        With `preload`, a process that has imported those modules waits for each actor's next start, on its
+        host and on every spare. The process group's variables are then set only after the constructor.
         """
         workers = self._placement[component]
         if component in self._sets:
             raise ValueError(f"{component} is already kept")
         _require_at_least_zero(min_replicas=min_replicas)
+        if isinstance(preload, str) or not all(isinstance(module, str) for module in preload or ()):
+            raise TypeError(f"preload must be a list of module names, not {preload!r}")
         if torch_distributed:
             require_hosts(workers)
 
@@ -98,7 +105,9 @@ class Supervisor:
             self._started_ids.add(actor._actor_id.hex())
             return actor
 
-        actors = ActorSet(component, Recipe(start_and_record, torch_distributed, save, restore), min_replicas)
+        warm = None if preload is None else WarmProcesses(preload)
+        recipe = Recipe(start_and_record, torch_distributed, save, restore, warm)
+        actors = ActorSet(component, recipe, min_replicas)
         actors.follow(self._placement)
         self._sets[component] = actors
         self._awaits_every_start = True
@@ -124,6 +133,9 @@ class Supervisor:
             self._calls_to_ended.clear()
             for gang in self._gangs(State.RUNNING):
                 gang.failures = 0
+            # This waits for a finished step, so that it never takes the CPUs from a start.
+            for actors in self._sets.values():
+                actors.replenish_warm_processes()
         finally:
             self._in_step = False
 

@@ -150,7 +150,7 @@ class PlacementController:
         cluster, poller = self._cache.cluster(key), self.pollers.get(key)
         vanished = state.retries.keys() - {placement.uid for placement, _ in placements}
         needed = (
-            (poller and (state.running or poller.cleaner.has_work))
+            (poller and (state.running or poller.has_jobs_in_ray))
             or any(not state.retries[uid].released for uid in vanished)
             or any(
                 not target.inactive or self._record(each, target)[0].reservation
@@ -158,7 +158,10 @@ class PlacementController:
             )
         )
         if cluster and not cluster.suspended and needed:
-            return self.pollers.start(key)
+            poller = self.pollers.start(key)
+            specs = (self._spec_to_follow(each, target) for each, target in placements if not target.inactive)
+            poller.wants_quick_moves = any(spec and spec.repair.wants_quick_moves for spec in specs)
+            return poller
         self.pollers.stop(key)
         return None
 
@@ -170,14 +173,20 @@ class PlacementController:
             return Record(target.cluster.uid, revision=record.revision, sequence=record.sequence), None
         return record, None
 
+    def _spec_to_follow(self, placement: Placement, target: Target) -> PlacementSpec | None:
+        """The latest spec, or after an invalid edit that of the plan in force."""
+        if isinstance(placement.spec, PlacementSpec):
+            return placement.spec
+        reservation = self._record(placement, target)[0].reservation
+        return reservation.spec if reservation else None
+
     async def _snapshot(
         self, state: _ClusterState, placement: Placement, target: Target, ray: RayView | Outage | None
     ) -> PlacementSnapshot:
         settings, retries = self._clients.settings, state.retries.setdefault(placement.uid, RetryState())
         stored_plan = self._cache.plans.get(placement.namespace, placement.name)
         record, unreadable = self._record(placement, target)
-        in_force = record.reservation.spec if record.reservation else None
-        spec = placement.spec if isinstance(placement.spec, PlacementSpec) else in_force
+        spec = self._spec_to_follow(placement, target)
         if isinstance(ray, RayView):
             ray = replace(ray, hosts=ray.hosts.seen_by(placement.name, placement.avoided_nodes, spec))
         health = None

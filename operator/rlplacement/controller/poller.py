@@ -13,9 +13,11 @@ from rlplacement.controller.objects import RLPlan
 from rlplacement.controller.queue import WorkQueue
 from rlplacement.controller.ray_view import Hosts, Outage, RayView
 from rlplacement.controller.status import ReadyCondition
+from rlplacement.reservation.cleaner import JobCleaner
 from rlplacement.reservation.dashboard import MAX_ROWS, Dashboard, Listing, RayError
-from rlplacement.reservation.jobs import JobCleaner, Result, longest_job_seconds, run_job
+from rlplacement.reservation.jobs import Result, longest_job_seconds, run_job
 from rlplacement.reservation.orders import Order, survey_order
+from rlplacement.reservation.standby import StandbyJob
 from rlplacement.topology.live_hosts import JoinedNode, join_with_pods, live_hosts
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode, Survey
@@ -89,6 +91,7 @@ class Pollers:
         )
         if poller is None or cluster is None:
             return None
+        began = time.monotonic()
         view = await poller.poll(cluster)
         self._after_poll(key)
         changed_at = view.workers_changed_at if isinstance(view, RayView) else view.since
@@ -96,6 +99,10 @@ class Pollers:
         is_changing = incomplete and time.time() - changed_at < settings.settle_timeout_seconds
         if is_changing or poller.actors_wanted_by.get(EVACUATION):
             return min(_EAGER_POLL_SECONDS, settings.poll_interval_seconds)
+        if poller.wants_quick_moves:
+            # This goes on for as long as the job runs, so a large cluster is polled less often.
+            pause = max(_EAGER_POLL_SECONDS, (time.monotonic() - began) / _LISTING_SHARE)
+            return min(pause, settings.poll_interval_seconds)
         return settings.poll_interval_seconds
 
 
@@ -106,7 +113,10 @@ class Poller:
         self._clients = clients
         self.view: RayView | Outage | None = None
         self.actors_wanted_by: dict[str, bool] = {}
+        # While this is set, polls come more often and a standby job carries out the orders.
+        self.wants_quick_moves = False
         self.cleaner = JobCleaner()
+        self._standby = StandbyJob(on_abandon=self.cleaner.expect_jobs)
         # The view is up to date while these two counts are equal.
         self.refreshes, self._refreshes_seen = 0, -1
         self._dashboard: Dashboard | None = None
@@ -126,6 +136,11 @@ class Poller:
         return self.refreshes != self._refreshes_seen
 
     @property
+    def has_jobs_in_ray(self) -> bool:
+        """Whether polling must go on, to end or to delete a job of ours."""
+        return self.cleaner.has_work or self._standby.job_id is not None
+
+    @property
     def dashboard(self) -> Dashboard:
         assert self._dashboard is not None, "no poll has succeeded yet"
         return self._dashboard
@@ -135,7 +150,8 @@ class Poller:
         self.cleaner.expect_jobs()
         self._jobs_running += 1
         try:
-            return await run_job(self.dashboard, order, result)
+            quick = await self._standby.run(self.dashboard, order, result)
+            return quick or await run_job(self.dashboard, order, result)
         finally:
             self._jobs_running -= 1
 
@@ -201,7 +217,8 @@ class Poller:
         hosts = await self._live_hosts(cluster, nodes.rows)
         actors = await self.dashboard.actors() if with_actors else Listing[RayActor]((), complete=True)
         if not self._jobs_running:
-            await self.cleaner.delete_finished_jobs(self.dashboard)
+            await self._standby.reconcile(self.dashboard, wanted=self.wants_quick_moves)
+            await self.cleaner.clean(self.dashboard, keep=self._standby.job_id)
         if self._worker_counts != (counts := (hosts.workers, cluster.desired_workers)):
             self._worker_counts, self._workers_changed_at = counts, time.time()
         has_all_actors = with_actors and actors.complete

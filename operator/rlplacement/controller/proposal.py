@@ -93,7 +93,7 @@ def propose(
     if health and same_spec and not broken and not proposal.changed_groups(health.reservation):
         if purpose == "surplus" and not proposal.create:
             return NoProposal(ReadyCondition("DoesNotFit", str(health.shortfall)), fallback)
-        # Drivers know nothing of spares, so for them this is no new plan.
+        # No worker is on a spare, so for drivers this is no new plan.
         proposal = replace(
             proposal, reservation=replace(health.reservation, spares=proposal.reservation.spares)
         )

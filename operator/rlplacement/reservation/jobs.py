@@ -1,14 +1,13 @@
-"""Runs an order as a Ray job, and clears such jobs away."""
+"""Runs an order as a Ray job."""
 
 import asyncio
 import base64
 import io
-import logging
-import re
 import time
 import uuid
 import zipfile
 import zlib
+from collections.abc import AsyncIterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,16 +19,12 @@ from rlplacement.reservation import script
 from rlplacement.reservation.dashboard import Dashboard, RayError
 from rlplacement.reservation.orders import Order
 
-log = logging.getLogger(__name__)
-
-_JOB_ID = re.compile(r"rlplacement-[0-9a-f]{32}")
-_FINISHED = ("SUCCEEDED", "FAILED", "STOPPED")
+JOB_PREFIX = "rlplacement-"
+FINISHED = ("SUCCEEDED", "FAILED", "STOPPED")
 # An entrypoint of about 140 kB never starts, and stalls the cluster's later jobs too.
 _MAX_INLINE_BYTES = 60_000
 # This is the time that a job gets to start and to submit its groups.
 _SLACK_SECONDS = 90
-_MONITOR_SECONDS = 5
-_CLEAN_RETRY_SECONDS = 30
 # If the head runs under `uv run`, Ray would otherwise upload its working directory for each of our jobs.
 _RUN_PYTHON = 'exec env RAY_ENABLE_UV_RUN_RUNTIME_ENV=0 "$(command -v python || command -v python3)"'
 _LOADER = "import base64,sys,zlib;exec(zlib.decompress(base64.b64decode(sys.argv[1])));main(sys.argv[2])"
@@ -43,79 +38,66 @@ def longest_job_seconds(deadline: float) -> float:
 
 
 async def run_job(dashboard: Dashboard, order: Order, result: type[Result]) -> Result:
-    job_id = f"rlplacement-{uuid.uuid4().hex}"
-    path = f"/api/jobs/{job_id}"
+    job_id = JOB_PREFIX + uuid.uuid4().hex
+    await submit(dashboard, job_id, order)
+    async for has_ended in watch_job(dashboard, job_id, order):
+        if has_ended and (found := await fetch_result(dashboard, job_id, result)):
+            return found
+    raise RayError(f"the log of the {order['action']} job has no result")
+
+
+async def submit(dashboard: Dashboard, job_id: str, order: Order) -> None:
     argument = await asyncio.to_thread(pack, order)
     if len(argument) > _MAX_INLINE_BYTES:
-        argument = await _upload(dashboard, argument)
+        await upload(dashboard, job_id, argument)
+        argument = inbox_of(job_id)
     # Users' text is only ever inside the base64, so the shell sees none of it.
     entrypoint = f"{_RUN_PYTHON} -c '{_LOADER}' {_packed_script()} {argument}"
     await dashboard.call(
         "POST", "/api/jobs/", _ignore, body={"submission_id": job_id, "entrypoint": entrypoint}
     )
 
-    status, message = await _wait_for_job(dashboard, path, longest_job_seconds(order["deadline"]))
-    if status != "SUCCEEDED":
-        raise RayError(f"the {order['action']} job {status.lower()}: {message}")
-    return await dashboard.call("GET", f"{path}/logs", partial(_read_result, result), compressed=True)
+
+def inbox_of(job_id: str) -> str:
+    """The address under which a job finds an order that was uploaded for it."""
+    return f"gcs://_ray_pkg_{job_id.rpartition('-')[2]}.zip"
 
 
-class JobCleaner:
-    """Deletes our finished jobs, including those of an earlier controller.
-
-    It waits first, as Ray monitors a job for some seconds longer and brings back a missing one as failed.
-    """
-
-    def __init__(self) -> None:
-        self._due: float | None = None
-        self._finished: set[str] = set()
-
-    @property
-    def has_work(self) -> bool:
-        return self._due is not None
-
-    def expect_jobs(self) -> None:
-        self._due = self._due or time.monotonic() + _MONITOR_SECONDS
-
-    async def delete_finished_jobs(self, dashboard: Dashboard) -> None:
-        if self._due is None or time.monotonic() < self._due:
-            return
-        try:
-            ours = await dashboard.call("GET", "/api/jobs/", _our_jobs)
-            for job_id in self._finished & ours.keys():
-                await dashboard.call("DELETE", f"/api/jobs/{job_id}", _ignore)
-        except RayError as error:
-            # This is no outage, because on a busy cluster the list of jobs alone can be too long to fetch.
-            log.warning("could not delete finished jobs: %s", error)
-            self._due = time.monotonic() + _CLEAN_RETRY_SECONDS
-            return
-        self._finished = {job_id for job_id, status in ours.items() if status in _FINISHED} - self._finished
-        self._due = time.monotonic() + _MONITOR_SECONDS if ours else None
+async def upload(dashboard: Dashboard, job_id: str, packed_order: str) -> None:
+    """Uploading a package is the only way to write to Ray's key-value store over HTTP."""
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as package:
+        package.writestr("order", packed_order)
+    path = "/api/packages/" + inbox_of(job_id).replace("://", "/")
+    await dashboard.call("PUT", path, _ignore, body=archive.getvalue())
 
 
-def _our_jobs(reply: Any) -> dict[str, str]:
-    jobs = {str(job.get("submission_id")): str(job["status"]) for job in reply}
-    return {job_id: status for job_id, status in jobs.items() if _JOB_ID.fullmatch(job_id)}
-
-
-async def _wait_for_job(dashboard: Dashboard, path: str, seconds: float) -> tuple[str, str]:
-    start = time.monotonic()
+async def watch_job(dashboard: Dashboard, job_id: str, order: Order) -> AsyncIterator[bool]:
+    """Yields whether the job has ended, until it has. Raises if it fails, or takes too long for the order."""
+    start, seconds = time.monotonic(), longest_job_seconds(order["deadline"])
     while (waited := time.monotonic() - start) < seconds:
         await asyncio.sleep(min(1, 0.05 + waited / 50))
-        status, message = await dashboard.call("GET", path, _job_status)
-        if status in _FINISHED:
-            return status, message
-    await dashboard.call("POST", f"{path}/stop", _ignore)
+        status, message = await job_status(dashboard, job_id)
+        if status in FINISHED and status != "SUCCEEDED":
+            raise RayError(f"the {order['action']} job {status.lower()}: {message}")
+        yield status in FINISHED
+        if status in FINISHED:
+            return
+    await dashboard.call("POST", f"/api/jobs/{job_id}/stop", _ignore)
     raise RayError(f"a job did not finish within {seconds:.0f} s")
 
 
-async def _upload(dashboard: Dashboard, text: str) -> str:
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as package:
-        package.writestr("order", text)
-    name = f"_ray_pkg_{uuid.uuid4().hex}.zip"
-    await dashboard.call("PUT", f"/api/packages/gcs/{name}", _ignore, body=archive.getvalue())
-    return f"gcs://{name}"
+async def job_status(dashboard: Dashboard, job_id: str) -> tuple[str, str]:
+    """The job's status, and the last line of its message."""
+    return await dashboard.call("GET", f"/api/jobs/{job_id}", _read_status)
+
+
+async def fetch_result(
+    dashboard: Dashboard, job_id: str, result: type[Result], order_id: str = ""
+) -> Result | None:
+    """Returns None if the job has not printed the whole result yet."""
+    read = partial(_read_result, result, order_id + script.RESULT_MARK)
+    return await dashboard.call("GET", f"/api/jobs/{job_id}/logs", read, compressed=True)
 
 
 @cache
@@ -123,12 +105,13 @@ def _packed_script() -> str:
     return base64.b64encode(zlib.compress(Path(script.__file__).read_bytes(), 9)).decode()
 
 
-def _read_result(result: type[Result], reply: Any) -> Result:
-    return result.model_validate(unpack(reply["logs"].rsplit(script.RESULT_MARK, 1)[1].split()[0]))
+def _read_result(result: type[Result], mark: str, reply: Any) -> Result | None:
+    _, found, rest = reply["logs"].rpartition(mark)
+    line, is_whole, _ = rest.partition("\n")
+    return result.model_validate(unpack(line.split()[0])) if found and is_whole else None
 
 
-def _job_status(job: Any) -> tuple[str, str]:
-    """The job's status, and the last line of its message."""
+def _read_status(job: Any) -> tuple[str, str]:
     return str(job["status"])[:40], str(job["message"]).strip().rpartition("\n")[2].strip()[:300]
 
 

@@ -1,4 +1,4 @@
-"""Builds the orders that `script.run` carries out."""
+"""Builds the orders that `script.py` carries out."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -57,6 +57,16 @@ def release_order(uids: Iterable[str], *, deadline: float) -> Order:
     return {"action": "release", "uids": sorted(uids), "deadline": deadline}
 
 
+def standby_order(inbox: str, *, idle_seconds: float) -> Order:
+    """Has the job wait for further orders, which are uploaded to the address `inbox`."""
+    return {"action": "standby", "inbox": inbox, "idleSeconds": idle_seconds}
+
+
+def end_order() -> Order:
+    """Ends a standby job between two orders."""
+    return {"action": "end"}
+
+
 def apply_order(
     heading: Published,
     reservation: Reservation | None,
@@ -93,6 +103,7 @@ def apply_order(
         **spec_fields(reservation.spec),
         "plan": reservation.encoded_plan,
         "nodes": encode_nodes(published_nodes(hosts)),
+        "spares": [spare.host.name for spare in reservation.spares],
     }
     order["hosts"] = [
         {"id": node_ids.get(host.name), "pin": pin}

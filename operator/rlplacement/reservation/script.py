@@ -33,6 +33,9 @@ _LOCK = "lock"
 # A job that holds the lock gets this long beyond its own deadline before another takes the lock over.
 _LOCK_SLACK_SECONDS = 300
 _ROUNDING_ERROR = 1e-6
+_INBOX_POLL_SECONDS = 0.05
+# The controller fetches the whole log for each result, so a standby job ends before its log is long.
+_MAX_LOG_BYTES = 2**20
 
 
 def run(order: dict[str, Any]) -> dict[str, Any]:
@@ -54,14 +57,42 @@ def main(argument: str) -> None:
     import ray
 
     ray.init(address="auto", namespace=KV_NAMESPACE, log_to_driver=False, logging_level="ERROR")
-    if argument.startswith("gcs://"):
-        package = _kv()._internal_kv_get(argument)
-        _kv()._internal_kv_del(argument)
-        argument = zipfile.ZipFile(io.BytesIO(package)).read("order").decode()
-    result = run(json.loads(zlib.decompress(base64.b64decode(argument))))
-    print(RESULT_MARK + base64.b64encode(zlib.compress(json.dumps(result).encode())).decode(), flush=True)
+    order = _take_upload(argument) if argument.startswith("gcs://") else _unpack(argument)
+    if order["action"] == "standby":
+        _stand_by(order["inbox"], order["idleSeconds"])
+    else:
+        print(_result_line(order), flush=True)
     # Left to the interpreter's exit, this would first sleep for half a second.
     ray.shutdown()
+
+
+def _stand_by(inbox: str, idle_seconds: float) -> None:
+    """Carries out each order that is uploaded to `inbox`, until it is told to end or has long had none."""
+    printed, last_order_at = 0, time.monotonic()
+    while printed < _MAX_LOG_BYTES and time.monotonic() - last_order_at < idle_seconds:
+        if not _kv()._internal_kv_exists(inbox):
+            time.sleep(_INBOX_POLL_SECONDS)
+            continue
+        order = _take_upload(inbox)
+        if order["action"] == "end":
+            return
+        line = order["id"] + _result_line(order)
+        print(line, flush=True)
+        printed, last_order_at = printed + len(line), time.monotonic()
+
+
+def _take_upload(address: str) -> Any:
+    package = _kv()._internal_kv_get(address)
+    _kv()._internal_kv_del(address)
+    return _unpack(zipfile.ZipFile(io.BytesIO(package)).read("order").decode())
+
+
+def _unpack(text: str) -> Any:
+    return json.loads(zlib.decompress(base64.b64decode(text)))
+
+
+def _result_line(order: dict[str, Any]) -> str:
+    return RESULT_MARK + base64.b64encode(zlib.compress(json.dumps(run(order)).encode())).decode()
 
 
 def _survey(order: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +156,7 @@ def _apply(order: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_spares(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Drivers are not told of the groups that hold spare hosts, so those may change at any time."""
+    """Drivers start nothing in the groups that hold spare hosts, so those may change at any time."""
     return [group for group in groups if not _SPARE_NAME.fullmatch(group["name"])]
 
 
@@ -137,7 +168,7 @@ def _release(order: dict[str, Any]) -> dict[str, Any]:
         value = _published(key.decode(errors="replace")[len("placement/") :])
         if value and value["uid"] in order["uids"]:
             emptied: dict[str, Any] = dict.fromkeys(("plan", "spec", "full_spec", "nodes"))
-            emptied.update(groups={}, broken=[], at_risk=[], moves={})
+            emptied.update(groups={}, broken=[], at_risk=[], moves={}, spares=[])
             _publish({**value, **emptied, "ready": False, "reason": "Released", "message": "it was deleted"})
     _remove([group["id"] for group in _groups() if group["owner"] in order["uids"]])
     return {"outcome": "done"}

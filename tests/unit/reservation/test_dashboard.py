@@ -82,13 +82,15 @@ async def test_replies_are_capped_and_the_token_is_never_shown(monkeypatch):
 
 async def test_a_small_reply_that_unpacks_to_a_huge_one_is_not_read_in_this_process():
     packed, subprocesses = pack([[]] * 900_000), Subprocesses(memory_mib=512)
-    job = {"status": "SUCCEEDED", "message": "", "logs": script.RESULT_MARK + packed}
+    job = {"status": "SUCCEEDED", "message": "", "logs": f"{script.RESULT_MARK}{packed}\n"}
     await subprocesses.start()
     async with answering(data=job) as (ray, _):
         tracemalloc.start()
         with pytest.raises(RayError, match="makes no sense"):
             await run_job(
-                replace(ray, read_large_reply=partial(subprocesses.read, "a")), {"deadline": 1}, Survey
+                replace(ray, read_large_reply=partial(subprocesses.read, "a")),
+                {"action": "survey", "deadline": 1},
+                Survey,
             )
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -1,0 +1,131 @@
+"""Has Ray start worker processes ahead of time, so that a restarted actor does not wait for its imports.
+
+Ray gives an actor an idle process if that has run nothing yet and has exactly the actor's runtime
+environment. Otherwise it starts a new one, so a process that is missing costs only time.
+
+Ray has no public call for any of this. The functions that run on nodes are nested, as in `probes`.
+"""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import ray
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR as SETUP_HOOK_VARIABLE
+from ray._private.runtime_env.setup_hook import export_setup_func_callable
+from ray.exceptions import RayError
+
+from rlplacement.client import probes
+from rlplacement.client.worker import Worker
+
+logger = logging.getLogger("rlplacement")
+
+# Ray ends a job's idle processes with the job, so they need no earlier end.
+_KEEP_ALIVE_SECONDS = 365 * 24 * 3600
+
+# An actor's node id, and its runtime environment as Ray has serialised it.
+Process = tuple[str, str]
+
+
+class WarmProcesses:
+    """The idle processes for the actors of one component."""
+
+    def __init__(self, modules: Sequence[str]) -> None:
+        self._setup_variables = cache(partial(_export_setup_hook, tuple(modules)))
+        # By node id, the runtime environments of the processes that were asked for and not yet used.
+        self._idle: dict[str, Counter[str]] = defaultdict(Counter)
+        self._requests: dict[Any, str] = {}
+
+    def setup_variables(self, worker: Worker) -> Mapping[str, str]:
+        """The variables that have the worker's process import the modules as it starts."""
+        return self._setup_variables(max(1, int(worker.resources.cpu)))
+
+    def record_use(self, processes: Iterable[Process]) -> None:
+        for node_id, runtime_env in processes:
+            self._idle[node_id] -= Counter([runtime_env])
+
+    def replenish(self, running: Iterable[Process], spare_node_ids: Iterable[str]) -> None:
+        """Asks for a process beside each running actor, and on each spare for those of the fullest host."""
+        self._log_failed_requests()
+        wanted: dict[str, Counter[str]] = defaultdict(Counter)
+        for node_id, runtime_env in running:
+            wanted[node_id][runtime_env] += 1
+        fullest = max(wanted.values(), key=Counter.total, default=Counter[str]())
+        missing = {}
+        for node_id, processes in (dict.fromkeys(spare_node_ids, fullest) | wanted).items():
+            idle = self._idle[node_id]
+            # If the runtime environment differs at each start, unused processes must not pile up.
+            if room := max(0, processes.total() - idle.total()):
+                missing[node_id] = Counter(list((processes - idle).elements())[:room])
+                idle += missing[node_id]
+        if missing:
+            self._requests |= {request: node_id for node_id, request in _prestart(missing).items()}
+
+    def _log_failed_requests(self) -> None:
+        for request in ray.wait(list(self._requests), num_returns=len(self._requests), timeout=0)[0]:
+            node_id = self._requests.pop(request)
+            try:
+                ray.get(request)
+            except RayError as error:
+                logger.warning("no process was started ahead of time on the Ray node %s: %s", node_id, error)
+
+
+def configure(actor: Any, variables: Mapping[str, str]) -> Any:
+    """Sets variables in a started actor. Returns a reference to its `Process`."""
+
+    def set_variables(_: object, values: dict[str, str]) -> tuple[str, str]:
+        import os
+
+        os.environ.update(values)
+        context = ray.get_runtime_context()
+        return context.get_node_id(), context.get_runtime_env_string()
+
+    return actor.__ray_call__.remote(set_variables, dict(variables))
+
+
+def _export_setup_hook(modules: Sequence[str], threads: int) -> dict[str, str]:
+    # A process has only one setup hook, so ours must call the job's.
+    hook_of_job = ray.get_runtime_context().runtime_env.get("env_vars", {}).get(SETUP_HOOK_VARIABLE)
+
+    def preload() -> None:
+        import importlib
+        import os
+
+        from ray._private.runtime_env.setup_hook import load_and_execute_setup_hook
+
+        # Ray sets this only as the actor starts, which is too late for a library that is loaded here.
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+        if hook_of_job and (error := load_and_execute_setup_hook(hook_of_job)):
+            raise RuntimeError(error)
+        for module in modules:
+            importlib.import_module(module)
+
+    return dict(export_setup_func_callable({}, preload, ray._private.worker.global_worker)["env_vars"])
+
+
+def _prestart(on_nodes: Mapping[str, Counter[str]]) -> dict[str, Any]:
+    def ask_raylet(counts: dict[str, int], keep_alive_seconds: int) -> None:
+        from ray.core.generated import common_pb2, node_manager_pb2, node_manager_pb2_grpc
+
+        try:
+            from ray._private.grpc_utils import init_grpc_channel
+        except ImportError:
+            from ray._private.utils import init_grpc_channel  # type: ignore[attr-defined,no-redef]
+
+        worker = ray._private.worker.global_worker
+        host, port = ray.util.get_node_ip_address(), worker.node.node_manager_port
+        with init_grpc_channel(f"[{host}]:{port}" if ":" in host else f"{host}:{port}") as channel:
+            for runtime_env, count in counts.items():
+                request = node_manager_pb2.PrestartWorkersRequest(
+                    language=common_pb2.PYTHON,
+                    job_id=worker.current_job_id.binary(),
+                    runtime_env_info={"serialized_runtime_env": runtime_env},
+                    num_workers=count,
+                    keep_alive_duration_secs=keep_alive_seconds,
+                )
+                node_manager_pb2_grpc.NodeManagerServiceStub(channel).PrestartWorkers(request, timeout=30)
+
+    arguments = {node_id: (dict(counts), _KEEP_ALIVE_SECONDS) for node_id, counts in on_nodes.items()}
+    return probes.start_on_nodes(ask_raylet, arguments)
