@@ -17,8 +17,8 @@ from e2e import install
 from e2e.cluster import lifecycle, local
 
 TARGET = 1 / 3
-# A trainer that waited for a lost engine would pause for at least as long as Ray takes to notice, 18 steps.
-LONGEST_PAUSE_STEPS = 5
+# A trainer that waited for a lost engine would pause for at least as long as Ray takes to notice, 6 steps.
+LONGEST_PAUSE_STEPS = 3
 # A job that has lost many steps trains on until it has this many, so that its reward can be judged.
 STEPS_TO_LEARN, LEAST_FINAL_REWARD = 65, 0.95
 
@@ -47,9 +47,9 @@ def strike(job, fault):
     return first, next(at for at in range(first, len(job.steps)) if is_whole_again(job.steps[at]))
 
 
-def measure(setup, faults):
+def measure(setup, faults, detection_seconds):
     print(setup.title, flush=True)
-    with running_job(setup) as job:
+    with running_job(setup, detection_seconds) as job:
         job.next_step(lambda step: step["number"] >= CHECKPOINT_STEPS, "the first checkpoint")
         windows = [(fault.kind, *strike(job, fault)) for fault in faults]
         job.next_step(lambda step: step["number"] >= STEPS_TO_LEARN, "the job to have learned")
@@ -97,7 +97,13 @@ def report(runs, plot_path):
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=1, help="how often each kind of fault strikes")
+    parser.add_argument("--rounds", type=int, default=2, help="how often each kind of fault strikes")
+    parser.add_argument(
+        "--detection-seconds",
+        type=int,
+        default=6,
+        help="how long Ray waits for a silent node, in every set-up",
+    )
     parser.add_argument("--only", choices=SETUPS, help="run one set-up")
     parser.add_argument("--plot", type=Path, help="draw the figures into this file")
     parser.add_argument("--steps", type=Path, help="write every step that the jobs report into this file")
@@ -110,7 +116,7 @@ def main() -> int:
     install.install_operator()
     faults, runs = seeded_faults(options.seed, options.rounds), {}
     for name in [options.only] if options.only else SETUPS:
-        runs[name] = measure(SETUPS[name], faults)
+        runs[name] = measure(SETUPS[name], faults, options.detection_seconds)
         if options.steps:
             options.steps.write_text(json.dumps(runs))
     met = report(runs, options.plot)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from benchmarks.training.job import CHECKPOINT_STEPS, ENGINES, RANKS
 from benchmarks.training.setups import NAME
 from e2e import faults, kube
+from e2e.cluster.local import nodes
 from rlplacement.api import names
 
 
@@ -32,6 +33,8 @@ def drain_node(job, victim):
 @contextlib.contextmanager
 def kill_node(job, victim):
     try:
+        # A machine that loses power says nothing, whereas a refused connection would tell Ray at once.
+        nodes.unplug(victim["node"])
         # KubeRay never replaces a pod on a dead node. Steering forces that pod out, and so that plain
         # KubeRay is at its best, the benchmark does it there as soon as Kubernetes notices.
         faults.kill_node(victim["node"], evict=not job.setup.has_placement)

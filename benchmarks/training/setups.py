@@ -50,7 +50,17 @@ SETUPS = {
 }
 
 
-def manifests(setup):
+def health_checks(detection_seconds):
+    """The variables with which Ray gives up on a silent node after this long."""
+    period_ms, checks = 500, 3
+    return {
+        "RAY_health_check_period_ms": str(period_ms),
+        "RAY_health_check_timeout_ms": str(detection_seconds * 1000 // checks - period_ms),
+        "RAY_health_check_failure_threshold": str(checks),
+    }
+
+
+def manifests(setup, detection_seconds):
     # Ray starts a process for each CPU, and a pod that does so on this machine slows down all the others.
     group = kuberay.worker_group(replicas=HOSTS, cpus=1, annotations=setup.annotations)
     group["maxReplicas"] = len(GPU_NODES)
@@ -58,7 +68,7 @@ def manifests(setup):
         {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         {"name": "GLOO_SOCKET_IFNAME", "value": "eth0"},
     ]
-    yield kuberay.with_frameworks(kuberay.ray_cluster(NAME, group))
+    yield kuberay.with_frameworks(kuberay.ray_cluster(NAME, group, env=health_checks(detection_seconds)))
     if setup.has_placement:
         train = component("train", gpu=GPUS_PER_WORKER, workers=RANKS)
         rollout = component("rollout", gpu=GPUS_PER_WORKER, replicas=ENGINES, **setup.rollout)
@@ -104,9 +114,9 @@ class RunningJob:
 
 
 @contextlib.contextmanager
-def running_job(setup):
+def running_job(setup, detection_seconds):
     with kube.temporary_namespace(NAME) as namespace:
-        kube.apply(*manifests(setup), namespace=namespace)
+        kube.apply(*manifests(setup, detection_seconds), namespace=namespace)
         head = kuberay.head_pod(NAME, namespace)["metadata"]["name"]
         script = f"{kuberay.CHECKOUT}/benchmarks/training/job.py"
         command = ["kubectl", "-n", namespace, "exec", head, "--", "python", script, setup.driver]

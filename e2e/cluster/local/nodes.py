@@ -51,6 +51,11 @@ def start_node(node):
     call("ip", "link", "add", node, "up", "master", "br0", "type", "veth", "peer", *peer)
 
 
+def unplug(node):
+    """Cut a node's network until its next boot. Without this, a killed node may still refuse connections."""
+    call("ip", "link", "set", node, "down")
+
+
 def kill_node(node):
     """Cut the power: when a namespace's first process ends, the kernel ends all the others."""
     if init := _init(node):

@@ -211,7 +211,9 @@ def _decide_repair(
         return Replan("repair", when_healthy, when_healthy)
     delay, grace_ends_at = _why_not_repair_yet(snapshot, health)
     if not failed and (not delay or (grace_ends_at and health.has_room_at_hand)):
-        return Replan("repair", delay or planning, when_healthy, grace_ends_at)
+        # The grace period is worth reporting only once the room at hand has proved too little.
+        condition = delay if delay and "repair" in snapshot.failed_attempts else planning
+        return Replan("repair", condition, when_healthy, grace_ends_at)
     delay = delay if grace_ends_at else failed or delay
     assert delay is not None
     if (gated := snapshot.why_pods_are_gated) and gated != delay:
