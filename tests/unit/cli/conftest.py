@@ -3,6 +3,8 @@ import json
 import pytest
 
 from rlplacement.cli.kubectl import Kubectl, KubectlFailed
+from tests.command_line import kube_list, write
+from tests.unit.cli.small_cluster import NODES
 
 
 @pytest.fixture
@@ -24,3 +26,19 @@ def answers(monkeypatch):
 
     monkeypatch.setattr(Kubectl, "run", run)
     return table
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Writes the documents and the nodes, and returns the command that plans them."""
+
+    def files(*documents, nodes=NODES):
+        job = write(tmp_path / "job.yaml", *documents)
+        return [
+            "plan",
+            "-f",
+            job,
+            *(["--nodes", write(tmp_path / "nodes.json", kube_list(*nodes))] if nodes else []),
+        ]
+
+    return files

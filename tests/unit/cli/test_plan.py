@@ -7,19 +7,14 @@ import pytest
 import yaml
 
 from rlplacement import planner
-from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import dump_spec, parse_spec
 from rlplacement.api.plan import Plan
-from rlplacement.api.record import encode_record
 from rlplacement.api.spelling import natural_order
 from rlplacement.cli import messages
 from rlplacement.cli.plan import as_manual
-from tests import snapshots
-from tests.affinity import with_affinity
 from tests.clusters import component
 from tests.command_line import (
-    kube_list,
     kube_node,
     kube_pod,
     placement,
@@ -31,29 +26,9 @@ from tests.command_line import (
 )
 from tests.paths import ROOT
 from tests.planning.tiny import tiny
+from tests.unit.cli.small_cluster import NODES, TRAIN, hosts_of
 
 EXAMPLES = sorted(ROOT.glob("examples/jobs/*.yaml"))
-TRAIN = component("train", workers=8, gpu=1, topology={"required": "rack"})
-# r0: a b    r1: c d    r2: e
-NODES = [kube_node(name, f"r{index // 2}") for index, name in enumerate("abcde")]
-
-
-@pytest.fixture
-def files(tmp_path):
-    def files(*documents, nodes=NODES):
-        job = write(tmp_path / "job.yaml", *documents)
-        return [
-            "plan",
-            "-f",
-            job,
-            *(["--nodes", write(tmp_path / "nodes.json", kube_list(*nodes))] if nodes else []),
-        ]
-
-    return files
-
-
-def hosts_of(found):
-    return sorted({rank["host"] for rank in found["ranks"]})
 
 
 def test_a_plan_as_json_and_yaml(files):
@@ -144,43 +119,6 @@ def test_what_other_pods_use_is_counted_but_not_the_jobs_own(files):
     own = {"ray.io/cluster": "ray", "ray.io/node-type": "worker"}
     pods = [kube_pod("other", "a", gpus=1), kube_pod("own", "c", gpus=4, labels=own)]
     assert hosts_of(run_json(*files(placement(TRAIN), nodes=NODES + pods))) == ["c", "d"]
-
-
-def test_pod_shapes_cut_nodes_into_hosts(files):
-    found = run_json(*files(placement(TRAIN), ray_cluster(worker_group(replicas=4, gpus=2)), nodes=NODES[2:]))
-    assert len({(rank["host"], rank["podOnNode"]) for rank in found["ranks"]}) == 4
-    assert sorted((rank["host"], *rank["gpus"]) for rank in found["ranks"]) == [
-        (h, g) for h in "cd" for g in range(4)
-    ]
-
-
-def test_a_worker_must_fit_a_pod_unless_nodes_are_taken_whole(files):
-    command = files(placement(component("train", gpu=4)), ray_cluster(worker_group(replicas=4, gpus=2)))
-    assert run_json(*command, code=1)["proved"]
-    run(*command, "--whole-nodes")
-
-
-def test_a_plan_takes_no_more_pods_than_there_are(files):
-    found = run_json(*files(placement(TRAIN), ray_cluster(worker_group(replicas=1))), code=1)
-    assert found["reason"].startswith("the best plan takes 2 pods of gpu, which has 1")
-    assert found["proved"]
-
-
-def test_pods_keep_off_tainted_nodes(files):
-    nodes = [kube_node("a", taints=[{"key": "repair", "effect": "NoSchedule"}]), *NODES[1:]]
-    assert hosts_of(
-        run_json(*files(placement(TRAIN), ray_cluster(worker_group(replicas=2)), nodes=nodes))
-    ) == ["c", "d"]
-
-
-def test_a_multi_host_replica_on_unlabelled_nodes_is_a_rack(files):
-    nodes = [kube_node(name, None) for name in "abcd"]
-    run(*files(placement(TRAIN), ray_cluster(worker_group(replicas=2, numOfHosts=2)), nodes=nodes))
-    run(*files(placement(TRAIN), ray_cluster(worker_group(replicas=4)), nodes=nodes), code=1)
-
-
-def test_another_clusters_shapes_are_not_used(files):
-    run(*files(placement(TRAIN), ray_cluster(worker_group(gpus=1), name="other")))
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
@@ -282,95 +220,6 @@ def test_a_refusal_asks_for_no_more_domains_than_are_needed(tmp_path):
     assert refusal["reason"].startswith(
         "train needs 4 free GPUs in one host, 8 times; the best have 8, 8 and 8"
     )
-
-
-def steered_for(name, group):
-    return group | {"template": group["template"] | {"metadata": {"annotations": {names.STEER: name}}}}
-
-
-def test_pods_that_are_steered_for_another_placement_are_left_out(files):
-    groups = steered_for("job", worker_group("a")), steered_for("other", worker_group("b"))
-    assert (
-        "another placement: the pods of b"
-        in run(*files(placement(TRAIN), ray_cluster(*groups)), code=1).stderr
-    )
-
-
-def test_a_spare_pod_without_room_stops_only_a_steered_job(files):
-    group = worker_group(replicas=len(NODES) + 1)
-    assert "room for 5 of the 6 pods" in run(*files(placement(TRAIN), ray_cluster(group))).stderr
-    run(*files(placement(TRAIN), ray_cluster(steered_for("job", group))), code=1)
-
-
-@pytest.mark.parametrize(
-    ("gpus", "fields", "code"),
-    [
-        (4, {"maxReplicas": 2}, 0),
-        (4, {}, 0),
-        (4, {"maxReplicas": 1}, 1),
-        (4, {"maxReplicas": 0}, 1),
-        (1, {}, 1),
-    ],
-)
-def test_a_cluster_that_scales_from_zero_is_judged_by_the_pods_that_it_could_have(files, gpus, fields, code):
-    train = component("train", workers=8, gpu=1, segments=[{"size": 4, "required": "host"}])
-    group = steered_for("job", worker_group(replicas=0, gpus=gpus, **fields))
-    notes = run(*files(placement(train), ray_cluster(group)), code=code).stderr
-    assert "the job can start only once minReplicas is raised" in notes
-
-
-@pytest.mark.parametrize("replicas", [0, 2])
-def test_pods_that_steering_would_refuse_are_refused(files, replicas):
-    group = with_affinity(worker_group(replicas=replicas), "x", anti=True)
-    notes = run(*files(placement(TRAIN), ray_cluster(group))).stderr
-    assert "not judged for the pods of gpu: required podAntiAffinity" in notes
-    refusal = run_json(*files(placement(TRAIN), ray_cluster(steered_for("job", group))), code=1)
-    assert refusal["reason"].startswith(
-        "steering cannot judge required podAntiAffinity by x in the pods of gpu"
-    )
-
-
-def test_a_mistyped_level_in_replica_within_is_refused(files):
-    group = worker_group(replicas=2)
-    group["template"]["metadata"] = {"annotations": {names.REPLICA_WITHIN: "rak"}}
-    refusal = run_json(*files(placement(TRAIN), ray_cluster(group)), code=1)
-    assert refusal["reason"].endswith("of group gpu names no level: 'rak'; did you mean 'rack'?")
-
-
-def test_steered_pods_with_claims_are_planned_and_the_claims_are_named(files):
-    group = steered_for("job", worker_group(replicas=2, pod={"resourceClaims": [{"name": "channel"}]}))
-    notes = run(*files(placement(TRAIN), ray_cluster(group))).stderr
-    assert "not judged for the pods of gpu: the claim channel (the nodes' file has no ResourceSlice)" in notes
-
-
-def test_an_affinity_to_a_pod_that_does_not_run_yet_is_noted(files):
-    group = with_affinity(worker_group(replicas=2), "rlplacement.io/rack", {"ray.io/node-type": "head"})
-    assert (
-        "podAffinity to pods that do not run yet" in run(*files(placement(TRAIN), ray_cluster(group))).stderr
-    )
-
-
-@pytest.mark.parametrize(("shape", "code"), [("2x3x4", 0), ("2x2x4", 1)])
-def test_made_up_racks_are_the_cliques_of_an_affinity(files, shape, code):
-    group = steered_for("job", with_affinity(worker_group(replicas=3), "nvidia.com/gpu.clique"))
-    run(*files(placement(TRAIN), ray_cluster(group), nodes=None), "--nodes", shape, code=code)
-
-
-def test_pods_that_wait_for_a_placement_of_another_name_are_noted(files):
-    notes = run(*files(placement(TRAIN), ray_cluster(steered_for("jbo", worker_group(replicas=2))))).stderr
-    assert "the pods of gpu stay gated until RLPlacement 'jbo' exists" in notes
-
-
-@pytest.mark.parametrize(("gpus", "code"), [(2, 0), (3, 1)])
-def test_what_another_placement_holds_on_the_clusters_pods_is_counted(files, answers, gpus, code):
-    held = snapshots.reserved(snapshots.placement(component("rollout", gpu=2)), snapshots.hosts("a"))
-    own = {"ray.io/cluster": "ray", "ray.io/node-type": "worker", "ray.io/group": "gpu"}
-    answers["get nodes"] = [kube_node("a")]
-    answers["get pods"] = [kube_pod("worker", "a", gpus=4, labels=own)]
-    answers["get rlplacements"] = [{"metadata": {"name": "other"}, "status": {"cluster": "ray"}}]
-    answers["get rlplans"] = [{"metadata": {"name": "other"}, "spec": encode_record(held)}]
-    command = files(placement(component("train", gpu=gpus)), ray_cluster(worker_group()), nodes=None)
-    assert "the groups of other stay on 1 worker pod" in run(*command, code=code).stderr
 
 
 def test_ranks_follow_host_and_rack_names_as_people_count(files):
