@@ -164,10 +164,9 @@ def a_process_group_restarts_in_warm_processes():
             )
         return None
 
+    spec = job({"name": "train", "workers": 2, "resources": {"gpu": 2}})
     with (
-        rlplacement.reserve(
-            "warm", job({"name": "train", "workers": 2, "resources": {"gpu": 2}})
-        ) as placement,
+        rlplacement.reserve("warm", spec) as placement,
         rlplacement.Supervisor(placement, timeout=240) as supervisor,
         tempfile.TemporaryDirectory() as folder,
     ):
@@ -179,9 +178,9 @@ def a_process_group_restarts_in_warm_processes():
             ray.kill(train[placement["train"][1]])
             seen = take_step() or take_step()
             assert {pid for pid, _ in seen} == idle
-            assert [(env["RANK"], env["WORLD_SIZE"], env["CUDA_VISIBLE_DEVICES"]) for _, env in seen] == [
-                (str(worker.rank), "2", ",".join(worker.gpu_ids())) for worker in placement["train"]
-            ]
+            for worker, (_, env) in zip(placement["train"], seen, strict=True):
+                found = env["RANK"], env["WORLD_SIZE"], set(env["CUDA_VISIBLE_DEVICES"].split(","))
+                assert found == (str(worker.rank), "2", set(worker.gpu_ids())), (found, worker.gpu_ids())
             used |= idle
 
 

@@ -28,7 +28,7 @@ from rlplacement.client.worker import Worker, displaced
 
 logger = logging.getLogger("rlplacement")
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.1
 _STEPS_TIMED = 10
 # By its defaults, Ray takes up to a minute to give up on a node that answers nothing.
 _DIAGNOSIS_SECONDS = 90

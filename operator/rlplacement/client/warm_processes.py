@@ -112,7 +112,7 @@ def _prestart(on_nodes: Mapping[str, Counter[str]]) -> dict[str, Any]:
         try:
             from ray._private.grpc_utils import init_grpc_channel
         except ImportError:
-            from ray._private.utils import init_grpc_channel  # type: ignore[attr-defined,no-redef]
+            from ray._private.utils import init_grpc_channel
 
         worker = ray._private.worker.global_worker
         host, port = ray.util.get_node_ip_address(), worker.node.node_manager_port

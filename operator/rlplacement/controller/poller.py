@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 
 # This asks for actors in `want_actors`. A job stands still from when they end until that is seen.
 EVACUATION = "evacuation"
-# Polls come this often during an evacuation, and for a while after a change, when a node is likely to join.
+_EVACUATION_POLL_SECONDS = 0.25
+# Polls come this often for quick moves, and for a while after a change, when a node is likely to join.
 _EAGER_POLL_SECONDS = 1
 # While nothing changes, listing groups takes at most this share of the dashboard's time.
 _LISTING_SHARE = 0.1
@@ -97,13 +98,16 @@ class Pollers:
         changed_at = view.workers_changed_at if isinstance(view, RayView) else view.since
         incomplete = isinstance(view, Outage) or view.hosts.workers != cluster.desired_workers
         is_changing = incomplete and time.time() - changed_at < settings.settle_timeout_seconds
-        if is_changing or poller.actors_wanted_by.get(EVACUATION):
-            return min(_EAGER_POLL_SECONDS, settings.poll_interval_seconds)
+        # A large cluster takes long to poll, and gets a longer pause.
+        fair_pause = (time.monotonic() - began) / _LISTING_SHARE
+        pauses = [settings.poll_interval_seconds]
+        if is_changing:
+            pauses.append(_EAGER_POLL_SECONDS)
         if poller.wants_quick_moves:
-            # This goes on for as long as the job runs, so a large cluster is polled less often.
-            pause = max(_EAGER_POLL_SECONDS, (time.monotonic() - began) / _LISTING_SHARE)
-            return min(pause, settings.poll_interval_seconds)
-        return settings.poll_interval_seconds
+            pauses.append(max(_EAGER_POLL_SECONDS, fair_pause))
+        if poller.actors_wanted_by.get(EVACUATION):
+            pauses += [_EAGER_POLL_SECONDS, max(_EVACUATION_POLL_SECONDS, fair_pause)]
+        return min(pauses)
 
 
 class Poller:

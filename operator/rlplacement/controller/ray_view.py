@@ -9,7 +9,7 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.reservation.orders import published_nodes
 from rlplacement.topology.levels import Level
-from rlplacement.topology.live_hosts import LiveHost, with_whole_replicas_at_risk
+from rlplacement.topology.live_hosts import LiveHost, with_ending_pods_at_risk, with_whole_replicas_at_risk
 from rlplacement.topology.ray_state import RayActor, RayGroup
 
 
@@ -31,7 +31,7 @@ class Hosts:
         One with spares or surplus is repaired at once, so it does not wait for Ray to notice a pod's end.
         """
         avoided = avoided_nodes & self.nodes
-        evacuates = spec is not None and spec.repair.evacuate and (bool(avoided) or self._has_replica_at_risk)
+        evacuates = spec is not None and spec.repair.evacuate and (bool(avoided) or self._has_pods_to_leave)
         drops_lost = spec is not None and spec.can_start_smaller and self._has_lost_pod
         if not (avoided or evacuates or drops_lost):
             return self
@@ -42,13 +42,13 @@ class Hosts:
                 for host in self.all
                 if not (drops_lost and host.pod_is_gone)
             )
-            hosts = with_whole_replicas_at_risk(hosts) if evacuates else hosts
+            hosts = with_whole_replicas_at_risk(with_ending_pods_at_risk(hosts)) if evacuates else hosts
             self._seen_by[placement] = made_for, replace(self, all=hosts)
         return self._seen_by[placement][1]
 
     @cached_property
-    def _has_replica_at_risk(self) -> bool:
-        return any(host.risk and host.replica_name for host in self.all)
+    def _has_pods_to_leave(self) -> bool:
+        return any(host.pod_ends_at or (host.risk and host.replica_name) for host in self.all)
 
     @cached_property
     def _has_lost_pod(self) -> bool:

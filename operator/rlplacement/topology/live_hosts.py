@@ -38,6 +38,8 @@ class LiveHost:
     notices: tuple[Notice, ...] = ()
     # Whether the host's pod was seen to go. Ray lists such a node until it has missed its health checks.
     pod_is_gone: bool = False
+    # If a worker's pod is being deleted, this is when its grace period ends.
+    pod_ends_at: float | None = None
     # See the properties of `Pod` that have these names.
     replica_name: str | None = None
     sized_by: str | None = None
@@ -120,10 +122,21 @@ def live_hosts(
             notices=(notices := notices_of(each.node.body) if each.node else ()),
             risk=earliest_risk(notices, pod=pod_name, placement=None),
             pod_is_gone=each.pod_is_gone,
+            pod_ends_at=each.pod.deleted if each.pod and not each.ray.head else None,
             replica_name=each.pod.replica_name if each.pod else None,
             sized_by=each.pod.sized_by if each.pod else None,
         )
         for each, name in zip(joined, _host_names(joined), strict=True)
+    )
+
+
+def with_ending_pods_at_risk(hosts: Sequence[LiveHost]) -> tuple[LiveHost, ...]:
+    """An evacuation need not wait out the grace period of a deleted pod, which may be minutes long."""
+    return tuple(
+        replace(host, risk=Risk("losing a pod to a deletion", host.pod_ends_at))
+        if host.pod_ends_at and not host.risk
+        else host
+        for host in hosts
     )
 
 

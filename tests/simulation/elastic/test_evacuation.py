@@ -57,6 +57,20 @@ def test_a_silent_driver_gets_the_notice_and_no_more(simulate, way):
     assert node not in hosts_in_use(sim.run(20).cluster())
 
 
+@pytest.mark.parametrize("evacuate", [True, False])
+def test_a_group_leaves_a_deleted_pod_before_its_grace_period_ends(simulate, evacuate):
+    sim, cluster, before = start(simulate, (6,), sized(), job(2, repair={"evacuate": evacuate} | SPARES))
+    sim.kubelets.termination_seconds, (spare,) = 30, spares(cluster)
+    cluster.delete_pod(cluster.pod_on(before["train-0"]["hosts"][0]))
+    assert moves(sim.run(5).cluster()) == ({"train-0": True} if evacuate else {})
+    assert cluster.groups()["train-0"] == before["train-0"]
+    end_actors(cluster, "train-0")
+    assert (spare in sim.run(2).cluster().groups()["train-0"]["hosts"]) == evacuate
+    sim.run(30).run_until(
+        lambda: summary(sim, "Degraded") == ("False", "Healthy") and len(cluster.pods()) == 5
+    )
+
+
 def test_with_no_room_the_notice_is_withdrawn_and_room_that_appears_later_gets_a_new_one(simulate):
     sim, cluster, before = start(simulate, (5,), sized(), job(2, repair=EVACUATE))
     sim.occupy(*({f"r0-h{index}" for index in range(5)} - hosts_in_use(cluster)))

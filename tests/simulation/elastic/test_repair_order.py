@@ -6,6 +6,7 @@ from tests.simulation.elastic.jobs import (
     TRAIN,
     cordon,
     engines,
+    hosts_in_use,
     job,
     ready_reasons,
     spares,
@@ -217,3 +218,13 @@ def test_an_engine_leaves_the_spare_of_the_trainers_rack_alone(simulate, least):
     sim.run(AT_ONCE).wait_for_replicas(1)
     assert [each[:2] for each in cluster.machines_of("rollout")] == [lost[:2]]
     assert set(spares_of_trainer) < set(spares(sim.run(60).cluster()))
+
+
+def test_a_repair_from_a_spare_never_speaks_of_the_grace_period(simulate):
+    sim, cluster, before = start(simulate, (6,), sized(), job(2, repair=SPARES))
+    messages = set()
+    sim.api.watchers.append(lambda *_: messages.add(sim.condition()["message"]))
+    sim.fail_node(node := before["train-0"]["hosts"][0])
+    sim.run_until(lambda: sim.is_ready() and not hosts_in_use(cluster) & {None, node})
+    assert "replanning the broken groups" in messages
+    assert [each for each in messages if "to heal" in each] == []
