@@ -19,6 +19,8 @@ from e2e.cluster import lifecycle, local
 TARGET = 1 / 3
 # A trainer that waited for a lost engine would pause for at least as long as Ray takes to notice, 6 steps.
 LONGEST_PAUSE_STEPS = 3
+# The next fault waits this long after the last has been mended, so that a new spare has done its imports.
+REST_SECONDS = 6
 # A job that has lost many steps trains on until it has this many, so that its reward can be judged.
 STEPS_TO_LEARN, LEAST_FINAL_REWARD = 65, 0.95
 
@@ -35,6 +37,7 @@ def strike(job, fault):
         return len(step["engines"]) == ENGINES and victim["pod"] not in pods
 
     job.wait_for_pods()
+    time.sleep(REST_SECONDS)
     before = job.next_step(is_time, "the step at which the fault is due")
     victim = fault.victim(before)
     print(

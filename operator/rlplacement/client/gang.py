@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 from rlplacement.client import probes, ray_state
 from rlplacement.client.component import process_group_variables, with_runtime_env
 from rlplacement.client.errors import StalePlacement
-from rlplacement.client.warm_processes import Process, WarmProcesses, configure
+from rlplacement.client.warm_processes import Process, WarmProcesses, describe, set_variables
 from rlplacement.client.worker import Worker, scheduling_target
 
 logger = logging.getLogger("rlplacement")
@@ -135,28 +135,35 @@ class Gang:
         return not self._awaited
 
     def _start_in_stages(self) -> Iterator[list[Any]]:
-        workers = self.workers
         # Calls to a dead node fail before Ray lists it as dead. So after a failure every node must answer
         # a probe, or the gang would start on the same hosts, only to be started again elsewhere.
-        probed = workers if self.failures else workers[:1] if self._recipe.torch_distributed else ()
-        if ports := probes.start_free_ports({worker.node_id: 1 for worker in probed if worker.node_id}):
-            yield list(ports.values())
-        variables: dict[Worker, dict[str, str]] = {worker: {} for worker in workers}
-        if self._recipe.torch_distributed:
-            variables = process_group_variables(workers, ray.get(ports[str(workers[0].node_id)])[0])
-        if warm := self._recipe.warm:
-            # A warm process is older than its rank and address, so it gets those once its actor has started.
-            calls = [
-                configure(self._start_actor(worker, warm.setup_variables(worker)), variables[worker])
-                for worker in workers
-            ]
-            yield calls
-            self.processes = ray.get(calls)
-            warm.record_use(self.processes)
-        else:
-            yield [self._start_actor(worker, variables[worker]).__ray_ready__.remote() for worker in workers]
+        if self.failures and (nodes := {worker.node_id: 1 for worker in self.workers if worker.node_id}):
+            yield list(probes.start_free_ports(nodes).values())
+        warm = self._recipe.warm
+        yield from self._start_in_warm_processes(warm) if warm else self._start_in_new_processes()
         yield self._call(self._recipe.restore)
         self.state = State.RUNNING
+
+    def _start_in_new_processes(self) -> Iterator[list[Any]]:
+        variables: dict[Worker, dict[str, str]] = {}
+        if self._recipe.torch_distributed:
+            (ports,) = probes.start_free_ports({str(self.workers[0].node_id): 1}).values()
+            yield [ports]
+            variables = process_group_variables(self.workers, ray.get(ports)[0])
+        yield [
+            self._start_actor(each, variables.get(each, {})).__ray_ready__.remote() for each in self.workers
+        ]
+
+    def _start_in_warm_processes(self, warm: WarmProcesses) -> Iterator[list[Any]]:
+        """A warm process is older than its rank and address, so it gets those once its actor has started."""
+        processes = [describe(self._start_actor(each, warm.setup_variables(each))) for each in self.workers]
+        yield processes
+        self.processes = ray.get(processes)
+        warm.record_use(self.processes)
+        if self._recipe.torch_distributed:
+            yield [ports := probes.start_free_port_in(self.actors[0])]
+            variables = process_group_variables(self.workers, ray.get(ports)[0])
+            yield list(map(set_variables, self.actors, variables.values()))
 
     def _start_actor(self, worker: Worker, variables: Mapping[str, str]) -> Any:
         if variables:

@@ -5,7 +5,7 @@ The tasks are nested functions, which Ray ships by value, so nodes need no rlpla
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ray
@@ -140,7 +140,16 @@ def free_ports(counts: Mapping[str, int]) -> dict[str, list[int]]:
 
 def start_free_ports(counts: Mapping[str, int]) -> dict[str, Any]:
     """Like `free_ports`, but it returns references and does not wait."""
+    return start_on_nodes(_port_finder(), {node_id: (count,) for node_id, count in counts.items()})
 
+
+def start_free_port_in(actor: Any) -> Any:
+    """The same for one port on an actor's node. Unlike a task, this never waits for a process to start."""
+    find = _port_finder()
+    return actor.__ray_call__.remote(lambda _: find(1))
+
+
+def _port_finder() -> Callable[[int], list[int]]:
     def bind(count: int) -> list[int]:
         import contextlib
         import socket
@@ -152,7 +161,7 @@ def start_free_ports(counts: Mapping[str, int]) -> dict[str, Any]:
                 each.bind(("", 0))
             return [each.getsockname()[1] for each in sockets]
 
-    return start_on_nodes(bind, {node_id: (count,) for node_id, count in counts.items()})
+    return bind
 
 
 def processes(

@@ -72,17 +72,23 @@ class WarmProcesses:
                 logger.warning("no process was started ahead of time on the Ray node %s: %s", node_id, error)
 
 
-def configure(actor: Any, variables: Mapping[str, str]) -> Any:
-    """Sets variables in a started actor. Returns a reference to its `Process`."""
+def describe(actor: Any) -> Any:
+    """Returns a reference to the actor's `Process`."""
 
-    def set_variables(_: object, values: dict[str, str]) -> tuple[str, str]:
-        import os
-
-        os.environ.update(values)
+    def own_process(_: object) -> tuple[str, str]:
         context = ray.get_runtime_context()
         return context.get_node_id(), context.get_runtime_env_string()
 
-    return actor.__ray_call__.remote(set_variables, dict(variables))
+    return actor.__ray_call__.remote(own_process)
+
+
+def set_variables(actor: Any, variables: dict[str, str]) -> Any:
+    def update_environment(_: object) -> None:
+        import os
+
+        os.environ.update(variables)
+
+    return actor.__ray_call__.remote(update_environment)
 
 
 def _export_setup_hook(modules: Sequence[str], threads: int) -> dict[str, str]:
