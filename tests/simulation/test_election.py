@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.simulation import ray_jobs
 from tests.simulation.manifests import component, nodes, placement, ray_cluster, workers
 
 LEASE_SECONDS = 15
@@ -130,3 +131,15 @@ def test_expiry_does_not_depend_on_the_holders_clock(sim):
         sim.patch("leases", "rlplacement-controller", {"spec": {"renewTime": long_ago}}, "rlplacement")
         assert leaders(sim.run(2)) == []
     assert seconds_until_leading(sim, standby) < LEASE_SECONDS + 5
+
+
+def test_two_leaders_do_not_overtake_each_other_for_ever(sim, monkeypatch):
+    """Each stores a new order while the other's job runs, so neither can store its outcome."""
+    monkeypatch.setattr(ray_jobs, "START_SECONDS", (7, 7))
+    # A poll now outlasts the work queue's own first pause, which therefore never grows.
+    sim.network.disturb("slow", path="/api/version")
+    sim.patch("nodes", sim.cluster().groups()["rollout-0"]["hosts"][0], {"spec": {"unschedulable": True}})
+    sim.run(3).start_controller(lease_namespace="rival")
+    began = sim.run(150).now
+    assert sim.run(60).network.calls(began, method="POST", path="/api/jobs/") == []
+    assert (sim.is_ready(), len(sim.cluster().ray.published("job")["at_risk"])) == (True, 1)

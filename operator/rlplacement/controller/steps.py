@@ -56,6 +56,9 @@ class RetryState:
 
     failed_attempts: dict[Purpose, FailedAttempt] = field(default_factory=dict)
     job_failure: JobFailure | None = None
+    # The first conflict is retried at once, and further ones after a pause. Otherwise two leaders could each
+    # keep storing a new order while the other's job runs, and neither would ever finish.
+    had_conflict: bool = False
     # Whether the placement's groups have been released for good.
     released: bool = False
 
@@ -123,15 +126,17 @@ class StepRunner:
             self._record_job_failure(ReadyCondition("RayUnreachable", str(error)))
             log.warning("a Ray job failed: %s", error, extra=self._writer.log_fields)
         except Exception as error:
-            # A pause lets the cluster's other placements have their turn. A conflict needs none.
+            # A pause lets the cluster's other placements have their turn.
             if not (isinstance(error, KubeError) and error.retryable):
                 message = f"the controller failed and will try again: {error}"
                 self._record_job_failure(ReadyCondition("Reserving", message))
-            elif error.status != 409:
+            elif error.status != 409 or self._retries.had_conflict:
                 self._record_job_failure(None)
+            else:
+                self._retries.had_conflict = True
             raise
         else:
-            self._retries.job_failure = None
+            self._retries.job_failure, self._retries.had_conflict = None, False
 
     def _record_job_failure(self, condition: ReadyCondition | None) -> None:
         count = self._retries.job_failure.count + 1 if self._retries.job_failure else 1
