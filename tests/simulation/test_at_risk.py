@@ -25,6 +25,9 @@ MARKS = {
         "metadata": {"labels": {"cloud.google.com/scheduled-maintenance-time": "1800000000"}}
     },
     "reporting GpuMemWatch": {"status": {"conditions": [READY, {"type": "GpuMemWatch", "status": "True"}]}},
+    "reporting AcceleratedHardwareReady=False": {
+        "status": {"conditions": [READY, {"type": "AcceleratedHardwareReady", "status": "False"}]}
+    },
     "annotated rlplacement.io/avoid": {"metadata": {"annotations": {names.AVOID: "slow"}}},
     "missing 1 of 4 GPUs": healthy_gpus(3),
 }
@@ -187,3 +190,28 @@ def test_a_replacement_stays_off_the_node_that_the_placement_names(simulate):
 
 def test_a_healthy_cluster_stores_no_notices(sim):
     assert [each["metadata"]["name"] for each in sim.run(60).items("rlplans")] == ["job"]
+
+
+def schedule_maintenance(sim, node, seconds_ahead):
+    date = str(int(sim.clock.wall_time()) + seconds_ahead)
+    sim.label_node(node, {"cloud.google.com/scheduled-maintenance-time": date})
+
+
+def test_nodes_whose_maintenance_is_far_off_are_used(simulate):
+    sim = simulate(nodes(2))
+    for node in ("r0-h0", "r0-h1"):
+        schedule_maintenance(sim, node, 90 * 86400)
+    sim.apply(ray_cluster(workers(replicas=2, steer="job")), placement(TRAIN)).wait_for()
+    assert at_risk(sim.run(30)) is None
+
+
+@pytest.mark.parametrize("new_leader", [False, True])
+def test_a_node_is_at_risk_from_an_hour_before_its_maintenance_with_no_event_to_say_so(sim, new_leader):
+    schedule_maintenance(sim, "r0-h0", 3600 + 100)
+    if new_leader:
+        sim.run(5).controller.stop()
+        sim.start_controller()
+    assert at_risk(sim.run(90)) is None
+    assert at_risk(sim.run(20)).startswith("r0-h0 is labelled cloud.google.com/scheduled-maintenance-time")
+    schedule_maintenance(sim, "r0-h0", 86400)
+    assert at_risk(sim.run(20)) is None

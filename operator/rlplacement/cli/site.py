@@ -1,6 +1,7 @@
 """The nodes that a command works on, from a file, a shorthand or the live cluster, with their levels."""
 
 import os.path
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -85,7 +86,7 @@ def load_site(
         return Site("shorthand", levels, gpu_resources, shorthand.nodes_of_shorthand(nodes, levels), [])
     with progress(f"Reading {source_name(nodes)}"):
         state = parse_state(read_text(nodes, NODES_LIMIT), source_name(nodes))
-    judged = [with_signals(node, DEFAULT_PATTERNS, gpu_resources) for node in state.nodes]
+    judged = [with_signals(node, DEFAULT_PATTERNS, gpu_resources, time.time()) for node in state.nodes]
     return Site("file", levels, gpu_resources, judged, state.pods, state.device_objects)
 
 
@@ -113,7 +114,7 @@ def _live(kubectl: Kubectl, levels: tuple[Level, ...], gpu_flags: Sequence[str],
         settings = installed_settings(kubectl)
         pods = _live_pods(kubectl) if with_pods else []
     gpu_resources = (*settings.gpu_resources, *gpu_flags)
-    judged = [with_signals(node, settings.risk_signals, gpu_resources) for node in nodes]
+    judged = [with_signals(node, settings.risk_signals, gpu_resources, time.time()) for node in nodes]
     return Site("live", levels or settings.levels, gpu_resources, judged, pods)
 
 

@@ -10,6 +10,7 @@ placements   is the loop that takes each RLPlacement through these three stages:
              3. steps carries the step out, in Ray and through the writer, with its status and events
 specs        is the loop that keeps the placement that an annotation asks for, and fills in its scale
 notices      is the loop that stores since when nodes are at risk; at_risk reports a plan's share of them
+maintenance  is the loop that puts a node at risk shortly before its scheduled maintenance
 steering/    is the loop that sizes worker groups and chooses nodes for gated pods
 uninstall    runs once, after the chart is removed
 """

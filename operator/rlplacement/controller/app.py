@@ -14,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.lease import Election
+from rlplacement.controller.maintenance import MaintenanceController
 from rlplacement.controller.metrics import CacheCollector
 from rlplacement.controller.notices import NoticeController
 from rlplacement.controller.placements import PlacementController
@@ -39,16 +40,20 @@ class Leader:
         """Runs until it is cancelled."""
         cache, placements = self._clients.cache, PlacementController(self._clients)
         specs, notices = SpecController(self._clients), NoticeController(self._clients)
+        maintenance = MaintenanceController(self._clients)
         queues: list[WorkQueue[Any]] = [
             placements.pollers.queue,
             placements.queue,
             placements.jobs,
             specs.queue,
             notices.queue,
+            maintenance.queue,
         ]
-        listeners = [placements.on_change, specs.on_change, notices.on_change]
+        listeners = [placements.on_change, specs.on_change, notices.on_change, maintenance.on_change]
         for owner in (*cache.jobs, *cache.clusters):
             specs.on_change(owner)
+        for node in cache.nodes:
+            maintenance.on_change(node)
         async with contextlib.AsyncExitStack() as stack:
             if self._clients.settings.steering:
                 steering = SteeringController(self._clients, placements.pollers)

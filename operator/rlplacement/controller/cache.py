@@ -60,6 +60,11 @@ class Store(Generic[T]):
         if new != old:
             self._notify(new)
 
+    def amend(self, new: T) -> None:
+        """Replaces an object by the same version of it, about which more has become known."""
+        self._namespaces[new.namespace][new.name] = new
+        self._notify(new)
+
     def drop(self, gone: Object) -> None:
         old = self.get(gone.namespace, gone.name)
         if old is None or old.uid != gone.uid:

@@ -1,9 +1,11 @@
 """The signs that a node may go soon or has gone bad.
 
 A node is searched for them once, when it is read. `with_signals` keeps what it finds in the node's body, so
-that the controller, steering and the command line all judge the same list.
+that the controller, steering and the command line all judge the same list. The one signal that can begin
+while the node stays unchanged is a scheduled maintenance, and `maintenance_signal_begins` says when.
 """
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +21,8 @@ from rlplacement.topology.nodes import CORDONED, is_gpu_resource
 AVOIDED_BY_PLACEMENT = f"named in the placement's {names.AVOID}"
 
 _SIGNALS = "signals"
+# GKE sets this label up to 90 days ahead. Its value is the date, in seconds since the epoch.
+_MAINTENANCE_LABEL = "cloud.google.com/scheduled-maintenance-time"
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,10 @@ class SignalPatterns:
         "aws-node-termination-handler/*",
     )
     labels: tuple[str, ...] = (
-        "cloud.google.com/scheduled-maintenance-time",
+        _MAINTENANCE_LABEL,
         "cloud.google.com/active-node-maintenance=ONGOING",
     )
-    # These match the type of a condition whose status is True.
+    # These match a condition's `type=status`. A bare type stands for the status True.
     conditions: tuple[str, ...] = (
         "Gpu*Watch",
         "SysLogsXIDError",
@@ -46,7 +50,14 @@ class SignalPatterns:
         "ReadonlyFilesystem",
         "XfsShutdown",
         "VMEventScheduled",
+        "AcceleratedHardwareReady=False",
+        "ContainerRuntimeReady=False",
+        "KernelReady=False",
+        "NetworkingReady=False",
+        "StorageReady=False",
     )
+    # How long before its date a scheduled maintenance begins to count.
+    maintenance_lead_seconds: float = 3600
 
 
 DEFAULT_PATTERNS = SignalPatterns()
@@ -62,11 +73,14 @@ class Signal(NamedTuple):
     like_plugin_restart: bool = False
 
 
+MAINTENANCE_SIGNAL = Signal(f"labelled {_MAINTENANCE_LABEL}")
+
+
 def with_signals(
-    node: Mapping[str, Any], patterns: SignalPatterns, gpu_resources: Sequence[str]
+    node: Mapping[str, Any], patterns: SignalPatterns, gpu_resources: Sequence[str], now: float
 ) -> dict[str, Any]:
     """Returns the node with the signals that it shows, for `signals_of`."""
-    return add_signals(node, find_signals(node, patterns, gpu_resources))
+    return add_signals(node, find_signals(node, patterns, gpu_resources, now))
 
 
 def add_signals(node: Mapping[str, Any], signals: Iterable[Signal]) -> dict[str, Any]:
@@ -79,24 +93,36 @@ def signals_of(node: Mapping[str, Any]) -> tuple[Signal, ...]:
 
 
 def find_signals(
-    node: Mapping[str, Any], patterns: SignalPatterns, gpu_resources: Sequence[str]
+    node: Mapping[str, Any], patterns: SignalPatterns, gpu_resources: Sequence[str], now: float
 ) -> Iterator[Signal]:
     """A cordon usually follows from one of the other signals, which then says more, so it comes late."""
     metadata, spec, status = (node.get(part) or {} for part in ("metadata", "spec", "status"))
     for condition in status.get("conditions") or ():
-        if condition.get("status") == "True" and _matches(patterns.conditions, condition.get("type") or ""):
-            yield Signal(f"reporting {condition['type']}")
+        kind, state = condition.get("type") or "", condition.get("status")
+        if _condition_expression(patterns.conditions).match(f"{kind}={state}"):
+            yield Signal(f"reporting {kind}" if state == "True" else f"reporting {kind}={state}")
     for taint in spec.get("taints") or ():
         if _matches(patterns.taints, taint.get("key") or "", taint.get("value")):
             yield Signal(f"tainted {taint['key']}", taint)
-    for key, value in (metadata.get("labels") or {}).items():
-        if _matches(patterns.labels, key, value):
+    labels = metadata.get("labels") or {}
+    for key, value in labels.items():
+        if key != _MAINTENANCE_LABEL and _matches(patterns.labels, key, value):
             yield Signal(f"labelled {key}")
+    if maintenance_signal_begins(labels, patterns) <= now:
+        yield MAINTENANCE_SIGNAL
     if (metadata.get("annotations") or {}).get(names.AVOID, "false").lower() != "false":
         yield Signal(f"annotated {names.AVOID}")
     if spec.get("unschedulable"):
         yield Signal(CORDONED)
     yield from _missing_gpus(status, gpu_resources)
+
+
+def maintenance_signal_begins(labels: Mapping[str, str], patterns: SignalPatterns) -> float:
+    """This is infinite if no maintenance is scheduled. A date that cannot be read counts at once."""
+    date = labels.get(_MAINTENANCE_LABEL)
+    if date is None or not _matches(patterns.labels, _MAINTENANCE_LABEL, date):
+        return math.inf
+    return int(date) - patterns.maintenance_lead_seconds if re.fullmatch("[0-9]{1,11}", date) else 0
 
 
 def avoided_nodes(placement_metadata: Mapping[str, Any]) -> frozenset[str]:
@@ -116,11 +142,17 @@ def _missing_gpus(status: Mapping[str, Any], gpu_resources: Sequence[str]) -> It
                 yield Signal(cause, missing_gpus=True, like_plugin_restart=not healthy)
 
 
-def _matches(patterns: tuple[str, ...], key: str, value: str | None = None) -> bool:
-    expression = _compiled(patterns)
-    return bool(patterns and (expression.match(key) or expression.match(f"{key}={value or ''}")))
+def _matches(patterns: tuple[str, ...], key: str, value: str | None) -> bool:
+    expression = _expression(patterns)
+    return bool(expression.match(key) or expression.match(f"{key}={value or ''}"))
 
 
 @cache
-def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(translate, patterns)))
+def _condition_expression(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    return _expression(tuple(each if "=" in each else f"{each}=True" for each in patterns))
+
+
+@cache
+def _expression(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """With no patterns, it matches nothing."""
+    return re.compile("|".join(map(translate, patterns)) or "(?!)")

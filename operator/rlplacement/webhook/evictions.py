@@ -143,7 +143,9 @@ class EvictionHook:
         """If the node shows a signal, the notice is the node's, so that uncordoning it calls all off."""
         node = await self._kube.request("GET", NODES.path(None, pod.node))
         rules, version = node_rules(pod.body["spec"]), int(node["metadata"]["resourceVersion"])
-        for signal in find_signals(node, self._settings.risk_signals, self._settings.gpu_resources):
+        for signal in find_signals(
+            node, self._settings.risk_signals, self._settings.gpu_resources, time.time()
+        ):
             if rules.is_threatened_by(signal) and not signal.missing_gpus:
                 return Notice(pod.node, signal.cause, time.time(), node_version=version)
         return Notice(pod.node, EVICTION_REQUESTED, time.time(), pod=pod.name)

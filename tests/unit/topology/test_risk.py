@@ -14,6 +14,8 @@ from rlplacement.topology.risk import (
 
 READY = {"type": "Ready", "status": "True"}
 GPU = "nvidia.com/gpu"
+MAINTENANCE = "cloud.google.com/scheduled-maintenance-time"
+NOW = 1_800_000_000
 
 
 def node(*, labels=None, annotations=None, taints=(), conditions=(), patterns=DEFAULT_PATTERNS, **status):
@@ -22,7 +24,7 @@ def node(*, labels=None, annotations=None, taints=(), conditions=(), patterns=DE
         "spec": {"taints": list(taints)},
         "status": {"conditions": [READY, *conditions], **status},
     }
-    return with_signals(body, patterns, DEFAULT_GPU_RESOURCES)
+    return with_signals(body, patterns, DEFAULT_GPU_RESOURCES, NOW)
 
 
 def taint(key, effect="NoSchedule", **fields):
@@ -42,6 +44,17 @@ def taint(key, effect="NoSchedule", **fields):
         ({"conditions": [{"type": "GpuNvlinkWatch", "status": "True"}]}, "reporting GpuNvlinkWatch"),
         ({"conditions": [{"type": "GpuNvlinkWatch", "status": "False"}]}, None),
         ({"conditions": [{"type": "KernelDeadlock", "status": "Unknown"}]}, None),
+        ({"conditions": [{"type": "KernelReady", "status": "False"}]}, "reporting KernelReady=False"),
+        ({"conditions": [{"type": "AcceleratedHardwareReady", "status": "False"}]}, "reporting Accelerated"),
+        ({"conditions": [{"type": "AcceleratedHardwareReady", "status": "True"}]}, None),
+        ({"conditions": [{"type": "AcceleratedHardwareReady", "status": "Unknown"}]}, None),
+        ({"labels": {MAINTENANCE: str(NOW + 90 * 86400)}}, None),
+        ({"labels": {MAINTENANCE: str(NOW + 3601)}}, None),
+        ({"labels": {MAINTENANCE: str(NOW + 3600)}}, f"labelled {MAINTENANCE}"),
+        ({"labels": {MAINTENANCE: str(NOW - 86400)}}, f"labelled {MAINTENANCE}"),
+        ({"labels": {MAINTENANCE: "soon"}}, f"labelled {MAINTENANCE}"),
+        ({"labels": {MAINTENANCE: ""}}, f"labelled {MAINTENANCE}"),
+        ({"labels": {MAINTENANCE: f"{NOW}000"}}, f"labelled {MAINTENANCE}"),
         ({"annotations": {"rlplacement.io/avoid": ""}}, "annotated rlplacement.io/avoid"),
         ({"annotations": {"rlplacement.io/avoid": "False"}}, None),
         ({"capacity": {GPU: "8"}, "allocatable": {GPU: "7"}}, "missing 1 of 8 GPUs"),
@@ -54,8 +67,20 @@ def test_the_default_signals(fields, cause):
     assert [each[: len(cause or each)] for each in found] == ([cause] if cause else [])
 
 
+@pytest.mark.parametrize(
+    ("pattern", "matched"),
+    [("Disk*", ["True"]), ("DiskOk=False", ["False"]), ("*Ok=*", ["True", "False", "Unknown"])],
+)
+def test_a_listed_condition_counts_with_the_status_that_is_given(pattern, matched):
+    def is_at_risk(status):
+        condition = {"type": "DiskOk", "status": status}
+        return signals_of(node(conditions=[condition], patterns=SignalPatterns(conditions=(pattern,))))
+
+    assert list(filter(is_at_risk, ["True", "False", "Unknown"])) == matched
+
+
 def test_empty_lists_match_nothing():
-    marks = {"labels": {"a": "b"}, "taints": [taint("karpenter.sh/disrupted")]}
+    marks = {"labels": {"a": "b", MAINTENANCE: "1"}, "taints": [taint("karpenter.sh/disrupted")]}
     assert signals_of(node(**marks, patterns=SignalPatterns((), (), ()))) == ()
 
 

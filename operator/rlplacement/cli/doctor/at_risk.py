@@ -1,5 +1,6 @@
 """The check for nodes that may go soon."""
 
+import time
 from collections.abc import Iterator
 
 from rlplacement.api import names
@@ -30,7 +31,11 @@ def check_at_risk(objects: ClusterObjects) -> Finding:
     marked = [
         f"{name_of(node)} is {signal.cause}"
         for node in or_empty(objects.nodes)
-        if (signal := next(find_signals(node, settings.risk_signals, settings.gpu_resources), None))
+        if (
+            signal := next(
+                find_signals(node, settings.risk_signals, settings.gpu_resources, time.time()), None
+            )
+        )
     ]
     others = f"; {counted(len(marked), 'node')} may go: {some(marked)}" if marked else ""
     return Finding("ok", f"no placement is at risk{others}")
