@@ -25,12 +25,13 @@ def wait_for_replicas(namespace, placed, *, pods=None):
 
     def reached():
         found = kube.get("rlp", "job", namespace)
-        is_current = found.get("status", {}).get("observedGeneration") == found["metadata"]["generation"]
-        has_pods = pods is None or len(kuberay.pods("ray", namespace, "worker")) == pods
+        status = found.get("status", {})
+        is_current = status.get("observedGeneration") == found["metadata"]["generation"]
+        has_pods = pods is None or len(kuberay.pods(status.get("cluster", ""), namespace, "worker")) == pods
         return (
             is_current
             and kube.is_true(found, "Ready")
-            and found["status"]["replicas"] == placed
+            and status["replicas"] == placed
             and has_pods
             and found
         )

@@ -1,9 +1,9 @@
-"""Sizing against the real KubeRay and Ray's real autoscaler."""
+"""Sizing against the real KubeRay."""
 
 import pytest
 
 from e2e import faults, kube, kuberay
-from e2e.cluster.layout import GPU_NODES, ray_image
+from e2e.cluster.layout import GPU_NODES
 from e2e.cluster.programs import CommandFailed
 from e2e.elastic.jobs import TRAIN, job, scale, sized_group, wait_for_replicas
 from e2e.placements import Ray, component, placement, wait_for
@@ -13,28 +13,6 @@ pytestmark = pytest.mark.long
 
 def group_of(namespace):
     return kube.get("raycluster", "ray", namespace)["spec"]["workerGroupSpecs"][0]
-
-
-def test_under_the_autoscaler_a_half_used_replica_stays_and_an_emptied_one_goes(operator, namespace):
-    cluster = kuberay.ray_cluster("ray", sized_group(hosts=2))
-    options = {"idleTimeoutSeconds": 1, "image": ray_image(), "resources": {"requests": {"cpu": "50m"}}}
-    cluster["spec"] |= {"enableInTreeAutoscaling": True, "autoscalerOptions": options}
-    kube.apply(cluster, job(1), namespace=namespace)
-    ray = Ray("ray", namespace)
-    before = ray.groups(wait_for_replicas(namespace, 1, pods=4))
-    scale(namespace, 3)
-    wait_for_replicas(namespace, 3, pods=6)
-    scale(namespace, 1)
-    wait_for_replicas(namespace, 1, pods=4)
-
-    def autoscaler_rounds():
-        head = kuberay.head_pod("ray", namespace)["metadata"]["name"]
-        return kube.kubectl("logs", head, "-c", "autoscaler", namespace=namespace).count("Fetched pod data")
-
-    seen = autoscaler_rounds()
-    kube.wait_until(lambda: autoscaler_rounds() >= seen + 4, "the autoscaler to see the idle pod")
-    assert ray.groups(wait_for_replicas(namespace, 1, pods=4)) == before
-    assert (group_of(namespace)["replicas"], group_of(namespace)["minReplicas"]) == (2, 2)
 
 
 def test_a_pod_stays_while_somebody_elses_actor_lives_there(operator, namespace):

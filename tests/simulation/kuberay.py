@@ -53,7 +53,7 @@ class KubeRay:
                 ignored = self.replaces_terminating_pods and "deletionTimestamp" in pod["metadata"]
                 if owner_uid(pod) == metadata["uid"] and not ignored:
                     groups[pod["metadata"]["labels"]["ray.io/group"]].append(pod)
-            if spec.get("suspend"):
+            if spec.get("suspend") or spec.get("idleSuspend"):
                 self._delete(pod for pods in groups.values() for pod in pods)
             elif "deletionTimestamp" not in metadata:
                 self._delete(filter(_has_ended, groups["headgroup"]))

@@ -109,6 +109,7 @@ def published_digest(
             *map(dict, hosts_at_risk(reservation, ray.hosts.all)),
             *sorted((key, dict(move)) for key, move in snapshot.evacuation.moves(snapshot.now).items()),
             *(spare.pin for spare in (reservation.spares if reservation else ())),
+            *sorted(host.ray.id for host in snapshot.hosts_to_keep_running(reservation)),
         ]
     )
 

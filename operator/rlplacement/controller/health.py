@@ -17,6 +17,7 @@ from rlplacement.planner.checker import misplaced_groups
 from rlplacement.planner.inputs.pools import final_targets
 from rlplacement.planner.replicas.shortfall import Shortfall, shortfall_of
 from rlplacement.reservation.groups import group_names, spare_name
+from rlplacement.reservation.script import is_placeholder
 from rlplacement.topology.levels import Level, domain_labels
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.ray_state import RayGroup
@@ -124,7 +125,9 @@ def assess_health(
         broken=misplaced | broken,
         missing=missing,
         lost_hosts=frozenset(range(len(plan.hosts))).difference(located),
-        has_other_groups=any(group.owner == uid for group in by_name.values()),
+        has_other_groups=any(
+            group.owner == uid and not is_placeholder(group.name) for group in by_name.values()
+        ),
     )
 
 

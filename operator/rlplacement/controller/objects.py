@@ -1,6 +1,7 @@
 """Reads the objects that the API server sends into the small values that the cache keeps."""
 
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -19,7 +20,6 @@ from rlplacement.runtime.kube import Json
 from rlplacement.topology.kuberay import (
     desired_pods,
     is_managed_by_kueue,
-    min_replicas_to_keep,
     pod_claims,
     worker_groups,
 )
@@ -120,7 +120,8 @@ def read_node(
         "spec": {key: spec[key] for key in ("unschedulable", "taints") if spec.get(key)},
         "status": {"allocatable": _interned(status.get("allocatable")), "conditions": ready},
     }
-    return Node(**_identity(body), body=add_signals(slim, find_signals(body, patterns, gpu_resources)))
+    signals = find_signals(body, patterns, gpu_resources, time.time())
+    return Node(**_identity(body), body=add_signals(slim, signals))
 
 
 def read_pod(body: Json) -> Pod:
@@ -153,9 +154,9 @@ def read_cluster(body: Json, gpu_resources: Sequence[str]) -> RayCluster:
     return RayCluster(
         **_identity(body),
         placement_annotation=placement_annotation(body["metadata"]),
-        suspended=bool(spec.get("suspend")),
+        # Ray's autoscaler sets the second field once the cluster has had no driver for a while.
+        suspended=bool(spec.get("suspend") or spec.get("idleSuspend")),
         autoscaling=bool(spec.get("enableInTreeAutoscaling")),
-        min_replicas_to_keep=min_replicas_to_keep(spec),
         desired_workers=sum(map(desired_pods, spec.get("workerGroupSpecs") or ())),
         dashboard_port=_dashboard_port(spec.get("headGroupSpec") or {}),
         groups=groups,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rlplacement.api.errors import UnreadableFormat
-from rlplacement.api.record import Record
+from rlplacement.api.record import Record, Reservation
 from rlplacement.controller.evacuation import Evacuation
 from rlplacement.controller.health import Health
 from rlplacement.controller.objects import Placement, RLPlan
@@ -14,6 +14,7 @@ from rlplacement.controller.status import ReadyCondition
 from rlplacement.controller.targets import Target
 from rlplacement.runtime.settings import Settings
 from rlplacement.steering.sizing.report import SizingReport
+from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.objects import RayCluster
 
 # A plan is made for the latest spec, or else under the spec of the plan in force: to repair that plan, to
@@ -109,6 +110,26 @@ class PlacementSnapshot:
         return starting and waited < min(
             self.settings.settle_timeout_seconds, self.evacuation.notice_seconds / 2
         )
+
+    def hosts_to_keep_running(self, reservation: Reservation | None) -> list[LiveHost]:
+        """The hosts with no bundle in the KubeRay replicas that the reservation uses.
+
+        Ray's autoscaler ends idle hosts one by one, and KubeRay deletes a whole replica with any of them.
+        `minReplicas` is no protection, as it does not say which of the idle hosts stay.
+        """
+        if reservation is None or not self.cluster.autoscaling:
+            return []
+        plan, spares = reservation.plan, {spare.host.name for spare in reservation.spares}
+        used = spares | {host.name for host in plan.hosts}
+        with_bundles = spares | {
+            plan.hosts[each.host].name for group in plan.groups for each in group.bundles
+        }
+        replicas = {host.replica_name for host in self.view.hosts.all if host.name in used} - {None}
+        return [
+            host
+            for host in self.view.hosts.all
+            if host.replica_name in replicas and host.name not in with_bundles
+        ]
 
     def planning_inputs(self, purpose: Purpose) -> str:
         limits = [(group.min_replicas, group.max_replicas) for group in self.cluster.groups or ()]

@@ -9,7 +9,7 @@ from rlplacement.api import names
 from rlplacement.api.record import Reservation
 from rlplacement.api.replicas import count_replicas
 from rlplacement.api.spec import PlacementSpec
-from rlplacement.api.spelling import counted, some
+from rlplacement.api.spelling import counted
 from rlplacement.api.status import Condition, PlacementStatus, Reason, condition_of
 from rlplacement.controller.at_risk import report_risk
 from rlplacement.controller.objects import Placement
@@ -60,7 +60,7 @@ def build_status(
     summary = reservation.summary if reservation else None
     message = ready.message
     if ready.reason == "Reserved" and reservation:
-        message = _describe(reservation) + (_autoscaler_warning(cluster) if cluster else "")
+        message = _describe(reservation)
     ready_fields = ("True" if ready.reason == "Reserved" else "False", ready.reason, message)
     if summary is None:
         degraded = ("False", "NothingReserved", "")
@@ -162,13 +162,4 @@ def _describe(reservation: Reservation) -> str:
     size = f"{counted(summary.workers, 'worker')} on {counted(summary.gpus, 'GPU')}"
     return "; ".join(
         [f"{size} in {counted(summary.groups, 'group')}, spanning {spans}", *plan.broken_preferences]
-    )
-
-
-def _autoscaler_warning(cluster: RayCluster) -> str:
-    if not (groups := cluster.min_replicas_to_keep):
-        return ""
-    changes = some([f"minReplicas: {replicas} on {group}" for group, replicas in groups.items()])
-    return (
-        f"; warning: for one idle pod the autoscaler may delete a whole multi-host replica, so set {changes}"
     )

@@ -284,7 +284,13 @@ class StepRunner:
             moves=self.snapshot.evacuation.moves(self.snapshot.now),
         )
         build_order = partial(
-            apply_order, heading, reservation, hosts, create=create, deadline=self._deadline
+            apply_order,
+            heading,
+            reservation,
+            hosts,
+            create=create,
+            deadline=self._deadline,
+            keep_running=self.snapshot.hosts_to_keep_running(reservation),
         )
         order = await self._clients.subprocesses.in_thread(placement.namespace, build_order)
         result = await self._poller.run_job(order, OrderResult)

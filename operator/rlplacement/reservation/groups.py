@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from rlplacement.api.plan import Group
 from rlplacement.api.record import Pin, Reservation, Spare
-from rlplacement.reservation.script import GROUP_PREFIX, SPARE_PREFIX
+from rlplacement.reservation.script import GROUP_PREFIX, PLACEHOLDER_PREFIX, SPARE_PREFIX
 from rlplacement.topology.ray_resources import bundle_resources
 
 
@@ -25,6 +25,10 @@ def spare_key(spare: Spare) -> str:
 
 def spare_name(uid: str, spare: Spare) -> str:
     return _name(uid, spare_key(spare), [(spare.pin, spare.resources)])
+
+
+def placeholder_name(uid: str, ray_node_id: str) -> str:
+    return _name(uid, f"{PLACEHOLDER_PREFIX}{_hash(ray_node_id)}", ray_node_id)
 
 
 def group_names(uid: str, reservation: Reservation) -> dict[str, str]:

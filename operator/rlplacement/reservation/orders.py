@@ -12,7 +12,7 @@ from rlplacement.api.published import Published, PublishedNode, encode_nodes, sp
 from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import some
-from rlplacement.reservation.groups import group_names, spare_key, spare_name
+from rlplacement.reservation.groups import group_names, placeholder_name, spare_key, spare_name
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.ray_resources import bundle_resources
 
@@ -75,12 +75,16 @@ def apply_order(
     create: Collection[str] = (),
     deadline: float,
     take_over: bool = True,
+    keep_running: Iterable[LiveHost] = (),
 ) -> Order:
     """Makes the placement's groups those of the reservation, then publishes it with the rest of `heading`.
 
     The groups whose keys are in `create` are made, all or none, unless they are there already. Others
     of the reservation are left as they are, and the rest of the placement's are removed. Without
     `take_over`, the order is refused if another placement is published under the name.
+
+    Each host in `keep_running` gets a placeholder: a group that takes nothing of use, so that Ray's
+    autoscaler does not count the host as idle.
     """
     order: Order = {
         "action": "apply",
@@ -92,6 +96,7 @@ def apply_order(
         "published": heading.model_dump(mode="json"),
         "hosts": [],
         "groups": [],
+        "placeholders": [],
     }
     if reservation is None:
         return order
@@ -131,6 +136,16 @@ def apply_order(
             }
         )
         order["hosts"].append({"id": node_ids.get(spare.host.name), "pin": spare.pin})
+    for host in keep_running:
+        order["placeholders"].append(
+            {
+                "name": placeholder_name(heading.uid, host.ray.id),
+                "hosts": [len(order["hosts"])],
+                # Every Ray node has 1 of this resource, and tasks ask for it only to choose a node.
+                "bundles": [{f"node:{host.ray.address}": 0.001}],
+            }
+        )
+        order["hosts"].append({"id": host.ray.id, "pin": (names.RAY_NODE_ID, host.ray.id)})
     return order
 
 

@@ -25,7 +25,10 @@ from typing import Any
 RESULT_MARK = "rlplacement-result:"
 GROUP_PREFIX = "rlplacement/"
 SPARE_PREFIX = "spare."
+PLACEHOLDER_PREFIX = "placeholder."
 KV_NAMESPACE = "rlplacement"
+# Ray's autoscaler counts no driver in a namespace with this prefix, so ours keep no idle cluster running.
+_JOB_NAMESPACE = "_ray_internal_rlplacement"
 _GROUP_NAME = re.compile(GROUP_PREFIX + r"([^/]+)/[^/]+/[0-9a-f]{10}")
 _SPARE_NAME = re.compile(rf"{GROUP_PREFIX}[^/]+/{re.escape(SPARE_PREFIX)}[0-9a-f]+/.*")
 _DELETED = b"deleted"
@@ -52,11 +55,16 @@ def owner_of(group_name: str) -> str | None:
     return match[1] if match else None
 
 
+def is_placeholder(group_name: str) -> bool:
+    """Whether it is a group that only keeps Ray's autoscaler from an idle host. See `orders.apply_order`."""
+    return owner_of(group_name) is not None and group_name.split("/")[2].startswith(PLACEHOLDER_PREFIX)
+
+
 def main(argument: str) -> None:
     """The job's entrypoint. The argument is a packed order, or the address of an uploaded one."""
     import ray
 
-    ray.init(address="auto", namespace=KV_NAMESPACE, log_to_driver=False, logging_level="ERROR")
+    ray.init(address="auto", namespace=_JOB_NAMESPACE, log_to_driver=False, logging_level="ERROR")
     order = _take_upload(argument) if argument.startswith("gcs://") else _unpack(argument)
     if order["action"] == "standby":
         _stand_by(order["inbox"], order["idleSeconds"])
@@ -134,6 +142,11 @@ def _apply(order: dict[str, Any]) -> dict[str, Any]:
     _put(f"sequence/{uid}", str(order["sequence"]))
 
     held = {group["name"]: group for group in _groups(uid)}
+    # Nothing waits for a placeholder. It stays pending only if its host has died.
+    for group in order["placeholders"]:
+        if held.pop(group["name"], None) is None:
+            _create(group, order["hosts"])
+    old_placeholders = [held.pop(name)["id"] for name in list(held) if is_placeholder(name)]
     wanted = {group["name"] for group in order["groups"]}
     new = [group for group in order["groups"] if group["bundles"] is not None]
     old = [group for name, group in held.items() if name not in wanted]
@@ -147,6 +160,7 @@ def _apply(order: dict[str, Any]) -> dict[str, Any]:
         if pending:
             return {"outcome": "rolledBack", "pending": pending, "displaced": displaced}
         held = {group["name"]: group for group in _groups(uid)}
+    _remove(old_placeholders)
 
     groups = _without_spares(order["groups"])
     if value["ready"] and not all(_is_in_place(g, held.get(g["name"]), order["hosts"]) for g in groups):

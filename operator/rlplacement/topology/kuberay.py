@@ -151,20 +151,6 @@ def is_managed_by_kueue(cluster: Mapping[str, Any]) -> bool:
     )
 
 
-def min_replicas_to_keep(cluster_spec: Mapping[str, Any]) -> dict[str, int]:
-    """By worker group, the `minReplicas` that it lacks to keep the autoscaler from its multi-host replicas.
-
-    Ray's autoscaler ends idle nodes one by one, and KubeRay deletes a whole replica for any one of them.
-    """
-    groups = cluster_spec.get("workerGroupSpecs") if cluster_spec.get("enableInTreeAutoscaling") else None
-    return {
-        group["groupName"]: replicas
-        for group in groups or ()
-        if (hosts := group.get("numOfHosts") or 1) > 1
-        and (replicas := desired_pods(group) // hosts) > (group.get("minReplicas") or 0)
-    }
-
-
 def worker_groups(
     owner: Mapping[str, Any], gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES
 ) -> tuple[WorkerGroup, ...]:

@@ -127,8 +127,6 @@ class RayCluster(Object):
     placement_annotation: str | None = None
     suspended: bool = False
     autoscaling: bool = False
-    # See `kuberay.min_replicas_to_keep`.
-    min_replicas_to_keep: Mapping[str, int] = field(default_factory=dict)
     desired_workers: int = 0
     dashboard_port: int = DEFAULT_DASHBOARD_PORT
     # This is None if the resources of a group cannot be read.

@@ -256,7 +256,7 @@ class Sizer:
         result.changed_pods = True
         for resize in resizes:
             name = resize.group.shape.group
-            self._written[name] = resize.asked.replicas
+            self._written[name] = resize.asked.min_replicas
             if resize.changes_pods:
                 metrics.RESIZES.inc()
                 message = f"{name} goes from {resize.group.replicas} to {resize.replicas} replicas"

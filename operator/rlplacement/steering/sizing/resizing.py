@@ -26,6 +26,12 @@ class Asked(BaseModel, frozen=True):
     replicas: NonNegativeInt
     # The owner's own `minReplicas`. Under the autoscaler, sizing has to overwrite that field.
     floor: NonNegativeInt
+    # What was written to `minReplicas`, for as long as that is less than `replicas`.
+    covered: NonNegativeInt | None = None
+
+    @property
+    def min_replicas(self) -> int:
+        return self.replicas if self.covered is None else self.covered
 
 
 class _Annotation(BaseModel):
@@ -62,12 +68,11 @@ def resize_group(
     """With no demand, as while pods come and go, the group only gets back what its plans have lost."""
     name, size, have = group.shape.group, group.shape.hosts_per_replica, group.replicas
     last = read_asked(cluster).get(name)
-    floor = (
-        last.floor
-        if cluster.autoscaling and last and last.replicas == group.min_replicas
-        else group.min_replicas
-    )
-    ours = group.min_replicas if cluster.autoscaling else min(have, last.replicas) if last else have
+    floor, ours = group.min_replicas, min(have, last.replicas) if last else have
+    if cluster.autoscaling and last and last.min_replicas == group.min_replicas:
+        floor = last.floor
+    elif cluster.autoscaling:
+        ours = group.min_replicas
 
     gated, vacant = snapshot.pods_without_slots(name), snapshot.vacant_slots(name)
     to_start = len(vacant) + (demand.new.get(name, 0) if demand else 0)
@@ -89,12 +94,19 @@ def resize_group(
         removable += [pods for pods in unplanned if settled and len(pods) == size and is_idle(snapshot, pods)]
     removed = removable[:may_remove]
     asked = min(group.max_replicas, max(needed if demand else floor, ours + added - len(removed)))
+    min_replicas = group.min_replicas
+    if cluster.autoscaling:
+        # Ray's autoscaler adds the pods that `minReplicas` lacks on top of `replicas`, even those that KubeRay
+        # is about to create. So that field is raised only over pods that exist.
+        existing = sum(pod.group == name and not pod.terminating for pod in snapshot.pods.values()) // size
+        min_replicas = min(asked, max(group.min_replicas, existing - len(removed)))
+    covered = min_replicas if cluster.autoscaling and min_replicas < asked else None
     return Resize(
         group=group,
         replicas=have + added - len(removed),
-        min_replicas=asked if cluster.autoscaling else group.min_replicas,
+        min_replicas=min_replicas,
         to_delete=tuple(pod.name for pods in removed for pod in pods),
-        asked=Asked(replicas=asked, floor=floor),
+        asked=Asked(replicas=asked, floor=floor, covered=covered),
         waits_for_idle_pods=bool(unplanned) and settled and len(removed) < may_remove,
     )
 
@@ -123,7 +135,7 @@ def resize_patch(
     asked = read_asked(cluster) | {each.group.shape.group: each.asked for each in resizes}
     notes = _Annotation(groups={name: each for name, each in asked.items() if name in groups})
     annotations = (body["metadata"].get("annotations") or {}) | {
-        names.SIZED_ANNOTATION: notes.model_dump_json()
+        names.SIZED_ANNOTATION: notes.model_dump_json(exclude_none=True)
     }
     return [*patch, _set("/metadata/annotations", annotations)]
 
