@@ -85,9 +85,9 @@ async def as_a_bare_job(dashboard, ray, groups):
 
 async def measure(ray):
     ratios = []
-    address = kuberay.head_pod(ray.name, ray.namespace)["status"]["podIP"]
+    head = kuberay.head_pod(ray.name, ray.namespace)
     async with Kube() as api, open_session() as session:
-        dashboard = Dashboard(session, f"http://{address}:8265")
+        dashboard = Dashboard(session, f"http://{head['status']['podIP']}:8265", kuberay.token_of(head))
         # Ray's first job starts its job agent and is slower, whoever sends it.
         await through_the_operator(api, ray, SMALL)
         for components, rounds in ((SMALL, ROUNDS), (LARGE, 1)):

@@ -8,6 +8,11 @@ from e2e.cluster.layout import KUBECONFIG
 from e2e.cluster.programs import CommandFailed, call
 from tests import waiting
 
+TOKEN_BINDING = "rlplacement-tokens"
+GRANT_TOKENS = (
+    *("create", "rolebinding", TOKEN_BINDING, "--clusterrole=rlplacement-controller-tokens"),
+    "--serviceaccount=rlplacement-system:rlplacement-controller",
+)
 # The temporary namespaces that exist now, for the report of a failed test.
 open_namespaces = []
 
@@ -105,7 +110,9 @@ def wait_for_condition(kind, name, namespace, type="Ready", *, status="True", re
 
 
 def create_namespace(name):
+    """Its owner lets the operator read its Ray tokens, with the command that the docs give."""
     kubectl("create", "namespace", name)
+    kubectl(*GRANT_TOKENS, namespace=name)
     wait_until(lambda: get("serviceaccount", "default", name), f"namespace {name}", interval=0.2)
 
 

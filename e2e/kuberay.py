@@ -1,5 +1,6 @@
 """RayClusters and RayJobs that suit the test cluster, and drivers that run in them."""
 
+import base64
 import copy
 import textwrap
 
@@ -32,7 +33,7 @@ def worker_group(
 
 
 def ray_cluster(name, *groups, version=NEWEST_RAY, dashboard_port=8265, env=None):
-    """A RayCluster whose head is on the system node and offers Ray no CPUs. `env` goes to every pod."""
+    """A RayCluster with a token, whose head is on the system node and has no CPUs. `env` goes to every pod."""
     head = {
         "rayStartParams": {"num-cpus": "0"},
         "template": _template(2, 0, ON_SYSTEM_NODE, _probe(dashboard_port, "/api/gcs_healthz")),
@@ -44,6 +45,9 @@ def ray_cluster(name, *groups, version=NEWEST_RAY, dashboard_port=8265, env=None
     for group in (head, *(groups := copy.deepcopy(list(groups)))):
         ray_container(group)["env"] += [{"name": key, "value": value} for key, value in (env or {}).items()]
     spec = {"rayVersion": version, "headGroupSpec": head, "workerGroupSpecs": groups}
+    # The older Rays have no authentication.
+    if version == NEWEST_RAY:
+        spec["authOptions"] = {"mode": "token"}
     return adapt(
         {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": {"name": name}, "spec": spec}, version
     )
@@ -117,6 +121,16 @@ def head_pod(cluster, namespace):
         return next((pod for pod in pods(cluster, namespace, "head") if kube.is_true(pod, "Ready")), None)
 
     return kube.wait_until(ready, f"the head of {cluster} to be ready", timeout=480)
+
+
+def token_of(head):
+    """The token that a head pod takes from a Secret, or None."""
+    for variable in head["spec"]["containers"][0]["env"]:
+        if variable["name"] == "RAY_AUTH_TOKEN":
+            source = variable["valueFrom"]["secretKeyRef"]
+            secret = kube.get("secret", source["name"], head["metadata"]["namespace"])
+            return base64.b64decode(secret["data"][source["key"]]).decode()
+    return None
 
 
 def wait_for_pods(cluster, namespace, *, timeout=480):

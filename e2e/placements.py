@@ -68,14 +68,17 @@ class Ray:
 
     PREAMBLE = "import json, ray, rlplacement; ray.init(namespace='test', logging_level='ERROR')\n"
 
-    def __init__(self, name, namespace, *, port=8265, token=None, address=None):
-        """`address` is that of a head that will stay, and saves looking it up for each call."""
-        self._address = address
-        self.name, self.namespace, self._port, self._token = name, namespace, port, token
+    def __init__(self, name, namespace, *, port=8265, head=None):
+        """`head` is a head pod that will stay, and saves looking it up for each call."""
+        self.name, self.namespace, self._port, self._head = name, namespace, port, head
+        # By the head's UID, as a cluster that is made anew has another token.
+        self._tokens = {}
 
     def get(self, path):
-        address = self._address or kuberay.head_pod(self.name, self.namespace)["status"]["podIP"]
-        return json.loads(fetch(f"http://{address}:{self._port}{path}", self._token))
+        head = self._head or kuberay.head_pod(self.name, self.namespace)
+        if (uid := head["metadata"]["uid"]) not in self._tokens:
+            self._tokens[uid] = kuberay.token_of(head)
+        return json.loads(fetch(f"http://{head['status']['podIP']}:{self._port}{path}", self._tokens[uid]))
 
     def rows(self, kind):
         return self.get(f"/api/v0/{kind}?detail=1&limit=10000")["data"]["result"]["result"]

@@ -97,7 +97,7 @@ def test_doctor(worker, module_namespace):
         }
 
     checks = ["controller", "webhook", "kuberay", "feature-gate", "ray", "node-labels", "pod-labels"]
-    checks += ["annotations", "replica-racks", "autoscaler"]
+    checks += ["annotations", "replica-racks", "secrets", "version"]
     assert results(module_namespace, 0).items() >= dict.fromkeys(checks, "ok").items()
     assert results("kube-system", 1)["webhook"] == "failed"
 

@@ -58,6 +58,7 @@ def uids(pods):
 
 def leftovers():
     kinds = "mutatingwebhookconfigurations,validatingwebhookconfigurations,clusterroles,clusterrolebindings"
+    kinds += ",validatingadmissionpolicies,validatingadmissionpolicybindings"
     kinds += ",deployments,services,secrets,serviceaccounts,roles,rolebindings,pdb,jobs,pods"
     return kube.kubectl("get", kinds, "-A", "-l", OURS, "-o", "name").split()
 
@@ -162,7 +163,9 @@ def test_the_packaged_chart_works_with_the_fewest_rights(ns, tmp_path):
 
     kube.apply(placement("early", "late"), namespace=ns)
     kube.wait_for_condition("rlp", "early", ns, status="False", reason="WaitingForCluster")
-    kube.apply(kuberay.ray_cluster("late", kuberay.worker_group()), namespace=ns)
+    cluster = kuberay.ray_cluster("late", kuberay.worker_group(), env={"RAY_AUTH_MODE": "disabled"})
+    del cluster["spec"]["authOptions"]
+    kube.apply(cluster, namespace=ns)
     kube.wait_for_condition("rlp", "early", ns, timeout=480)
     assert list(group_ids("late", ns).values()) == ["CREATED"]
     kube.delete("raycluster", "late", ns)

@@ -11,6 +11,7 @@ from e2e.cluster import kuberay_operator, lifecycle
 from e2e.cluster.kuberay_operator import LABELS, NAME, NAMESPACE
 from e2e.cluster.layout import OLDEST_KUBERAY, RACK_KEY, RACK_OF
 from e2e.cluster.programs import call
+from e2e.elastic import example
 from e2e.steering.clusters import bound_slots, nodes_in
 from rlplacement.api import names
 
@@ -50,6 +51,11 @@ def test_the_oldest_kuberay_runs_and_heals_a_steered_replica(operator):
             "the same groups on the new pods",
             timeout=480,
         )
+
+
+def test_an_example_starts_with_its_token_on_the_oldest_kuberay(operator):
+    with other_kuberay(OLDEST_KUBERAY), kube.temporary_namespace() as namespace:
+        assert len(example.Job(namespace).wait_for_engines(2)["train"]) == 2
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,6 @@ OBJECT_STORE_BYTES = 80 * 2**20
 
 # Many nodes share few cores: no idle workers, no metrics, slow periodic reports.
 FRUGAL = {
-    "RAY_AUTH_MODE": "disabled",
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray reports even that reporting is off. This is no URL, so nothing is sent.
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",

@@ -67,7 +67,7 @@ atRisk:
   labels:
     - cloud.google.com/scheduled-maintenance-time
     - cloud.google.com/active-node-maintenance=ONGOING
-  # The types of the node conditions that do while they are True.
+  # The node conditions that do, each as `type=status`, or as `type` for the status True.
   # @schema {items: {type: string, minLength: 1}}
   conditions:
     - Gpu*Watch
@@ -78,6 +78,15 @@ atRisk:
     - ReadonlyFilesystem
     - XfsShutdown
     - VMEventScheduled
+    - AcceleratedHardwareReady=False
+    - ContainerRuntimeReady=False
+    - KernelReady=False
+    - NetworkingReady=False
+    - StorageReady=False
+  # How long before the date in GKE's `scheduled-maintenance-time` that label begins to count. Keep it well above
+  # `evacuation.maxNoticeSeconds`.
+  # @schema {type: number, minimum: 0}
+  maintenanceLeadSeconds: 3600
   # How long GPUs must be missing before their node is at risk. A device plugin must restart in less.
   # @schema {type: number, minimum: 0}
   missingGpuSeconds: 60
@@ -95,15 +104,20 @@ sizing:
   enabled: true
 
 rayTokens:
-  # Let the controller read Secrets by name, to reach Ray clusters that ask for a token. It can never list them.
+  # Install the role with which a namespace's owner lets the controller read Secrets there by name, to reach Ray
+  # clusters that ask for a token. By itself it grants nothing, and it never allows listing them.
   enabled: true
-  # The only namespaces in which it may read them. Each must exist and be served. Empty means those in
-  # `namespaces`; if that is empty too, it means the whole cluster, `excludedNamespaces` included.
+  # The namespaces in which the chart binds that role itself. Each must exist and be served.
   # @schema {uniqueItems: true, items: {type: string, pattern: "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}}
   namespaces: []
-  # The only Secrets that it may read in those namespaces. Empty means any.
+  # The only Secrets that the role covers. Empty means any. With no `rayTokens.namespaces`, the chart grants these
+  # Secrets wherever the operator has rights.
   # @schema {items: {type: string, minLength: 1}}
   secretNames: []
+
+admissionPolicy:
+  # Hold the operator's service accounts to the fields and names that they need, which RBAC cannot do.
+  enabled: true
 
 controller:
   # One replica is the leader, and the others wait to take over.

@@ -106,10 +106,10 @@ def world():
         )
         rival = stack.enter_context(controllers.LocalController(folder, elsewhere, env=env))
 
-        head = kuberay.head_pod("ray", namespace)["status"]["podIP"]
-        dashboard = FaultSwitch(f"http://{head}:{PROXY_PORT}")
+        head = kuberay.head_pod("ray", namespace)
+        dashboard = FaultSwitch(f"http://{head['status']['podIP']}:{PROXY_PORT}")
         dashboard.wait_until_up()
-        built = World(Ray("ray", namespace, address=head), controller, rival, api, dashboard)
+        built = World(Ray("ray", namespace, head=head), controller, rival, api, dashboard)
         built.ray.wait_for_workers(len(GPU_NODES))
         controller.start()
         built.apply_job()

@@ -12,7 +12,8 @@ from tests.ray_versions import OLDEST_RAY
 
 KUBERNETES_VERSION = "1.34.3"
 NEWEST_KUBERAY = "v1.8.0"
-OLDEST_KUBERAY = "v1.5.0"
+# 1.5.0 has no `authOptions`, which the examples use.
+OLDEST_KUBERAY = "v1.5.1"
 KUEUE_VERSION = "v0.17.0"
 NEWEST_RAY = "2.61.0"
 UNSUPPORTED_RAY = "2.46.0"

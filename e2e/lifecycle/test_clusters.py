@@ -1,4 +1,4 @@
-"""The status follows the cluster: restarts, suspension, RayJobs, the autoscaler and unusual heads."""
+"""The status follows the cluster: restarts, suspension, RayJobs and unusual heads."""
 
 import textwrap
 
@@ -6,7 +6,7 @@ import pytest
 
 from e2e import install, kube, kuberay
 from e2e.cluster.layout import UNSUPPORTED_RAY
-from e2e.placements import Ray, component, events, message, placement, wait_for
+from e2e.placements import Ray, component, events, fetch, message, placement, wait_for
 from tests.ray_versions import OLDEST_RAY
 
 pytestmark = pytest.mark.usefixtures("operator")
@@ -108,11 +108,10 @@ def test_a_ray_job_is_planned_afresh_on_retry_and_released_when_it_finishes(name
     assert second.all_groups() == []
 
 
-def test_a_head_with_a_token_another_port_another_service_and_the_host_network(namespace):
+def test_a_head_with_a_token_of_its_own_another_port_another_service_and_the_host_network(namespace):
     token = "0123456789abcdef-s3cret"
-    cluster = kuberay.ray_cluster(
-        "ray", kuberay.worker_group(), dashboard_port=8300, env={"RAY_AUTH_MODE": "token"}
-    )
+    cluster = kuberay.ray_cluster("ray", kuberay.worker_group(), dashboard_port=8300)
+    cluster["spec"]["authOptions"]["secretName"] = "ray-token"
     cluster["spec"]["headGroupSpec"]["headService"] = {"metadata": {"name": "renamed"}}
     for group in (cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]):
         group["template"]["spec"] |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
@@ -120,43 +119,24 @@ def test_a_head_with_a_token_another_port_another_service_and_the_host_network(n
         group["rayStartParams"]["node-ip-address"] = "$POD_IP"
         address = {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
         kuberay.ray_container(group)["env"].append(address)
-        source = {"secretKeyRef": {"name": "ray-token", "key": "auth_token"}}
-        kuberay.ray_container(group)["env"].append({"name": "RAY_AUTH_TOKEN", "valueFrom": source})
     secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "ray-token"}}
     secret["stringData"] = {"auth_token": token}
+    kube.delete("rolebinding", kube.TOKEN_BINDING, namespace)
     kube.apply(secret, cluster, placement("job", "ray", TRAIN), namespace=namespace)
 
-    found = wait_for("job", namespace, timeout=480)
-    assert is_whole(Ray("ray", namespace, port=8300, token=token), found)
+    refusal = kube.wait_until(
+        lambda: (
+            "to allow it" in (text := message(wait_for("job", namespace, "RayUnreachable", timeout=480)))
+            and text
+        ),
+        "the command that grants the token",
+    )
+    kube.kubectl("create", "rolebinding", "owner", "--clusterrole=admin", "--user=owner", namespace=namespace)
+    kube.kubectl(*refusal.partition("to allow it: kubectl ")[2].split(), "--as=owner")
+    assert is_whole(Ray("ray", namespace, port=8300), wait_for("job", namespace, timeout=480))
     with pytest.raises(OSError, match="401"):
-        Ray("ray", namespace, port=8300).all_groups()
+        fetch(f"http://{kuberay.head_pod('ray', namespace)['status']['podIP']}:8300/api/v0/nodes")
     selector = "app.kubernetes.io/component=controller"
     logs = kube.kubectl("logs", "-l", selector, "--tail=-1", namespace=install.NAMESPACE)
     assert namespace in logs
     assert token not in logs + str(events("job", namespace))
-
-
-def test_the_autoscaler_keeps_reserved_nodes_and_a_refusal_says_how_many_are_needed(namespace):
-    cluster = kuberay.ray_cluster("ray", {**kuberay.worker_group(), "minReplicas": 1, "maxReplicas": 5})
-    small = {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
-    cluster["spec"] |= {
-        "enableInTreeAutoscaling": True,
-        "autoscalerOptions": {"idleTimeoutSeconds": 1, "resources": small},
-    }
-    kube.apply(cluster, placement("job", "ray", component("rollout", replicas=2)), namespace=namespace)
-    assert "minReplicas: 2 on worker group gpu" in message(
-        wait_for("job", namespace, "DoesNotFit", timeout=480)
-    )
-
-    def set_min_replicas(count):
-        change = {"op": "replace", "path": "/spec/workerGroupSpecs/0/minReplicas", "value": count}
-        kube.patch("raycluster", "ray", [change], namespace)
-
-    ray = Ray("ray", namespace)
-    set_min_replicas(3)
-    ray.wait_for_workers(3)
-    found = wait_for("job", namespace)
-    groups = ray.groups(found)
-    set_min_replicas(0)
-    ray.wait_for_workers(2)
-    assert ray.groups(found) == groups

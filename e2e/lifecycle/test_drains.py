@@ -58,6 +58,30 @@ def wait_for_risk(pod, status="True"):
     return message(found, "AtRisk")
 
 
+def test_the_standby_job_and_warm_processes_work_behind_a_token(cluster_of_two, pod):
+    kube.wait_until(lambda: cluster_of_two.running_jobs() == ["standby"], "the standby job")
+    preloaded = cluster_of_two.drive("""
+        import sys, time
+
+        @ray.remote
+        class Engine:
+            def is_warm(self): return "colorsys" in sys.modules and "wave" in sys.modules
+
+        def start(worker): return Engine.options(**worker.options()).remote()
+
+        with rlplacement.Supervisor(rlplacement.connect("job")) as supervisor:
+            engines, seen = supervisor.keep("rollout", start, preload=["colorsys", "wave"]), []
+            while True not in seen and len(seen) < 8:
+                with supervisor.step():
+                    engine = next(iter(engines.values()))
+                    seen.append(ray.get(engine.is_warm.remote()))
+                time.sleep(3)
+                ray.kill(engine)
+        print(json.dumps(seen))
+    """)
+    assert (preloaded[0], preloaded[-1]) == (False, True)
+
+
 def test_a_drain_is_reported_and_waits_until_the_notice_is_up(pod):
     assert drain(pod, "--dry-run=server") < NOTICE
     assert is_running(pod)
@@ -96,8 +120,12 @@ def test_signals_on_a_real_node_and_the_placements_own_annotation(pod):
     node, namespace = pod["spec"]["nodeName"], pod["metadata"]["namespace"]
     kube.patch("rlp", "job", {"spec": {"repair": {"evacuate": False}}}, namespace)
     wait_for("job", namespace)
-    with faults.node_labels([node], {"cloud.google.com/scheduled-maintenance-time": "1900000000"}):
+    at_risk_from = int(time.time()) + 10
+    with faults.node_labels(
+        [node], {"cloud.google.com/scheduled-maintenance-time": str(at_risk_from + 3600)}
+    ):
         assert f"{node} is labelled cloud.google.com/" in wait_for_risk(pod)
+        assert time.time() >= at_risk_from
     wait_for_risk(pod, "False")
     kube.kubectl("annotate", "rlp", "job", f"rlplacement.io/avoid={node}", namespace=namespace)
     assert f"{node} is named in the placement's" in wait_for_risk(pod)

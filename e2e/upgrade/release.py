@@ -9,7 +9,7 @@ from e2e.cluster.programs import CommandFailed, MissingPrerequisite, cached, cal
 from tests.paths import ROOT
 
 # The section "Releasing" of docs/development.md says when to change this.
-RELEASED_COMMIT = "a26b5519a56f940e702206f7e9f44a67903f970f"
+RELEASED_COMMIT = "bbc1d6f3e735c308d6e201acc61ba672b0a4da90"
 
 
 def released_source(repository=ROOT):

@@ -1,6 +1,7 @@
-"""The released operator runs a steered job, and is then upgraded to this checkout as the docs say."""
+"""The released operator runs a steered job with a token, and is then upgraded to this checkout as the docs say."""
 
 import json
+import re
 from typing import NamedTuple
 
 import pytest
@@ -9,7 +10,7 @@ import yaml
 from e2e import install, kube, kuberay, placements
 from e2e.cluster import images, lifecycle
 from e2e.cluster.layout import KUBECONFIG, ON_SYSTEM_NODE
-from e2e.cluster.programs import call
+from e2e.cluster.programs import CommandFailed, call
 from e2e.steering.clusters import bound_slots
 from e2e.upgrade.release import RELEASED_COMMIT, documented_command, released_source
 from rlplacement.api import names
@@ -138,6 +139,8 @@ def ray(released_operator):
     # The long grace period leaves healing to the slots: a new plan would hide that they are lost.
     job = placements.placement("job", "ray", TRAIN, ROLLOUT, repair={"gracePeriodSeconds": 900})
     with kube.temporary_namespace("upgrade") as namespace:
+        # The release reads tokens with no grant.
+        kube.delete("rolebinding", kube.TOKEN_BINDING, namespace)
         kube.apply(job, kuberay.ray_cluster("ray", pair, single), namespace=namespace)
         kuberay.wait_for_pods("ray", namespace)
         kuberay.execute("ray", namespace, "mkdir", RELEASED_CLIENT)
@@ -158,7 +161,13 @@ def around_upgrade(released_operator, ray):
     page = ROOT / "docs/tasks/upgrade.md"
     # Between releases the version stands still, and for that case the page adds a tag.
     assert "`--set image.tag=TAG`" in page.read_text()
-    run_helm([*documented_command(page, "helm upgrade"), "--set", f"image.tag={tag}"], ROOT)
+    upgrade = [*documented_command(page, "helm upgrade"), "--set", f"image.tag={tag}"]
+    with pytest.raises(CommandFailed, match="Ray tokens of running jobs") as refusal:
+        run_helm(upgrade, ROOT)
+    (grant,) = re.findall(r"^ +kubectl (.*)", str(refusal.value), re.M)
+    assert grant.split() == [*kube.GRANT_TOKENS, "-n", ray.namespace]
+    kube.kubectl(*grant.split())
+    run_helm(upgrade, ROOT)
     assert_operator_runs(f"{released_operator}:{tag}", ROOT)
     # A cluster's placements are reconciled oldest first, so once this one is Ready the job has had its turn.
     later = placements.placement("later", "ray", placements.component("env", gpu=0))

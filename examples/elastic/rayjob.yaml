@@ -21,6 +21,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
@@ -29,9 +30,6 @@ spec:
             - name: ray
               image: ray-with-rlplacement:latest    # any Ray image with the client installed
               imagePullPolicy: IfNotPresent
-              env:
-                # For a first try only: anyone who can reach this cluster can run code on it.
-                - {name: RAY_AUTH_MODE, value: disabled}
               resources:
                 limits: {cpu: "2", memory: 8Gi}
               volumeMounts:
@@ -53,7 +51,5 @@ spec:
               - name: ray
                 image: ray-with-rlplacement:latest
                 imagePullPolicy: IfNotPresent
-                env:
-                  - {name: RAY_AUTH_MODE, value: disabled}
                 resources:
                   limits: {cpu: "8", memory: 8Gi, nvidia.com/gpu: "4"}

@@ -46,6 +46,7 @@ spec:
   shutdownAfterJobFinishes: true            # Kueue takes no other RayJob
   rayClusterSpec:
     rayVersion: 2.61.0
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
@@ -53,9 +54,6 @@ spec:
           containers:
             - name: ray
               image: rayproject/ray:2.61.0  # your image, with the rlplacement package
-              env:
-                # For a first try only: anyone who can reach this cluster can run code on it.
-                - {name: RAY_AUTH_MODE, value: disabled}
               resources:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
@@ -75,8 +73,6 @@ spec:
             containers:
               - name: ray
                 image: rayproject/ray:2.61.0
-                env:
-                  - {name: RAY_AUTH_MODE, value: disabled}
                 resources:
                   limits: {cpu: "8", memory: 8Gi, nvidia.com/gpu: "4"}
                   claims: [{name: channel}, {name: nics}]

@@ -69,6 +69,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.55.1                      # the image's
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-gpus: "0"}
       template:

@@ -8,6 +8,7 @@ spec:
   submissionMode: HTTPMode
   rayClusterSpec:
     rayVersion: 2.61.0
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
@@ -16,9 +17,6 @@ spec:
             - name: ray
               image: rllib:latest           # from the Dockerfile here
               imagePullPolicy: IfNotPresent
-              env:
-                # For a first try only: anyone who can reach this cluster can run code on it.
-                - {name: RAY_AUTH_MODE, value: disabled}
               resources:
                 limits: {cpu: "2", memory: 8Gi}
               volumeMounts:
@@ -41,8 +39,6 @@ spec:
               - name: ray
                 image: rllib:latest
                 imagePullPolicy: IfNotPresent
-                env:
-                  - {name: RAY_AUTH_MODE, value: disabled}
                 resources:
                   limits: {cpu: "2", memory: 4Gi}
 ---

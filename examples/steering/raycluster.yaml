@@ -5,6 +5,7 @@ metadata:
   name: steered
 spec:
   rayVersion: 2.61.0
+  authOptions: {mode: token}
   headGroupSpec:
     rayStartParams: {num-cpus: "0"}
     template:
@@ -17,9 +18,6 @@ spec:
         containers:
           - name: ray
             image: rayproject/ray:2.61.0
-            env:
-              # For a first try only: anyone who can reach this cluster can run code on it.
-              - {name: RAY_AUTH_MODE, value: disabled}
             resources:
               limits: {cpu: "2", memory: 8Gi}
   workerGroupSpecs:
@@ -34,7 +32,5 @@ spec:
           containers:
             - name: ray
               image: rayproject/ray:2.61.0
-              env:
-                - {name: RAY_AUTH_MODE, value: disabled}
               resources:
                 limits: {cpu: "8", memory: 8Gi, nvidia.com/gpu: "4"}

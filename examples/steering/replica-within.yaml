@@ -5,6 +5,7 @@ metadata:
   name: whole-replicas
 spec:
   rayVersion: 2.61.0
+  authOptions: {mode: token}
   headGroupSpec:
     rayStartParams: {num-cpus: "0"}
     template:

@@ -10,6 +10,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
@@ -18,9 +19,6 @@ spec:
             - name: ray
               image: verl-with-rlplacement:latest
               imagePullPolicy: IfNotPresent
-              env:
-                # For a first try only: anyone who can reach this cluster can run code on it.
-                - {name: RAY_AUTH_MODE, value: disabled}
               resources:
                 limits: {cpu: "2", memory: 8Gi}
               volumeMounts:
@@ -42,7 +40,5 @@ spec:
               - name: ray
                 image: verl-with-rlplacement:latest
                 imagePullPolicy: IfNotPresent
-                env:
-                  - {name: RAY_AUTH_MODE, value: disabled}
                 resources:
                   limits: {cpu: "16", memory: 256Gi, nvidia.com/gpu: "4"}

@@ -42,6 +42,7 @@ def run_containers(lab, pods):
         for name, pod in pods.items():
             argv, env = process_of(pod)
             env |= FRUGAL | {"PATH": path, "HOME": str(lab.directory), "TMPDIR": str(lab.directory)}
+            env |= {"RAY_AUTH_MODE": "disabled"}
             container = subprocess.Popen(argv, env=env, start_new_session=True)
             stack.callback(_end_group, container.pid)
             assert container.wait(timeout=300) == 0, name

@@ -88,10 +88,17 @@ def test_a_refusal_says_first_that_a_worker_is_missing(simulate):
     )
 
 
-def test_the_status_warns_until_min_replicas_keeps_the_autoscaler_from_a_replica(simulate):
-    cluster = ray_cluster(workers(hosts=2))
-    cluster["spec"]["enableInTreeAutoscaling"] = True
-    sim = simulate(nodes(2)).apply(cluster, placement(component("a", gpu=4)))
-    assert sim.wait_for().endswith("may delete a whole multi-host replica, so set minReplicas: 1 on gpu")
-    cluster["spec"]["workerGroupSpecs"][0]["minReplicas"] = 1
-    assert "autoscaler" not in sim.apply(cluster).run(10).wait_for()
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [("kubectl grant", "kubectl grant -n default"), ("", "set the chart's rayTokens.enabled")],
+)
+def test_a_token_that_may_not_be_read_is_named_with_the_way_to_allow_it(simulate, command, advice):
+    cluster = ray_cluster(workers(replicas=2))
+    (head,) = cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    head["env"] = [{"name": "RAY_AUTH_TOKEN", "valueFrom": {"secretKeyRef": {"name": "ray", "key": "k"}}}]
+    sim = simulate(nodes(2), grant_tokens_command=command).apply(cluster)
+    sim.run_until(lambda: sim.cluster().ray).token = "secret"
+    sim.network.disturb(403, path="/secrets/")
+    assert sim.apply(placement(TRAIN)).wait_for("job", "RayUnreachable") == (
+        f"the operator may not read the head's token Secret ray; to allow it: {advice}"
+    )

@@ -64,13 +64,15 @@ env:
   - name: RLPLACEMENT_ANNOTATED_PLACEMENTS
     value: {{ quote .Values.annotatedPlacements.enabled }}
   - name: RLPLACEMENT_RISK_SIGNALS
-    value: {{ pick .Values.atRisk "taints" "labels" "conditions" | toJson | quote }}
+    value: {{ set (pick .Values.atRisk "taints" "labels" "conditions") "maintenance_lead_seconds" .Values.atRisk.maintenanceLeadSeconds | toJson | quote }}
   - name: RLPLACEMENT_MISSING_GPU_SECONDS
     value: {{ toJson .Values.atRisk.missingGpuSeconds | quote }}
   - name: RLPLACEMENT_MAX_NOTICE_SECONDS
     value: {{ int64 .Values.evacuation.maxNoticeSeconds | quote }}
   - name: RLPLACEMENT_SIZING
-    value: {{ include "rlplacement.sizes" . | quote }}
+    value: {{ and .Values.steering.enabled .Values.sizing.enabled | quote }}
+  - name: RLPLACEMENT_CHART_VERSION
+    value: {{ quote .Chart.AppVersion }}
   - name: RLPLACEMENT_LOG_LEVEL
     value: {{ quote .Values.logLevel }}
 {{- end }}
@@ -102,9 +104,4 @@ topologySpreadConstraints:
       matchLabels: {{- include "rlplacement.selector" $ | nindent 8 }}
     matchLabelKeys: [pod-template-hash]
   {{- end }}
-{{- end }}
-
-{{/* "true" or "false". With --reuse-values, the values of 0.1 have no `sizing`, and gain no right. */}}
-{{- define "rlplacement.sizes" -}}
-{{- and .Values.steering.enabled (.Values.sizing).enabled | default false -}}
 {{- end }}

@@ -41,6 +41,10 @@ rules:
     resourceNames: [{{ $controller }}]
     verbs: [get]
 {{- include "rlplacement.bind" (dict "part" $part "role" $name "kind" "Role" "namespaces" (list .Release.Namespace) "annotations" $hook) }}
+{{- if .Values.admissionPolicy.enabled }}
+{{- include "rlplacement.policy" (dict "part" $part "group" "" "resources" (list "pods") "validations" (include "rlplacement.podValidations" .) "annotations" $hook) }}
+{{- include "rlplacement.policy" (dict "part" $part "group" "rlplacement.io" "resources" (list "rlplacements") "validations" (include "rlplacement.placementValidations" .) "annotations" $hook) }}
+{{- end }}
 ---
 apiVersion: batch/v1
 kind: Job

@@ -51,6 +51,10 @@ SIZED_ANNOTATION = f"{GROUP}/sized"
 # On the webhook's Secret: asks for a new certificate now.
 RENEW_ANNOTATION = f"{GROUP}/renew"
 
+# The controller's Lease, and its annotation that says `HOLDER=VERSION`. An image's tag may say anything.
+LEASE = "rlplacement-controller"
+LEADER_VERSION_ANNOTATION = f"{GROUP}/leader-version"
+
 # Ray node labels, beside one `<level>-id` for each level.
 HOST_ID = "host-id"
 SLOT_ID = "slot-id"

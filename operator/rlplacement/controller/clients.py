@@ -39,19 +39,23 @@ async def connect(clients: Clients, head: Pod, port: int) -> Dashboard:
         clients.session, url, None, partial(_read_in_subprocess, clients.subprocesses, head.namespace)
     )
     if head.token and await dashboard.wants_token():
-        return replace(dashboard, token=await _read_token(clients.kube, head.namespace, head.token))
+        return replace(dashboard, token=await _read_token(clients, head.namespace, head.token))
     return dashboard
 
 
-async def _read_token(kube: Kube, namespace: str, source: TokenSource) -> str | None:
+async def _read_token(clients: Clients, namespace: str, source: TokenSource) -> str | None:
     token = source.literal
     if source.secret:
         try:
-            secret = await kube.request("GET", SECRETS.path(namespace, source.secret))
+            secret = await clients.kube.request("GET", SECRETS.path(namespace, source.secret))
         except KubeError as error:
-            advice = "; see the chart's rayTokens" if error.status == 403 else ""
-            problem = f"the head's token Secret {source.secret} cannot be read (HTTP {error.status})"
-            raise RayError(problem + advice) from None
+            if error.status != 403:
+                problem = f"the head's token Secret {source.secret} cannot be read (HTTP {error.status})"
+                raise RayError(problem) from None
+            command = clients.settings.grant_tokens_command
+            advice = f"{command} -n {namespace}" if command else "set the chart's rayTokens.enabled"
+            problem = f"the operator may not read the head's token Secret {source.secret}"
+            raise RayError(f"{problem}; to allow it: {advice}") from None
         token = base64.b64decode((secret.get("data") or {}).get(source.key, "")).decode(errors="replace")
     return token.strip() if _TOKEN.fullmatch(token.strip()) else None
 

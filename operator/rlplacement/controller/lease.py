@@ -13,12 +13,13 @@ from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
 from typing import Any
 
+from rlplacement.api import names
 from rlplacement.controller import metrics
 from rlplacement.runtime.kube import LEASES, Json, Kube, KubeError
+from rlplacement.version import __version__
 
 log = logging.getLogger(__name__)
 
-LEASE_NAME = "rlplacement-controller"
 _DURATION_SECONDS = 15
 _RENEW_WITHIN_SECONDS = 10
 _RETRY_SECONDS = 2
@@ -27,7 +28,7 @@ _RETRY_SECONDS = 2
 class Election:
     def __init__(self, kube: Kube, namespace: str, identity: str) -> None:
         self._kube, self._namespace, self._identity = kube, namespace, identity
-        self._path = LEASES.path(namespace, LEASE_NAME)
+        self._path = LEASES.path(namespace, names.LEASE)
         # Expiry is measured on our own clock, from when we last saw the Lease change.
         self._seen_version, self._seen_at = "", 0.0
 
@@ -69,10 +70,10 @@ class Election:
         try:
             lease = await self._kube.get(self._path)
             if lease is None:
-                body = {"metadata": {"name": LEASE_NAME}, "spec": self._spec({})}
-                await self._kube.create(LEASES.path(self._namespace), body)
+                new = {"metadata": {"name": names.LEASE}}
+                await self._kube.create(LEASES.path(self._namespace), self._held_by_us(new))
             elif self._is_ours_to_take(lease):
-                await self._kube.replace(self._path, {**lease, "spec": self._spec(lease.get("spec") or {})})
+                await self._kube.replace(self._path, self._held_by_us(lease))
             else:
                 return False
         except KubeError as error:
@@ -86,7 +87,8 @@ class Election:
         holder = (lease.get("spec") or {}).get("holderIdentity")
         return not holder or holder == self._identity or time.monotonic() - self._seen_at > _DURATION_SECONDS
 
-    def _spec(self, old: Json) -> Json:
+    def _held_by_us(self, lease: Json) -> Json:
+        old, metadata = lease.get("spec") or {}, lease["metadata"]
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {
             **old,
@@ -96,4 +98,7 @@ class Election:
         }
         if old.get("holderIdentity") != self._identity:
             spec |= {"acquireTime": now, "leaseTransitions": old.get("leaseTransitions", -1) + 1}
-        return spec
+        # The holder is named too, so that `doctor` does not take this for the version of a later one.
+        version = {names.LEADER_VERSION_ANNOTATION: f"{self._identity}={__version__}"}
+        annotations = (metadata.get("annotations") or {}) | version
+        return {**lease, "metadata": metadata | {"annotations": annotations}, "spec": spec}

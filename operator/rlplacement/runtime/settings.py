@@ -12,6 +12,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from rlplacement.topology.levels import DEFAULT_LEVELS, Level, check_levels
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
 from rlplacement.topology.risk import DEFAULT_PATTERNS, SignalPatterns
+from rlplacement.version import __version__
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Settings:
     missing_gpu_seconds: NonNegativeFloat = 60
     # No placement's `noticeSeconds` counts for more than this, so that no tenant can hold a node for long.
     max_notice_seconds: NonNegativeInt = 900
+    # With `-n NAMESPACE`, this lets the controller read Ray's tokens there. It is empty if no role does.
+    grant_tokens_command: str = ""
+    chart_version: str = __version__
 
     @property
     def level_names(self) -> tuple[str, ...]:

@@ -5,10 +5,19 @@ from itertools import product
 
 import pytest
 
+from e2e.kube import GRANT_TOKENS
 from rlplacement.cli.doctor.rbac import readable_secrets
+from rlplacement.version import __version__
+from tests.paths import ROOT
 from tools.generate import CHART
 
 WRITES = {"create", "update", "patch", "delete"}
+# These are each part's own records, which it may write as it likes.
+UNJUDGED = {
+    "controller": {"events", "rlplacements/status", "rlplans"},
+    "webhook": {"secrets"},
+    "uninstall": set(),
+}
 
 
 def rights(objects, part):
@@ -47,9 +56,7 @@ def test_with_cert_manager_and_no_holds_the_webhook_only_reads_nodes_and_pods(re
     assert not written(found)
 
 
-@pytest.mark.parametrize(
-    "values", [{"sizing": {"enabled": False}}, {"sizing": None}, {"steering": {"enabled": False}}]
-)
+@pytest.mark.parametrize("values", [{"sizing": {"enabled": False}}, {"steering": {"enabled": False}}])
 def test_only_sizing_lets_the_controller_patch_a_raycluster(render, values):
     assert ("*", "rayclusters", "patch", "*") in rights(render(), "controller")
     assert "rayclusters" not in written(rights(render(values), "controller"))
@@ -80,15 +87,6 @@ def test_without_annotated_placements_none_can_be_created_or_deleted_and_no_ray_
     assert ["rayjobs" in str(objects[key]) for objects in (on, off)] == [True, False]
 
 
-@pytest.mark.parametrize(
-    ("tokens", "expected"),
-    [({}, {("get", "*")}), ({"secretNames": ["ray"]}, {("get", "ray")}), ({"enabled": False}, set())],
-)
-def test_secrets_are_read_by_name_only(render, tokens, expected):
-    found = rights(render({"rayTokens": tokens}), "controller")
-    assert {(verb, name) for _, resource, verb, name in found if resource == "secrets"} == expected
-
-
 @pytest.fixture(scope="module")
 def chart_with_notes(tmp_path_factory):
     """`helm template` prints no notes, so this copy of the chart puts them in a ConfigMap."""
@@ -103,12 +101,11 @@ def chart_with_notes(tmp_path_factory):
 @pytest.mark.parametrize(
     ("served", "tokens", "expected", "notes"),
     [
-        ([], {}, {("*", "*")}, "any Secret in every namespace, kube-system included."),
-        # The values of a release from before `rayTokens.namespaces` lack the key.
-        ([], {"namespaces": None}, {("*", "*")}, "any Secret in every namespace, kube-system included."),
+        ([], {}, set(), "no Secret."),
         ([], {"secretNames": ["t"]}, {("*", "t")}, "the Secrets named t in every namespace"),
         ([], {"namespaces": ["a", "123"]}, {("a", "*"), ("123", "*")}, "any Secret in: a, 123."),
-        (["a", "b"], {}, {("a", "*"), ("b", "*")}, "any Secret in: a, b."),
+        (["a", "b"], {}, set(), "no Secret."),
+        (["a"], {"secretNames": ["t"]}, {("a", "t")}, "the Secrets named t in: a."),
         (["a", "b"], {"namespaces": ["b"], "secretNames": ["t"]}, {("b", "t")}, "the Secrets named t in: b."),
         ([], {"namespaces": ["a"], "enabled": False}, set(), "no Secret"),
     ],
@@ -124,10 +121,9 @@ def test_the_notes_and_doctor_say_which_secrets_are_granted(
     assert {(scope or "*", name or "*") for scope in readable for name in readable[scope]} == expected
 
 
-def test_limiting_secrets_by_namespace_changes_no_other_right_and_no_role_reference(render):
+def test_granting_secrets_by_namespace_changes_no_other_right_and_no_role_reference(render):
     before, after = render(), render({"rayTokens": {"namespaces": ["a"]}})
     assert rights(before, "controller") ^ rights(after, "controller") == {
-        ("*", "secrets", "get", "*"),
         ("a", "secrets", "get", "*"),
     }
     # The API server refuses an upgrade that changes a binding's roleRef.
@@ -140,9 +136,44 @@ def test_a_namespace_scope_leaves_only_reading_across_the_cluster(render):
     devices = {"deviceclasses", "resourceslices", "resourceclaims", "resourceclaimtemplates"}
     assert {right[1] for right in everywhere} == {"nodes", "pods", *devices}
     assert not written(everywhere)
-    assert {namespace for namespace, resource, *_ in found if resource == "secrets"} == {"a", "b"}
+    assert {namespace for namespace, resource, *_ in found if resource == "rlplans"} == {"a", "b"}
 
 
 def test_users_cannot_write_plans_or_status(render):
     rules = render()["ClusterRole", "rlplacement-edit", None]["rules"]
     assert [rule["resources"] for rule in rules] == [["rlplacements"], ["rlplacements/scale"]]
+
+
+@pytest.mark.parametrize("page", ["docs/tasks/install.md", "examples/quickstart/README.md"])
+def test_the_docs_give_the_grant_that_the_tests_run(page):
+    assert " ".join(["kubectl", *GRANT_TOKENS]) in " ".join(
+        (ROOT / page).read_text().replace("\\\n", "").split()
+    )
+
+
+@pytest.mark.parametrize("part", ["controller", "webhook", "uninstall"])
+def test_a_policy_judges_each_write_that_could_do_harm(render, part):
+    objects = render()
+    judged = {
+        resource
+        for (kind, name, _), policy in objects.items()
+        if kind == "ValidatingAdmissionPolicy" and name.startswith(f"rlplacement-{part}-")
+        for rule in policy["spec"]["matchConstraints"]["resourceRules"]
+        for resource in rule["resources"]
+    }
+    assert written(rights(objects, part)) - judged == UNJUDGED[part]
+    assert "ValidatingAdmissionPolicy" not in str(render({"admissionPolicy": {"enabled": False}}))
+
+
+@pytest.mark.parametrize(
+    ("image", "is_pinned"),
+    [
+        ({}, False),
+        ({"tag": __version__}, False),
+        ({"tag": "0.0.1"}, True),
+        ({"digest": "sha256:" + "0" * 64}, True),
+    ],
+)
+def test_the_notes_say_when_the_image_does_not_follow_the_chart(render, chart_with_notes, image, is_pinned):
+    notes = render({"image": image}, chart=chart_with_notes)["ConfigMap", "notes", None]["data"]["text"]
+    assert ("The image is pinned" in notes) == is_pinned

@@ -34,7 +34,8 @@ def variables(workload):
 
 def settings(objects):
     controller = objects["Deployment", "rlplacement-controller", "ops"]
-    return Settings.from_environment({**variables(controller), "POD_NAME": Settings().pod_name})
+    found = Settings.from_environment({**variables(controller), "POD_NAME": Settings().pod_name})
+    return dataclasses.replace(found, grant_tokens_command="")
 
 
 def test_the_charts_defaults_are_the_operators(render):
@@ -48,7 +49,13 @@ def test_values_reach_the_operator(render):
         "namespaces": ["123"],
         "excludedNamespaces": [],
         "logLevel": "debug",
-        "atRisk": {"taints": ["a/*"], "labels": [], "conditions": ["B"], "missingGpuSeconds": 0},
+        "atRisk": {
+            "taints": ["a/*"],
+            "labels": [],
+            "conditions": ["B"],
+            "missingGpuSeconds": 0,
+            "maintenanceLeadSeconds": 7e6,
+        },
         "evacuation": {"maxNoticeSeconds": 3_000_000},
         "steering": {"enabled": False},
         "annotatedPlacements": {"enabled": False},
@@ -71,7 +78,7 @@ def test_values_reach_the_operator(render):
         namespaces=("123",),
         excluded_namespaces=("ops",),
         log_level="DEBUG",
-        risk_signals=SignalPatterns(("a/*",), (), ("B",)),
+        risk_signals=SignalPatterns(("a/*",), (), ("B",), 7e6),
         missing_gpu_seconds=0,
         sizing=False,
         max_notice_seconds=3_000_000,

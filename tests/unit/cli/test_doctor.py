@@ -5,9 +5,10 @@ from rlplacement.api.names import (
     KUBERAY_GROUP,
     KUBERAY_HOST_INDEX,
     KUBERAY_REPLICA_INDEX,
+    LEADER_VERSION_ANNOTATION,
     RAY_LABELS_ANNOTATION,
 )
-from tests.command_line import kube_node, kube_pod, placement, ray_cluster, run, run_json, worker_group
+from tests.command_line import kube_node, kube_pod, placement, ray_cluster, run, run_json
 
 OURS = "get deployments --all-namespaces --selector=app.kubernetes.io/name=rlplacement"
 KUBERAY = "get deployments --all-namespaces --selector=app.kubernetes.io/name=kuberay-operator"
@@ -16,14 +17,20 @@ CONTROLLER = {"kind": "ServiceAccount", "name": "controller", "namespace": "ops"
 
 
 def deployment(part, *, ready=1, replicas=1, **container):
+    labels = {"app.kubernetes.io/component": part, "app.kubernetes.io/version": "1.2.0"}
     return {
-        "metadata": {"name": part, "namespace": "ops", "labels": {"app.kubernetes.io/component": part}},
+        "metadata": {"name": part, "namespace": "ops", "labels": labels},
         "spec": {
             "replicas": replicas,
             "template": {"spec": {"containers": [container], "serviceAccountName": part}},
         },
         "status": {"readyReplicas": ready} if ready else {},
     }
+
+
+def lease(holder, noted=None, namespace="ops"):
+    metadata = {"namespace": namespace, "annotations": noted and {LEADER_VERSION_ANNOTATION: noted}}
+    return {"metadata": metadata, "spec": {"holderIdentity": holder}}
 
 
 def kuberay(tag, *arguments):
@@ -68,6 +75,7 @@ def healthy(answers):
         "get nodes": [kube_node("a"), kube_node("system", None, gpus=0)],
         "get pods": [ray_pod({RAY_LABELS_ANNOTATION: "rack-id=r0,host-id=a"}), ray_pod({INJECT: "false"})],
         "get rayclusters": [ray_cluster()],
+        "get leases": [lease("b", "b=1.0.0", "elsewhere"), lease("a", "a=1.2.0")],
     }
     return answers
 
@@ -110,25 +118,6 @@ def test_a_replica_that_spans_racks_under_one_rack_id(healthy, nodes, rack_ids, 
     assert (found["result"], "default/ray/gpu-0" in found["detail"]) == (result, result == "warning")
 
 
-@pytest.mark.parametrize(
-    ("autoscaled", "planned", "group", "result"),
-    [
-        (True, True, {"numOfHosts": 18, "minReplicas": 1}, "warning"),
-        (True, True, {"numOfHosts": 18, "minReplicas": 2}, "ok"),
-        (True, True, {}, "ok"),
-        (True, False, {"numOfHosts": 18}, "ok"),
-        (False, True, {"numOfHosts": 18}, "ok"),
-    ],
-)
-def test_an_autoscaler_that_may_delete_a_reserved_replica(healthy, autoscaled, planned, group, result):
-    cluster = ray_cluster(worker_group(replicas=2, **group))
-    cluster["spec"]["enableInTreeAutoscaling"] = autoscaled
-    status = {"cluster": "ray", "plan": {"revision": 1} if planned else None}
-    healthy |= {"get rayclusters": [cluster], "get rlplacements": [placement() | {"status": status}]}
-    found = finding("autoscaler")
-    assert (found["result"], "ray/gpu (minReplicas: 2)" in found["remedy"]) == (result, result == "warning")
-
-
 ELSEWHERE = {"name": "RLPLACEMENT_NAMESPACES", "value": '["other"]'}
 
 
@@ -158,7 +147,11 @@ ELSEWHERE = {"name": "RLPLACEMENT_NAMESPACES", "value": '["other"]'}
         ({"create --dry-run=server": ray_pod({})}, "webhook", "failed", "caBundle"),
         ({"create --dry-run=server": "forbidden"}, "webhook", "unknown", "forbidden"),
         ({RBAC: "forbidden"}, "secrets", "unknown", "forbidden"),
-        ({RBAC: grant()}, "secrets", "warning", "rayTokens.namespaces"),
+        ({RBAC: grant()}, "secrets", "warning", "remove the binding"),
+        ({"get leases": [lease("a", "a=1.1.0")]}, "version", "warning", "running image is at 1.1.0"),
+        ({"get leases": [lease("a")]}, "version", "warning", "running image is older"),
+        ({"get leases": [lease("b", "a=1.2.0")]}, "version", "warning", "running image is older"),
+        ({"get leases": [lease("", "a=1.2.0")]}, "version", "unknown", "no controller leads"),
         (
             {"--raw=/apis": {"groups": [{"name": "rlplacement.io"}]}},
             "kuberay",
@@ -221,7 +214,7 @@ def test_each_fault_is_found_by_its_check_alone(healthy, change, check, result, 
 def test_without_the_deployments_neither_the_controller_nor_its_account_is_known(healthy):
     healthy[OURS] = "forbidden"
     found = [tuple(each.values()) for each in run_json("doctor")["checks"] if each["result"] != "ok"]
-    assert found == [("controller", "unknown", "forbidden", ""), ("secrets", "unknown", "forbidden", "")]
+    assert found == [(check, "unknown", "forbidden", "") for check in ("controller", "version", "secrets")]
 
 
 EVERYWHERE = "any Secret in every namespace, kube-system included"

@@ -26,9 +26,11 @@ spec:
             - name: RLPLACEMENT_{{ snakecase . | upper }}_SECONDS
               value: {{ get $.Values.controller (printf "%sSeconds" .) | toJson | quote }}
             {{- end }}
-            {{- with .Values.controller.planningMemoryMiB }}
             - name: RLPLACEMENT_PLANNING_MEMORY_MIB
-              value: {{ int64 . | quote }}
+              value: {{ int64 .Values.controller.planningMemoryMiB | quote }}
+            {{- if .Values.rayTokens.enabled }}
+            - name: RLPLACEMENT_GRANT_TOKENS_COMMAND
+              value: {{ include "rlplacement.grantTokens" . | quote }}
             {{- end }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}

@@ -37,7 +37,7 @@ rules:
   - apiGroups: [ray.io]
     resources: [rayclusters, rayjobs]
     verbs: [get, list, watch]
-  {{- if eq (include "rlplacement.sizes" .) "true" }}
+  {{- if and .Values.steering.enabled .Values.sizing.enabled }}
   # Sizing writes the replicas of the worker groups that ask for it.
   - apiGroups: [ray.io]
     resources: [rayclusters]
@@ -55,11 +55,8 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  {{- if and .Values.rayTokens.enabled (not .Values.rayTokens.namespaces) }}
-  {{- include "rlplacement.tokenRule" . | nindent 2 }}
-  {{- end }}
 {{- include "rlplacement.bind" (dict "part" $part "role" (print $name "-served") "namespaces" .Values.namespaces) }}
-{{- if and .Values.rayTokens.enabled .Values.rayTokens.namespaces }}
+{{- if .Values.rayTokens.enabled }}
 {{- range .Values.rayTokens.namespaces }}
 {{- if has . (include "rlplacement.excludedNamespaces" $ | fromJsonArray) }}
 {{- fail (printf "rayTokens.namespaces: %q is not served, since it is in excludedNamespaces or is the operator's own" .) }}
@@ -68,15 +65,23 @@ rules:
 {{- end }}
 {{- end }}
 ---
-# In the namespaces whose Ray tokens it may read.
+# Only in the namespaces whose owners bind it, or that the values name.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ $name }}-tokens
   labels: {{- include "rlplacement.labels" $part | nindent 4 }}
 rules:
-  {{- include "rlplacement.tokenRule" . | nindent 2 }}
-{{- include "rlplacement.bind" (dict "part" $part "role" (print $name "-tokens") "namespaces" .Values.rayTokens.namespaces) }}
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+    {{- with .Values.rayTokens.secretNames }}
+    resourceNames: {{ toJson . }}
+    {{- end }}
+{{- if or .Values.rayTokens.namespaces .Values.rayTokens.secretNames }}
+{{- include "rlplacement.bind" (dict "part" $part "role" (print $name "-tokens") "namespaces" (.Values.rayTokens.namespaces | default .Values.namespaces)) }}
+{{- end }}
+{{- include "rlplacement.keepTokensOfRunningJobs" . }}
 {{- end }}
 ---
 # In its own namespace.

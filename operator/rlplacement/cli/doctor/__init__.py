@@ -71,6 +71,9 @@ def _read_cluster(kubectl: Kubectl, all_namespaces: bool) -> ClusterObjects:
             ray_jobs=pool.submit(kubectl.items, "rayjobs.ray.io", *scope),
             placements=pool.submit(kubectl.items, PLACEMENTS, *scope),
             rbac=pool.submit(kubectl.items, rbac.KINDS, "--all-namespaces"),
+            leases=pool.submit(
+                kubectl.items, "leases", "--all-namespaces", f"--field-selector=metadata.name={names.LEASE}"
+            ),
         )
 
 

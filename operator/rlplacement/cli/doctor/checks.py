@@ -18,7 +18,7 @@ from rlplacement.cli.doctor.findings import (
     or_empty,
     settings_of,
 )
-from rlplacement.cli.doctor.multi_host import check_autoscaler, check_replica_racks
+from rlplacement.cli.doctor.multi_host import check_replica_racks
 from rlplacement.cli.doctor.rbac import ALL, readable_secrets
 from rlplacement.cli.installation import deployment_of
 from rlplacement.cli.kubectl import KubectlFailed
@@ -37,6 +37,7 @@ def run_checks(objects: ClusterObjects) -> dict[str, Finding]:
     checks = {
         "controller": _check_controller,
         "webhook": _check_webhook,
+        "version": _check_version,
         "secrets": _check_secrets,
         "kuberay": _check_kuberay,
         "feature-gate": _check_feature_gate,
@@ -47,7 +48,6 @@ def run_checks(objects: ClusterObjects) -> dict[str, Finding]:
         "at-risk": check_at_risk,
         "annotations": check_annotations,
         "replica-racks": check_replica_racks,
-        "autoscaler": check_autoscaler,
     }
     findings = {}
     for name, check in checks.items():
@@ -100,10 +100,33 @@ def _check_webhook(objects: ClusterObjects) -> Finding:
     return Finding("ok", f"it prepared a trial Ray pod in {place}")
 
 
+def _check_version(objects: ClusterObjects) -> Finding:
+    controller = _controller(objects)["metadata"]
+    chart = controller["labels"].get("app.kubernetes.io/version")
+    leases = (
+        each for each in objects.leases.result() if each["metadata"]["namespace"] == controller["namespace"]
+    )
+    if (lease := next(leases, None)) is None or not (leader := lease["spec"].get("holderIdentity")):
+        raise CannotCheck("no controller leads")
+    noted = (lease["metadata"].get("annotations") or {}).get(names.LEADER_VERSION_ANNOTATION, "")
+    holder, _, image = noted.partition("=")
+    if (holder, image) == (leader, chart):
+        return Finding("ok", f"the chart and the running image are both at {chart}")
+    return Finding(
+        "warning",
+        f"the chart is at {chart}, but the running image is {f'at {image}' if holder == leader else 'older'}",
+        "build and push the image from the chart's checkout, and upgrade with its image.tag or image.digest",
+    )
+
+
+def _controller(objects: ClusterObjects) -> Object:
+    if controller := deployment_of(objects.our_deployments.result(), "controller"):
+        return controller
+    raise CannotCheck("there is no controller Deployment")
+
+
 def _check_secrets(objects: ClusterObjects) -> Finding:
-    controller = deployment_of(objects.our_deployments.result(), "controller")
-    if controller is None:
-        raise CannotCheck("there is no controller Deployment to name its service account")
+    controller = _controller(objects)
     account = controller["spec"]["template"]["spec"].get("serviceAccountName", "default")
     readable = readable_secrets(objects.rbac.result(), controller["metadata"]["namespace"], account)
     grants = [
@@ -113,12 +136,8 @@ def _check_secrets(objects: ClusterObjects) -> Finding:
     ]
     detail = f"the controller may read {'; '.join(grants) or 'no Secret'}"
     if any(ALL in readable.get(namespace, ()) for namespace in (ALL, "kube-system")):
-        return Finding(
-            "warning",
-            detail,
-            "set the chart's rayTokens.namespaces to those of your Ray clusters, or rayTokens.enabled=false "
-            "if none uses a token; remove any other binding that grants this",
-        )
+        remedy = "remove the binding that grants this, and grant Ray's tokens only where its clusters run"
+        return Finding("warning", detail, remedy)
     return Finding("ok", detail)
 
 

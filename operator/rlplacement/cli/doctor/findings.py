@@ -28,6 +28,7 @@ class ClusterObjects(NamedTuple):
     ray_jobs: Future[list[Object]]
     placements: Future[list[Object]]
     rbac: Future[list[Object]]
+    leases: Future[list[Object]]
 
 
 class Finding(NamedTuple):

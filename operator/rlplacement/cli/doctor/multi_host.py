@@ -1,4 +1,4 @@
-"""The checks of `rlplacement doctor` for worker groups whose replicas have several hosts."""
+"""The check of `rlplacement doctor` for worker groups whose replicas have several hosts."""
 
 import re
 from collections import defaultdict
@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from rlplacement.api import names
 from rlplacement.api.spelling import some
 from rlplacement.cli.doctor.findings import ClusterObjects, Finding, Object, name_of, settings_of
-from rlplacement.topology.kuberay import min_replicas_to_keep
 from rlplacement.topology.levels import RACK_LEVEL, Level, replica_rack
 from rlplacement.topology.ray_start import ray_container
 
@@ -53,24 +52,3 @@ def _are_apart(nodes: Sequence[Mapping[str, str]], levels: Sequence[Level]) -> b
     """Only different values of one label prove it. A node that lacks the label may be anywhere."""
     keys = (key for level in levels for key in {level.key_on(labels) for labels in nodes} if key)
     return any(len({labels[key] for labels in nodes if labels.get(key)}) > 1 for key in keys)
-
-
-def check_autoscaler(objects: ClusterObjects) -> Finding:
-    reserved = {
-        (each["metadata"].get("namespace"), status.get("cluster"))
-        for each in objects.placements.result()
-        if (status := each.get("status") or {}).get("plan")
-    }
-    exposed = [
-        f"{name_of(cluster)}/{group} (minReplicas: {replicas})"
-        for cluster in objects.ray_clusters.result()
-        if (cluster["metadata"].get("namespace"), cluster["metadata"]["name"]) in reserved
-        for group, replicas in min_replicas_to_keep(cluster["spec"]).items()
-    ]
-    if exposed:
-        return Finding(
-            "warning",
-            "for one idle pod, the autoscaler may delete a whole multi-host replica with the groups on it",
-            f"raise minReplicas to cover these worker groups: {some(exposed)}",
-        )
-    return Finding("ok", "the autoscaler can delete no multi-host replica of a cluster with reserved groups")
