@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ANY_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 # Each test is in one of two suites: `long` if it has that marker, and otherwise `default`.
 SUITE := default
 MARKERS_default := not long
@@ -19,10 +20,17 @@ LOCK := $(BIN)/uv pip compile -q --universal --no-header --no-annotate pyproject
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup lock generate format lint quick test test-long test-folders test-unit test-simulation \
-	test-packaging test-ray test-frameworks test-e2e test-steering chaos bench demo cluster-up cluster-down
+	test-packaging test-ray test-frameworks test-e2e test-steering chaos bench demo cluster-up cluster-down \
+	check-demo check-tests
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+# These come before `setup` and the other tests, so that a user learns at once of all that is missing.
+# A Python before 3.9 cannot even load the check.
+check-demo check-tests: check-%:
+	@$(ANY_PYTHON) -c 'import sys; sys.version_info >= (3, 9) or sys.exit("error: this needs Python 3.11 or later")' \
+		&& $(ANY_PYTHON) -m e2e.cluster.backends $*
 
 setup: .venv/.installed ## Create .venv with the rlplacement command and the development tools
 
@@ -52,9 +60,9 @@ quick: MARKERS := not long and not slow
 quick: lint ## The inner loop: lint and the fast unit tests
 	$(PARALLEL_PYTEST) tests/unit $(SELECT)
 
-test: lint test-folders ## Lint, and every test that is not marked long
+test: check-tests lint test-folders ## Lint, and every test that is not marked long
 
-test-long: ## The tests that are marked long, such as the upgrade and old Ray versions, and 100 faults
+test-long: check-tests ## The tests that are marked long, such as the upgrade and old Ray versions, and 100 faults
 	$(MAKE) test-folders SUITE=long
 	$(MAKE) chaos
 
@@ -76,22 +84,22 @@ test-ray: setup ## Tests on multi-node Ray
 test-frameworks: setup ## Tests against the real RL frameworks, in an environment of their own
 	$(BIN)/python -m tests.frameworks $(SELECT)
 
-test-e2e: setup ## Tests on Kubernetes with KubeRay, but for steering
+test-e2e: check-tests setup ## Tests on Kubernetes with KubeRay, but for steering
 	$(CLUSTER) run -- $(PYTEST) e2e --ignore e2e/steering $(SELECT)
 
-test-steering: setup ## Steering on Kubernetes with KubeRay
+test-steering: check-tests setup ## Steering on Kubernetes with KubeRay
 	$(CLUSTER) run -- $(PYTEST) e2e/steering $(SELECT)
 
-chaos: setup ## A seeded run of faults: make chaos SEED=7 FAULTS=100
+chaos: check-tests setup ## A seeded run of faults: make chaos SEED=7 FAULTS=100
 	$(CLUSTER) run -- $(BIN)/python -m e2e.chaos --seed $(or $(SEED),1) --faults $(or $(FAULTS),100)
 
 bench: setup ## The benchmarks: all, or make bench ONLY=planner_speed
 	$(BIN)/python -m benchmarks $(ONLY)
 
-demo: setup ## From helm install to an actor on the right rack, on a throwaway cluster
-	$(CLUSTER) run -- $(BIN)/python -m e2e.demo
+demo: check-demo setup ## From helm install to an actor on the right rack, on a throwaway cluster
+	$(CLUSTER) demo
 
-cluster-up: setup ## Start the test cluster and leave it up
+cluster-up: check-tests setup ## Start the test cluster and leave it up
 	$(CLUSTER) up
 
 cluster-down: setup ## Stop the test cluster

@@ -36,13 +36,40 @@ NODES = (SYSTEM_NODE, *GPU_NODES)
 ON_SYSTEM_NODE = {ROLE_KEY: "system"}
 ON_GPU_NODES = {ROLE_KEY: "gpu"}
 
-# Long enough for a starved kubelet, short enough for a test that kills one.
-NODE_GRACE_SECONDS = 25
+PODS = "10.244.0.0/16"
+SERVICES = "10.96.0.0/16"
+
+ADMISSION_FLAGS = {
+    # The second is OpenShift's default, and asks the most of an operator's RBAC.
+    "enable-admission-plugins": "NodeRestriction,OwnerReferencesPermissionEnforcement",
+    # It would taint every fake node as not ready.
+    "disable-admission-plugins": "TaintNodesByCondition",
+}
+CONTROLLER_FLAGS = {
+    "node-monitor-period": "2s",
+    # Long enough for a starved kubelet, short enough for a test that kills one.
+    "node-monitor-grace-period": "25s",
+    "kube-api-qps": "200",
+    "kube-api-burst": "400",
+}
+# A leader exits when it cannot renew its Lease, and tests stop the API server for longer than that takes.
+NO_ELECTION = {"leader-elect": "false"}
+KUBELET_SETTINGS = {
+    # The cores are few already: CPU limits only tell Ray how many CPUs to offer.
+    "cpuCFSQuota": False,
+    "nodeLeaseDurationSeconds": 20,
+}
+# Under /var. With nothing in its folder, a restarted kubelet sets extended resources, our fake GPUs, to zero.
+KEEP_FILE = "lib/kubelet/device-plugins/keep"
 
 
 def node_labels(node):
     role = {**ON_GPU_NODES, RACK_KEY: RACK_OF[node]} if node in RACK_OF else ON_SYSTEM_NODE
     return {ZONE_KEY: "zone-1", **role}
+
+
+def ray_versions(for_tests):
+    return RAY_VERSIONS if for_tests else (NEWEST_RAY,)
 
 
 def ray_image(version=NEWEST_RAY):

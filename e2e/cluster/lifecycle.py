@@ -1,39 +1,12 @@
 """Bring the cluster up and down, and add what both back ends share: labels, fake GPUs and KubeRay."""
 
-import functools
 import os
-import sys
 
 from e2e import kube
-from e2e.cluster import kind, kuberay_operator, layout, local, programs
+from e2e.cluster import kuberay_operator, layout, programs
+from e2e.cluster.backends import BACKEND_VARIABLE, COMPLETE, backend, check, is_up
 from e2e.cluster.layout import GPU, GPU_NODES, GPUS_PER_NODE, KUBECONFIG, NODES, STATE
 from e2e.cluster.programs import say
-
-BACKENDS = {"local": local, "kind": kind}
-# By default kind where a Docker engine runs, else local.
-BACKEND_VARIABLE = "RLPLACEMENT_TEST_BACKEND"
-COMPLETE = STATE / "complete"
-
-
-@functools.cache
-def backend():
-    if sys.platform != "linux":
-        raise programs.MissingPrerequisite(
-            "the test cluster needs Linux, as tests reach its pods by their IPs"
-        )
-    name = os.environ.get(BACKEND_VARIABLE) or (
-        "kind" if not local.is_running() and kind.docker_runs() else "local"
-    )
-    if name not in BACKENDS:
-        raise programs.MissingPrerequisite(f"{BACKEND_VARIABLE} is {name!r}; it must be local or kind")
-    if name == "kind" and not kind.docker_runs():
-        raise programs.MissingPrerequisite("the kind back end needs a Docker engine, and `docker ps` fails")
-    os.environ[BACKEND_VARIABLE] = name
-    return BACKENDS[name]
-
-
-def is_up():
-    return COMPLETE.exists() and backend().is_running()
 
 
 def is_connected():
@@ -46,17 +19,23 @@ def connect():
     _set_environment()
 
 
-def up():
-    """Start the cluster unless it is up, and connect. Return whether it had to be started."""
+def up(*, for_tests=True):
+    """Start the cluster unless it is up, and connect. Return whether it had to be started.
+
+    The demo does without what only the tests need: old Ray images, and a way from the host to the pods.
+    """
     with programs.locked("cluster"):
+        check(for_tests=for_tests)
         if is_up():
             connect()
+            backend().prepare(for_tests=for_tests)
             return False
         backend().destroy()
         say(f"starting the {os.environ[BACKEND_VARIABLE]} cluster; its state and logs are in {STATE}")
         _set_environment()
         try:
             backend().create()
+            backend().prepare(for_tests=for_tests)
             for node in NODES:
                 equip(node)
             kuberay_operator.install(backend())

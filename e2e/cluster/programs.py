@@ -22,6 +22,12 @@ SERVERS = (
     "etcd",
     "cni-plugins",
 )
+ADVICE_FOR = {
+    "micromamba": "it fetches kubectl, helm and Kubernetes (https://mamba.readthedocs.io)",
+    "go": "it fetches and builds KubeRay and Kueue (https://go.dev/dl)",
+    "ip": "it adds the tests' routes to the pods (the package iproute2)",
+    "apt-get": "without it, put Prometheus's promtool on the PATH",
+}
 # Leaving out the debug data shortens builds that take many minutes, and so does a higher GOGC.
 GO_FLAGS = ("-gcflags=all=-dwarf=false", "-ldflags=-s -w")
 DEBIAN_PACKAGE_OF = {
@@ -113,14 +119,18 @@ def cached(name, inputs, make):
     return folder
 
 
-def need(program, advice):
-    if not shutil.which(program):
-        raise MissingPrerequisite(f"`{program}` is not on the PATH: {advice}")
+def not_on_path(*names):
+    return [f"`{name}` on the PATH: {ADVICE_FOR[name]}" for name in names if not shutil.which(name)]
+
+
+def need(program):
+    if missing := not_on_path(program):
+        raise MissingPrerequisite(f"this needs {missing[0]}")
 
 
 def conda(name, packages):
     def make(folder):
-        need("micromamba", f"install it (https://mamba.readthedocs.io); it fetches {', '.join(packages)}")
+        need("micromamba")
         call(*online(["micromamba", "create", "-q", "-y", "-p", folder, "-c", "conda-forge", *packages]))
 
     return cached(name, packages, make)
@@ -142,13 +152,23 @@ def coredns():
     return conda("dns", ("coredns",)) / "bin" / "coredns"
 
 
+def kind():
+    # The release that has a node image for KUBERNETES_VERSION.
+    return conda("kind", ("kubernetes-kind=0.31.0",)) / "bin" / "kind"
+
+
+def actionlint():
+    """With shellcheck beside it, which it runs on the workflows' scripts."""
+    return conda("actionlint", ("actionlint=1.7.12", "shellcheck")) / "bin" / "actionlint"
+
+
 def promtool():
     """Return the user's own, or Debian's. That is only unpacked, since installing it starts a server."""
     if own := shutil.which("promtool"):
         return Path(own)
 
     def make(folder):
-        need("apt-get", "put Prometheus's promtool on the PATH")
+        need("apt-get")
         subprocess.run(online(["apt-get", "update", "-qq"]), capture_output=True)
         # It has a package of its own from Debian 13 on.
         package = "promtool" if call("apt-cache", "search", "--names-only", "^promtool$") else "prometheus"
@@ -160,15 +180,18 @@ def promtool():
 
 
 def go(*arguments, **variables):
-    need("go", "install Go 1.24 or later (https://go.dev/dl); it builds KubeRay and Kueue")
+    need("go")
     return call(*online(["go", *arguments]), env={**os.environ, **variables}, cwd=CACHE)
 
 
+def missing_debian_packages():
+    return sorted(package for program, package in DEBIAN_PACKAGE_OF.items() if not shutil.which(program))
+
+
 def install_debian_packages():
-    missing = sorted(package for program, package in DEBIAN_PACKAGE_OF.items() if not shutil.which(program))
+    missing = missing_debian_packages()
     if not missing:
         return
-    need("apt-get", f"install these with your package manager: {' '.join(missing)}")
     say(f"installing {' '.join(missing)}")
     quiet = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
     # One broken third-party source fails the update; the install then says whether that matters.

@@ -5,7 +5,9 @@ each lives as long as its processes, so a killed run leaves only files and empty
 """
 
 import os
+import re
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,13 +20,39 @@ from e2e.cluster.local.processes import Process
 
 __all__ = ["enter", "kill_node", "set_api_server", "set_node_monitoring", "start_node"]
 
+CGROUP_V1 = Path("/sys/fs/cgroup/memory")
+# From this version on, Go fetches the newer toolchain that a module asks for.
+OLDEST_GO = (1, 21)
+
+
+def obstacles():
+    """Yield what this back end needs of the machine itself, and does not find."""
+    if os.geteuid() != 0:
+        yield "root"
+    elif not _may_unshare():
+        yield "the right to make namespaces"
+    if not CGROUP_V1.is_dir():
+        yield "cgroup v1"
+    if (packages := programs.missing_debian_packages()) and not _is_debian():
+        yield f"Debian, or else the packages {' '.join(packages)}"
+
+
+def missing(*, for_tests, is_up):
+    """Yield each thing that the user has to provide. The demo needs as much as the tests do."""
+    if is_up:
+        return
+    yield from obstacles()
+    if shutil.which("go"):
+        version = re.search(r"go(\d+)\.(\d+)", programs.call("go", "version", cwd="/"))
+        if tuple(map(int, version.groups())) < OLDEST_GO:
+            yield f"Go {'.'.join(map(str, OLDEST_GO))} or later, which builds KubeRay: this is {version[0]}"
+
 
 def is_running():
     return controlplane.NETWORK.pid is not None
 
 
 def create():
-    _check_machine()
     programs.install_debian_packages()
     with ThreadPoolExecutor() as pool:
         # The compiler uses the cores while the images wait for their downloads.
@@ -34,6 +62,10 @@ def create():
     controlplane.make_network()
     enter()
     resume()
+
+
+def prepare(*, for_tests):
+    """Nothing to do: the nodes share every Ray image, and the routes are in the cluster's own network."""
 
 
 def resume():
@@ -67,9 +99,12 @@ def image_of(program):
     return image
 
 
-def _check_machine():
-    advice = "or start a Docker engine, and kind is used instead"
-    if os.geteuid() != 0:
-        raise programs.MissingPrerequisite(f"the local back end needs root: use sudo, {advice}")
-    if not Path("/sys/fs/cgroup/memory").is_dir():
-        raise programs.MissingPrerequisite(f"the local back end needs cgroup v1: boot with it, {advice}")
+def _may_unshare():
+    """Root in a container may not."""
+    probe = ["unshare", "--net", "--mount", "true"]
+    return shutil.which("unshare") and subprocess.run(probe, capture_output=True).returncode == 0
+
+
+def _is_debian():
+    release = Path("/etc/os-release")
+    return release.exists() and "ID=debian" in release.read_text().split()

@@ -4,8 +4,6 @@ from e2e.cluster.layout import NODES
 
 CONTROL_PLANE = "10.77.0.1"
 MACHINES = "10.77.0.0/24"
-PODS = "10.244.0.0/16"
-SERVICES = "10.96.0.0/16"
 API_SERVICE = "10.96.0.1"
 
 

@@ -3,9 +3,9 @@
 import os
 import signal
 
-from e2e.cluster import programs
-from e2e.cluster.layout import KUBECONFIG, NODE_GRACE_SECONDS, NODES, STATE, SYSTEM_NODE
-from e2e.cluster.local.addresses import CONTROL_PLANE, SERVICES, node_ip, pod_subnet
+from e2e.cluster import layout, programs
+from e2e.cluster.layout import KUBECONFIG, NODES, SERVICES, STATE, SYSTEM_NODE
+from e2e.cluster.local.addresses import CONTROL_PLANE, node_ip, pod_subnet
 from e2e.cluster.local.pki import PKI, kubeconfig
 from e2e.cluster.local.processes import Process
 from e2e.cluster.programs import CommandFailed, call
@@ -35,10 +35,7 @@ API_SERVER_FLAGS = {
     "kubelet-certificate-authority": PKI / "ca.crt",
     "kubelet-preferred-address-types": "InternalIP",
     "authorization-mode": "Node,RBAC",
-    # The second is OpenShift's default, and asks the most of an operator's RBAC.
-    "enable-admission-plugins": "NodeRestriction,OwnerReferencesPermissionEnforcement",
-    # It would taint every fake node as not ready.
-    "disable-admission-plugins": "TaintNodesByCondition",
+    **layout.ADMISSION_FLAGS,
     # Dial a webhook's pods, not its Service: no kube-proxy runs beside the API server.
     "enable-aggregator-routing": "true",
     "allow-privileged": "true",
@@ -110,16 +107,13 @@ def _start_controllers(controllers):
         "service-account-private-key-file": PKI / "accounts.key",
         "root-ca-file": PKI / "ca.crt",
         "flex-volume-plugin-dir": STATE / "flex",
-        "node-monitor-period": "2s",
-        "node-monitor-grace-period": f"{NODE_GRACE_SECONDS}s",
-        "kube-api-qps": 200,
-        "kube-api-burst": 400,
+        **layout.CONTROLLER_FLAGS,
     }
     _start(CONTROLLERS, _client_flags(CONTROLLERS.name) | flags)
 
 
 def _client_flags(name):
-    return {"kubeconfig": kubeconfig(name), "leader-elect": "false", "secure-port": 0}
+    return {"kubeconfig": kubeconfig(name), **layout.NO_ELECTION, "secure-port": 0}
 
 
 def _start(process, flags):

@@ -9,7 +9,16 @@ import subprocess
 from pathlib import Path
 
 from e2e.cluster import programs
-from e2e.cluster.layout import GPU_NODES, NODES, STATE, SYSTEM_NODE
+from e2e.cluster.layout import (
+    GPU_NODES,
+    KEEP_FILE,
+    KUBELET_SETTINGS,
+    NODES,
+    PODS,
+    SERVICES,
+    STATE,
+    SYSTEM_NODE,
+)
 from e2e.cluster.local import addresses, buildah
 from e2e.cluster.local.pki import PKI, kubeconfig
 from e2e.cluster.local.processes import Process
@@ -35,10 +44,10 @@ def start_node(node):
         "NODE": node,
         "NODE_HOME": str(home),
         "NODE_IP": addresses.node_ip(node),
-        "NODE_ROUTES": "\n".join([f"{addresses.SERVICES} dev eth0", *routes]),
+        "NODE_ROUTES": "\n".join([f"{SERVICES} dev eth0", *routes]),
         "NODE_KUBECONFIG": str(kubeconfig(node)),
         "PROXY_KUBECONFIG": str(kubeconfig("kube-proxy")),
-        "PODS": addresses.PODS,
+        "PODS": PODS,
         "CONTROLLERS": " ".join(CONTROLLERS),
     }
     unshare = ["unshare", *NAMESPACES, "--fork", "--kill-child", "--mount-proc"]
@@ -105,8 +114,7 @@ def _remove_cgroup(group):
 def _make_disk(node, home):
     for folder in ("lib/kubelet/device-plugins", "log", "cni"):
         (home / folder).mkdir(parents=True)
-    # With nothing in this folder, a restarted kubelet sets extended resources, our fake GPUs, to zero.
-    (home / "lib/kubelet/device-plugins/keep").touch()
+    (home / KEEP_FILE).touch()
     # Hard links share the unpacked images between nodes; databases are written to, so they are copied.
     call("cp", "-al", buildah.SEED, home / "lib/containerd")
     for database in buildah.SEED.glob("*/*.db"):
@@ -120,7 +128,7 @@ def _make_disk(node, home):
 
 def _pod_network(node):
     # Named routes only: a pod has no default route either.
-    routes = [{"dst": network} for network in (addresses.PODS, addresses.SERVICES, addresses.MACHINES)]
+    routes = [{"dst": network} for network in (PODS, SERVICES, addresses.MACHINES)]
     ipam = {"type": "host-local", "subnet": addresses.pod_subnet(node), "routes": routes}
     bridge = {"type": "bridge", "bridge": "cni0", "isGateway": True, "hairpinMode": True, "ipam": ipam}
     return {"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}
@@ -159,8 +167,6 @@ def _kubelet(node):
         # An image that was collected could not be pulled again.
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {"memory.available": "100Mi"},
-        # The cores are few already: CPU limits only tell Ray how many CPUs to offer.
-        "cpuCFSQuota": False,
         "localStorageCapacityIsolation": False,
-        "nodeLeaseDurationSeconds": 20,
+        **KUBELET_SETTINGS,
     }
