@@ -6,7 +6,6 @@ import yaml
 
 from e2e import kube, kuberay
 from e2e.cluster.programs import CommandFailed
-from e2e.placements import Ray
 from tests.paths import ROOT
 
 EXAMPLE = "examples/elastic"
@@ -36,7 +35,9 @@ class Job:
         """Where the driver has last said that its actors run, or None."""
         if (status := self.status()).get("jobStatus") != "RUNNING":
             return None
-        logs = Ray(status["rayClusterName"], self.namespace).get(f"/api/jobs/{status['jobId']}/logs")["logs"]
+        # Read in the head pod, since the demo on kind has no route to the dashboard.
+        log = f"/tmp/ray/session_latest/logs/job-driver-{status['jobId']}.log"
+        logs = kuberay.execute(status["rayClusterName"], self.namespace, "cat", log)
         return next(
             (json.loads(line) for line in logs.splitlines()[::-1] if line.startswith('{"train"')), None
         )
