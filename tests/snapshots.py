@@ -66,7 +66,7 @@ def snapshot(wanted=None, *, on=None, record=None, groups=None, **fields):
     on, record = hosts() if on is None else on, record or Record("cluster-1")
     held = record.reservation
     groups = tuple(groups) if groups is not None else groups_of(held, on) if held else ()
-    ray = RayView("session-1", Hosts(on, DEFAULT_LEVELS), groups, workers_changed_at=NOW)
+    ray = RayView("session-1", Hosts(on), groups, workers_changed_at=NOW)
     health = held and assess_health(UID, held, groups, on, DEFAULT_LEVELS)
     built = PlacementSnapshot(
         now=NOW,

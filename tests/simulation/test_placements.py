@@ -1,7 +1,10 @@
 """A placement beside other users of its Ray cluster, and with a Ray that is hard to read."""
 
+from dataclasses import replace
+
 import pytest
 
+from rlplacement.api.record import decode_record, encode_record
 from tests.simulation.manifests import component, nodes, placement, ray_cluster, workers
 
 TRAIN = component("train", workers=8, gpu=1, topology={"required": "rack"})
@@ -102,3 +105,18 @@ def test_a_token_that_may_not_be_read_is_named_with_the_way_to_allow_it(simulate
     assert sim.apply(placement(TRAIN)).wait_for("job", "RayUnreachable") == (
         f"the operator may not read the head's token Secret ray; to allow it: {advice}"
     )
+
+
+def test_a_leader_that_finds_another_digest_publishes_once_and_changes_nothing(simulate):
+    sim = simulate(nodes(2))
+    sim.apply(ray_cluster(workers(replicas=2)), placement(component("train", workers=8, gpu=1))).wait_for()
+    cluster = sim.run(30).cluster()
+    groups, published, ready = cluster.groups(), cluster.ray.published("job"), sim.condition()
+    sim.controller.kill()
+    record = decode_record(sim.get("rlplans", "job")["spec"])
+    sim.patch("rlplans", "job", {"spec": encode_record(replace(record, announced="0" * 20))})
+    sim.start_controller()
+    sim.run(120)
+
+    assert (cluster.groups(), sim.condition()) == (groups, ready)
+    assert cluster.ray.published("job") == published | {"sequence": published["sequence"] + 1}

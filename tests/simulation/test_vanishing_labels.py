@@ -51,7 +51,7 @@ def test_a_new_leader_knows_the_vanished_label_too(simulate):
     assert_undisturbed(sim)
 
 
-def test_a_record_from_before_the_labels_were_stored_gains_them_without_a_ray_job(simulate):
+def test_a_record_that_lacks_the_labels_gains_them_without_a_ray_job(simulate):
     sim, _ = running_job(simulate)
     record = decode_record(sim.get("rlplans", "job")["spec"])
     older = replace(record, reservation=replace(record.reservation, node_labels={}))

@@ -12,14 +12,11 @@ from pydantic import BaseModel, ConfigDict
 
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.packing import pack, unpack
-from rlplacement.api.parsing import dump_spec
-from rlplacement.api.spec import PlacementSpec, Repair
 
 FORMAT = 1
 KV_NAMESPACE = "rlplacement"
 # A driver reserved such a placement itself. It has no Kubernetes object, so the controller leaves it alone.
 LOCAL_UID_PREFIX = "local-"
-_FIRST_REPAIR_FIELDS = {"replan", "grace_period_seconds"}
 
 
 def published_key(name: str) -> str:
@@ -90,9 +87,8 @@ class Published(BaseModel):
     # The generation that the plan was made for, and the plan's revision; 0 with no plan.
     generation: int = 0
     revision: int = 0
-    # The spec that the plan was made for, as plain data. See `spec_fields` for why there are two.
+    # The spec that the plan was made for, as plain data.
     spec: dict[str, Any] | None = None
-    full_spec: dict[str, Any] | None = None
     # From `encode_plan`.
     plan: str | None = None
     # From `encode_nodes`: every live node in node-rank order, the head first.
@@ -108,25 +104,12 @@ class Published(BaseModel):
     spares: tuple[str, ...] = ()
 
 
-def spec_fields(spec: PlacementSpec) -> dict[str, Any]:
-    """The values of `spec` and `full_spec`. Readers take the second if it is set.
-
-    Clients of 0.1 refuse a spec with a field that they don't know, so `spec` has only those that they do.
-    """
-    components = tuple(
-        each.model_copy(update={"replicas": max(1, spec.wanted_replicas(each)), "min_replicas": None})
-        for each in spec.components
-    )
-    repair = Repair.model_validate(spec.repair.model_dump(by_alias=True, include=_FIRST_REPAIR_FIELDS))
-    oldest = spec.model_copy(update={"components": components, "repair": repair, "scale": None})
-    return {"spec": dump_spec(oldest), "full_spec": None if oldest == spec else dump_spec(spec)}
-
-
 def read_published(raw: bytes) -> Published:
     try:
         data = json.loads(raw)
         if data["format"] == FORMAT:
-            return Published.model_validate(data)
+            # A stored value may have the whole spec under `full_spec`, and only a part of it under `spec`.
+            return Published.model_validate(data | {"spec": data.get("full_spec") or data.get("spec")})
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UnreadableFormat(f"the published placement cannot be read: {error}") from None
     raise UnreadableFormat(f"the placement is published in format {data['format']}; upgrade rlplacement")

@@ -126,7 +126,7 @@ def decode_record(spec: Mapping[str, Any]) -> Record:
                 plan=decode_plan(held["plan"]),
                 pins=tuple((label, value) for label, value in held["pins"]),
                 inherited_names=held["inheritedNames"],
-                # Records that 0.1 wrote have neither of these.
+                # A stored record may lack these two.
                 node_labels=held.get("nodeLabels", {}),
                 spares=tuple(
                     Spare(PlannedHost(name, node, tuple(domains)), (label, value), resources)

@@ -72,7 +72,7 @@ class Placement(Mapping[str, Component]):
     @property
     def spec(self) -> PlacementSpec:
         """The spec that the plan was made for."""
-        return parse_spec(self._snapshot.published.full_spec or self._snapshot.published.spec)
+        return parse_spec(self._snapshot.published.spec)
 
     @property
     def workers(self) -> tuple[Worker, ...]:

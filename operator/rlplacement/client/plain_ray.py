@@ -34,7 +34,7 @@ def reserve(name: str, spec: PlacementSpec, level_names: Sequence[str]) -> None:
     levels = levels_named(level_names)
     for _ in range(_ATTEMPTS):
         before = _own_published(name)
-        unchanged = before is not None and (before.full_spec or before.spec) == dump_spec(spec)
+        unchanged = before is not None and before.spec == dump_spec(spec)
         found = check(name, before) if unchanged else None
         if isinstance(found, Snapshot) and found.plan.levels == tuple(level_names):
             return
@@ -66,7 +66,7 @@ def reserve(name: str, spec: PlacementSpec, level_names: Sequence[str]) -> None:
                 release(uid)
             elif before.spec and not unchanged:
                 # This publishes the old plan as Ready again, and remakes any group that had to make room.
-                reserve(name, parse_spec(before.full_spec or before.spec), level_names)
+                reserve(name, parse_spec(before.spec), level_names)
             raise NotReady(name, "Reserving", applied.describe_rollback())
     raise NotReady(name, "Reserving", "the nodes, or another driver, kept changing what was planned on")
 

@@ -11,10 +11,8 @@ from rlplacement.api.record import Record, Reservation
 from rlplacement.controller.objects import Placement, RayJob, RLPlan
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.steering.sizing.report import SizingReport
-from rlplacement.topology.levels import Level
 from rlplacement.topology.notices import NoticeTable, with_notices
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
-from rlplacement.topology.older_levels import levels_in_force
 
 T = TypeVar("T", bound=Object)
 Report = TypeVar("Report")
@@ -145,10 +143,6 @@ class Cache:
                 if node := nodes.get(notice.node):
                     nodes[node.name] = replace(node, body=with_notices(node.body, [notice]))
         return nodes
-
-    def levels_seen_by(self, cluster: RayCluster, installed: tuple[Level, ...]) -> tuple[Level, ...]:
-        planned = (host for each in self._reservations_on(cluster) for host in each.plan.hosts)
-        return levels_in_force(installed, planned, self.nodes_seen_by(cluster))
 
     def _reservations_on(self, cluster: RayCluster) -> Iterator[Reservation]:
         for stored in self.plans.within(cluster.namespace).values():

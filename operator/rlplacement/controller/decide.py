@@ -105,11 +105,10 @@ def published_digest(
             condition.serving,
             plan,
             broken,
-            # These add nothing in the usual case, so an upgrade from 0.1 costs no Ray job.
-            *map(dict, hosts_at_risk(reservation, ray.hosts.all)),
-            *sorted((key, dict(move)) for key, move in snapshot.evacuation.moves(snapshot.now).items()),
-            *(spare.pin for spare in (reservation.spares if reservation else ())),
-            *sorted(host.ray.id for host in snapshot.hosts_to_keep_running(reservation)),
+            [dict(host) for host in hosts_at_risk(reservation, ray.hosts.all)],
+            {key: dict(move) for key, move in snapshot.evacuation.moves(snapshot.now).items()},
+            reservation and [spare.pin for spare in reservation.spares],
+            sorted(host.ray.id for host in snapshot.hosts_to_keep_running(reservation)),
         ]
     )
 

@@ -72,7 +72,9 @@ def proposal_for(
     )
     reservation = replace(unpinned, pins=tuple(pins[host.name] for host in new.hosts), spares=spares)
     kept = _names_of_unchanged_groups(health, new, uid, still_broken) if health else {}
-    reservation = with_domain_labels(with_group_names(reservation, kept, uid), live.all, live.levels)
+    reservation = with_domain_labels(
+        with_group_names(reservation, kept, uid), live.all, snapshot.settings.levels
+    )
     create = {group.key for group in new.groups} - (kept.keys() - broken) - still_broken
     create |= {spare_key(each) for each in spares if each.host.name not in old_spares}
     # These two are cached, so working them out here spares the leader that.

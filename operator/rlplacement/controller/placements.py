@@ -196,7 +196,7 @@ class PlacementController:
             if last is None or any(old is not new for old, new in zip(last[0], inputs, strict=True)):
                 assess = partial(assess_health, placement.uid, record.reservation, ray.groups, ray.hosts.all)
                 health = await self._clients.subprocesses.in_thread(
-                    placement.namespace, assess, ray.hosts.levels
+                    placement.namespace, assess, settings.levels
                 )
                 last = state.healths[placement.uid] = inputs, health
             health = last[1]

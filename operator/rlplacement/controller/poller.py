@@ -129,7 +129,7 @@ class Poller:
         self._pod_names: dict[str, str] = {}
         self._joined: tuple[JoinedNode, ...] = ()
         # These two are made again only when the values beside them change.
-        self._hosts, self._hosts_made_from = Hosts((), ()), object()
+        self._hosts, self._hosts_made_from = Hosts(()), object()
         self._groups, self._groups_made_from = tuple[RayGroup, ...](), object()
         self._brief_groups = Listing[RayGroup]((), complete=True)
         self._list_groups_at = 0.0
@@ -270,10 +270,10 @@ class Poller:
         self._joined = join_with_pods(
             nodes, self._pod_names, cache.pods_of(cluster), cache.nodes_seen_by(cluster), self._joined
         )
-        inputs = self._joined, cluster, cache.levels_seen_by(cluster, self._clients.settings.levels)
+        inputs = self._joined, cluster, self._clients.settings.levels
         if inputs != self._hosts_made_from:
             found = await self._clients.subprocesses.in_thread(cluster.namespace, live_hosts, *inputs)
-            hosts = Hosts(found, levels=inputs[2])
+            hosts = Hosts(found)
             self._hosts = self._hosts if hosts == self._hosts else hosts
             self._hosts_made_from = inputs
         return self._hosts

@@ -27,7 +27,7 @@ from rlplacement.topology.ray_state import Survey
 def propose(
     snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey, *, take_from_broken: bool = True
 ) -> Proposal | NoProposal:
-    ray, placement, levels = snapshot.view, snapshot.placement, snapshot.view.hosts.levels
+    ray, placement, levels = snapshot.view, snapshot.placement, snapshot.settings.levels
     published = _published_by(placement.uid, survey)
     held = snapshot.health.reservation if snapshot.health else None
     if published and (held is None or published.revision > held.revision):
@@ -131,7 +131,7 @@ def _recover_from_ray(published: Published, survey: Survey) -> Reservation | Non
     try:
         old = decode_plan(published.plan or "")
         pins = {node.name: node.pin for node in decode_nodes(published.nodes or "")}
-        spec = parse_spec(published.full_spec or published.spec)
+        spec = parse_spec(published.spec)
     except (ValueError, TypeError, LookupError):
         return None
     host_pins = tuple(pins.get(host.name, (names.RAY_NODE_ID, "")) for host in old.hosts)

@@ -8,7 +8,6 @@ from functools import cached_property
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.reservation.orders import published_nodes
-from rlplacement.topology.levels import Level
 from rlplacement.topology.live_hosts import LiveHost, with_ending_pods_at_risk, with_whole_replicas_at_risk
 from rlplacement.topology.ray_state import RayActor, RayGroup
 
@@ -18,8 +17,6 @@ class Hosts:
     """A cluster's live Ray hosts. The poller reuses the object until they change, so digests are cached."""
 
     all: tuple[LiveHost, ...]
-    # The levels that gave the hosts their domains.
-    levels: tuple[Level, ...]
     # The last result of `seen_by` for each placement, with the arguments that it was made for.
     _seen_by: dict[str, tuple[object, "Hosts"]] = field(
         default_factory=dict, init=False, compare=False, repr=False

@@ -7,8 +7,9 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from rlplacement.api import names
+from rlplacement.api.parsing import dump_spec
 from rlplacement.api.plan import Plan
-from rlplacement.api.published import Published, PublishedNode, encode_nodes, spec_fields
+from rlplacement.api.published import Published, PublishedNode, encode_nodes
 from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import some
@@ -105,7 +106,7 @@ def apply_order(
     order["published"] |= {
         "generation": reservation.generation,
         "revision": reservation.revision,
-        **spec_fields(reservation.spec),
+        "spec": dump_spec(reservation.spec),
         "plan": reservation.encoded_plan,
         "nodes": encode_nodes(published_nodes(hosts)),
         "spares": [spare.host.name for spare in reservation.spares],

@@ -20,7 +20,7 @@ GPU_DOMAIN_KEYS = (
     "network.topology.nvidia.com/accelerator",
 )
 # OCI writes this value where it does not know a node's place.
-PLACEHOLDERS = frozenset({"no-imds-data"})
+_PLACEHOLDERS = frozenset({"no-imds-data"})
 
 _LEVEL_NAME = re.compile(r"[a-z]([-a-z0-9]{0,30}[a-z0-9])?")
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
@@ -34,12 +34,10 @@ class Level:
     name: str
     # The first of these labels that has a value on a node names the node's domain.
     node_labels: tuple[str, ...]
-    # These values count as no value.
-    placeholders: frozenset[str] = PLACEHOLDERS
 
     def key_on(self, labels: Mapping[str, str]) -> str | None:
         return next(
-            (key for key in self.node_labels if labels.get(key) and labels[key] not in self.placeholders),
+            (key for key in self.node_labels if labels.get(key) and labels[key] not in _PLACEHOLDERS),
             None,
         )
 

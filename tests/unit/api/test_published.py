@@ -34,3 +34,8 @@ def test_a_damaged_value_is_unreadable(data):
 def test_damaged_nodes_are_unreadable(rows):
     with pytest.raises(UnreadableFormat):
         decode_nodes(pack(rows))
+
+
+@pytest.mark.parametrize(("full", "expected"), [({"scale": {}}, {"scale": {}}), (None, {"part": 1})])
+def test_a_stored_value_with_two_specs_opens_with_the_whole_one(full, expected):
+    assert read_published(raw(spec={"part": 1}, full_spec=full)).spec == expected

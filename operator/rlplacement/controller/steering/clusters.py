@@ -256,7 +256,6 @@ class SteeringController:
         placement_uids = {each.uid for each in placements_on(cluster, self._cache)}
         return replace(
             snapshot,
-            levels=self._cache.levels_seen_by(cluster, snapshot.levels),
             nodes={name: node.body for name, node in self._cache.nodes_seen_by(cluster).items()},
             ray=summarise_view(view, placement_uids) if isinstance(view, RayView) else None,
             lost_pods=dict(state.lost_pods),
