@@ -7,6 +7,7 @@ import pytest
 from e2e import faults, kube, kuberay
 from e2e.cluster.layout import ON_SYSTEM_NODE, RACK_KEY, RACK_OF
 from rlplacement.api import names
+from rlplacement.webhook.flags import LABELS_VARIABLE
 from tests.raylab import OBJECT_STORE_BYTES
 from tests.unit.webhook.forms import forms
 from tests.unit.webhook.pods import ray_pod
@@ -75,8 +76,9 @@ def test_each_form_of_command(groups, name):
     labels.pop("replica-index", None)
 
     assert labels == labels_of_node(pod["spec"]["nodeName"]) | FORMS[name].expected
-    overridden = names.OVERRIDE_LABELS_ANNOTATION in pod["metadata"]["annotations"]
-    assert overridden == (FORMS[name].outcome == "override")
+    container = pod["spec"]["containers"][0]
+    rewritten = LABELS_VARIABLE in " ".join([*container["command"], *container.get("args", ())])
+    assert rewritten == (FORMS[name].outcome == "flag")
 
 
 def test_the_head(groups):

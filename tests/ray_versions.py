@@ -1,4 +1,4 @@
-"""An environment with the oldest supported Ray. `python -m tests.ray_versions` installs it."""
+"""Environments with old releases of Ray. `python -m tests.ray_versions` installs them."""
 
 import fcntl
 import re
@@ -9,6 +9,8 @@ from tests.isolated import online
 from tests.paths import CACHE, ROOT
 
 OLDEST_RAY = "2.49.2"
+# Pods with these get labels too. The first has no `--labels`, and only the last takes pairs there.
+UNSUPPORTED_RAYS = ("2.5.1", "2.9.3", "2.44.1", "2.45.0")
 
 
 def python_with_ray(version):
@@ -36,10 +38,14 @@ def python_with_ray(version):
 def ray_requirements(version):
     """What a driver's environment holds: Ray, and the dependencies of the base install."""
     base = re.search(r"^dependencies = \[(.*?)\]$", (ROOT / "pyproject.toml").read_text(), re.M | re.S)
-    # Ray 2.49's command line fails to import under click 8.3 and later.
-    pins = ["click<8.3"] if version <= OLDEST_RAY else []
+    # Up to Ray 2.49, its command line fails to import under click 8.3 and later.
+    pins = ["click<8.3"] if version in (OLDEST_RAY, *UNSUPPORTED_RAYS) else []
+    if version in UNSUPPORTED_RAYS:
+        # No driver of ours runs there. The earliest need pydantic 1, numpy 1 and `pkg_resources`.
+        return [f"ray[default]=={version}", "pydantic<2", "numpy<2", "setuptools<70", *pins]
     return [f"ray[default]=={version}", *re.findall(r'"(.+?)"', base[1]), *pins]
 
 
 if __name__ == "__main__":
-    print(python_with_ray(OLDEST_RAY))
+    for each in (OLDEST_RAY, *UNSUPPORTED_RAYS):
+        print(python_with_ray(each))

@@ -6,7 +6,7 @@ import pytest
 
 from rlplacement.api import names
 from tests.ray.containers import joining_flags, run_containers
-from tests.ray_versions import OLDEST_RAY, python_with_ray
+from tests.ray_versions import OLDEST_RAY, UNSUPPORTED_RAYS, python_with_ray
 from tests.raylab import RayLab
 from tests.unit.webhook.forms import forms
 from tests.unit.webhook.pods import NODE_LABELS, admitted, bound, ray_pod
@@ -24,7 +24,7 @@ def started_labels(python, cases):
             pods[name] = bound(pod) if binds else pod
         nodes = run_containers(lab, pods)
     return {
-        name: {key: value for key, value in node["Labels"].items() if key != names.RAY_NODE_ID}
+        name: {key: value for key, value in node.get("Labels", {}).items() if key != names.RAY_NODE_ID}
         for name, node in nodes.items()
     }
 
@@ -32,7 +32,7 @@ def started_labels(python, cases):
 @pytest.fixture(scope="module")
 def labels():
     cases = {name: (name, True) for name in FORMS}
-    missed = {"missed-flag": ("prefix", False), "missed-override": ("script", False)}
+    missed = {"missed-flag": ("exec", False), "missed-override": ("script", False)}
     return started_labels(sys.executable, cases | missed)
 
 
@@ -41,13 +41,28 @@ def test_each_form(labels, name):
     assert labels[name] == NODE_LABELS | FORMS[name].expected
 
 
-@pytest.mark.parametrize(("name", "form"), [("missed-flag", "prefix"), ("missed-override", "script")])
+@pytest.mark.parametrize(("name", "form"), [("missed-flag", "exec"), ("missed-override", "script")])
 def test_ray_starts_when_the_binding_call_was_missed(labels, name, form):
     assert labels[name] == {names.TOPOLOGY_UNKNOWN: "true"} | FORMS[form].expected
 
 
 @pytest.mark.long
 def test_the_oldest_ray_takes_both_ways():
-    cases = {name: (name, True) for name in ("json", "script")}
+    cases = {name: (name, True) for name in ("exec", "default")}
     expected = {name: NODE_LABELS | FORMS[name].expected for name in cases}
     assert started_labels(python_with_ray(OLDEST_RAY), cases) == expected
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("version", UNSUPPORTED_RAYS)
+def test_every_pod_that_an_old_ray_would_start_in_still_starts(version):
+    """The image's tag names a new Ray, and so tells nothing."""
+    usable = {
+        "2.5.1": ["default"],
+        "2.9.3": ["default", "json"],
+        "2.44.1": ["default", "json"],
+        "2.45.0": ["default", "json", "exec", "generated-and-second"],
+    }[version]
+    found = started_labels(python_with_ray(version), {name: (name, True) for name in usable})
+    has_labels = version != "2.5.1"
+    assert found == {name: NODE_LABELS | FORMS[name].expected if has_labels else {} for name in usable}

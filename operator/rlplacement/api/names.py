@@ -37,7 +37,7 @@ AVOID = f"{GROUP}/avoid"
 
 # What we write on pods.
 RAY_LABELS_ANNOTATION = f"{GROUP}/ray-labels"
-# For a command that can't be rewritten: the labels as JSON members, and the keys to leave to the user.
+# For RAY_OVERRIDE_LABELS: the labels as JSON members, and the keys to leave to the user.
 OVERRIDE_LABELS_ANNOTATION = f"{GROUP}/override-labels"
 USER_LABELS_ANNOTATION = f"{GROUP}/user-labels"
 SLOT_ANNOTATION = f"{GROUP}/slot-id"

@@ -1,6 +1,7 @@
 """Changes to the Ray container. Each function returns a new container and leaves its input alone."""
 
 import re
+from collections.abc import Set
 
 from rlplacement.api import names
 from rlplacement.topology.ray_start import GENERATED_VARIABLE, Container, find_variable
@@ -10,15 +11,8 @@ from rlplacement.webhook.shell import CannotRewrite
 OVERRIDE_VARIABLE = "RAY_OVERRIDE_LABELS"
 MEMBERS_VARIABLE = "RLPLACEMENT_OVERRIDE_LABELS"
 
-# Versions of Ray 2 before this one may take only JSON in `--labels`.
-_FIRST_MINOR_WITH_PAIRS = 47
-_RAY_2_TAG = re.compile(r":2\.([0-9]{1,3})\.[0-9][^/:]*$")
 _CLEARS_VARIABLES = re.compile(
     r"\bsudo\s(?!-[Hn]*E|--preserve-env\s)|\b(su|runuser)\s(\w{1,32}\s)?(-l?|--login)\s|\benv\s-i?\s"
-)
-_OUR_KEY = re.compile(
-    rf"(?<![-\w./])([a-z][-a-z0-9]{{0,31}}-id|{names.REPLICA_INDEX}|{names.HOST_INDEX}|{names.NODE_RANK}"
-    rf"""|{re.escape(names.RAY_ZONE)}|{re.escape(names.RAY_GPU_DOMAIN)})["'\\ ]{{0,8}}[=:]"""
 )
 
 
@@ -32,36 +26,28 @@ def with_annotation_variable(container: Container, name: str, annotation: str) -
     return {**container, "env": [variable, *others]}
 
 
-def with_labels_flag(container: Container) -> tuple[Container, bool]:
-    """Merges our labels into the command line, or raises `CannotRewrite`.
-
-    Also returns whether the command first runs a program that could start Ray itself, without the labels.
-    """
-    tag = _RAY_2_TAG.search((container.get("image") or "").partition("@")[0])
-    if tag and int(tag[1]) < _FIRST_MINOR_WITH_PAIRS:
-        raise CannotRewrite("its image's tag names an old Ray")
+def with_labels_flag(container: Container) -> Container:
+    """Merges our labels into the command line, or raises `CannotRewrite`."""
     command, args = container.get("command") or [], container.get("args") or []
-    generated = find_variable(container, GENERATED_VARIABLE).get("value")
-    argv, new_generated, runs_program_first = with_labels([*command, *args], generated)
-    if new_generated is not None and new_generated != generated:
-        container = _with_value(container, GENERATED_VARIABLE, new_generated)
+    argv = with_labels([*command, *args], find_variable(container, GENERATED_VARIABLE).get("value"))
     # Kubernetes joins the two lists, so they can be split anywhere, if an empty `command` stays empty.
     cut = len(command) if args else len(argv)
     parts = {"command": argv[:cut], "args": argv[cut:]}
-    return {
-        **container,
-        **{key: value for key, value in parts.items() if container.get(key)},
-    }, runs_program_first
+    return {**container, **{key: value for key, value in parts.items() if container.get(key)}}
 
 
 def with_override(container: Container) -> Container:
-    """Merges our labels into RAY_OVERRIDE_LABELS, or raises `CannotRewrite`. In JSON the last key wins."""
+    """Merges our labels into RAY_OVERRIDE_LABELS, or raises `CannotRewrite`. In JSON the last key wins.
+
+    Every Ray that knows the variable takes any label in it, and an older one ignores it.
+    """
     theirs = find_variable(container, OVERRIDE_VARIABLE)
     value = (theirs.get("value") or "").strip() or "{}"
     ours = f"{{$({MEMBERS_VARIABLE})"
-    if "valueFrom" in theirs or not value.startswith("{"):
-        raise CannotRewrite(f"{OVERRIDE_VARIABLE} has a value that we can't add to")
     if not value.startswith(ours):
+        # Anything else after the brace could expand to nothing, and Ray would stop at our comma.
+        if "valueFrom" in theirs or not re.match(r'\{\s*("|\}$)', value):
+            raise CannotRewrite(f"{OVERRIDE_VARIABLE} has a value that we can't add to")
         rest = value[1:].lstrip()
         container = _with_value(container, OVERRIDE_VARIABLE, ours + ("" if rest == "}" else ",") + rest)
     return with_annotation_variable(container, MEMBERS_VARIABLE, names.OVERRIDE_LABELS_ANNOTATION)
@@ -76,11 +62,12 @@ def may_clear_variables(container: Container) -> bool:
     )
 
 
-def user_label_keys(container: Container) -> list[str]:
+def user_label_keys(container: Container, ours: Set[str]) -> list[str]:
     """Returns those of our label keys that the user seems to set in the command or in a variable."""
     values = (each.get("value") or "" for each in container.get("env") or ())
     texts = [*(container.get("command") or ()), *(container.get("args") or ()), *values]
-    return sorted(set(_OUR_KEY.findall("\n".join(texts))))
+    keys = "|".join(map(re.escape, sorted(ours)))
+    return sorted(set(re.findall(rf"""(?<![-\w./])({keys})["'\\ ]{{0,8}}[=:]""", "\n".join(texts))))
 
 
 def _with_value(container: Container, name: str, value: str) -> Container:

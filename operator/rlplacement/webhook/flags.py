@@ -1,6 +1,5 @@
 """Reads the `--labels` flags among the arguments of one `ray start`."""
 
-import json
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,6 +25,7 @@ class UserLabels(NamedTuple):
     # Each flag's word or two words, in order.
     flags: tuple[tuple[Word, ...], ...]
     # Source text that gives `key=value` pairs, weakest first. Only the last can hold an expansion.
+    # This is empty unless the flag that Ray reads has pairs.
     parts: tuple[str, ...]
     literal: bool
     # The last flag already refers to our variable.
@@ -39,7 +39,7 @@ def user_labels(arguments: Sequence[Word]) -> UserLabels:
     # Ray ignores all but the last flag. An earlier one that we can't check might make Ray fail once merged.
     if not all(flag[-1].literal for flag in flags[:-1]):
         raise CannotRewrite(f"a {FLAG} that Ray would ignore has an expansion")
-    parts = tuple(part for flag in flags for part in _parts(flag))
+    parts = tuple(part for flag in flags for part in _parts(flag)) if flags and _parts(flags[-1]) else ()
     return UserLabels(flags, parts, literal=all(flag[-1].literal for flag in flags), merged=False)
 
 
@@ -76,22 +76,9 @@ def _parts(flag: tuple[Word, ...]) -> list[str]:
 
 def _pairs(value: str) -> list[str]:
     """Reads a value as Ray does. The pairs need no quoting."""
-    if value.lstrip().startswith("{"):
-        pairs = _json_pairs(value)
-    else:
-        # Ray drops quotes that reach it.
-        bare = value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
-        pairs = ["=".join(side.strip() for side in pair.split("=")) for pair in bare.split(",") if bare]
+    # Ray drops quotes that reach it.
+    bare = value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
+    pairs = ["=".join(side.strip() for side in pair.split("=")) for pair in bare.split(",") if bare]
     if not all(map(_PAIR.fullmatch, pairs)):
         raise CannotRewrite(f"{FLAG} has text that is not a label")
     return pairs
-
-
-def _json_pairs(value: str) -> list[str]:
-    try:
-        labels = json.loads(value)
-    except (ValueError, RecursionError):
-        raise CannotRewrite(f"{FLAG} has bad JSON") from None
-    if not all(isinstance(text, str) for text in labels.values()):
-        raise CannotRewrite(f"{FLAG} has JSON whose values are not strings")
-    return [f"{key}={text}" for key, text in labels.items()]

@@ -26,6 +26,12 @@ def asks_for_steering(pod: Metadata) -> bool:
     return bool(names.steered_for(pod) or names.requested(pod, names.REPLICA_WITHIN))
 
 
+def label_keys(levels: Sequence[Level]) -> set[str]:
+    """The keys that a pod may get, whatever its node."""
+    of_pod = {names.REPLICA_INDEX, names.HOST_INDEX, names.SLOT_ID, names.NODE_RANK}
+    return of_pod | _of_node(Node("", {}), levels, None).keys()
+
+
 def ray_labels(pod: Metadata, node: Node | None, levels: Sequence[Level]) -> dict[str, str]:
     """Never empty, because Ray refuses the stray comma that an empty variable would leave."""
     labels, annotations = pod.get("labels") or {}, pod.get("annotations") or {}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from rlplacement.api import names
@@ -18,12 +17,19 @@ from rlplacement.webhook.container import (
     with_override,
 )
 from rlplacement.webhook.flags import LABELS_VARIABLE
-from rlplacement.webhook.labels import Metadata, Node, asks_for_steering, label_annotations
+from rlplacement.webhook.labels import Metadata, Node, asks_for_steering, label_annotations, label_keys
 from rlplacement.webhook.shell import CannotRewrite
 from rlplacement.webhook.verdict import Outcome, Patch, Verdict
 
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _STEERING_ANNOTATIONS = (names.SLOT_ANNOTATION, names.NODE_RANK_ANNOTATION)
+_LABEL_ANNOTATIONS = (
+    names.RAY_LABELS_ANNOTATION,
+    names.OVERRIDE_LABELS_ANNOTATION,
+    names.USER_LABELS_ANNOTATION,
+)
+# The API server refuses a pod with over 256 KiB of annotations. Ours take less than 4 KiB, with seven levels.
+_MAX_OTHER_ANNOTATION_BYTES = 252 * 1024
 
 
 def mutate_pod(
@@ -58,12 +64,13 @@ def mutate_pod(
     outcome: Outcome = "opted_out"
     if not opts_out(metadata):
         try:
-            outcome, container, markers = _inject_labels(container)
+            _check_room_in(annotations)
+            outcome, container, markers = _inject_labels(container, levels)
         except CannotRewrite as why:
             outcome = "unlabelled"
             warnings.append(f"the Ray node will have no topology labels: {why}")
         else:
-            if markers and may_clear_variables(container):
+            if outcome == "override" and may_clear_variables(container):
                 warnings.append(
                     "if Ray is started under sudo, su - or env -i, it will have no topology labels, "
                     f"as those drop {OVERRIDE_VARIABLE}; use sudo -E, or run `ray start` directly"
@@ -87,23 +94,28 @@ def mutate_binding(binding: Mapping[str, Any], pod: Metadata, node: Node, levels
     return Verdict("labelled", _annotations_patch(metadata, annotations))
 
 
-def _inject_labels(container: Container) -> tuple[Outcome, Container, dict[str, str]]:
+def _check_room_in(annotations: Mapping[str, str]) -> None:
+    theirs = (key + text for key, text in annotations.items() if key not in _LABEL_ANNOTATIONS)
+    if len("".join(theirs).encode(errors="replace")) > _MAX_OTHER_ANNOTATION_BYTES:
+        raise CannotRewrite("the pod's annotations leave no room for ours")
+
+
+def _inject_labels(
+    container: Container, levels: Sequence[Level]
+) -> tuple[Outcome, Container, dict[str, str]]:
+    """Ray gets the labels by its variable, and also by `--labels` where that is safe. Either is enough."""
+    markers = {names.OVERRIDE_LABELS_ANNOTATION: ""}
+    if theirs := user_label_keys(container, label_keys(levels)):
+        markers[names.USER_LABELS_ANNOTATION] = ",".join(theirs)
     container = with_annotation_variable(container, LABELS_VARIABLE, names.RAY_LABELS_ANNOTATION)
     try:
-        flagged, runs_program_first = with_labels_flag(container)
+        container = with_labels_flag(container)
     except CannotRewrite:
-        return "override", with_override(container), _override_annotations(container)
-    if runs_program_first:
-        with suppress(CannotRewrite):
-            return "flag", with_override(flagged), _override_annotations(container)
-    return "flag", flagged, {}
-
-
-def _override_annotations(container: Container) -> dict[str, str]:
-    markers = {names.OVERRIDE_LABELS_ANNOTATION: ""}
-    if theirs := user_label_keys(container):
-        markers[names.USER_LABELS_ANNOTATION] = ",".join(theirs)
-    return markers
+        return "override", with_override(container), markers
+    try:
+        return "flag", with_override(container), markers
+    except CannotRewrite:
+        return "flag", container, {}
 
 
 def _gate(spec: Mapping[str, Any]) -> Patch:
@@ -114,14 +126,8 @@ def _gate(spec: Mapping[str, Any]) -> Patch:
 
 
 def _container_patch(path: str, old: Container, new: Container) -> Patch:
-    patch = [_add(f"{path}/{key}", new[key]) for key in ("command", "args") if new.get(key) != old.get(key)]
-    before, after = old.get("env") or [], new.get("env") or []
-    if before and after[1:] == before:
-        # Usually only our variable is new, so the patch need not repeat KubeRay's.
-        patch.append(_add(f"{path}/env/0", after[0]))
-    elif after != before:
-        patch.append(_add(f"{path}/env", after))
-    return patch
+    keys = ("command", "args", "env")
+    return [_add(f"{path}/{key}", new[key]) for key in keys if new.get(key) != old.get(key)]
 
 
 def _annotations_patch(metadata: Metadata, new: Mapping[str, str]) -> Patch:

@@ -11,7 +11,7 @@ OVERWRITE = {"ray.io/overwrite-container-cmd": "true"}
 class Form:
     # The user's labels that the Ray node must have, beside ours.
     expected: dict
-    outcome: str = "flag"
+    outcome: str = "override"
     command: list = field(default_factory=list)
     args: list = field(default_factory=list)
     env: dict = field(default_factory=dict)
@@ -28,9 +28,12 @@ def forms(flags):
         "default": Form({}),
         "group-labels": Form(role | {"rack-id": "mine"}, group_labels=role | {"rack-id": "mine"}),
         "prefix": Form(role, command=["echo 'before ray'"], group_labels=role),
-        "login-shell": Form(role, command=["/bin/bash", "-cl", "--"], args=[f"{start} --labels=role=train"]),
+        "login-shell": Form(
+            role, "flag", command=["/bin/bash", "-cl", "--"], args=[f"{start} --labels=role=train"]
+        ),
         "several-lines": Form(
             role | {"team": "rl"},
+            "flag",
             command=["/bin/bash", "-euo", "pipefail", "-c"],
             args=[
                 "# don't ray start twice\n"
@@ -40,18 +43,22 @@ def forms(flags):
         ),
         "json": Form(role, command=["sh", "-c", f"""{start} --labels='{{"role": "train"}}'"""]),
         "exec": Form(
-            role, command=["ray", "start"], args=["--labels", "role=train", *flags], annotations=OVERWRITE
+            role,
+            "flag",
+            command=["ray", "start"],
+            args=["--labels", "role=train", *flags],
+            annotations=OVERWRITE,
         ),
         "generated": Form(role, args=[f"echo starting; ${GENERATED}"], **generated),
         "generated-and-second": Form(
             role | {"rack-id": "r9"},
+            "flag",
             args=[f'${GENERATED} --labels="rack-id=${{RACK}}"'],
             env={"RACK": "r9"},
             **generated,
         ),
         "script": Form(
             role | {"rack-id": "mine", "env": "kept"},
-            "override",
             annotations=OVERWRITE,
             command=["/bin/bash", "-c", 'cd "$(mktemp -d)" && echo "$SCRIPT" > run && exec bash run'],
             env={

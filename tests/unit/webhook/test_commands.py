@@ -28,7 +28,7 @@ def only_call(pod, home):
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_each_form_gets_one_flag_that_keeps_the_users_labels(name, home):
+def test_each_form_gets_our_labels_and_keeps_the_users(name, home):
     form = FORMS[name]
     pod = ray_pod(form)
     override, arguments = only_call(bound(admitted(pod)), home)
@@ -38,9 +38,13 @@ def test_each_form_gets_one_flag_that_keeps_the_users_labels(name, home):
     assert labels_of(override, arguments) == NODE_LABELS | {
         key: value for key, value in form.expected.items() if key != "from-file"
     }
-    values, others = split_labels(arguments)
-    assert len(values) == 1
-    assert others == split_labels(only_call(pod, home)[1])[1]
+    before = only_call(pod, home)[1]
+    assert split_labels(arguments)[1] == split_labels(before)[1]
+    if form.outcome == "flag":
+        # The flag alone is enough, as under sudo.
+        assert labels_of("", arguments) == NODE_LABELS | form.expected
+    else:
+        assert arguments == before
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -66,16 +70,21 @@ def test_ray_starts_when_the_binding_call_was_missed(name, home):
         ("ray start --labels='a=$(ONE)'", "flag", {"a": "1"}),
         ('ray start --labels="a=$(echo ")" | wc -l)"', "flag", {"a": "1"}),
         ("ray start --labels='\"a = 1\"'", "flag", {"a": "1"}),
-        ("ray start --labels=''", "flag", {}),
-        ("ray start --labels='{}'", "flag", {}),
+        ("ray start --labels=''", "override", {}),
+        ("ray start --labels='{}'", "override", {}),
         ("ray start --labels=a= # --labels=b=2", "flag", {"a": ""}),
-        ("ray start>/dev/null", "flag", {}),
-        ('ray start --address "$ONE" --port=${PORT:-1}', "flag", {}),
+        ("ray start>/dev/null", "override", {}),
+        ('ray start --address "$ONE" --port=${PORT:-1}', "override", {}),
         ("set -u; if false; then ray start --head; else X=1 ~/ray start; fi", "override", {}),
-        ("if false; then ray start --head; else X=1 env Y=2 ./ray start; fi", "flag", {}),
-        ("(ray start &) | cat", "flag", {}),
-        (f'eval "${GENERATED}"', "flag", ROLE),
-        (f'bash -c "${{{GENERATED}}}"', "flag", ROLE),
+        ("if false; then ray start --head; else X=1 env Y=2 ./ray start; fi", "override", {}),
+        ("(ray start &) | cat", "override", {}),
+        ("(X=1 env Y=2 ./ray start --labels=a=1>/dev/null &) | cat", "flag", {"a": "1"}),
+        ('ray start --address "$ONE" --labels=a=1 --port=${PORT:-1}', "flag", {"a": "1"}),
+        ("if false; then ray start --labels=a=1; else ray start; fi", "flag", {}),
+        ("ray start --labels=a=1 --labels=", "override", {}),
+        ("ray start --labels=a=1 --labels='{}'", "override", {}),
+        (f'eval "${GENERATED}"', "override", ROLE),
+        (f'bash -c "${{{GENERATED}}}"', "override", ROLE),
         (f"$({GENERATED}) --labels a=1", "flag", ROLE | {"a": "1"}),
         (f"eval ${GENERATED} --labels=role=mine", "flag", {"role": "mine"}),
         (f"if false; then ${GENERATED} --labels=a=1; else ${GENERATED}; fi", "flag", ROLE),
@@ -105,10 +114,11 @@ def test_scripts(script, outcome, theirs, home):
 @pytest.mark.parametrize(
     ("command", "args", "outcome", "theirs"),
     [
-        (["ray"], ["start"], "flag", {}),
+        (["ray"], ["start"], "override", {}),
         (["ray", "start", "--labels"], ["a=1"], "flag", {"a": "1"}),
         (["ray", "start", "--labels=a=1", "--labels=b=$(ONE)"], [], "flag", {"a": "1", "b": "1"}),
-        ([], ["env", "A=1", "ray", "start", '--labels={"a": "1"}'], "flag", {"a": "1"}),
+        ([], ["env", "A=1", "ray", "start", '--labels={"a": "1"}'], "override", {"a": "1"}),
+        ([], ["env", "A=1", "ray", "start", "--labels", "a=1", "--head"], "flag", {"a": "1"}),
         (["ray", "start", "$(MORE)"], [], "override", {"a": "2"}),
         (["ray", "--logging-level=info", "start"], [], "override", {}),
         (["sh", "-c", 'ray start "$@"'], ["sh", "--labels=a=1"], "override", {"a": "1"}),
@@ -136,8 +146,8 @@ def test_exec_forms(command, args, outcome, theirs, home):
     ],
 )
 def test_only_known_wrappers_are_trusted_to_pass_arguments_on(wrapper, outcome):
-    assert verdict_on(pod_running(*wrapper.split(), "ray", "start")).outcome == outcome
-    assert verdict_on(pod_running("sh", "-c", f"{wrapper} ray start")).outcome == outcome
+    assert verdict_on(pod_running(*wrapper.split(), "ray", "start", "--labels=a=1")).outcome == outcome
+    assert verdict_on(pod_running("sh", "-c", f"{wrapper} ray start --labels=a=1")).outcome == outcome
 
 
 @pytest.mark.parametrize(
@@ -150,7 +160,8 @@ def test_only_known_wrappers_are_trusted_to_pass_arguments_on(wrapper, outcome):
         ("env -i ./start.sh", True),
         ("sudo -E ./start.sh", False),
         ("su ray -c 'ray start'", False),
-        ("sudo apt-get update; sudo -u ray ray start", False),
+        ("sudo -u ray ray start", True),
+        ("sudo apt-get update; sudo -u ray ray start --labels=a=1", False),
     ],
 )
 def test_a_command_that_may_lose_the_override_gets_a_warning(script, warns):
@@ -158,20 +169,15 @@ def test_a_command_that_may_lose_the_override_gets_a_warning(script, warns):
     assert ["drop RAY_OVERRIDE_LABELS" in each for each in warnings] == [True] * warns
 
 
-@pytest.mark.parametrize(
-    ("image", "outcome"),
-    [
-        ("rayproject/ray:2.9.3-py310", "override"),
-        ("host:5000/ray:2.44.1@sha256:00", "override"),
-        ("rayproject/ray:2.49.2-gpu", "flag"),
-        ("rayproject/ray:2.100.0", "flag"),
-        ("rayproject/ray", "flag"),
-    ],
-)
-def test_an_old_ray_gets_no_flag_that_it_could_not_read(image, outcome):
-    pod = ray_pod()
-    pod["spec"]["containers"][0]["image"] = image
-    assert verdict_on(pod).outcome == outcome
+def test_a_shell_under_sudo_is_not_given_a_variable_that_it_will_not_see():
+    verdict = verdict_on(pod_running("sudo", "bash", "-c", "ray start --labels=a=1"))
+    assert (verdict.outcome, len(verdict.warnings)) == ("override", 1)
+
+
+def test_ray_starts_if_the_script_has_unset_our_variable(home):
+    script = "set -u; unset RLPLACEMENT_RAY_LABELS; ray start --labels=a=1"
+    labels = labels_of(*only_call(bound(admitted(pod_running("bash", "-c", script))), home))
+    assert labels.items() >= (NODE_LABELS | {"a": "1"}).items()
 
 
 @pytest.mark.parametrize("theirs", ["", "{}", " { } ", '\n{"a": "$(ONE)"}'])
@@ -181,21 +187,33 @@ def test_a_users_override_is_added_to(theirs, home):
     assert labels_of(*only_call(bound(admitted(pod)), home)) == expected
 
 
-def test_an_override_that_cannot_be_seen_is_left_alone_with_a_warning():
-    pod = pod_running("./start.sh")
-    source = {"configMapKeyRef": {"name": "labels", "key": "json"}}
-    pod["spec"]["containers"][0]["env"].append({"name": "RAY_OVERRIDE_LABELS", "valueFrom": source})
-    verdict = verdict_on(pod)
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {"valueFrom": {"configMapKeyRef": {"name": "labels", "key": "json"}}},
+        {"value": "$(A)"},
+        {"value": "{$(A)}"},
+    ],
+)
+def test_an_override_that_cannot_be_seen_is_left_alone(theirs):
+    plain, flagged = pod_running("./start.sh"), pod_running("ray", "start", "--labels=a=1")
+    for pod in (plain, flagged):
+        pod["spec"]["containers"][0]["env"].append(variable := {"name": "RAY_OVERRIDE_LABELS", **theirs})
+    verdict = verdict_on(plain)
 
     assert (verdict.outcome, verdict.patch) == ("unlabelled", [])
     assert "RAY_OVERRIDE_LABELS" in verdict.warnings[0]
+    assert verdict_on(flagged).outcome == "flag"
+    assert admitted(flagged)["spec"]["containers"][0]["env"][-1] == variable
 
 
 def test_a_script_never_runs_the_annotation(home):
     hostile = 'a=b"; touch ran; `touch ran` $(touch ran) "'
-    pod = annotated(admitted(ray_pod()), {names.RAY_LABELS_ANNOTATION: hostile})
+    pod = annotated(
+        admitted(pod_running("bash", "-c", "ray start --labels=c=d")), {names.RAY_LABELS_ANNOTATION: hostile}
+    )
 
-    assert split_labels(only_call(pod, home)[1])[0] == [hostile]
+    assert split_labels(only_call(pod, home)[1])[0] == [f"{hostile},c=d"]
     assert not (home / "ran").exists()
 
 
@@ -226,10 +244,16 @@ def test_a_script_that_runs_first_under_sudo_gets_the_warning():
     assert "drop RAY_OVERRIDE_LABELS" in warning
 
 
+def test_a_script_file_can_run_kuberays_variable(home):
+    (home / "start.sh").write_text(f"${GENERATED}\n")
+    pod = ray_pod(Form({}, command=["bash start.sh; exit; true"], group_labels=ROLE))
+    assert labels_of(*only_call(bound(admitted(pod)), home)) == NODE_LABELS | ROLE
+
+
 @pytest.mark.parametrize("name", ["default", "group-labels", "prefix"])
-def test_kuberays_command_stays_as_it_is_in_its_variable(name):
-    """KubeRay's own webhook checks this for a worker group with `labelRefs`."""
-    (container,) = admitted(ray_pod(FORMS[name]))["spec"]["containers"]
-    variables = {each["name"]: each.get("value") for each in container["env"]}
-    assert variables[GENERATED] in container["args"][0]
-    assert "RAY_OVERRIDE_LABELS" not in variables
+def test_kuberays_command_and_its_variable_stay_as_they_are(name):
+    """KubeRay's own webhook compares the two for a worker group with `labelRefs`."""
+    pod = ray_pod(FORMS[name])
+    (before,), (after,) = pod["spec"]["containers"], admitted(pod)["spec"]["containers"]
+    assert after["args"] == before["args"]
+    assert all(variable in after["env"] for variable in before["env"])

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 SCRIPTS = int(os.environ.get("FUZZ_SCRIPTS", "4000"))
 ENV = {"ONE": "1", "TWO": "x y", "NONE": "", "PAIR": "p=1", "JSON": '{"j":"1"}', "FLAG": "--labels=f=1"}
 
-STARTS = ["ray start"] * 6 + [
+STARTS = ["ray start"] * 14 + [
     *("exec ray start", "A=1 ray start", "ray \\\n start", "'ray' \"start\"", "! ray start", "r\\ay start"),
     *(f"${GENERATED}", f"${{{GENERATED}}}", f"$({GENERATED})", f"eval ${GENERATED}", f'eval "${GENERATED}"'),
     *("echo ray start", "ray stop", "eval ray start", ": 'ray start'", "echo"),
@@ -34,7 +34,7 @@ ARGUMENTS = [
 ]
 RISKY = ['--labels="$NONE"', "--labels=$JSON", "--labels $PAIR", "$FLAG", "$(FLAG)", "--labels", "--", '"$@"']
 JOINS = ["; ", "\n", " && ", " || ", " | ", " # it's a comment\n"]
-FRAMES = ["@"] * 8 + [
+FRAMES = ["@"] * 14 + [
     *("(@)", "{ @; }", "if true; then @; fi", "for i in 1 2; do @; done", "case a in a) @;; esac"),
     *(
         "f() { @; }; f",
@@ -55,6 +55,9 @@ def script_for(seed):
 
     def command():
         arguments = rng.choices(ARGUMENTS, k=rng.randrange(4)) + rng.choices(RISKY, k=rng.random() < 0.1)
+        if rng.random() < 0.9:
+            # Only a command that has pairs is rewritten.
+            arguments.insert(rng.randint(0, len(arguments)), "--labels=z=9")
         return rng.choice(FRAMES).replace("@", " ".join([rng.choice(STARTS), *arguments]))
 
     script = command()
@@ -68,10 +71,15 @@ def script_for(seed):
 
 def observe(pod, home):
     code, calls = run(pod, home, path=home)
+    # The override is left out, as it would hide a flag that lacks our labels.
+    labelled = [(split_labels(arguments)[1], labels_of("", arguments)) for _, arguments in calls]
     # The two sides of a pipe run in either order.
-    return code, [
-        (split_labels(arguments)[1], labels_of(override, arguments)) for override, arguments in calls
-    ]
+    return code, labelled, sorted(arguments for _, arguments in calls if old_ray_starts(arguments))
+
+
+def old_ray_starts(arguments):
+    """Before 2.45, Ray takes only JSON in `--labels`."""
+    return ["{}", *split_labels(arguments)[0]][-1].startswith("{")
 
 
 def test_a_rewritten_script_does_the_same_but_for_our_labels(home):
@@ -91,7 +99,8 @@ def test_a_rewritten_script_does_the_same_but_for_our_labels(home):
             shutil.rmtree(home / "work", ignore_errors=True)
             (home / "work").mkdir()
             results.append(observe(each, home))
-        (code, before), (new_code, after) = results
+        (code, before, on_old_ray), (new_code, after, new_on_old_ray) = results
+        assert on_old_ray == new_on_old_ray, script
         assert code == new_code, script
         assert sorted(others for others, _ in before) == sorted(others for others, _ in after), script
         for others, theirs in before:
@@ -119,6 +128,8 @@ def test_hostile_names_and_labels_stay_text(home):
     templates = [
         ray_pod(),
         pod_running("ray", "start"),
+        pod_running("ray", "start", "--labels=host-id=mine"),
+        pod_running("bash", "-c", "ray start --labels=host-id=mine"),
         pod_running("bash", "-c", f"eval ${GENERATED}"),
         pod_running("bash", "-c", "$RUN", env={"RUN": "ray start"}),
     ]

@@ -6,7 +6,7 @@ import pytest
 from rlplacement.api import names
 from rlplacement.topology.levels import DEFAULT_LEVELS, Level, label_value
 from rlplacement.webhook.labels import Node, ray_labels
-from rlplacement.webhook.mutations import awaits_labels, mutate_binding
+from rlplacement.webhook.mutations import awaits_labels, mutate_binding, mutate_pod
 from tests.unit.webhook.pods import (
     NODE,
     NODE_LABELS,
@@ -90,7 +90,7 @@ def test_a_binding_keeps_its_own_annotations():
     binding = {"metadata": {"annotations": {"scheduler": "kai"}}}
     patch = mutate_binding(binding, admitted(ray_pod())["metadata"], NODE, DEFAULT_LEVELS).patch
     annotations = jsonpatch.apply_patch(binding, patch)["metadata"]["annotations"]
-    assert annotations.keys() == {"scheduler", names.RAY_LABELS_ANNOTATION}
+    assert annotations.keys() == {"scheduler", names.RAY_LABELS_ANNOTATION, names.OVERRIDE_LABELS_ANNOTATION}
 
 
 def test_a_multi_host_replica_is_a_rack_only_on_nodes_known_to_have_none():
@@ -176,10 +176,13 @@ def test_a_bad_variable_name_is_a_warning_and_not_an_invalid_pod(name):
 @pytest.mark.parametrize(
     "pod",
     [
-        pod_running("bash", "-c", "ray start;" + "a;" * 5000),
-        pod_running("ray", "start", *[""] * 10_000),
+        pod_running("bash", "-c", "ray start --labels=a=1;" + "a;" * 5000),
+        pod_running("ray", "start", "--labels=a=1", *[""] * 10_000),
         pod_running(
-            "bash", "-c", "$KUBERAY_GEN_RAY_START_CMD", group_labels={f"k{n}": "v" for n in range(2000)}
+            "bash",
+            "-c",
+            "$KUBERAY_GEN_RAY_START_CMD --labels=a=1",
+            group_labels={f"k{n}": "v" for n in range(2000)},
         ),
         pod_running("bash", "-c", "$KUBERAY_GEN_RAY_START_CMD --labels=a=1;" * 17),
     ],
@@ -190,8 +193,19 @@ def test_a_command_that_is_costly_to_rewrite_gets_its_labels_by_the_override(pod
     assert admitted(pod)["spec"]["containers"][0]["command"] == pod["spec"]["containers"][0]["command"]
 
 
-def test_only_the_text_before_an_images_digest_is_searched_for_its_tag():
-    # A pattern that took in the digest too needed quadratic time for this image, and found no tag.
-    pod = ray_pod()
-    pod["spec"]["containers"][0]["image"] = "ray:2.9.0" + "@" * 10_000 + "\n/"
-    assert verdict_on(pod).outcome == "override"
+def test_our_annotations_never_take_a_pod_over_the_api_servers_limit():
+    levels = [Level(letter * 32, (letter,)) for letter in "abcdefg"]
+    node = Node(
+        "n" * 253,
+        dict.fromkeys([*"abcdefg", "topology.kubernetes.io/zone", "nvidia.com/gpu.clique"], "v" * 63),
+    )
+    outcomes = []
+    for kib in range(250, 257):
+        pod = multi_host(replica=1, host=0)
+        pod["metadata"]["annotations"] = {"notes": "é" * (kib * 512 - 3)}
+        pod["spec"]["containers"][0]["args"][0] += "".join(f" k{n}-id=1" for n in range(5000))
+        verdict = mutate_pod(pod, node, levels, steering=True)
+        annotations = jsonpatch.apply_patch(pod, list(verdict.patch))["metadata"]["annotations"]
+        assert sum(len((key + text).encode()) for key, text in annotations.items()) <= 256 * 1024
+        outcomes.append(verdict.outcome)
+    assert outcomes == ["override"] * 3 + ["unlabelled"] * 4

@@ -316,5 +316,5 @@ async def test_probes_and_metrics(webhook):
         ]
         text = await (await client.get("/metrics")).text()
 
-    assert 'rlplacement_webhook_requests_total{hook="pods",outcome="flag"}' in text
+    assert 'rlplacement_webhook_requests_total{hook="pods",outcome="override"}' in text
     assert 'rlplacement_webhook_duration_seconds_count{hook="pods"}' in text
