@@ -41,8 +41,8 @@ def ray_requirements(version):
     # Up to Ray 2.49, its command line fails to import under click 8.3 and later.
     pins = ["click<8.3"] if version in (OLDEST_RAY, *UNSUPPORTED_RAYS) else []
     if version in UNSUPPORTED_RAYS:
-        # No driver of ours runs there. The earliest need pydantic 1, numpy 1 and `pkg_resources`.
-        return [f"ray[default]=={version}", "pydantic<2", "numpy<2", "setuptools<70", *pins]
+        # No driver of ours runs there. The earliest need the packages of their time, and do not say so.
+        return [f"ray[default]=={version}", "pydantic<2", "numpy<2", "setuptools<70", "async-timeout", *pins]
     return [f"ray[default]=={version}", *re.findall(r'"(.+?)"', base[1]), *pins]
 
 

@@ -12,6 +12,8 @@ from tests.unit.webhook.forms import forms
 from tests.unit.webhook.pods import NODE_LABELS, admitted, bound, ray_pod
 
 FORMS = forms([])
+# Old releases spell it with an underscore.
+RAYS_OWN = (names.RAY_NODE_ID, "ray.io/node_id")
 
 
 def started_labels(python, cases):
@@ -24,7 +26,7 @@ def started_labels(python, cases):
             pods[name] = bound(pod) if binds else pod
         nodes = run_containers(lab, pods)
     return {
-        name: {key: value for key, value in node.get("Labels", {}).items() if key != names.RAY_NODE_ID}
+        name: {key: value for key, value in node.get("Labels", {}).items() if key not in RAYS_OWN}
         for name, node in nodes.items()
     }
 
