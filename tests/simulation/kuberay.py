@@ -23,6 +23,8 @@ class KubeRay:
         self._api, self._webhook = api, webhook
         # The feature gate RayMultiHostIndexing.
         self.indexing = indexing
+        # The flag --batch-scheduler.
+        self.batch_scheduler = None
         # Whether it makes a replacement as soon as a pod is terminating. KubeRay 1.5 does not.
         self.replaces_terminating_pods = False
         # Of too many pods, the real one deletes any. Here these names go first, and then the newest.
@@ -130,7 +132,8 @@ class KubeRay:
             "apiVersion": "v1",
             "kind": "Pod",
             "metadata": metadata,
-            "spec": {"containers": [ray, *sidecars]},
+            "spec": {"containers": [ray, *sidecars]}
+            | ({"schedulerName": self.batch_scheduler} if self.batch_scheduler else {}),
         }
         self._api.create("pods", namespace, self._webhook.admit_pod(merged(group["template"], additions)))
 

@@ -22,6 +22,7 @@ from rlplacement.cli.files.documents import source_name
 from rlplacement.cli.files.objects import read_manifests
 from rlplacement.cli.files.placements import FoundPlacement, find_placement, manifest
 from rlplacement.cli.kubectl import Kubectl, KubectlFailed
+from rlplacement.cli.kuberay_operator import batch_scheduler_of_kuberay
 from rlplacement.cli.messages import BadInput, note, printable, progress
 from rlplacement.cli.output import draw, write_data
 from rlplacement.cli.site import Site, load_site, other_reservations, parse_levels
@@ -131,6 +132,9 @@ def _plan(placement: FoundPlacement, site: Site, groups: Sequence[WorkerGroup], 
             inventory = inventory_of_nodes(site.nodes, site.levels, site.gpu_resources, site.used())
             return PodPlan(planner.plan(spec, inventory), inventory)
         groups = usable_groups(groups, placement.name, others)
+        is_steered = any(group.steered_for or group.replica_within for group in groups)
+        if is_steered and site.origin == "live" and (scheduler := batch_scheduler_of_kuberay(kubectl)):
+            groups = [replace(each, shape=replace(each.shape, batch_scheduler=scheduler)) for each in groups]
         shapes = [group.shape for group in groups]
         devices = devices_for_pods(site, kubectl, shapes, placement.manifests, cluster.namespace)
         groups = [replace(group, shape=devices.shape_with_devices(group.shape)) for group in groups]

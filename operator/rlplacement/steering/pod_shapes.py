@@ -9,7 +9,7 @@ from rlplacement.steering.batches import GatedPods
 from rlplacement.steering.gate_patch import spec_before_steering
 from rlplacement.steering.snapshot import ClusterSnapshot
 from rlplacement.topology.devices import DeviceCounter
-from rlplacement.topology.kuberay import PodShape, shape_of_pod
+from rlplacement.topology.kuberay import PodShape, WorkerGroup, shape_of_pod
 from rlplacement.topology.objects import Pod
 from rlplacement.topology.pod_affinity import FixedPod, LabelledPod, resolve_affinity
 from rlplacement.topology.pods import ANTI_AFFINITY
@@ -24,6 +24,8 @@ class PodDetails:
     devices: DeviceCounter
     # The namespace's bound pods by UID. They are listed only if a pod has an affinity to other pods.
     neighbours: Mapping[str, FixedPod]
+    # The worker groups by name. A batch scheduler's queue may be named only on their RayCluster.
+    groups: Mapping[str, WorkerGroup] = field(default_factory=dict)
     # By UID, the shapes of pods that have no body, because sizing has only made them up.
     made_up: Mapping[str, PodShape] = field(default_factory=dict)
 
@@ -31,7 +33,9 @@ class PodDetails:
         if pod.uid in self.made_up:
             return self.made_up[pod.uid]
         spec = spec_before_steering(self.bodies[pod.uid]) if pod.uid in self.bodies else {}
-        return self.devices.shape_with_devices(shape_of_pod(spec, pod.labels, gpu_resources))
+        shape = self.devices.shape_with_devices(shape_of_pod(spec, pod.labels, gpu_resources))
+        of_group = self.groups[pod.group].shape.batch_scheduler if pod.group in self.groups else None
+        return replace(shape, batch_scheduler=of_group) if of_group else shape
 
 
 @dataclass(frozen=True)

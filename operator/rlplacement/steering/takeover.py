@@ -22,6 +22,9 @@ def abandoned_slots(snapshot: ClusterSnapshot) -> dict[str, list[Slot]]:
         # Until KubeRay has finished, it is not known which pods are left.
         if not group.steered_for or len(pods) != group.shape.count or any(pod.terminating for pod in pods):
             continue
+        if group.shape.why_not_steerable:
+            # The idle pod's replacement would stay gated.
+            continue
         if any(slot.leaving and slot.pod in snapshot.pods for slot in snapshot.table.slots.values()):
             continue
         vacant = snapshot.vacant_slots(name)[len(snapshot.pods_without_slots(name)) :]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.spelling import suggestion
+from rlplacement.topology.batch_schedulers import batch_scheduler_of
 from rlplacement.topology.node_rules import (
     AffinityTerm,
     NodeRules,
@@ -51,9 +52,17 @@ class PodShape:
     claims: tuple[PodClaim, ...] = ()
     # These claims are not fully counted. If the scheduler refuses a node for them, steering tries another.
     unjudged_claims: tuple[str, ...] = ()
+    # See `batch_scheduler_of`.
+    batch_scheduler: str | None = None
 
     @property
     def why_not_steerable(self) -> str | None:
+        if self.batch_scheduler:
+            return (
+                f"the pods of {self.group} cannot be steered, as they go to {self.batch_scheduler}; "
+                f"remove {names.STEER}, sized-by and replica-within from the template and ask that scheduler "
+                "for the topology, or use the default scheduler; then delete any gated pods"
+            )
         if not self.unjudged_rules:
             return None
         return (
@@ -157,7 +166,7 @@ def worker_groups(
     """Raises ValueError for a quantity or a start parameter that can't be read."""
     return tuple(
         WorkerGroup(
-            _shape(group, group["groupName"], desired_pods(group), gpu_resources, head=False),
+            _shape(group, group["groupName"], desired_pods(group), gpu_resources, head=False, owner=owner),
             group.get("minReplicas") or 0,
             group.get("maxReplicas", _NO_MAX_REPLICAS),
             names.steered_for(metadata),
@@ -195,7 +204,7 @@ def head_shape(
     owner: Mapping[str, Any], gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES
 ) -> PodShape | None:
     group = cluster_spec(owner).get("headGroupSpec")
-    return _shape(group, HEAD_GROUP, 1, gpu_resources, head=True) if group else None
+    return _shape(group, HEAD_GROUP, 1, gpu_resources, head=True, owner=owner) if group else None
 
 
 def shape_of_pod(
@@ -206,7 +215,7 @@ def shape_of_pod(
     """The shape of one pod that KubeRay has created, with whatever admission added to its template."""
     group, head = labels.get(names.KUBERAY_GROUP, ""), labels.get(names.KUBERAY_NODE_TYPE) == "head"
     try:
-        return _shape({"template": {"spec": pod_spec}}, group, 1, gpu_resources, head=head)
+        return _shape({"template": {"spec": pod_spec}}, group, 1, gpu_resources, head=head, owner={})
     except ValueError as error:
         unreadable = (f"its Ray resources ({error})",)
         return PodShape(
@@ -227,7 +236,13 @@ def pod_claims(pod_spec: Mapping[str, Any]) -> tuple[PodClaim, ...]:
 
 
 def _shape(
-    group: Mapping[str, Any], name: str, count: int, gpu_resources: Sequence[str], *, head: bool
+    group: Mapping[str, Any],
+    name: str,
+    count: int,
+    gpu_resources: Sequence[str],
+    *,
+    head: bool,
+    owner: Mapping[str, Any],
 ) -> PodShape:
     pod_spec = (group.get("template") or {}).get("spec") or {}
     return PodShape(
@@ -241,4 +256,5 @@ def _shape(
         unjudged_rules=unjudged_rules(pod_spec),
         affinity=affinity_terms(pod_spec),
         claims=pod_claims(pod_spec),
+        batch_scheduler=batch_scheduler_of(group.get("template") or {}, owner),
     )

@@ -143,3 +143,25 @@ def test_what_another_placement_holds_on_the_clusters_pods_is_counted(files, ans
     answers["get rlplans"] = [{"metadata": {"name": "other"}, "spec": encode_record(held)}]
     command = files(placement(component("train", gpu=gpus)), ray_cluster(worker_group()), nodes=None)
     assert "the groups of other stay on 1 worker pod" in run(*command, code=code).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "refused_for"),
+    [
+        (["--batch-scheduler=kai-scheduler"], "KAI (KubeRay's --batch-scheduler=kai-scheduler)"),
+        (["--batch-scheduler", "volcano"], "Volcano (KubeRay's --batch-scheduler volcano)"),
+        (["--enable-batch-scheduler"], "Volcano (KubeRay's --enable-batch-scheduler)"),
+        (["--enable-batch-scheduler=false", "--batch-scheduler="], None),
+        (["--batch-scheduler=yunikorn"], None),
+    ],
+)
+def test_a_live_kuberays_batch_scheduler_is_seen(files, answers, flags, refused_for):
+    kuberay = {"spec": {"template": {"spec": {"containers": [{"args": flags}]}}}}
+    answers.update(
+        {"get nodes": NODES, "get pods": [], "--selector=app.kubernetes.io/name=kuberay-operator": [kuberay]}
+    )
+    group = worker_group(replicas=2)
+    run(*files(placement(TRAIN), ray_cluster(group), nodes=None))
+    steered = files(placement(TRAIN), ray_cluster(steered_for("job", group)), nodes=None)
+    found = run_json(*steered, code=int(bool(refused_for)))
+    assert found["fits"] or f"as they go to {refused_for};" in found["reason"]

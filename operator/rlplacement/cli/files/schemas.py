@@ -151,6 +151,7 @@ _TEMPLATE_SPEC = _POD_SPEC | {
         "podAffinity": {REQUIRED: [_POD_TERM]},
         "podAntiAffinity": {REQUIRED: [_POD_TERM]},
     },
+    "schedulerName": _text,
     "topologySpreadConstraints": [{"whenUnsatisfiable": _text}],
 }
 _TEMPLATE = {"metadata": {"labels": _TEXTS, "annotations": _TEXTS}, "spec": _TEMPLATE_SPEC}

@@ -312,7 +312,9 @@ class SteeringController:
         )
         has_affinity = any(affinity_terms(body["spec"]) for body in bodies.values())
         has_affinity |= any(group.shape.affinity for group in snapshot.groups.values() if group.sized_by)
-        details = PodDetails(bodies, devices, await pods.neighbours() if has_affinity else {})
+        details = PodDetails(
+            bodies, devices, await pods.neighbours() if has_affinity else {}, snapshot.groups
+        )
         await self._usage.refresh()
         used = list(self._used_by_others(key, devices))
         return PlanningInput(snapshot.with_devices(devices, key.namespace), details, used)
