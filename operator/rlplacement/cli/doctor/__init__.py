@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from rich.text import Text
 
@@ -14,6 +13,7 @@ from rlplacement.cli.doctor.findings import ClusterObjects, Finding
 from rlplacement.cli.drawing.terminal import print_lines
 from rlplacement.cli.installation import find_deployments
 from rlplacement.cli.kubectl import PLACEMENTS, Kubectl
+from rlplacement.cli.kuberay_operator import find_kuberay
 from rlplacement.cli.messages import printable, progress
 from rlplacement.cli.output import write_data
 
@@ -63,7 +63,7 @@ def _read_cluster(kubectl: Kubectl, all_namespaces: bool) -> ClusterObjects:
             namespace=kubectl.current_namespace(),
             api_groups=frozenset(group["name"] for group in groups),
             our_deployments=pool.submit(find_deployments, kubectl),
-            kuberay_deployments=pool.submit(_find_kuberay, kubectl),
+            kuberay_deployments=pool.submit(find_kuberay, kubectl),
             trial_pod=pool.submit(kubectl.json, "create", "--dry-run=server", "-f", "-", stdin=trial),
             nodes=pool.submit(kubectl.items, "nodes"),
             pods=pool.submit(kubectl.items, "pods", f"--selector={names.KUBERAY_CLUSTER}", *scope),
@@ -75,14 +75,6 @@ def _read_cluster(kubectl: Kubectl, all_namespaces: bool) -> ClusterObjects:
                 kubectl.items, "leases", "--all-namespaces", f"--field-selector=metadata.name={names.LEASE}"
             ),
         )
-
-
-def _find_kuberay(kubectl: Kubectl) -> list[dict[str, Any]]:
-    # Its Helm chart sets the first label, and its kustomization the second.
-    for label in ("app.kubernetes.io/name", "app.kubernetes.io/component"):
-        if found := kubectl.items("deployments", "--all-namespaces", f"--selector={label}=kuberay-operator"):
-            return found
-    return []
 
 
 def _lines(findings: Mapping[str, Finding]) -> Iterator[Text]:
