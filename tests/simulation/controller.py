@@ -6,6 +6,7 @@ the cache in its place.
 
 import asyncio
 import contextlib
+import json
 import pickle
 from collections import deque
 from functools import partial
@@ -17,7 +18,7 @@ from rlplacement.controller.clients import Clients
 from rlplacement.controller.lease import Election
 from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
 from rlplacement.reservation.dashboard import read_in_this_process
-from rlplacement.runtime.kube import Kube, KubeError
+from rlplacement.runtime.kube import MAX_ANSWER_MIB, AnswerTooLarge, Kube, KubeError
 from tests.simulation.api_server import ApiError
 from tests.simulation.network import SLOW_SECONDS, Call, Disturbed
 from tests.simulation.ray_dashboard import Session
@@ -121,16 +122,20 @@ class ApiClient(Kube):
     def __init__(self, caller, sim):
         self._caller, self._sim = caller, sim
 
-    async def request(self, method, path, *, body=None, params=None, headers=None):
-        deliver = partial(self._sim.api.serve, method, path, body, dict(params or {}), headers)
+    async def _request(self, method, path, body, params, headers):
+        deliver = partial(self._sim.api.serve, method, path, body, dict(params), headers)
         try:
-            return await self._sim.network.carry(Call(self._caller, "api", method, path, body, deliver))
+            answer = await self._sim.network.carry(Call(self._caller, "api", method, path, body, deliver))
         except ApiError as error:
             raise KubeError(error.status, f"{method} {path}: {error}") from None
         except Disturbed as problem:
             if isinstance(problem.mode, int):
                 raise KubeError(problem.mode, f"{method} {path}: denied by policy") from None
             raise KubeError(0, f"{method} {path}: no usable answer") from None
+        size = len(json.dumps(answer)) if "items" in answer else 0
+        if size > MAX_ANSWER_MIB * 2**20:
+            raise AnswerTooLarge(f"the answer to {method} {path}", MAX_ANSWER_MIB)
+        return answer, size
 
 
 class _Watch:

@@ -3,6 +3,7 @@
 import pytest
 
 from rlplacement.api.packing import pack
+from rlplacement.controller import quota
 from rlplacement.reservation import dashboard
 from rlplacement.steering.slot_lifecycle import PROMISE_SECONDS
 from tests.simulation.manifests import component, nodes, other_pod, placement, pod_spec, ray_cluster, workers
@@ -220,3 +221,116 @@ def test_a_published_value_that_is_not_a_plan_is_replaced(simulate):
     cluster.ray.hold_jobs = False
     sim.wait_for(timeout=30)
     assert cluster.machines_of("train") == {"r0-h0", "r0-h1"}
+
+
+def cluster_with_large_answers(sim, name, namespace="default"):
+    """Its groups take 0.6 MiB in memory: a name is listed once with the bundles, and once without."""
+    sim.apply(ray_cluster(workers(), name=name), namespace=namespace)
+    cluster = sim.cluster(name, namespace)
+    sim.run_until(cluster.ray_workers)
+    cluster.ray.create_group([{"CPU": 1}], name="x" * 300_000)
+    sim.apply(on_cluster(name), namespace=namespace)
+    return cluster
+
+
+def on_cluster(name, *components):
+    job = placement(*components or [ENGINE], name=name)
+    return job | {"spec": job["spec"] | {"clusterRef": {"name": name}}}
+
+
+@pytest.fixture
+def full(simulate, monkeypatch):
+    """The cluster `first` runs, and leaves no room for the answers of `second`."""
+    monkeypatch.setattr(quota, "MAX_ANSWERS_MIB", 1)
+    sim = simulate(nodes(5))
+    cluster_with_large_answers(sim, "first")
+    sim.wait_for("first")
+    cluster_with_large_answers(sim, "second")
+    assert "Ray clusters would take more than 1 MiB" in sim.wait_for("second", "RayUnreachable")
+    return sim
+
+
+def test_a_namespace_with_too_many_large_answers_stops_only_its_next_large_cluster(full):
+    before = full.cluster("first").groups("first"), full.condition("first")
+    cluster_with_large_answers(full, "first", "other")
+    full.apply(ray_cluster(workers(), name="small"), on_cluster("small"))
+    full.wait_for("first", namespace="other")
+    full.wait_for("small")
+    assert (full.cluster("first").groups("first"), full.condition("first")) == before
+
+    full.delete("rayclusters", "first")
+    full.wait_for("second")
+
+
+def test_a_job_whose_answers_outgrow_the_cap_keeps_its_groups_and_can_be_deleted(full):
+    cluster = full.cluster("first")
+    groups = cluster.groups("first")
+    cluster.ray.create_group([{"CPU": 1}], name="y" * 900_000)
+    assert "would take more than 1 MiB" in full.wait_for("first", "RayUnreachable")
+    assert full.run(300).cluster("first").groups("first") == groups
+
+    for name in ("first", "second"):
+        full.delete("rlplacements", name)
+    full.run_until(lambda: not full.items("rlplacements"), timeout=150)
+
+
+def test_a_namespace_with_too_large_plans_gets_no_more_but_is_still_repaired(simulate, monkeypatch):
+    def envs(workers):
+        return component("env", workers=workers, gpu=0, cpu=0.001)
+
+    # A plan of 400 workers takes about 70 KiB.
+    monkeypatch.setattr(quota, "MAX_PLANS_MIB", 0.125)
+    sim = simulate(nodes(4))
+    cluster = running(sim, replicas=3)
+    sim.apply(placement(envs(400))).wait_for()
+    sim.apply(placement(envs(400), name="second"))
+    assert "the plans of this namespace would take more than 0.125 MiB" in sim.wait_for(
+        "second", "DoesNotFit"
+    )
+    assert cluster.groups("second") == {}
+    sim.apply(ray_cluster(workers()), placement(envs(400)), namespace="other").wait_for(namespace="other")
+
+    groups = cluster.groups()
+    sim.apply(placement(envs(1600)))
+    assert sim.wait_for(reason="DoesNotFit").endswith("the plan of generation 1 stays in force")
+    assert cluster.groups() == groups
+
+    monkeypatch.setattr(quota, "MAX_PLANS_MIB", 0.0625)
+    lost = groups["env-0"]["hosts"][0]
+    sim.fail_node(lost)
+    sim.run_until(lambda: lost not in cluster.machines_of("env"))
+
+    monkeypatch.setattr(quota, "MAX_PLANS_MIB", 0.125)
+    sim.delete("rlplacements", "job")
+    sim.wait_for("second", timeout=700)
+
+
+def bloated(spec):
+    return spec | {"containers": [spec["containers"][0] | {"workingDir": "x" * 2**20}]}
+
+
+def test_bloated_pods_of_one_tenant_are_counted_and_stop_nobodys_steering(simulate):
+    sim = simulate(nodes(2, 2))
+    sim.apply(*(other_pod(f"large-{n:02}", "r0-h0", bloated(pod_spec(0, cpu=0))) for n in range(20)))
+    # This one comes last in the list.
+    sim.apply(other_pod("small", "r0-h1", pod_spec(4)))
+    cluster = steered_job(sim)
+    sim.wait_for()
+    assert (cluster.racks(), cluster.deleted_slots()) == ({"r1"}, [])
+
+
+def test_a_list_of_pods_that_is_too_long_stops_only_that_clusters_steering(simulate, monkeypatch):
+    monkeypatch.setattr("rlplacement.controller.steering.pods.MAX_POD_LIST_MIB", 3)
+    sim = simulate(nodes(4, 2))
+    large = workers(replicas=2, steer="job", spec=bloated(pod_spec()))
+    sim.apply(ray_cluster(large), placement(TRAIN), namespace="large").wait_for(namespace="large")
+    cluster = sim.cluster(namespace="large")
+    before = cluster.nodes_of(), cluster.groups()
+    cluster.scale("gpu", 4)
+    steered_job(sim)
+    sim.wait_for()
+
+    assert sim.run_until(cluster.why_gated, timeout=60)[1].endswith(
+        "the list of /api/v1/namespaces/large/pods is over the limit of 3 MiB"
+    )
+    assert (cluster.nodes_of(), cluster.groups(), sim.is_ready(namespace="large")) == (*before, True)

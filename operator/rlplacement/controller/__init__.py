@@ -2,6 +2,7 @@
 
 running      app starts everything, lease elects the leader, and queue runs each loop
              subprocesses do the planning, so that no tenant can stall the leader
+             quota caps the memory that the leader gives to one namespace
 reading      watches fills the cache with Kubernetes objects, and poller keeps a ray_view of each cluster
 placements   is the loop that takes each RLPlacement through these three stages:
              1. snapshot gathers its targets (which cluster), its stored plan and its health in Ray

@@ -11,6 +11,7 @@ from typing import Any
 from rlplacement.api import names
 from rlplacement.api.annotation import annotated_owner_uid, placement_annotation
 from rlplacement.api.errors import InvalidSpec, UnreadableFormat
+from rlplacement.api.memory import bytes_in_memory
 from rlplacement.api.parsing import parse_spec
 from rlplacement.api.record import Record, decode_record
 from rlplacement.api.spec import PlacementSpec
@@ -95,6 +96,11 @@ class RLPlan(Object):
             return self.written or decode_record(self.raw_spec)
         except UnreadableFormat as error:
             return error.with_traceback(None)
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes that it takes in memory, which are slow to count for a large plan."""
+        return bytes_in_memory((self.raw_spec, self.record))
 
     @property
     def holds_notices(self) -> bool:

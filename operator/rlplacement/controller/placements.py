@@ -276,6 +276,7 @@ class PlacementController:
         finally:
             state.running = state.running_from = None
             if poller := self.pollers.get(key):
+                poller.end_survey()
                 poller.actors_wanted_by["placements"] = any(
                     each.failed_attempts for each in state.retries.values()
                 )

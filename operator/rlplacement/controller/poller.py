@@ -5,12 +5,16 @@ import logging
 import re
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
+from rlplacement.api.memory import bytes_in_memory
 from rlplacement.controller import metrics
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients, connect
 from rlplacement.controller.objects import RLPlan
 from rlplacement.controller.queue import WorkQueue
+from rlplacement.controller.quota import KeptAnswers
 from rlplacement.controller.ray_view import Hosts, Outage, RayView
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.reservation.cleaner import JobCleaner
@@ -24,6 +28,8 @@ from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode, Survey
 from rlplacement.version import OLDEST_RAY
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # This asks for actors in `want_actors`. A job stands still from when they end until that is seen.
 EVACUATION = "evacuation"
@@ -52,9 +58,12 @@ class Pollers:
 
     def start(self, key: ClusterKey) -> "Poller":
         if key not in self._pollers:
-            self._pollers[key] = Poller(self._clients)
+            self._pollers[key] = Poller(self._clients, partial(self._bytes_kept_for, key.namespace))
             self.queue.add(key)
         return self._pollers[key]
+
+    def _bytes_kept_for(self, namespace: str) -> int:
+        return sum(each.answers.total for key, each in self._pollers.items() if key.namespace == namespace)
 
     def stop(self, key: ClusterKey) -> None:
         self._pollers.pop(key, None)
@@ -113,8 +122,9 @@ class Pollers:
 class Poller:
     """Polls one cluster, and remembers enough to keep each poll cheap. Its Ray jobs also go through here."""
 
-    def __init__(self, clients: Clients) -> None:
+    def __init__(self, clients: Clients, bytes_kept_for_namespace: Callable[[], int] = lambda: 0) -> None:
         self._clients = clients
+        self.answers = KeptAnswers(bytes_kept_for_namespace)
         self.view: RayView | Outage | None = None
         self.actors_wanted_by: dict[str, bool] = {}
         # While this is set, polls come more often and a standby job carries out the orders.
@@ -159,6 +169,27 @@ class Poller:
         finally:
             self._jobs_running -= 1
 
+    async def survey(self, namespace: str, order: Order) -> tuple[Listing[RayActor], Survey]:
+        """Both count towards the namespace's memory until `end_survey`."""
+        # Actors are listed first, so that one which ends in between makes the caller try again.
+        actors = self._keep("actors for a plan", await self.dashboard.actors())
+        return actors, await self._run_survey("survey for a plan", namespace, order)
+
+    def end_survey(self) -> None:
+        for question in ("actors for a plan", "survey for a plan"):
+            self.answers.add(question, 0)
+
+    async def _run_survey(self, question: str, namespace: str, order: Order) -> Survey:
+        survey = await self.run_job(order, Survey)
+        self.answers.add(
+            question, await self._clients.subprocesses.in_thread(namespace, bytes_in_memory, survey)
+        )
+        return survey
+
+    def _keep(self, question: str, listed: Listing[T]) -> Listing[T]:
+        self.answers.add(question, listed.size)
+        return listed
+
     async def poll(self, cluster: RayCluster) -> RayView | Outage:
         refreshes = self.refreshes
         if self.outdated:
@@ -177,6 +208,7 @@ class Poller:
             self.view = Outage(found, self.view.since if isinstance(self.view, Outage) else time.time())
         else:
             self.view = found
+            self.answers.forget_earlier()
         self._refreshes_seen = refreshes
         return self.view
 
@@ -217,9 +249,10 @@ class Poller:
             raise _UnsupportedRay(f"the cluster has {MAX_ROWS:,} Ray nodes or more; Ray's API lists no more")
         if not nodes.complete:
             raise RayError("Ray's list of nodes is incomplete")
-        groups = await self._groups_with_bundles(nodes.rows)
+        groups = await self._groups_with_bundles(cluster.namespace, nodes.rows)
         hosts = await self._live_hosts(cluster, nodes.rows)
         actors = await self.dashboard.actors() if with_actors else Listing[RayActor]((), complete=True)
+        self._keep("actors", actors)
         if not self._jobs_running:
             await self._standby.reconcile(self.dashboard, wanted=self.wants_quick_moves)
             await self.cleaner.clean(self.dashboard, keep=self._standby.job_id)
@@ -237,28 +270,28 @@ class Poller:
         That takes seconds for a large job, so the last list is used for a while unless a node has changed.
         """
         if time.monotonic() < self._list_groups_at:
-            nodes = await self.dashboard.nodes()
+            nodes = self._keep("nodes", await self.dashboard.nodes())
             if self._states(nodes.rows) == self._groups_made_from:
                 return nodes
         began = time.monotonic()
-        self._brief_groups = await self.dashboard.groups(detail=False)
+        self._brief_groups = self._keep("groups", await self.dashboard.groups(detail=False))
         pause = min((time.monotonic() - began) / _LISTING_SHARE, _LONGEST_LISTING_PAUSE_SECONDS)
         healing = any(group.owner and group.state != "CREATED" for group in self._brief_groups.rows)
         # Groups that a running job is creating are pending too, but the job's end brings a refresh.
         self._list_groups_at = 0 if healing and not self._jobs_running else began + pause
-        return await self.dashboard.nodes()
+        return self._keep("nodes", await self.dashboard.nodes())
 
     def _states(self, nodes: Sequence[RayNode]) -> object:
         return self._brief_groups.rows, [node.id for node in nodes]
 
-    async def _groups_with_bundles(self, nodes: Sequence[RayNode]) -> tuple[RayGroup, ...]:
+    async def _groups_with_bundles(self, namespace: str, nodes: Sequence[RayNode]) -> tuple[RayGroup, ...]:
         """Bundles move only when a node or a group's state changes, so only then are they fetched."""
         if (states := self._states(nodes)) != self._groups_made_from:
-            listed = await self.dashboard.groups(detail=True)
+            listed = self._keep("bundles", await self.dashboard.groups(detail=True))
             groups = listed.rows
             if not listed.complete:
                 order = survey_order("", "", deadline=self._clients.settings.reserve_timeout_seconds)
-                groups = (await self.run_job(order, Survey)).groups
+                groups = (await self._run_survey("bundles", namespace, order)).groups
             self._groups, self._groups_made_from = groups, states
         return self._groups
 

@@ -29,6 +29,7 @@ from rlplacement.controller.pinning import Proposal
 from rlplacement.controller.poller import Poller
 from rlplacement.controller.proposal import propose
 from rlplacement.controller.queue import backoff_seconds
+from rlplacement.controller.quota import check_room_for_plan
 from rlplacement.controller.ray_view import RayView
 from rlplacement.controller.snapshot import FailedAttempt, JobFailure, PlacementSnapshot, Purpose
 from rlplacement.controller.status import RESERVED, Event, ReadyCondition, build_status
@@ -38,7 +39,6 @@ from rlplacement.reservation.dashboard import RayError
 from rlplacement.reservation.orders import OrderResult, apply_order, release_order, survey_order
 from rlplacement.runtime.kube import KubeError
 from rlplacement.topology.ray_resources import has_unexplained_use
-from rlplacement.topology.ray_state import Survey
 
 log = logging.getLogger(__name__)
 
@@ -162,11 +162,8 @@ class StepRunner:
 
     async def _replan(self, step: Replan) -> None:
         placement, ray = self.snapshot.placement, self.snapshot.view
-        # Actors are listed first, so that one which ends in between makes us try again.
-        actors = await self._poller.dashboard.actors()
-        survey = await self._poller.run_job(
-            survey_order(placement.name, placement.uid, deadline=self._deadline), Survey
-        )
+        order = survey_order(placement.name, placement.uid, deadline=self._deadline)
+        actors, survey = await self._poller.survey(placement.namespace, order)
         if survey.sequence is None:
             raise RayError("Ray has this placement's UID on record as deleted")
         record = replace(self.snapshot.record, sequence=max(self.snapshot.record.sequence, survey.sequence))
@@ -180,6 +177,8 @@ class StepRunner:
                 outcome = await self._clients.subprocesses.plan(
                     placement.namespace, work, self._spec_has_changed
                 )
+            if to_store := outcome.reservation if isinstance(outcome, Proposal) else outcome.in_force:
+                await self._check_room_for(to_store, step.purpose)
         except OverLimit as error:
             stopped = ReadyCondition("DoesNotFit", f"planning was stopped, as {error}; will try again")
             self._record_failed_attempt(step.purpose, stopped, retry=True)
@@ -201,6 +200,12 @@ class StepRunner:
             # The next publication removes the groups that the plan in force does not have.
             record = replace(record, reservation=outcome.in_force, revision=max(record.revision, old, new))
             await self._writer.store(replace(record, announced=_NOT_PUBLISHED))
+
+    async def _check_room_for(self, reservation: Reservation, purpose: Purpose) -> None:
+        placement, mends = self.snapshot.placement, purpose in ("repair", "evacuation")
+        stored = dict(self._clients.cache.plans.within(placement.namespace))
+        check = partial(check_room_for_plan, reservation, placement.name, stored, mends=mends)
+        await self._clients.subprocesses.in_thread(placement.namespace, check)
 
     async def _store_due_moves(self, due: Mapping[str, DueMove], refusal: ReadyCondition | None) -> None:
         record, last = self.snapshot.record, self._retries.failed_attempts.get("evacuation")

@@ -191,7 +191,8 @@ class Watches:
         settings.watching.client_timeout = 330
         settings.watching.connect_timeout = 10
         settings.watching.reconnect_backoff = 1
-        settings.watching.chunk_size = 250
+        # kopf reads a page whatever its size, and a tenant can make each object 1.5 MiB.
+        settings.watching.chunk_size = 20
         settings.networking.request_timeout = 60
         settings.networking.error_backoffs = (1, 2, 3)
         # kopf keeps a task and a whole body for each object that has had an event lately.

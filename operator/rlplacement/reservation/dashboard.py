@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import aiohttp
 
+from rlplacement.api.memory import bytes_in_memory
 from rlplacement.reservation.script import owner_of
 from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode
 
@@ -41,6 +42,8 @@ class Listing(Generic[T]):
     rows: tuple[T, ...]
     # If Ray cut the list off, what is not in it may exist all the same.
     complete: bool
+    # The bytes that the rows take in memory.
+    size: int = 0
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -156,7 +159,8 @@ def _identity(reply: Any) -> tuple[str, str]:
 
 def _pod_names(reply: Any) -> dict[str, str]:
     raylets = (node["raylet"] for node in reply["data"]["summary"])
-    return {str(each["nodeId"]): str(each.get("instanceId") or "") for each in raylets}
+    # These are kept, and no pod has a longer name.
+    return {str(each["nodeId"]): str(each.get("instanceId") or "")[:253] for each in raylets}
 
 
 def _listing(kind: str, read_row: Callable[[Any], T], reply: Any) -> Listing[T]:
@@ -168,7 +172,8 @@ def _listing(kind: str, read_row: Callable[[Any], T], reply: Any) -> Listing[T]:
         and len(rows) >= page["num_filtered"]
         and not page.get("partial_failure_warning")
     )
-    return Listing(tuple(map(read_row, rows)), complete)
+    read = tuple(map(read_row, rows))
+    return Listing(read, complete, bytes_in_memory(read))
 
 
 def _node(row: Any) -> RayNode:

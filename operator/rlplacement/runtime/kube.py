@@ -5,6 +5,7 @@ and memory for lists of thousands of objects.
 """
 
 import json
+import math
 import os
 import ssl
 from collections.abc import AsyncIterator, Mapping
@@ -24,6 +25,9 @@ Json = dict[str, Any]
 _REQUEST_SECONDS = 20
 _WATCH_SECONDS = 300
 _PAGE = 250
+# The API server stores no object over 1.5 MiB, which fits in this even if every character is escaped.
+MAX_ANSWER_MIB = 16
+_MIB = 2**20
 METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
 _METADATA_ONLY_LIST = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}
 _NO_USABLE_ANSWER = (aiohttp.ClientError, TimeoutError, ValueError)
@@ -63,6 +67,13 @@ class KubeError(Exception):
     def retryable(self) -> bool:
         """Whether the same request could succeed later, as after a conflict, an overload or an outage."""
         return self.status in (0, 409, 429) or self.status >= 500
+
+
+class AnswerTooLarge(KubeError):
+    """The answer was not read to its end, so nothing is known of what it lacks."""
+
+    def __init__(self, what: str, mib: float) -> None:
+        super().__init__(0, f"{what} is over the limit of {mib} MiB")
 
 
 def load_credentials() -> Any:
@@ -127,13 +138,32 @@ class Kube:
                 raise
 
     async def items(
-        self, path: str, params: Mapping[str, str] | None = None, *, metadata_only: bool = False
+        self,
+        path: str,
+        params: Mapping[str, str] | None = None,
+        *,
+        metadata_only: bool = False,
+        max_mib: float = math.inf,
     ) -> AsyncIterator[Json]:
-        """Lists the objects, one page at a time."""
+        """Lists the objects, one page at a time. A caller that keeps them gives `max_mib` for the whole list.
+
+        A page that is too large is asked for again in smaller ones. So large objects in one namespace neither
+        fill our memory nor end a list that others depend on.
+        """
         query = {"limit": str(_PAGE), **(params or {})}
         headers = _METADATA_ONLY_LIST if metadata_only else {}
+        limit = longest = int(query["limit"])
+        total = 0
         while True:
-            page = await self.request("GET", path, params=query, headers=headers)
+            try:
+                page, size = await self._request("GET", path, None, query | {"limit": str(limit)}, headers)
+            except AnswerTooLarge:
+                if limit == 1:
+                    raise
+                limit = max(1, limit // 4)
+                continue
+            if (total := total + size) > max_mib * _MIB:
+                raise AnswerTooLarge(f"the list of {path}", max_mib)
             if "items" not in page:
                 raise KubeError(0, f"GET {path}: the answer is not a list")
             for item in page["items"] or ():
@@ -141,6 +171,8 @@ class Kube:
             if not page["metadata"].get("continue"):
                 return
             query["continue"] = page["metadata"]["continue"]
+            if size < MAX_ANSWER_MIB * _MIB / 4:
+                limit = min(longest, limit * 2)
 
     async def watch(
         self, path: str, since: str, params: Mapping[str, str] | None = None, *, metadata_only: bool = False
@@ -173,17 +205,27 @@ class Kube:
         params: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Json:
+        return (await self._request(method, path, body, params or {}, headers or {}))[0]
+
+    async def _request(
+        self, method: str, path: str, body: object, params: Mapping[str, str], headers: Mapping[str, str]
+    ) -> tuple[Json, int]:
+        """Also returns the answer's length in bytes."""
         try:
             async with self._session.request(
                 method,
                 self._credentials.host + path,
                 json=body,
                 params=params,
-                headers=self._headers(headers or {}),
+                headers=self._headers(headers),
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS),
             ) as response:
-                reply = await response.read()
+                reply = bytearray()
+                async for chunk in response.content.iter_any():
+                    reply += chunk
+                    if len(reply) > MAX_ANSWER_MIB * _MIB:
+                        raise AnswerTooLarge(f"the answer to {method} {path}", MAX_ANSWER_MIB)
             # An unknown kind gets its 404 in plain text.
             answer = json.loads(reply) if response.status < 300 or reply.startswith(b"{") else {}
         except _NO_USABLE_ANSWER as error:
@@ -194,7 +236,7 @@ class Kube:
             raise KubeError(response.status, f"{method} {path}: {answer.get('message', response.status)}")
         if not isinstance(answer.get("metadata"), dict):
             raise KubeError(0, f"{method} {path}: the answer is not a Kubernetes object")
-        return answer
+        return answer, len(reply)
 
     def _headers(self, headers: Mapping[str, str]) -> dict[str, str]:
         token = authorization(self._credentials)

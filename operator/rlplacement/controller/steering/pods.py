@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from rlplacement.api import names
 from rlplacement.controller import metrics
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.objects import read_pod
+from rlplacement.controller.quota import MAX_POD_LIST_MIB
 from rlplacement.runtime.kube import PODS, Json, KubeError
 from rlplacement.steering.gate_patch import lift_gate_patch
 from rlplacement.steering.snapshot import SlotAssignment, WaitingPods
@@ -51,12 +52,12 @@ class ClusterPods:
         params = {"labelSelector": f"{names.KUBERAY_CLUSTER}={self._cluster.name}"}
         if unbound_only:
             params["fieldSelector"] = "spec.nodeName="
-        listed = self._kube.items(PODS.path(self._cluster.namespace), params)
+        listed = self._list(params)
         return {pod["metadata"]["uid"]: scheduling_fields(pod) async for pod in listed}
 
     async def neighbours(self) -> dict[str, FixedPod]:
         """All bound pods of the namespace by UID, since any of them may be what an affinity selects."""
-        listed = self._kube.items(PODS.path(self._cluster.namespace), {"fieldSelector": BOUND_AND_UNFINISHED})
+        listed = self._list({"fieldSelector": BOUND_AND_UNFINISHED})
         return {
             pod["metadata"]["uid"]: FixedPod(pod["metadata"].get("labels") or {}, pod["spec"]["nodeName"])
             async for pod in listed
@@ -116,6 +117,9 @@ class ClusterPods:
                 metrics.DELETED_PODS.inc()
 
         await for_each(pods, delete_one)
+
+    def _list(self, params: Mapping[str, str]) -> AsyncIterator[Json]:
+        return self._kube.items(PODS.path(self._cluster.namespace), params, max_mib=MAX_POD_LIST_MIB)
 
     def _path(self, pod: Pod) -> str:
         return PODS.path(self._cluster.namespace, pod.name)
