@@ -33,7 +33,7 @@ def worker_group(
 
 
 def ray_cluster(name, *groups, version=NEWEST_RAY, dashboard_port=8265, env=None):
-    """A RayCluster with a token, whose head is on the system node and has no CPUs. `env` goes to every pod."""
+    """A RayCluster with a token, and a head of no CPUs on the system node. `env` goes to every pod."""
     head = {
         "rayStartParams": {"num-cpus": "0"},
         "template": _template(2, 0, ON_SYSTEM_NODE, _probe(dashboard_port, "/api/gcs_healthz")),

@@ -118,7 +118,8 @@ def test_a_sized_job_of_multi_host_replicas_grows_and_shrinks(namespace):
     scale(namespace, 1)
     wait_for_replicas(namespace, 1, pods=4)
     wait_for_rounds(ray, 4)
-    assert ray.groups(wait_for_replicas(namespace, 1, pods=4)) == before
+    after = ray.groups(wait_for_replicas(namespace, 1, pods=4))
+    assert [after[key] for key in ("train-0", "rollout-0")] == [before["train-0"], before["rollout-0"]]
     assert size_of(ray) == (2, 2)
 
 

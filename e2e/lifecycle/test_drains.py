@@ -65,12 +65,15 @@ def test_the_standby_job_and_warm_processes_work_behind_a_token(cluster_of_two, 
 
         @ray.remote
         class Engine:
-            def is_warm(self): return "colorsys" in sys.modules and "wave" in sys.modules
+            def __init__(self, asked_at): self.asked_at = asked_at
+            def is_warm(self):
+                import psutil
+                return "wave" in sys.modules and psutil.Process().create_time() < self.asked_at - 1.5
 
-        def start(worker): return Engine.options(**worker.options()).remote()
+        def start(worker): return Engine.options(**worker.options()).remote(time.time())
 
         with rlplacement.Supervisor(rlplacement.connect("job")) as supervisor:
-            engines, seen = supervisor.keep("rollout", start, preload=["colorsys", "wave"]), []
+            engines, seen = supervisor.keep("rollout", start, preload=["wave"]), []
             while True not in seen and len(seen) < 8:
                 with supervisor.step():
                     engine = next(iter(engines.values()))

@@ -1,4 +1,4 @@
-"""The released operator runs a steered job with a token, and is then upgraded to this checkout as the docs say."""
+"""The released operator runs a steered job with a token, and is then upgraded as the docs say."""
 
 import json
 import re
