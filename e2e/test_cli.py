@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +48,7 @@ def test_status_draws_the_stored_plan(worker, module_namespace):
     places = [(rank["host"], rank["gpus"], rank["broken"]) for rank in found["ranks"]]
     assert places == [(worker["spec"]["nodeName"], [gpu], False) for gpu in range(4)]
     text = plugin("status", "job", "-n", module_namespace)
-    assert "Ready (Reserved" in text
+    assert re.search(r"^Ready since \S+ \(Reserved\)", text, re.M)
     assert f"rack {layout.RACK_OF[worker['spec']['nodeName']]}" in text
     assert "TTTT  train 0-3" in text
 

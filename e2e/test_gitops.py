@@ -7,8 +7,7 @@ import pytest
 from e2e import kube, kuberay
 from e2e.cluster.programs import CommandFailed
 from e2e.placements import component, placement
-
-pytestmark = pytest.mark.long
+from rlplacement.api import names
 
 SERVER_SIDE = ("--server-side", "--force-conflicts", "--field-manager=gitops")
 
@@ -19,24 +18,39 @@ def apply(manifest, namespace, flags=SERVER_SIDE):
 
 @pytest.mark.parametrize(
     ("name", "flags", "in_git", "after"),
-    [("kept", SERVER_SIDE, {}, 3), ("in-git", SERVER_SIDE, {"replicas": 0}, 0), ("client-side", (), {}, 0)],
+    [
+        ("omitted", SERVER_SIDE, {}, 3),
+        ("in-git", SERVER_SIDE, {"replicas": 0}, 3),
+        ("client-side", (), {}, 3),
+        ("client-side-in-git", (), {"replicas": 0}, 3),
+        ("higher", (), {"replicas": 5}, 5),
+        ("named", (), {"replicas": 2, "scaleStrategy": {"workersToDelete": ["a"]}}, 2),
+        ("no-longer-sized", (), {"template": kuberay.worker_group()["template"]}, 0),
+    ],
 )
-def test_only_a_server_side_apply_that_omits_replicas_keeps_them(
-    module_namespace, name, flags, in_git, after
+def test_an_apply_keeps_the_replicas_that_sizing_asked_for(
+    operator, module_namespace, name, flags, in_git, after
 ):
-    group = {
-        key: value for key, value in kuberay.worker_group().items() if key not in ("replicas", "minReplicas")
-    }
-    cluster = kuberay.ray_cluster(name, group | in_git)
-    cluster["spec"]["suspend"] = True
-    apply(cluster, module_namespace, flags)
+    def cluster(**fields):
+        group = kuberay.worker_group(annotations={names.SIZED_BY: "absent"})
+        del group["replicas"], group["minReplicas"]
+        found = kuberay.ray_cluster(name, group | fields)
+        found["spec"]["suspend"] = True
+        return found
+
+    apply(cluster(), module_namespace, flags)
+    asked = json.dumps({"format": 1, "groups": {"gpu": {"replicas": 3, "floor": 0}}})
+    kube.kubectl(
+        "annotate", "raycluster", name, f"{names.SIZED_ANNOTATION}={asked}", namespace=module_namespace
+    )
     resize = [{"op": "add", "path": "/spec/workerGroupSpecs/0/replicas", "value": 3}]
     kube.patch("raycluster", name, resize, module_namespace)
 
-    apply(cluster, module_namespace, flags)
+    apply(cluster(**in_git), module_namespace, flags)
     assert kube.get("raycluster", name, module_namespace)["spec"]["workerGroupSpecs"][0]["replicas"] == after
 
 
+@pytest.mark.long
 def test_a_server_side_apply_leaves_the_scale_to_the_operator_and_to_whoever_scales(
     operator, module_namespace
 ):

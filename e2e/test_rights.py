@@ -1,4 +1,4 @@
-"""What the API server lets the operator's service accounts do. Every write here is a dry run."""
+"""What the API server lets the operator's service accounts do. Their writes here are dry runs."""
 
 import json
 
@@ -186,6 +186,18 @@ def test_only_the_objects_that_are_needed_can_be_created(ns, creation):
     assert_verdict(
         refusal(part, ns, "create", "--validate=false", "-f", "-", stdin=json.dumps(body)), expected
     )
+
+
+def test_the_controller_evicts_only_pods_that_are_named_like_workers(ns):
+    def verdict(name):
+        body = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+        path = f"--raw=/api/v1/namespaces/{ns}/pods/{name}/eviction?dryRun=All"
+        with pytest.raises(CommandFailed) as failure:
+            act_as("controller", None, "create", path, "-f-", stdin=body)
+        return str(failure.value)
+
+    assert "only evict Ray workers" in verdict("foreign")
+    assert "NotFound" in verdict("absent-worker-x")
 
 
 def test_the_webhook_cannot_overwrite_a_plan(ns):

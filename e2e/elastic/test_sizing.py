@@ -6,7 +6,7 @@ from e2e import faults, kube, kuberay
 from e2e.cluster.layout import GPU_NODES
 from e2e.cluster.programs import CommandFailed
 from e2e.elastic.jobs import TRAIN, job, scale, sized_group, wait_for_replicas
-from e2e.placements import Ray, component, placement, wait_for
+from e2e.placements import Ray, component, message, placement, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -15,25 +15,92 @@ def group_of(namespace):
     return kube.get("raycluster", "ray", namespace)["spec"]["workerGroupSpecs"][0]
 
 
-def test_a_pod_stays_while_somebody_elses_actor_lives_there(operator, namespace):
-    kube.apply(kuberay.ray_cluster("ray", sized_group()), job(1), namespace=namespace)
+def test_a_pod_stays_while_somebody_elses_work_is_there_and_all_go_with_the_placement(operator, namespace):
+    kube.apply(kuberay.ray_cluster("ray", sized_group()), job(2), namespace=namespace)
     ray = Ray("ray", namespace)
-    (host,) = ray.groups(wait_for_replicas(namespace, 1, pods=3))["rollout-0"]["hosts"]
+    groups = ray.groups(wait_for_replicas(namespace, 2, pods=4))
+    with_actor, with_task = (groups[key]["hosts"][0] for key in ("rollout-0", "rollout-1"))
     ray.drive(f"""
-        @ray.remote(num_cpus=0, label_selector={{"host-id": {host!r}}})
+        import time
+
+        @ray.remote(num_cpus=0, label_selector={{"host-id": {with_task!r}}})
+        def work(): time.sleep(3600)
+
+        @ray.remote(num_cpus=0, label_selector={{"host-id": {with_actor!r}}})
         class Theirs:
-            def ping(self): pass
-        ray.get(Theirs.options(name="theirs", lifetime="detached").remote().ping.remote())
+            def start(self): self.task = work.remote()
+            def stop(self): ray.cancel(self.task, force=True)
+        ray.get(Theirs.options(name="theirs", lifetime="detached").remote().start.remote())
     """)
     scale(namespace, 0)
-    wait_for_replicas(namespace, 0, pods=3)
+    wait_for_replicas(namespace, 0, pods=4)
     with pytest.raises(TimeoutError):
-        kube.wait_until(lambda: group_of(namespace)["replicas"] == 2, "the pod to go", timeout=15)
+        kube.wait_until(lambda: group_of(namespace)["replicas"] < 4, "a pod to go", timeout=15)
+    ray.drive('ray.get(ray.get_actor("theirs").stop.remote())')
+    wait_for_replicas(namespace, 0, pods=3)
     ray.drive('ray.kill(ray.get_actor("theirs"))')
     wait_for_replicas(namespace, 0, pods=2)
     for replicas, error in ((-1, "spec.scale.replicas|must be"), (300_000, "spec.scale.replicas")):
         with pytest.raises(CommandFailed, match=error):
             scale(namespace, replicas)
+    kube.delete("rlp", "job", namespace)
+    kube.wait_until(lambda: not kuberay.pods("ray", namespace, "worker"), "the pods to go")
+
+
+def test_a_move_waits_for_the_pods_disruption_budget(operator, namespace):
+    group = kuberay.worker_group(annotations={"rlplacement.io/steer": "job"})
+    spec = placement("job", "ray", component("train"), repair={"evacuate": True})
+    kube.apply(kuberay.ray_cluster("ray", group), spec, namespace=namespace)
+    kube.kubectl(
+        "create", "pdb", "all", "--selector=ray.io/node-type=worker", "--min-available=1", namespace=namespace
+    )
+    ray = Ray("ray", namespace)
+    found = wait_for("job", namespace, timeout=480)
+    before = ray.groups(found)["train-0"]
+
+    def refusals():
+        return [
+            each["message"] for each in kube.items("events", namespace) if each["reason"] == "CannotEvict"
+        ]
+
+    with faults.cordoned(*before["hosts"]):
+        assert "disruption budget" in kube.wait_until(refusals, "the refusal to be reported")[0]
+        assert ray.groups(wait_for("job", namespace))["train-0"] == before
+        kube.delete("pdb", "all", namespace)
+        kube.wait_until(
+            lambda: ray.groups(found)["train-0"]["hosts"] not in ([None], before["hosts"]), "the pod to move"
+        )
+    assert ray.groups(wait_for("job", namespace))["train-0"]["id"] == before["id"]
+
+
+def test_a_scale_down_waits_for_an_actor_that_is_still_starting_and_connect_waits_for_it(operator, namespace):
+    kube.apply(
+        kuberay.ray_cluster("ray", sized_group()), job(1, repair={"evacuate": True}), namespace=namespace
+    )
+    ray = Ray("ray", namespace)
+    wait_for_replicas(namespace, 1, pods=3)
+    ray.drive("""
+        import time
+
+        @ray.remote
+        class Engine:
+            def __init__(self): time.sleep(3600)
+        (worker,) = rlplacement.connect("job")["rollout"]
+        Engine.options(**worker.options(), name="engine", lifetime="detached").remote()
+        time.sleep(5)
+    """)
+    scale(namespace, 0)
+    kube.wait_until(
+        lambda: "to leave rollout-0" in message(wait_for("job", namespace, "Reserving")), "the notice"
+    )
+    assert ray.drive("""
+        try:
+            rlplacement.connect("job", timeout=10)
+        except rlplacement.NotReady as error:
+            ray.kill(ray.get_actor("engine"))
+            print(json.dumps([error.reason, len(rlplacement.connect("job", timeout=60)["rollout"])]))
+    """) == ["Moving", 0]
+    wait_for_replicas(namespace, 0, pods=2)
 
 
 def test_without_sizing_the_job_recovers_when_kuberay_deletes_a_trainers_pod(operator, namespace):

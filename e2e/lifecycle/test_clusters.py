@@ -78,6 +78,15 @@ def test_an_older_ray_starts_and_its_placement_says_why_nothing_is_reserved(name
 
 
 @pytest.mark.long
+def test_a_ray_job_that_fails_is_reported_with_kuberays_cause(namespace):
+    job = kuberay.ray_job("rl", "exit 3")
+    kube.apply(job, placement("job", "rl", TRAIN, kind="RayJob"), namespace=namespace)
+    found = kube.wait_for_condition("rlp", "job", namespace, "Degraded", reason="JobFailed", timeout=480)
+    assert message(found).startswith("RayJob rl has failed: AppFailed: ")
+    assert "exit code 3" in message(found)
+
+
+@pytest.mark.long
 def test_a_ray_job_is_planned_afresh_on_retry_and_released_when_it_finishes(namespace):
     driver = textwrap.dedent("""
         import pathlib, sys, time, ray, rlplacement

@@ -26,7 +26,6 @@ metadata:
   name: gb200
 spec:
   clusterRef: {name: gb200, kind: RayJob}
-  repair: {gracePeriodSeconds: 600}         # time for a replacement pod to start, so that Ray heals the group
   components:
     - name: train
       workers: 2                            # one worker drives the four GPUs of a node

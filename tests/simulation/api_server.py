@@ -14,7 +14,9 @@ import jsonpatch
 
 from tests.simulation.selectors import matches
 
-_PATH = re.compile(r"/(?:api|apis/[^/]+)/[^/]+(?:/namespaces/([^/]+))?/([^/]+)(?:/([^/]+))?(?:/(status))?")
+_PATH = re.compile(
+    r"/(?:api|apis/[^/]+)/[^/]+(?:/namespaces/([^/]+))?/([^/]+)(?:/([^/]+))?(?:/(status|eviction))?"
+)
 _WITH_STATUS_SUBRESOURCE = ("pods", "nodes", "rayclusters", "rayjobs", "rlplacements")
 _SET_BY_THE_SERVER = (
     "name",
@@ -59,6 +61,8 @@ class ApiServer:
         self.watchers = []
         # The HTTP status with which every request for a kind is refused.
         self.refused_kinds = {}
+        # A PodDisruptionBudget's `maxUnavailable` for all Ray workers, or None for no budget.
+        self.max_unavailable = None
         self._collect_garbage_soon = clock.debounced(_GARBAGE_COLLECTION_SECONDS, self._collect_garbage)
 
     def serve(self, method, path, body=None, params=None, headers=None):
@@ -72,6 +76,8 @@ class ApiServer:
                 answer = self._existing(kind, namespace, name)
             case "GET":
                 answer = self._page(kind, namespace, params or {}, (headers or {}).get("Accept", ""))
+            case "POST" if subresource == "eviction":
+                answer = self.evict(namespace, name, body["deleteOptions"])
             case "POST":
                 answer = self.create(kind, namespace, body)
             case "PUT":
@@ -81,6 +87,19 @@ class ApiServer:
             case "DELETE":
                 answer = self.delete(kind, namespace, name, body)
         return copy(answer)
+
+    def evict(self, namespace, name, options):
+        pod = self._existing("pods", namespace, name)
+        if self.max_unavailable is not None and pod["status"]["phase"] == "Running":
+            workers = [p for p in self.items("pods", namespace) if matches(p, "ray.io/node-type=worker")]
+            down = sum(
+                p["status"]["phase"] != "Running" or "deletionTimestamp" in p["metadata"] for p in workers
+            )
+            if down >= self.max_unavailable:
+                raise ApiError(429, "Cannot evict pod as it would violate the pod's disruption budget.")
+        if not options.get("dryRun"):
+            self.delete("pods", namespace, name, options)
+        return {"metadata": {}}
 
     def get(self, kind, namespace, name):
         return self._objects[kind].get((namespace, name))

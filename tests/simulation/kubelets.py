@@ -33,6 +33,8 @@ class Kubelets:
         self._clock, self._random, self._api = clock, random, api
         # How long a pod takes to end once it is deleted.
         self.termination_seconds = 2
+        # How long each pod waits for its image.
+        self.pull_seconds = 0
         # By RayCluster UID, the Ray that its latest head started.
         self.rays = {}
         # Each is called with a Ray that has just started.
@@ -90,7 +92,7 @@ class Kubelets:
             if "deletionTimestamp" in pod["metadata"]:
                 self._schedule(self.termination_seconds, self._terminate, pod)
             elif pod["spec"].get("nodeName") and uid not in self._processes and self._can_start(pod):
-                self._schedule(self._random.uniform(2, 4), self._start, pod)
+                self._schedule(self.pull_seconds + self._random.uniform(2, 4), self._start, pod)
 
     def _schedule(self, seconds, step, pod):
         """A kubelet does one thing at a time to a pod, and nothing while it is silent."""

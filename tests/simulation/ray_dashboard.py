@@ -100,6 +100,7 @@ def _listing(ray, kind, params):
         "nodes": (ray.nodes, _node_row),
         "placement_groups": (ray.groups, _group_row),
         "actors": (ray.actors, _actor_row),
+        "tasks": (ray.tasks, lambda task, _: {"state": task.state, "node_id": task.node}),
     }[kind]
 
     def passes(thing):

@@ -68,6 +68,8 @@ class Ray:
         self.session, self.running = f"session_{self.new_id(8)}", True
         # By id. As in Ray, dead nodes, removed groups and dead actors stay listed.
         self.nodes, self.groups, self.actors = {}, {}, {}
+        # Tests put things with a `state` and a `node` here.
+        self.tasks = {}
         # By namespace and key.
         self.kv = {}
         # By submission id. While `hold_jobs` is true, they stay pending.
@@ -191,7 +193,11 @@ class Ray:
                 if group.state == state:
                     self._place(group)
         for actor in self.actors.values():
-            if actor.state in ("PENDING_CREATION", "RESTARTING") and actor.group.state == "CREATED":
+            if (
+                actor.state in ("PENDING_CREATION", "RESTARTING")
+                and actor.group
+                and actor.group.state == "CREATED"
+            ):
                 actor.state, actor.node, actor.pid = (
                     "ALIVE",
                     actor.group.nodes[actor.bundle],

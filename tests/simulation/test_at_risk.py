@@ -22,7 +22,7 @@ MARKS = {
     "cordoned": CORDON,
     "tainted karpenter.sh/disrupted": {"spec": {"taints": [DISRUPTED]}},
     "labelled cloud.google.com/scheduled-maintenance-time": {
-        "metadata": {"labels": {"cloud.google.com/scheduled-maintenance-time": "1800000000"}}
+        "metadata": {"labels": {"cloud.google.com/scheduled-maintenance-time": "1700000000"}}
     },
     "reporting GpuMemWatch": {"status": {"conditions": [READY, {"type": "GpuMemWatch", "status": "True"}]}},
     "reporting AcceleratedHardwareReady=False": {
@@ -85,11 +85,11 @@ def test_the_risk_ends_with_its_signal_and_the_next_notice_starts_afresh(sim):
     assert notice_dates(sim.run(5)) == {"r0-h0": pytest.approx(began, abs=1)}
 
 
-def test_a_notice_keeps_its_date_through_a_restart_and_a_change_of_cause(sim):
+def test_a_notice_keeps_its_date_through_a_restart_and_a_change_to_a_cause_as_strong(sim):
     began = sim.clock.wall_time()
-    mark(sim, "r0-h0", MARKS["annotated rlplacement.io/avoid"])
+    mark(sim, "r0-h0", MARKS["tainted karpenter.sh/disrupted"])
     sim.run(100).controller.kill()
-    mark(sim, "r0-h0", CORDON | {"metadata": {"annotations": None}})
+    mark(sim, "r0-h0", {"spec": {"unschedulable": True, "taints": None}})
     sim.start_controller()
     sim.run_until(lambda: "cordoned" in at_risk(sim), 60)
     assert notice_dates(sim) == {"r0-h0": pytest.approx(began, abs=1)}

@@ -3,9 +3,10 @@
 import pytest
 
 from rlplacement.api import names
+from tests.simulation.clock import EPOCH
 from tests.simulation.drains import Drain, evict
 from tests.simulation.manifests import component, node, nodes, placement, pod_spec, ray_cluster, workers
-from tests.simulation.test_at_risk import CORDON, DISRUPTED, UNCORDON, at_risk, avoid, mark
+from tests.simulation.test_at_risk import CORDON, DISRUPTED, MARKS, UNCORDON, at_risk, avoid, mark
 
 NODE = "r0-h0"
 TRAIN = component("train", gpu=4)
@@ -19,6 +20,19 @@ def evacuating(*components, seconds=NOTICE, **fields):
 def about(seconds):
     """A drain asks every five seconds."""
     return pytest.approx(seconds + 3, abs=3)
+
+
+def seconds_left(sim):
+    """What drivers are told, or None."""
+    move = sim.cluster().ray.published("job")["moves"].get("train-0")
+    return move and move["deadline"] - sim.clock.wall_time()
+
+
+def after(sim, seconds):
+    """No controller runs for most of that time, as its polls would make the test slow."""
+    sim.run(10).controller.kill()
+    sim.run(seconds).start_controller()
+    return sim.run(30)
 
 
 def running(simulate, job=None, *, group=None, **settings):
@@ -68,10 +82,76 @@ def test_an_eviction_puts_no_other_pod_of_the_node_at_risk(simulate):
     assert len(sim.run_until(lambda: sim.cluster().ray.published("job")["at_risk"], 15)) == 1
 
 
-def test_the_notice_counts_from_the_first_signal(simulate):
+@pytest.mark.parametrize("cause", [cause for cause in MARKS if "Accelerated" not in cause])
+@pytest.mark.parametrize("seconds_before", [60, 2 * NOTICE])
+def test_an_earlier_signal_does_not_spend_the_notice_of_a_drain(simulate, cause, seconds_before):
     sim = running(simulate)
+    mark(sim, NODE, MARKS[cause])
+    drain = Drain(sim.run(seconds_before), NODE)
+    assert seconds_left(sim.run(10)) == pytest.approx(NOTICE - 10, abs=1)
+    assert drain.wait() == about(NOTICE)
+
+
+def test_a_stronger_signal_gives_drivers_a_new_notice(simulate):
+    sim = running(simulate)
+    mark(sim, NODE, MARKS["reporting GpuMemWatch"])
+    assert seconds_left(sim.run(NOTICE + 10)) is None
+    mark(sim, NODE, CORDON)
+    assert seconds_left(sim.run(10)) == pytest.approx(NOTICE - 10, abs=1)
     mark(sim, NODE, {"spec": {"taints": [DISRUPTED]}})
-    assert Drain(sim.run(60), NODE).wait() == about(NOTICE - 60 - 1)
+    assert seconds_left(sim.run(10)) == pytest.approx(NOTICE - 20, abs=1)
+
+
+@pytest.mark.parametrize(("seconds_later", "cordon"), [(2 * NOTICE, True), (900 + 3600, False)])
+def test_an_abandoned_eviction_does_not_spend_the_notice_of_a_later_drain(simulate, seconds_later, cordon):
+    sim = running(simulate)
+    assert evict(sim, sim.cluster().pod_on(NODE))
+    assert Drain(after(sim, seconds_later), NODE, cordon=cordon).wait() == about(NOTICE)
+
+
+def test_an_evictor_that_tries_only_now_and_then_gets_through(simulate):
+    sim = running(simulate)
+    assert evict(sim, sim.cluster().pod_on(NODE))
+    assert evict(after(sim, 3600), sim.cluster().pod_on(NODE)) is None
+
+
+def tainted(key):
+    return {"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}}
+
+
+@pytest.mark.parametrize("controller", ["running", "down"])
+@pytest.mark.parametrize(
+    ("signal", "seconds"),
+    [
+        (tainted("aws-node-termination-handler/spot-itn"), 100),
+        (tainted("ToBeDeletedByClusterAutoscaler"), 100),
+        (MARKS["reporting AcceleratedHardwareReady=False"], 570),
+        ({"metadata": {"labels": {"cloud.google.com/scheduled-maintenance-time": str(EPOCH + 1300)}}}, None),
+    ],
+)
+def test_a_notice_is_no_longer_than_its_cause_allows(simulate, signal, seconds, controller):
+    sim = running(simulate, evacuating(seconds=900))
+    seconds = seconds or 1300 - sim.now
+    if controller == "down":
+        sim.controller.kill()
+    mark(sim, NODE, signal)
+    drain = Drain(sim, NODE)
+    if controller == "running":
+        assert seconds_left(sim.run(10)) == pytest.approx(seconds - 10, abs=1)
+    assert drain.wait() == about(seconds)
+
+
+def test_a_node_that_outlives_its_expected_end_gives_a_whole_notice(simulate):
+    sim = running(simulate)
+    mark(sim, NODE, MARKS["reporting AcceleratedHardwareReady=False"])
+    assert Drain(sim.run(600), NODE).wait() == about(NOTICE)
+
+
+def test_drivers_are_not_promised_more_time_than_a_deleted_pod_has(simulate):
+    sim = running(simulate, evacuating(seconds=900))
+    sim.kubelets.termination_seconds = 30
+    sim.cluster().delete_pod(sim.cluster().pod_on(NODE))
+    assert 0 < seconds_left(sim.run(10)) <= 20
 
 
 def test_a_drain_that_was_called_off_leaves_the_next_its_whole_notice(simulate):

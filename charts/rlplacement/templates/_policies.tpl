@@ -59,6 +59,9 @@ spec:
     {{ include "rlplacement.changesOnly" (list "spec" "schedulingGates" "affinity") }} &&
     {{ include "rlplacement.changesOnlyMetadata" (list "annotations") }} &&
     {{ include "rlplacement.changesOnly" (list "metadata.annotations" "rlplacement.io/slot-id" "rlplacement.io/node" "rlplacement.io/node-rank") }})
+{{- /* An Eviction shows only the pod's name. */}}
+- message: rlplacement may only evict Ray workers
+  expression: request.operation != 'CREATE' || request.name.matches('-worker(-|$)')
 - message: rlplacement may only delete Ray workers that are steered
   expression: >-
     request.operation != 'DELETE' || (

@@ -65,6 +65,14 @@ class DueMove(NamedTuple):
     by_steering: bool
 
 
+class EditNotice(NamedTuple):
+    """An edit that would end these groups is carried out once they have no actors, or at the deadline."""
+
+    generation: int
+    groups: tuple[str, ...]
+    deadline: float
+
+
 @dataclass(frozen=True)
 class Record:
     # The RayCluster that the rest is about.
@@ -79,6 +87,7 @@ class Record:
     broken_since: Mapping[str, float] = field(default_factory=dict)
     # By group key.
     due: Mapping[str, DueMove] = field(default_factory=dict)
+    edit_notice: EditNotice | None = None
 
 
 def encode_record(record: Record) -> dict[str, Any]:
@@ -89,6 +98,7 @@ def encode_record(record: Record) -> dict[str, Any]:
         "announced": record.announced,
         "brokenSince": dict(record.broken_since),
         "due": dict(record.due),
+        "editNotice": record.edit_notice,
         "reservation": held
         and {
             "revision": held.revision,
@@ -110,7 +120,7 @@ def decode_record(spec: Mapping[str, Any]) -> Record:
         raise UnreadableFormat(f"the plan is stored in format {spec.get('format')}; upgrade rlplacement")
     try:
         data = unpack(spec["data"])
-        held = data["reservation"]
+        held, edit = data["reservation"], data.get("editNotice")
         return Record(
             cluster_uid=data["clusterUid"],
             revision=spec["revision"],
@@ -118,6 +128,7 @@ def decode_record(spec: Mapping[str, Any]) -> Record:
             announced=data["announced"],
             broken_since=data["brokenSince"],
             due={key: DueMove(*row) for key, row in data.get("due", {}).items()},
+            edit_notice=edit and EditNotice(edit[0], tuple(edit[1]), edit[2]),
             reservation=held
             and Reservation(
                 revision=held["revision"],

@@ -122,7 +122,8 @@ def _state_lines(
         healthy = (condition["status"] == "True") == (condition["type"] in ("Ready", "Sized"))
         if condition["type"] == "Ready" or not healthy:
             state = condition["type"] if condition["status"] == "True" else f"Not {condition['type']}"
-            since = f" ({condition['reason']}, since {condition['lastTransitionTime']})"
+            # The time is that of the status. The reason may have changed since.
+            since = f" since {condition['lastTransitionTime']} ({condition['reason']})"
             message = f": {printable(condition['message'])}" if condition.get("message") else ""
             yield Text.assemble((state, "bold green" if healthy else "bold red"), since, message)
     if status.get("observedGeneration") != metadata.get("generation"):

@@ -62,6 +62,11 @@ def wait_for_ready(name: str | None, timeout: float | None, min_generation: int,
         else:
             message = "this Ray cluster has no placement yet; see `kubectl get rlp`"
             found = NotReady(ONLY_PLACEMENT, "NotPublished", message)
+        if isinstance(found, Snapshot) and (
+            due := sorted(k for k, m in found.published.moves.items() if m.due)
+        ):
+            # Actors that were started now would only hold up the move, and then be ended by it.
+            found = NotReady(found.published.name, "Moving", f"these groups are about to move: {some(due)}")
         if isinstance(found, Snapshot):
             if (published := found.published).reason != "Reserved":
                 logger.warning(

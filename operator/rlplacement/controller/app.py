@@ -50,8 +50,8 @@ class Leader:
             maintenance.queue,
         ]
         listeners = [placements.on_change, specs.on_change, notices.on_change, maintenance.on_change]
-        for owner in (*cache.jobs, *cache.clusters):
-            specs.on_change(owner)
+        for job in cache.jobs:
+            specs.on_change(job)
         for node in cache.nodes:
             maintenance.on_change(node)
         async with contextlib.AsyncExitStack() as stack:
@@ -66,7 +66,8 @@ class Leader:
             for listener in listeners:
                 stack.enter_context(cache.listening(listener))
                 for each in sorted(
-                    [*cache.placements, *cache.pods, *cache.plans], key=lambda each: each.created
+                    [*cache.clusters, *cache.placements, *cache.pods, *cache.plans],
+                    key=lambda each: each.created,
                 ):
                     listener(each)
             await asyncio.Event().wait()

@@ -125,6 +125,13 @@ class Cache:
         stored = self.plans.get(placement.namespace, placement.name)
         return stored.record if stored and stored.owner_uid == placement.uid else Record()
 
+    def plans_left_to(self, cluster: RayCluster) -> list[RLPlan]:
+        """The plans of placements that were deleted while the cluster's Ray could not be reached."""
+        owned = (
+            each for each in self.plans.within(cluster.namespace).values() if each.owner_uid == cluster.uid
+        )
+        return [each for each in owned if not each.name.endswith(cluster.uid)]
+
     def nodes_seen_by(self, cluster: RayCluster) -> dict[str, Node]:
         """All nodes by name, with the cluster's notices about those that are at risk.
 

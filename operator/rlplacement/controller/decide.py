@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.record import Record, Reservation
+from rlplacement.api.replicas import count_replicas
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spelling import some
 from rlplacement.api.status import condition_of
 from rlplacement.controller.at_risk import hosts_at_risk
 from rlplacement.controller.health import Health
@@ -19,6 +21,8 @@ from rlplacement.steering.sizing.report import NOT_JUDGED_YET
 _TOLERATED_MISSED_POLLS = 3
 # A job that can start without some workers waits this long for those that have no node.
 _UNBOUND_WORKER_SECONDS = 10
+# This allows for pulling an image of tens of gigabytes.
+_LONGEST_POD_START_SECONDS = 1800
 _WORKER_COUNT = re.compile(r"^\d+ of \d+(?= workers are up)")
 
 
@@ -30,6 +34,9 @@ class AddFinalizer:
 @dataclass(frozen=True)
 class RemoveFinalizer:
     """Let a deleted placement go without asking Ray."""
+
+    # Whether Ray may still hold its groups, which must then be swept when it answers again.
+    leaves_groups: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,7 +113,7 @@ def published_digest(
             plan,
             broken,
             [dict(host) for host in hosts_at_risk(reservation, ray.hosts.all)],
-            {key: dict(move) for key, move in snapshot.evacuation.moves(snapshot.now).items()},
+            {key: dict(move) for key, move in snapshot.moves(reservation).items()},
             reservation and [spare.pin for spare in reservation.spares],
             sorted(host.ray.id for host in snapshot.hosts_to_keep_running(reservation)),
         ]
@@ -128,8 +135,12 @@ def _decide_deletion(snapshot: PlacementSnapshot, deleted: float) -> KubernetesS
     overdue = snapshot.now > deleted + snapshot.settings.release_timeout_seconds
     if isinstance(snapshot.ray, Outage):
         message = f"waiting to release the groups: {snapshot.ray.condition.message}"
-        return RemoveFinalizer() if overdue else UpdateStatus(ReadyCondition("RayUnreachable", message))
-    return RemoveFinalizer() if overdue and snapshot.job_failure else ReleaseGroups()
+        return (
+            RemoveFinalizer(leaves_groups=True)
+            if overdue
+            else UpdateStatus(ReadyCondition("RayUnreachable", message))
+        )
+    return RemoveFinalizer(leaves_groups=True) if overdue and snapshot.job_failure else ReleaseGroups()
 
 
 def _why_nothing_can_be_stored(snapshot: PlacementSnapshot) -> ReadyCondition | None:
@@ -170,7 +181,16 @@ def _decide_with_ray(snapshot: PlacementSnapshot) -> KubernetesStep | JobStep:
     obstacle = None
     if isinstance(spec, InvalidSpec):
         obstacle = ReadyCondition("InvalidSpec", str(spec))
+    elif snapshot.edit_notice and snapshot.groups_holding_up_edit:
+        obstacle = ReadyCondition(
+            "Reserving", f"waiting for drivers to leave {some(snapshot.edit_notice.groups)}"
+        )
+    elif snapshot.edit_notice:
+        return Replan("spec", _condition_while_planning(snapshot, "spec"))
     elif health is None or health.reservation.generation != snapshot.placement.generation:
+        if health and snapshot.record.announced and _plan_serves(health.reservation, spec):
+            edited = replace(health.reservation, spec=spec, generation=snapshot.placement.generation)
+            return UpdateStatus(None, replace(snapshot.record, reservation=edited))
         if snapshot.sizing == NOT_JUDGED_YET and not (health and health.broken):
             # That takes a moment, and each word to the drivers would take a Ray job.
             return UpdateStatus(None)
@@ -193,10 +213,27 @@ def _decide_with_ray(snapshot: PlacementSnapshot) -> KubernetesStep | JobStep:
     is_reported = condition_of(snapshot.placement.status, "Ready").get("reason") == when_healthy.reason
     if is_reported and snapshot.evacuation.needs_plan and not snapshot.why_not_try_again("evacuation"):
         return Replan("evacuation", when_healthy, when_healthy)
-    may_grow = is_reported and when_healthy.reason != "WaitingForWorkers" and not snapshot.evacuation.due
+    may_grow = (
+        is_reported
+        and when_healthy.reason != "WaitingForWorkers"
+        and not (snapshot.evacuation.due or snapshot.edit_notice)
+    )
     if health.shortfall and may_grow and not snapshot.why_not_try_again("surplus"):
         return Replan("surplus", when_healthy, when_healthy)
     return _publish_then_report(snapshot, when_healthy, health)
+
+
+def _plan_serves(reservation: Reservation, spec: PlacementSpec) -> bool:
+    """Whether an edit needs no new plan, as it changes only how repairs are made or asks for surplus."""
+
+    def shape(each: PlacementSpec) -> object:
+        components = [c.model_copy(update={"replicas": 1, "min_replicas": None}) for c in each.components]
+        rest = each.model_copy(update={"components": (), "repair": None, "scale": None})
+        return components, rest, each.repair.spare_hosts_per
+
+    return shape(reservation.spec) == shape(spec) and all(
+        each.needed <= each.placed <= each.wanted for each in count_replicas(spec, reservation.plan)
+    )
 
 
 def _decide_repair(
@@ -207,9 +244,9 @@ def _decide_repair(
         # The last job may have left an edit unfinished. Publishing it would remove the groups that drivers
         # still use, so a survey must first show which plan is in force.
         return UpdateStatus(failed) if failed else Replan("repair", planning, when_healthy)
-    if health.is_enough and not failed:
-        return Replan("repair", when_healthy, when_healthy)
     delay, grace_ends_at = _why_not_repair_yet(snapshot, health)
+    if health.is_enough and not failed and (grace_ends_at or not delay):
+        return Replan("repair", when_healthy, when_healthy)
     if not failed and (not delay or (grace_ends_at and health.has_room_at_hand)):
         # The grace period is worth reporting only once the room at hand has proved too little.
         condition = delay if delay and "repair" in snapshot.failed_attempts else planning
@@ -249,8 +286,13 @@ def _waiting_for_workers(snapshot: PlacementSnapshot) -> ReadyCondition | None:
     )
     if up + given_up_on >= desired:
         return None
-    if snapshot.why_pods_are_gated:
-        return snapshot.why_pods_are_gated
+    gated = snapshot.why_pods_are_gated
+    if gated and snapshot.health and not snapshot.health.holds_nothing:
+        # A job that runs without these pods may not need them for its edit either.
+        no_room = gated.reason == "DoesNotFit" and up + snapshot.unbound_workers >= desired
+        return None if no_room or waited >= snapshot.settings.settle_timeout_seconds else gated
+    if gated:
+        return gated
     if waited >= snapshot.settings.settle_timeout_seconds:
         return None
     return ReadyCondition("WaitingForWorkers", f"{up} of {desired} workers are up")
@@ -275,6 +317,11 @@ def _why_not_repair_yet(
     if snapshot.now < (end := min(max(healing) + grace, min(healing) + 2 * grace)):
         message = f"giving the broken groups {grace} s to heal before they are replanned"
         return ReadyCondition("Repairing", message), end
+    starting = [snapshot.starting_pods.get(health.reservation.pins[host], 0) for host in health.lost_hosts]
+    if grace and snapshot.now < (end := min(starting, default=0) + _LONGEST_POD_START_SECONDS):
+        return ReadyCondition(
+            "Repairing", "waiting for the pods that are starting in place of the lost ones"
+        ), end
     return None, None
 
 
@@ -296,6 +343,7 @@ def _publish_then_report(
         announced=wanted,
         broken_since=broken_since,
         due=snapshot.evacuation.due,
+        edit_notice=snapshot.edit_notice,
     )
     if snapshot.record.announced != wanted:
         return Publish(condition, record)

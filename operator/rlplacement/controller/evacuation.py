@@ -4,6 +4,7 @@ A group is first announced to drivers with its deadline. It becomes *due* once t
 *ready* to move when its actors have ended or the deadline has passed.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -30,6 +31,8 @@ class Evacuation:
     vacated_slots: frozenset[str] = frozenset()
     # How long a driver gets if room is found only after the first deadline.
     notice_seconds: float = 0
+    # When the latest of the groups' notices began.
+    began: float = 0
 
     @property
     def needs_plan(self) -> bool:
@@ -60,6 +63,15 @@ class Evacuation:
         )
 
 
+def groups_without_actors(uid: str, health: Health, ray: RayView) -> set[str]:
+    """The keys of the groups that drivers are known to have left, or never to have used."""
+    if not ray.has_all_actors:
+        return set()
+    with_actors = {actor.group for actor in ray.actors}
+    busy = {group.name for group in ray.groups if group.id in with_actors}
+    return {key for key, name in group_names(uid, health.reservation).items() if name not in busy}
+
+
 def assess_evacuation(
     uid: str,
     health: Health,
@@ -71,30 +83,34 @@ def assess_evacuation(
     settings: Settings,
     now: float,
 ) -> Evacuation:
-    at_risk = {host.name: host.risk.since for host in ray.hosts.all if host.risk} if policy.evacuate else {}
+    at_risk = {host.name: host.risk for host in ray.hosts.all if host.risk} if policy.evacuate else {}
     if not at_risk:
         return Evacuation()
     plan, pins = health.reservation.plan, health.reservation.pins
-    deadlines, healthy = {}, set[str]()
+    deadlines, ends, began, healthy = {}, {}, 0.0, set[str]()
     # By group key, the group's slots that steering could replace.
     replaceable: dict[str, set[str]] = {}
     for group in (each for each in plan.groups if each.key not in health.broken):
         healthy.add(group.key)
         hosts = {bundle.host for bundle in group.bundles}
-        if began := [at_risk[name] for host in hosts if (name := plan.hosts[host].name) in at_risk]:
-            deadlines[group.key] = settings.notice_deadline(min(began), policy.notice_seconds)
+        if risks := [at_risk[name] for host in hosts if (name := plan.hosts[host].name) in at_risk]:
+            deadlines[group.key] = min(
+                settings.notice_deadline(each, policy.notice_seconds) for each in risks
+            )
+            ends[group.key] = min((each.ends_at for each in risks if each.ends_at > now), default=math.inf)
+            began = max(began, *(each.since for each in risks))
         slots = {value for label, value in map(pins.__getitem__, hosts) if label == names.SLOT_ID}
         if found := slots.intersection(replaceable_slots):
             replaceable[group.key] = found
     if not deadlines:
         return Evacuation()
     due = {
-        key: each for key, each in record.due.items() if key in (replaceable if each.by_steering else healthy)
+        key: each._replace(deadline=min(each.deadline, ends.get(key, math.inf)))
+        for key, each in record.due.items()
+        if key in (replaceable if each.by_steering else healthy)
     }
-    with_actors = {actor.group for actor in ray.actors}
-    idle = {group.name for group in ray.groups if ray.has_all_actors and group.id not in with_actors}
-    name_of = group_names(uid, health.reservation) if due and idle else {}
-    ready = frozenset(key for key, each in due.items() if now >= each.deadline or name_of.get(key) in idle)
+    idle = groups_without_actors(uid, health, ray) if due else set()
+    ready = frozenset(key for key, each in due.items() if now >= each.deadline or key in idle)
     in_use = {
         slot
         for key, slots in replaceable.items()
@@ -107,5 +123,6 @@ def assess_evacuation(
         ready=ready,
         replaceable=frozenset(replaceable),
         vacated_slots=frozenset().union(*replaceable.values()) - in_use,
-        notice_seconds=settings.notice_deadline(0, policy.notice_seconds),
+        notice_seconds=settings.notice_length(policy.notice_seconds),
+        began=began,
     )

@@ -23,7 +23,7 @@ def propose_evacuation(
     planned = {key for key, each in due.items() if not each.by_steering}
     if ready := planned & evacuation.ready & evacuation.deadlines.keys():
         proposal = _move(snapshot, health, inventory, ready)
-        if proposal and _groups_to_wait_for(snapshot, health, proposal) <= evacuation.ready:
+        if proposal and proposal.ended_groups(health) <= evacuation.ready:
             return proposal
         if planned <= evacuation.ready:
             # The room is gone, so the driver had better start its actors again.
@@ -32,7 +32,7 @@ def propose_evacuation(
     if lacking := evacuation.deadlines.keys() - due.keys():
         proposal = _move(snapshot, health, inventory, lacking | (planned & evacuation.deadlines.keys()))
         if proposal and not (snapshot.awaits_workers and _gives_up_replicas(health, proposal)):
-            found = _groups_to_wait_for(snapshot, health, proposal)
+            found = proposal.ended_groups(health)
             due = evacuation.make_due(found, snapshot.now, by_steering=False) | due
     # Replacing a pod takes longest, so it is the last resort.
     if not snapshot.awaits_workers and all(each.by_steering for each in due.values()):
@@ -72,17 +72,6 @@ def _move(
         if proposal.changed_groups(old).intersection(keys)
         else None
     )
-
-
-def _groups_to_wait_for(snapshot: PlacementSnapshot, health: Health, proposal: Proposal) -> set[str]:
-    """The old groups that the proposal ends. A surplus replica that only makes room gets no notice."""
-    old = health.reservation.plan
-    with_surplus = {each.component for each in health.replicas if each.needed < each.wanted}
-    positions = {
-        worker.group for each in old.components if each.name not in with_surplus for worker in each.workers
-    }
-    needed = {group.key for position, group in enumerate(old.groups) if position in positions}
-    return proposal.changed_groups(health.reservation) & (needed | snapshot.evacuation.deadlines.keys())
 
 
 def _gives_up_replicas(health: Health, proposal: Proposal) -> bool:

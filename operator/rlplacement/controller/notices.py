@@ -19,6 +19,9 @@ from rlplacement.topology.risk import signals_of
 
 log = logging.getLogger(__name__)
 
+# This long after the longest notice is up, an evictor that tries only now and then has still got through.
+_ABANDONED_AFTER_SECONDS = 3600
+
 
 class NoticeController:
     def __init__(self, clients: Clients) -> None:
@@ -64,7 +67,11 @@ class NoticeController:
             # No placement uses the cluster, so there is nobody to tell.
             return None
         seen = ClusterOnNodes(
-            now=time.time(), nodes=cache.nodes.within(""), pods=cache.pods_of(cluster), avoided_nodes=avoided
+            now=time.time(),
+            nodes=cache.nodes.within(""),
+            pods=cache.pods_of(cluster),
+            avoided_nodes=avoided,
+            eviction_seconds=self._clients.settings.max_notice_seconds + _ABANDONED_AFTER_SECONDS,
         )
         blip_seconds = self._clients.settings.missing_gpu_seconds
         new = next_notices(old, seen, blip_seconds)
@@ -73,5 +80,6 @@ class NoticeController:
         if new != old:
             kind = (RAY_CLUSTERS.api_version, "RayCluster")
             await write_plan(self._clients.kube, cache, name, encode_notices(new), cluster, kind, stored)
-        waits = (since + blip_seconds - seen.now for since in new.gpus_missing_since.values())
-        return min(waits, default=None)
+        ends = [since + blip_seconds for since in new.gpus_missing_since.values()]
+        ends += [each.since + seen.eviction_seconds for each in new.notices if each.pod]
+        return min(ends) - seen.now if ends else None

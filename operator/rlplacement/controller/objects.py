@@ -38,6 +38,8 @@ from rlplacement.topology.risk import (
 )
 
 _OUR_KEYS = ("ray.io/", f"{names.GROUP}/")
+_MAX_FAILURE = 300
+_STARTING_REASONS = (None, "ContainerCreating", "PodInitializing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,8 @@ class RayJob(Object):
     cluster: str | None
     # KubeRay's jobDeploymentStatus.
     state: str
+    # KubeRay's cause, if the job has failed for good.
+    failure: str | None = None
     placement_annotation: str | None = None
 
 
@@ -142,6 +146,7 @@ def read_pod(body: Json) -> Pod:
         address=status.get("podIP"),
         phase=status.get("phase", "Pending"),
         ready=_is_ready(status),
+        starting=_is_starting(status),
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates") or ()),
         requests=pod_requests(spec),
         claims=pod_claims(spec),
@@ -178,6 +183,7 @@ def read_job(body: Json) -> RayJob:
         **_identity(body),
         cluster=status.get("rayClusterName") or None,
         state=status.get("jobDeploymentStatus", ""),
+        failure=_job_failure(status),
         placement_annotation=placement_annotation(body["metadata"]),
     )
 
@@ -200,6 +206,14 @@ def read_rlplan(body: Json, written: Record | None = None) -> RLPlan:
     return RLPlan(
         **_identity(body), owner_uid=_controller_uid(body), raw_spec=body.get("spec") or {}, written=written
     )
+
+
+def _job_failure(status: Json) -> str | None:
+    if status.get("jobDeploymentStatus") not in ("Failed", "ValidationFailed"):
+        return None
+    # The lines after the first are the end of the job's log, which not every reader of a status may see.
+    message = (status.get("message") or "").strip().partition("\n")[0][:_MAX_FAILURE]
+    return ": ".join(filter(None, [status.get("reason"), message])) or "KubeRay gives no cause"
 
 
 def _identity(body: Json) -> dict[str, Any]:
@@ -229,6 +243,15 @@ def _interned(pairs: Mapping[str, str] | None, prefixes: tuple[str, ...] = ("",)
 def _is_ready(status: Json) -> bool:
     return any(
         each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions") or ()
+    )
+
+
+def _is_starting(status: Json) -> bool:
+    containers = [*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())]
+    return not _is_ready(status) and all(
+        not each.get("restartCount")
+        and (each["state"].get("waiting") or {}).get("reason") in _STARTING_REASONS
+        for each in containers
     )
 
 

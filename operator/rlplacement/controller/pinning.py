@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rlplacement.api.plan import Group, Plan
-from rlplacement.api.record import DueMove, Reservation, Spare
+from rlplacement.api.record import DueMove, EditNotice, Reservation, Spare
 from rlplacement.api.replicas import count_replicas
 from rlplacement.controller.health import Health, with_domain_labels
 from rlplacement.controller.snapshot import PlacementSnapshot
@@ -35,6 +35,11 @@ class Proposal:
         before, after = ({group.key for group in each.plan.groups} for each in (old, self.reservation))
         return (before ^ after) | (after & self.create)
 
+    def ended_groups(self, health: Health) -> set[str]:
+        """The keys of the healthy groups that are rebuilt or removed, and whose actors therefore end."""
+        healthy = {group.key for group in health.reservation.plan.groups} - health.broken.keys()
+        return healthy & self.changed_groups(health.reservation)
+
 
 @dataclass(frozen=True)
 class NoProposal:
@@ -44,6 +49,8 @@ class NoProposal:
     in_force: Reservation | None
     # If this is set, an evacuation has found out which groups are due to move.
     due: Mapping[str, DueMove] | None = None
+    # If this is set, an edit fits, but drivers must be given time to leave its groups first.
+    edit_notice: EditNotice | None = None
 
 
 def proposal_for(

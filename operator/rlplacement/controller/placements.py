@@ -13,7 +13,7 @@ from functools import partial
 from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.published import LOCAL_UID_PREFIX
-from rlplacement.api.record import Record
+from rlplacement.api.record import Pin, Record
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
@@ -29,8 +29,11 @@ from rlplacement.controller.steps import RetryState, StepRunner
 from rlplacement.controller.targets import Target, only_placement, target_of
 from rlplacement.reservation.dashboard import RayError
 from rlplacement.reservation.orders import OrderResult, release_order
-from rlplacement.runtime.kube import PLACEMENTS, KubeError
+from rlplacement.runtime.kube import PLACEMENTS, PLANS, KubeError
 from rlplacement.steering.sizing.report import DISABLED, NOT_JUDGED_YET, SizingReport
+from rlplacement.steering.sizing.resizing import has_added_pods
+from rlplacement.topology.levels import label_value
+from rlplacement.topology.nodes import NOT_READY, unusable_because
 from rlplacement.topology.objects import Object, RayCluster
 
 log = logging.getLogger(__name__)
@@ -82,8 +85,17 @@ class PlacementController:
         # A placement may also have left a cluster, by being deleted or by following its RayJob.
         uids = {changed.uid, *(placement.uid for placement in affected)}
         keys |= {key for key, state in self._states.items() if key.uid in uids or uids & state.retries.keys()}
+        cluster_uid = changed.owner_uid if isinstance(changed, RLPlan) else changed.uid
+        cluster = self._cache.cluster(ClusterKey(changed.namespace, cluster_uid or ""))
+        if cluster and self._has_leftovers(cluster):
+            keys.add(ClusterKey(cluster.namespace, cluster.uid))
         for key in keys:
             self.queue.add(key)
+
+    def _has_leftovers(self, cluster: RayCluster) -> bool:
+        """Whether groups or pods may have to be removed, even if the cluster has no placement any more."""
+        sizes = self._clients.settings.sizing and self._clients.settings.steering
+        return bool(self._cache.plans_left_to(cluster)) or (sizes and has_added_pods(cluster))
 
     def _key_of(self, placement: Placement, target: Target) -> ClusterKey:
         return ClusterKey(placement.namespace, target.cluster.uid if target.cluster else "")
@@ -111,11 +123,13 @@ class PlacementController:
 
         due: list[tuple[StepRunner, JobStep]] = []
         evacuations: dict[str, Evacuation] = {}
+        has_edit_notice = False
         failure = None
         for placement, target in placements:
             try:
                 snapshot = await self._snapshot(state, placement, target, ray)
                 evacuations[placement.name] = snapshot.evacuation
+                has_edit_notice |= snapshot.edit_notice is not None
                 runner = StepRunner(self._clients, poller, snapshot, state.retries[placement.uid])
                 if running_from and running_from.placement.uid == placement.uid:
                     await runner.report_damage_since(running_from)
@@ -131,7 +145,9 @@ class PlacementController:
                 failure = error
         vacated = {name: each.vacated_slots for name, each in evacuations.items() if each.vacated_slots}
         self._cache.vacated_slots.set(key, vacated)
-        self.pollers.want_actors(key, EVACUATION, any(each.due for each in evacuations.values()))
+        self.pollers.want_actors(
+            key, EVACUATION, has_edit_notice or any(each.due for each in evacuations.values())
+        )
         if poller and isinstance(ray, RayView) and not step_was_running:
             await self._start_next_job(key, state, poller, ray, due)
         if failure:
@@ -151,6 +167,7 @@ class PlacementController:
         vanished = state.retries.keys() - {placement.uid for placement, _ in placements}
         needed = (
             (poller and (state.running or poller.has_jobs_in_ray))
+            or (cluster and self._has_leftovers(cluster))
             or any(not state.retries[uid].released for uid in vanished)
             or any(
                 not target.inactive or self._record(each, target)[0].reservation
@@ -228,6 +245,9 @@ class PlacementController:
                 each.uid: each.name for each in self._cache.placements.within(placement.namespace).values()
             },
             unbound_workers=self._unbound_workers(target.cluster) if target.cluster else 0,
+            starting_pods=self._starting_pods(target.cluster)
+            if target.cluster and health and health.broken
+            else {},
             sizing=self._sizing_of(placement, target),
             why_pods_are_gated=self._cache.why_pods_are_gated.get(key, placement.name),
             evacuation=evacuation,
@@ -237,6 +257,16 @@ class PlacementController:
         pods = [pod for pod in self._cache.pods_of(cluster) if not (pod.head or pod.terminating)]
         refused = max(0, cluster.desired_workers - len(pods)) if cluster.cannot_create_workers else 0
         return refused + sum(pod.node is None for pod in pods)
+
+    def _starting_pods(self, cluster: RayCluster) -> dict[Pin, float]:
+        found = {}
+        for pod in self._cache.pods_of(cluster):
+            node = self._cache.nodes.get("", pod.node or "")
+            if pod.starting and not pod.terminating and node and unusable_because(node.body) != NOT_READY:
+                slot = pod.annotations.get(names.SLOT_ANNOTATION)
+                pin = (names.SLOT_ID, label_value(slot)) if slot else (names.HOST_ID, label_value(node.name))
+                found[pin] = pod.created
+        return found
 
     def _sizing_of(self, placement: Placement, target: Target) -> SizingReport | None:
         groups = (target.cluster.groups or ()) if target.cluster and not target.inactive else ()
@@ -297,11 +327,19 @@ class PlacementController:
             state.healths.pop(uid, None)
         if not uids:
             state.sweeps_in_a_row = 0
+            await self._delete_plans_left_behind(key)
         if not uids or time.monotonic() < state.sweep_at:
             return set()
         # Releasing is final, so the cache is not trusted with it.
         listed = self._clients.kube.items(PLACEMENTS.path(key.namespace), metadata_only=True)
         return uids - {item["metadata"]["uid"] async for item in listed}
+
+    async def _delete_plans_left_behind(self, key: ClusterKey) -> None:
+        cluster, placements = self._cache.cluster(key), self._cache.placements.within(key.namespace)
+        for plan in self._cache.plans_left_to(cluster) if cluster else ():
+            # Its placement may not have gone yet.
+            if plan.name not in placements:
+                await self._clients.kube.delete(PLANS.path(plan.namespace, plan.name), uid=plan.uid)
 
     async def _sweep(self, state: _ClusterState, poller: Poller, uids: set[str]) -> None:
         """Sweeps pause for ever longer, so that groups which keep coming back cannot starve other jobs."""

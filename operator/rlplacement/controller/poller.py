@@ -253,6 +253,7 @@ class Poller:
         hosts = await self._live_hosts(cluster, nodes.rows)
         actors = await self.dashboard.actors() if with_actors else Listing[RayActor]((), complete=True)
         self._keep("actors", actors)
+        tasks = await self.dashboard.nodes_with_tasks() if with_actors else None
         if not self._jobs_running:
             await self._standby.reconcile(self.dashboard, wanted=self.wants_quick_moves)
             await self.cleaner.clean(self.dashboard, keep=self._standby.job_id)
@@ -261,7 +262,15 @@ class Poller:
         has_all_actors = with_actors and actors.complete
         complete = self._brief_groups.complete and actors.complete
         return RayView(
-            session, hosts, groups, self._workers_changed_at, began, actors.rows, has_all_actors, complete
+            session,
+            hosts,
+            groups,
+            self._workers_changed_at,
+            began,
+            actors.rows,
+            has_all_actors,
+            complete,
+            frozenset(tasks.rows) if tasks and tasks.complete else None,
         )
 
     async def _list_nodes_and_groups(self) -> Listing[RayNode]:

@@ -9,10 +9,12 @@ from rlplacement.api.errors import InvalidSpec, UnreadableFormat
 from rlplacement.api.parsing import parse_spec
 from rlplacement.api.plan_codec import decode_plan
 from rlplacement.api.published import Published, decode_nodes, read_published
-from rlplacement.api.record import Reservation
+from rlplacement.api.record import EditNotice, Reservation
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spelling import some
+from rlplacement.controller.evacuation import groups_without_actors
 from rlplacement.controller.evacuation_proposal import propose_evacuation
-from rlplacement.controller.health import assess_health
+from rlplacement.controller.health import Health, assess_health
 from rlplacement.controller.pinning import NoProposal, Proposal, proposal_for, with_group_names
 from rlplacement.controller.snapshot import PlacementSnapshot, Purpose
 from rlplacement.controller.status import ReadyCondition
@@ -89,6 +91,8 @@ def propose(
     proposal = proposal_for(
         snapshot, Reservation(revision, generation, spec, outcome, ()), inventory, health, broken
     )
+    if health and published and purpose == "spec" and (wait := _why_edit_waits(snapshot, health, proposal)):
+        return wait
     same_spec = health is not None and health.reservation.generation == generation
     if health and same_spec and not broken and not proposal.changed_groups(health.reservation):
         if purpose == "surplus" and not proposal.create:
@@ -100,10 +104,30 @@ def propose(
     return replace(proposal, fallback=fallback)
 
 
+def _why_edit_waits(snapshot: PlacementSnapshot, health: Health, proposal: Proposal) -> NoProposal | None:
+    old, new = health.reservation, proposal.reservation
+    policy, notice = new.spec.repair, snapshot.edit_notice
+    if not policy.replan and (healing := proposal.create & health.broken.keys() - health.missing):
+        message = f"the edit would rebuild {some(sorted(healing))}, and spec.repair.replan is false"
+        return NoProposal(ReadyCondition("Repairing", message), old)
+    if not policy.evacuate:
+        return None
+    ended = proposal.ended_groups(health)
+    had_notice = notice.groups if notice and snapshot.now >= notice.deadline else ()
+    if not ended.difference(had_notice, groups_without_actors(snapshot.placement.uid, health, snapshot.view)):
+        return None
+    deadline = snapshot.now + snapshot.settings.notice_length(policy.notice_seconds)
+    if notice and ended.issubset(notice.groups):
+        deadline = notice.deadline
+    return NoProposal(None, old, edit_notice=EditNotice(new.generation, tuple(sorted(ended)), deadline))
+
+
 def _explain(
     refusal: Refusal, snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey, advice: str | None
 ) -> str:
     """A missing worker comes first, because the rest of the refusal may only follow from that."""
+    if purpose == "spec" and (gated := snapshot.why_pods_are_gated):
+        return gated.message
     up, desired = snapshot.view.hosts.workers, snapshot.cluster.desired_workers
     start = (
         f"only {up} of the cluster's {desired} workers are up; until the rest are, " if up < desired else ""

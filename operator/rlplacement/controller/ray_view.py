@@ -84,6 +84,8 @@ class RayView:
     has_all_actors: bool = False
     # This is false if Ray cut a list off, so that something may end without our seeing it.
     complete: bool = True
+    # The ids of the Ray nodes on which a task runs. This is None unless all tasks were listed.
+    nodes_with_tasks: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)

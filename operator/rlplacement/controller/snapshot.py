@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rlplacement.api.errors import UnreadableFormat
-from rlplacement.api.record import Record, Reservation
-from rlplacement.controller.evacuation import Evacuation
+from rlplacement.api.published import Move
+from rlplacement.api.record import EditNotice, Pin, Record, Reservation
+from rlplacement.controller.evacuation import Evacuation, groups_without_actors
 from rlplacement.controller.health import Health
 from rlplacement.controller.objects import Placement, RLPlan
 from rlplacement.controller.ray_view import Outage, RayView, digest
@@ -74,6 +75,8 @@ class PlacementSnapshot:
     why_pods_are_gated: ReadyCondition | None = None
     # The cluster's worker pods that have no node, and those that KubeRay is not allowed to create.
     unbound_workers: int = 0
+    # By each pin that could select it, when a worker pod that is visibly starting was created.
+    starting_pods: Mapping[Pin, float] = field(default_factory=dict)
     # This is set if a worker group asks to be sized by the placement.
     sizing: SizingReport | None = None
     evacuation: Evacuation = field(default_factory=Evacuation)
@@ -99,11 +102,35 @@ class PlacementSnapshot:
         return self.placement.is_ready and (damaged or any(host.risk for host in self.view.hosts.all))
 
     @property
+    def edit_notice(self) -> EditNotice | None:
+        """It is withdrawn once its edit is in force, has been replaced, or has failed."""
+        notice, failed = self.record.edit_notice, self.failed_attempts.get("spec")
+        if notice is None or self.health is None or self.target.inactive:
+            return None
+        over = {self.health.reservation.generation, failed and failed.generation}
+        return notice if notice.generation == self.placement.generation not in over else None
+
+    @property
+    def groups_holding_up_edit(self) -> set[str]:
+        if (notice := self.edit_notice) is None or self.health is None or self.now >= notice.deadline:
+            return set()
+        left = groups_without_actors(self.placement.uid, self.health, self.view)
+        return set(notice.groups) - left - self.health.broken.keys()
+
+    def moves(self, reservation: Reservation | None) -> dict[str, Move]:
+        """What drivers are told along with this reservation, by group key."""
+        moves, notice = self.evacuation.moves(self.now), self.edit_notice
+        if notice and reservation and reservation.generation < notice.generation:
+            for key in notice.groups:
+                deadline = min(notice.deadline, moves[key].deadline) if key in moves else notice.deadline
+                moves[key] = Move(deadline=deadline, due=True)
+        return moves
+
+    @property
     def awaits_workers(self) -> bool:
         """Whether more workers are on their way. An evacuation waits for them before it gives anything up."""
         # Sizing needs a moment to ask for them.
-        began = min((host.risk.since for host in self.view.hosts.all if host.risk), default=0)
-        if self.sizing and self.now < began + _SIZING_SECONDS:
+        if self.sizing and self.now < self.evacuation.began + _SIZING_SECONDS:
             return True
         waited = self.now - self.view.workers_changed_at
         starting = self.view.hosts.workers < self.cluster.desired_workers and not self.why_pods_are_gated

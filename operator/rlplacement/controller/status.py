@@ -31,6 +31,7 @@ class ReadyCondition:
     message: str = ""
     # Whether drivers may use the plan in force, which they can even while the latest spec is refused.
     serving: bool = False
+    job_failed: bool = False
 
 
 RESERVED = ReadyCondition("Reserved", serving=True)
@@ -62,7 +63,9 @@ def build_status(
     if ready.reason == "Reserved" and reservation:
         message = _describe(reservation)
     ready_fields = ("True" if ready.reason == "Reserved" else "False", ready.reason, message)
-    if summary is None:
+    if ready.job_failed:
+        degraded = ("True", "JobFailed", message)
+    elif summary is None:
         degraded = ("False", "NothingReserved", "")
     elif damage is None:
         degraded = ("Unknown", "RayUnreachable", "")
@@ -123,7 +126,8 @@ def events_for(old: Json, new: Json) -> list[Event]:
     before, after = condition_of(old, "Ready"), condition_of(new, "Ready")
     reason = after["reason"]
     new_refusal = reason in ("DoesNotFit", "InvalidSpec") and before.get("message") != after["message"]
-    if before.get("reason") != reason or new_refusal:
+    is_told = any(event.reason == "JobFailed" for event in events)
+    if (before.get("reason") != reason or new_refusal) and not is_told:
         events.append(Event("Warning" if reason in _WARNINGS else "Normal", reason, after["message"]))
     return events
 

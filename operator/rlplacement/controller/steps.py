@@ -75,7 +75,9 @@ class StepRunner:
         match step:
             case AddFinalizer():
                 await self._writer.add_finalizer()
-            case RemoveFinalizer():
+            case RemoveFinalizer(leaves_groups):
+                if leaves_groups:
+                    await self._writer.leave_plan_to(self.snapshot.cluster)
                 await self._writer.remove_finalizer()
             case UpdateStatus(condition, record):
                 if condition == RESERVED:
@@ -167,7 +169,9 @@ class StepRunner:
         if survey.sequence is None:
             raise RayError("Ray has this placement's UID on record as deleted")
         record = replace(self.snapshot.record, sequence=max(self.snapshot.record.sequence, survey.sequence))
-        ray = replace(ray, actors=actors.rows, complete=ray.complete and actors.complete)
+        ray = replace(
+            ray, actors=actors.rows, has_all_actors=actors.complete, complete=ray.complete and actors.complete
+        )
         self.snapshot = replace(self.snapshot, record=record, ray=ray)
         try:
             with metrics.PLANNING_SECONDS.time():
@@ -185,6 +189,12 @@ class StepRunner:
             return
         if isinstance(outcome, Proposal):
             await self._reserve(step, outcome)
+            return
+        if notice := outcome.edit_notice:
+            await self._writer.store(replace(record, edit_notice=notice))
+            self._retries.failed_attempts.pop("spec", None)
+            message = f"the edit ends {some(notice.groups)}, and waits until their actors have ended"
+            await self._writer.post(Event("Normal", "Evacuating", message))
             return
         if outcome.due is not None:
             await self._store_due_moves(outcome.due, outcome.refusal)
@@ -286,7 +296,7 @@ class StepRunner:
             observed_generation=placement.generation,
             broken=tuple(sorted(record.broken_since)),
             at_risk=hosts_at_risk(reservation, hosts),
-            moves=self.snapshot.evacuation.moves(self.snapshot.now),
+            moves=self.snapshot.moves(reservation),
         )
         build_order = partial(
             apply_order,

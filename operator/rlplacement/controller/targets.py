@@ -7,7 +7,6 @@ from rlplacement.controller.objects import Placement
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.topology.objects import RayCluster
 
-_FINISHED = ("Complete", "Failed", "ValidationFailed")
 _BETWEEN_RUNS = ("Suspending", "Suspended", "Retrying")
 
 
@@ -46,7 +45,9 @@ def _target_in_spec(placement: Placement, cache: Cache) -> Target:
         job = cache.jobs.get(placement.namespace, name)
         if job is None:
             return Target(None, _waiting(f"RayJob {name} does not exist"))
-        if job.state in _FINISHED:
+        if job.failure:
+            finished = ReadyCondition("Released", f"RayJob {name} has failed: {job.failure}", job_failed=True)
+        elif job.state == "Complete":
             finished = ReadyCondition("Released", f"RayJob {name} has finished")
         if job.state in _BETWEEN_RUNS:
             return Target(None, _waiting(f"RayJob {name} is {job.state.lower()}"))
@@ -60,11 +61,11 @@ def _target_in_spec(placement: Placement, cache: Cache) -> Target:
 
 
 def is_meant_to_run(placement: Placement, cache: Cache) -> bool:
-    """It is not if its job has finished or is suspended, as it is while it waits in a queue."""
+    """It is not if its job has succeeded or is suspended, as it is while it waits in a queue."""
     kind, name = placement.cluster_ref
     if kind == "RayJob":
         job = cache.jobs.get(placement.namespace, name)
-        return job is None or job.state not in (*_FINISHED, "Suspended")
+        return job is None or job.state not in ("Complete", "Suspended")
     cluster = cache.clusters.get(placement.namespace, name)
     return cluster is None or not cluster.suspended
 

@@ -11,7 +11,7 @@ from rlplacement.controller import metrics
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.objects import Placement, RLPlan, read_placement, read_rlplan
 from rlplacement.controller.status import Event, events_for, timestamp
-from rlplacement.runtime.kube import EVENTS, PLACEMENTS, PLANS, Json, Kube, KubeError
+from rlplacement.runtime.kube import EVENTS, PLACEMENTS, PLANS, RAY_CLUSTERS, Json, Kube, KubeError
 from rlplacement.topology.objects import Object
 
 log = logging.getLogger(__name__)
@@ -102,6 +102,14 @@ class Writer:
     async def post(self, event: Event) -> None:
         log.info(event.message, extra={"reason": event.reason, **self.log_fields})
         await post_event(self._kube, self.placement, _PLACEMENT, event)
+
+    async def leave_plan_to(self, cluster: Object) -> None:
+        """Makes the cluster the plan's owner, so that a later leader sees that there are groups to sweep."""
+        if stored := self._stored:
+            owner_type = (RAY_CLUSTERS.api_version, "RayCluster")
+            await write_plan(
+                self._kube, self._cache, stored.name, stored.raw_spec, cluster, owner_type, stored
+            )
 
     async def store(self, record: Record) -> None:
         placement, stored = self.placement, self._stored

@@ -88,7 +88,12 @@ class Dashboard:
         return await self._list("placement_groups", ("state", "!=", "REMOVED"), _group, detail=detail)
 
     async def actors(self) -> Listing[RayActor]:
-        return await self._list("actors", ("state", "=", "ALIVE"), _actor, detail=True)
+        """Those that are starting or restarting count too, since their driver is waiting for them."""
+        return await self._list("actors", ("state", "!=", "DEAD"), _actor, detail=True)
+
+    async def nodes_with_tasks(self) -> Listing[str]:
+        """The id of the node of each running task."""
+        return await self._list("tasks", ("state", "=", "RUNNING"), _node_id, detail=False)
 
     async def pod_names(self) -> dict[str, str]:
         """The pod of each Ray node, by the node's id. KubeRay passes it to Ray as the instance id."""
@@ -167,7 +172,7 @@ def _listing(kind: str, read_row: Callable[[Any], T], reply: Any) -> Listing[T]:
     page = reply["data"]["result"]
     rows, fetched = page["result"], page["num_after_truncation"]
     complete = (
-        # Ray filters nodes and actors at the source, and `total` counts those filtered out too.
+        # Ray filters all but groups at the source, and `total` counts those filtered out too.
         (fetched >= page["total"] or (kind != "placement_groups" and fetched < MAX_ROWS))
         and len(rows) >= page["num_filtered"]
         and not page.get("partial_failure_warning")
@@ -194,9 +199,13 @@ def _group(row: Any) -> RayGroup:
     )
 
 
+def _node_id(row: Any) -> str:
+    return str(row["node_id"] or "")
+
+
 def _actor(row: Any) -> RayActor:
     resources = row.get("required_resources") or {}
     if any("_group_" in name for name in resources) or all(name.startswith("node:") for name in resources):
         resources = {}
     group = row.get("placement_group_id") or ""
-    return RayActor(id=row["actor_id"], node=row["node_id"] or "", resources=resources, group=group)
+    return RayActor(id=row["actor_id"], node=_node_id(row), resources=resources, group=group)

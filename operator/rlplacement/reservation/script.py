@@ -150,7 +150,9 @@ def _apply(order: dict[str, Any]) -> dict[str, Any]:
     wanted = {group["name"] for group in order["groups"]}
     new = [group for group in order["groups"] if group["bundles"] is not None]
     old = [group for name, group in held.items() if name not in wanted]
-    if _without_spares(new + old):
+    # Groups that are only added change nothing that drivers use.
+    in_use = before.get("groups") if before and ours and before.get("ready") else None
+    if _without_spares(old) or any(in_use is None or g["key"] in in_use for g in _without_spares(new)):
         interim = before if before and ours else {**value, "plan": None, "generation": 0, "revision": 0}
         _publish(
             {**interim, "ready": False, "reason": "Reserving", "message": "the groups are being changed"}

@@ -41,7 +41,8 @@ class StandbyJob:
             return
         self._check_at = time.monotonic() + _CHECK_SECONDS
         try:
-            if not (self.job_id and await self._is_alive(dashboard, self.job_id)):
+            # A job starts in seconds, so one that is still pending since the last check is stuck.
+            if not (self.job_id and await self._status(dashboard, self.job_id) == "RUNNING"):
                 await self._start(dashboard)
         except RayError as error:
             log.warning("could not keep a standby job running: %s", error)
@@ -53,7 +54,9 @@ class StandbyJob:
             return None
         self._is_busy = True
         try:
-            if await self._is_alive(dashboard, job_id):
+            if (status := await self._status(dashboard, job_id)) == "PENDING":
+                return None
+            if status == "RUNNING":
                 await jobs.upload(dashboard, job_id, await asyncio.to_thread(pack, {**order, "id": order_id}))
                 async for _ in jobs.watch_job(dashboard, job_id, order):
                     if found := await jobs.fetch_result(dashboard, job_id, result, order_id):
@@ -73,15 +76,15 @@ class StandbyJob:
         self.job_id = job_id = STANDBY_PREFIX + uuid.uuid4().hex
         await jobs.submit(dashboard, job_id, standby_order(jobs.inbox_of(job_id), idle_seconds=_IDLE_SECONDS))
 
-    async def _is_alive(self, dashboard: Dashboard, job_id: str) -> bool:
+    async def _status(self, dashboard: Dashboard, job_id: str) -> str | None:
         try:
             status, _ = await jobs.job_status(dashboard, job_id)
         except RayError as error:
             # A head that has restarted knows none of its earlier jobs.
             if error.status == 404:
-                return False
+                return None
             raise
-        return status not in jobs.FINISHED
+        return status
 
     def _abandon(self, job_id: str | None) -> None:
         if job_id and job_id == self.job_id:

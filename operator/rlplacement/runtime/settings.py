@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from rlplacement.topology.levels import DEFAULT_LEVELS, Level, check_levels
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
+from rlplacement.topology.notices import Risk
 from rlplacement.topology.risk import DEFAULT_PATTERNS, SignalPatterns
 from rlplacement.version import __version__
 
@@ -56,9 +57,12 @@ class Settings:
         """The namespaces to list one by one, as our rights end there; None stands for all at once."""
         return self.namespaces or (None,)
 
-    def notice_deadline(self, since: float, notice_seconds: int) -> float:
+    def notice_length(self, notice_seconds: int) -> int:
+        return min(notice_seconds, self.max_notice_seconds)
+
+    def notice_deadline(self, risk: Risk, notice_seconds: int) -> float:
         """When a notice is up: evictions are no longer held, and groups move even if their actors run."""
-        return since + min(notice_seconds, self.max_notice_seconds)
+        return min(risk.since + self.notice_length(notice_seconds), risk.ends_at)
 
     def serves(self, namespace: str) -> bool:
         return namespace not in self.excluded_namespaces and (

@@ -164,4 +164,7 @@ def _related_slot_obstacle(snapshot: ClusterSnapshot, batch: Batch) -> _Obstacle
 def _will_get_new_pod(snapshot: ClusterSnapshot, slot: Slot) -> bool:
     if pod := snapshot.occupant(slot):
         return is_on_unready_node(snapshot, pod)
+    if slot.pod in snapshot.unevictable:
+        # Its disruption budget may be waiting for these very pods to be ready. Its new node is kept for it.
+        return False
     return slot.pod in snapshot.pods or snapshot.pods_to_come(slot.group) > 0

@@ -31,6 +31,6 @@ def unplanned_replicas(
 
 
 def is_idle(snapshot: ClusterSnapshot, replica: Collection[Pod]) -> bool:
-    """Whether Ray has just shown that these pods hold no group and no actor, whoever's they are."""
+    """Whether Ray has just shown that these pods hold no group, actor or task, whoever's they are."""
     busy = snapshot.ray.busy_pods if snapshot.ray and snapshot.has_recent_poll else None
     return busy is not None and not any(pod.name in busy for pod in replica)

@@ -1,9 +1,10 @@
 """Looks after the pods that have slots: which must be deleted, and when a slot is free for the next pod."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
+from rlplacement.api.spelling import some
 from rlplacement.steering.gate_patch import slot_in_annotations
 from rlplacement.steering.slots import Slot, SlotTable, placement_retry_key
 from rlplacement.steering.snapshot import ClusterEvent, ClusterSnapshot, PodLoss, SlotAssignment
@@ -58,6 +59,12 @@ def mark_leaving(snapshot: ClusterSnapshot, slots: list[Slot]) -> list[Slot]:
         if snapshot.pods[slot.pod].replica_name:
             found = {other.id: other for other in snapshot.table.replicas[slot.replica_id]} | found
     return [slot._replace(leaving=True) for slot in found.values()]
+
+
+def cannot_evict(snapshot: ClusterSnapshot, refusals: Mapping[str, str]) -> list[ClusterEvent]:
+    """`refusals` has what the API server said of each pod, by UID."""
+    pods = some(sorted(snapshot.pods[uid].name for uid in refusals))
+    return [ClusterEvent("CannotEvict", f"{pods} must move: {min(refusals.values())}")] if refusals else []
 
 
 def why_slot_is_taken(snapshot: ClusterSnapshot, slot: Slot) -> str | None:

@@ -37,6 +37,8 @@ class PlacementState:
     avoided_nodes: frozenset[str] = frozenset()
     # The keys of the reservation's broken groups.
     broken: frozenset[str] = frozenset()
+    # Whether its RayJob has finished, so that it wants no pods.
+    has_ended: bool = False
 
     @cached_property
     def is_complete(self) -> bool:
@@ -63,7 +65,7 @@ class RayPoll(NamedTuple):
     live_slots: frozenset[str]
     # What groups and actors that belong to no placement hold, by pod name.
     foreign_use: Sequence[ResourceUse] = ()
-    # The names of the pods that have any bundle or actor. This is None unless all of those were listed.
+    # The names of the pods that have a bundle, an actor or a task, or None unless all of those were listed.
     busy_pods: frozenset[str] | None = None
 
 
@@ -86,6 +88,7 @@ class ClusterEvent(NamedTuple):
         "SteeringAgain",
         "SteeringGaveUp",
         "MovingPods",
+        "CannotEvict",
         "ReplacingPod",
         "TakingOverSlot",
         "Resized",
@@ -123,6 +126,8 @@ class ClusterSnapshot:
     lost_pods: Mapping[str, PodLoss] = field(default_factory=dict)
     # By pod UID, what the scheduler said about a pod that it could not bind.
     unschedulable: Mapping[str, str] = field(default_factory=dict)
+    # The UIDs of the pods whose eviction was last refused.
+    unevictable: frozenset[str] = frozenset()
 
     @property
     def level_names(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from rlplacement.topology.inventory import Host, RayAmounts, build_host
 from rlplacement.topology.levels import Domains, Level, domains_of, label_value, replica_rack
 from rlplacement.topology.node_rules import BUILT_IN_TAINTS, NodeRules
 from rlplacement.topology.nodes import NOT_READY
-from rlplacement.topology.notices import Notice, Risk, earliest_risk, notices_of
+from rlplacement.topology.notices import Notice, Risk, notices_of, risk_in
 from rlplacement.topology.objects import Node, Pod, RayCluster
 from rlplacement.topology.pods import amounts_of, short_of
 from rlplacement.topology.ray_state import RayNode
@@ -54,7 +54,7 @@ class LiveHost:
         return replace(
             self,
             unusable_because=self.unusable_because or AVOIDED_BY_PLACEMENT,
-            risk=earliest_risk(self.notices, pod=self.pod_name, placement=placement),
+            risk=risk_in(self.notices, pod=self.pod_name, placement=placement),
         )
 
     def with_resources(self, free: RayAmounts) -> Host:
@@ -120,7 +120,7 @@ def live_hosts(
             unusable_because=each.leaving_because or _why_no_new_groups(each),
             pod_name=(pod_name := each.pod.name if each.pod else None),
             notices=(notices := notices_of(each.node.body) if each.node else ()),
-            risk=earliest_risk(notices, pod=pod_name, placement=None),
+            risk=risk_in(notices, pod=pod_name, placement=None),
             pod_is_gone=each.pod_is_gone,
             pod_ends_at=each.pod.deleted if each.pod and not each.ray.head else None,
             replica_name=each.pod.replica_name if each.pod else None,
@@ -132,19 +132,21 @@ def live_hosts(
 
 def with_ending_pods_at_risk(hosts: Sequence[LiveHost]) -> tuple[LiveHost, ...]:
     """An evacuation need not wait out the grace period of a deleted pod, which may be minutes long."""
-    return tuple(
-        replace(host, risk=Risk("losing a pod to a deletion", host.pod_ends_at))
-        if host.pod_ends_at and not host.risk
-        else host
-        for host in hosts
-    )
+
+    def at_risk(host: LiveHost, ends_at: float) -> LiveHost:
+        risk = host.risk or Risk("losing a pod to a deletion", ends_at)
+        return replace(host, risk=replace(risk, ends_at=min(risk.ends_at, ends_at)))
+
+    return tuple(at_risk(host, host.pod_ends_at) if host.pod_ends_at else host for host in hosts)
 
 
 def with_whole_replicas_at_risk(hosts: Sequence[LiveHost]) -> tuple[LiveHost, ...]:
     """KubeRay deletes a whole replica with any of its pods, so an evacuation must leave all of them."""
     shared: dict[str | None, Risk] = {}
-    for since, node, name in sorted((h.risk.since, h.node, h.replica_name or "") for h in hosts if h.risk):
-        shared.setdefault(name, Risk(f"in one KubeRay replica with {node}", since))
+    at_risk = sorted((h.risk.since, h.risk.ends_at, h.node, h.replica_name or "") for h in hosts if h.risk)
+    for since, ends_at, node, name in at_risk:
+        first = shared.get(name, Risk(f"in one KubeRay replica with {node}", since))
+        shared[name] = replace(first, ends_at=min(first.ends_at, ends_at))
     return tuple(
         replace(host, risk=risk, unusable_because=host.unusable_because or "in a KubeRay replica at risk")
         if not host.risk and (risk := shared.get(host.replica_name))

@@ -8,7 +8,14 @@ from functools import cached_property
 from rlplacement.topology.node_rules import NodeRules
 from rlplacement.topology.notices import Notice, NoticeTable
 from rlplacement.topology.objects import Node, Pod
-from rlplacement.topology.risk import AVOIDED_BY_PLACEMENT, Signal, signals_of
+from rlplacement.topology.risk import (
+    AVOIDED_BY_PLACEMENT,
+    Signal,
+    Strength,
+    end_of_node,
+    signals_of,
+    strength_of,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +27,8 @@ class ClusterOnNodes:
     pods: Sequence[Pod]
     # By the name of each of the cluster's placements, the nodes that its annotation names.
     avoided_nodes: Mapping[str, Collection[str]]
+    # After this long, an eviction that has not been carried out counts as abandoned.
+    eviction_seconds: float
 
     @cached_property
     def pods_on(self) -> dict[str, list[Pod]]:
@@ -39,31 +48,39 @@ class ClusterOnNodes:
 
 
 def next_notices(table: NoticeTable, cluster: ClusterOnNodes, blip_seconds: float) -> NoticeTable:
-    """A notice keeps its date for as long as any signal lasts, even if the cause changes.
+    """A node's notice keeps its date for as long as any signal lasts, unless a stronger one comes.
 
     It also outlasts the pods on its node, so that a new pod there does not start it afresh.
     """
     old = {each.node: each for each in table.notices if not each.placement and not each.pod}
     notices, missing_since = [*_for_evicted_pods(table, cluster), *_for_avoided_nodes(table, cluster)], {}
     for name in {*cluster.pods_on, *old} & cluster.nodes.keys():
-        last, signals = old.get(name), cluster.signals_on(name)
-        if last and cluster.nodes[name].version < last.node_version:
-            notices.append(last)
-        elif last and signals:
-            notices.append(last._replace(cause=signals[0].cause))
-        elif signals:
-            since = table.gpus_missing_since.get(name, cluster.now)
-            if all(each.missing_gpus for each in signals) and cluster.now < since + blip_seconds:
-                missing_since[name] = since
-            else:
-                notices.append(Notice(name, signals[0].cause, cluster.now))
+        if not (signals := cluster.signals_on(name)):
+            continue
+        last, since = old.get(name), table.gpus_missing_since.get(name, cluster.now)
+        if not last and all(each.missing_gpus for each in signals) and cluster.now < since + blip_seconds:
+            missing_since[name] = since
+            continue
+        ends_at = end_of_node(signals, cluster.nodes[name].labels, cluster.now)
+        new = Notice(name, signals[0].cause, cluster.now, strength=strength_of(signals), ends_at=ends_at)
+        if last and new.strength <= last.strength:
+            new = new._replace(since=last.since)
+        if last and new.strength == last.strength == Strength.COUNTDOWN:
+            new = new._replace(ends_at=min(ends_at, last.ends_at))
+        notices.append(new)
     return NoticeTable(tuple(sorted(notices)), missing_since)
 
 
 def _for_evicted_pods(table: NoticeTable, cluster: ClusterOnNodes) -> Iterator[Notice]:
-    """Only the webhook starts these. Nothing says when an evictor gives up, so they end with the pod."""
+    """Only the webhook starts these. Nothing says when an evictor gives up, except a change to the node."""
     bound = {(pod.node, pod.name) for pod in cluster.pods}
-    return (each for each in table.notices if (each.node, each.pod) in bound)
+    for notice in table.notices:
+        node = cluster.nodes.get(notice.node)
+        if node is None or (notice.node, notice.pod) not in bound:
+            continue
+        is_same = node.version < notice.node_version or strength_of(signals_of(node.body)) == notice.strength
+        if is_same and cluster.now < notice.since + cluster.eviction_seconds:
+            yield notice
 
 
 def _for_avoided_nodes(table: NoticeTable, cluster: ClusterOnNodes) -> Iterator[Notice]:

@@ -4,6 +4,7 @@ A label or a lost GPU carries no date, so the date is stored, in an RLPlan that 
 outlives the controller, the webhook can read it, and no tenant can set it back.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ class Risk:
     cause: str
     # When the notice began, in seconds since the epoch.
     since: float
+    # When the host goes, however long the placement would like its notice to be.
+    ends_at: float = math.inf
 
 
 class Notice(NamedTuple):
@@ -33,6 +36,9 @@ class Notice(NamedTuple):
     pod: str = ""
     # The resource version at which the webhook saw the node. An older view of it cannot end the notice.
     node_version: int = 0
+    # The `risk.Strength` of the node's signals, and the time that they leave.
+    strength: int = 0
+    ends_at: float = math.inf
 
     def concerns(self, pod: str | None, placement: str | None) -> bool:
         return self.pod in ("", pod) and self.placement in ("", placement)
@@ -56,17 +62,31 @@ def notices_of(node: Mapping[str, Any]) -> tuple[Notice, ...]:
 
 def risk_of(node: Mapping[str, Any], *, pod: str | None, placement: str | None) -> Risk | None:
     """The verdict on a node of steering's snapshot, for the pod and the placement that have these names."""
-    return earliest_risk(notices_of(node), pod=pod, placement=placement)
+    return risk_in(notices_of(node), pod=pod, placement=placement)
 
 
-def earliest_risk(notices: Iterable[Notice], *, pod: str | None, placement: str | None) -> Risk | None:
-    found = (Risk(each.cause, each.since) for each in notices if each.concerns(pod, placement))
-    return min(found, key=lambda risk: risk.since, default=None)
+def risk_in(notices: Iterable[Notice], *, pod: str | None, placement: str | None) -> Risk | None:
+    """A pod's eviction counts before its node's signals, and those before the placement's own annotation."""
+    found = sorted(
+        (each for each in notices if each.concerns(pod, placement)),
+        key=lambda each: (not each.pod, bool(each.placement)),
+    )
+    if not found:
+        return None
+    # A node that has outlived the end that was expected may last for any time.
+    ends = (each.ends_at for each in found if each.ends_at > found[0].since)
+    return Risk(found[0].cause, found[0].since, min(ends, default=math.inf))
 
 
 def encode_notices(table: NoticeTable) -> dict[str, Any]:
-    """The `spec` of an RLPlan."""
-    data = {"notices": table.notices, "gpusMissingSince": dict(table.gpus_missing_since)}
+    """The `spec` of an RLPlan. The rows keep the length that every reader of this format expects."""
+    data = {
+        "notices": [each[:-2] for each in table.notices],
+        "limits": [
+            [each.strength, each.ends_at if each.ends_at < math.inf else None] for each in table.notices
+        ],
+        "gpusMissingSince": dict(table.gpus_missing_since),
+    }
     return {"format": FORMAT, "data": pack(data)}
 
 
@@ -75,6 +95,11 @@ def decode_notices(spec: Mapping[str, Any]) -> NoticeTable:
         raise UnreadableFormat(f"the notices are stored in format {spec.get('format')}; upgrade rlplacement")
     try:
         data = unpack(spec["data"])
-        return NoticeTable(tuple(Notice(*row) for row in data["notices"]), dict(data["gpusMissingSince"]))
+        limits = data.get("limits") or [[0, None]] * len(data["notices"])
+        notices = (
+            Notice(*row)._replace(strength=strength, ends_at=ends_at or math.inf)
+            for row, (strength, ends_at) in zip(data["notices"], limits, strict=True)
+        )
+        return NoticeTable(tuple(notices), dict(data["gpusMissingSince"]))
     except (KeyError, TypeError, ValueError) as error:
         raise UnreadableFormat(f"the stored notices are damaged: {error}") from None

@@ -64,6 +64,8 @@ class Pod(Object):
     address: str | None = None
     phase: str = "Running"
     ready: bool = True
+    # Whether the pod is on its way to being ready, with no sign of trouble.
+    starting: bool = False
     gates: tuple[str, ...] = ()
     requests: Amounts = field(default_factory=dict)
     claims: tuple[PodClaim, ...] = ()

@@ -41,9 +41,10 @@ class RayGroup(_Reply):
 
 
 class RayActor(_Reply):
-    """A live actor."""
+    """An actor that is alive, or on its way to that."""
 
     id: str
+    # This is empty until Ray has chosen a node.
     node: str
     # What it holds outside any group.
     resources: Amounts

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from fnmatch import translate
 from functools import cache
 from typing import Any, NamedTuple
@@ -63,6 +64,27 @@ class SignalPatterns:
 DEFAULT_PATTERNS = SignalPatterns()
 
 
+# How many seconds these signals leave at most, less a margin for the time that it took to see them.
+_SECONDS_LEFT = {
+    "tainted aws-node-termination-handler/spot-itn": 100,
+    # After two minutes it gives up, and would find a new notice each time that it tried again.
+    "tainted ToBeDeletedByClusterAutoscaler": 100,
+    # EKS then replaces the node, and asks nobody.
+    "reporting AcceleratedHardwareReady=False": 570,
+}
+
+
+class Strength(IntEnum):
+    """How sure it is that a node is about to go. The numbers are stored."""
+
+    NONE = 0
+    WARNING = 1
+    # The node is cordoned or tainted.
+    CLOSED = 2
+    # The time that is left is known, and short.
+    COUNTDOWN = 3
+
+
 class Signal(NamedTuple):
     cause: str
     # This is set if the signal is a taint, which is no risk to a pod that was meant to tolerate it.
@@ -71,6 +93,14 @@ class Signal(NamedTuple):
     missing_gpus: bool = False
     # Each restart of a device plugin takes all of a node's GPUs away, while its pods work on as before.
     like_plugin_restart: bool = False
+
+    @property
+    def strength(self) -> Strength:
+        if self.cause in _SECONDS_LEFT:
+            return Strength.COUNTDOWN
+        if self.taint or self.cause == CORDONED:
+            return Strength.CLOSED
+        return Strength.NONE if self.missing_gpus else Strength.WARNING
 
 
 MAINTENANCE_SIGNAL = Signal(f"labelled {_MAINTENANCE_LABEL}")
@@ -118,11 +148,31 @@ def find_signals(
 
 
 def maintenance_signal_begins(labels: Mapping[str, str], patterns: SignalPatterns) -> float:
-    """This is infinite if no maintenance is scheduled. A date that cannot be read counts at once."""
-    date = labels.get(_MAINTENANCE_LABEL)
-    if date is None or not _matches(patterns.labels, _MAINTENANCE_LABEL, date):
+    """This is infinite if no maintenance is scheduled."""
+    label = labels.get(_MAINTENANCE_LABEL)
+    if label is None or not _matches(patterns.labels, _MAINTENANCE_LABEL, label):
         return math.inf
-    return int(date) - patterns.maintenance_lead_seconds if re.fullmatch("[0-9]{1,11}", date) else 0
+    return _maintenance_date(labels) - patterns.maintenance_lead_seconds
+
+
+def _maintenance_date(labels: Mapping[str, str]) -> float:
+    """A date that cannot be read is taken as long past, so that it counts at once."""
+    return int(date) if re.fullmatch("[0-9]{1,11}", date := labels[_MAINTENANCE_LABEL]) else 0
+
+
+def strength_of(signals: Iterable[Signal]) -> Strength:
+    return max((each.strength for each in signals), default=Strength.NONE)
+
+
+def end_of_node(signals: Iterable[Signal], labels: Mapping[str, str], now: float) -> float:
+    """When a node that has shown these signals from `now` on goes at the latest. It may be infinite."""
+    ends = (
+        _maintenance_date(labels)
+        if each == MAINTENANCE_SIGNAL
+        else now + _SECONDS_LEFT.get(each.cause, math.inf)
+        for each in signals
+    )
+    return min((end for end in ends if end > now), default=math.inf)
 
 
 def avoided_nodes(placement_metadata: Mapping[str, Any]) -> frozenset[str]:

@@ -13,6 +13,7 @@ from rlplacement.api.parsing import parse_spec
 from rlplacement.planner import validate
 from rlplacement.runtime.kube import Json, KubeError
 from rlplacement.runtime.settings import Settings
+from rlplacement.steering.sizing.resizing import replicas_to_keep
 from rlplacement.webhook.evictions import EvictionHook
 from rlplacement.webhook.lookup import Lookup
 from rlplacement.webhook.mutations import awaits_labels, mutate_binding, mutate_pod
@@ -52,6 +53,15 @@ class Hooks:
         if node is None:
             return Verdict("unlabelled", warnings=("the pod is bound to a node that does not exist",))
         return mutate_binding(binding, pod, node, self.settings.levels)
+
+    async def clusters(self, request: Json) -> Verdict:
+        kept = replicas_to_keep(request["oldObject"], request["object"])
+        if not kept:
+            return _IGNORED
+        path = "/spec/workerGroupSpecs/{}/replicas"
+        patch = [{"op": "add", "path": path.format(index), "value": count} for index, count in kept.items()]
+        advice = f"the replicas of groups with {names.SIZED_BY} were kept; scale the placement instead"
+        return Verdict("accepted", patch, (advice,))
 
     async def placements(self, request: Json) -> Verdict:
         new, old = request.get("object"), request.get("oldObject")

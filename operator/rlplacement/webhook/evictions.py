@@ -22,16 +22,16 @@ from rlplacement.api.spec import Repair
 from rlplacement.runtime.kube import NODES, PLACEMENTS, PLANS, PODS, RAY_CLUSTERS, Json, Kube, KubeError
 from rlplacement.runtime.settings import Settings
 from rlplacement.topology.hosts import BundleHolders, bundle_holders
-from rlplacement.topology.node_rules import node_rules
 from rlplacement.topology.notices import (
     EVICTION_REQUESTED,
     Notice,
     NoticeTable,
+    Risk,
     decode_notices,
-    earliest_risk,
     encode_notices,
+    risk_in,
 )
-from rlplacement.topology.risk import find_signals
+from rlplacement.topology.risk import end_of_node, find_signals, strength_of
 from rlplacement.webhook.verdict import Verdict
 
 _IGNORED = Verdict("ignored")
@@ -68,14 +68,12 @@ class EvictionHook:
                 return _IGNORED
             if _is_dry_run(request):
                 # A dry run starts no notice, so one that was held would be retried for ever.
-                longest = self._settings.notice_deadline(0, max(notice_seconds.values()))
+                longest = self._settings.notice_length(max(notice_seconds.values()))
                 warning = f"a real eviction of {pod.name} may be held for up to {longest:.0f} s"
                 return Verdict("ignored", warnings=(warning,))
-            notices = await self._start_notice(pod)
+            risk = await self._start_notice(pod)
         deadline, placement = max(
-            (self._settings.notice_deadline(risk.since, seconds), name)
-            for name, seconds in notice_seconds.items()
-            if (risk := earliest_risk(notices, pod=pod.name, placement=name))
+            (self._settings.notice_deadline(risk, seconds), name) for name, seconds in notice_seconds.items()
         )
         if (left := math.ceil(deadline - time.time())) <= 0:
             return Verdict("notice_up")
@@ -99,7 +97,7 @@ class EvictionHook:
             if metadata.get("deletionTimestamp") or status.get("cluster") != pod.owner["name"]:
                 continue
             repair = Repair.model_validate(placement["spec"].get("repair") or {})
-            if not repair.evacuate or not self._settings.notice_deadline(0, repair.notice_seconds):
+            if not repair.evacuate or not self._settings.notice_length(repair.notice_seconds):
                 continue
             stored = await self._kube.get(PLANS.path(pod.namespace, metadata["name"]))
             if stored and _is_owned_by(stored, metadata["uid"]):
@@ -120,35 +118,40 @@ class EvictionHook:
         replica = self._kube.items(PODS.path(pod.namespace), query)
         return any([holders.include(*_identity(each)) async for each in replica])
 
-    async def _start_notice(self, pod: _Worker) -> list[Notice]:
-        """Returns the notices about the pod's node, once one is stored that the tenant cannot withdraw."""
+    async def _start_notice(self, pod: _Worker) -> Risk:
+        """The first eviction starts a notice that the tenant cannot withdraw, whatever signal came before."""
         path = PLANS.path(pod.namespace, names.notice_table_name(pod.owner["uid"]))
+        new = await self._new_notice(pod)
         for _ in range(_MAX_WRITE_ATTEMPTS):
             stored = await self._kube.get(path)
             table = decode_notices(stored["spec"]) if stored else NoticeTable()
-            notices = [each for each in table.notices if each.node == pod.node]
-            if earliest_risk(notices, pod=pod.name, placement=None):
-                return notices
-            new = await self._new_notice(pod)
-            try:
-                await self._store(pod, replace(table, notices=tuple(sorted([*table.notices, new]))), stored)
-            except KubeError as error:
-                if error.status != 409:
-                    raise
-            else:
-                return [*notices, new]
+            if not any((each.pod, each.strength) == (new.pod, new.strength) for each in table.notices):
+                others = (each for each in table.notices if each.pod != pod.name)
+                table = replace(table, notices=tuple(sorted([*others, new])))
+                try:
+                    await self._store(pod, table, stored)
+                except KubeError as error:
+                    if error.status != 409:
+                        raise
+                    continue
+            on_node = (each for each in table.notices if each.node == pod.node)
+            if risk := risk_in(on_node, pod=pod.name, placement=None):
+                return risk
         raise KubeError(409, f"{path} keeps changing")
 
     async def _new_notice(self, pod: _Worker) -> Notice:
-        """If the node shows a signal, the notice is the node's, so that uncordoning it calls all off."""
-        node = await self._kube.request("GET", NODES.path(None, pod.node))
-        rules, version = node_rules(pod.body["spec"]), int(node["metadata"]["resourceVersion"])
-        for signal in find_signals(
-            node, self._settings.risk_signals, self._settings.gpu_resources, time.time()
-        ):
-            if rules.is_threatened_by(signal) and not signal.missing_gpus:
-                return Notice(pod.node, signal.cause, time.time(), node_version=version)
-        return Notice(pod.node, EVICTION_REQUESTED, time.time(), pod=pod.name)
+        """It lasts only while the node's signals stay as strong, so that an uncordon calls it off."""
+        node, now = await self._kube.request("GET", NODES.path(None, pod.node)), time.time()
+        signals = list(find_signals(node, self._settings.risk_signals, self._settings.gpu_resources, now))
+        return Notice(
+            pod.node,
+            next((each.cause for each in signals if each.strength), EVICTION_REQUESTED),
+            now,
+            pod=pod.name,
+            node_version=int(node["metadata"]["resourceVersion"]),
+            strength=strength_of(signals),
+            ends_at=end_of_node(signals, node["metadata"].get("labels") or {}, now),
+        )
 
     async def _store(self, pod: _Worker, table: NoticeTable, over: Json | None) -> None:
         """Fails with 409 unless `over` is still what is stored."""

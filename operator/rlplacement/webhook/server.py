@@ -31,6 +31,7 @@ def admission_app(hooks: Hooks, stopping: asyncio.Event) -> web.Application:
     app = web.Application(client_max_size=_MAX_REQUEST_BYTES, middlewares=[_one_large_request_at_a_time()])
     app.router.add_post("/mutate-pods", _handler("pods", hooks.pods, stopping))
     app.router.add_post("/mutate-bindings", _handler("bindings", hooks.bindings, stopping))
+    app.router.add_post("/mutate-clusters", _handler("clusters", hooks.clusters, stopping))
     app.router.add_post("/validate-annotations", _handler("annotations", hooks.annotations, stopping))
     app.router.add_post("/validate-evictions", _handler("evictions", hooks.evictions, stopping))
     app.router.add_post("/validate-placements", _handler("placements", hooks.placements, stopping))

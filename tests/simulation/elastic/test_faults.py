@@ -5,10 +5,10 @@ from itertools import count
 import pytest
 
 from tests.simulation.chaos.checks import Invariants
-from tests.simulation.elastic.jobs import SPARES, cordon, job, leave
+from tests.simulation.elastic.jobs import SPARES, cordon, end_actors, job, leave, moves
 from tests.simulation.manifests import nodes, ray_cluster, sized
 
-FAULTS_PER_SEED = 10
+FAULTS_PER_SEED = 12
 LAYOUTS = {
     "plain": ({}, 1, {}),
     "spares": (SPARES, 1, {}),
@@ -22,11 +22,19 @@ class World:
         repair, self.hosts, fields = LAYOUTS[layout]
         self.sim = simulate(nodes(4, 4, 4), seed=f"{layout}-{seed}", reserve_timeout_seconds=30)
         self.cluster, self.random, self.wanted = self.sim.cluster(), self.sim.random, 2
+        # What each rollout worker asks for. An edit changes it.
+        self.cpu = 0.5
         Invariants(self)
         cluster = ray_cluster(sized(hosts=self.hosts, most=12 // self.hosts))
         self.sim.apply(
             cluster | {"spec": cluster["spec"] | fields}, job(2, 1, repair={"evacuate": True} | repair)
         )
+        self.edit()
+
+    def edit(self):
+        self.cpu = 1.5 - self.cpu
+        change = {"op": "add", "path": "/spec/components/1/resources/cpu", "value": self.cpu}
+        self.sim.patch("rlplacements", "job", [change])
 
     def a_host(self):
         return self.random.choice(
@@ -43,11 +51,16 @@ class World:
         self.sim.start_controller()
 
     def settle(self):
-        """Runs until the job has all of its replicas and no pod that it does not use."""
+        """Answers each notice until the job is as its latest spec says, with no pod that it does not use."""
 
         def settled():
+            if self.cluster.ray and self.cluster.ray.published("job"):
+                end_actors(self.cluster, *(key for key, due in moves(self.cluster).items() if due))
             status = self.sim.get("rlplacements", "job").get("status", {})
             assert (self.sim.is_ready(), status.get("replicas")) == (True, self.wanted), status
+            engines = [each for each in self.cluster.ray.live_groups() if "/rollout-" in each.name]
+            assert [each.bundles[0]["CPU"] for each in engines] == [self.cpu] * self.wanted
+            assert not moves(self.cluster)
             groups, slots = self.cluster.groups(), self.cluster.nodes_of()
             assert {each["state"] for each in groups.values()} == {"CREATED"}
             assert {pod["status"]["phase"] for pod in self.cluster.pods()} == {"Running"}
@@ -128,8 +141,41 @@ def drain(world):
     return victims
 
 
+def change_the_spec(world):
+    world.sim.run(world.random.uniform(0, 40))
+    world.random.choice([scale, World.edit])(world)
+
+
+def change_during_a_repair(world):
+    victims = world.with_their_replicas(node := world.a_host())
+    world.cluster.start_actors()
+    world.sim.fail_node(node)
+    change_the_spec(world)
+    world.sim.run(90).restore_node(node)
+    return victims
+
+
+def change_during_a_move(world):
+    victims = world.with_their_replicas(node := world.a_host())
+    world.cluster.start_actors()
+    cordon(world.sim, node)
+    change_the_spec(world)
+    leave(world.sim, world.cluster, node, timeout=150)
+    cordon(world.sim, node, value=None)
+    return victims
+
+
+def change_during_an_edits_notice(world):
+    world.cluster.start_actors()
+    world.edit()
+    change_the_spec(world)
+    if world.random.random() < 0.5:
+        world.restart_controller()
+
+
 FAULTS = [scale, scale_twice, scale_in_an_outage, scale_and_kill_the_controller, scale_with_no_room]
 FAULTS += [kill_pod, kill_node, kill_node_while_scaling, drain, drain]
+FAULTS += [change_during_a_repair, change_during_a_move, change_during_an_edits_notice]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -50,7 +50,7 @@ def test_the_webhook_writes_only_notices_and_its_own_secret_and_configurations(r
 
 def test_with_cert_manager_and_no_holds_the_webhook_only_reads_nodes_and_pods(render):
     objects = render({"webhook": {"certManager": {"enabled": True}}, "evacuation": {"holdEvictions": False}})
-    assert "pods/eviction" not in str(objects)
+    assert "pods/eviction" not in str(objects["ValidatingWebhookConfiguration", "rlplacement-webhook", None])
     found = rights(objects, "webhook")
     assert {right[1] for right in found} == {"nodes", "pods"}
     assert not written(found)
@@ -66,6 +66,7 @@ def test_the_controller_writes_nothing_else_of_kuberays_and_never_binds_or_creat
     found = rights(render({"sizing": {"enabled": False}}), "controller")
     assert {resource for resource in written(found) if not resource.startswith("rl")} == {
         "pods",
+        "pods/eviction",
         "events",
         "leases",
     }
@@ -76,7 +77,7 @@ def test_the_controller_writes_nothing_else_of_kuberays_and_never_binds_or_creat
 @pytest.mark.parametrize("part", ["controller", "uninstall"])
 def test_without_steering_no_pod_can_be_written(render, part):
     assert "pods" in written(rights(render(), part))
-    assert "pods" not in written(rights(render({"steering": {"enabled": False}}), part))
+    assert not {"pods", "pods/eviction"} & written(rights(render({"steering": {"enabled": False}}), part))
 
 
 def test_without_annotated_placements_none_can_be_created_or_deleted_and_no_ray_object_is_checked(render):

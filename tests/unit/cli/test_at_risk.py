@@ -75,7 +75,7 @@ def test_plan_on_a_live_cluster_has_the_installations_signals(answers, tmp_path)
 
 def test_status_names_the_nodes_only_while_they_are_at_risk(answers):
     answers["rlplacements.rlplacement.io job"] = live(AT_RISK)
-    assert f"AtRisk (NodesAtRisk, since noon): {AT_RISK['message']}" in run("status", "job").stdout
+    assert f"AtRisk since noon (NodesAtRisk): {AT_RISK['message']}" in run("status", "job").stdout
     answers["rlplacements.rlplacement.io job"] = live(condition("AtRisk", "False", "NoNodeAtRisk"))
     assert "AtRisk" not in run("status", "job").stdout
 

@@ -54,8 +54,8 @@ def test_broken_ranks_and_awaited_pods_are_shown(cluster):
     cluster |= {"rlplacements.rlplacement.io job": live(*conditions), "get rlplans": stored(broken_replica=1)}
     cluster["get pods"] = [gated]
     text = run("status", "job").stdout
-    assert "Not Ready (Repairing, since noon)" in text
-    assert "Degraded (HostLost, since noon): a host is gone" in text
+    assert "Not Ready since noon (Repairing)" in text
+    assert "Degraded since noon (HostLost): a host is gone" in text
     assert "Broken: rollout #1" in text
     assert "Awaited: 1 pod held by rlplacement.io/steering (w-1)" in text
     assert "RR!!" in text
@@ -92,7 +92,7 @@ def test_a_predecessors_plan_is_not_shown(cluster):
 def test_conditions_are_shown_when_the_plan_cannot_be_read(cluster, plan):
     cluster["get rlplans"] = plan
     result = run("status", "rlp/job")
-    assert "Ready (Reserved" in result.stdout
+    assert "Ready since noon (Reserved)" in result.stdout
     assert "the plan is not shown" in result.stderr
 
 

@@ -46,7 +46,7 @@ def test_nodes_at_risk_are_counted_for_each_placement_where_they_are_known(statu
         ("RayJob", "Running", "False", [0]),
         ("RayJob", "Initializing", None, [0]),
         ("RayJob", "Complete", "False", []),
-        ("RayJob", "Failed", "False", []),
+        ("RayJob", "Failed", "False", [0]),
         ("RayJob", "Suspended", "False", []),
         ("RayJob", None, "False", [0]),
         ("RayCluster", "Running", "False", [0]),
@@ -54,7 +54,7 @@ def test_nodes_at_risk_are_counted_for_each_placement_where_they_are_known(statu
         ("RayCluster", None, "False", [0]),
     ],
 )
-def test_readiness_is_reported_unless_the_job_has_finished_or_is_suspended(kind, state, ready, expected):
+def test_readiness_is_reported_unless_the_job_has_succeeded_or_is_suspended(kind, state, ready, expected):
     cache, identity = Cache(), {"namespace": "team", "name": "job", "uid": "u"}
     if state:
         cache.jobs.put(RayJob(**identity, cluster="job", state=state))

@@ -13,7 +13,16 @@ def cache_with(*, state=None, job_cluster="ray", **fields):
     cache = Cache()
     cache.clusters.put(cluster(**fields))
     if state is not None:
-        cache.jobs.put(RayJob(namespace="ns", name="rl", uid="j", cluster=job_cluster, state=state))
+        cache.jobs.put(
+            RayJob(
+                namespace="ns",
+                name="rl",
+                uid="j",
+                cluster=job_cluster,
+                state=state,
+                failure="why" if state == "Failed" else None,
+            )
+        )
     return cache
 
 
@@ -29,7 +38,7 @@ def cache_with(*, state=None, job_cluster="ray", **fields):
         (cache_with(state="Initializing"), ON_JOB, True, None),
         (cache_with(state="Retrying"), ON_JOB, False, "RayJob rl is retrying"),
         (cache_with(state="Complete"), ON_JOB, True, "RayJob rl has finished"),
-        (cache_with(state="Failed", job_cluster="gone"), ON_JOB, False, "RayJob rl has finished"),
+        (cache_with(state="Failed", job_cluster="gone"), ON_JOB, False, "RayJob rl has failed: why"),
     ],
 )
 def test_the_target_follows_the_cluster_or_job(cache, spec, has_cluster, idle):

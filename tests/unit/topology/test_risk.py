@@ -3,7 +3,15 @@ import pytest
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.topology.node_rules import NodeRules
 from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
-from rlplacement.topology.notices import Notice, NoticeTable, Risk, decode_notices, risk_of, with_notices
+from rlplacement.topology.notices import (
+    Notice,
+    NoticeTable,
+    Risk,
+    decode_notices,
+    encode_notices,
+    risk_of,
+    with_notices,
+)
 from rlplacement.topology.risk import (
     DEFAULT_PATTERNS,
     SignalPatterns,
@@ -107,7 +115,7 @@ def test_a_running_pod_stays_usable_while_all_gpus_are_missing_until_that_has_la
     assert NodeRules().why_no_new_groups(with_notices(blank, [Notice("a", "missing", 1)]), "pod") == "missing"
 
 
-def test_the_earliest_notice_that_concerns_the_pod_counts():
+def test_an_eviction_counts_before_the_nodes_signal_and_that_before_a_placements_annotation():
     notices = [
         Notice("a", "all", 30),
         Notice("a", "job's", 20, placement="job"),
@@ -115,7 +123,8 @@ def test_the_earliest_notice_that_concerns_the_pod_counts():
     ]
     marked = with_notices(node(), notices)
     assert risk_of(marked, pod="p", placement="job") == Risk("p's", 10)
-    assert risk_of(marked, pod="q", placement="job") == Risk("job's", 20)
+    assert risk_of(marked, pod="q", placement="job") == Risk("all", 30)
+    assert risk_of(with_notices(node(), notices[1:]), pod="q", placement="job") == Risk("job's", 20)
     assert risk_of(marked, pod="q", placement="other") == Risk("all", 30)
 
 
@@ -129,5 +138,9 @@ def test_notices_in_the_first_format_can_be_read():
     data += "sbE6SukFpcW+mcXFmXnpwZl5yalKVtVKSUpWxrW1AIjxGAQ="
     stored = {"format": 1, "data": data}
     assert decode_notices(stored) == NoticeTable((Notice("a", "cordoned", 5.5, "job", "pod", 7),), {"b": 3})
+    limited = NoticeTable(
+        (Notice("a", "spot", 1, strength=3, ends_at=101), Notice("b", "cordoned", 2, strength=2))
+    )
+    assert decode_notices(encode_notices(limited)) == limited
     with pytest.raises(UnreadableFormat, match="upgrade"):
         decode_notices(stored | {"format": 2})

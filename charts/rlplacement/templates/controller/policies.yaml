@@ -25,7 +25,7 @@
 
 {{- if .Values.admissionPolicy.enabled }}
 {{- $part := list $ "controller" }}
-{{- include "rlplacement.policy" (dict "part" $part "group" "" "resources" (list "pods") "validations" (include "rlplacement.podValidations" .)) }}
+{{- include "rlplacement.policy" (dict "part" $part "group" "" "resources" (list "pods" "pods/eviction") "validations" (include "rlplacement.podValidations" .)) }}
 {{- include "rlplacement.policy" (dict "part" $part "group" "ray.io" "resources" (list "rayclusters") "validations" (include "rlplacement.clusterValidations" .)) }}
 {{- include "rlplacement.policy" (dict "part" $part "group" "rlplacement.io" "resources" (list "rlplacements") "validations" (include "rlplacement.placementValidations" .)) }}
 {{- include "rlplacement.policy" (dict "part" $part "group" "coordination.k8s.io" "resources" (list "leases") "validations" (include "rlplacement.leaseValidations" .)) }}

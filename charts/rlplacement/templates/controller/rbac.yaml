@@ -34,6 +34,11 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch{{ if .Values.steering.enabled }}, patch, delete{{ end }}]
+  {{- if .Values.steering.enabled }}
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  {{- end }}
   - apiGroups: [ray.io]
     resources: [rayclusters, rayjobs]
     verbs: [get, list, watch]

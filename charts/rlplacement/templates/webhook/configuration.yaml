@@ -9,6 +9,11 @@ annotations:
   {{- end }}
 {{- end -}}
 
+{{- define "rlplacement.notTheController" -}}
+- name: not-the-controller
+  expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:{{ include "rlplacement.partName" (list . "controller") }}'
+{{- end -}}
+
 {{/* Takes (list $ PATH). No caBundle: the webhook or cert-manager writes it, and an upgrade leaves it alone. */}}
 {{- define "rlplacement.webhook" -}}
 {{- $ := first . -}}
@@ -50,6 +55,16 @@ webhooks:
     matchConditions:
       - name: kuberay-pod-name
         expression: object.metadata.name.matches('-(head|worker)(-|$)')
+  {{- if and .Values.steering.enabled .Values.sizing.enabled }}
+  - name: clusters.rlplacement.io
+    {{- include "rlplacement.webhook" (list $ "/mutate-clusters") | nindent 4 }}
+    rules:
+      - {apiGroups: [ray.io], apiVersions: [v1], operations: [UPDATE], resources: [rayclusters], scope: Namespaced}
+    matchConditions:
+      - name: sized
+        expression: has(oldObject.metadata.annotations) && 'rlplacement.io/sized' in oldObject.metadata.annotations
+      {{- include "rlplacement.notTheController" . | nindent 6 }}
+  {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
@@ -72,6 +87,8 @@ webhooks:
     matchConditions:
       - name: kuberay-worker-name
         expression: request.name.matches('-worker(-|$)')
+      {{- /* The controller evicts a pod only once its drivers have had their notice. */}}
+      {{- include "rlplacement.notTheController" . | nindent 6 }}
   {{- end }}
   {{- if .Values.annotatedPlacements.enabled }}
   - name: annotations.rlplacement.io

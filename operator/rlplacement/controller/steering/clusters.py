@@ -35,6 +35,7 @@ from rlplacement.steering.node_choice import choose_nodes, lost_its_room
 from rlplacement.steering.pod_shapes import PodDetails
 from rlplacement.steering.slot_lifecycle import (
     BIND_SECONDS,
+    cannot_evict,
     is_at_rest,
     overdue_pods,
     reconcile_slots,
@@ -73,9 +74,10 @@ class _ClusterState:
     reporter: Reporter
     sizer: Sizer
     relocator: Relocator
-    # These two are by pod UID.
+    # These three are by pod UID.
     lost_pods: dict[str, PodLoss] = field(default_factory=dict)
     unschedulable: dict[str, str] = field(default_factory=dict)
+    unevictable: dict[str, str] = field(default_factory=dict)
     ask_scheduler_at: float = 0
     # The input for which no node was found last time, why, and when it is worth trying again.
     refused_input: object = None
@@ -181,7 +183,7 @@ class SteeringController:
         snapshot = await self._snapshot(key, state, cluster, pods)
         update = reconcile_slots(snapshot)
         # This cannot wait for planning, during which a node could recover.
-        await pods.delete(update.pods_on_dead_nodes, force=True)
+        await pods.force_out(update.pods_on_dead_nodes)
         changes = await self._change_running_pods(
             key, state, cluster, replace(snapshot, table=update.table), pods
         )
@@ -206,11 +208,20 @@ class SteeringController:
         waiting = [*gated.waiting, *decision.waiting]
         if sent := [each for each in assigned if each.pod.gated and snapshot.occupant(each.slot)]:
             waiting += await pods.lift_gates(sent, bodies or await pods.bodies(unbound_only=True))
-        await pods.delete(pod for slot, pod in assigned if slot.leaving and not pod.terminating)
-        await state.reporter.report(
-            waiting, [*update.events, *changes.events, *decision.events], snapshot.now
+        leaving = [pod for slot, pod in assigned if slot.leaving and not pod.terminating]
+        state.unevictable = await pods.evict(leaving)
+        events = [
+            *update.events,
+            *changes.events,
+            *decision.events,
+            *cannot_evict(snapshot, state.unevictable),
+        ]
+        await state.reporter.report(waiting, events, snapshot.now)
+        return (
+            _CHECK_SECONDS
+            if waiting or state.unevictable or not is_at_rest(snapshot)
+            else changes.check_again_in
         )
-        return _CHECK_SECONDS if waiting or not is_at_rest(snapshot) else changes.check_again_in
 
     async def _change_running_pods(
         self,
@@ -233,7 +244,7 @@ class SteeringController:
             return _PodChanges(snapshot.table, sizing.events, resized=True, check_again_in=_CHECK_SECONDS)
         table, events = take_over_slots(snapshot)
         if not events:
-            leaving, events = await state.relocator.relocate(snapshot, fetch, is_outdated)
+            leaving, events = await state.relocator.relocate(snapshot, pods, fetch, is_outdated)
             table = table.with_slots(leaving)
         needs_actors = sizing.needs_actors or state.relocator.has_work or bool(abandoned_slots(snapshot))
         self._pollers.want_actors(key, "steering", needs_actors)
@@ -260,6 +271,7 @@ class SteeringController:
             ray=summarise_view(view, placement_uids) if isinstance(view, RayView) else None,
             lost_pods=dict(state.lost_pods),
             unschedulable=state.unschedulable,
+            unevictable=frozenset(state.unevictable),
         )
 
     async def _choose_nodes(

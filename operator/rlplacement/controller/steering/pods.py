@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CALLS_AT_ONCE = 16
+# The second status says that another pod has the name now.
+_ALREADY_GONE = (404, 409)
 _CONTAINER_FIELDS = ("command", "args", "ports", "resources", "restartPolicy")
 _UNSCHEDULABLE_REASONS = ("Unschedulable", "SchedulerError")
 
@@ -105,13 +107,35 @@ class ClusterPods:
         await for_each(assignments, lift_gate)
         return refused
 
-    async def delete(self, pods: Iterable[Pod], *, force: bool = False) -> None:
+    async def evict(self, pods: Iterable[Pod], *, dry_run: bool = False) -> dict[str, str]:
+        """Returns why each pod stays that may not go now, as for its PodDisruptionBudget, by UID."""
+        refused = {}
+
+        async def evict_one(pod: Pod) -> None:
+            options = {"preconditions": {"uid": pod.uid}, **({"dryRun": ["All"]} if dry_run else {})}
+            eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}}
+            try:
+                await self._kube.create(f"{self._path(pod)}/eviction", eviction | {"deleteOptions": options})
+            except KubeError as error:
+                if not error.status:
+                    raise
+                if error.status not in _ALREADY_GONE:
+                    refused[pod.uid] = str(error).partition("/eviction: ")[2]
+            else:
+                metrics.DELETED_PODS.inc(not dry_run)
+
+        await for_each(pods, evict_one)
+        return refused
+
+    async def force_out(self, pods: Iterable[Pod]) -> None:
+        """This is only for the pods of a dead node, whose end no kubelet will ever confirm."""
+
         async def delete_one(pod: Pod) -> None:
-            options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
+            options = {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": 0}
             try:
                 await self._kube.request("DELETE", self._path(pod), body=options)
             except KubeError as error:
-                if error.status not in (404, 409):
+                if error.status not in _ALREADY_GONE:
                     raise
             else:
                 metrics.DELETED_PODS.inc()

@@ -7,10 +7,12 @@ from typing import NamedTuple
 from rlplacement.api.spelling import some
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
+from rlplacement.controller.steering.pods import ClusterPods
 from rlplacement.controller.steering.sizer import PlanningInput, next_look
 from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
 from rlplacement.steering.idle_pods import is_idle
 from rlplacement.steering.relocation import find_relocations, pods_to_relocate
+from rlplacement.steering.slot_lifecycle import cannot_evict
 from rlplacement.steering.slots import Slot
 from rlplacement.steering.snapshot import ClusterEvent, ClusterSnapshot
 from rlplacement.topology.levels import label_value
@@ -19,6 +21,8 @@ from rlplacement.topology.levels import label_value
 class _KnownRelocations(NamedTuple):
     made_from: object
     relocations: list[list[Slot]]
+    # By UID, why pods that have a new node may not be evicted.
+    refusals: dict[str, str]
     look_again_at: float
 
 
@@ -38,11 +42,13 @@ class Relocator:
     async def relocate(
         self,
         snapshot: ClusterSnapshot,
+        cluster_pods: ClusterPods,
         fetch: Callable[[], Awaitable[PlanningInput | None]],
         is_outdated: Callable[[], bool],
     ) -> tuple[list[Slot], list[ClusterEvent]]:
         """Returns the slots whose pods are to be deleted now."""
         known, leaving, replaceable = {}, list[Slot](), dict[str, set[str]]()
+        events = []
         for name in snapshot.placements:
             if not (pods := pods_to_relocate(snapshot, name)):
                 continue
@@ -57,9 +63,13 @@ class Relocator:
                 or snapshot.now >= last.look_again_at
                 or self._ready(snapshot, name, last)
             ):
-                last = _KnownRelocations(
-                    made_from, await self._find(name, fetch, is_outdated), next_look(snapshot.now)
-                )
+                found = await self._find(name, fetch, is_outdated)
+                # Drivers must not stop for a move that a PodDisruptionBudget would then hold up.
+                moving = (snapshot.pods[s.pod] for slots in found for s in slots if s.pod in snapshot.pods)
+                refused = await cluster_pods.evict(moving, dry_run=True)
+                allowed = [slots for slots in found if not any(slot.pod in refused for slot in slots)]
+                last = _KnownRelocations(made_from, allowed, refused, next_look(snapshot.now))
+            events += cannot_evict(snapshot, last.refusals)
             known[name] = last
             replaceable[name] = {label_value(slot.id) for slots in last.relocations for slot in slots}
             # The next placement's search would not know of the room that these take.
@@ -75,7 +85,7 @@ class Relocator:
         message = (
             f"replacing the pods of slot {some(sorted(slot.id for slot in leaving))}, to leave a node at risk"
         )
-        return leaving, [ClusterEvent("MovingPods", message)] if leaving else []
+        return leaving, [*events, ClusterEvent("MovingPods", message)] if leaving else events
 
     async def _find(
         self, name: str, fetch: Callable[[], Awaitable[PlanningInput | None]], is_outdated: Callable[[], bool]

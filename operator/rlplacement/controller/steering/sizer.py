@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+from rlplacement.api import names
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import some
 from rlplacement.controller import metrics
@@ -19,7 +20,13 @@ from rlplacement.steering.batches import why_not_plan_yet
 from rlplacement.steering.pod_shapes import PodDetails
 from rlplacement.steering.sizing.demand import Demand, find_demand
 from rlplacement.steering.sizing.report import SizingReport
-from rlplacement.steering.sizing.resizing import Resize, read_asked, resize_group, resize_patch
+from rlplacement.steering.sizing.resizing import (
+    Resize,
+    read_asked,
+    resize_group,
+    resize_patch,
+    why_not_readable,
+)
 from rlplacement.steering.snapshot import ClusterEvent, ClusterSnapshot
 from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.kuberay import WorkerGroup
@@ -116,13 +123,41 @@ class Sizer:
             result.check_again |= not is_done and report is not _UNDER_KUEUE
             reports[placement.name] = replace(report, generation=placement.generation)
         self._cache.sizing_reports.set(self._key, {name: each for name, each in reports.items() if each})
+        if not (result.changed_pods or cluster.managed_by_kueue):
+            await self._give_back_pods(cluster, snapshot, result)
         return result
+
+    async def _give_back_pods(
+        self, cluster: RayCluster, snapshot: ClusterSnapshot, result: SizingResult
+    ) -> None:
+        """Shrinks the groups whose placement has been deleted, or whose job has finished."""
+        asked = read_asked(cluster)
+
+        def has_ended(placement: str) -> bool:
+            if placement in snapshot.placements:
+                return snapshot.placements[placement].has_ended
+            return placement != names.ONLY_PLACEMENT or not snapshot.placements
+
+        resizes = [
+            resize_group(snapshot, cluster, group, Demand(SizingReport("Sized")))
+            for name, group in snapshot.groups.items()
+            if name in asked and group.sized_by and not group.suspended and has_ended(group.sized_by)
+        ]
+        result.needs_actors |= any(each.waits_for_idle_pods for each in resizes)
+        if due := [
+            each
+            for each in resizes
+            if each.replicas <= each.group.replicas and each.asked != asked[each.group.shape.group]
+        ]:
+            result.check_again |= bool(await self._write(cluster, due, result))
 
     def _why_not_size(
         self, cluster: RayCluster, placement: Placement, groups: Sequence[WorkerGroup]
     ) -> SizingReport | None:
         if cluster.managed_by_kueue:
             return _UNDER_KUEUE
+        if problem := why_not_readable(cluster):
+            return SizingReport("CannotSize", problem)
         for group in groups:
             if group.suspended or group.steered_for != placement.name:
                 problem = "is suspended" if group.suspended else "is steered for another placement"

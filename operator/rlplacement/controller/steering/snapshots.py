@@ -10,7 +10,7 @@ from rlplacement.controller.cache import Cache
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.objects import Placement
 from rlplacement.controller.ray_view import RayView
-from rlplacement.controller.targets import only_placement, placements_on
+from rlplacement.controller.targets import only_placement, placements_on, target_of
 from rlplacement.steering.slots import SlotTable
 from rlplacement.steering.snapshot import ClusterSnapshot, PlacementState, RayPoll
 from rlplacement.topology.objects import Pod, RayCluster
@@ -48,8 +48,10 @@ def summarise_view(view: RayView, placement_uids: set[str]) -> RayPoll:
     pod_names = {host.ray.id: host.pod_name for host in view.hosts.all}
     uses = use_in_ray((group for group in view.groups if group.owner not in placement_uids), view.actors)
     busy = {node for group in view.groups for node in group.nodes} | {actor.node for actor in view.actors}
+    busy |= view.nodes_with_tasks or set()
     # What runs on a Ray node whose pod is not known could be on any of them.
-    known = view.has_all_actors and all(pod_names.get(node, "gone") for node in busy)
+    known = view.has_all_actors and view.nodes_with_tasks is not None
+    known = known and all(pod_names.get(node, "gone") for node in busy)
     return RayPoll(
         view.polled_at,
         frozenset(slot for host in view.hosts.all if (slot := host.ray.labels.get(names.SLOT_ID))),
@@ -71,4 +73,5 @@ def _state_of(placement: Placement, cluster: RayCluster, cache: Cache) -> Placem
         up_to_date,
         placement.avoided_nodes,
         broken,
+        has_ended=target_of(placement, cache).inactive is not None,
     )

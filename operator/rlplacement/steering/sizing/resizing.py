@@ -34,8 +34,11 @@ class Asked(BaseModel, frozen=True):
         return self.replicas if self.covered is None else self.covered
 
 
-class _Annotation(BaseModel):
+class _Version(BaseModel):
     format: int = FORMAT
+
+
+class _Annotation(_Version):
     groups: dict[str, Asked] = {}
 
 
@@ -55,11 +58,58 @@ class Resize(NamedTuple):
 
 
 def read_asked(cluster: RayCluster) -> dict[str, Asked]:
-    """Without a readable annotation, the groups are taken as they are found."""
+    return _read_annotation(cluster.sized).groups
+
+
+def why_not_readable(cluster: RayCluster) -> str | None:
+    if (version := _read_annotation(cluster.sized).format) == FORMAT:
+        return None
+    return f"{names.SIZED_ANNOTATION} is in format {version}; upgrade rlplacement, or remove that annotation"
+
+
+def has_added_pods(cluster: RayCluster) -> bool:
+    asked = read_asked(cluster)
+    own = (asked.get(group.shape.group) for group in cluster.groups or () if group.sized_by)
+    return any(each and each.replicas > each.floor for each in own)
+
+
+def replicas_to_keep(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[int, int]:
+    """By position in the new RayCluster, the `replicas` of each sized group that this write would lower.
+
+    `kubectl apply` resets the field even if the manifest is unchanged, and KubeRay would delete any pods.
+    Whoever wants certain pods gone, as Ray's autoscaler does, names them.
+    """
+    asked = _read_annotation(
+        (old["metadata"].get("annotations") or {}).get(names.SIZED_ANNOTATION, "")
+    ).groups
+    earlier = {each["groupName"]: each for each in old["spec"].get("workerGroupSpecs") or ()}
+    found = {}
+    for position, group in enumerate(new["spec"].get("workerGroupSpecs") or ()):
+        name = group["groupName"]
+        if (
+            name in asked
+            and name in earlier
+            and names.requested(group["template"].get("metadata") or {}, names.SIZED_BY)
+        ):
+            kept = min(
+                asked[name].replicas, earlier[name].get("replicas", 0), group.get("maxReplicas", math.inf)
+            )
+            if group.get("replicas", 0) < kept and _named_pods(group) <= _named_pods(earlier[name]):
+                found[position] = kept
+    return found
+
+
+def _named_pods(group: Mapping[str, Any]) -> set[str]:
+    return set((group.get("scaleStrategy") or {}).get("workersToDelete") or ())
+
+
+def _read_annotation(text: str) -> _Annotation:
+    """If it is damaged, the groups are taken as they are found."""
     try:
-        return _Annotation.model_validate_json(cluster.sized).groups
+        version = _Version.model_validate_json(text).format
+        return _Annotation.model_validate_json(text) if version == FORMAT else _Annotation(format=version)
     except ValidationError:
-        return {}
+        return _Annotation()
 
 
 def resize_group(
@@ -85,9 +135,9 @@ def resize_group(
 
     removable: list[Sequence[Pod]] = []
     may_remove = max(0, ours + added - needed) if demand and not vacant else 0
-    placement = snapshot.placements[group.sized_by or ""]
+    placement = snapshot.placements.get(group.sized_by or "")
     # An edit or a repair that is still to be planned on Ray's nodes may choose any of the running pods.
-    settled = placement.up_to_date and not placement.broken
+    settled = placement is None or placement.has_ended or (placement.up_to_date and not placement.broken)
     if may_remove:
         never_created = [()] * (snapshot.pods_to_come(name) // size)
         removable += [*_gated_replicas(gated, size), *never_created][math.ceil(to_start / size) :]
@@ -96,8 +146,8 @@ def resize_group(
     asked = min(group.max_replicas, max(needed if demand else floor, ours + added - len(removed)))
     min_replicas = group.min_replicas
     if cluster.autoscaling:
-        # Ray's autoscaler adds the pods that `minReplicas` lacks on top of `replicas`, even those that KubeRay
-        # is about to create. So that field is raised only over pods that exist.
+        # Ray's autoscaler adds the pods that `minReplicas` lacks on top of `replicas`, even those that
+        # KubeRay is about to create. So that field is raised only over pods that exist.
         existing = sum(pod.group == name and not pod.terminating for pod in snapshot.pods.values()) // size
         min_replicas = min(asked, max(group.min_replicas, existing - len(removed)))
     covered = min_replicas if cluster.autoscaling and min_replicas < asked else None

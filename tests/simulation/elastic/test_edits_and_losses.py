@@ -1,0 +1,67 @@
+"""Edits and scales that meet a loss or each other, and repairs that must wait."""
+
+import pytest
+
+from tests.simulation.elastic.jobs import engines, job, ready_reasons, start, summary
+from tests.simulation.manifests import sized, workers
+
+
+@pytest.mark.parametrize("edit", [{"scale": {"replicas": 3}}, {"repair": {"gracePeriodSeconds": 5}}])
+def test_an_edit_does_not_rebuild_what_must_not_be_replanned(simulate, edit):
+    sim, cluster, before = start(simulate, (8,), workers(replicas=8), job(2, repair={"replan": False}))
+    sim.fail_node(node := before["train-0"]["hosts"][0])
+    sim.wait_for(reason="Repairing")
+    sim.run(200).patch("rlplacements", "job", {"spec": edit})
+    assert "spec.repair.replan is false" in sim.run(200).wait_for(reason="Repairing")
+    assert cluster.groups()["train-0"]["id"] == before["train-0"]["id"]
+
+    sim.restore_node(node)
+    sim.wait_for_replicas(3 if "scale" in edit else 2)
+    assert before.items() <= cluster.groups().items()
+
+
+def test_a_surplus_replica_is_not_replanned_either(simulate):
+    sim, _, before = start(simulate, (8,), workers(replicas=8), job(3, 1, repair={"replan": False}))
+    sim.fail_node(before["rollout-0"]["hosts"][0])
+    assert sim.run(300).cluster().groups()["rollout-0"]["id"] == before["rollout-0"]["id"]
+
+
+@pytest.mark.parametrize("steer", [None, "job"])
+def test_a_pod_that_will_never_have_a_node_blocks_no_edit_that_can_do_without_it(simulate, steer):
+    sim, cluster, before = start(simulate, (5,), workers(replicas=5, steer=steer), job(2))
+    sim.fail_node(before["train-0"]["hosts"][0])
+    sim.wait_for(reason="Repairing")
+    sim.wait_for()
+    sim.run(300).scale(1)
+    sim.wait_for(timeout=20)
+    assert engines(cluster) == [0]
+    sim.scale(3)
+    sim.wait_for(reason="DoesNotFit", timeout=20)
+
+
+@pytest.mark.parametrize("group", [workers(replicas=6), sized()], ids=["fixed", "sized"])
+@pytest.mark.parametrize("replicas", [4, 40])
+def test_scaling_up_never_clears_ready_for_a_job_that_has_its_minimum(simulate, group, replicas):
+    sim, cluster, before = start(simulate, (6,), group, job(2, 1))
+    reasons, told = ready_reasons(sim), []
+    cluster.ray.watchers.append(lambda *_: told.append(cluster.ray.published("job")["ready"]))
+    sim.scale(replicas)
+    sim.wait_for_replicas(4)
+    assert (set(reasons), set(told)) == ({"Reserved"}, {True})
+    assert before.items() <= cluster.groups().items()
+    assert summary(sim, "Degraded")[1] == ("Healthy" if replicas == 4 else "ReplicasMissing")
+
+
+@pytest.mark.parametrize("steer", [None, "job"])
+@pytest.mark.parametrize("trouble", [None, "ImagePullBackOff"])
+def test_a_replacement_that_is_starting_is_waited_for_beyond_the_grace_period(simulate, steer, trouble):
+    sim, cluster, before = start(simulate, (5,), workers(replicas=5, steer=steer), job(2))
+    sim.kubelets.pull_seconds = 600
+    cluster.delete_pod(cluster.pod_on(node := before["train-0"]["hosts"][0]))
+    sim.wait_for(reason="Repairing")
+    if trouble:
+        status = {"containerStatuses": [{"state": {"waiting": {"reason": trouble}}}]}
+        name = sim.run(30).cluster().pod_on(node)["metadata"]["name"]
+        sim.patch("pods", name, {"status": status}, subresource="status")
+    sim.wait_for(timeout=300 if trouble else 700)
+    assert (cluster.groups() == before) == (not trouble)
