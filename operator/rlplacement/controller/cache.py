@@ -1,6 +1,6 @@
 """The watched objects, by kind, and who wants to hear when one changes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
@@ -35,9 +35,12 @@ class ClusterKey(NamedTuple):
 class Store(Generic[T]):
     """The objects of one kind. Nodes are under the namespace ""."""
 
-    def __init__(self, notify: Listener) -> None:
-        self._notify = notify
+    def __init__(self, notify: Listener, keys_of: Callable[[T], Iterable[Hashable]] = lambda _: ()) -> None:
+        """`keys_of` gives the keys by which `find` returns an object."""
+        self._notify, self._keys_of = notify, keys_of
         self._namespaces: dict[str, dict[str, T]] = {}
+        # By namespace and key, the objects' names. Without it, each cluster's pass would read all others'.
+        self._index: dict[tuple[str, Hashable], dict[str, None]] = {}
 
     def __iter__(self) -> Iterator[T]:
         return (each for namespace in self._namespaces.values() for each in namespace.values())
@@ -49,19 +52,23 @@ class Store(Generic[T]):
     def get(self, namespace: str, name: str) -> T | None:
         return self.within(namespace).get(name)
 
+    def find(self, namespace: str, key: Hashable) -> list[T]:
+        objects = self.within(namespace)
+        return [objects[name] for name in self._index.get((namespace, key), ())]
+
     def put(self, new: T) -> None:
         """Keeps the later version, since our own writes are put here ahead of their events."""
         old = self.get(new.namespace, new.name)
-        if old is not None and old.uid == new.uid and old.version >= new.version:
-            return
-        self._namespaces.setdefault(new.namespace, {})[new.name] = new
-        if new != old:
-            self._notify(new)
+        if old is None or old.uid != new.uid or old.version < new.version:
+            self.amend(new)
 
     def amend(self, new: T) -> None:
-        """Replaces an object by the same version of it, about which more has become known."""
-        self._namespaces[new.namespace][new.name] = new
-        self._notify(new)
+        """Replaces an object whatever its version, as when more has become known about it."""
+        old = self.get(new.namespace, new.name)
+        self._namespaces.setdefault(new.namespace, {})[new.name] = new
+        self._reindex(new, set(self._keys_of(old) if old else ()), set(self._keys_of(new)))
+        if new != old:
+            self._notify(new)
 
     def drop(self, gone: Object) -> None:
         old = self.get(gone.namespace, gone.name)
@@ -70,7 +77,16 @@ class Store(Generic[T]):
         del self._namespaces[gone.namespace][gone.name]
         if not self._namespaces[gone.namespace]:
             del self._namespaces[gone.namespace]
+        self._reindex(old, set(self._keys_of(old)), set())
         self._notify(old)
+
+    def _reindex(self, of: Object, old_keys: set[Hashable], new_keys: set[Hashable]) -> None:
+        for key in new_keys - old_keys:
+            self._index.setdefault((of.namespace, key), {})[of.name] = None
+        for key in old_keys - new_keys:
+            del self._index[of.namespace, key][of.name]
+            if not self._index[of.namespace, key]:
+                del self._index[of.namespace, key]
 
 
 class Reports(Generic[Report]):
@@ -97,11 +113,13 @@ class Cache:
         self._listeners: list[Listener] = []
         self.nodes = Store[Node](self._notify)
         # Only KubeRay's pods are watched.
-        self.pods = Store[Pod](self._notify)
-        self.clusters = Store[RayCluster](self._notify)
-        self.jobs = Store[RayJob](self._notify)
-        self.placements = Store[Placement](self._notify)
-        self.plans = Store[RLPlan](self._notify)
+        self.pods = Store[Pod](self._notify, lambda pod: [pod.owner_uid or ""])
+        self.clusters = Store[RayCluster](self._notify, lambda cluster: [cluster.uid])
+        self.jobs = Store[RayJob](self._notify, lambda job: [job.cluster])
+        self.placements = Store[Placement](
+            self._notify, lambda each: [each.cluster_ref, ("RayCluster", each.status.get("cluster"))]
+        )
+        self.plans = Store[RLPlan](self._notify, lambda plan: [plan.owner_uid])
         # Steering writes these for the placements' loop to report.
         self.why_pods_are_gated = Reports[ReadyCondition](self._notify_placement)
         self.sizing_reports = Reports[SizingReport](self._notify_placement)
@@ -111,14 +129,20 @@ class Cache:
         self.vacated_slots = Reports[frozenset[str]](self._notify_placement)
 
     def cluster(self, key: ClusterKey) -> RayCluster | None:
-        return next(
-            (each for each in self.clusters.within(key.namespace).values() if each.uid == key.uid), None
-        )
+        return next(iter(self.clusters.find(*key)), None)
 
     def pods_of(self, cluster: RayCluster | ClusterKey) -> list[Pod]:
         """Pods are matched by their owner, because anyone can put a cluster's label on a pod."""
-        pods = self.pods.within(cluster.namespace).values()
-        return [pod for pod in pods if (pod.owner_uid or "") == cluster.uid]
+        return self.pods.find(cluster.namespace, cluster.uid)
+
+    def placements_about(self, subject: RayCluster | RayJob) -> list[Placement]:
+        """Those that name it in their spec or their status, or that name a RayJob which runs on it."""
+        references = [("RayJob", subject.name)]
+        if isinstance(subject, RayCluster):
+            jobs = self.jobs.find(subject.namespace, subject.name)
+            references = [("RayCluster", subject.name), *(("RayJob", job.name) for job in jobs)]
+        found = (each for key in references for each in self.placements.find(subject.namespace, key))
+        return list({each.name: each for each in found}.values())
 
     def record_of(self, placement: Placement) -> Record | UnreadableFormat:
         """An RLPlan of this name that the placement does not own says nothing about it."""
@@ -127,9 +151,7 @@ class Cache:
 
     def plans_left_to(self, cluster: RayCluster) -> list[RLPlan]:
         """The plans of placements that were deleted while the cluster's Ray could not be reached."""
-        owned = (
-            each for each in self.plans.within(cluster.namespace).values() if each.owner_uid == cluster.uid
-        )
+        owned = self.plans.find(cluster.namespace, cluster.uid)
         return [each for each in owned if not each.name.endswith(cluster.uid)]
 
     def nodes_seen_by(self, cluster: RayCluster) -> dict[str, Node]:
@@ -152,8 +174,7 @@ class Cache:
         return nodes
 
     def _reservations_on(self, cluster: RayCluster) -> Iterator[Reservation]:
-        for stored in self.plans.within(cluster.namespace).values():
-            record = stored.record
+        for record in map(self.record_of, self.placements_about(cluster)):
             if isinstance(record, Record) and record.reservation and record.cluster_uid == cluster.uid:
                 yield record.reservation
 

@@ -7,9 +7,8 @@ from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
-from rlplacement.controller.objects import Placement, RLPlan
 from rlplacement.controller.queue import WorkQueue
-from rlplacement.controller.targets import target_of
+from rlplacement.controller.targets import clusters_affected_by, placements_on
 from rlplacement.controller.writer import write_plan
 from rlplacement.runtime.kube import RAY_CLUSTERS
 from rlplacement.topology.notice_lifecycle import ClusterOnNodes, next_notices
@@ -40,12 +39,7 @@ class NoticeController:
             return self._with_notices | {ClusterKey.of_pod(pod) for pod in pods if pod.node == changed.name}
         if isinstance(changed, Pod):
             return {ClusterKey.of_pod(changed)} if changed.node else set()
-        if isinstance(changed, Placement):
-            cluster = target_of(changed, self._cache).cluster
-            return {ClusterKey(cluster.namespace, cluster.uid)} if cluster else set()
-        if isinstance(changed, RLPlan) and changed.holds_notices:
-            return {ClusterKey(changed.namespace, changed.owner_uid or "")}
-        return set()
+        return clusters_affected_by(changed, self._cache)
 
     async def _reconcile_cluster(self, key: ClusterKey) -> float | None:
         cache, cluster = self._cache, self._cache.cluster(key)
@@ -58,11 +52,7 @@ class NoticeController:
         if isinstance(old, UnreadableFormat):
             log.warning("%s; or delete RLPlan %s", old, name, extra={"namespace": cluster.namespace})
             return None
-        avoided = {
-            each.name: each.avoided_nodes
-            for each in cache.placements.within(cluster.namespace).values()
-            if target_of(each, cache).cluster == cluster
-        }
+        avoided = {each.name: each.avoided_nodes for each in placements_on(cluster, cache)}
         if not avoided and not stored:
             # No placement uses the cluster, so there is nobody to tell.
             return None

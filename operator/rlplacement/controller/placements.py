@@ -20,13 +20,19 @@ from rlplacement.controller.clients import Clients
 from rlplacement.controller.decide import JobStep, Publish, ReleaseGroups, Replan, decide
 from rlplacement.controller.evacuation import Evacuation, assess_evacuation
 from rlplacement.controller.health import Health, assess_health
-from rlplacement.controller.objects import Placement, RayJob, RLPlan
+from rlplacement.controller.objects import Placement
 from rlplacement.controller.poller import EVACUATION, Poller, Pollers
 from rlplacement.controller.queue import WorkQueue, backoff_seconds
 from rlplacement.controller.ray_view import Outage, RayView
 from rlplacement.controller.snapshot import PlacementSnapshot
 from rlplacement.controller.steps import RetryState, StepRunner
-from rlplacement.controller.targets import Target, only_placement, target_of
+from rlplacement.controller.targets import (
+    Target,
+    clusters_affected_by,
+    only_placement,
+    placements_affected_by,
+    target_of,
+)
 from rlplacement.reservation.dashboard import RayError
 from rlplacement.reservation.orders import OrderResult, release_order
 from rlplacement.runtime.kube import PLACEMENTS, PLANS, KubeError
@@ -74,21 +80,12 @@ class PlacementController:
 
     def on_change(self, changed: Object) -> None:
         self.pollers.on_change(changed)
-        in_namespace = self._cache.placements.within(changed.namespace)
-        if isinstance(changed, Placement | RLPlan):
-            affected = [in_namespace[changed.name]] if changed.name in in_namespace else []
-        elif isinstance(changed, RayCluster | RayJob):
-            affected = list(in_namespace.values())
-        else:
-            return
-        keys = {self._key_of(placement, target_of(placement, self._cache)) for placement in affected}
-        # A placement may also have left a cluster, by being deleted or by following its RayJob.
-        uids = {changed.uid, *(placement.uid for placement in affected)}
-        keys |= {key for key, state in self._states.items() if key.uid in uids or uids & state.retries.keys()}
-        cluster_uid = changed.owner_uid if isinstance(changed, RLPlan) else changed.uid
-        cluster = self._cache.cluster(ClusterKey(changed.namespace, cluster_uid or ""))
-        if cluster and self._has_leftovers(cluster):
-            keys.add(ClusterKey(cluster.namespace, cluster.uid))
+        keys = clusters_affected_by(changed, self._cache)
+        if not all(
+            target_of(each, self._cache).cluster for each in placements_affected_by(changed, self._cache)
+        ):
+            # Those that have no cluster are reconciled under this key.
+            keys.add(ClusterKey(changed.namespace, ""))
         for key in keys:
             self.queue.add(key)
 
@@ -102,10 +99,11 @@ class PlacementController:
 
     def _placements_of(self, key: ClusterKey) -> list[tuple[Placement, Target]]:
         """The cluster's placements, oldest first."""
-        everyone = sorted(
-            self._cache.placements.within(key.namespace).values(), key=lambda p: (p.created, p.name)
-        )
-        pairs = ((placement, target_of(placement, self._cache)) for placement in everyone)
+        cluster = self._cache.cluster(key)
+        everyone = self._cache.placements.within(key.namespace).values()
+        candidates = self._cache.placements_about(cluster) if cluster else everyone
+        oldest_first = sorted(candidates, key=lambda each: (each.created, each.name))
+        pairs = ((placement, target_of(placement, self._cache)) for placement in oldest_first)
         return [pair for pair in pairs if self._key_of(*pair) == key]
 
     async def _reconcile_cluster(self, key: ClusterKey) -> float | None:
@@ -229,6 +227,7 @@ class PlacementController:
                 settings=settings,
                 now=time.time(),
             )
+        neighbours = self._cache.placements_about(target.cluster) if target.cluster else ()
         return PlacementSnapshot(
             now=time.time(),
             settings=settings,
@@ -241,9 +240,7 @@ class PlacementController:
             stored_plan=stored_plan,
             failed_attempts=dict(retries.failed_attempts),
             job_failure=retries.job_failure,
-            placement_names={
-                each.uid: each.name for each in self._cache.placements.within(placement.namespace).values()
-            },
+            placement_names={each.uid: each.name for each in neighbours},
             unbound_workers=self._unbound_workers(target.cluster) if target.cluster else 0,
             starting_pods=self._starting_pods(target.cluster)
             if target.cluster and health and health.broken
@@ -321,8 +318,10 @@ class PlacementController:
             for group in ray.groups
             if group.owner and not group.owner.startswith(LOCAL_UID_PREFIX)
         }
-        uids -= {each.uid for each in self._cache.placements.within(key.namespace).values()}
-        for uid in state.retries.keys() - uids - {placement.uid for placement, _ in self._placements_of(key)}:
+        own = {placement.uid for placement, _ in self._placements_of(key)}
+        if uids := uids - own:
+            uids -= {each.uid for each in self._cache.placements.within(key.namespace).values()}
+        for uid in state.retries.keys() - uids - own:
             del state.retries[uid]
             state.healths.pop(uid, None)
         if not uids:

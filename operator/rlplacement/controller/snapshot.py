@@ -80,7 +80,7 @@ class PlacementSnapshot:
     # This is set if a worker group asks to be sized by the placement.
     sizing: SizingReport | None = None
     evacuation: Evacuation = field(default_factory=Evacuation)
-    # The namespace's placements by UID, for a refusal to name those that hold GPUs.
+    # The cluster's placements by UID, for a refusal to name those that hold GPUs.
     placement_names: Mapping[str, str] = field(default_factory=dict)
 
     @property

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from rlplacement.controller.cache import Cache
-from rlplacement.controller.objects import Placement
+from rlplacement.controller.cache import Cache, ClusterKey
+from rlplacement.controller.objects import Placement, RayJob, RLPlan
 from rlplacement.controller.status import ReadyCondition
-from rlplacement.topology.objects import RayCluster
+from rlplacement.topology.objects import Object, RayCluster
 
 _BETWEEN_RUNS = ("Suspending", "Suspended", "Retrying")
 
@@ -28,8 +28,29 @@ def target_of(placement: Placement, cache: Cache) -> Target:
 
 
 def placements_on(cluster: RayCluster, cache: Cache) -> list[Placement]:
-    everyone = cache.placements.within(cluster.namespace).values()
+    everyone = cache.placements_about(cluster)
     return [each for each in everyone if each.deleted is None and target_of(each, cache).cluster == cluster]
+
+
+def placements_affected_by(changed: Object, cache: Cache) -> list[Placement]:
+    """A placement that is gone counts too, as it last was."""
+    if isinstance(changed, RayCluster | RayJob):
+        return cache.placements_about(changed)
+    if isinstance(changed, RLPlan) and (placement := cache.placements.get(changed.namespace, changed.name)):
+        return [placement]
+    return [changed] if isinstance(changed, Placement) else []
+
+
+def clusters_affected_by(changed: Object, cache: Cache) -> set[ClusterKey]:
+    """The RayClusters that have to be looked at again after a change to anything but a node or a pod."""
+    uids = {changed.uid} if isinstance(changed, RayCluster) else set()
+    if isinstance(changed, RLPlan) and cache.cluster(ClusterKey(changed.namespace, changed.owner_uid or "")):
+        uids.add(changed.owner_uid or "")
+    for placement in placements_affected_by(changed, cache):
+        # It may just have left the cluster that its status names.
+        last = cache.clusters.get(placement.namespace, placement.status.get("cluster") or "")
+        uids |= {each.uid for each in (target_of(placement, cache).cluster, last) if each}
+    return {ClusterKey(changed.namespace, uid) for uid in uids}
 
 
 def only_placement(cluster: RayCluster, cache: Cache) -> str | None:

@@ -1,10 +1,11 @@
 """The loop that steers each RayCluster with gated pods or slots: it gathers, decides, stores and then acts.
 
 Clusters choose their nodes at the same time, each in a subprocess, so a slow one holds up no other. If
-another has taken the chosen room meanwhile, the choice is made again. At rest, the loop makes no call
-to the API server.
+another has taken the chosen room meanwhile, the choice is made again, this time in turns. At rest, the loop
+makes no call to the API server.
 """
 
+import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,6 @@ from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
-from rlplacement.controller.objects import RLPlan
 from rlplacement.controller.poller import Pollers
 from rlplacement.controller.queue import WorkQueue
 from rlplacement.controller.ray_view import RayView
@@ -25,9 +25,10 @@ from rlplacement.controller.steering.reporter import Reporter
 from rlplacement.controller.steering.sizer import PlanningInput, Sizer, SizingResult
 from rlplacement.controller.steering.slot_store import SlotStore
 from rlplacement.controller.steering.snapshots import cluster_snapshot, summarise_view
+from rlplacement.controller.steering.turns import Turns
 from rlplacement.controller.steering.usage import Usage
 from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
-from rlplacement.controller.targets import placements_on
+from rlplacement.controller.targets import clusters_affected_by, placements_on
 from rlplacement.runtime.kube import Json, KubeError
 from rlplacement.steering.batches import GatedPods, classify_gated_pods
 from rlplacement.steering.decision import Decision
@@ -83,6 +84,8 @@ class _ClusterState:
     refused_input: object = None
     refusals: tuple[WaitingPods, ...] = ()
     retry_at: float = 0
+    # Whether another cluster took the nodes that were last chosen.
+    lost_room: bool = False
 
     def close(self) -> None:
         self.reporter.close()
@@ -102,6 +105,7 @@ class SteeringController:
     def __init__(self, clients: Clients, pollers: Pollers) -> None:
         self._clients, self._cache, self._pollers = clients, clients.cache, pollers
         self._slots, self._usage = SlotStore(clients), Usage(clients)
+        self._turns = Turns()
         self._states: dict[ClusterKey, _ClusterState] = {}
         self.queue = WorkQueue[ClusterKey](self._reconcile_cluster, debounce=_DEBOUNCE_SECONDS)
 
@@ -112,17 +116,15 @@ class SteeringController:
     def on_change(self, changed: Object) -> None:
         if isinstance(changed, Pod):
             self._on_pod_change(changed)
-        elif isinstance(changed, RLPlan) and changed.name == names.slot_table_name(changed.owner_uid or ""):
-            self.queue.add(ClusterKey(changed.namespace, changed.owner_uid or ""))
-        else:
-            for cluster in self._cache.clusters.within(changed.namespace).values():
-                if any(group.sized_by for group in cluster.groups or ()):
-                    self.queue.add(ClusterKey(cluster.namespace, cluster.uid))
+        elif isinstance(changed, Node):
             for key in self._states:
-                uses_node = isinstance(changed, Node) and any(
-                    p.node == changed.name for p in self._cache.pods_of(key)
-                )
-                if uses_node or key.namespace == changed.namespace:
+                if any(pod.node == changed.name for pod in self._cache.pods_of(key)):
+                    self.queue.add(key)
+        else:
+            for key in clusters_affected_by(changed, self._cache):
+                cluster = self._cache.cluster(key)
+                is_sized = cluster and any(group.sized_by for group in cluster.groups or ())
+                if key in self._states or is_sized or (cluster and self._slots.stored(cluster)):
                     self.queue.add(key)
 
     def _on_pod_change(self, pod: Pod) -> None:
@@ -195,7 +197,8 @@ class SteeringController:
         decision = Decision(table)
         bodies: Mapping[str, Json] = {}
         if gated.batches and not changes.resized:
-            decision, bodies = await self._choose_nodes(key, state, gated, pods)
+            async with self._turns.take(key.namespace) if state.lost_room else contextlib.nullcontext():
+                decision, bodies = await self._choose_nodes(key, state, gated, pods)
         if decision.table != snapshot.table:
             # An `await` between the recount in `_choose_nodes` and this would let two clusters take one node.
             await self._slots.write(cluster, decision.table, stored)
@@ -295,7 +298,10 @@ class SteeringController:
             everyone = pods_of(each for batch in gated.batches for each in batch.assignments)
             stopped = WaitingPods("DoesNotFit", f"planning was stopped, as {error}; will try again", everyone)
             decision = Decision(snapshot.table, (stopped,))
-        if lost_its_room(snapshot, decision.table, used, self._used_by_others(key, details.devices)):
+        state.lost_room = lost_its_room(
+            snapshot, decision.table, used, self._used_by_others(key, details.devices)
+        )
+        if state.lost_room:
             raise WorkOutdated
         state.refused_input = asked if decision.table == snapshot.table else None
         state.refusals = decision.waiting
@@ -350,7 +356,8 @@ class SteeringController:
             except UnreadableFormat:
                 # That cluster's own pass reports it.
                 continue
-            if table.slots:
+            running = {pod.uid for pod in self._cache.pods_of(cluster) if pod.node and not pod.terminating}
+            if any(slot.leaving or slot.pod not in running for slot in table.slots.values()):
                 state = self._states.get(ClusterKey(cluster.namespace, cluster.uid))
                 snapshot = cluster_snapshot(self._clients, cluster, table).with_devices(
                     devices, cluster.namespace
