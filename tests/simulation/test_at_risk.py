@@ -215,3 +215,10 @@ def test_a_node_is_at_risk_from_an_hour_before_its_maintenance_with_no_event_to_
     assert at_risk(sim.run(20)).startswith("r0-h0 is labelled cloud.google.com/scheduled-maintenance-time")
     schedule_maintenance(sim, "r0-h0", 86400)
     assert at_risk(sim.run(20)) is None
+
+
+@pytest.mark.parametrize(("left", "message"), [(3, "r0-h0 is missing 1 of 4 GPUs: train"), (0, "None")])
+def test_a_gpu_that_has_left_the_capacity_too_is_missed_by_the_pod_that_had_it(sim, left, message):
+    mark(sim, "r0-h0", {"status": {"capacity": {GPU: str(left)}, "allocatable": {GPU: str(left)}}})
+    assert at_risk(sim.run(50)) is None
+    assert str(at_risk(sim.run(20))).startswith(message)

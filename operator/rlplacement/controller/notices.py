@@ -14,7 +14,6 @@ from rlplacement.runtime.kube import RAY_CLUSTERS
 from rlplacement.topology.notice_lifecycle import ClusterOnNodes, next_notices
 from rlplacement.topology.notices import NoticeTable, encode_notices
 from rlplacement.topology.objects import Node, Object, Pod
-from rlplacement.topology.risk import signals_of
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +34,8 @@ class NoticeController:
 
     def _clusters_affected_by(self, changed: Object) -> set[ClusterKey]:
         if isinstance(changed, Node):
-            pods = self._cache.pods if signals_of(changed.body) else ()
-            return self._with_notices | {ClusterKey.of_pod(pod) for pod in pods if pod.node == changed.name}
+            on_node = (pod for pod in self._cache.pods if pod.node == changed.name)
+            return self._with_notices | set(map(ClusterKey.of_pod, on_node))
         if isinstance(changed, Pod):
             return {ClusterKey.of_pod(changed)} if changed.node else set()
         return clusters_affected_by(changed, self._cache)
@@ -61,6 +60,7 @@ class NoticeController:
             nodes=cache.nodes.within(""),
             pods=cache.pods_of(cluster),
             avoided_nodes=avoided,
+            gpu_resources=self._clients.settings.gpu_resources,
             eviction_seconds=self._clients.settings.max_notice_seconds + _ABANDONED_AFTER_SECONDS,
         )
         blip_seconds = self._clients.settings.missing_gpu_seconds

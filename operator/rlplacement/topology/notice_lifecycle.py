@@ -4,8 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from rlplacement.api.quantity import parse_quantity
 from rlplacement.topology.node_rules import NodeRules
+from rlplacement.topology.nodes import is_gpu_resource
 from rlplacement.topology.notices import Notice, NoticeTable
 from rlplacement.topology.objects import Node, Pod
 from rlplacement.topology.risk import (
@@ -29,6 +32,7 @@ class ClusterOnNodes:
     avoided_nodes: Mapping[str, Collection[str]]
     # After this long, an eviction that has not been carried out counts as abandoned.
     eviction_seconds: float
+    gpu_resources: Sequence[str]
 
     @cached_property
     def pods_on(self) -> dict[str, list[Pod]]:
@@ -40,11 +44,24 @@ class ClusterOnNodes:
 
     def signals_on(self, name: str) -> list[Signal]:
         """A taint counts unless each of the cluster's pods on the node was meant to tolerate it."""
-        signals = signals_of(self.nodes[name].body)
+        node = self.nodes[name].body
+        signals = signals_of(node) or self._vanished_gpus(node, self.pods_on.get(name, ()))
         rules = [NodeRules(tolerations=pod.tolerations) for pod in self.pods_on.get(name, ())] or [
             NodeRules()
         ]
         return [signal for signal in signals if any(each.is_threatened_by(signal) for each in rules)]
+
+    def _vanished_gpus(self, node: Mapping[str, Any], pods: Sequence[Pod]) -> list[Signal]:
+        """A device plugin that restarts without a GPU lowers `capacity` too. Only the pods then show it."""
+        found = []
+        for name, amount in node["status"]["allocatable"].items():
+            if is_gpu_resource(name, self.gpu_resources):
+                left = parse_quantity(amount)
+                given = sum(pod.requests.get(name, 0) for pod in pods if not pod.ended)
+                # With none left, the pods may have theirs from a DRA driver.
+                if 0 < left < given:
+                    found.append(Signal(f"missing {given - left} of {given} GPUs", missing_gpus=True))
+        return found
 
 
 def next_notices(table: NoticeTable, cluster: ClusterOnNodes, blip_seconds: float) -> NoticeTable:
