@@ -42,7 +42,8 @@ def ray_requirements(version):
     pins = ["click<8.3"] if version in (OLDEST_RAY, *UNSUPPORTED_RAYS) else []
     if version in UNSUPPORTED_RAYS:
         # No driver of ours runs there. The earliest need the packages of their time, and do not say so.
-        return [f"ray[default]=={version}", "pydantic<2", "numpy<2", "setuptools<70", "async-timeout", *pins]
+        of_their_time = ["pydantic<2", "numpy<2", "protobuf<5", "setuptools<70", "async-timeout"]
+        return [f"ray[default]=={version}", *of_their_time, *pins]
     return [f"ray[default]=={version}", *re.findall(r'"(.+?)"', base[1]), *pins]
 
 
