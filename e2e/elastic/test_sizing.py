@@ -32,6 +32,11 @@ def test_a_pod_stays_while_somebody_elses_work_is_there_and_all_go_with_the_plac
             def stop(self): ray.cancel(self.task, force=True)
         ray.get(Theirs.options(name="theirs", lifetime="detached").remote().start.remote())
     """)
+    kube.wait_until(
+        lambda: any(row["state"] == "RUNNING" and row["name"] == "work" for row in ray.rows("tasks")),
+        "the task",
+        timeout=60,
+    )
     scale(namespace, 0)
     wait_for_replicas(namespace, 0, pods=4)
     with pytest.raises(TimeoutError):
