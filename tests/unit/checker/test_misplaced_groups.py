@@ -82,3 +82,20 @@ def test_the_group_that_moved_breaks_near_and_exclusive():
 
 def test_all_are_blamed_if_none_has_moved():
     assert list(judge(job(rollout(), topology=RACK))) == ["rollout-0", "rollout-1"]
+
+
+def test_a_selector_is_held_against_a_new_node_and_never_against_the_planned_one():
+    fast = {"matchLabels": {"network": "fast"}}
+    spec = job(component("train", gpu=1, nodeSelector=fast), component("env"))
+    plan = draw(spec, CLUSTER, train="a", env="a")
+
+    def judge_on(now):
+        return misplaced_groups(spec, {"a": now}, plan)
+
+    assert judge_on(host("a", node="new", labels={"network": "fast"})) == {}
+    for labels in ({"network": "slow"}, {}):
+        assert judge_on(host("a", node="new", labels=labels)) == {
+            "train-0": "node new does not match the nodeSelector of train"
+        }
+        assert judge_on(host("a", labels=labels)) == {}
+    assert judge_on(replace(host("a", node="new"), labels={})) == {}

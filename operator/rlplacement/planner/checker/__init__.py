@@ -4,13 +4,13 @@ The checker shares no logic with the search, so that one mistake cannot be made 
 plan before anything is reserved, so each check is linear and works on whole columns where it can.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.checker import bundles, constraints, groups, hosts, peers, pools, structure
-from rlplacement.planner.checker.columns import bundle_columns_of, columns_of
+from rlplacement.planner.checker.columns import Columns, bundle_columns_of, columns_of
 from rlplacement.planner.outcome import Previous
 from rlplacement.topology.inventory import Host, Inventory
 
@@ -51,7 +51,7 @@ def violations(
 
 
 def misplaced_groups(spec: PlacementSpec, hosts: Mapping[str, Host], plan: Plan) -> dict[str, str]:
-    """Returns the keys of the groups that break a required topology constraint, each with the reason.
+    """Returns the keys of the groups that break a required constraint or a selector, each with the reason.
 
     `spec` is the one that the plan was made for. `hosts` says where each of the plan's hosts is now;
     one that is absent is lost and constrains nothing. Of the groups that a constraint binds together,
@@ -60,11 +60,31 @@ def misplaced_groups(spec: PlacementSpec, hosts: Mapping[str, Host], plan: Plan)
     if spec.strategy == "RayDefault":
         return {}
     now = [hosts.get(host.name) for host in plan.hosts]
-    blamed: dict[str, str] = {}
-    for violation in constraints.required_violations(spec, plan, now, columns_of(spec, plan)):
+    components = columns_of(spec, plan)
+    blamed = dict(_moved_to_unselected_nodes(plan, now, components))
+    for violation in constraints.required_violations(spec, plan, now, components):
         for group in sorted(_groups_to_blame(violation)):
             blamed.setdefault(plan.groups[group].key, violation.message)
     return blamed
+
+
+def _moved_to_unselected_nodes(
+    plan: Plan, now: Sequence[Host | None], components: Mapping[str, Columns]
+) -> Iterator[tuple[str, str]]:
+    """As with a pod, a selector holds when a node is chosen, and a later change of labels evicts nothing.
+
+    Every Kubernetes node has some labels, so those of a host with none are unknown.
+    """
+    moved = {
+        at: host for at, host in enumerate(now) if host and host.labels and host.node != plan.hosts[at].node
+    }
+    for component in components.values():
+        if moved and (selector := component.spec.node_selector):
+            unselected = {at: host for at, host in moved.items() if not selector.matches(host.labels)}
+            for at, group in zip(component.hosts, component.groups, strict=True):
+                if host := unselected.get(at):
+                    reason = f"node {host.node} does not match the nodeSelector of {component.name}"
+                    yield plan.groups[group].key, reason
 
 
 def _groups_to_blame(violation: constraints.Violation) -> set[int]:
