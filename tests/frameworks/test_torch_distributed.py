@@ -25,4 +25,6 @@ def test_each_replica_is_a_process_group_of_its_own(reserve):
         *((rank, 111) for rank in range(3)),
         *((rank, 111_000) for rank in range(3)),
     ]
-    assert sorted(local_rank for _, local_rank, _ in results) == [0, 0, 0, 0, 1, 1]
+    # Each actor sees only its own GPU, also where two share a host.
+    assert [local_rank for _, local_rank, _ in results] == [0] * 6
+    assert sorted(worker.local_rank for worker in workers) == [0, 0, 0, 0, 1, 1]

@@ -1,9 +1,12 @@
 """What a driver must be able to do on every supported Ray. The oldest runs this with no pytest."""
 
+import contextlib
 import os
 import pickle
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import ray
@@ -12,6 +15,8 @@ import rlplacement
 from tests.waiting import wait_until
 
 GPUS = 4
+ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
+NOSET = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 
 
 def add_nodes(lab):
@@ -53,7 +58,7 @@ def workers_run_where_they_are_planned():
     rollout = {"name": "rollout", "replicas": 2, "resources": {"gpu": 2, "cpu": 1.5, "memory": "1Gi"}}
     env = {"name": "env", "replicas": 4, "near": {"component": "rollout", "required": "host"}}
     buffer = {"name": "buffer", "perHostOf": "train", "resources": {"custom": {"licence": 1}}}
-    with rlplacement.reserve("whole", job(train, rollout, env, buffer)):
+    with rlplacement.reserve("whole", job(train, rollout, env, buffer), levels=iter(["zone", "rack"])):
         placement = rlplacement.connect("whole", timeout=60)
         workers = placement.workers
         seen = ray.get([locate.options(**worker.options()).remote() for worker in workers], timeout=240)
@@ -171,7 +176,7 @@ def a_process_group_restarts_in_warm_processes():
         tempfile.TemporaryDirectory() as folder,
     ):
         module = Preloaded(folder)
-        train = supervisor.keep("train", module.start, torch_distributed=True, preload=[module.NAME])
+        train = supervisor.keep("train", module.start, torch_distributed=True, preload=iter([module.NAME]))
         used = {pid for pid, _ in take_step()}
         for processes in (4, 6):
             idle = module.wait_for(processes) - used
@@ -181,7 +186,133 @@ def a_process_group_restarts_in_warm_processes():
             for worker, (_, env) in zip(placement["train"], seen, strict=True):
                 found = env["RANK"], env["WORLD_SIZE"], set(env["CUDA_VISIBLE_DEVICES"].split(","))
                 assert found == (str(worker.rank), "2", set(worker.gpu_ids())), (found, worker.gpu_ids())
+                assert env["LOCAL_RANK"] == "0"
             used |= idle
+
+
+def device_of_local_rank():
+    """The physical GPU that `torch.cuda.set_device(LOCAL_RANK)` would choose."""
+    visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), int(os.environ["LOCAL_RANK"])
+    return str(index) if visible is None else visible.split(",")[index]
+
+
+def local_rank_names_the_workers_first_gpu():
+    def on(host, name, workers, gpu):
+        selector = {"matchLabels": {"host-id": host}}
+        return {
+            "name": name,
+            "workers": workers,
+            "resources": {"gpu": gpu, "cpu": 1},
+            "nodeSelector": selector,
+        }
+
+    spec = job(
+        on("a", "train", 2, 2), on("b", "reward", 3, 0.5), on("c", "rollout", 2, 1), on("b", "env", 2, 0)
+    )
+    device = ray.remote(max_calls=0)(device_of_local_rank)
+    with rlplacement.reserve("local", spec) as placement:
+        workers = [
+            w
+            for name in ("train", "reward", "rollout")
+            for w in placement[name].with_torch_distributed()[-1:]
+        ]
+        for variables in ({}, {NOSET: "1"}):
+            calls = [
+                device.options(**w.options(runtime_env={"env_vars": variables})).remote() for w in workers
+            ]
+            for worker, gpu in zip(workers, ray.get(calls, timeout=240), strict=True):
+                assert gpu in worker.gpu_ids(), (worker, variables, gpu)
+        with_no_gpu = placement["env"].with_torch_distributed()
+        assert [each.runtime_env["env_vars"]["LOCAL_RANK"] for each in with_no_gpu] == ["0", "1"]
+
+
+@ray.remote(runtime_env={"env_vars": {"OF_THE_CLASS": "kept"}})
+class Parent:
+    """It starts a child, a grandchild and a fork of itself, and writes their process ids to a file."""
+
+    def __init__(self, path, seconds):
+        assert os.environ["OF_THE_CLASS"] == "kept"
+        shell = subprocess.Popen(["sh", "-c", "sleep 600 & echo $!; wait"], stdout=subprocess.PIPE)
+        if not (fork := os.fork()):
+            os.closerange(0, 3)
+            time.sleep(600)
+            os._exit(0)
+        with Path(path).open("a") as file:
+            print(shell.pid, int(shell.stdout.readline()), fork, file=file)
+        time.sleep(seconds)
+
+    def crash(self):
+        os._exit(1)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def an_actors_children_end_with_it():
+    def children_of_start(number):
+        wait_until(lambda: len(Path(file.name).read_text().splitlines()) > number, "the children to start")
+        pids = Path(file.name).read_text().splitlines()[number].split()
+        assert all(map(is_running, pids))
+        return pids
+
+    def wait_for_end(pids):
+        wait_until(lambda: not any(map(is_running, pids)), "the children to end", timeout=30)
+
+    with (
+        rlplacement.reserve("parents", job({"name": "rollout"})) as placement,
+        tempfile.NamedTemporaryFile() as file,
+    ):
+        with rlplacement.Supervisor(placement, timeout=240) as supervisor:
+            actors = supervisor.keep("rollout", lambda w: Parent.options(**w.options()).remote(file.name, 0))
+            with supervisor.step():
+                of_crashed = children_of_start(0)
+                [each.crash.remote() for each in actors.values()]
+            wait_for_end(of_crashed)
+            wait_until(
+                lambda: take_a_step(supervisor) and len(Path(file.name).read_text().split()) > 3, "a restart"
+            )
+            of_killed = children_of_start(1)
+        wait_for_end(of_killed)
+
+        with rlplacement.Supervisor(placement, timeout=0) as supervisor:
+            supervisor.keep("rollout", lambda w: Parent.options(**w.options()).remote(file.name, 600))
+            with contextlib.suppress(rlplacement.NotReady):
+                take_a_step(supervisor)
+            of_killed_in_constructor = children_of_start(2)
+        wait_for_end(of_killed_in_constructor)
+
+
+def take_a_step(supervisor):
+    with supervisor.step():
+        return True
+
+
+def raise_error(message):
+    raise RuntimeError(message)
+
+
+def a_cuda_error_restarts_a_process_group_whose_other_rank_hangs():
+    def start_seeing_all_gpus(worker):
+        return Actor.options(**worker.options(runtime_env={"env_vars": {NOSET: "1"}})).remote()
+
+    spec = job({"name": "train", "workers": 2, "resources": {"gpu": 1}})
+    with (
+        rlplacement.reserve("cuda", spec) as placement,
+        rlplacement.Supervisor(placement, timeout=240) as supervisor,
+    ):
+        train = supervisor.keep("train", start_seeing_all_gpus, torch_distributed=True, preload=[])
+        with supervisor.step():
+            first, second = train.values()
+            began = time.monotonic()
+            ray.get([first.call.remote(time.sleep, 600), second.call.remote(raise_error, ILLEGAL_ACCESS)])
+        assert time.monotonic() - began < 30
+        with supervisor.step():
+            gpus = ray.get([each.call.remote(device_of_local_rank) for each in train.values()], timeout=60)
+        assert gpus == [worker.gpu_ids()[0] for worker in train]
 
 
 SCENARIOS = [
@@ -191,6 +322,9 @@ SCENARIOS = [
     variables_and_the_profiler_reach_the_chosen_workers,
     ray_default_pins_only_the_buffers,
     a_process_group_restarts_in_warm_processes,
+    local_rank_names_the_workers_first_gpu,
+    an_actors_children_end_with_it,
+    a_cuda_error_restarts_a_process_group_whose_other_rank_hangs,
 ]
 
 

@@ -84,6 +84,8 @@ class ActorSet(Mapping[Worker, Any]):
         self._gangs = {key: kept.get(key) or Gang(workers, self._recipe) for key, workers in wanted.items()}
         self._needed = self._replicas_needed(placement)
         self._spare_node_ids = placement._snapshot.spare_node_ids
+        if self._recipe.warm:
+            self._recipe.warm.recount()
 
     def replenish_warm_processes(self) -> None:
         if self._recipe.warm:

@@ -15,6 +15,7 @@ from rlplacement.api.spec import Role
 from rlplacement.client import probes
 from rlplacement.client.errors import PlacementError, StalePlacement
 from rlplacement.client.nodes import Node
+from rlplacement.client.process_group import process_group_variables, with_local_rank_hook
 from rlplacement.client.worker import Worker, displaced, merge_runtime_envs
 
 # These variables hold lists of directories, which are searched in order.
@@ -114,7 +115,8 @@ class Component(_Workers):
         variables: dict[Worker, dict[str, str]] = {}
         for replica in self.replicas:
             variables |= process_group_variables(replica, ports[str(replica[0].node_id)].pop())
-        return self._with(lambda worker: {"env_vars": variables[worker]})
+        workers = (with_runtime_env(worker, {"env_vars": variables[worker]}) for worker in self)
+        return replace(self, workers=tuple(map(with_local_rank_hook, workers)))
 
     def with_profiler(
         self, command: str | Sequence[str], *, where: Callable[[Worker], bool] | None = None
@@ -152,24 +154,6 @@ def require_hosts(component: Component) -> None:
     """A process group needs the address of its first rank before any actor starts."""
     if any(not (worker.node or worker.group_id) for worker in component):
         raise PlacementError(f"{component.name} has no MASTER_ADDR: under RayDefault, Ray chooses the hosts")
-
-
-def process_group_variables(replica: Sequence[Worker], port: int) -> dict[Worker, dict[str, str]]:
-    """Returns the variables that `init_process_group` reads, for each of the replica's workers."""
-    on_host = Counter(worker.host for worker in replica)
-
-    def variables(worker: Worker) -> dict[str, str]:
-        values = {
-            "RANK": worker.rank,
-            "LOCAL_RANK": worker.local_rank,
-            "WORLD_SIZE": len(replica),
-            "LOCAL_WORLD_SIZE": on_host[worker.host],
-            "MASTER_ADDR": replica[0].address,
-            "MASTER_PORT": port,
-        }
-        return {name: str(value) for name, value in values.items()}
-
-    return {worker: variables(worker) for worker in replica}
 
 
 def with_runtime_env(worker: Worker, runtime_env: Mapping[str, Any]) -> Worker:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ def connect(
     return Placement(wait_for_ready(name, timeout, min_generation, fail_fast))
 
 
-def reserve(name: str, spec: SpecSource, *, levels: Sequence[str] = DEFAULT_LEVEL_NAMES) -> Placement:
+def reserve(name: str, spec: SpecSource, *, levels: Iterable[str] = DEFAULT_LEVEL_NAMES) -> Placement:
     """Plans from the nodes' Ray labels and reserves the groups, with no operator. They stay until released.
 
     Call it again to edit or repair the placement. It keeps as many of the existing groups as it can.
@@ -59,8 +59,9 @@ def reserve(name: str, spec: SpecSource, *, levels: Sequence[str] = DEFAULT_LEVE
 
     _require_name(name)
     parsed = read_spec(spec, name)
+    level_names = read_names("levels", levels)
     ray_state.require_ray()
-    plain_ray.reserve(name, parsed, levels)
+    plain_ray.reserve(name, parsed, level_names)
     return Placement(wait_for_ready(name, timeout=0, min_generation=0, fail_fast=True), release_on_exit=True)
 
 
@@ -73,6 +74,16 @@ def read_spec(source: SpecSource, name: str) -> PlacementSpec:
         data = data["spec"]
     # Plain Ray has no cluster object to refer to.
     return parse_spec({"clusterRef": {"name": "ray"}, **data} if isinstance(data, Mapping) else data)
+
+
+def read_names(argument: str, names: Iterable[str]) -> tuple[str, ...]:
+    """Reads the names once, since a generator would be empty the second time."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"{argument} must be a list of names, not {names!r}")
+    found = tuple(names)
+    if not all(isinstance(name, str) for name in found):
+        raise TypeError(f"{argument} must be a list of names, not {list(found)!r}")
+    return found
 
 
 def _placement_in(path: Path, name: str) -> object:

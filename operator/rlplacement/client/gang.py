@@ -6,7 +6,8 @@ that the driver can train on while an engine loads its model.
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -14,15 +15,18 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from rlplacement.client import probes, ray_state
-from rlplacement.client.component import process_group_variables, with_runtime_env
+from rlplacement.client import child_processes, probes, ray_state
+from rlplacement.client.component import with_runtime_env
 from rlplacement.client.errors import StalePlacement
+from rlplacement.client.process_group import process_group_variables, with_local_rank_hook
 from rlplacement.client.warm_processes import Process, WarmProcesses, describe, set_variables
 from rlplacement.client.worker import Worker, scheduling_target
 
 logger = logging.getLogger("rlplacement")
 
 _LONGEST_BACKOFF_SECONDS = 60
+# A gang that has run for this long has got over its last GPU error.
+_STABLE_SECONDS = 600
 
 # It gets a gang's actors in rank order, and may return object references to be waited for.
 Hook = Callable[[list[Any]], object]
@@ -58,6 +62,10 @@ class Gang:
         # These count and describe the failures since the gang last took part in a finished step.
         self.failures = 0
         self.last_error: Exception | None = None
+        # The time of the latest start, and the steps that have finished since.
+        self._started_at, self._steps = 0.0, 0
+        # The GPU errors in a row, and the steps that had finished before the last.
+        self._gpu_errors = self._steps_before_gpu_error = 0
         self._recipe = recipe
         self._retry_at = 0.0
         self._stages: Iterator[list[Any]] = iter(())
@@ -121,6 +129,23 @@ class Gang:
         self.failures += 1
         self.last_error = error
 
+    def fail_with_gpu_error(self, error: Exception) -> None:
+        """Counts the error as one of a row even if steps have finished since the last.
+
+        A restart goes back to a checkpoint, so the steps before a faulty one finish every time. The error
+        has recurred if it comes soon after the restart, or after as many steps as before.
+        """
+        is_soon = time.monotonic() - self._started_at < _STABLE_SECONDS
+        if not (is_soon or self._steps == self._steps_before_gpu_error):
+            self._gpu_errors = 0
+        self.failures = max(self.failures, self._gpu_errors)
+        self._gpu_errors, self._steps_before_gpu_error = self._gpu_errors + 1, self._steps
+        self.fail(error)
+
+    def count_finished_step(self) -> None:
+        self.failures = 0
+        self._steps += 1
+
     def end(self) -> None:
         # The survivors of a process group may be stuck in a collective, where only a kill reaches them.
         for actor in self.actors:
@@ -137,26 +162,26 @@ class Gang:
     def _start_in_stages(self) -> Iterator[list[Any]]:
         # Calls to a dead node fail before Ray lists it as dead. So after a failure every node must answer
         # a probe, or the gang would start on the same hosts, only to be started again elsewhere.
-        if self.failures and (nodes := {worker.node_id: 1 for worker in self.workers if worker.node_id}):
-            yield list(probes.start_free_ports(nodes).values())
-        warm = self._recipe.warm
-        yield from self._start_in_warm_processes(warm) if warm else self._start_in_new_processes()
+        nodes = [worker.node_id for worker in self.workers if worker.node_id] if self.failures else []
+        warm, master = self._recipe.warm, str(self.workers[0].node_id)
+        needs_port = self._recipe.torch_distributed and not warm
+        ports = probes.start_free_ports(dict.fromkeys([*nodes, master] if needs_port else nodes, 1))
+        if ports:
+            yield list(ports.values())
+        if warm:
+            yield from self._start_in_warm_processes(warm)
+        else:
+            variables = process_group_variables(self.workers, ray.get(ports[master])[0]) if needs_port else {}
+            actors = [self._start_actor(each, variables.get(each, {})) for each in self.workers]
+            yield [actor.__ray_ready__.remote() for actor in actors]
         yield self._call(self._recipe.restore)
-        self.state = State.RUNNING
-
-    def _start_in_new_processes(self) -> Iterator[list[Any]]:
-        variables: dict[Worker, dict[str, str]] = {}
-        if self._recipe.torch_distributed:
-            (ports,) = probes.start_free_ports({str(self.workers[0].node_id): 1}).values()
-            yield [ports]
-            variables = process_group_variables(self.workers, ray.get(ports)[0])
-        yield [
-            self._start_actor(each, variables.get(each, {})).__ray_ready__.remote() for each in self.workers
-        ]
+        self.state, self._started_at, self._steps = State.RUNNING, time.monotonic(), 0
+        if warm:
+            warm.recount()
 
     def _start_in_warm_processes(self, warm: WarmProcesses) -> Iterator[list[Any]]:
         """A warm process is older than its rank and address, so it gets those once its actor has started."""
-        processes = [describe(self._start_actor(each, warm.setup_variables(each))) for each in self.workers]
+        processes = [describe(self._start_actor(warm.with_imports(each), {})) for each in self.workers]
         yield processes
         self.processes = ray.get(processes)
         warm.record_use(self.processes)
@@ -168,8 +193,11 @@ class Gang:
     def _start_actor(self, worker: Worker, variables: Mapping[str, str]) -> Any:
         if variables:
             worker = with_runtime_env(worker, {"env_vars": variables})
-        # If Ray restarted an actor itself, that actor would have an old address and no restored state.
-        self.actors.append(self._recipe.start(replace(worker, _options={"max_restarts": 0})))
+        if self._recipe.torch_distributed:
+            worker = with_local_rank_hook(worker)
+        with child_processes.ended_with_their_actors():
+            # If Ray restarted an actor itself, that actor would have an old address and no restored state.
+            self.actors.append(self._recipe.start(replace(worker, _options={"max_restarts": 0})))
         return self.actors[-1]
 
     def _save_in_stages(self) -> Iterator[list[Any]]:
@@ -177,6 +205,15 @@ class Gang:
         self.state = State.SAVED
 
     def _call(self, hook: Hook | None) -> list[Any]:
-        result = hook(list(self.actors)) if hook else None
-        results = result if isinstance(result, list | tuple | Iterator) else [result]
-        return list({each for each in results if isinstance(each, ray.ObjectRef)})
+        return list(set(references_in(hook(list(self.actors))))) if hook else []
+
+
+def references_in(result: object) -> Iterator[Any]:
+    """Finds the object references in what a hook returns. A save that is not waited for would be killed."""
+    if isinstance(result, ray.ObjectRef):
+        yield result
+    elif isinstance(result, Mapping):
+        yield from references_in(result.values())
+    elif isinstance(result, list | tuple | deque | Set | ValuesView | Iterator):
+        for each in result:
+            yield from references_in(each)

@@ -8,17 +8,18 @@ import contextlib
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from rlplacement.api.published import Published
-from rlplacement.client import ray_state, waiting
+from rlplacement.client import diagnosis, ray_state, waiting
 from rlplacement.client.actor_set import ActorSet
 from rlplacement.client.component import require_hosts
+from rlplacement.client.connection import read_names
+from rlplacement.client.diagnosis import Fault
 from rlplacement.client.errors import NotReady, PlacementError
 from rlplacement.client.gang import Gang, Hook, Recipe, State
 from rlplacement.client.placement import Placement
@@ -30,8 +31,6 @@ logger = logging.getLogger("rlplacement")
 
 _POLL_SECONDS = 0.1
 _STEPS_TIMED = 10
-# By its defaults, Ray takes up to a minute to give up on a node that answers nothing.
-_DIAGNOSIS_SECONDS = 90
 
 
 class Supervisor:
@@ -79,7 +78,7 @@ class Supervisor:
         save: Hook | None = None,
         restore: Hook | None = None,
         min_replicas: int | None = None,
-        preload: Sequence[str] | None = None,
+        preload: Iterable[str] | None = None,
     ) -> ActorSet:
         """From the next step on, keeps the actor that `start(worker)` returns for each of the workers.
 
@@ -94,8 +93,7 @@ class Supervisor:
         if component in self._sets:
             raise ValueError(f"{component} is already kept")
         _require_at_least_zero(min_replicas=min_replicas)
-        if isinstance(preload, str) or not all(isinstance(module, str) for module in preload or ()):
-            raise TypeError(f"preload must be a list of module names, not {preload!r}")
+        warm = None if preload is None else WarmProcesses(read_names("preload", preload))
         if torch_distributed:
             require_hosts(workers)
 
@@ -105,7 +103,6 @@ class Supervisor:
             self._started_ids.add(actor._actor_id.hex())
             return actor
 
-        warm = None if preload is None else WarmProcesses(preload)
         recipe = Recipe(start_and_record, torch_distributed, save, restore, warm)
         actors = ActorSet(component, recipe, min_replicas)
         actors.follow(self._placement)
@@ -117,7 +114,7 @@ class Supervisor:
     def step(self) -> Iterator[None]:
         """Runs the block once every component has enough actors. If an actor is lost, the block ends early.
 
-        Any other error is raised.
+        An actor whose GPU or process group has raised an error counts as lost. Any other error is raised.
         """
         if self._in_step:
             raise PlacementError("a step cannot begin inside another")
@@ -132,7 +129,7 @@ class Supervisor:
             self._step_seconds.append(time.monotonic() - began)
             self._calls_to_ended.clear()
             for gang in self._gangs(State.RUNNING):
-                gang.failures = 0
+                gang.count_finished_step()
             # This waits for a finished step, so that it never takes the CPUs from a start.
             for actors in self._sets.values():
                 actors.replenish_warm_processes()
@@ -256,37 +253,42 @@ class Supervisor:
 
     def _explain_by_a_loss(self, error: RayError) -> bool:
         """Fails the gang whose loss made the step fail. Returns false if no actor of ours is lost."""
-        gang_of = {actor: gang for gang in self._gangs(State.RUNNING) for actor in gang.actors}
+        gang_of = {
+            actor._actor_id.hex(): gang for gang in self._gangs(State.RUNNING) for actor in gang.actors
+        }
         cause = error.cause if isinstance(error, RayTaskError) else error
-        if not (isinstance(cause, RayActorError) and cause.actor_id in self._started_ids):
-            return _fail_unreachable_gang(gang_of)
-        for actor, gang in gang_of.items():
-            if actor._actor_id.hex() == cause.actor_id:
-                gang.fail(cause)
+        if isinstance(cause, RayActorError) and cause.actor_id in self._started_ids:
+            actor_id = cause.actor_id
+            if actor_id in gang_of:
+                gang_of[actor_id].fail(cause)
                 return True
+        else:
+            fault = diagnosis.fault_in(str(error))
+            actor_id = diagnosis.raised_by(str(error), self._started_ids) if fault else None
+            if actor_id is None or actor_id in gang_of:
+                return self._fail_lost_gang(error, fault, gang_of.get(actor_id or ""))
         # A call from an earlier step may fail late, but only a handle that was kept fails step after step.
-        self._calls_to_ended[cause.actor_id] += 1
-        if self._calls_to_ended[cause.actor_id] > self._max_restarts + 1:
+        self._calls_to_ended[actor_id] += 1
+        if self._calls_to_ended[actor_id] > self._max_restarts + 1:
             raise PlacementError(
                 "steps keep calling an actor that has ended: take the handles from the ActorSet in each step"
             ) from error
         return True
 
-
-def _fail_unreachable_gang(gang_of: dict[Any, Gang]) -> bool:
-    """Calls every actor. When a rank dies, the first error often comes from a survivor's collective."""
-    calls = {actor.__ray_ready__.remote(): gang for actor, gang in gang_of.items()}
-    for _ in waiting.attempts(_DIAGNOSIS_SECONDS, _POLL_SECONDS):
-        if not calls:
-            break
-        for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
-            gang = calls.pop(call)
-            try:
-                ray.get(call)
-            except RayActorError as error:
-                gang.fail(error)
+    def _fail_lost_gang(self, error: RayError, fault: Fault | None, raiser: Gang | None) -> bool:
+        """`raiser` is the gang whose actor raised the `fault`. Returns false if no gang is lost."""
+        # A process that has lost its GPU must restart whatever the cause, so nobody else is asked.
+        if not (raiser and fault is Fault.DEVICE):
+            gang_of = {actor: gang for gang in self._gangs(State.RUNNING) for actor in gang.actors}
+            death, busy = diagnosis.call_roll(list(gang_of))
+            if death:
+                gang_of[death[0]].fail(death[1])
                 return True
-    return False
+            has_stuck_peers = raiser and len(raiser.actors) > 1 and raiser in map(gang_of.get, busy)
+            if not raiser or (fault is Fault.GPU_MEMORY and not has_stuck_peers):
+                return False
+        raiser.fail_with_gpu_error(error)
+        return True
 
 
 def _require_at_least_zero(**values: float | None) -> None:

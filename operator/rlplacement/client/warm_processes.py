@@ -8,16 +8,15 @@ Ray has no public call for any of this. The functions that run on nodes are nest
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
-from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR as SETUP_HOOK_VARIABLE
-from ray._private.runtime_env.setup_hook import export_setup_func_callable
 from ray.exceptions import RayError
 
 from rlplacement.client import probes
+from rlplacement.client.setup_hooks import SetupHook, with_setup_hook
 from rlplacement.client.worker import Worker
 
 logger = logging.getLogger("rlplacement")
@@ -32,15 +31,22 @@ Process = tuple[str, str]
 class WarmProcesses:
     """The idle processes for the actors of one component."""
 
-    def __init__(self, modules: Sequence[str]) -> None:
-        self._setup_variables = cache(partial(_export_setup_hook, tuple(modules)))
+    def __init__(self, modules: tuple[str, ...]) -> None:
+        self._modules = modules
         # By node id, the runtime environments of the processes that were asked for and not yet used.
         self._idle: dict[str, Counter[str]] = defaultdict(Counter)
         self._requests: dict[Any, str] = {}
+        self._must_recount = True
 
-    def setup_variables(self, worker: Worker) -> Mapping[str, str]:
-        """The variables that have the worker's process import the modules as it starts."""
-        return self._setup_variables(max(1, int(worker.resources.cpu)))
+    def with_imports(self, worker: Worker) -> Worker:
+        """Has the worker's process import the modules as it starts."""
+        threads = max(1, int(worker.resources.cpu))
+        runtime_env = with_setup_hook(worker.runtime_env, _preload_hook, self._modules, threads)
+        return replace(worker, runtime_env=runtime_env)
+
+    def recount(self) -> None:
+        """Tells `replenish` that actors have started, or that the spares may have changed."""
+        self._must_recount = True
 
     def record_use(self, processes: Iterable[Process]) -> None:
         for node_id, runtime_env in processes:
@@ -49,6 +55,9 @@ class WarmProcesses:
     def replenish(self, running: Iterable[Process], spare_node_ids: Iterable[str]) -> None:
         """Asks for a process beside each running actor, and on each spare for those of the fullest host."""
         self._log_failed_requests()
+        if not self._must_recount:
+            return
+        self._must_recount = False
         wanted: dict[str, Counter[str]] = defaultdict(Counter)
         for node_id, runtime_env in running:
             wanted[node_id][runtime_env] += 1
@@ -86,29 +95,53 @@ def set_variables(actor: Any, variables: dict[str, str]) -> Any:
     def update_environment(_: object) -> None:
         import os
 
-        os.environ.update(variables)
+        # In an actor with a GPU, the setup hook has already pointed LOCAL_RANK at that.
+        local_rank = os.environ.get("LOCAL_RANK", variables["LOCAL_RANK"])
+        os.environ.update(variables, LOCAL_RANK=local_rank)
 
     return actor.__ray_call__.remote(update_environment)
 
 
-def _export_setup_hook(modules: Sequence[str], threads: int) -> dict[str, str]:
-    # A process has only one setup hook, so ours must call the job's.
-    hook_of_job = ray.get_runtime_context().runtime_env.get("env_vars", {}).get(SETUP_HOOK_VARIABLE)
+def _preload_hook(modules: Sequence[str], threads: int) -> SetupHook:
+    """CUDA reads CUDA_VISIBLE_DEVICES once, as it is initialised, and Ray sets that only after this hook."""
 
-    def preload() -> None:
+    def refuse_if_cuda_is_initialised(culprit: str) -> None:
+        import ctypes
+        import os
+
+        # Ray then never changes the variable, so CUDA has read the right one.
+        if os.environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "").lower() in ("1", "true"):
+            return
+        try:
+            driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        except OSError:
+            return
+        # This call fails until something has initialised CUDA, and does not do that itself.
+        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
+            raise RuntimeError(
+                f"{culprit} initialises CUDA before the actor is given its GPUs, so every rank would use "
+                "GPU 0: leave it out, or preload only the modules that it imports"
+            )
+
+    def hook(run_earlier: Callable[[], None]) -> None:
         import importlib
         import os
 
-        from ray._private.runtime_env.setup_hook import load_and_execute_setup_hook
-
         # Ray sets this only as the actor starts, which is too late for a library that is loaded here.
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-        if hook_of_job and (error := load_and_execute_setup_hook(hook_of_job)):
-            raise RuntimeError(error)
+        # With this, `torch.cuda.is_available()`, which many modules call, leaves CUDA alone.
+        by_nvml = "PYTORCH_NVML_BASED_CUDA_CHECK"
+        was_set = by_nvml in os.environ
+        os.environ.setdefault(by_nvml, "1")
+        run_earlier()
+        refuse_if_cuda_is_initialised("the job's worker_process_setup_hook")
         for module in modules:
             importlib.import_module(module)
+            refuse_if_cuda_is_initialised(f"the preloaded module {module!r}")
+        if not was_set:
+            os.environ.pop(by_nvml, None)
 
-    return dict(export_setup_func_callable({}, preload, ray._private.worker.global_worker)["env_vars"])
+    return hook
 
 
 def _prestart(on_nodes: Mapping[str, Counter[str]]) -> dict[str, Any]:

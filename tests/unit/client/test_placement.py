@@ -214,3 +214,12 @@ def test_a_supervisor_refuses_bad_arguments_before_any_actor_starts():
     supervisor.keep("train", print)
     with pytest.raises(ValueError, match="train is already kept"):
         supervisor.keep("train", print)
+
+
+@pytest.mark.parametrize("names", ["torch", 5, ["torch", None]])
+def test_what_is_no_list_of_names_is_refused(names):
+    supervisor = rlplacement.Supervisor(placed(job(TRAIN), racks([4])))
+    with pytest.raises(TypeError, match="preload must be a list of names, not"):
+        supervisor.keep("train", print, preload=names)
+    with pytest.raises(TypeError, match="levels must be a list of names, not"):
+        rlplacement.reserve("job", job(TRAIN), levels=names)
