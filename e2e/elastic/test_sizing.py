@@ -20,18 +20,23 @@ def test_a_pod_stays_while_somebody_elses_work_is_there_and_all_go_with_the_plac
     ray = Ray("ray", namespace)
     groups = ray.groups(wait_for_replicas(namespace, 2, pods=4))
     with_actor, with_task = (groups[key]["hosts"][0] for key in ("rollout-0", "rollout-1"))
-    ray.drive(f"""
-        import time
+    driver = f"""
+import time, ray
+ray.init(namespace="test")
 
-        @ray.remote(num_cpus=0, label_selector={{"host-id": {with_task!r}}})
-        def work(): time.sleep(3600)
+@ray.remote(num_cpus=0, label_selector={{"host-id": {with_task!r}}})
+def work(): time.sleep(3600)
 
-        @ray.remote(num_cpus=0, label_selector={{"host-id": {with_actor!r}}})
-        class Theirs:
-            def start(self): self.task = work.remote()
-            def stop(self): ray.cancel(self.task, force=True)
-        ray.get(Theirs.options(name="theirs", lifetime="detached").remote().start.remote())
-    """)
+@ray.remote(num_cpus=0, label_selector={{"host-id": {with_actor!r}}})
+class Theirs:
+    def start(self): self.task = work.remote()
+    def stop(self): ray.cancel(self.task, force=True)
+
+theirs = Theirs.options(name="theirs").remote()
+theirs.start.remote()
+time.sleep(3600)
+"""
+    kuberay.execute("ray", namespace, "sh", "-c", 'nohup python -c "$0" >/dev/null 2>&1 &', driver)
     kube.wait_until(
         lambda: any(row["state"] == "RUNNING" and row["name"] == "work" for row in ray.rows("tasks")),
         "the task",

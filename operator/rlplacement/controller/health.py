@@ -112,10 +112,10 @@ def assess_health(
         if any(w.group is None and w.host is not None and w.host not in located for w in component.workers):
             broken[component.name] = "a host is lost"
 
-    # The check blames the groups whose hosts have changed domains, so it needs the old ones.
-    renamed = _with_current_hosts(plan, located, levels, keep_domains=plan.levels == levels)
+    # The check blames the groups whose hosts have changed nodes or domains, so it needs the old ones.
+    renamed = _with_current_hosts(plan, located, levels, keep_places=plan.levels == levels)
     misplaced = _misplaced_groups(reservation, renamed, located)
-    current = renamed if misplaced else _with_current_hosts(plan, located, levels, keep_domains=False)
+    current = renamed if misplaced else _with_current_hosts(plan, located, levels, keep_places=False)
     if current.hosts != plan.hosts or levels != plan.levels:
         reservation = replace(reservation, plan=current)
     if reservation.spares:
@@ -197,13 +197,14 @@ def _why_broken(
 
 
 def _with_current_hosts(
-    plan: Plan, located: Mapping[int, LiveHost], levels: tuple[str, ...], *, keep_domains: bool
+    plan: Plan, located: Mapping[int, LiveHost], levels: tuple[str, ...], *, keep_places: bool
 ) -> Plan:
     taken = {host.name for host in located.values()}
     hosts = []
     for position, old in enumerate(plan.hosts):
         if live := located.get(position):
-            hosts.append(PlannedHost(live.name, live.node, old.domains if keep_domains else live.domains))
+            place = old if keep_places else live
+            hosts.append(PlannedHost(live.name, place.node, place.domains))
         else:
             name = f"{old.name}~{position}" if old.name in taken else old.name
             hosts.append(

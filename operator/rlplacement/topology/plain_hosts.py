@@ -14,8 +14,6 @@ _KUBERNETES = {level.name: level.node_labels for level in DEFAULT_LEVELS}
 
 
 def levels_named(level_names: Sequence[str]) -> list[Level]:
-    if isinstance(level_names, str):
-        raise TypeError(f"levels must be a list of names, such as [{level_names!r}]")
     levels = [
         Level(name, (names.level_label(name), *_RAYS_OWN.get(name, ()), *_KUBERNETES.get(name, ())))
         for name in level_names

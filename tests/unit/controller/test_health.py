@@ -56,3 +56,24 @@ def test_under_ray_default_a_buffer_without_its_host_is_broken():
     assert list(snapshot(wanted, record=reserved(wanted, hosts("a1")), on=hosts("b1")).health.broken) == [
         "buffer"
     ]
+
+
+def test_a_selector_breaks_a_group_that_healed_onto_another_node_and_no_other():
+    def labelled(names, fast):
+        return tuple(
+            replace(each, labels={"os": "linux"} | ({"network": "fast"} if each.name in fast else {}))
+            for each in slotted(*names.split())
+        )
+
+    wanted = placement(
+        component("train", workers=8, gpu=1, nodeSelector={"matchLabels": {"network": "fast"}})
+    )
+    record = reserved(wanted, labelled("a1 a2", fast="a1 a2"))
+    assert snapshot(wanted, record=record, on=labelled("a1 a2", fast="")).health.broken == {}
+    assert snapshot(wanted, record=record, on=labelled("a1 a3", fast="a3")).health.broken == {}
+
+    moved = labelled("a1 a3", fast="a1")
+    health = snapshot(wanted, record=record, on=moved).health
+    assert health.broken == {"train-0": "node a3 does not match the nodeSelector of train"}
+    stored = replace(record, reservation=health.reservation)
+    assert snapshot(wanted, record=stored, on=moved).health.broken == health.broken
