@@ -95,7 +95,7 @@ def _route_job(ray, method, name, path):
 
 
 def _listing(ray, kind, params):
-    """Ray cuts the list of groups before it filters it, and the other lists afterwards."""
+    """Ray filters before it cuts a list off only if the test is for equality, and never for groups."""
     things, as_row = {
         "nodes": (ray.nodes, _node_row),
         "placement_groups": (ray.groups, _group_row),
@@ -109,9 +109,8 @@ def _listing(ray, kind, params):
         assert params["filter_keys"] == "state", "no other filter is simulated"
         return (_state(thing) == params["filter_values"]) == (params["filter_predicates"] == "=")
 
-    fetched = [each for each in things.values() if kind == "placement_groups" or passes(each)][
-        : ray.row_limit
-    ]
+    at_source = kind != "placement_groups" and params.get("filter_predicates") == "="
+    fetched = [each for each in things.values() if not at_source or passes(each)][: ray.row_limit]
     passed = list(filter(passes, fetched))
     detail = params.get("detail") in ("1", "true", "True")
     return {

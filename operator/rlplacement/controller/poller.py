@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 # This asks for actors in `want_actors`. A job stands still from when they end until that is seen.
 EVACUATION = "evacuation"
+# This asks for tasks too, as steering removes only pods on which nothing runs.
+STEERING = "steering"
 _EVACUATION_POLL_SECONDS = 0.25
 # Polls come this often for quick moves, and for a while after a change, when a node is likely to join.
 _EAGER_POLL_SECONDS = 1
@@ -224,8 +226,8 @@ class Poller:
                 self._connected_to = target
                 # An earlier leader may have left finished jobs behind.
                 self.cleaner.expect_jobs()
-            with_actors = any(self.actors_wanted_by.values()) or any(pod.gated for pod in pods)
-            return await self._read(cluster, with_actors=with_actors)
+            may_remove_pods = self.actors_wanted_by.get(STEERING) or any(pod.gated for pod in pods)
+            return await self._read(cluster, may_remove_pods=may_remove_pods)
         except _UnsupportedRay as error:
             return ReadyCondition("UnsupportedRay", str(error))
         except RayError as error:
@@ -238,8 +240,8 @@ class Poller:
                 return ReadyCondition("WaitingForCluster", problem)
             return ReadyCondition("RayUnreachable", str(error))
 
-    async def _read(self, cluster: RayCluster, *, with_actors: bool) -> RayView | ReadyCondition:
-        began = time.time()
+    async def _read(self, cluster: RayCluster, *, may_remove_pods: bool) -> RayView | ReadyCondition:
+        began, with_actors = time.time(), may_remove_pods or any(self.actors_wanted_by.values())
         version, session = await self.dashboard.identity()
         _check_version(version)
         nodes = await self._list_nodes_and_groups()
@@ -253,7 +255,7 @@ class Poller:
         hosts = await self._live_hosts(cluster, nodes.rows)
         actors = await self.dashboard.actors() if with_actors else Listing[RayActor]((), complete=True)
         self._keep("actors", actors)
-        tasks = await self.dashboard.nodes_with_tasks() if with_actors else None
+        nodes_with_tasks = await self._nodes_with_tasks() if may_remove_pods else None
         if not self._jobs_running:
             await self._standby.reconcile(self.dashboard, wanted=self.wants_quick_moves)
             await self.cleaner.clean(self.dashboard, keep=self._standby.job_id)
@@ -270,8 +272,17 @@ class Poller:
             actors.rows,
             has_all_actors,
             complete,
-            frozenset(tasks.rows) if tasks and tasks.complete else None,
+            nodes_with_tasks,
         )
+
+    async def _nodes_with_tasks(self) -> frozenset[str] | None:
+        """Without this list no idle pod is removed, but all else goes on."""
+        try:
+            listed = await self.dashboard.nodes_with_tasks()
+        except RayError as error:
+            log.warning("could not list the running tasks: %s", error)
+            return None
+        return frozenset(listed.rows) if listed.complete else None
 
     async def _list_nodes_and_groups(self) -> Listing[RayNode]:
         """To list groups, the head converts every bundle that it knows, including removed ones.

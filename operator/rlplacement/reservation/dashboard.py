@@ -22,6 +22,8 @@ MAX_ROWS = 10_000
 _MAX_REPLY_BYTES = 48 * 2**20
 _SMALL_REPLY_BYTES = 128 * 2**10
 _REQUEST_SECONDS = 20
+# An actor passes through these in this order, so one that moves on between two lists is in the later one.
+_LIVE_STATES = ("DEPENDENCIES_UNREADY", "PENDING_CREATION", "RESTARTING", "ALIVE")
 
 T = TypeVar("T")
 
@@ -88,8 +90,17 @@ class Dashboard:
         return await self._list("placement_groups", ("state", "!=", "REMOVED"), _group, detail=detail)
 
     async def actors(self) -> Listing[RayActor]:
-        """Those that are starting or restarting count too, since their driver is waiting for them."""
-        return await self._list("actors", ("state", "!=", "DEAD"), _actor, detail=True)
+        """Those that are starting or restarting count too, since their driver is waiting for them.
+
+        Ray would cut the list off before it left out the dead ones, so each state is asked for by itself.
+        """
+        lists = [
+            await self._list("actors", ("state", "=", each), _actor, detail=True) for each in _LIVE_STATES
+        ]
+        rows = {actor.id: actor for listed in lists for actor in listed.rows}
+        return Listing(
+            tuple(rows.values()), all(each.complete for each in lists), sum(each.size for each in lists)
+        )
 
     async def nodes_with_tasks(self) -> Listing[str]:
         """The id of the node of each running task."""

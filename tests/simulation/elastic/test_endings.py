@@ -8,6 +8,7 @@ import pytest
 from rlplacement.api import names
 from tests.simulation.elastic.jobs import job, start, summary
 from tests.simulation.manifests import nodes, ray_cluster, sized, workers
+from tests.simulation.ray_state import Actor
 
 
 def group_of(sim):
@@ -98,3 +99,20 @@ def test_a_later_format_of_what_sizing_asked_for_is_not_overwritten(simulate):
     assert "upgrade rlplacement" in sim.run(30).condition(kind="Sized")["message"]
     sim.delete("rlplacements", "job")
     assert sim.run(60).get("rayclusters", "ray")["metadata"]["annotations"] == later
+
+
+def test_dead_actors_beyond_what_ray_lists_keep_no_pod(simulate):
+    sim, cluster, _ = start(simulate, (6,), sized(), job(2))
+    for _ in range(cluster.ray.row_limit):
+        dead = Actor(cluster.ray.new_id(32), "", {}, state="DEAD")
+        cluster.ray.actors[dead.id] = dead
+    sim.scale(1)
+    sim.run_until(lambda: len(cluster.pods()) == 3, 60)
+
+
+def test_while_tasks_cannot_be_listed_no_pod_goes_and_the_job_stays_ready(simulate):
+    sim, cluster, _ = start(simulate, (6,), sized(), job(2))
+    with sim.network.disturb(500, path="/api/v0/tasks"):
+        sim.scale(1)
+        assert (sim.run(60).is_ready(), len(cluster.pods())) == (True, 4)
+    sim.run_until(lambda: len(cluster.pods()) == 3, 60)

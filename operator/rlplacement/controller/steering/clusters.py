@@ -16,7 +16,7 @@ from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
-from rlplacement.controller.poller import Pollers
+from rlplacement.controller.poller import STEERING, Pollers
 from rlplacement.controller.queue import WorkQueue
 from rlplacement.controller.ray_view import RayView
 from rlplacement.controller.steering.pods import ClusterPods
@@ -250,7 +250,7 @@ class SteeringController:
             leaving, events = await state.relocator.relocate(snapshot, pods, fetch, is_outdated)
             table = table.with_slots(leaving)
         needs_actors = sizing.needs_actors or state.relocator.has_work or bool(abandoned_slots(snapshot))
-        self._pollers.want_actors(key, "steering", needs_actors)
+        self._pollers.want_actors(key, STEERING, needs_actors)
         delay = _CHECK_SECONDS if needs_actors else _RETRY_SECONDS if sizing.check_again else None
         return _PodChanges(table, events, resized=False, check_again_in=delay)
 
