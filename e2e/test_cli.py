@@ -58,7 +58,9 @@ def test_status_says_what_a_placement_waits_for(operator, module_namespace):
     kube.wait_for_condition(
         "rlplacement", "early", module_namespace, status="False", reason="WaitingForCluster"
     )
-    assert "Not Ready (WaitingForCluster" in plugin("status", "early", "-n", module_namespace)
+    assert re.search(
+        r"Not Ready since \S+ \(WaitingForCluster\)", plugin("status", "early", "-n", module_namespace)
+    )
 
 
 def test_plan_counts_other_clusters_pods_and_not_its_own(worker, module_namespace, tmp_path):
