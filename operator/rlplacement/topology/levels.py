@@ -21,6 +21,13 @@ GPU_DOMAIN_KEYS = (
 )
 # OCI writes this value where it does not know a node's place.
 _PLACEHOLDERS = frozenset({"no-imds-data"})
+# The values of these labels are unique only among the nodes that agree on another label, which is no level.
+PARENT_KEYS = {
+    "backend.coreweave.cloud/superpod": "backend.coreweave.cloud/fabric",
+    "backend.coreweave.cloud/leafgroup": "backend.coreweave.cloud/fabric",
+    "ib.coreweave.cloud/superpod": "ib.coreweave.cloud/fabric",
+    "ib.coreweave.cloud/leafgroup": "ib.coreweave.cloud/fabric",
+}
 
 _LEVEL_NAME = re.compile(r"[a-z]([-a-z0-9]{0,30}[a-z0-9])?")
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
@@ -109,10 +116,14 @@ def domains_of(labels: Mapping[str, str], levels: Sequence[Level], *, replica: s
     """
     path: list[str] = []
     domains: list[str | None] = []
+    on_path: set[str | None] = set()
     for level in levels:
         key = level.key_on(labels)
         path.append(labels[key] if key else "")
         if key:
+            if (parent := PARENT_KEYS.get(key)) and parent not in on_path and labels.get(parent):
+                path[-1] = f"{labels[parent]}.{labels[key]}"
+            on_path |= {key, parent}
             domains.append(_path_id(path))
         elif replica and level.name == RACK_LEVEL:
             path[-1] = replica
@@ -124,7 +135,8 @@ def domains_of(labels: Mapping[str, str], levels: Sequence[Level], *, replica: s
 
 def domain_labels(labels: Mapping[str, str], levels: Sequence[Level]) -> dict[str, str]:
     """Those of a node's labels that name its domains."""
-    return {key: labels[key] for level in levels if (key := level.key_on(labels))}
+    keys = [key for level in levels if (key := level.key_on(labels))]
+    return {key: labels[key] for key in (*keys, *map(PARENT_KEYS.get, keys)) if key and labels.get(key)}
 
 
 def replica_rack(pod_labels: Mapping[str, str]) -> str | None:

@@ -8,6 +8,7 @@ from rlplacement.topology.levels import (
     ZONE_KEY,
     Level,
     check_levels,
+    domain_labels,
     domains_of,
     label_value,
     replica_rack,
@@ -99,3 +100,16 @@ def test_bad_levels_are_refused(levels, problem):
     check_levels(DEFAULT_LEVELS)
     with pytest.raises(ValueError, match=problem):
         check_levels(levels)
+
+
+def test_numbers_that_repeat_in_each_fabric_name_different_domains():
+    fabric, superpod, leaves = (
+        f"backend.coreweave.cloud/{key}" for key in ("fabric", "superpod", "leafgroup")
+    )
+    east, west = ({fabric: name, superpod: "3", leaves: "7"} for name in ("east", "west"))
+    assert domains_of(east, DEFAULT_LEVELS) == (None, "east.3", "east.3_7")
+    assert domains_of(west, DEFAULT_LEVELS) == (None, "west.3", "west.3_7")
+    assert domains_of({fabric: "east", leaves: "7"}, DEFAULT_LEVELS) == (None, None, "east.7")
+    assert domains_of({superpod: "3", leaves: "7"}, DEFAULT_LEVELS) == (None, "3", "3_7")
+    assert domains_of(east, (Level("fabric", (fabric,)), Level("block", (superpod,)))) == ("east", "east_3")
+    assert domain_labels(east | {"other": "x"}, DEFAULT_LEVELS) == east
