@@ -18,7 +18,7 @@ from rlplacement.planner.inputs.pools import final_targets
 from rlplacement.planner.replicas.shortfall import Shortfall, shortfall_of
 from rlplacement.reservation.groups import group_names, spare_name
 from rlplacement.reservation.script import is_placeholder
-from rlplacement.topology.levels import Level, domain_labels
+from rlplacement.topology.levels import PARENT_KEYS, Level, domain_labels, domains_of
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.ray_state import RayGroup
 
@@ -115,6 +115,8 @@ def assess_health(
     # The check blames the groups whose hosts have changed nodes or domains, so it needs the old ones.
     renamed = _with_current_hosts(plan, located, levels, keep_places=plan.levels == levels)
     misplaced = _misplaced_groups(reservation, renamed, located)
+    if misplaced and (as_planned := _without_parent_labels(plan, located, installed_levels)):
+        located, misplaced = as_planned, _misplaced_groups(reservation, renamed, as_planned)
     current = renamed if misplaced else _with_current_hosts(plan, located, levels, keep_places=False)
     if current.hosts != plan.hosts or levels != plan.levels:
         reservation = replace(reservation, plan=current)
@@ -211,6 +213,22 @@ def _with_current_hosts(
                 PlannedHost(name, old.node, old.domains if plan.levels == levels else (None,) * len(levels))
             )
     return replace(plan, levels=levels, hosts=tuple(hosts))
+
+
+def _without_parent_labels(
+    plan: Plan, located: Mapping[int, LiveHost], levels: Sequence[Level]
+) -> dict[int, LiveHost] | None:
+    """The hosts in the domains that they have without `PARENT_KEYS`, if the plan was made in those.
+
+    Such a plan took superpod 1 of two fabrics for one block. Its groups have not moved, so they stay.
+    """
+    found, is_as_planned = dict(located), False
+    for position, host in located.items():
+        labels = {key: value for key, value in host.labels.items() if key not in PARENT_KEYS.values()}
+        pairs = zip(domains_of(labels, levels), host.domains, strict=True)
+        found[position] = replace(host, domains=tuple(without or live for without, live in pairs))
+        is_as_planned |= host.domains != found[position].domains == plan.hosts[position].domains
+    return found if is_as_planned else None
 
 
 def _misplaced_groups(

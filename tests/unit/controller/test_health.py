@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from rlplacement.controller.health import assess_health
-from rlplacement.topology.levels import DEFAULT_LEVELS
+from rlplacement.topology.levels import DEFAULT_LEVELS, domains_of
 from tests.clusters import component
 from tests.snapshots import UID, groups_of, hosts, hosts_of, live, placement, reserved, snapshot
 
@@ -77,3 +77,20 @@ def test_a_selector_breaks_a_group_that_healed_onto_another_node_and_no_other():
     assert health.broken == {"train-0": "node a3 does not match the nodeSelector of train"}
     stored = replace(record, reservation=health.reservation)
     assert snapshot(wanted, record=stored, on=moved).health.broken == health.broken
+
+
+def test_a_plan_that_took_the_superpods_of_two_fabrics_for_one_block_stays():
+    def on_fabrics(*, known):
+        found = []
+        for host in hosts("a1 b1"):
+            labels = {"backend.coreweave.cloud/superpod": "1", "backend.coreweave.cloud/fabric": host.name}
+            read = labels if known else {"backend.coreweave.cloud/superpod": "1"}
+            found.append(replace(host, labels=labels, domains=domains_of(read, DEFAULT_LEVELS)))
+        return tuple(found)
+
+    wanted = placement(component("train", workers=2, gpu=4, topology={"required": "block"}))
+    record = reserved(wanted, on_fabrics(known=False))
+    for _ in range(2):
+        health = snapshot(wanted, record=record, on=on_fabrics(known=True)).health
+        assert health.broken == {}
+        record = replace(record, reservation=health.reservation)
