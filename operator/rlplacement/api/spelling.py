@@ -11,9 +11,9 @@ _NUMBER = re.compile(r"([0-9]+)")
 def natural_order(name: str | None) -> str:
     """A sort key that puts node-9 before node-10. Different names have different keys."""
     parts = _NUMBER.split(name or "")
-    # Each number gets its length in front, as one character.
-    parts[1::2] = [f"0{chr(len(number))}{number}" for number in parts[1::2]]
-    return "".join(parts)
+    # Each number loses its leading zeros, and gets its length in front as one character.
+    parts[1::2] = [f"0{chr(len(digits := number.lstrip('0')) + 1)}{digits}" for number in parts[1::2]]
+    return "".join([*parts, "\0", name or ""])
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -231,9 +231,9 @@ def test_ranks_follow_host_and_rack_names_as_people_count(files):
     assert sorted(["n10", "n9", "n09", "m100", "n9-1", "n"], key=natural_order) == [
         "m100",
         "n",
+        "n09",
         "n9",
         "n9-1",
-        "n09",
         "n10",
     ]
 
