@@ -1,6 +1,7 @@
 """Seeded jobs that mix all features, too large for brute force. `plan` raises if the checker objects."""
 
 import random
+import time
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.planner import Previous, Refusal, plan
 from rlplacement.planner.exact import stages
 from tests.clusters import component, host, inventory, job, without
-from tests.unit.planner.reading import groups_of
+from tests.unit.planner.reading import HOST, RACK, groups_of, planned
 
 pytestmark = pytest.mark.slow
 
@@ -123,3 +124,19 @@ def test_the_greedy_search_plans_and_replans(first):
             per_host = tuple(each.name for each in spec.components if each.per_host_of)
             healthy = [key for key in old.keys() - broken if not key.startswith(per_host)]
             assert {key: groups_of(after).get(key) for key in healthy} == {key: old[key] for key in healthy}
+
+
+def test_a_program_with_long_rows_keeps_to_the_budget():
+    """Presolving this job's program would take some 25 s."""
+    shapes = [(8, 8)] * 4 + [(32, 2)] * 18
+    hosts = (
+        host(f"r{rack}-h{index}", gpus, block=f"b{rack // 8}", rack=f"r{rack}")
+        for rack, (count, gpus) in enumerate(shapes)
+        for index in range(count)
+    )
+    train = component("train", workers=256, gpu=1, segments=[{"size": 8, **HOST}, {"size": 64, **RACK}])
+    rollout = component("rollout", replicas=12, workers=16, gpu=1, topology=RACK)
+    started = time.process_time()
+    made = planned(job(train, rollout), inventory(*hosts))
+    assert time.process_time() - started < 5
+    assert len({each.domains for each in made.hosts}) == 7

@@ -25,6 +25,8 @@ _OPTIONS: dict[str, bool | int | float] = {
     "mip_heuristic_run_root_reduced_cost": False,
     "mip_pscost_minreliable": 2,
 }
+# Nothing can interrupt presolve, and it can take half a minute over a row that is three times this long.
+_LONGEST_ROW_TO_PRESOLVE = 500
 
 
 class TooLarge(Exception):
@@ -110,7 +112,12 @@ class Program:
         model.a_matrix_.index_ = [variable for row in rows for variable in row.coefficients]
         model.a_matrix_.value_ = [float(value) for row in rows for value in row.coefficients.values()]
         solver = highspy.Highs()  # type: ignore[no-untyped-call]
-        for option, setting in {**_OPTIONS, "mip_max_nodes": branches}.items():
+        has_long_row = any(len(row.coefficients) > _LONGEST_ROW_TO_PRESOLVE for row in rows)
+        limits: dict[str, int | str] = {
+            "mip_max_nodes": branches,
+            "presolve": "off" if has_long_row else "choose",
+        }
+        for option, setting in {**_OPTIONS, **limits}.items():
             solver.setOptionValue(option, setting)
         solver.passModel(model)
         coefficients = solver.getNumNz()
