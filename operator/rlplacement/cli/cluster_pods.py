@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
 
 from rlplacement.api import names
+from rlplacement.api.plan import Plan
 from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import counted
-from rlplacement.cli.files.placements import FoundPlacement
+from rlplacement.cli.files.annotations import name_of
+from rlplacement.cli.files.placements import FoundPlacement, cluster_to_plan_on
 from rlplacement.cli.messages import note
 from rlplacement.cli.shorthand import GPU_RESOURCE
 from rlplacement.cli.site import Site
@@ -18,9 +21,10 @@ from rlplacement.planner import Refusal
 from rlplacement.planner.pods.constraints import PendingPod, SameDomain
 from rlplacement.planner.pods.planning import PodPlan, plan_pods
 from rlplacement.topology.capacity import NodeCapacity
-from rlplacement.topology.hosts import PlacedPod, running_hosts
+from rlplacement.topology.hosts import PlacedPod, host_of_pod, running_hosts
 from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.kuberay import (
+    HEAD_GROUP,
     PodShape,
     WorkerGroup,
     head_shape,
@@ -46,14 +50,14 @@ class ClusterName(NamedTuple):
 
 
 def declared_groups(placement: FoundPlacement, site: Site) -> tuple[list[WorkerGroup], list[WorkerGroup]]:
-    """The worker groups of the cluster in the files, and its head group if the placement may use that."""
+    """The worker groups of the cluster in the files, and its head group."""
     assert placement.cluster is not None
     owner = placement.cluster.checked()
     try:
         workers = [
             each.for_only_placement(placement.name) for each in worker_groups(owner, site.gpu_resources)
         ]
-        head = head_shape(owner, site.gpu_resources) if placement.spec.use_head else None
+        head = head_shape(owner, site.gpu_resources)
     except ValueError as error:
         raise placement.cluster.mistake("spec", str(error)) from None
     if (pods := sum(group.shape.count for group in workers) + bool(head)) > _MAX_PODS:
@@ -62,11 +66,13 @@ def declared_groups(placement: FoundPlacement, site: Site) -> tuple[list[WorkerG
 
 
 def groups_in_files(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
-    if placement.cluster is None:
+    if (cluster := cluster_to_plan_on(placement)) is None:
         return []
-    title = f"{placement.cluster.kind} {placement.spec.cluster_ref.name}"
-    declared, head = declared_groups(placement, site)
-    if any(group.sized_by for group in declared) and is_managed_by_kueue(placement.cluster.checked()):
+    title = f"{cluster.kind} {name_of(cluster)}"
+    declared, head = declared_groups(placement._replace(cluster=cluster), site)
+    if not declared and not head:
+        raise cluster.mistake("spec", "has no headGroupSpec and no workerGroupSpecs, and so no pods")
+    if any(group.sized_by for group in declared) and is_managed_by_kueue(cluster.checked()):
         note(f"{title} is not sized, as it is queued by Kueue")
         declared = [replace(group, sized_by=None) for group in declared]
     declared = [
@@ -74,10 +80,6 @@ def groups_in_files(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
     ]
     # If no group has pods, all are kept, and `plan_on_pods` scales them up.
     groups = [*([group for group in declared if group.shape.count or group.sized_by] or declared), *head]
-    shapes = [group.shape for group in groups]
-    if not any(shape.ray.gpus or shape.ray.cpu or shape.claims for shape in shapes):
-        note(f"{title} is ignored, as it has no worker pods with resources; each node is taken as one host")
-        return []
     where = "on the nodes that steering would choose (or give --whole-nodes)"
     if any(group.sized_by for group in declared):
         note(f"planning on the pods that sizing could give {title}, {where}")
@@ -88,7 +90,8 @@ def groups_in_files(placement: FoundPlacement, site: Site) -> list[WorkerGroup]:
         )
         note(f"planning on the pods that maxReplicas allows, {where}")
     else:
-        note(f"planning on the {counted(sum(shape.count for shape in shapes), 'pod')} of {title}, {where}")
+        pods = sum(each.shape.count for each in groups if placement.spec.use_head or not each.shape.head)
+        note(f"planning on the {counted(pods, 'pod')} of {title}, {where}")
     return for_nodes_of(site, groups)
 
 
@@ -142,16 +145,19 @@ def plan_on_pods(
 ) -> PodPlan:
     """Plans on the pods that a RayCluster would have, as steering does in a live cluster.
 
-    The pods that are `staying` keep their nodes, because the `others` have groups on them.
+    The pods that are `staying` keep their nodes: the head, and those on which the `others` have groups.
     """
     capacity = NodeCapacity(site.nodes, site.levels, site.used())
     depths = {name: depth for depth, name in enumerate((*capacity.level_names, names.HOST_LEVEL))}
-    running = Counter(pod.shape.group for pod in staying)
+    running = Counter(HEAD_GROUP if pod.shape.head else pod.shape.group for pod in staying)
     pods, labelled, same_domain = [], {}, []
-    for group in groups:
+    # This head takes no work, but it takes room.
+    idle_head = next((each.shape for each in groups if each.shape.head and not spec.use_head), None)
+    for group in (each for each in groups if each.shape is not idle_head):
         shape, size = group.shape, group.shape.hosts_per_replica
         # Steering starts all of a group's pods or none. Other pods may be left out if the job allows.
         optional = not group.steered_for or not shape.count or bool(group.sized_by) or spec.can_start_smaller
+        optional &= not shape.head
         count = shape.count or _most_pods(group, spec, _MAX_PODS // len(groups))
         if problem := unknown_level(shape.group, group.replica_within, depths):
             return PodPlan(Refusal(problem, True), Inventory(capacity.level_names, ()))
@@ -179,7 +185,42 @@ def plan_on_pods(
     pods = [pod._replace(shape=shapes[id(resolved.shapes[pod.id])][0]) for pod in pods]
     same_domain += [SameDomain(depth, ids, whole_job=True) for depth, ids in resolved.together]
     hosts = list(running_hosts(staying, capacity, None, others).values())
-    return plan_pods(spec, pods, capacity, running=hosts, same_domain=same_domain)
+    plan_on = partial(plan_pods, spec, pods, same_domain=same_domain)
+    if idle_head is None or running[HEAD_GROUP]:
+        return plan_on(capacity, running=hosts)
+    # The best plan without the head is the best of all, if it leaves the head room.
+    alone = plan_on(capacity, running=hosts, explain=False)
+    if isinstance(alone.outcome, Plan) and any(capacity.room_for(idle_head).values()):
+        return alone
+    capacity = NodeCapacity(site.nodes, site.levels, site.used())
+    if (node := _node_for_head(idle_head, pods, capacity)) is None:
+        reason = f"no node has room for the head pod{capacity.describe_nodes_without_room(idle_head)}"
+        return PodPlan(Refusal(reason, True), alone.inventory)
+    head = host_of_pod(PlacedPod(f"{node}/head", node, idle_head), capacity)
+    capacity.take(node, idle_head.requests)
+    planned = plan_on(capacity, running=[replace(head, worker_group=""), *hosts])
+    if isinstance(planned.outcome, Plan):
+        return replace(planned, outcome=replace(planned.outcome, optimal=False))
+    if isinstance(alone.outcome, Refusal):
+        return replace(planned, outcome=replace(planned.outcome, proved=alone.outcome.proved))
+    # Another node for the head might have left the workers enough, unless the nodes are all alike.
+    are_alike = site.origin == "shorthand" and len(set(capacity.domains.values())) == 1
+    reason = f"with the head pod on {node}, {planned.outcome.reason}"
+    return replace(planned, outcome=Refusal(reason, planned.outcome.proved and are_alike))
+
+
+def _node_for_head(head: PodShape, workers: Sequence[PendingPod], capacity: NodeCapacity) -> str | None:
+    """The last of the nodes on which the head takes the room of the fewest GPUs, and then pods."""
+    shapes = {id(pod.shape): pod.shape for pod in workers}.values()
+
+    def loss(node: str) -> tuple[int, int]:
+        before = [capacity.room_for(shape).get(node, 0) for shape in shapes]
+        capacity.take(node, head.requests)
+        lost = [had - capacity.room_for(each).get(node, 0) for had, each in zip(before, shapes, strict=True)]
+        capacity.give_back(node, head.requests)
+        return sum(pods * shape.ray.gpus for pods, shape in zip(lost, shapes, strict=True)), sum(lost)
+
+    return min([node for node, room in capacity.room_for(head).items() if room][::-1], key=loss, default=None)
 
 
 def _neighbours(site: Site, namespace: str | None) -> list[FixedPod]:

@@ -11,7 +11,7 @@ import click
 from rlplacement import planner
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.api.plan import Plan
+from rlplacement.api.plan import Plan, PlannedHost
 from rlplacement.api.spec import PlacementSpec, Pool
 from rlplacement.api.spelling import counted, nearest, some
 from rlplacement.cli import reports
@@ -29,12 +29,13 @@ from rlplacement.cli.site import Site, load_site, other_reservations, parse_leve
 from rlplacement.cli.sized_groups import plan_with_sizing, sizes
 from rlplacement.planner import Refusal
 from rlplacement.planner.pods.planning import PodPlan
+from rlplacement.planner.refusal.wording import held_by
 from rlplacement.planner.replicas.shortfall import shortfall
 from rlplacement.planner.replicas.spares import choose_spares
 from rlplacement.topology.hosts import PlacedPod, inventory_of_nodes, use_by_plan
-from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.kuberay import WorkerGroup, shape_of_pod
 from rlplacement.topology.levels import DEFAULT_LEVELS, replica_rack
+from rlplacement.topology.pods import holds_room
 from rlplacement.topology.risk import avoided_nodes
 
 EXIT_DOES_NOT_FIT = 1
@@ -113,7 +114,7 @@ def _plan(placement: FoundPlacement, site: Site, groups: Sequence[WorkerGroup], 
     """If the job's cluster is running, its workers count as free unless another placement uses them."""
     spec = spec_for_nodes_of(site, placement.spec)
     cluster = _running_cluster(placement, site, kubectl)
-    workers = [(_placed_pod(pod, site), pod) for pod in site.pods if _is_worker_of(pod, cluster)]
+    workers = [(_placed_pod(pod, site), pod) for pod in site.pods if _node_type(pod, cluster) == "worker"]
     others = {}
     if workers and site.origin == "live":
         others = other_reservations(
@@ -130,11 +131,13 @@ def _plan(placement: FoundPlacement, site: Site, groups: Sequence[WorkerGroup], 
         if not groups:
             site = with_devices(site, devices_for_whole_nodes(site, kubectl), set(freed.values()))
             inventory = inventory_of_nodes(site.nodes, site.levels, site.gpu_resources, site.used())
-            return PodPlan(planner.plan(spec, inventory), inventory)
+            return _naming_holders(PodPlan(planner.plan(spec, inventory), inventory), site)
         groups = usable_groups(groups, placement.name, others)
         is_steered = any(group.steered_for or group.replica_within for group in groups)
         if is_steered and site.origin == "live" and (scheduler := batch_scheduler_of_kuberay(kubectl)):
             groups = [replace(each, shape=replace(each.shape, batch_scheduler=scheduler)) for each in groups]
+        heads = (pod for pod in site.pods if _node_type(pod, cluster) == "head" and holds_room(pod))
+        staying += [head for pod in heads if (head := _placed_pod(pod, site)).node in site.node_names]
         shapes = [group.shape for group in groups]
         devices = devices_for_pods(site, kubectl, shapes, placement.manifests, cluster.namespace)
         groups = [replace(group, shape=devices.shape_with_devices(group.shape)) for group in groups]
@@ -143,17 +146,24 @@ def _plan(placement: FoundPlacement, site: Site, groups: Sequence[WorkerGroup], 
         plan_on = partial(
             plan_on_pods, spec, site, cluster=cluster, staying=staying, others=list(others.values())
         )
-        return plan_with_sizing(spec, site, groups, plan_on)
+        return _naming_holders(plan_with_sizing(spec, site, groups, plan_on), site)
 
 
-def _is_worker_of(pod: Mapping[str, Any], cluster: ClusterName) -> bool:
+def _node_type(pod: Mapping[str, Any], cluster: ClusterName) -> str | None:
+    """Gives "head" or "worker" for a pod of this cluster."""
     metadata = pod.get("metadata") or {}
     labels = metadata.get("labels") or {}
-    return (
-        cluster.namespace in (None, metadata.get("namespace"))
-        and labels.get(names.KUBERAY_CLUSTER) == cluster.name
-        and labels.get(names.KUBERAY_NODE_TYPE) == "worker"
-    )
+    in_namespace = cluster.namespace in (None, metadata.get("namespace"))
+    is_own = in_namespace and labels.get(names.KUBERAY_CLUSTER) == cluster.name
+    return labels.get(names.KUBERAY_NODE_TYPE) if is_own else None
+
+
+def _naming_holders(planned: PodPlan, site: Site) -> PodPlan:
+    """Adds to a refusal whose pods hold GPUs. It knows only the pods that the user may list, or has given."""
+    if isinstance(planned.outcome, Plan) or not (holders := held_by(site.gpus_by_holder())):
+        return planned
+    reason = f"{planned.outcome.reason.rstrip('.')}. In use: {holders}."
+    return replace(planned, outcome=replace(planned.outcome, reason=reason))
 
 
 def _placed_pod(pod: Mapping[str, Any], site: Site) -> PlacedPod:
@@ -195,28 +205,27 @@ def _unused_levels(site: Site, *, asked_for: bool) -> list[str]:
 
 def _show(placement: FoundPlacement, planned: PodPlan, sizing: Sequence[dict[str, Any]], output: str) -> None:
     result = planned.outcome
-    more = (
-        _report_sizes(placement.spec, result, planned.inventory, sizing) if isinstance(result, Plan) else {}
-    )
     if isinstance(result, Refusal):
         if output in ("json", "yaml"):
             write_data({"fits": False, "proved": result.proved, "reason": result.reason}, output)
         else:
             print_refusal(placement.name, result, to_stderr=output in ("svg", "manual"))
-    elif output in ("json", "yaml"):
+        return
+    spares = choose_spares(placement.spec, result, planned.inventory)
+    more = _report_sizes(placement.spec, result, [each.host for each in spares], sizing)
+    if output in ("json", "yaml"):
         ranks = reports.rank_rows(result, planned.inventory.hosts)
         write_data({"fits": True, **reports.plan_summary(result), **more}, output, ranks=ranks)
     elif output == "manual":
         write_data(manifest(placement.found.metadata, as_manual(placement.spec, result)), "yaml")
     else:
-        draw(picture_of(placement.name, result, planned.inventory), output)
+        draw(picture_of(placement.name, result, planned.inventory, spares=spares), output)
 
 
 def _report_sizes(
-    spec: PlacementSpec, plan: Plan, inventory: Inventory, sizing: Sequence[dict[str, Any]]
+    spec: PlacementSpec, plan: Plan, spares: Sequence[PlannedHost], sizing: Sequence[dict[str, Any]]
 ) -> dict[str, Any]:
     """Notes the pods, the spares and what the plan lacks, and returns those that apply as plain data."""
-    spares = [each.host for each in choose_spares(spec, plan, inventory)]
     for each in sizing:
         pods = counted(each["pods"], "pod")
         note(f"sizing would set replicas: {each['replicas']} on {each['workerGroup']}, which makes {pods}")

@@ -27,6 +27,7 @@ def run(kubectl: Kubectl, name: str, output: str) -> None:
     name, status = placement["metadata"]["name"], placement.get("status") or {}
     record = _get_record(kubectl, placement)
     plan = record.reservation.plan if record.reservation else None
+    spares = record.reservation.spares if record.reservation else ()
     awaited = _unready_pods(kubectl, status["cluster"]) if status.get("cluster") else {}
 
     if output in ("json", "yaml"):
@@ -41,10 +42,11 @@ def run(kubectl: Kubectl, name: str, output: str) -> None:
         if plan and record.reservation:
             data |= {"planGeneration": record.reservation.generation, "revision": record.reservation.revision}
             data |= reports.plan_summary(plan)
+            data |= {"spareHosts": [each.host.node for each in spares]} if spares else {}
         write_data(data, output, reports.rank_rows(plan, broken=record.broken_since) if plan else None)
         return
     lines = list(_state_lines(placement, record, awaited))
-    picture = picture_of(name, plan, broken=record.broken_since) if plan else None
+    picture = picture_of(name, plan, broken=record.broken_since, spares=spares) if plan else None
     if output == "svg":
         if picture is None:
             raise BadInput(" ".join([f"{name} has no plan to draw.", *(line.plain for line in lines[1:])]))

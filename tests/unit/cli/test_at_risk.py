@@ -50,7 +50,7 @@ def test_plan_leaves_a_node_at_risk_out(plan, cause, pods):
 
 def test_plan_uses_a_node_whose_taint_the_pods_were_meant_to_tolerate(plan):
     manifests = JOB, cluster_tolerating({"key": DISRUPTED["key"]})
-    assert plan(manifests, kube_node("a", taints=[DISRUPTED]), code=0)["fits"]
+    assert plan(manifests, kube_node("a", taints=[DISRUPTED]), kube_node("head", gpus=0), code=0)["fits"]
 
 
 def test_plan_on_whole_nodes_takes_a_pools_own_taint_as_tolerated(plan):

@@ -59,6 +59,8 @@ def test_a_documented_command_works(page, command, tmp_path, monkeypatch):
     write(tmp_path / "nodes.json", nodes)
     monkeypatch.chdir(tmp_path)
 
+    if imported := re.search(r"rlplacement (import examples/.*) > placement.yaml", (ROOT / page).read_text()):
+        (tmp_path / "placement.yaml").write_text(run(*shlex.split(imported[1])).stdout)
     words = shlex.split(re.split(r" [>|] ", command)[0], comments=True)
     exit_code = re.search(r"# exit (\d)", command)
     result = run(

@@ -131,3 +131,11 @@ def test_names_stay_text(draw):
 def test_a_long_run_of_unused_hosts_is_only_counted(draw):
     text = draw(placement(TRAIN, BUFFER), "1000x4")
     assert "  rack r0  TTTT TTTT (998 unused hosts, 3,992 GPUs)  + 2 buffer\n" in text
+
+
+def test_spares_are_not_drawn_as_free(draw):
+    wanted = placement(TRAIN, repair={"spareHostsPer": {"rack": 1}})
+    lines = [line.split() for line in draw(wanted, "1x4x4").splitlines()]
+    assert ["r0-h2", "...."] in lines
+    assert ["r0-h3", "~~~~", "spare"] in lines
+    assert draw(wanted, "1x4x4", "-o", "svg").count("stroke-dasharray") == 4

@@ -160,7 +160,7 @@ BAD_SPECS = {
     "in a list": (json.dumps(kube_list(DATA | {"spec": {}})), "items[0].spec.clusterRef: is required"),
     "in a document": (f"{OTHER}---\n{CLEAN}  x: 1\n", "document 2: spec.x: unknown field"),
     "no placement": (OTHER, "holds no RLPlacement, only ConfigMap"),
-    "empty": ("", "holds no RLPlacement"),
+    "empty": ("", "is empty"),
     "prose": ("hello", "expected a Kubernetes object"),
     "twice": (f"{CLEAN}---\n{CLEAN}", "the same name"),
     "duplicate key": (CLEAN + "    workers: 3\n", "line 16: spec.components[1].workers: duplicate key"),
@@ -260,12 +260,23 @@ def test_a_worker_group_keeps_the_metadata_and_ports_of_its_template():
     ("change", "named"),
     [({"kind": "Raycluster"}, "Raycluster 'ray'"), ({"metadata": {"name": "rya"}}, "RayCluster 'rya'")],
 )
-def test_a_cluster_that_the_placement_does_not_name_is_not_passed_over_silently(plan, change, named):
+def test_a_cluster_that_the_placement_does_not_name_is_a_mistake(plan, change, named):
     cluster = ray_cluster(worker_group(replicas=3, pod={"containers": [container(gpus=4, memory="256Gi")]}))
-    result = plan(f"{CLEAN}---\n{json.dumps(cluster | change)}")
-    assert f"document 2: {named} is not used: clusterRef names the RayCluster 'ray'" in result.stderr
-    assert result.stdout == plan().stdout
-    assert "is not used" not in plan(f"{CLEAN}---\n{json.dumps(cluster)}").stderr
+    result = plan(f"{CLEAN}---\n{json.dumps(cluster | change)}", code=2)
+    assert f"document 2: {named} cannot be used, as clusterRef names the RayCluster 'ray'" in result.stderr
+    plan(f"{CLEAN}---\n{json.dumps(cluster)}")
+
+
+@pytest.mark.parametrize(
+    "text", ["", "\n", "# No resources found.\n", "---\n", '{"kind": "List", "items": []}']
+)
+def test_an_empty_file_beside_the_placement_is_named(tmp_path, text):
+    (tmp_path / "job.yaml").write_text(CLEAN)
+    (tmp_path / "cluster.yaml").write_text(text)
+    files = ["-f", tmp_path / "job.yaml", "-f", tmp_path / "cluster.yaml"]
+    assert "cluster.yaml: is empty" in run("plan", *files, "--nodes", "1x4x4", code=2).stderr
+    # A chart that is rendered into a folder leaves an empty file for each template that is turned off.
+    run("plan", "-f", tmp_path, "--nodes", "1x4x4")
 
 
 def test_an_empty_cluster_is_no_mistake(plan):

@@ -168,6 +168,15 @@ def test_gpus_that_come_only_by_claim_are_planned_on(command, told):
     assert racks_of(run_json(*command(manifests, claimed_gpus()))) == {"r1"}
 
 
+def test_nothing_is_proved_about_gpus_that_an_unjudged_claim_may_bring(command):
+    everything = devices.template("gpus", GPU_CLASS, allocationMode="All")
+    refusal = run_json(*command([JOB, claiming("gpus", gpus=0), everything], claimed_gpus()), code=1)
+    assert not refusal["proved"]
+    assert refusal["reason"].startswith("gpu sets no num-gpus")
+    told = claiming("gpus", gpus=0, rayStartParams={"num-gpus": "4"})
+    assert not run_json(*command([JOB, told, everything], claimed_gpus()))["optimal"]
+
+
 def test_claimed_gpus_that_ray_is_told_to_ignore_are_not_planned_on(command):
     cluster = claiming("gpus", gpus=0, rayStartParams={"num-gpus": "0"})
     run(*command([JOB, cluster, devices.template("gpus", GPU_CLASS, 4)], claimed_gpus()), code=1)

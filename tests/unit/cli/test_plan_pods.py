@@ -8,10 +8,12 @@ from tests import snapshots
 from tests.affinity import with_affinity
 from tests.clusters import component
 from tests.command_line import (
+    container,
     kube_node,
     kube_pod,
     placement,
     ray_cluster,
+    ray_job,
     run,
     run_json,
     worker_group,
@@ -52,8 +54,77 @@ def test_a_multi_host_replica_on_unlabelled_nodes_is_a_rack(files):
     run(*files(placement(TRAIN), ray_cluster(worker_group(replicas=4)), nodes=nodes), code=1)
 
 
-def test_another_clusters_shapes_are_not_used(files):
-    run(*files(placement(TRAIN), ray_cluster(worker_group(gpus=1), name="other")))
+def test_another_cluster_is_a_mistake_unless_it_is_that_of_another_placement(files):
+    cluster = ray_cluster(worker_group(gpus=1), name="other")
+    run(*files(placement(TRAIN), cluster), code=2)
+    run(*files(placement(TRAIN), cluster), "--whole-nodes")
+    run(*files(placement(TRAIN), cluster, placement(TRAIN, name="b", clusterRef={"name": "other"})), "job")
+
+
+def test_a_job_that_selects_a_cluster_is_planned_on_that_clusters_pods(files):
+    wanted = placement(TRAIN, clusterRef={"kind": "RayJob", "name": "job"})
+    selecting = ray_job() | {"spec": {"clusterSelector": {"ray.io/cluster": "ray"}}}
+    assert "those of the RayCluster 'ray'" in run(*files(wanted, selecting), code=2).stderr
+    run(*files(wanted, selecting, ray_cluster(worker_group(replicas=1))), code=1)
+    run(*files(wanted, selecting, ray_cluster(worker_group(replicas=2))))
+
+
+@pytest.mark.parametrize("groups", [[], [{"groupName": "bare", "replicas": 3}]], ids=["none", "no resources"])
+def test_a_cluster_without_gpu_workers_holds_no_trainer(files, groups):
+    assert run_json(*files(placement(TRAIN), ray_cluster(*groups)), code=1)["proved"]
+
+
+def with_head(cluster, **limits):
+    head = {"template": {"spec": {"containers": [container(**limits)]}}}
+    return cluster | {"spec": cluster["spec"] | {"headGroupSpec": head}}
+
+
+@pytest.mark.parametrize("head", [{"gpus": 4}, {"gpus": 1}, {"cpu": 30}])
+def test_the_head_pod_takes_room(files, head):
+    documents = placement(TRAIN), with_head(ray_cluster(steered_for("job", worker_group(replicas=2))), **head)
+    assert run_json(*files(*documents, nodes=NODES[:2]), code=1)["reason"].startswith(
+        "with the head pod on b"
+    )
+    found = run_json(*files(*documents, nodes=NODES[2:]))
+    assert (hosts_of(found), found["optimal"]) == (["c", "d"], True)
+
+
+@pytest.mark.parametrize("use_head", [False, True])
+def test_a_head_that_fits_on_no_node_stops_the_job(files, use_head):
+    cluster = with_head(ray_cluster(worker_group(replicas=2)), cpu=33)
+    assert "head" in run_json(*files(placement(TRAIN, useHead=use_head), cluster), code=1)["reason"]
+
+
+def test_a_head_with_gpus_is_offered_as_the_remedy(files):
+    cluster = with_head(ray_cluster(worker_group(replicas=1)), gpus=4, cpu=8)
+    assert (
+        "set useHead: true" in run_json(*files(placement(TRAIN), cluster, nodes=NODES[:2]), code=1)["reason"]
+    )
+    run(*files(placement(TRAIN, useHead=True), cluster, nodes=NODES[:2]))
+
+
+@pytest.mark.parametrize(("use_head", "gpus"), [(False, 4), (True, 8)])
+def test_a_head_that_runs_is_counted_once(files, use_head, gpus):
+    head = kube_pod("head", "a", gpus=4, labels={"ray.io/cluster": "ray", "ray.io/node-type": "head"})
+    wanted = placement(component("train", workers=gpus, gpu=1), useHead=use_head)
+    found = run_json(*files(wanted, with_head(ray_cluster(worker_group()), gpus=4), nodes=[*NODES[:2], head]))
+    assert hosts_of(found) == (["a", "b"] if use_head else ["b"])
+
+
+@pytest.mark.parametrize("cluster", [[], [ray_cluster(worker_group(replicas=2))]], ids=["nodes", "pods"])
+def test_a_refusal_says_who_holds_the_gpus(files, cluster):
+    served = kube_pod("serve-1", "b", namespace="web", gpus=1)
+    served["metadata"]["ownerReferences"] = [{"kind": "StatefulSet", "name": "serve"}]
+    pods = [
+        *(kube_pod(f"w{n}", "a", namespace="lab", gpus=2, labels={"ray.io/cluster": "theirs"}) for n in "12"),
+        served,
+        kube_pod("done", "b", gpus=3, phase="Succeeded"),
+        kube_pod("no-gpu", "b", cpu=1),
+    ]
+    reason = run_json(*files(placement(TRAIN), *cluster, nodes=[*NODES[:2], *pods]), code=1)["reason"]
+    assert reason.endswith(
+        "In use: RayCluster lab/theirs holds 4 GPUs and StatefulSet web/serve holds 1 GPU."
+    )
 
 
 def steered_for(name, group):

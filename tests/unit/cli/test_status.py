@@ -3,7 +3,8 @@ from xml.etree import ElementTree
 import pytest
 
 from rlplacement import planner
-from rlplacement.api.record import Record, Reservation, encode_record
+from rlplacement.api.plan import PlannedHost
+from rlplacement.api.record import Record, Reservation, Spare, encode_record
 from tests.clusters import component, job, racks
 from tests.command_line import kube_pod, placement, run, run_json
 
@@ -26,12 +27,12 @@ def live(*conditions, generation=1, observed=1):
     return found | {"status": {"observedGeneration": observed, "cluster": "ray", "conditions": conditions}}
 
 
-def stored(*, broken_replica=None, owner="u"):
+def stored(*, broken_replica=None, owner="u", spares=()):
     plan = planner.plan(job(*PARTS), racks([4], [4]))
     keys = {
         plan.groups[each.group].key for each in plan.components[1].workers if each.replica == broken_replica
     }
-    reservation = Reservation(3, 1, job(*PARTS), plan, (("host-id", "x"),) * len(plan.hosts))
+    reservation = Reservation(3, 1, job(*PARTS), plan, (("host-id", "x"),) * len(plan.hosts), spares=spares)
     record = Record(reservation=reservation, revision=3, broken_since=dict.fromkeys(keys, 0.0))
     return {"metadata": {"ownerReferences": [{"uid": owner}]}, "spec": encode_record(record)}
 
@@ -78,6 +79,13 @@ def test_the_fields_of_the_data(cluster):
 def test_an_edit_that_is_not_in_force(cluster, observed, words):
     cluster["rlplacements.rlplacement.io job"] = live(generation=2, observed=observed)
     assert words in run("status", "job").stdout
+
+
+def test_spares_are_shown(cluster):
+    host = PlannedHost("r0-h9", "r0-h9", ("z0", "z0_b0", "z0_b0_r0"))
+    cluster["get rlplans"] = stored(spares=(Spare(host, ("host-id", "r0-h9"), {"GPU": 4.0}),))
+    assert ["r0-h9", "~~~~", "spare"] in [line.split() for line in run("status", "job").stdout.splitlines()]
+    assert run_json("status", "job")["spareHosts"] == ["r0-h9"]
 
 
 def test_a_predecessors_plan_is_not_shown(cluster):

@@ -10,10 +10,12 @@ from typing import NamedTuple
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedComponent
 from rlplacement.api.ranges import format_ranges
+from rlplacement.api.record import Spare
 from rlplacement.api.replicas import replicas_of
 from rlplacement.api.spelling import counted, extent, natural_order
 from rlplacement.api.summary import closest_domain, domains_spanned
 from rlplacement.cli.messages import printable
+from rlplacement.planner.replicas.spares import SpareHost
 from rlplacement.topology.inventory import Host, Inventory
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and then some more.
@@ -29,6 +31,7 @@ class Gpu(NamedTuple):
     # The replica of the first of those components.
     replica: int = 0
     broken: bool = False
+    spare: bool = False
 
 
 @dataclass(slots=True)
@@ -40,6 +43,11 @@ class Box:
     # By component, the (replica, rank) of its workers here.
     workers: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     broken: bool = False
+    spare: bool = False
+
+    @property
+    def is_taken(self) -> bool:
+        return self.spare or bool(self.workers)
 
 
 class Row(NamedTuple):
@@ -71,6 +79,8 @@ class Picture:
         return [box for row in self.rows for box in row.boxes]
 
     def contents(self, box: Box) -> str:
+        if box.spare:
+            return "spare"
         return ", ".join(
             f"{self.components[index].name} {ranks_in_words(workers, self.components[index])}"
             for index, workers in box.workers.items()
@@ -91,13 +101,21 @@ def colour_of(component: int) -> str:
 
 
 def picture_of(
-    name: str, plan: Plan, inventory: Inventory | None = None, broken: Collection[str] = ()
+    name: str,
+    plan: Plan,
+    inventory: Inventory | None = None,
+    broken: Collection[str] = (),
+    spares: Sequence[Spare | SpareHost] = (),
 ) -> Picture:
-    """Without an inventory, only the plan's own hosts and GPUs are shown."""
+    """Without an inventory, only the plan's own hosts and GPUs are shown, and its spares."""
     all_hosts = inventory.hosts if inventory else ()
     places = {host.name: host.domains for host in all_hosts}
     places |= {host.name: host.domains for host in plan.hosts}
     boxes = _boxes(plan, all_hosts, broken)
+    for each in spares:
+        places[each.host.name] = each.host.domains
+        box = boxes.setdefault(each.host.name, Box(printable(each.host.name), []))
+        box.spare, box.gpus = True, [Gpu(spare=True)] * (int(each.resources.get("GPU", 0)) or len(box.gpus))
     known = [depth for depth in range(len(plan.levels)) if any(each[depth] for each in places.values())]
     row_level = plan.levels[known[-1]] if known else ""
 
@@ -106,10 +124,10 @@ def picture_of(
         members[places[host]].append(boxes[host])
     order = sorted(members, key=lambda domains: [(not each, natural_order(each)) for each in domains])
     rows = [_row(plan.levels, known, domains, members[domains]) for domains in order]
-    idle = [row for row in rows if not any(box.workers for box in row.boxes)]
+    idle = [row for row in rows if not any(box.is_taken for box in row.boxes)]
     unused = ""
     if len(idle) > _MAX_UNUSED_ROWS:
-        rows = [row for row in rows if any(box.workers for box in row.boxes)]
+        rows = [row for row in rows if any(box.is_taken for box in row.boxes)]
         hosts = [box for row in idle for box in row.boxes]
         gpus = counted(sum(len(box.gpus) for box in hosts), "GPU")
         unused = f"{counted(len(idle), f'unused {row_level}')}: {counted(len(hosts), 'host')}, {gpus}"

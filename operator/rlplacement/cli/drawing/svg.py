@@ -21,6 +21,7 @@ _CARD = "#f6f8fa"
 _BORDER = "#d0d7de"
 _BROKEN = "#cf222e"
 _ODD_REPLICA = ' opacity=".65"'
+_SPARE_OUTLINE = f' stroke="{_FAINT}" stroke-dasharray="3 2"'
 
 
 @dataclass
@@ -42,6 +43,9 @@ class _Canvas:
         self.parts.append(f'<circle cx="{x:g}" cy="{y:g}" r="3.5" fill="{fill}"/>')
 
     def gpu(self, x: float, y: float, gpu: Gpu) -> None:
+        if gpu.spare:
+            self.rect(x + 0.5, y + 0.5, _CELL_WIDTH - 1, _CELL_HEIGHT - 1, "#fff", _SPARE_OUTLINE)
+            return
         extra = _ODD_REPLICA if gpu.replica % 2 and not gpu.broken else ""
         self.rect(x, y, _CELL_WIDTH, _CELL_HEIGHT, _BROKEN if gpu.broken else _fill(gpu.components), extra)
 
@@ -123,9 +127,9 @@ def _cards(canvas: _Canvas, picture: Picture, rows: Sequence[Row], y: float) -> 
 
 def _host(canvas: _Canvas, picture: Picture, box: Box, x: float, y: float) -> None:
     canvas.parts.append(f"<g><title>{escape(box.name)}: {escape(picture.contents(box) or 'unused')}</title>")
-    for number, gpu in enumerate(box.gpus):
+    for number, gpu in enumerate(box.gpus or [Gpu(spare=True)] * box.spare):
         canvas.gpu(x + number * (_CELL_WIDTH + _STEP), y, gpu)
-    if not box.gpus:
+    if not box.gpus and not box.spare:
         outline = _BROKEN if box.broken else _BORDER
         canvas.rect(x, y + 0.5, _CELL_WIDTH, _CELL_HEIGHT - 1, "#fff", f' stroke="{outline}"')
     x += (len(box.gpus) or 1) * (_CELL_WIDTH + _STEP) + _DOT / 2
@@ -138,6 +142,7 @@ def _legend(canvas: _Canvas, picture: Picture, y: float) -> float:
     odd = any(gpu.replica % 2 for box in picture.boxes for gpu in box.gpus)
     words = "Each line is a host and each cell a GPU; grey is free"
     words += ", red is broken" if any(box.broken for box in picture.boxes) else ""
+    words += ", dashed is a spare" if any(box.spare for box in picture.boxes) else ""
     words += ", lighter is an odd replica" if odd else ""
     words += ", stripes share a GPU" if any(len(each) > 1 for each in picture.symbols) else ""
     canvas.text(_MARGIN, y + 8, f"{words}.", f' fill="{_FAINT}" font-size="12"', letter=5.6)

@@ -11,7 +11,7 @@ from rich.text import Text
 from rlplacement.api.spelling import counted
 from rlplacement.cli.drawing.picture import Box, Gpu, Picture, Row, colour_of
 
-_FREE, _BROKEN, _BUSY_HOST, _IDLE_HOST = ".", "!", "+", "-"
+_FREE, _SPARE, _BROKEN, _BUSY_HOST, _IDLE_HOST = ".", "~", "!", "+", "-"
 # Up to this many hosts, each gets a line that names its ranks.
 _MAX_LISTED_HOSTS = 16
 # With more rows than this, consecutive rows that look the same are drawn only once.
@@ -68,6 +68,8 @@ def _style(components: Sequence[int]) -> str:
 def _cell(picture: Picture, gpu: Gpu) -> tuple[str, str]:
     if gpu.broken:
         return _BROKEN, "bold white on red"
+    if gpu.spare:
+        return _SPARE, ""
     if not gpu.components:
         return _FREE, "dim"
     symbol = picture.symbols[gpu.components]
@@ -77,6 +79,8 @@ def _cell(picture: Picture, gpu: Gpu) -> tuple[str, str]:
 def _host(picture: Picture, box: Box) -> Text:
     if not box.gpus and box.broken:
         return Text(_BROKEN, "bold red")
+    if not box.gpus and box.spare:
+        return Text(_SPARE)
     if not box.gpus:
         return Text(_BUSY_HOST) if box.workers else Text(_IDLE_HOST, "dim")
     cells = groupby(_cell(picture, gpu) for gpu in box.gpus)
@@ -84,7 +88,7 @@ def _host(picture: Picture, box: Box) -> Text:
 
 
 def _hosts(picture: Picture, row: Row) -> Iterator[Text]:
-    for used, run in groupby(row.boxes, key=lambda box: bool(box.workers)):
+    for used, run in groupby(row.boxes, key=lambda box: box.is_taken):
         boxes = list(run)
         if used or len(boxes) <= _MAX_UNUSED_HOSTS:
             yield from (_host(picture, box) for box in boxes)
@@ -141,6 +145,7 @@ def _legend(picture: Picture, listed: bool) -> Iterator[Text]:
     entries = {
         "each word is a host, each character a GPU": not listed and bool(gpus),
         f"{_FREE} free": Gpu() in gpus,
+        f"{_SPARE} spare": any(box.spare for box in picture.boxes),
         "lower case: odd replicas": any(gpu.replica % 2 and len(gpu.components) == 1 for gpu in gpus),
         f"{_BROKEN} broken": any(box.broken for box in picture.boxes),
         f"{_BUSY_HOST} used and {_IDLE_HOST} unused host without GPUs": has_cpu_hosts,

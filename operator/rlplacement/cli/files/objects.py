@@ -1,7 +1,6 @@
 """Finds the Kubernetes objects in a file, including the items of a List."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,9 +42,14 @@ class Found(NamedTuple):
 
 def read_manifests(paths: Iterable[str]) -> list[Found]:
     found: list[Found] = []
-    for path in chain.from_iterable(map(_files, paths)):
-        documents = parse_documents(read_text(path, MANIFEST_LIMIT), source_name(path))
-        found += objects_in(documents, source_name(path))
+    for given in paths:
+        before = len(found)
+        for path in _files(given):
+            documents = parse_documents(read_text(path, MANIFEST_LIMIT), source_name(path))
+            found += objects_in(documents, source_name(path))
+        # A command that failed leaves an empty file, and a plan without its objects is for another job.
+        if len(found) == before:
+            raise BadInput(f"{source_name(given)}: is empty; expected Kubernetes objects in YAML or JSON")
     return found
 
 

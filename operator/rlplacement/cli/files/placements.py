@@ -13,6 +13,7 @@ from rlplacement.api.spelling import nearest, suggestion
 from rlplacement.cli.files.annotations import annotated_owners, misspelt_annotation, name_of, placement_of
 from rlplacement.cli.files.objects import Found
 from rlplacement.cli.messages import BadInput, note
+from rlplacement.topology.kuberay import cluster_spec
 
 _OBJECT_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 _METADATA_FIELDS = (
@@ -56,17 +57,50 @@ def find_placement(objects: Sequence[Found], name: str | None, source: str) -> F
 
 
 def _find_cluster(objects: Sequence[Found], reference: ClusterRef, namespace: str | None) -> Found | None:
-    """Notes the clusters that do not match, or a mistyped kind or name would silently change the plan."""
-    clusters = [each for each in objects if _looks_like_cluster(each)]
-    for each in clusters:
+    for each in objects:
         in_namespace = not namespace or each.metadata.get("namespace") in (None, namespace)
         if in_namespace and (each.kind, each.metadata.get("name")) == (reference.kind, reference.name):
             return each
-    wanted = f"the {reference.kind} {reference.name!r}" + (f" in {namespace}" if namespace else "")
-    for each in clusters[:3]:
-        ignored = f"{each.kind[:40]} {each.metadata.get('name')!r}"
-        note(f"{each.source}: {ignored} is not used: clusterRef names {wanted}")
     return None
+
+
+def cluster_to_plan_on(placement: FoundPlacement) -> Found | None:
+    """The object that describes the job's pods, or None if the files say nothing of pods.
+
+    A cluster that cannot be used is a mistake, or a mistyped kind or name would silently change the plan.
+    """
+    reference, namespace = placement.spec.cluster_ref, placement.found.metadata.get("namespace")
+    place, advice = f" in {namespace}" if namespace else "", "give that too, or --whole-nodes"
+    if (cluster := placement.cluster) is None:
+        for each in placement.manifests:
+            if _looks_like_cluster(each) and not _has_placement(each, placement):
+                raise BadInput(
+                    f"{each.source}: {each.kind[:40]} {each.metadata.get('name')!r} cannot be used, as "
+                    f"clusterRef names the {reference.kind} {reference.name!r}{place}; {advice}"
+                )
+        return None
+    if cluster.kind != "RayJob" or cluster_spec(cluster.checked()):
+        return cluster
+    name = _field(cluster.data, "spec", "clusterSelector", names.KUBERAY_CLUSTER)
+    if not is_object_name(name):
+        raise cluster.mistake("spec", "has no rayClusterSpec, and no clusterSelector that names a RayCluster")
+    if selected := _find_cluster(placement.manifests, ClusterRef(name=name), namespace):
+        return selected
+    raise cluster.mistake("spec.clusterSelector", f"the pods are those of the RayCluster {name!r}; {advice}")
+
+
+def _has_placement(cluster: Found, own: FoundPlacement) -> bool:
+    """Whether the cluster belongs to another of the files' placements."""
+    others = (each for each in own.manifests if each.kind == names.KIND and each is not own.found)
+    return bool(_field(cluster.metadata, "annotations", names.PLACEMENT_ANNOTATION)) or any(
+        _field(each.data, "spec", "clusterRef", "name") == cluster.metadata.get("name") for each in others
+    )
+
+
+def _field(data: Any, *path: str) -> Any:
+    for key in path:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data
 
 
 def _looks_like_cluster(found: Found) -> bool:

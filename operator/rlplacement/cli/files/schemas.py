@@ -204,6 +204,7 @@ SCHEMAS: dict[str, dict[str, Any]] = {
             "uid": _text,
             "labels": _TEXTS,
             "annotations": _our_annotations,
+            "ownerReferences": [{"kind": _text, "name": _text}],
         },
         "spec!": _POD_SPEC,
         "status": {"phase": _text},

@@ -88,6 +88,14 @@ def plan_pods(
         largest_first, dict(placed or {}), running
     )
     outcome = found.explain() if explain and found.explain else found.outcome
+    shapes = [alike[0].shape for alike in largest_first]
+    # What is not judged may keep a pod off its node, and an unjudged claim may also bring it GPUs.
+    if isinstance(outcome, Plan) and any(each.unjudged_claims or each.unjudged_rules for each in shapes):
+        outcome = replace(outcome, optimal=False)
+    for shape in shapes:
+        if isinstance(outcome, Refusal) and shape.unjudged_claims and shape.ray.detects_gpus:
+            unknown = f"{shape.group} sets no num-gpus, so no GPU of {shape.unjudged_claims[0]} is counted"
+            outcome = Refusal(f"{unknown}; {outcome.reason}", proved=False)
     return replace(found, outcome=outcome, explain=None)
 
 

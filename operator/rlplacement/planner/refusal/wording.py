@@ -50,10 +50,10 @@ def the_best(resource: Resource, amounts: Sequence[int], wanted: int = 0, enough
 
 
 def held_by_others(gpus: Mapping[str, int]) -> str:
-    """Names the placements that hold GPUs, the largest first. It is empty if none does."""
+    return held_by({f"RLPlacement {name}": count for name, count in gpus.items()})
+
+
+def held_by(gpus: Mapping[str, int]) -> str:
+    """Names those who hold GPUs, the largest first. It is empty if nobody does."""
     holders = sorted((-count, name) for name, count in gpus.items() if count)
-    return (
-        listed([f"RLPlacement {name} holds {counted(-count, 'GPU')}" for count, name in holders], most=3)
-        if holders
-        else ""
-    )
+    return listed([f"{name} holds {counted(-n, 'GPU')}" for n, name in holders], most=3) if holders else ""
