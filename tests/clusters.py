@@ -11,6 +11,7 @@ Hosts are made from node labels, so their domain ids are those of a real cluster
 from itertools import product
 
 from rlplacement.api.parsing import parse_spec
+from rlplacement.topology.gpu_kinds import gpu_kind
 from rlplacement.topology.inventory import Host, Inventory
 from rlplacement.topology.levels import DEFAULT_LEVELS, domains_of
 
@@ -20,11 +21,12 @@ LABEL_KEYS = {level.name: level.node_labels[0] for level in DEFAULT_LEVELS}
 
 
 def host(name, gpus=4, *, zone="z0", block="b0", rack="r0", cpu=64, memory=512 * GIB, **fields):
-    """A level that is None has no label. `fields` are `node`, `labels`, `custom` and `head`."""
+    """A level that is None has no label. `fields` are `node`, `labels`, `custom`, `head` and `resource`."""
     places = {"zone": zone, "block": block, "rack": rack}
     labels = {LABEL_KEYS[level]: value for level, value in places.items() if value is not None}
     labels |= fields.pop("labels", {})
     node = fields.pop("node", name)
+    fields["gpu_kind"] = gpu_kind(labels, {fields.pop("resource", "nvidia.com/gpu"): gpus})
     return Host(name, node, domains_of(labels, DEFAULT_LEVELS), gpus, cpu, memory, labels=labels, **fields)
 
 

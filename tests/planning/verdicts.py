@@ -1,8 +1,11 @@
 """Holds what the planner says against what is known to be best."""
 
 from collections import Counter
+from itertools import chain
 
 from rlplacement.api.errors import InvalidSpec
+from rlplacement.api.ranges import format_ranges
+from rlplacement.cli.plan import as_manual
 from rlplacement.planner import plan, validate
 from rlplacement.planner.outcome import Refusal
 from tests.planning.brute_force import best_cost, is_valid
@@ -28,9 +31,24 @@ def verdict(spec, outcome, best):
     return OPTIMAL if found == best else WORSE
 
 
+def as_spaced_out(spec, made):
+    """The spec with the plan's own ranges, if the planner has not laid its spread replicas end to end."""
+    is_end_to_end = all(
+        each.gpu_range == (format_ranges(dict.fromkeys(chain(*pool_gpus(spec).get(each.name, ())))) or None)
+        for each in made.components
+    )
+    has_spread = any(each.spread for each in spec.components)
+    return as_manual(spec, made) if has_spread and not is_end_to_end else None
+
+
 def brute_force_verdict(spec, inventory):
     outcome = plan(spec, inventory)
     refused = isinstance(outcome, Refusal)
+    if not refused and (spaced := as_spaced_out(spec, outcome)):
+        _, end_to_end = best_cost(spec, inventory) or ((), None)
+        assert not outcome.optimal
+        assert end_to_end is None or cost_of_plan(spec, outcome) <= end_to_end
+        spec = spaced
     if not refused:
         hosts = {host.name: host for host in inventory.hosts}
         assignment = {

@@ -6,6 +6,7 @@
     inputs/       indexes the spec, the hosts and the previous plan
     problem/      groups workers that must share a host into units, with constraints, a cost and its bounds
     search        assigns hosts with greedy/, then with patterns/ and exact/ if that fails or may do better
+    like_gpus     searches again if that has put a replica on unlike GPUs
     assembly/     turns the assignment into a plan; if there is none, refusal/ explains why
     checker/      verifies the plan, with no logic in common with the stages above
 

@@ -8,13 +8,17 @@ from rlplacement.planner import ray_default
 from rlplacement.planner.assembly.writing import PlanWriter
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.checker import violations
+from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.request import PlanRequest, usable_tree
+from rlplacement.planner.inputs.spacing import range_choices
+from rlplacement.planner.like_gpus import across_makers, search_on_like_gpus
 from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
 from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner.problem.bounds import fewest_by_capacity
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.explanation import refuse
 from rlplacement.planner.refusal.shortage import Shortages
-from rlplacement.planner.search import fewest_target_hosts, fits, search
+from rlplacement.planner.search import SearchResult, fewest_target_hosts, fits
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 
@@ -82,13 +86,14 @@ def _plan(
         return refusal(proved=True)
     if excess := exceeded_limit(original, {}):
         return Refusal(f"{excess}.", proved=True)
-    request = PlanRequest(spec, tree, previous)
     try:
-        assignment, proved, fewest = search(request, budget)
+        request, (assignment, proved, fewest) = _search_ranges(spec, tree, previous, budget)
     except TooManyUnitTypes as error:
         return Refusal(str(error), proved=False)
     if assignment is None:
         return refusal(proved=proved)
+    if reason := across_makers(request, assignment):
+        return Refusal(reason, proved=False)
     # No `perHostOf` worker has been created yet, and only now is their number known.
     if excess := exceeded_limit(original, assignment.host_counts()):
         return Refusal(f"{excess}.", proved=bool(exceeded_limit(original, fewest_target_hosts(request))))
@@ -100,6 +105,27 @@ def _plan(
             proved=False,
         )
     return result
+
+
+def _search_ranges(
+    spec: PlacementSpec, tree: DomainTree, previous: Previous | None, budget: Budget
+) -> tuple[PlanRequest, SearchResult]:
+    """Searches each choice of ranges, and returns the best. A replan keeps its ranges if it can."""
+    choices, results = range_choices(spec, previous), []
+    for position, choice in enumerate(choices):
+        request = PlanRequest(choice, tree, previous)
+        found = search_on_like_gpus(request, budget if position == len(choices) - 1 else budget.part(0.5))
+        if choice is spec:
+            return request, found
+        results.append((request, SearchResult(found.assignment, False, fewest_by_capacity(request)[1:])))
+        if previous and found.assignment:
+            break
+
+    def order(result: tuple[PlanRequest, SearchResult]) -> tuple[object, ...]:
+        found = result[1].assignment
+        return (0, found.cost) if found else (1,)
+
+    return min(results, key=order)
 
 
 def _changed_healthy_group(spec: PlacementSpec, previous: Previous, result: Plan) -> str | None:

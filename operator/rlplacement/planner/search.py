@@ -8,6 +8,7 @@ from rlplacement.planner.exact.stages import solve_briefly, solve_exactly
 from rlplacement.planner.greedy.attempts import Attempts
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.request import PlanRequest
+from rlplacement.planner.inputs.spacing import range_choices
 from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
 from rlplacement.planner.outcome import Previous
 from rlplacement.planner.patterns.pieces import bin_depth
@@ -54,10 +55,13 @@ def fits(
     """Says whether a brief search finds any plan, and whether there is proved to be none."""
     if exceeded_limit(spec, {}):
         return False, True
-    try:
-        found, is_impossible = _find_any(PlanRequest(spec, tree, previous), budget)
-    except TooManyUnitTypes:
-        return False, True
+    for choice in range_choices(spec, previous):
+        try:
+            found, is_impossible = _find_any(PlanRequest(choice, tree, previous), budget)
+        except TooManyUnitTypes:
+            return False, True
+        if found:
+            break
     return found is not None and not exceeded_limit(spec, found.host_counts()), is_impossible
 
 

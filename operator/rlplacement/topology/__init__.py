@@ -5,6 +5,7 @@ Nothing here does I/O. `inventory` defines a host, and the other modules go from
     Kubernetes   objects      the parts of nodes, pods and RayClusters that we read
                  levels       the label keys of each level, and a node's domains
                  nodes        whether a node is usable; node_rules: whether it admits a given pod
+                 gpu_kinds    which nodes have like GPUs
                  risk         the signs that a node may go; notices, notice_lifecycle: since when
                  pods         what a pod takes from its node; kuberay: what it offers to Ray
                  devices      claims as countable resources, from device_catalog and device_selectors

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from rlplacement.api import names
 from rlplacement.api.record import Reservation
 from rlplacement.topology.capacity import NodeCapacity, NodeUse
+from rlplacement.topology.gpu_kinds import gpu_kind_of_node
 from rlplacement.topology.inventory import Host, Inventory, RayAmounts, build_host
 from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.levels import Level, domains_of, label_value
@@ -69,7 +70,10 @@ def inventory_of_nodes(
         free |= {ray_name: amount for key, amount in free.items() if (ray_name := ray_accelerator(key))}
         gpus = [key for key in free if is_gpu_resource(key, gpu_resources)]
         free |= {"GPU": sum(int(free.pop(key)) for key in gpus), "CPU": free.pop("cpu", 0)}
-        hosts.append(build_host(name, name, capacity.domains[name], free, capacity.labels(name)))
+        kind = gpu_kind_of_node(node)
+        hosts.append(
+            build_host(name, name, capacity.domains[name], free, capacity.labels(name), gpu_kind=kind)
+        )
     return Inventory(capacity.level_names, tuple(hosts), dict(left_out))
 
 
@@ -79,10 +83,11 @@ def host_of_pod(pod: PlacedPod, capacity: NodeCapacity, free: RayAmounts | None 
     domains = capacity.domains[pod.node]
     if pod.replica_rack:
         domains = domains_of(labels, capacity.levels, replica=pod.replica_rack)
-    if free is not None:
-        return build_host(pod.name, pod.node, domains, free, labels, head=pod.shape.head)
-    total, shape = _offered_to_ray(pod, capacity), pod.shape
-    return build_host(pod.name, pod.node, domains, total, labels, head=shape.head, worker_group=shape.group)
+    free, group = (_offered_to_ray(pod, capacity), pod.shape.group) if free is None else (free, "")
+    kind = gpu_kind_of_node(capacity.nodes[pod.node])
+    return build_host(
+        pod.name, pod.node, domains, free, labels, head=pod.shape.head, worker_group=group, gpu_kind=kind
+    )
 
 
 def running_hosts(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind
 from rlplacement.topology.levels import Domains
 
 # Amounts by Ray's resource names: "GPU", "CPU", "memory" and the custom ones.
@@ -32,6 +33,7 @@ class Host:
     worker_group: str = ""
     # If this is false, as on a cordoned node, the resources are only those that the placement holds there.
     takes_new_groups: bool = True
+    gpu_kind: GpuKind = UNKNOWN_KIND
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ def build_host(
     *,
     head: bool = False,
     worker_group: str = "",
+    gpu_kind: GpuKind = UNKNOWN_KIND,
 ) -> Host:
     """Only whole GPUs count, because our bundles never share a GPU with anyone else."""
     custom = {
@@ -61,4 +64,4 @@ def build_host(
     }
     gpus = math.floor(free.get("GPU", 0) + ROUNDING_ERROR)
     cpu, memory = round(free.get("CPU", 0), 4), int(free.get("memory", 0))
-    return Host(name, node, domains, gpus, cpu, memory, custom, labels, head, worker_group)
+    return Host(name, node, domains, gpus, cpu, memory, custom, labels, head, worker_group, gpu_kind=gpu_kind)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from rlplacement.api import names
 from rlplacement.api.record import Pin
+from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind, gpu_kind_of_node
 from rlplacement.topology.inventory import Host, RayAmounts, build_host
 from rlplacement.topology.levels import Domains, Level, domains_of, label_value, replica_rack
 from rlplacement.topology.node_rules import BUILT_IN_TAINTS, NodeRules
@@ -43,6 +44,7 @@ class LiveHost:
     # See the properties of `Pod` that have these names.
     replica_name: str | None = None
     sized_by: str | None = None
+    gpu_kind: GpuKind = UNKNOWN_KIND
 
     @property
     def is_up(self) -> bool:
@@ -58,7 +60,9 @@ class LiveHost:
         )
 
     def with_resources(self, free: RayAmounts) -> Host:
-        host = build_host(self.name, self.node, self.domains, free, self.labels, head=self.ray.head)
+        host = build_host(
+            self.name, self.node, self.domains, free, self.labels, head=self.ray.head, gpu_kind=self.gpu_kind
+        )
         return replace(host, takes_new_groups=False) if self.unusable_because else host
 
 
@@ -125,6 +129,7 @@ def live_hosts(
             pod_ends_at=each.pod.deleted if each.pod and not each.ray.head else None,
             replica_name=each.pod.replica_name if each.pod else None,
             sized_by=each.pod.sized_by if each.pod else None,
+            gpu_kind=gpu_kind_of_node(each.node.body) if each.node else UNKNOWN_KIND,
         )
         for each, name in zip(joined, _host_names(joined), strict=True)
     )

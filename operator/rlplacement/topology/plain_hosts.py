@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rlplacement.api import names
+from rlplacement.topology.gpu_kinds import gpu_kind
 from rlplacement.topology.levels import DEFAULT_LEVELS, Domains, Level, check_levels, domains_of
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.ray_state import RayNode
@@ -33,6 +34,7 @@ def plain_hosts(nodes: Sequence[RayNode], levels: Sequence[Level]) -> list[LiveH
             labels=node.labels,
             domains=domains,
             pin=(names.RAY_NODE_ID, node.id),
+            gpu_kind=gpu_kind(node.labels, {}),
         )
         for node, machine, domains in zip(nodes, machines, _domains(nodes, levels), strict=True)
     ]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rlplacement.planner import Previous, Refusal, plan
 from tests.clusters import GIB, component, grid, host, inventory, job, racks
 from tests.unit.planner.reading import (
     HOST,
@@ -187,3 +188,58 @@ def test_awkward_inputs(name):
     made = planned(spec, cluster)
     assert sum(len(bundle.gpus) for group in made.groups for bundle in group.bundles) == gpus
     assert made.optimal
+
+
+SHARED_TRAINER = component("train", workers=16, gpu=1, segments=[{"size": 4, "required": "host"}])
+
+
+@pytest.mark.parametrize("strictness", ["required", "preferred"])
+@pytest.mark.parametrize(
+    ("name", "fields", "gpu_range"),
+    [
+        ("scorer", {"replicas": 2, "gpu": 1}, "0,8"),
+        ("scorer", {"replicas": 3, "workers": 2, "gpu": 1}, "0-1,4-5,10-11"),
+        ("reward", {"replicas": 4, "gpu": 2}, "0-1,4-5,8-9,12-13"),
+    ],
+)
+def test_spread_replicas_are_spaced_out_over_the_gpus_that_they_share(strictness, name, fields, gpu_range):
+    spec = job(SHARED_TRAINER, component(name, spread={strictness: "host"}, **fields), strategy="Colocate")
+    made = planned(spec, racks([4] * 4))
+    assert part(made, name).gpu_range == gpu_range
+    assert len(set(hosts_of(made, name))) == fields["replicas"]
+    assert made.broken_preferences == ()
+
+
+def test_other_components_fill_the_gaps_between_spread_replicas():
+    rollout = component("rollout", replicas=6, workers=2, gpu=1, topology={"required": "host"})
+    scorer = component("scorer", replicas=2, gpu=1, spread={"required": "host"})
+    made = planned(job(SHARED_TRAINER, rollout, scorer, strategy="Colocate"), racks([4] * 4))
+    assert [each.gpu_range for each in made.components] == ["0-15", "2-7,10-15", "0,8"]
+
+
+def test_spread_envs_are_spaced_out_over_the_engines():
+    rollout = component("rollout", replicas=2, workers=4, gpu=1, topology={"required": "host"})
+    env = component("env", replicas=2, gpu=0.5, spread={"required": "host"})
+    made = planned(job(rollout, env, envStrategy="DeviceColocate"), racks([4, 4]))
+    assert hosts_of(made, "env") == ["r0-h0", "r0-h1"]
+
+
+def test_nothing_is_proved_while_other_shared_gpus_might_do():
+    """The scorers fit on GPUs 0, 12 and 18, which the strategy does not try."""
+    train = component("train", workers=24, gpu=1, segments=[{"size": 12, "required": "rack"}])
+    scorer = component("scorer", replicas=3, gpu=1, spread={"required": "host"})
+    cluster = racks([12], [6, 6])
+    written = [train | {"pool": "main", "gpuRange": "0-23"}, scorer | {"pool": "main", "gpuRange": "0,12,18"}]
+    planned(job(*written, strategy="Manual"), cluster)
+    outcome = plan(job(train, scorer, strategy="Colocate"), cluster)
+    assert not (outcome.proved if isinstance(outcome, Refusal) else outcome.optimal)
+
+
+@pytest.mark.parametrize("repair", [False, True])
+def test_a_plan_with_spread_replicas_end_to_end_stays(repair):
+    train, cluster = component("train", workers=8, gpu=1), racks([4, 4])
+    scorer = component("scorer", replicas=2, gpu=1, spread={"required": "host"})
+    written = [train | {"pool": "main", "gpuRange": "0-7"}, scorer | {"pool": "main", "gpuRange": "0-1"}]
+    older = planned(job(*written, strategy="Manual"), cluster)
+    again = planned(job(train, scorer, strategy="Colocate"), cluster, Previous(older, repair=repair))
+    assert (again.groups, again.components) == (older.groups, older.components)

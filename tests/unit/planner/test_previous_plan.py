@@ -1,5 +1,7 @@
 """Replanning after a loss or an edit."""
 
+from dataclasses import replace
+
 import pytest
 
 from rlplacement.planner import Previous
@@ -127,3 +129,15 @@ def test_a_large_job_loses_a_rack():
             sum(old != new for old, new in zip(hosts_of(before, name), hosts_of(after, name), strict=True))
             == moved
         )
+
+
+@pytest.mark.parametrize(
+    "names", [["r2-n10", "r10-n1"], ["n007", "n10"], ["a-long-name-1", "b2"], ["n9", "n10"], ["n08", "n09"]]
+)
+def test_ranks_follow_the_numbers_in_names_and_a_plan_in_another_order_stays(names):
+    spec = job(component("train", workers=2, gpu=4))
+    cluster = inventory(*map(host, reversed(names)))
+    made = planned(spec, cluster)
+    assert hosts_of(made, "train") == names
+    older = replace(made, hosts=made.hosts[::-1])
+    assert groups_of(planned(spec, cluster, Previous(older, repair=True))) == groups_of(older)

@@ -11,7 +11,7 @@ from tests.clusters import without
 from tests.planning.brute_force import best_cost
 from tests.planning.cases import fragmented
 from tests.planning.cost import assignment_of, cost_of_plan, runs
-from tests.planning.verdicts import consistent_tiny_cases
+from tests.planning.verdicts import as_spaced_out, consistent_tiny_cases
 
 pytestmark = pytest.mark.slow
 
@@ -96,7 +96,7 @@ def repair_against_brute_force(seed, spec, cluster, made):
         ]
         return gone.count(False), len(gone)
 
-    best = best_cost(spec, smaller, change=change)
+    best = best_cost(as_spaced_out(spec, made) or spec, smaller, change=change)
     possible = best is not None and best[0][0] == 0
     assert_best(seed, spec, plan(spec, smaller, previous), change, best if possible else None)
     return possible

@@ -112,19 +112,22 @@ def _strategy_problems(spec: PlacementSpec, filled: Mapping[Columns, list[int]])
     # A layer is a set of components that lie end to end. Only different layers of a pool may overlap.
     layers: dict[tuple[str | None, str], list[int]] = defaultdict(list)
     roles: dict[str, list[int]] = defaultdict(list)
+    # A layer with a spread may have gaps, to keep its replicas apart on the GPUs of another layer.
+    may_have_gaps = set()
     for own, numbers in filled.items():
         role = own.spec.effective_role
         roles[role] += numbers
-        if spec.strategy == "Colocate" and role == "Train":
-            layers[own.planned.pool, own.name] = numbers
-        else:
-            over_rollout = role == "Env" and spec.env_strategy == "DeviceColocate"
-            layers[own.planned.pool, "/env" if over_rollout else "/"] += numbers
+        layer = "/env" if role == "Env" and spec.env_strategy == "DeviceColocate" else "/"
+        layer = own.name if spec.strategy == "Colocate" and role == "Train" else layer
+        layers[own.planned.pool, layer] += numbers
+        may_have_gaps |= {(own.planned.pool, layer)} if own.spec.spread else set()
     for (pool, layer), numbers in layers.items():
         if numbers == list(range(len(numbers))):
             continue
         if len(set(numbers)) < len(numbers):
             yield f"components overlap in pool {pool}, which {spec.strategy} does not ask for"
+        elif (pool, layer) in may_have_gaps and sum(each == pool for each, _ in layers) > 1:
+            continue
         elif not layer.startswith("/"):
             yield f"{layer} does not start at GPU 0 of pool {pool}, as Colocate asks"
         elif layer == "/" and set(range(len(numbers))) - set(numbers) - set(layers.get((pool, "/env"), ())):

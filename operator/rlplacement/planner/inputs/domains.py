@@ -6,12 +6,14 @@ Hosts and domains share one numbering, in which hosts come first and those of on
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import compress, groupby
+from operator import attrgetter
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.selector import Selector
 from rlplacement.api.spelling import natural_order
+from rlplacement.topology.gpu_kinds import GpuKind
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
 
@@ -19,6 +21,8 @@ from rlplacement.topology.levels import Domains
 HostIds = Sequence[int]
 # An amount for each host number.
 Counts = dict[int, int]
+
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 class DomainTree:
@@ -30,12 +34,7 @@ class DomainTree:
             by_path.setdefault(host.domains, []).append(host)
         name_order = cache(natural_order)
         self._paths = paths = sorted(by_path, key=lambda path: list(map(name_order, path)))
-        # Shorter names go first, which puts node-9 before node-10 far more quickly than `natural_order`.
-        self.hosts = [
-            host
-            for path in paths
-            for host in sorted(by_path[path], key=lambda host: (len(host.name), host.name))
-        ]
+        self.hosts = [host for path in paths for host in _in_natural_order(by_path[path])]
         self.all_hosts = range(len(self.hosts))
         # `hosts_in[domain]` is the hosts of a domain, and `domain_of[depth][host]` the domain of a host.
         self.hosts_in = [range(host, host + 1) for host in self.all_hosts]
@@ -61,6 +60,10 @@ class DomainTree:
                 self.hosts_in.append(range(len(column), len(column) + size))
                 column += [len(self.hosts_in) - 1] * size
         return column
+
+    @cached_property
+    def gpu_kinds(self) -> list[GpuKind]:
+        return sorted({host.gpu_kind for host in self.hosts if host.gpus})
 
     def depth_of(self, level: str | None) -> int:
         """With no level this is 0, the whole cluster, so a constraint at depth 0 asks for nothing."""
@@ -148,6 +151,12 @@ class DomainTree:
                 parents += [parent] if sums[parent] else []
             layer = parents
         return sums, children
+
+
+def _in_natural_order(hosts: Sequence[Host]) -> list[Host]:
+    """Names that have their digits in the same places sort right as plain text, which is far quicker."""
+    forms = {host.name.encode(errors="replace").translate(_DIGITS_TO_ZERO) for host in hosts}
+    return sorted(hosts, key=attrgetter("name") if len(forms) == 1 else lambda host: natural_order(host.name))
 
 
 def nonzero(hosts: HostIds, counts: Sequence[int]) -> Counts:

@@ -1,7 +1,8 @@
 """Gathers the inputs of one search: the job, the cluster, the previous plan and the peers of `near`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 
 from rlplacement.api.spec import Levels, PlacementSpec
 from rlplacement.planner.inputs.bundle_table import BundleTable
@@ -9,9 +10,13 @@ from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.history import ABSENT, History
 from rlplacement.planner.inputs.resources import FreeResources
 from rlplacement.planner.outcome import Previous
+from rlplacement.topology.gpu_kinds import GpuKinds
 from rlplacement.topology.inventory import Inventory
 
 _DEFAULT_JOB_LEVEL = "zone"
+
+# By component name, the kinds of GPU to which each replica is held. An empty set allows any.
+ReplicaKinds = Mapping[str, Sequence[GpuKinds]]
 
 
 class PlanRequest:
@@ -28,6 +33,12 @@ class PlanRequest:
         self._near = {name: c.spec.near.component for name, c in self.components.items() if c.spec.near}
         # For each component with `near`, the peer of each worker.
         self.peers = {name: self._peers(name, target) for name, target in self._near.items()}
+        self.kinds: ReplicaKinds = {}
+
+    def held_to(self, kinds: ReplicaKinds) -> "PlanRequest":
+        held = copy(self)
+        held.kinds = kinds
+        return held
 
     def _peers(self, name: str, target: str) -> list[int]:
         count, targets = (len(self.components[each].first_bundles) for each in (name, target))

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 from rlplacement.planner.inputs.pools import exclusive_pools
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.inputs.resources import Demand, Resource
+from rlplacement.topology.gpu_kinds import GpuKinds
 
 
 class Spread(NamedTuple):
@@ -69,8 +71,11 @@ class Rules:
         self.per_host_demands = [request.free.per_host_demand(each.spec) for each in request.table.per_host]
         self._selected = {c.name: tree.matching(c.node_selector) for c in spec.components if c.node_selector}
 
-    def unit_type(self, counts: Mapping[str | Resource, int]) -> UnitType:
-        """`counts` has a unit's workers by component name, and its resources that do not go by worker."""
+    def unit_type(self, counts: Mapping[str | Resource | GpuKinds, int]) -> UnitType:
+        """`counts` has a unit's workers by component name and by the kinds of GPU to which they are held.
+
+        It also has the unit's resources that do not go by worker.
+        """
         components = self._request.components
         workers = {name: counts[name] for name in components if counts.get(name)}
         demand = tuple(
@@ -88,6 +93,9 @@ class Rules:
             {(at, pool == each.pool) for at, each in enumerate(self.exclusions) for pool in pools if pool}
         )
         allowed = self._allowed([*workers, *(each.spec.name for each in per_host.values())], exclusions)
+        for kinds in (key for key, count in counts.items() if count and isinstance(key, frozenset)):
+            pairs = zip(self._request.tree.hosts, allowed or repeat(True), strict=False)
+            allowed = [is_allowed and host.gpu_kind in kinds for host, is_allowed in pairs]
         limits = tuple(at for at, each in enumerate(self.host_limits) if each.pool in limited)
         return UnitType(workers, demand, allowed, tuple(per_host), tuple(exclusions), limits)
 

@@ -17,6 +17,7 @@ from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.inputs.resources import GPU, Resource
 from rlplacement.planner.limits import MAX_UNIT_TYPES, TooManyUnitTypes
 from rlplacement.planner.problem.rules import Rules, UnitType
+from rlplacement.topology.gpu_kinds import GpuKinds
 
 # A unit's counts are packed into one integer, which is far quicker than a tuple of them.
 _FIELD_BITS = 32
@@ -142,10 +143,16 @@ class Units:
 
     def _types(self) -> list[UnitType]:
         gpus = list(compress(self.of_bundle, self.request.table.is_gpu))
-        columns: dict[str | Resource, list[int]] = {GPU: gpus}
+        columns: dict[str | Resource | GpuKinds, list[int]] = {GPU: gpus}
         columns.update(self.of_worker.items())
         for pool, bundles in self._pool_hosts():
             columns.setdefault(Resource("pool", pool), []).append(self.of_bundle[bundles[0]])
+        for name, kinds in self.request.kinds.items():
+            size = self.request.components[name].spec.workers
+            for replica, kind in enumerate(kinds):
+                if kind:
+                    units = self.of_worker[name][replica * size : (replica + 1) * size]
+                    columns.setdefault(kind, []).extend(units)
         packed = [0] * self.count
         for field, units in enumerate(columns.values()):
             one = 1 << field * _FIELD_BITS

@@ -61,6 +61,7 @@ def choose_spares(
     for asked, planned in zip(spec.components, plan.components, strict=True):
         for position in {worker.host or 0 for worker in planned.workers} if asked.node_selector else ():
             selectors[plan.hosts[position].name].append(asked.node_selector)
+    kinds = {host.name: host.gpu_kind for host in inventory.hosts}
     busy_nodes = {host.node for host in plan.hosts}
     unused = _unused_hosts(inventory, plan)
     unused.sort(key=lambda host: (host.name not in current, host.node in busy_nodes, host.gpus))
@@ -74,6 +75,12 @@ def choose_spares(
             if model is None or host.name in chosen or have[domain] >= count:
                 continue
             needs = {name: round(amount, 4) for name, amount in loads[model].items() if amount}
+            if (
+                "GPU" in needs
+                and host.name not in current
+                and kinds.get(model, host.gpu_kind) != host.gpu_kind
+            ):
+                continue
             if _has(host, needs) and all(each and each.matches(host.labels) for each in selectors[model]):
                 have[domain] += 1
                 needs |= {"GPU": float(host.gpus)} if "GPU" in needs else {}

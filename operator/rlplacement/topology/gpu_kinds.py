@@ -1,0 +1,64 @@
+"""Tells which GPUs are alike, from the resources and the labels of their nodes."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+# If a node has GPUs of several makers, the first counts: Intel's is then most likely part of the processor.
+_MAKERS = {"nvidia.com/": "NVIDIA", "amd.com/gpu": "AMD", "gpu.intel.com/": "Intel"}
+# The first of these labels that a node has names its model.
+_MODEL_KEYS = (
+    "nvidia.com/gpu.product",
+    "amd.com/gpu.product-name",
+    "gpu.intel.com/product",
+    "cloud.google.com/gke-accelerator",
+    "karpenter.k8s.aws/instance-gpu-name",
+    "ray.io/accelerator-type",
+)
+_SHARING_KEYS = (
+    "nvidia.com/gpu.replicas",
+    "nvidia.com/gpu.sharing-strategy",
+    "cloud.google.com/gke-gpu-sharing-strategy",
+    "cloud.google.com/gke-gpu-partition-size",
+)
+_NOT_SHARED = (None, "", "none", "0", "1")
+
+
+class GpuKind(NamedTuple):
+    # These two are empty where nothing says.
+    maker: str = ""
+    model: str = ""
+    # Whether what the node counts as one GPU is a time slice or a partition of one.
+    is_sliced: bool = False
+
+    def __str__(self) -> str:
+        return f"{'slices of ' if self.is_sliced else ''}{self.model or self.maker or 'unlabelled GPUs'}"
+
+
+UNKNOWN_KIND = GpuKind()
+GpuKinds = frozenset[GpuKind]
+
+
+def gpu_kind(labels: Mapping[str, str], allocatable: Mapping[str, Any]) -> GpuKind:
+    offered = tuple([name for name, amount in allocatable.items() if "/" in name and str(amount) != "0"])
+    return _kind(offered, tuple(map(labels.get, _MODEL_KEYS)), tuple(map(labels.get, _SHARING_KEYS)))
+
+
+def gpu_kind_of_node(node: Mapping[str, Any]) -> GpuKind:
+    return gpu_kind(node["metadata"].get("labels") or {}, (node.get("status") or {}).get("allocatable") or {})
+
+
+@lru_cache(maxsize=1024)
+def _kind(
+    offered: tuple[str, ...], models: tuple[str | None, ...], sharing: tuple[str | None, ...]
+) -> GpuKind:
+    gpus = [name for name in offered if "/gpu" in name or "/mig-" in name or name.startswith("gpu.")]
+    maker = next((maker for key, maker in _MAKERS.items() if any(key in name for name in gpus)), "")
+    model = next(filter(None, models), "")
+    is_sliced = (
+        any(value not in _NOT_SHARED for value in sharing)
+        or model.endswith("-SHARED")
+        or "-MIG-" in model
+        or bool(gpus and all(name.endswith(".shared") or "/mig-" in name for name in gpus))
+    )
+    return GpuKind(maker, model.removesuffix("-SHARED"), is_sliced)
