@@ -4,6 +4,9 @@ Work is counted, never timed, so the same input gives the same result on every m
 its own terms, scaled so that one unit takes about a microsecond of an ordinary core.
 """
 
+from bisect import bisect_left
+from collections.abc import Callable
+
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.inputs.pools import worker_count
 
@@ -48,3 +51,18 @@ class Budget:
 def easy_plan(spec: PlacementSpec, hosts: int) -> int:
     """Estimates the work of planning a job of this size that fits at the first attempt."""
     return 1_000 + 8 * sum(map(worker_count, spec.components)) + 12 * hosts
+
+
+def first_passing(low: int, steps: int, passes: Callable[[int], bool], budget: Budget) -> int:
+    """Returns the first step from `low` on that passes, or else `steps`. It is most often close to `low`.
+
+    If the budget runs out, it returns the first that is known to pass.
+    """
+    high, stride = low, 1
+    while low < steps and not passes(high):
+        if budget.is_spent:
+            return steps
+        low, high, stride = high + 1, min(steps - 1, high + stride), stride * 4
+    if low >= steps:
+        return steps
+    return low + bisect_left(range(low, high), True, key=lambda step: not budget.is_spent and passes(step))

@@ -1,16 +1,18 @@
 """Surplus replicas, spare hosts, and repairs that mend only a part."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.plan_codec import decode_plan, encode_plan
 from rlplacement.api.replicas import count_replicas, replicas_of
-from rlplacement.planner import Previous, Refusal, mend, plan, validate
+from rlplacement.planner import Previous, Refusal, mend, plan, planning, validate
 from rlplacement.planner.checker import misplaced_groups
 from rlplacement.planner.replicas.spares import choose_spares
 from tests.clusters import LEVELS, component, host, inventory, job, racks, without
+from tests.planning.tight import tight_case
 from tests.unit.planner.reading import RACK, groups_of, part, planned, refused, sketch
 
 TRAIN = component("train", workers=2, gpu=4, topology=RACK)
@@ -252,3 +254,32 @@ def test_losses_and_returns_never_rebuild_what_is_healthy_and_needed(seed):
             key for key in groups_of(new) if "rollout" in key
         )
         made = new
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_racks_that_are_replaced_by_identical_ones_cost_no_engine(seed):
+    spec, cluster, _ = tight_case(seed, "sizes", 150, 1.0)
+    made = planned(spec, cluster)
+    halved = (each.model_copy(update={"min_replicas": each.replicas // 2}) for each in spec.components[1:])
+    spec = spec.model_copy(update={"components": (spec.components[0], *halved)})
+    replaced = random.Random(seed).sample(sorted({each.domains for each in made.hosts}), 4)
+    old = [each for each in cluster.hosts if each.domains in replaced]
+    left, previous = after_losing(made, cluster, *(each.name for each in old))
+    new = (replace(each, name=f"new-{each.name}", node=f"new-{each.name}") for each in old)
+    repaired = planned(spec, inventory(*left.hosts, *new), previous)
+    assert [len(each.workers) for each in repaired.components] == [
+        len(each.workers) for each in made.components
+    ]
+    assert changed(made, repaired) <= previous.broken
+
+
+def test_a_trainer_takes_a_rack_from_the_engines_in_one_search(monkeypatch):
+    spec, cluster = (
+        job(component("train", workers=4, gpu=4, topology=RACK), engines(60, 8)),
+        racks(*[[4] * 4] * 16),
+    )
+    made = planned(spec, cluster)
+    searches, search = [], planning.plan
+    monkeypatch.setattr(planning, "plan", lambda *case, **how: searches.append(1) or search(*case, **how))
+    repaired = planned(spec, *after_losing(made, cluster, *hosts_by_group(made)["train-0"]))
+    assert (len(numbers(repaired)), len(searches), repaired.optimal) == (56, 1, False)

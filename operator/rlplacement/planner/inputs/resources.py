@@ -6,6 +6,7 @@ also has one of the resource "pool" for each pool with `gpusPerHost`, as it can 
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 from operator import attrgetter
 from typing import Literal, NamedTuple
@@ -73,6 +74,13 @@ def free_in(tree: DomainTree, resource: Resource, spec: PlacementSpec) -> list[i
     if key not in tree.free:
         tree.free[key] = free_on(tree.hosts, resource, spec)
     return tree.free[key]
+
+
+def with_free_gpus(tree: DomainTree, gpus: list[int]) -> DomainTree:
+    """A copy of the tree in which `free_in` gives these GPUs, whatever the hosts themselves say."""
+    changed = copy(tree)
+    changed.free = {**tree.free, (GPU, False): gpus}
+    return changed
 
 
 def total_need(spec: PlacementSpec, resource: Resource) -> int:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.spec import Component, PlacementSpec
-from rlplacement.planner.budget import Budget, easy_plan
+from rlplacement.planner.budget import Budget, easy_plan, first_passing
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import gpus_reserved, pool_usages, worker_count
 from rlplacement.planner.inputs.request import usable_tree
@@ -151,7 +151,7 @@ class Remedies:
         low = bisect_left(range(steps - 1), True, key=lambda step: self._counts_fit(change(step)))
         if self._plan_work > _CHEAP_PLAN:
             cannot = self._counting.cannot_be_packed
-            low = _first_passing(low, steps, lambda step: not cannot(*change(step)), self._budget)
+            low = first_passing(low, steps, lambda step: not cannot(*change(step)), self._budget)
         # All the steps before this one are proved not to fit.
         proved = low
         if self._plan_work > _COSTLY_PLAN and low < steps and self._counting.needs_patterns(*change(low)):
@@ -163,7 +163,7 @@ class Remedies:
             proved = max(proved, step + 1) if is_impossible else proved
             return found
 
-        step = _first_passing(low, steps, is_planned, self._budget)
+        step = first_passing(low, steps, is_planned, self._budget)
         return (
             step if step < steps and step - proved <= max(_DOUBTFUL_STEPS, _DOUBTFUL_SHARE * size) else None
         )
@@ -183,21 +183,6 @@ class Remedies:
             tree = usable_tree(spec, new_hosts.with_hosts(self._inventory, change.hosts))
         self._budget.charge(len(tree.hosts) * (2 + _complexity(spec) // 8))
         return fits(spec, tree, self._previous, self._budget.part(0.8))
-
-
-def _first_passing(low: int, steps: int, passes: Callable[[int], bool], budget: Budget) -> int:
-    """Returns the first step from `low` on that passes, or else `steps`. It is most often close to `low`.
-
-    If the budget runs out, it returns the first that is known to pass.
-    """
-    high, stride = low, 1
-    while low < steps and not passes(high):
-        if budget.is_spent:
-            return steps
-        low, high, stride = high + 1, min(steps - 1, high + stride), stride * 4
-    if low >= steps:
-        return steps
-    return low + bisect_left(range(low, high), True, key=lambda step: not budget.is_spent and passes(step))
 
 
 def _complexity(spec: PlacementSpec) -> int:

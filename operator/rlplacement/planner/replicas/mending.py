@@ -7,6 +7,7 @@ keeps it there because it is given stand-ins for the group's lost hosts, with ro
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 from rlplacement.api.plan import Plan
@@ -17,7 +18,7 @@ from rlplacement.planner.inputs.pools import final_targets
 from rlplacement.planner.inputs.replica_counts import at_wanted_size, tied_replicas
 from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.replicas.numbering import SHARE_OF_BUDGET, Replica, plan_replicas, replicas_in
-from rlplacement.planner.replicas.room import ReplicaStates
+from rlplacement.planner.replicas.room import GpuCount, ReplicaStates
 from rlplacement.topology.inventory import Host, Inventory, build_host
 from rlplacement.topology.ray_resources import bundle_resources, total_by_host
 
@@ -51,6 +52,7 @@ class _Mender:
         self._spec, self._inventory, self._previous = spec, inventory, previous
         self._budget = Budget.for_job(at_wanted_size(spec), len(inventory.hosts))
         self.states = ReplicaStates(spec, inventory, previous)
+        self._count = GpuCount(spec, inventory, previous.plan)
         self.best: Plan | None = None
         # The replicas of the best plan so far, and those among them that are still broken.
         self._broken = {each for each in self.states.to_mend if each in self.states.hosts}
@@ -81,13 +83,18 @@ class _Mender:
             if each in others and (is_trainer or each[0] not in self._trainers)
         ]
         candidates += [each for each in self.states.surplus_to_give_up if each in self._replicas]
-        outcome = self.states.give_up_fewest(candidates, lambda given_up: self.attempt(replicas, given_up))
+        outcome = self.states.give_up_fewest(
+            candidates, partial(self.attempt, replicas), partial(self._may_fit, replicas)
+        )
         if isinstance(outcome, Plan):
             self.best, self._replicas = outcome, replicas_in(self._spec, outcome)
             self._broken = others & self._replicas
         elif len(replicas) > 1:
             self.mend_most(replicas[: len(replicas) // 2])
             self.mend_most(replicas[len(replicas) // 2 :])
+
+    def _may_fit(self, mended: Collection[Replica], given_up: Collection[Replica]) -> bool:
+        return self._count.may_fit(self._replicas.union(mended).difference(given_up), self._keys_of(mended))
 
     def attempt(self, mended: Collection[Replica], given_up: Collection[Replica]) -> Plan | Refusal:
         replicas = self._replicas.union(mended).difference(given_up)

@@ -1,6 +1,6 @@
 """Chooses the replicas that are given up, whole, to make room for more important ones."""
 
-from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from itertools import count, islice
@@ -9,8 +9,14 @@ from rlplacement.api.plan import Plan
 from rlplacement.api.replicas import broken_replicas, in_repair_order, replicas_of
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import natural_order
+from rlplacement.planner.budget import Budget, first_passing
+from rlplacement.planner.inputs.pools import overlapping, pool_usages
 from rlplacement.planner.inputs.replica_counts import tied_replicas
+from rlplacement.planner.inputs.request import usable_tree
+from rlplacement.planner.inputs.resources import GPU, free_in, with_free_gpus
 from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner.refusal.counting import Counting
+from rlplacement.planner.refusal.edits import changed
 from rlplacement.planner.replicas.numbering import Replica
 from rlplacement.topology.inventory import Inventory
 
@@ -79,22 +85,33 @@ class ReplicaStates:
         return found
 
     def give_up_fewest(
-        self, candidates: Sequence[Replica], plan_without: Callable[[Collection[Replica]], Plan | Refusal]
+        self,
+        candidates: Sequence[Replica],
+        plan_without: Callable[[Collection[Replica]], Plan | Refusal],
+        may_fit_without: Callable[[Collection[Replica]], bool],
     ) -> Plan | Refusal:
-        """Gives up candidates from the front until there is a plan, then keeps those that it leaves be."""
+        """Gives up candidates from the front until there is a plan, then keeps those that it leaves be.
+
+        Counting tells how many must go at least, and that many are most often enough.
+        """
 
         @cache
         def without_first(number: int) -> Plan | Refusal:
             return plan_without(candidates[:number])
 
-        if isinstance(without_first(0), Plan):
-            return without_first(0)
-        if isinstance(without_first(len(candidates)), Refusal):
+        def fits(number: int) -> bool:
+            return isinstance(without_first(number), Plan)
+
+        steps, no_limit = len(candidates) + 1, Budget(1)
+        fewest = first_passing(0, steps, lambda number: may_fit_without(candidates[:number]), no_limit)
+        if fewest == steps:
+            return Refusal("", proved=True)
+        if not fits(fewest) and not fits(len(candidates)):
             return without_first(len(candidates))
-        fewest = bisect_left(range(len(candidates)), True, key=lambda n: isinstance(without_first(n), Plan))
+        fewest = first_passing(fewest, steps, fits, no_limit)
         plan = without_first(fewest)
         assert isinstance(plan, Plan)
-        taken = self._hosts_with_new_groups(plan)
+        taken = self._hosts_with_new_groups(plan) if fewest else set()
         in_the_way = [each for each in candidates[:fewest] if self.hosts[each] & taken]
         if 0 < len(in_the_way) < fewest and isinstance(better := plan_without(in_the_way), Plan):
             return better
@@ -107,3 +124,41 @@ class ReplicaStates:
             }
 
         return {host for _, host in places(plan) - (places(self._previous.plan) if self._previous else set())}
+
+
+class GpuCount:
+    """Rules out sets of replicas by the GPUs that a plan's groups leave, far more quickly than a search."""
+
+    def __init__(self, spec: PlacementSpec, inventory: Inventory, plan: Plan | None) -> None:
+        self._spec, self._tree = spec, usable_tree(spec, inventory)
+        shared = overlapping(pool_usages(spec))
+        self._counted = [c for c in spec.components if not c.per_host_of and c.name not in shared]
+        # The keys of each replica's groups, and by key a group's GPUs on each host that is left.
+        self._keys: dict[Replica, set[str]] = defaultdict(set)
+        self._held: dict[str, Counter[int]] = defaultdict(Counter)
+        if plan is None or not plan.groups:
+            return
+        for each in plan.components:
+            for replica, group in {(worker.replica, worker.group or 0) for worker in each.workers}:
+                self._keys[each.name, replica].add(plan.groups[group].key)
+        numbers = {host.name: at for at, host in enumerate(self._tree.hosts)}
+        for key, bundles in plan.groups:
+            for bundle in bundles:
+                if (host := numbers.get(plan.hosts[bundle.host].name)) is not None:
+                    self._held[key][host] += len(bundle.gpus)
+
+    def may_fit(self, replicas: Collection[Replica], broken: Collection[str] = ()) -> bool:
+        """Those of the replicas that have groups, none of them `broken`, stay where they are."""
+        staying = {each for each in replicas if self._keys.get(each) and self._keys[each].isdisjoint(broken)}
+        missing = Counter(name for name, _ in set(replicas) - staying)
+        components = [
+            changed(c, replicas=missing[c.name], gpu_range=None) for c in self._counted if missing[c.name]
+        ]
+        if not components or self._spec.strategy == "RayDefault":
+            return True
+        free = list(free_in(self._tree, GPU, self._spec))
+        for key in {key for each in staying for key in self._keys[each]}:
+            for host, gpus in self._held[key].items():
+                free[host] = max(0, free[host] - gpus)
+        rest = changed(self._spec, components=tuple(components), pools=())
+        return not Counting(with_free_gpus(self._tree, free), Budget(0)).too_few(rest)

@@ -1,19 +1,15 @@
 """Places the replicas that a job needs, leaves its spare hosts, and then adds as much surplus as fits."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import groupby
 
-from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan
-from rlplacement.api.spec import Component, PlacementSpec
-from rlplacement.api.summary import closest_domain
+from rlplacement.api.replicas import in_repair_order
+from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import planning
-from rlplacement.planner.budget import Budget
-from rlplacement.planner.inputs.pools import gpus_for
+from rlplacement.planner.budget import Budget, first_passing
 from rlplacement.planner.inputs.replica_counts import at_wanted_size
 from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.replicas.numbering import (
@@ -23,7 +19,7 @@ from rlplacement.planner.replicas.numbering import (
     replicas_in,
     without_gaps,
 )
-from rlplacement.planner.replicas.room import ReplicaStates
+from rlplacement.planner.replicas.room import GpuCount, ReplicaStates
 from rlplacement.planner.replicas.spares import without_spares
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
@@ -78,74 +74,84 @@ class _SurplusPlanner:
     ) -> None:
         self._spec, self._inventory, self._previous = spec, inventory, previous
         self._states, self._budget = states, budget
+        self._broken = previous.broken if previous else frozenset()
 
     def plan(self) -> Plan | Refusal:
-        spec, states = self._spec, self._states
-        beside_spares = without_spares(spec, self._inventory, self._previous.plan if self._previous else None)
+        spec, states, previous = self._spec, self._states, self._previous
+        beside_spares = without_spares(spec, self._inventory, previous.plan if previous else None)
+        # An edit had better use spares, or else give up surplus, than rebuild a healthy group.
+        untouched = previous and replace(previous, repair=True)
+        count = GpuCount(spec, beside_spares, previous.plan if previous else None)
+        surplus = [*states.broken_surplus, *states.new_surplus]
+        everyone = [*states.healthy, *states.to_mend, *surplus]
         whole = None
-        if self._previous is None and states.new_surplus:
-            whole = self._attempt([*states.to_mend, *states.new_surplus], beside_spares, None)
+        if surplus and count.may_fit(everyone, self._broken):
+            whole = self._attempt(everyone, beside_spares, untouched)
             if isinstance(whole, Plan) and not whole.broken_preferences:
                 return whole
-        plan = self._place_what_is_needed(beside_spares)
+        plan = self._place_what_is_needed(beside_spares, count)
         if isinstance(plan, Refusal):
             return plan
-        # A broken surplus replica may take the spares of its own domain, and a new one none.
-        in_use = {host.name for host in plan.hosts} | {host.name for host in beside_spares.hosts}
-        hosts = tuple(host for host in self._inventory.hosts if host.name in in_use)
-        plan = self._add(plan, states.broken_surplus, replace(self._inventory, hosts=hosts))
-        placed = replicas_in(spec, plan)
-        wanted = [*states.healthy, *states.broken_surplus, *states.new_surplus]
-        grown = self._add(
-            plan, [each for each in wanted if each not in placed], without_spares(spec, self._inventory, plan)
-        )
-        if whole is None:
-            return grown
+        if spec.repair.spare_hosts_per:
+            # A broken surplus replica may take the spares of its own domain, and a new one none.
+            in_use = {host.name for host in plan.hosts} | {host.name for host in beside_spares.hosts}
+            hosts = tuple(host for host in self._inventory.hosts if host.name in in_use)
+            plan = self._add(plan, states.broken_surplus, replace(self._inventory, hosts=hosts))
+        more = [*states.broken_surplus, *states.healthy, *states.new_surplus]
+        grown = self._add(plan, more, without_spares(spec, self._inventory, plan))
         if isinstance(whole, Plan) and len(whole.broken_preferences) <= len(grown.broken_preferences):
             return whole
-        return replace(self._plan_afresh_with_more(grown, beside_spares), optimal=False)
+        if whole is None and replicas_in(spec, grown).issuperset(everyone):
+            return grown
+        return replace(self._plan_again_with_more(grown, beside_spares, count), optimal=False)
 
-    def _place_what_is_needed(self, beside_spares: Inventory) -> Plan | Refusal:
+    def _place_what_is_needed(self, beside_spares: Inventory, count: GpuCount) -> Plan | Refusal:
         states, previous = self._states, self._previous
         surplus, replicas = states.surplus_to_give_up, {*states.healthy, *states.to_mend}
+        untouched = previous and replace(previous, repair=True)
 
         def plan_without(given_up: Collection[Replica], before: Previous | None) -> Plan | Refusal:
             return self._attempt(replicas.difference(given_up), self._inventory, before)
 
+        def may_fit_without(given_up: Collection[Replica]) -> bool:
+            return count.may_fit(replicas.difference(given_up), self._broken)
+
         # The spares of other domains come last in a repair, as there may be no room to make them up.
-        # An edit had better use spares, or else give up surplus, than rebuild a healthy group.
-        untouched = previous and replace(previous, repair=True)
         outcome: Plan | Refusal | None = None
         if beside_spares is not self._inventory:
-            outcome = self._attempt(replicas, beside_spares, untouched)
-        if not isinstance(outcome, Plan) and surplus and previous != untouched:
-            outcome = states.give_up_fewest(surplus, partial(plan_without, before=untouched))
-        if isinstance(outcome, Plan):
+            outcome = self._attempt(replicas, beside_spares, untouched) if may_fit_without(()) else None
+            count = GpuCount(self._spec, self._inventory, previous.plan if previous else None)
+        if not isinstance(outcome, Plan) and (surplus or previous == untouched):
+            outcome = states.give_up_fewest(surplus, partial(plan_without, before=untouched), may_fit_without)
+        if outcome is not None and (isinstance(outcome, Plan) or previous == untouched):
             return outcome
-        return states.give_up_fewest(surplus, partial(plan_without, before=previous))
+        return states.give_up_fewest(surplus, partial(plan_without, before=previous), lambda _: True)
 
     def _add(self, plan: Plan, more: Sequence[Replica], inventory: Inventory) -> Plan:
         """Adds as many of the replicas as fit with no change to any group of the plan."""
         for component in self._spec.components:
-            own = [each for each in more if each[0] == component.name]
-            if own and (own := own[: _most_by_counting(component, plan, inventory)]):
+            placed = replicas_in(self._spec, plan)
+            if own := [each for each in more if each[0] == component.name and each not in placed]:
                 attempt = partial(self._attempt, inventory=inventory, previous=Previous(plan, repair=True))
-                plan = _with_most(replicas_in(self._spec, plan), own, attempt) or plan
+                plan = _with_most(placed, own, attempt, GpuCount(self._spec, inventory, plan).may_fit) or plan
         return plan
 
-    def _plan_afresh_with_more(self, plan: Plan, inventory: Inventory) -> Plan:
-        """The best plan for the needed replicas alone can leave gaps that are of no use to the others."""
+    def _plan_again_with_more(self, plan: Plan, inventory: Inventory, count: GpuCount) -> Plan:
+        """The best plan for some of the replicas can leave gaps that are of no use to the others."""
+        states, untouched = self._states, self._previous and replace(self._previous, repair=True)
 
         def attempt(replicas: Collection[Replica]) -> Plan | Refusal:
-            outcome = self._attempt(replicas, inventory, None)
-            worse = isinstance(outcome, Plan) and len(outcome.broken_preferences) > len(
-                plan.broken_preferences
-            )
+            outcome, allowed = self._attempt(replicas, inventory, untouched), len(plan.broken_preferences)
+            worse = isinstance(outcome, Plan) and len(outcome.broken_preferences) > allowed
             return Refusal("", proved=False) if worse else outcome
 
-        for _, own in groupby(self._states.new_surplus, lambda each: each[0]):
+        for component in in_repair_order(self._spec):
             placed = replicas_in(self._spec, plan)
-            plan = _with_most(placed, [each for each in own if each not in placed], attempt) or plan
+            own = (
+                each for each in (*states.broken_surplus, *states.new_surplus) if each[0] == component.name
+            )
+            more = [each for each in own if each not in placed]
+            plan = _with_most(placed, more, attempt, partial(count.may_fit, broken=self._broken)) or plan
         return plan
 
     def _attempt(
@@ -158,30 +164,16 @@ def _with_most(
     placed: Collection[Replica],
     more: Sequence[Replica],
     attempt: Callable[[Collection[Replica]], Plan | Refusal],
+    may_fit: Callable[[Collection[Replica]], bool],
 ) -> Plan | None:
-    """The plan with the most replicas from the front of `more`. Usually all of them fit, or none."""
+    """The plan with the most replicas from the front of `more`. Usually all that may fit do, or none."""
 
     @cache
     def with_first(number: int) -> Plan | None:
         outcome = attempt([*placed, *more[:number]])
         return outcome if isinstance(outcome, Plan) else None
 
-    if not more or with_first(len(more)) or not with_first(1):
-        return with_first(len(more)) if more else None
-    return with_first(bisect_left(range(1, len(more)), True, key=lambda number: not with_first(number)))
-
-
-def _most_by_counting(component: Component, plan: Plan, inventory: Inventory) -> int | None:
-    """How many more replicas the free GPUs could hold at best, or None if GPUs set no limit."""
-    if not component.resources.gpu:
-        return None
-    used = Counter[str]()
-    for bundle in (bundle for group in plan.groups for bundle in group.bundles):
-        used[plan.hosts[bundle.host].name] += len(bundle.gpus)
-    level = component.topology and component.topology.required
-    depth = (*inventory.levels, HOST_LEVEL).index(level) if level else None
-    free = Counter[object]()
-    for host in inventory.hosts:
-        domain = None if depth is None else closest_domain(host.name, host.domains, depth)
-        free[domain] += max(0, host.gpus - used[host.name])
-    return sum(gpus // gpus_for(component, component.workers) for gpus in free.values())
+    most = first_passing(0, len(more), lambda at: not may_fit([*placed, *more[: at + 1]]), Budget(1))
+    if not most or with_first(most) or not with_first(1):
+        return with_first(most) if most else None
+    return with_first(bisect_left(range(1, most), True, key=lambda number: not with_first(number)))
