@@ -29,13 +29,19 @@ class _Domain:
     children: list = field(default_factory=list)
 
 
-def optimum(spec, inventory, work=60.0):
-    """The least cost, or None if no plan exists. `work` is in CP-SAT's deterministic seconds, per step."""
+def optimum(spec, inventory, work=60.0, restrict=None):
+    """The least cost, or None if no plan exists. `work` is in CP-SAT's deterministic seconds, per step.
+
+    `restrict` may add rules. It gets the model and, by host name, the variable that says if it is used.
+    """
     if spec.strategy != "Disaggregate" or spec.pools or spec.env_strategy != "Default":
         raise NotImplementedError("the oracle knows no pools")
     if any(each.near or each.per_host_of or each.resources.gpu % 1 for each in spec.components):
         raise NotImplementedError("the oracle knows no peers and no fractions")
-    return _Oracle(spec, inventory).solve(work)
+    oracle = _Oracle(spec, inventory)
+    if restrict:
+        restrict(oracle.model, {each.hosts[0].name: oracle.used[each] for each in oracle.domains[-1]})
+    return oracle.solve(work)
 
 
 class _Oracle:

@@ -141,7 +141,7 @@ def _ways_to_hold(request: PlanRequest, component: Component, start: _Trial) -> 
         for maker in sorted({kind.maker for kind in everything})
     ]
     ways = []
-    for last_resort, first in product([*filter(None, last_resorts), GpuKinds()], order or [None]):
+    for last_resort, first in product([*filter(None, last_resorts), GpuKinds()], order or [GpuKinds()]):
         kinds = sorted(order, key=lambda kind: kind != first)
         places = chain((kind for kind in kinds for _ in range(room[kind])), repeat(last_resort))
         chosen = dict(zip(misfits, places, strict=False))

@@ -166,7 +166,8 @@ def _is_best_without_near(
 ) -> bool:
     """If the job could do no better with no `near` at all, no other choice of peers could help it."""
     # This is a second search, so it is spent only on a first plan that looks optimal.
-    if assignment is None or request.history or list(assignment.cost[-len(fewest) :]) != fewest:
+    is_plain = not (request.history or request.ties or request.kinds)
+    if assignment is None or not is_plain or list(assignment.cost[-len(fewest) :]) != fewest:
         return False
     components = tuple(each.model_copy(update={"near": None}) for each in request.spec.components)
     spec = request.spec.model_copy(update={"components": components})

@@ -43,6 +43,8 @@ class Formulation:
         self._add_exclusions()
         self._add_host_limits()
         self._add_moves()
+        if not self._request.counts_replica_hosts:
+            self.objectives[SPANS + self._tree.host_depth - 1] = []
 
     def unit_hosts(self, values: Sequence[int]) -> list[int]:
         hosts = [ABSENT] * self._units.count

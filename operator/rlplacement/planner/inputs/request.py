@@ -34,6 +34,10 @@ class PlanRequest:
         # For each component with `near`, the peer of each worker.
         self.peers = {name: self._peers(name, target) for name, target in self._near.items()}
         self.kinds: ReplicaKinds = {}
+        # Beside the spec's constraints, sets of workers that must share a domain at a depth.
+        self.ties: Sequence[tuple[int, Sequence[tuple[str, int]]]] = ()
+        # If the hosts are nodes that are to take pods, it costs a replica nothing to span more of them.
+        self.counts_replica_hosts = True
 
     def held_to(self, kinds: ReplicaKinds) -> "PlanRequest":
         held = copy(self)

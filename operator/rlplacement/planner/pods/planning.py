@@ -2,25 +2,29 @@
 
 It first plans as if a pod ran wherever one fits, and then gives the hosts of that plan to the real pods.
 The planner knows neither how many pods of each shape there are nor `replica-within`, so that can fail.
-Then the largest pods are packed closely together, and the planner is asked again with those as given.
+Then `packing` finds nodes for exactly the pods that there are, and the job is planned on those.
 """
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, count, product
+from itertools import chain, count
 
 from rlplacement.api import names
 from rlplacement.api.plan import Plan
 from rlplacement.api.replicas import replicas_of
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.summary import closest_domain, domains_spanned
 from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.inputs.replica_counts import at_wanted_size
 from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.planning import explained
 from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain
+from rlplacement.planner.pods.filling import PodsToPlace
 from rlplacement.planner.pods.node_search import find_nodes
+from rlplacement.planner.pods.packing import fewest_domains, packing_by_room, packings
+from rlplacement.planner.replicas.numbering import without_gaps
+from rlplacement.planner.replicas.room import ReplicaStates
 from rlplacement.planner.replicas.shortfall import Shortfall, shortfall
 from rlplacement.planner.replicas.spares import choose_spares
 from rlplacement.planner.replicas.surplus import needed_part, plan
@@ -29,10 +33,6 @@ from rlplacement.topology.capacity import NodeCapacity
 from rlplacement.topology.hosts import PlacedPod, host_of_pod
 from rlplacement.topology.inventory import ROUNDING_ERROR, Host, Inventory
 from rlplacement.topology.kuberay import PodShape
-
-_MAX_PACKINGS = 12
-# With more shapes than this, all pods are packed at once instead of shape by shape.
-_MAX_PACKING_STEPS = 4
 
 # The name of each pod's node, by the pod's id.
 NodeOfPod = dict[str, str]
@@ -51,6 +51,8 @@ class PodPlan:
     shortfall: Shortfall | None = None
     # This gives a refusal its reason. Remedies are costly, so they wait until no packing has helped.
     explain: Callable[[], Refusal] | None = None
+    # Whether the planner has seen every way to put the pods on nodes, or has proved that none would do.
+    is_final: bool = False
 
     @property
     def is_complete(self) -> bool:
@@ -111,43 +113,76 @@ class _PodPlanner:
     ) -> None:
         self._spec, self._capacity, self._same_domain, self._previous = spec, capacity, same_domain, previous
         self._within_depth = {pod: each.depth for each in sorted(same_domain) for pod in each.pods}
-        self._packings_left = _MAX_PACKINGS
         # All the plans for these pods share a budget, so a hard job cannot cost a hard plan for each packing.
         self._budget = Budget.for_job(at_wanted_size(spec), len(capacity.nodes))
 
     def place(self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]) -> PodPlan:
-        first = self._plan_on_candidates(pending, placed, hosts)
-        if isinstance(first.outcome, Plan) or first.outcome.proved or not pending:
-            return first
-        step = 1 if len(pending) <= _MAX_PACKING_STEPS else len(pending)
-        pods = self._as_many_as_fit([pod for alike in pending[:step] for pod in alike], placed)
-        for nodes in self._packings(pods, placed, hosts[-1].node if hosts else None):
-            with_pods = self._with_hosts_of(pods, nodes, hosts)
-            rest = self.place(pending[step:], placed | nodes, with_pods)
-            if isinstance(rest.outcome, Plan):
-                pairs = zip(pods, with_pods[len(hosts) :], strict=True)
-                needed = {pod.replica for pod, host in pairs if host.name in rest.used or not pod.optional}
-                self._take((pod for pod in pods if pod.replica not in needed), nodes, -1)
-                kept = {pod.id: nodes[pod.id] for pod in pods if pod.replica in needed}
-                return replace(rest, outcome=replace(rest.outcome, optimal=False), nodes=kept | rest.nodes)
-        return first
+        best = self._plan_on_candidates(pending, placed, hosts)
+        if not pending or best.is_final or self._spec.strategy == "RayDefault":
+            return best
+        pods = [pod for alike in pending for pod in alike]
+        self._take(pods, best.nodes, -1)
+        # A packing takes three plans, which the attempts so far must not starve.
+        self._budget = Budget.for_job(at_wanted_size(self._spec), len(pods) + len(self._capacity.nodes))
+        to_place = PodsToPlace(pending, self._capacity, hosts, placed, self._same_domain)
+        sizes = self._sizes(Inventory(self._capacity.level_names, tuple(hosts)))
+        by_plan = (each for size in sizes for each in packings(*size, to_place, self._budget))
+        for nodes in chain(by_plan, packing_by_room(to_place) if isinstance(best.outcome, Refusal) else ()):
+            if isinstance((packed := self._plan_around(nodes, pending, placed, hosts)).outcome, Plan):
+                self._take(pods, packed.nodes, -1)
+                best = min(best, packed, key=self._cost) if isinstance(best.outcome, Plan) else packed
+                break
+        if isinstance(best.outcome, Plan):
+            fewest = fewest_domains(best.outcome, to_place)
+            best = replace(best, outcome=replace(best.outcome, optimal=False, fewest_domains=fewest))
+        self._take(pods, best.nodes, 1)
+        return best
 
-    def _as_many_as_fit(self, pods: list[PendingPod], placed: NodeOfPod) -> list[PendingPod]:
-        """Leaves out the optional replicas for which there is no room, as a packing takes all or none."""
-        required = [pod for pod in pods if not pod.optional]
-        optional = _by_replica(pod for pod in pods if pod.optional)
+    def _cost(self, planned: PodPlan) -> tuple[object, ...]:
+        """What is lacking counts first. In a replan, a plan that is as complete as the first is no better."""
+        plan = planned.outcome
+        assert isinstance(plan, Plan)
+        lacking = planned.shortfall.size if planned.shortfall is not None else ()
+        if self._previous:
+            return (lacking,)
+        replicas = [
+            {plan.hosts[worker.host or 0] for worker in workers}
+            for asked, each in zip(self._spec.components, plan.components, strict=True)
+            for workers in replicas_of(each).values()
+            if not asked.per_host_of
+        ]
+        spans = [
+            sum(len({closest_domain(host.name, host.domains, depth) for host in own}) for own in replicas)
+            for depth in range(len(plan.levels) + 1)
+        ]
+        return lacking, len(plan.broken_preferences), *spans, *domains_spanned(plan).values()
 
-        def with_first(number: int) -> list[PendingPod]:
-            return [*required, *chain.from_iterable(optional[:number])]
+    def _sizes(self, running: Inventory) -> Iterator[tuple[PlacementSpec, Previous | None]]:
+        """The job with all that it wants, and then with what it needs."""
+        states = ReplicaStates(self._spec, running, self._previous)
+        everyone = [*states.healthy, *states.to_mend, *states.broken_surplus, *states.new_surplus]
+        wanted, previous, _ = without_gaps(self._spec, everyone, self._previous)
+        if wanted and self._spec.allows_surplus:
+            yield wanted, previous
+        yield needed_part(self._spec, running, self._previous)
 
-        def is_too_many(number: int) -> bool:
-            nodes = find_nodes(with_first(number), placed, PodConstraints(self._same_domain), self._capacity)
-            self._take(with_first(number) if nodes else (), nodes or {}, -1)
-            return not nodes
-
-        if not optional or self._budget.is_spent or not is_too_many(len(optional)):
-            return pods
-        return with_first(bisect_left(range(1, len(optional)), True, key=is_too_many))
+    def _plan_around(
+        self, nodes: NodeOfPod, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]
+    ) -> PodPlan:
+        """Plans with these pods on these nodes, as the controller will. Others may take surplus or spares."""
+        pods = [pod for alike in pending for pod in alike if pod.id in nodes]
+        others = [own for alike in pending if (own := [pod for pod in alike if pod.id not in nodes])]
+        with_pods = self._with_hosts_of(pods, nodes, hosts)
+        self._take(pods, nodes, 1)
+        rest = self._plan_on_candidates(others, placed | nodes, with_pods)
+        if isinstance(rest.outcome, Refusal):
+            self._take(pods, nodes, -1)
+            return rest
+        pairs = zip(pods, with_pods[len(hosts) :], strict=True)
+        needed = {pod.replica for pod, host in pairs if host.name in rest.used or not pod.optional}
+        self._take((pod for pod in pods if pod.replica not in needed), nodes, -1)
+        kept = {pod.id: nodes[pod.id] for pod in pods if pod.replica in needed}
+        return replace(rest, nodes=kept | rest.nodes)
 
     def _plan_on_candidates(
         self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]
@@ -183,7 +218,7 @@ class _PodPlanner:
                 why = explained(refusal, needed, on_offer, previous, self._budget).reason
                 return Refusal("; ".join([*too_few_pods, why.rstrip("."), *shortages]), proved)
 
-            return PodPlan(Refusal("", proved), inventory, explain=explain)
+            return PodPlan(Refusal("", proved), inventory, explain=explain, is_final=proved)
         alike_pods = {
             merged.group: [
                 pod
@@ -197,9 +232,8 @@ class _PodPlanner:
         if nodes is not None:
             outcome = replace(outcome, optimal=outcome.optimal and candidates.complete)
             spares = (each.host for each in choose_spares(self._spec, outcome, on_offer))
-            return PodPlan(
-                outcome, inventory, nodes, shortages, frozenset(used), shortfall(self._spec, outcome, spares)
-            )
+            lacking, is_final = shortfall(self._spec, outcome, spares), candidates.complete
+            return PodPlan(outcome, inventory, nodes, shortages, frozenset(used), lacking, is_final=is_final)
         rules = {
             "their pod affinity" if each.whole_job else names.REPLICA_WITHIN for each in self._same_domain
         }
@@ -207,7 +241,8 @@ class _PodPlanner:
         problem = "; ".join(shortages) or f"there is no room for all of the pods around the plan{asked}"
         reason = f"{problem}, and they start together{capacity.describe_nodes_without_room(shapes[0])}"
         all_needed = not any(pod.optional for alike in pending for pod in alike)
-        return PodPlan(Refusal(reason, bool(shortages) and offered.complete and all_needed), inventory)
+        proved = bool(shortages) and offered.complete and all_needed
+        return PodPlan(Refusal(reason, proved), inventory, is_final=proved)
 
     def _shape_of(self, pods: Sequence[PendingPod]) -> PodShape:
         """Returns the pods' shape and count. A replica's size counts only where it stands in for a rack."""
@@ -289,31 +324,6 @@ class _PodPlanner:
             if any(pod in new for pod in each.pods)
         )
 
-    def _packings(
-        self, pods: Sequence[PendingPod], placed: NodeOfPod, near: str | None
-    ) -> Iterator[NodeOfPod]:
-        """Yields the closest packing first. Each holds its resources until the next one is asked for."""
-        depths, ids = range(self._capacity.node_depth), frozenset(pod.id for pod in pods)
-        replicas = [frozenset(pod.id for pod in each) for each in _by_replica(pods) if len(each) > 1]
-        closest_first = [
-            *([SameDomain(depth, ids)] for depth in reversed(depths)),
-            [SameDomain(depth, replica) for depth in depths[-1:] for replica in replicas],
-            [],
-        ]
-        near_the_others = [pod._replace(near=pod.near or near) for pod in pods]
-        anywhere = [pod._replace(near=None) for pod in pods]
-        tried = []
-        for together, wanted in product(closest_first, [near_the_others, anywhere]):
-            if not self._packings_left or self._budget.is_spent:
-                return
-            constraints = PodConstraints([*self._same_domain, *together])
-            if nodes := find_nodes(wanted, placed, constraints, self._capacity):
-                if nodes not in tried:
-                    tried.append(nodes)
-                    self._packings_left -= 1
-                    yield nodes
-                self._take(pods, nodes, -1)
-
     def _with_hosts_of(
         self, pods: Iterable[PendingPod], nodes: NodeOfPod, hosts: Sequence[Host]
     ) -> list[Host]:
@@ -327,7 +337,7 @@ class _PodPlanner:
         return found
 
     def _take(self, pods: Iterable[PendingPod], nodes: NodeOfPod, times: int) -> None:
-        for pod in pods:
+        for pod in (pod for pod in pods if pod.id in nodes):
             self._capacity.take(nodes[pod.id], pod.shape.requests, times)
 
 

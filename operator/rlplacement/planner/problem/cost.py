@@ -54,7 +54,7 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
             spans[level] += sum(
                 [1 if of[low] == of[high] else len({of[h] for h in r}) for low, high, r in ends]
             )
-        spans[-1] += sum(map(len, replicas))
+        spans[-1] += sum(map(len, replicas)) if request.counts_replica_hosts else 0
         broken += _broken_preferences(request, component.spec, hosts)
         if component.spec.spread and (apart := component.spec.spread.preferred):
             keys = tree.spread_keys(tree.depth_of(apart))

@@ -124,6 +124,11 @@ class Units:
                 peers = [theirs[peer] for peer in self.request.peers[name]]
                 pairs = list(zip(component.first_bundles, peers, strict=True))
                 yield _SpecConstraint(pairs, depth(near.required), depth(near.preferred), near=True)
+        ties: dict[int, list[Sequence[int]]] = {}
+        first_bundles = {name: component.first_bundles for name, component in components.items()}
+        for at, workers in self.request.ties:
+            ties.setdefault(at, []).append([first_bundles[name][position] for name, position in workers])
+        yield from (_SpecConstraint(sets, at, 0) for at, sets in ties.items())
 
     def _pool_hosts(self) -> Iterator[tuple[str, list[int]]]:
         """Yields the bundle ids on each host of each pool that has `gpusPerHost`."""
