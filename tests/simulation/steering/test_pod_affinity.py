@@ -18,6 +18,7 @@ from tests.simulation.manifests import (
     placement,
     pod_spec,
     ray_cluster,
+    system_node,
     workers,
 )
 from tests.simulation.steering.test_launching import steered
@@ -30,7 +31,7 @@ def start(simulate, tmp_path):
     def start(cluster_nodes, *groups, job=LOOSE, others=()):
         for each in cluster_nodes:
             each["metadata"]["labels"][HOSTNAME_KEY] = each["metadata"]["name"]
-        state = write(tmp_path / "nodes.json", kube_list(*cluster_nodes, *others))
+        state = write(tmp_path / "nodes.json", kube_list(system_node(), *cluster_nodes, *others))
         files = write(tmp_path / "job.yaml", job, ray_cluster(*groups))
         verdict = run_json("plan", "-f", files, "--nodes", state, "-n", "default", code=None)
         sim = simulate(cluster_nodes).apply(*others, ray_cluster(*groups), job).run(40)
