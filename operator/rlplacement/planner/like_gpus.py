@@ -20,7 +20,7 @@ from rlplacement.planner.problem.cost import REBUILT, Assignment
 from rlplacement.planner.refusal.shortage import Shortages
 from rlplacement.planner.refusal.wording import listed
 from rlplacement.planner.search import SearchResult, search
-from rlplacement.topology.gpu_kinds import GpuKinds
+from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKinds
 
 
 class Misfit(NamedTuple):
@@ -75,7 +75,7 @@ def across_makers(request: PlanRequest, assignment: Assignment) -> str | None:
 def _kinds_of_replicas(request: PlanRequest, name: str, hosts: Sequence[int]) -> list[GpuKinds]:
     size, all_hosts = request.components[name].spec.workers, request.tree.hosts
     replicas = (set(hosts[start : start + size]) - {ABSENT} for start in range(0, len(hosts), size))
-    return [frozenset(all_hosts[host].gpu_kind for host in replica) for replica in replicas]
+    return [frozenset(all_hosts[host].gpu_kind for host in replica) - {UNKNOWN_KIND} for replica in replicas]
 
 
 def _misfits(request: PlanRequest, hosts: WorkerHosts) -> list[Misfit]:
@@ -88,15 +88,19 @@ def _misfits(request: PlanRequest, hosts: WorkerHosts) -> list[Misfit]:
     ]
 
 
-def _is_healthy(request: PlanRequest, name: str, replica: int) -> bool:
-    """A replica whose groups can all stay is left as it is, whatever its GPUs."""
-    history, size = request.history, request.components[name].spec.workers
-    groups = history.groups[name][replica * size : (replica + 1) * size] if history else ()
-    return history is not None and history.keepable.keys() >= set(groups)
+def _stays(request: PlanRequest, hosts: WorkerHosts, name: str, replica: int) -> bool:
+    """A replica whose groups are healthy and keep their hosts is left as it is, whatever its GPUs."""
+    if (history := request.history) is None:
+        return False
+    size = request.components[name].spec.workers
+    own = slice(replica * size, (replica + 1) * size)
+    is_healthy = history.keepable.keys() >= set(history.groups[name][own])
+    return is_healthy and history.hosts[name][own] == list(hosts[name][own])
 
 
 def _trial(request: PlanRequest, assignment: Assignment, held: ReplicaKinds) -> _Trial:
-    misfits = [each for each in _misfits(request, assignment.hosts) if not _is_healthy(request, *each[:2])]
+    hosts = assignment.hosts
+    misfits = [each for each in _misfits(request, hosts) if not _stays(request, hosts, *each[:2])]
     across = sum(len(each.makers) > 1 for each in misfits)
     sliced = sum(any(kind.is_sliced for kind in each.kinds) for each in misfits)
     key = assignment.cost[REBUILT], across, sliced, len(misfits), *assignment.key
@@ -146,12 +150,13 @@ def _ways_to_hold(request: PlanRequest, component: Component, start: _Trial) -> 
         places = chain((kind for kind in kinds for _ in range(room[kind])), repeat(last_resort))
         chosen = dict(zip(misfits, places, strict=False))
         ways.append(tuple(chosen.get(replica, own) for replica, own in enumerate(kept)))
-    return list(dict.fromkeys(ways))
+    # Replicas that share GPUs must also share a kind.
+    return list(dict.fromkeys([*ways, *((kind,) * len(kept) for kind in order)]))
 
 
 def _room(request: PlanRequest, kinds: GpuKinds, held: ReplicaKinds, name: str, most: int) -> int:
     """Counts how many more replicas of a component fit on these kinds, beside those that are held to them."""
-    tree = DomainTree(request.tree.levels[:-1], (h for h in request.tree.hosts if h.gpu_kind in kinds))
+    tree = DomainTree(request.tree.levels[:-1], (h for h in request.tree.hosts if h.gpu_kind.is_among(kinds)))
     # GPUs that are shared would be counted twice.
     shares = request.components[name].overlaps
     beside = [each for each in held if each == name or not (shares and request.components[each].overlaps)]

@@ -31,10 +31,14 @@ class GpuKind(NamedTuple):
     # Whether what the node counts as one GPU is a time slice or a partition of one.
     is_sliced: bool = False
 
+    def is_among(self, kinds: "GpuKinds") -> bool:
+        return self in kinds or self == UNKNOWN_KIND
+
     def __str__(self) -> str:
-        return f"{'slices of ' if self.is_sliced else ''}{self.model or self.maker or 'unlabelled GPUs'}"
+        return f"{'slices of ' if self.is_sliced else ''}{self.model or self.maker or 'GPUs'}"
 
 
+# This goes with any kind, since a host of which nothing is known must not break a replica.
 UNKNOWN_KIND = GpuKind()
 GpuKinds = frozenset[GpuKind]
 

@@ -1,13 +1,18 @@
 """A replica stays on whole GPUs of one kind."""
 
+import random
 from dataclasses import replace
 
 import pytest
 
-from rlplacement.planner import Previous
+from rlplacement.planner import Previous, Refusal, mend, plan
 from rlplacement.planner.replicas.spares import choose_spares
-from rlplacement.topology.gpu_kinds import UNKNOWN_KIND
+from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind
 from tests.clusters import component, host, inventory, job, without
+from tests.planning.brute_force import assignments, is_valid, valid_peers
+from tests.planning.cost import assignment_of, runs
+from tests.planning.ranges import pool_gpus
+from tests.planning.verdicts import consistent_tiny_cases
 from tests.unit.planner.reading import RACK, groups_of, hosts_of, planned, refused
 
 PRODUCT = "nvidia.com/gpu.product"
@@ -104,3 +109,32 @@ def test_a_healthy_group_on_unlike_gpus_stays(other, repair):
 def test_a_spare_is_of_the_kind_that_it_would_replace():
     spec, cluster = job(TRAIN, repair={"spareHostsPer": {"rack": 1}}), cluster_of("hhha")
     assert [each.host.name for each in choose_spares(spec, planned(spec, cluster), cluster)] == ["2h"]
+
+
+def test_a_lost_host_of_a_group_that_waits_is_of_no_other_kind():
+    spec, cluster = job(TRAIN | {"topology": RACK}, component("rollout", gpu=4)), cluster_of("hhh")
+    made = planned(spec, cluster)
+    left = without(cluster_of("hhh", "h"), hosts_of(made, "train")[0], *hosts_of(made, "rollout"))
+    mended = mend(spec, left, Previous(made, frozenset({"train-0", "rollout-0"}), repair=True))
+    assert (hosts_of(mended, "rollout"), mended.broken_preferences) == (["3h"], ())
+
+
+@pytest.mark.slow
+def test_on_tiny_clusters_no_replica_is_on_unlike_gpus_unless_brute_force_finds_no_other_way():
+    def is_on_like_gpus(spec, assignment, kinds):
+        on_gpus = (each for each in spec.components if each.resources.gpu)
+        replicas = (run for each in on_gpus for run in runs(assignment[each.name], each.workers))
+        return all(len({kinds[each.name] for each in replica}) == 1 for replica in replicas)
+
+    unavoidable = 0
+    for seed, spec, cluster in consistent_tiny_cases(range(200, 500)):
+        draw = random.Random(seed)
+        kinds = {each.name: GpuKind("NVIDIA", draw.choice("ab")) for each in cluster.hosts}
+        cluster = inventory(*(replace(each, gpu_kind=kinds[each.name]) for each in cluster.hosts))
+        outcome = plan(spec, cluster, explain=False)
+        if not isinstance(outcome, Refusal) and not is_on_like_gpus(spec, assignment_of(outcome), kinds):
+            like = (each for each in assignments(spec, cluster) if is_on_like_gpus(spec, each, kinds))
+            valid = (each for each in like if is_valid(spec, cluster.levels, each, pool_gpus(spec)))
+            assert not any(valid_peers(spec, cluster.levels, each) for each in valid), seed
+            unavoidable += 1
+    assert unavoidable > 5

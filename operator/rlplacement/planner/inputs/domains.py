@@ -13,7 +13,7 @@ from operator import attrgetter
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.selector import Selector
 from rlplacement.api.spelling import natural_order
-from rlplacement.topology.gpu_kinds import GpuKind
+from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
 
@@ -63,7 +63,7 @@ class DomainTree:
 
     @cached_property
     def gpu_kinds(self) -> list[GpuKind]:
-        return sorted({host.gpu_kind for host in self.hosts if host.gpus})
+        return sorted({host.gpu_kind for host in self.hosts if host.gpus} - {UNKNOWN_KIND})
 
     def depth_of(self, level: str | None) -> int:
         """With no level this is 0, the whole cluster, so a constraint at depth 0 asks for nothing."""

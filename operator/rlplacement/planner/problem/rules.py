@@ -95,7 +95,7 @@ class Rules:
         allowed = self._allowed([*workers, *(each.spec.name for each in per_host.values())], exclusions)
         for kinds in (key for key, count in counts.items() if count and isinstance(key, frozenset)):
             pairs = zip(self._request.tree.hosts, allowed or repeat(True), strict=False)
-            allowed = [is_allowed and host.gpu_kind in kinds for host, is_allowed in pairs]
+            allowed = [is_allowed and host.gpu_kind.is_among(kinds) for host, is_allowed in pairs]
         limits = tuple(at for at, each in enumerate(self.host_limits) if each.pool in limited)
         return UnitType(workers, demand, allowed, tuple(per_host), tuple(exclusions), limits)
 
