@@ -20,7 +20,7 @@ def main() -> int:
     parser.add_argument("--small", type=int, default=200, help="how many small jobs")
     parser.add_argument("--nodes", type=int, nargs="*", default=[100, 1000, 5000])
     arguments, refused = parser.parse_args(), 0
-    counts, short = tally(judge, range(1000, 1000 + arguments.small))
+    counts, short = tally(judge, range(2000, 2000 + arguments.small))
     print(f"Small jobs: {dict(counts)}; short: {short}")
     print("| Nodes | Placed | Most CPU |\n|--:|--:|--:|")
     for nodes in arguments.nodes:

@@ -43,7 +43,8 @@ def test_small_jobs_are_never_refused_and_99_percent_are_optimal():
         case = small(seed)
         return verdict(case.spec, case.plan(explain=True).outcome, case.optimum())
 
-    counts, short = tally(judge, range(60))
+    # In the last three, pods that must run leave room for only some of those that may.
+    counts, short = tally(judge, [*range(60), 1061, 1120, 1175])
     assert counts[REFUSED] == 0, short
     assert counts[OPTIMAL] >= max(35, 99 * counts[WORSE]), short
 

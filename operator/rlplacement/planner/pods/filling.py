@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 
 from rlplacement.api.names import HOST_LEVEL
@@ -19,6 +20,7 @@ from rlplacement.topology.capacity import NodeCapacity
 from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, gpu_kind_of_node
 from rlplacement.topology.hosts import PlacedPod, host_of_pod
 from rlplacement.topology.inventory import Host, Inventory
+from rlplacement.topology.nodes import is_gpu_resource
 
 # This starts the names that are made up here. No real name does, and it sorts after all of those.
 MADE_UP = "~"
@@ -37,6 +39,20 @@ class PodsToPlace:
     @property
     def pending(self) -> list[PendingPod]:
         return [pod for alike in self.by_shape for pod in alike]
+
+    @cached_property
+    def free_gpus(self) -> dict[str, int]:
+        """The most GPUs that the pods could have on each node that has room for any pod."""
+        found: dict[str, int] = {}
+        for shape in (alike[0].shape for alike in self.by_shape):
+            for node, room in self.capacity.room_for(shape).items():
+                if room:
+                    # Ray may be told of more GPUs than a pod requests.
+                    found[node] = max(found.get(node, 0), room * shape.ray.gpus)
+        for node, gpus in found.items():
+            free = self.capacity.free(node).items()
+            found[node] = max([gpus, *(int(amount) for name, amount in free if is_gpu_resource(name))])
+        return found
 
 
 def fillings(
@@ -87,6 +103,8 @@ def _hosts(
     for host in pods.running:
         labels = {each.name: "" for each in spec.components if _selects_any(each, [host.labels])}
         yield imagined(host, host.name, host.node, labels)
+    # The pods that must run take their room, whether or not they get workers.
+    left = sum(pods.free_gpus.values()) - sum(pod.shape.ray.gpus for pod in pods.pending if not pod.optional)
     for alike in pods.by_shape:
         room = capacity.room_for(shape := alike[0].shape)
         if not (nodes := [node for node in room if room[node]]):
@@ -96,7 +114,9 @@ def _hosts(
         model = replace(model, gpu_kind=kinds.pop() if len(kinds) == 1 else UNKNOWN_KIND)
         users = (each for each in spec.components if may_share or _fills(each, shape.ray.gpus))
         labels = {each.name: "" for each in users if _selects_any(each, list(map(capacity.labels, nodes)))}
-        for pod in alike[: sum(room.values())]:
+        most = max(0, left) // shape.ray.gpus if shape.ray.gpus else None
+        optional = [pod for pod in alike if pod.optional][:most]
+        for pod in [*(pod for pod in alike if not pod.optional), *optional][: sum(room.values())]:
             yield imagined(model, MADE_UP + pod.id, MADE_UP + pod.id, labels)
 
 

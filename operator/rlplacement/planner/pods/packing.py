@@ -26,7 +26,6 @@ from rlplacement.planner.problem.bounds import fewest
 from rlplacement.planner.refusal.edits import changed
 from rlplacement.topology.gpu_kinds import gpu_kind_of_node
 from rlplacement.topology.inventory import Host
-from rlplacement.topology.nodes import is_gpu_resource
 from rlplacement.topology.pods import pods_that_fit
 
 # The name of the component of the pods that have nodes already, and of a resource that every node has.
@@ -125,16 +124,13 @@ def _nodes_as_hosts(pods: PodsToPlace) -> Iterator[Host]:
             continue
         free = capacity.free(node)
         custom = {name: pods_that_fit({name: Decimal(1)}, free, _PLENTY) for name in requested}
-        # Ray may be told of more GPUs than a pod requests.
-        gpus = [room * shape.ray.gpus for room, shape in zip(rooms, shapes, strict=True)]
-        gpus += [amount for name, amount in custom.items() if is_gpu_resource(name)]
         # A replica is a rack on whichever of the unlabelled nodes it lands.
         is_any_rack = has_stand_in_racks and capacity.lacks_rack(node)
         yield Host(
             name=node,
             node=node,
             domains=(*domains[:-1], MADE_UP) if is_any_rack else domains,
-            gpus=max(gpus) + in_pods[node],
+            gpus=pods.free_gpus.get(node, 0) + in_pods[node],
             cpu=float(free.get("cpu", 0)),
             memory=int(free.get("memory", 0)),
             custom={**custom, _PINNED: _PLENTY},
