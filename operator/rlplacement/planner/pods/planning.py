@@ -1,8 +1,8 @@
 """Chooses nodes for pending pods so that a placement can be planned on them.
 
 It first plans as if a pod ran wherever one fits, and then gives the hosts of that plan to the real pods.
-The planner knows neither how many pods of each shape there are nor `replica-within`, so that can fail.
-Then `packing` finds nodes for exactly the pods that there are, and the job is planned on those.
+The planner knows neither how many pods of each shape there are nor `replica-within`, so that can fail
+or miss a better plan. Then `packing` finds nodes for exactly the pods that there are, to plan on those.
 """
 
 from collections import Counter, defaultdict
@@ -113,7 +113,7 @@ class _PodPlanner:
     ) -> None:
         self._spec, self._capacity, self._same_domain, self._previous = spec, capacity, same_domain, previous
         self._within_depth = {pod: each.depth for each in sorted(same_domain) for pod in each.pods}
-        # All the plans for these pods share a budget, so a hard job cannot cost a hard plan for each packing.
+        # The plans of each of the two phases share a budget, so that a hard job costs only two hard plans.
         self._budget = Budget.for_job(at_wanted_size(spec), len(capacity.nodes))
 
     def place(self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]) -> PodPlan:
@@ -127,11 +127,13 @@ class _PodPlanner:
         to_place = PodsToPlace(pending, self._capacity, hosts, placed, self._same_domain)
         sizes = self._sizes(Inventory(self._capacity.level_names, tuple(hosts)))
         by_plan = (each for size in sizes for each in packings(*size, to_place, self._budget))
-        for nodes in chain(by_plan, packing_by_room(to_place) if isinstance(best.outcome, Refusal) else ()):
+        was_refused = isinstance(best.outcome, Refusal)
+        for nodes in chain(by_plan, packing_by_room(to_place) if was_refused else ()):
             if isinstance((packed := self._plan_around(nodes, pending, placed, hosts)).outcome, Plan):
                 self._take(pods, packed.nodes, -1)
                 best = min(best, packed, key=self._cost) if isinstance(best.outcome, Plan) else packed
-                break
+                if best.is_complete or not was_refused:
+                    break
         if isinstance(best.outcome, Plan):
             fewest = fewest_domains(best.outcome, to_place)
             best = replace(best, outcome=replace(best.outcome, optimal=False, fewest_domains=fewest))
@@ -175,6 +177,10 @@ class _PodPlanner:
         with_pods = self._with_hosts_of(pods, nodes, hosts)
         self._take(pods, nodes, 1)
         rest = self._plan_on_candidates(others, placed | nodes, with_pods)
+        if isinstance(rest.outcome, Refusal) and any(pod.optional for alike in others for pod in alike):
+            # The plan may have preferred places to which the optional pods cannot go.
+            others = [own for alike in others if (own := [pod for pod in alike if not pod.optional])]
+            rest = self._plan_on_candidates(others, placed | nodes, with_pods)
         if isinstance(rest.outcome, Refusal):
             self._take(pods, nodes, -1)
             return rest

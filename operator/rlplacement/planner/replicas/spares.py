@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rlplacement.api.plan import Plan, PlannedHost
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import natural_order
+from rlplacement.topology.gpu_kinds import UNKNOWN_KIND
 from rlplacement.topology.inventory import ROUNDING_ERROR, Host, Inventory
 from rlplacement.topology.levels import Domains
 from rlplacement.topology.ray_resources import bundle_resources, total_by_host
@@ -75,11 +76,8 @@ def choose_spares(
             if model is None or host.name in chosen or have[domain] >= count:
                 continue
             needs = {name: round(amount, 4) for name, amount in loads[model].items() if amount}
-            if (
-                "GPU" in needs
-                and host.name not in current
-                and kinds.get(model, host.gpu_kind) != host.gpu_kind
-            ):
+            has_unlike_gpus = len({kinds.get(model, UNKNOWN_KIND), host.gpu_kind} - {UNKNOWN_KIND}) > 1
+            if "GPU" in needs and has_unlike_gpus and host.name not in current:
                 continue
             if _has(host, needs) and all(each and each.matches(host.labels) for each in selectors[model]):
                 have[domain] += 1

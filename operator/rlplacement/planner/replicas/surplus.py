@@ -101,8 +101,8 @@ class _SurplusPlanner:
         grown = self._add(plan, more, without_spares(spec, self._inventory, plan))
         if isinstance(whole, Plan) and len(whole.broken_preferences) <= len(grown.broken_preferences):
             return whole
-        if whole is None and replicas_in(spec, grown).issuperset(everyone):
-            return grown
+        if not surplus and replicas_in(spec, plan).issuperset(everyone):
+            return plan
         return replace(self._plan_again_with_more(grown, beside_spares, count), optimal=False)
 
     def _place_what_is_needed(self, beside_spares: Inventory, count: GpuCount) -> Plan | Refusal:
