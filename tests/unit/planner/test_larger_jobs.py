@@ -127,8 +127,8 @@ def test_the_greedy_search_plans_and_replans(first):
 
 
 def test_a_program_with_long_rows_keeps_to_the_budget():
-    """Presolving this job's program would take some 25 s."""
-    shapes = [(8, 8)] * 4 + [(32, 2)] * 18
+    """Presolving this job's program would take many times the whole budget."""
+    shapes = [(8, 8)] * 4 + [(32, 2)] * 3 + [(8, 8), (32, 2)] * 7
     hosts = (
         host(f"r{rack}-h{index}", gpus, block=f"b{rack // 8}", rack=f"r{rack}")
         for rack, (count, gpus) in enumerate(shapes)
