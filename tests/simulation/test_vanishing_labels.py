@@ -74,3 +74,15 @@ def test_a_label_that_returns_with_another_value_is_believed(simulate):
     sim.label_node("a", {CLIQUE: None})
     sim.run(30).label_node("a", {CLIQUE: "clique.2"})
     sim.wait_for("job", "Repairing")
+
+
+def test_a_vanished_label_of_a_selector_neither_moves_its_group_nor_stops_anothers_repair(simulate):
+    sim = simulate([node("a", labels={"network": "fast"}), node("b"), node("c")])
+    train = component("train", gpu=4, nodeSelector={"matchLabels": {"network": "fast"}})
+    sim.apply(ray_cluster(workers(replicas=3)), placement(train, component("rollout", gpu=4))).wait_for()
+    before = sim.cluster().groups()
+    sim.label_node("a", {"network": None})
+    sim.run(10).fail_node(*before["rollout-0"]["hosts"])
+    sim.wait_for(reason="Repairing")
+    sim.wait_for()
+    assert sim.cluster().groups()["train-0"] == before["train-0"]

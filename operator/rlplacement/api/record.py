@@ -44,7 +44,8 @@ class Reservation:
     pins: tuple[Pin, ...]
     # By group key, the names of groups that were created when their hosts had other pins.
     inherited_names: Mapping[str, str] = field(default_factory=dict)
-    # By node, the labels that last gave the plan's hosts their domains. They stand in for any that vanish.
+    # By node, the labels that last gave the plan's hosts their domains or met its selectors. They stand
+    # in for any that vanish.
     node_labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     spares: tuple[Spare, ...] = ()
 

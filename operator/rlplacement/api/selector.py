@@ -39,6 +39,11 @@ class Selector(Model):
     match_expressions: Annotated[tuple[Requirement, ...], Field(max_length=64)] = ()
     """Tests that a node's labels must pass."""
 
+    @property
+    def required_keys(self) -> set[str]:
+        """The labels without which no node matches."""
+        return {*self.match_labels, *(each.key for each in self.match_expressions if not each.matches({}))}
+
     def matches(self, labels: Mapping[str, str]) -> bool:
         return all(labels.get(key) == value for key, value in self.match_labels.items()) and all(
             requirement.matches(labels) for requirement in self.match_expressions

@@ -149,8 +149,14 @@ def _with_live_spares(
 def with_domain_labels(
     reservation: Reservation, hosts: Sequence[LiveHost], levels: Sequence[Level]
 ) -> Reservation:
-    """Records the labels that name the domains of the plan's nodes. A lost host keeps its last ones."""
-    live = {host.node: domain_labels(host.labels, levels) for host in hosts}
+    """Records the labels by which the plan's nodes were chosen. A lost host keeps its last ones."""
+    selectors = filter(None, (each.node_selector for each in reservation.spec.components))
+    keys = sorted({key for each in selectors for key in each.required_keys})
+    live = {
+        host.node: domain_labels(host.labels, levels)
+        | {key: host.labels[key] for key in keys if key in host.labels}
+        for host in hosts
+    }
     nodes = dict.fromkeys(host.node for host in reservation.plan.hosts)
     labels = {node: found for node in nodes if (found := live.get(node) or reservation.node_labels.get(node))}
     return reservation if labels == reservation.node_labels else replace(reservation, node_labels=labels)

@@ -197,6 +197,9 @@ class NodeCapacity:
     def _why_no_room(self, shape: PodShape, node: str) -> str:
         if cause := shape.rules.rejects(self.nodes[node]):
             return cause
+        if resource := short_of(shape.requests, self.allocatable(node)):
+            # Such a node must not look like one that would have room once others have left it.
+            return f"too small in {resource}"
         resource = short_of(shape.requests, self._free[node])
         return f"short of {resource}" if resource else "just refused by the scheduler"
 

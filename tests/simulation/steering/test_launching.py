@@ -10,6 +10,7 @@ from tests import clusters
 from tests.simulation.manifests import (
     RACK_KEY,
     component,
+    node,
     nodes,
     placement,
     pod_spec,
@@ -263,3 +264,15 @@ def test_groups_of_different_shapes_are_released_whenever_each_has_a_rack(simula
     # Ranks may be shared out otherwise than by group, so the job can fit in other cases too.
     assert sim.is_ready() or not each_has_a_rack
     assert sim.is_ready() == (cluster.gated() == [])
+
+
+def test_a_refusal_counts_apart_the_nodes_that_no_pod_could_ever_use(simulate):
+    sim = simulate([*nodes(2), node("cpu", 0), node("small", 2)])
+    sim.occupy("r0-h0", "r0-h1")
+    sim.apply(ray_cluster(workers(within="rack")))
+    assert (
+        sim.run(20)
+        .cluster()
+        .why_gated()[1]
+        .endswith("2 short of nvidia.com/gpu, 1 tainted example.com/system, 2 too small in nvidia.com/gpu")
+    )

@@ -123,7 +123,7 @@ def test_a_compute_domain_that_is_not_applied_yet_stands_for_its_template(comman
 def test_a_refusal_names_the_devices_that_are_short(command):
     state = nodes(e={devices.DOMAIN_LABEL: "theirs"}) + everywhere(devices.channel_on, but="ac")
     refusal = run_json(*command([JOB, claiming("channel"), devices.channel_template()], state), code=1)
-    assert f"2 short of {devices.CHANNEL_CLASS} devices" in refusal["reason"]
+    assert f"2 too small in {devices.CHANNEL_CLASS} devices" in refusal["reason"]
     assert "1 in another compute domain" in refusal["reason"]
 
 
