@@ -140,6 +140,9 @@ async def test_a_standby_job_carries_out_the_orders_until_it_is_no_longer_wanted
     earlier = our_jobs()
     poller.wants_quick_moves = True
     await poller.poll(seen)
+    # Until the standby job runs, each order has a job of its own.
+    while "RUNNING" not in {status for name, status in our_jobs().items() if name not in earlier}:
+        await asyncio.sleep(0.2)
     sender.run = poller.run_job
     await sender.plan()
     assert (await sender.apply(2, message=secrets.token_hex(150_000))).outcome == "done"
