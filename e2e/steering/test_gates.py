@@ -76,8 +76,10 @@ def provide_volume(namespace):
     volume = {"capacity": {"storage": "1Mi"}, "hostPath": {"path": "/nowhere"}, **access}
     claim = {"resources": {"requests": {"storage": "1Mi"}}, "volumeName": namespace, **access}
     metadata = {"name": namespace, **kube.owned_by(namespace)}
+    kube.create({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume})
+    # If the volume controller sees the claim first, it binds it only at its next resync, up to 15 s later.
+    kube.wait_until(lambda: kube.get("pv", namespace)["status"]["phase"] == "Available", "the volume")
     kube.create(
-        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume},
         {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": claim},
         namespace=namespace,
     )
@@ -194,9 +196,10 @@ def test_claimed_devices_are_counted_as_the_scheduler_counts_them(namespace):
     kube.wait_for_condition("pod", holder["metadata"]["name"], namespace, "PodScheduled")
 
     group = devices.with_claims(kuberay.worker_group(replicas=2, annotations=STEERED), "channel")
-    job = trainer(), idle_cluster("ray", "claims", group)
+    # `plan` refuses a cluster whose head has no node to run on.
+    job = trainer(), idle_cluster("ray", "claims", group, with_head=True)
     planned = [rank["host"] for rank in placements.run_cli("plan", *job, flags=["-n", namespace])["ranks"]]
-    kube.apply(*job, namespace=namespace)
+    kube.apply(trainer(), idle_cluster("ray", "claims", group), namespace=namespace)
     assert nodes_in(bound_slots("ray", namespace, 2)) == planned == ["claims-r2-h0", "claims-r2-h1"]
     assert wait_for_event(namespace, "Steered") == "sent 2 pods to 2 nodes in 1 rack"
     assert events(namespace, "SteeringAgain") == []
