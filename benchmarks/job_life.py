@@ -1,22 +1,26 @@
 """The leader's CPU time over the life of sized jobs: their start, rest, one more engine and a lost node.
 
 It runs in the simulation, as one machine cannot run a Ray head for each of 200 jobs. Only the controller's
-own code is counted, planning included, and not the stand-ins for Kubernetes and Ray.
+own code is counted, planning included, and not the stand-ins for Kubernetes and Ray. The peak memory is that
+of the whole process, and so an upper bound.
 """
 
 import argparse
 import asyncio
 import contextlib
+import resource
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from unittest.mock import patch
 
-from tests.simulation.manifests import component, nodes, placement, ray_cluster, sized
+from tests.simulation.manifests import SYSTEM_NODE, component, nodes, placement, ray_cluster, sized
 from tests.simulation.network import Network
 from tests.simulation.simulation import Simulation
 
 FEW_JOBS, MANY_JOBS, MANY_JOBS_TARGET = 20, 200, 12
 HOSTS, SMALL_CHANGE_TARGET = 2000, 0.2
+HEALING_TARGET, MEMORY_TARGET_MIB = 1.2, 400
 HOSTS_PER_RACK = 18
 REST_SECONDS = 60
 IN_RACK = {"required": "rack"}
@@ -73,7 +77,10 @@ def job(name, train_hosts, engines):
 def simulation(hosts):
     """A tenth of its nodes stay free."""
     racks = -(-hosts * 11 // (10 * HOSTS_PER_RACK))
-    return contextlib.closing(Simulation(nodes(*[HOSTS_PER_RACK] * racks)).run(5))
+    sim = Simulation(nodes(*[HOSTS_PER_RACK] * racks))
+    room_for_heads = {"status": {"allocatable": {"cpu": "1000", "memory": "4Ti", "pods": "1000"}}}
+    sim.patch("nodes", SYSTEM_NODE, room_for_heads, subresource="status")
+    return contextlib.closing(sim.run(5))
 
 
 def is_complete(sim, name, engines):
@@ -88,7 +95,7 @@ def many_jobs(cpu, count):
         def start():
             for name in names:
                 sim.apply(*job(name, 2, 2))
-            sim.run_until(lambda: all(is_complete(sim, name, 2) for name in names), 3600, every=5)
+            sim.run_until(lambda: all(is_complete(sim, name, 2) for name in names), 600, every=5)
 
         started = cpu.of(start)
         sim.run(REST_SECONDS)
@@ -100,7 +107,7 @@ def large_job(cpu, hosts):
     with simulation(hosts) as sim:
 
         def wait_for(count):
-            sim.run_until(lambda: is_complete(sim, "job", count), 3600, every=2)
+            sim.run_until(lambda: is_complete(sim, "job", count), 600, every=2)
 
         def start():
             sim.apply(*job("job", hosts - engines, engines))
@@ -126,29 +133,59 @@ def large_job(cpu, hosts):
         return costs | {f"{REST_SECONDS} s of rest": cpu.of(lambda: sim.run(REST_SECONDS))}
 
 
+def seconds_to_heal(*, beside_a_plan):
+    """The simulated time from a pod's deletion until its job is Ready again."""
+    with simulation(8) as sim:
+        sim.apply(*job("job", 2, 0)).wait_for()
+        if beside_a_plan:
+            sim.planning_seconds["default", "guest"] = 500
+            sim.apply(placement(component("env"), name="guest", clusterRef={"name": "job"}))
+        cluster, began = sim.run(20).cluster("job"), sim.now
+        cluster.delete_pod(cluster.pods()[0])
+        sim.wait_for(reason="Repairing")
+        sim.wait_for(timeout=600)
+        return sim.now - began
+
+
+def _measure(scenario, size):
+    with ControllerTime().counting() as cpu:
+        return scenario(cpu, size), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def measure(scenario, size):
+    """Returns the scenario's costs and the peak memory in MiB, from a process of its own."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(_measure, scenario, size).result()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, nargs=2, default=(FEW_JOBS, MANY_JOBS))
     parser.add_argument("--hosts", type=int, default=HOSTS)
-    arguments, missed = parser.parse_args(), False
-    with ControllerTime().counting() as cpu:
-        few, many = (many_jobs(cpu, count) for count in arguments.jobs)
-        target = MANY_JOBS_TARGET * arguments.jobs[1] / arguments.jobs[0] / (MANY_JOBS / FEW_JOBS)
-        for name, small, large in zip(("start", f"{REST_SECONDS} s of rest"), few, many, strict=True):
-            print(
-                f"{name:16} {arguments.jobs[0]} jobs {small:6.2f} s, "
-                f"{arguments.jobs[1]} jobs {large:6.2f} s: "
-                f"ratio {large / small:.1f} (at most {target:g})",
-                flush=True,
-            )
-            missed |= large / small > target
-        costs = large_job(cpu, arguments.hosts)
-    for name, seconds in costs.items():
-        ratio, has_target = seconds / costs["start"], name in ("one more engine", "a lost node")
-        limit = f" (at most {SMALL_CHANGE_TARGET})" if has_target else ""
-        print(f"{name:16} {arguments.hosts} hosts {seconds:6.2f} s: {ratio:.2f} of the start{limit}")
-        missed |= has_target and ratio > SMALL_CHANGE_TARGET
-    return int(missed)
+    arguments, missed = parser.parse_args(), []
+
+    def report(text, value, target):
+        print(f"{text}: {value:.2f} (at most {target:g})", flush=True)
+        missed.append(value > target)
+
+    alone, beside = (seconds_to_heal(beside_a_plan=each) for each in (False, True))
+    report(
+        f"healing in {beside:.1f} s beside a plan, and {alone:.1f} s alone", beside / alone, HEALING_TARGET
+    )
+
+    few, many = arguments.jobs
+    (small, _), (large, memory) = measure(many_jobs, few), measure(many_jobs, many)
+    target = MANY_JOBS_TARGET * (many / few) / (MANY_JOBS / FEW_JOBS)
+    for name, one, other in zip(("start", f"{REST_SECONDS} s of rest"), small, large, strict=True):
+        report(f"{name}: {other:.2f} s for {many} jobs, and {one:.2f} s for {few}", other / one, target)
+    report(f"MiB for {many} jobs", memory, MEMORY_TARGET_MIB)
+
+    costs, memory = measure(large_job, arguments.hosts)
+    print(f"{arguments.hosts} hosts:", ", ".join(f"{name} {each:.2f} s" for name, each in costs.items()))
+    for name in ("one more engine", "a lost node"):
+        report(f"{name}, against the start", costs[name] / costs["start"], SMALL_CHANGE_TARGET)
+    report(f"MiB for {arguments.hosts} hosts", memory, MEMORY_TARGET_MIB)
+    return int(any(missed))
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ from rlplacement.api import names
 from rlplacement.api.record import Record
 from rlplacement.controller.health import assess_health
 from rlplacement.controller.objects import Placement
+from rlplacement.controller.observed import ObservedPlacement
 from rlplacement.controller.proposal import propose
 from rlplacement.controller.ray_view import Hosts, RayView
-from rlplacement.controller.snapshot import PlacementSnapshot
 from rlplacement.controller.targets import Target
 from rlplacement.reservation.groups import group_names
 from rlplacement.runtime.settings import Settings
@@ -68,7 +68,7 @@ def snapshot(wanted=None, *, on=None, record=None, groups=None, **fields):
     groups = tuple(groups) if groups is not None else groups_of(held, on) if held else ()
     ray = RayView("session-1", Hosts(on), groups, workers_changed_at=NOW)
     health = held and assess_health(UID, held, groups, on, DEFAULT_LEVELS)
-    built = PlacementSnapshot(
+    built = ObservedPlacement(
         now=NOW,
         settings=Settings(),
         placement=wanted or placement(),

@@ -7,11 +7,10 @@ from rlplacement.api import names
 from rlplacement.api.record import Reservation
 from rlplacement.controller.objects import read_pod
 from rlplacement.planner import plan
-from rlplacement.steering.batches import classify_gated_pods
-from rlplacement.steering.node_choice import choose_nodes
-from rlplacement.steering.pod_shapes import PodDetails
+from rlplacement.steering.observed import Observed, PlacementState, PodLoss
+from rlplacement.steering.pod_shapes import PodDetails, shapes_of
+from rlplacement.steering.searches import needed_searches, run_search
 from rlplacement.steering.slots import SlotTable
-from rlplacement.steering.snapshot import ClusterSnapshot, PlacementState, PodLoss
 from rlplacement.topology.device_catalog import DeviceCatalog
 from rlplacement.topology.devices import DeviceCounter
 from rlplacement.topology.kuberay import worker_groups
@@ -24,7 +23,7 @@ from tests.simulation.manifests import ray_cluster
 def steering_pass(cluster, groups, spec=None):
     """Returns a call that makes the pass. `spec` is that of the placement `job`."""
     bodies = {body["metadata"]["uid"]: body for group in groups for body in _gated_pods(group)}
-    snapshot = ClusterSnapshot(
+    observed = Observed(
         now=60,
         levels=DEFAULT_LEVELS,
         nodes={host.node: node(host) for host in cluster.hosts},
@@ -33,7 +32,7 @@ def steering_pass(cluster, groups, spec=None):
         pods={uid: read_pod(body) for uid, body in bodies.items()},
         table=SlotTable(),
     )
-    return partial(_run, snapshot, PodDetails(bodies, DeviceCounter(DeviceCatalog(), "default", ()), {}))
+    return partial(_run, observed, bodies)
 
 
 def replacing_pass(cluster, groups, spec, later_groups=None):
@@ -44,18 +43,20 @@ def replacing_pass(cluster, groups, spec, later_groups=None):
     made = plan(spec, inventory(*(hosts[slot.node] for slot in slots)))
     slot_on = {slot.node: slot for slot in slots}
     pins = tuple((names.SLOT_ID, slot_on[host.node].id) for host in made.hosts)
-    snapshot, details = steering_pass(cluster, later_groups or groups).args
-    snapshot = replace(
-        snapshot,
+    observed, bodies = steering_pass(cluster, later_groups or groups).args
+    observed = replace(
+        observed,
         placements={"job": PlacementState(spec, Reservation(1, 1, spec, made, pins), up_to_date=True)},
         table=SlotTable().with_slots(slot._replace(pod="gone") for slot in slots),
         lost_pods={"gone": PodLoss(0, may_be_running=False)},
     )
-    return partial(_run, snapshot, details)
+    return partial(_run, observed, bodies)
 
 
-def _run(snapshot, details):
-    return choose_nodes(classify_gated_pods(snapshot), details, (), DEFAULT_GPU_RESOURCES)
+def _run(observed, bodies):
+    observed, (search,), _ = needed_searches(observed)
+    shapes = shapes_of(bodies, {}, DEFAULT_GPU_RESOURCES)
+    return run_search(search, observed, PodDetails(shapes, DeviceCounter(DeviceCatalog(), "default", ())), ())
 
 
 def _gated_pods(group):

@@ -103,7 +103,9 @@ class _Subprocesses:
     async def plan(self, namespace, work, is_outdated):
         request, began = pickle.dumps(work), self._sim.now
         await asyncio.sleep(self._sim.random.uniform(0.01, 0.1))
-        while self._sim.now < began + self._sim.planning_seconds.get(namespace, 0):
+        about = work.args[0].placement
+        slow = namespace, (namespace, getattr(about, "name", about))
+        while self._sim.now < began + max(self._sim.planning_seconds.get(key, 0) for key in slow):
             if is_outdated():
                 raise WorkOutdated
             await asyncio.sleep(0.1)

@@ -19,12 +19,19 @@ _DEFAULT_LIMIT = 100
 class Session:
     def __init__(self, caller, network, rays):
         self._caller, self._network, self._rays = caller, network, rays
-        self._nonsense = itertools.cycle(NONSENSE)
+        self._nonsense, self._keys = itertools.cycle(NONSENSE), {}
+
+    def _ray_at(self, address):
+        """Searching only once keeps a benchmark of many clusters from timing this stand-in."""
+        ray = self._rays.get(self._keys.get(address))
+        if ray is None or ray.address != address:
+            self._keys = {each.address: key for key, each in self._rays.items()}
+        return self._rays.get(self._keys.get(address))
 
     @contextlib.asynccontextmanager
     async def request(self, method, url, *, params=None, headers=None, json=None, data=None, **_):
         address = urlsplit(url)
-        ray = next((ray for ray in self._rays.values() if ray.address == address.hostname), None)
+        ray = self._ray_at(address.hostname)
         body = json if data is None else data
         deliver = partial(_serve, ray, method, address.path, params or {}, headers or {}, body)
         call = Call(self._caller, "dashboard", method, address.path, body, deliver, ray and ray.name)

@@ -37,7 +37,8 @@ class Simulation:
         self.controllers, self.deleted_pods = [], []
         # The controller logs a traceback only for a bug. A test that provokes one must clear this list.
         self.logged_bugs = []
-        # By namespace, how long each plan takes, and the limit for which it is stopped.
+        # By namespace, how long each plan takes, and the limit for which it is stopped. The first also takes
+        # a namespace with the name of one placement.
         self.planning_seconds, self.planning_errors = {}, {}
         self.api.watchers.append(self._remember_deleted_pod)
         self.apply(system_node(), *nodes)

@@ -320,13 +320,13 @@ def test_bloated_pods_of_one_tenant_are_counted_and_stop_nobodys_steering(simula
 
 
 def test_a_list_of_pods_that_is_too_long_stops_only_that_clusters_steering(simulate, monkeypatch):
-    monkeypatch.setattr("rlplacement.controller.steering.pods.MAX_POD_LIST_MIB", 3)
+    monkeypatch.setattr("rlplacement.controller.apply.pods.MAX_POD_LIST_MIB", 3)
     sim = simulate(nodes(4, 2))
     large = workers(replicas=2, steer="job", spec=bloated(pod_spec()))
     sim.apply(ray_cluster(large), placement(TRAIN), namespace="large").wait_for(namespace="large")
     cluster = sim.cluster(namespace="large")
     before = cluster.nodes_of(), cluster.groups()
-    cluster.scale("gpu", 4)
+    cluster.scale("gpu", 6)
     steered_job(sim)
     sim.wait_for()
 

@@ -4,10 +4,11 @@ It is the spec of the RLPlan that has the placement's name and is owned by it.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec, UnreadableFormat
 from rlplacement.api.packing import pack, unpack
 from rlplacement.api.parsing import dump_spec, parse_spec
@@ -57,21 +58,28 @@ class Reservation:
     def summary(self) -> PlanStatus:
         return summarise(self.plan, self.generation, self.revision)
 
+    @property
+    def slots_by_group(self) -> dict[str, tuple[str, ...]]:
+        """By group key, the `slot-id` labels of the steered pods that hold the group's bundles."""
+        pins = {group.key: {self.pins[each.host] for each in group.bundles} for group in self.plan.groups}
+        return {
+            key: tuple(sorted(value for label, value in own if label == names.SLOT_ID))
+            for key, own in pins.items()
+        }
 
-class DueMove(NamedTuple):
-    """A group that an evacuation has found room for. It moves once it has no actors, or at the deadline."""
 
+class Move(NamedTuple):
+    """The end of a healthy group, of which its drivers get notice. `controller/moves.py` has its life."""
+
+    reason: Literal["Evacuated", "Edited"]
+    group: str
+    # From this time on, in seconds since the epoch, the group's actors are no longer waited for.
     deadline: float
-    # Whether steering moves it, by replacing its pods, because no running host has room for it.
-    by_steering: bool
-
-
-class EditNotice(NamedTuple):
-    """An edit that would end these groups is carried out once they have no actors, or at the deadline."""
-
-    generation: int
-    groups: tuple[str, ...]
-    deadline: float
+    phase: Literal["Announced", "Due", "Ready"] = "Due"
+    # The `slot-id` labels of the pods that are replaced, if no running host has room for the group.
+    slots: tuple[str, ...] = ()
+    # The generation of the edit that ends the group.
+    generation: int = 0
 
 
 @dataclass(frozen=True)
@@ -86,9 +94,7 @@ class Record:
     announced: str = ""
     # When each broken group was first seen broken, in seconds since the epoch.
     broken_since: Mapping[str, float] = field(default_factory=dict)
-    # By group key.
-    due: Mapping[str, DueMove] = field(default_factory=dict)
-    edit_notice: EditNotice | None = None
+    moves: tuple[Move, ...] = ()
 
 
 def encode_record(record: Record) -> dict[str, Any]:
@@ -98,8 +104,7 @@ def encode_record(record: Record) -> dict[str, Any]:
         "sequence": record.sequence,
         "announced": record.announced,
         "brokenSince": dict(record.broken_since),
-        "due": dict(record.due),
-        "editNotice": record.edit_notice,
+        "moves": record.moves,
         "reservation": held
         and {
             "revision": held.revision,
@@ -121,15 +126,14 @@ def decode_record(spec: Mapping[str, Any]) -> Record:
         raise UnreadableFormat(f"the plan is stored in format {spec.get('format')}; upgrade rlplacement")
     try:
         data = unpack(spec["data"])
-        held, edit = data["reservation"], data.get("editNotice")
-        return Record(
+        held = data["reservation"]
+        record = Record(
             cluster_uid=data["clusterUid"],
             revision=spec["revision"],
             sequence=data["sequence"],
             announced=data["announced"],
             broken_since=data["brokenSince"],
-            due={key: DueMove(*row) for key, row in data.get("due", {}).items()},
-            edit_notice=edit and EditNotice(edit[0], tuple(edit[1]), edit[2]),
+            moves=tuple(Move(*row)._replace(slots=tuple(row[4])) for row in data.get("moves", ())),
             reservation=held
             and Reservation(
                 revision=held["revision"],
@@ -146,5 +150,16 @@ def decode_record(spec: Mapping[str, Any]) -> Record:
                 ),
             ),
         )
-    except (KeyError, TypeError, InvalidSpec) as error:
+        return _with_due_groups(record, data["due"]) if data.get("due") else record
+    except (LookupError, TypeError, InvalidSpec) as error:
         raise UnreadableFormat(f"the stored plan is damaged: {error}") from None
+
+
+def _with_due_groups(record: Record, due: Mapping[str, tuple[float, bool]]) -> Record:
+    """A stored record may have its moves under `due`: each deadline, and whether pods are replaced."""
+    slots = record.reservation.slots_by_group if record.reservation else {}
+    moves = (
+        Move("Evacuated", key, deadline, slots=slots.get(key, ()) if replaces_pods else ())
+        for key, (deadline, replaces_pods) in due.items()
+    )
+    return replace(record, moves=tuple(moves))

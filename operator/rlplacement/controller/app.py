@@ -16,11 +16,9 @@ from rlplacement.controller.clients import Clients
 from rlplacement.controller.lease import Election
 from rlplacement.controller.maintenance import MaintenanceController
 from rlplacement.controller.metrics import CacheCollector
-from rlplacement.controller.notices import NoticeController
-from rlplacement.controller.placements import PlacementController
 from rlplacement.controller.queue import WorkQueue
+from rlplacement.controller.reconciler import Reconciler
 from rlplacement.controller.specs import SpecController
-from rlplacement.controller.steering.clusters import SteeringController
 from rlplacement.controller.subprocesses import TIME_LIMIT_SECONDS, Subprocesses
 from rlplacement.controller.watches import Watches
 from rlplacement.reservation.dashboard import open_session
@@ -38,28 +36,22 @@ class Leader:
 
     async def run(self) -> None:
         """Runs until it is cancelled."""
-        cache, placements = self._clients.cache, PlacementController(self._clients)
-        specs, notices = SpecController(self._clients), NoticeController(self._clients)
-        maintenance = MaintenanceController(self._clients)
+        cache, reconciler = self._clients.cache, Reconciler(self._clients)
+        specs, maintenance = SpecController(self._clients), MaintenanceController(self._clients)
         queues: list[WorkQueue[Any]] = [
-            placements.pollers.queue,
-            placements.queue,
-            placements.jobs,
+            reconciler.pollers.queue,
+            reconciler.queue,
+            reconciler.tasks,
             specs.queue,
-            notices.queue,
             maintenance.queue,
         ]
-        listeners = [placements.on_change, specs.on_change, notices.on_change, maintenance.on_change]
+        listeners = [reconciler.on_change, specs.on_change, maintenance.on_change]
         for job in cache.jobs:
             specs.on_change(job)
         for node in cache.nodes:
             maintenance.on_change(node)
         async with contextlib.AsyncExitStack() as stack:
-            if self._clients.settings.steering:
-                steering = SteeringController(self._clients, placements.pollers)
-                stack.callback(steering.close)
-                queues.append(steering.queue)
-                listeners.append(steering.on_change)
+            stack.callback(reconciler.close)
             self.queues = queues
             for queue in queues:
                 stack.push_async_callback(queue.close)

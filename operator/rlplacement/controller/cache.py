@@ -9,13 +9,10 @@ from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.record import Record, Reservation
 from rlplacement.controller.objects import Placement, RayJob, RLPlan
-from rlplacement.controller.status import ReadyCondition
-from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.topology.notices import NoticeTable, with_notices
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 
 T = TypeVar("T", bound=Object)
-Report = TypeVar("Report")
 
 # A listener is called with the object as it now is or, once it is deleted, as it last was.
 Listener = Callable[[Object], None]
@@ -89,25 +86,6 @@ class Store(Generic[T]):
                 del self._index[of.namespace, key]
 
 
-class Reports(Generic[Report]):
-    """What one loop has to tell another about the placements of each cluster."""
-
-    def __init__(self, notify: Callable[[str, str], None]) -> None:
-        self._notify = notify
-        self._clusters: dict[ClusterKey, Mapping[str, Report]] = {}
-
-    def get(self, cluster: ClusterKey, placement: str) -> Report | None:
-        return self._clusters.get(cluster, {}).get(placement)
-
-    def set(self, cluster: ClusterKey, by_placement: Mapping[str, Report]) -> None:
-        old = self._clusters.pop(cluster, {})
-        if by_placement:
-            self._clusters[cluster] = by_placement
-        for name in sorted({*old, *by_placement}):
-            if old.get(name) != by_placement.get(name):
-                self._notify(cluster.namespace, name)
-
-
 class Cache:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
@@ -120,13 +98,6 @@ class Cache:
             self._notify, lambda each: [each.cluster_ref, ("RayCluster", each.status.get("cluster"))]
         )
         self.plans = Store[RLPlan](self._notify, lambda plan: [plan.owner_uid])
-        # Steering writes these for the placements' loop to report.
-        self.why_pods_are_gated = Reports[ReadyCondition](self._notify_placement)
-        self.sizing_reports = Reports[SizingReport](self._notify_placement)
-        # In an evacuation, steering names the slots whose pods it could replace elsewhere. The placements'
-        # loop answers with those that drivers have left. Both use the values of the `slot-id` label.
-        self.replaceable_slots = Reports[frozenset[str]](self._notify_placement)
-        self.vacated_slots = Reports[frozenset[str]](self._notify_placement)
 
     def cluster(self, key: ClusterKey) -> RayCluster | None:
         return next(iter(self.clusters.find(*key)), None)
@@ -149,7 +120,13 @@ class Cache:
         stored = self.plans.get(placement.namespace, placement.name)
         return stored.record if stored and stored.owner_uid == placement.uid else Record()
 
-    def plans_left_to(self, cluster: RayCluster) -> list[RLPlan]:
+    def slots_of(self, cluster: RayCluster | ClusterKey) -> RLPlan | None:
+        return self.plans.get(cluster.namespace, names.slot_table_name(cluster.uid))
+
+    def notices_of(self, cluster: RayCluster | ClusterKey) -> RLPlan | None:
+        return self.plans.get(cluster.namespace, names.notice_table_name(cluster.uid))
+
+    def plans_left_to(self, cluster: RayCluster | ClusterKey) -> list[RLPlan]:
         """The plans of placements that were deleted while the cluster's Ray could not be reached."""
         owned = self.plans.find(cluster.namespace, cluster.uid)
         return [each for each in owned if not each.name.endswith(cluster.uid)]
@@ -166,7 +143,7 @@ class Cache:
             for name, labels in reservation.node_labels.items():
                 if name in nodes:
                     nodes[name] = nodes[name].with_default_labels(labels)
-        stored = self.plans.get(cluster.namespace, names.notice_table_name(cluster.uid))
+        stored = self.notices_of(cluster)
         if stored and isinstance(stored.notices, NoticeTable):
             for notice in stored.notices.notices:
                 if node := nodes.get(notice.node):
@@ -185,10 +162,6 @@ class Cache:
             yield
         finally:
             self._listeners.remove(listener)
-
-    def _notify_placement(self, namespace: str, name: str) -> None:
-        if placement := self.placements.get(namespace, name):
-            self._notify(placement)
 
     def _notify(self, changed: Object) -> None:
         for listener in self._listeners:

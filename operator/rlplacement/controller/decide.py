@@ -1,6 +1,7 @@
-"""Chooses the next step for one placement. It is pure: a snapshot goes in, and a step comes out."""
+"""Chooses the next step for one placement. It is pure: what was observed goes in, and a step comes out."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
@@ -12,8 +13,9 @@ from rlplacement.api.spelling import some
 from rlplacement.api.status import condition_of
 from rlplacement.controller.at_risk import hosts_at_risk
 from rlplacement.controller.health import Health
+from rlplacement.controller.moves import for_drivers
+from rlplacement.controller.observed import MENDING, ObservedPlacement, Purpose
 from rlplacement.controller.ray_view import Outage, RayView, digest
-from rlplacement.controller.snapshot import PlacementSnapshot, Purpose
 from rlplacement.controller.status import RESERVED, ReadyCondition
 from rlplacement.steering.sizing.report import NOT_JUDGED_YET
 
@@ -78,30 +80,44 @@ KubernetesStep = AddFinalizer | RemoveFinalizer | UpdateStatus
 JobStep = ReleaseGroups | Publish | Replan
 
 
-def decide(snapshot: PlacementSnapshot) -> KubernetesStep | JobStep:
-    if snapshot.placement.deleted is not None:
-        step = _decide_deletion(snapshot, snapshot.placement.deleted)
-    elif problem := _why_nothing_can_be_stored(snapshot):
+def decide(observed: ObservedPlacement) -> KubernetesStep | JobStep:
+    if observed.placement.deleted is not None:
+        step = _decide_deletion(observed, observed.placement.deleted)
+    elif problem := _why_nothing_can_be_stored(observed):
         return UpdateStatus(problem)
-    elif names.FINALIZER not in snapshot.placement.finalizers:
+    elif names.FINALIZER not in observed.placement.finalizers:
         return AddFinalizer()
-    elif not isinstance(snapshot.ray, RayView):
-        return _decide_without_ray(snapshot, snapshot.ray)
-    elif snapshot.target.inactive:
-        step = _publish_then_report(snapshot, snapshot.target.inactive, None)
+    elif not isinstance(observed.ray, RayView):
+        return _decide_without_ray(observed, observed.ray)
+    elif observed.target.inactive:
+        step = _publish_then_report(observed, observed.target.inactive, None)
     else:
-        step = _decide_with_ray(snapshot)
-    failure = snapshot.job_failure
-    if failure and snapshot.now < failure.retry_at and isinstance(step, JobStep):
+        step = _decide_with_ray(observed)
+    failure = observed.job_failure
+    if failure and observed.now < failure.retry_at and isinstance(step, JobStep):
         return UpdateStatus(failure.to_report)
     return step
 
 
+def urgency(step: JobStep) -> tuple[int, bool]:
+    """What frees resources or warns drivers comes first, and surplus replicas come last."""
+    is_surplus = isinstance(step, Replan) and step.purpose == "surplus"
+    return (ReleaseGroups, Publish, Replan).index(type(step)), is_surplus
+
+
+def may_start(step: JobStep, running: Iterable[JobStep]) -> bool:
+    """A cluster's placements are planned one at a time, except that a job at work waits for no new one."""
+    if not isinstance(step, Replan):
+        return True
+    others = (each for each in running if isinstance(each, Replan))
+    return all(step.purpose in MENDING and each.purpose not in MENDING for each in others)
+
+
 def published_digest(
-    snapshot: PlacementSnapshot, condition: ReadyCondition, reservation: Reservation | None, broken: list[str]
+    observed: ObservedPlacement, condition: ReadyCondition, reservation: Reservation | None, broken: list[str]
 ) -> str:
     """This is equal for two publications that would tell drivers the same."""
-    ray, generation = snapshot.view, snapshot.placement.generation
+    ray, generation = observed.view, observed.placement.generation
     plan = reservation and (reservation.revision, ray.hosts.published_digest)
     return digest(
         [
@@ -113,9 +129,9 @@ def published_digest(
             plan,
             broken,
             [dict(host) for host in hosts_at_risk(reservation, ray.hosts.all)],
-            {key: dict(move) for key, move in snapshot.moves(reservation).items()},
+            {key: dict(move) for key, move in for_drivers(observed.moves.to_store, observed.now).items()},
             reservation and [spare.pin for spare in reservation.spares],
-            sorted(host.ray.id for host in snapshot.hosts_to_keep_running(reservation)),
+            sorted(host.ray.id for host in observed.hosts_to_keep_running(reservation)),
         ]
     )
 
@@ -125,39 +141,39 @@ def message_for_drivers(condition: ReadyCondition) -> str:
     return _WORKER_COUNT.sub("not all", condition.message)
 
 
-def _decide_deletion(snapshot: PlacementSnapshot, deleted: float) -> KubernetesStep | JobStep:
-    placement = snapshot.placement
+def _decide_deletion(observed: ObservedPlacement, deleted: float) -> KubernetesStep | JobStep:
+    placement = observed.placement
     if names.FINALIZER not in placement.finalizers:
         return UpdateStatus(None)
-    never_acted = not (snapshot.record.sequence or snapshot.unreadable or placement.status.get("plan"))
-    if snapshot.target.cluster is None or snapshot.ray is None or never_acted:
+    never_acted = not (observed.record.sequence or observed.unreadable or placement.status.get("plan"))
+    if observed.target.cluster is None or observed.ray is None or never_acted:
         return RemoveFinalizer()
-    overdue = snapshot.now > deleted + snapshot.settings.release_timeout_seconds
-    if isinstance(snapshot.ray, Outage):
-        message = f"waiting to release the groups: {snapshot.ray.condition.message}"
+    overdue = observed.now > deleted + observed.settings.release_timeout_seconds
+    if isinstance(observed.ray, Outage):
+        message = f"waiting to release the groups: {observed.ray.condition.message}"
         return (
             RemoveFinalizer(leaves_groups=True)
             if overdue
             else UpdateStatus(ReadyCondition("RayUnreachable", message))
         )
-    return RemoveFinalizer(leaves_groups=True) if overdue and snapshot.job_failure else ReleaseGroups()
+    return RemoveFinalizer(leaves_groups=True) if overdue and observed.job_failure else ReleaseGroups()
 
 
-def _why_nothing_can_be_stored(snapshot: PlacementSnapshot) -> ReadyCondition | None:
-    if snapshot.unreadable:
+def _why_nothing_can_be_stored(observed: ObservedPlacement) -> ReadyCondition | None:
+    if observed.unreadable:
         advice = "delete the RLPlan of this name to have it recovered from Ray"
-        return ReadyCondition("UnreadablePlan", f"{snapshot.unreadable}; or {advice}")
+        return ReadyCondition("UnreadablePlan", f"{observed.unreadable}; or {advice}")
     try:
         # A placement that holds groups under such a name already owns that RLPlan, and keeps running.
-        if not snapshot.record.reservation:
-            names.check_placement_name(snapshot.placement.name)
+        if not observed.record.reservation:
+            names.check_placement_name(observed.placement.name)
     except InvalidSpec as error:
         return ReadyCondition("InvalidSpec", str(error))
     return None
 
 
-def _decide_without_ray(snapshot: PlacementSnapshot, outage: Outage | None) -> UpdateStatus:
-    record, inactive, spec = snapshot.record, snapshot.target.inactive, snapshot.placement.spec
+def _decide_without_ray(observed: ObservedPlacement, outage: Outage | None) -> UpdateStatus:
+    record, inactive, spec = observed.record, observed.target.inactive, observed.placement.spec
     if isinstance(spec, InvalidSpec) and not record.reservation:
         return UpdateStatus(ReadyCondition("InvalidSpec", str(spec)))
     if outage is None:
@@ -166,7 +182,7 @@ def _decide_without_ray(snapshot: PlacementSnapshot, outage: Outage | None) -> U
         return UpdateStatus(inactive, blank if record.reservation else None)
     if inactive or not record.reservation:
         return UpdateStatus(inactive or outage.condition)
-    if snapshot.now - outage.since < _TOLERATED_MISSED_POLLS * snapshot.settings.poll_interval_seconds:
+    if observed.now - outage.since < _TOLERATED_MISSED_POLLS * observed.settings.poll_interval_seconds:
         return UpdateStatus(None)
     # A head that was up before is no longer one that we are waiting for.
     head_is_lost = outage.condition.reason == "WaitingForCluster"
@@ -175,52 +191,61 @@ def _decide_without_ray(snapshot: PlacementSnapshot, outage: Outage | None) -> U
     )
 
 
-def _decide_with_ray(snapshot: PlacementSnapshot) -> KubernetesStep | JobStep:
-    health, spec = snapshot.health, snapshot.placement.spec
+def _decide_with_ray(observed: ObservedPlacement) -> KubernetesStep | JobStep:
+    health, spec = observed.health, observed.placement.spec
     # This is what keeps the latest spec from being the one in force, if anything does.
     obstacle = None
     if isinstance(spec, InvalidSpec):
         obstacle = ReadyCondition("InvalidSpec", str(spec))
-    elif snapshot.edit_notice and snapshot.groups_holding_up_edit:
+    elif any(each.phase != "Ready" for each in observed.moves.edits.values()):
         obstacle = ReadyCondition(
-            "Reserving", f"waiting for drivers to leave {some(snapshot.edit_notice.groups)}"
+            "Reserving", f"waiting for drivers to leave {some(sorted(observed.moves.edits))}"
         )
-    elif snapshot.edit_notice:
-        return Replan("spec", _condition_while_planning(snapshot, "spec"))
-    elif health is None or health.reservation.generation != snapshot.placement.generation:
-        if health and snapshot.record.announced and _plan_serves(health.reservation, spec):
-            edited = replace(health.reservation, spec=spec, generation=snapshot.placement.generation)
-            return UpdateStatus(None, replace(snapshot.record, reservation=edited))
-        if snapshot.sizing == NOT_JUDGED_YET and not (health and health.broken):
+    elif observed.moves.edits:
+        return Replan("spec", _condition_while_planning(observed, "spec"))
+    elif health is None or health.reservation.generation != observed.placement.generation:
+        if health and observed.record.announced and _plan_serves(health.reservation, spec):
+            edited = replace(health.reservation, spec=spec, generation=observed.placement.generation)
+            return UpdateStatus(None, replace(observed.record, reservation=edited))
+        if observed.steering.sizing == NOT_JUDGED_YET and not (health and health.broken):
             # That takes a moment, and each word to the drivers would take a Ray job.
             return UpdateStatus(None)
         obstacle = (
-            _why_not_sized(snapshot) or snapshot.why_not_try_again("spec") or _waiting_for_workers(snapshot)
+            _why_not_sized(observed) or observed.why_not_try_again("spec") or _waiting_for_workers(observed)
         )
         if obstacle is None:
-            return Replan("spec", _condition_while_planning(snapshot, "spec"))
+            return Replan("spec", _condition_while_planning(observed, "spec"))
     if health is None:
         assert obstacle is not None
-        return _publish_then_report(snapshot, obstacle, None)
+        return _publish_then_report(observed, obstacle, None)
 
     when_healthy = RESERVED
     if obstacle:
         kept = f"{obstacle.message}; the plan of generation {health.reservation.generation} stays in force"
         when_healthy = ReadyCondition(obstacle.reason, kept, serving=True)
     if health.broken or not health.is_enough:
-        return _decide_repair(snapshot, health, when_healthy)
+        return _decide_repair(observed, health, when_healthy)
     # The status comes first, and a pending edit has the first right to the workers that it waits for.
-    is_reported = condition_of(snapshot.placement.status, "Ready").get("reason") == when_healthy.reason
-    if is_reported and snapshot.evacuation.needs_plan and not snapshot.why_not_try_again("evacuation"):
+    is_reported = condition_of(observed.placement.status, "Ready").get("reason") == when_healthy.reason
+    if is_reported and observed.moves.needs_plan and not observed.why_not_try_again("evacuation"):
         return Replan("evacuation", when_healthy, when_healthy)
-    may_grow = (
-        is_reported
-        and when_healthy.reason != "WaitingForWorkers"
-        and not (snapshot.evacuation.due or snapshot.edit_notice)
-    )
-    if health.shortfall and may_grow and not snapshot.why_not_try_again("surplus"):
+    may_grow = is_reported and when_healthy.reason != "WaitingForWorkers" and not observed.moves.due
+    if (
+        health.shortfall
+        and may_grow
+        and not (_awaits_first_new_host(observed, health) or observed.why_not_try_again("surplus"))
+    ):
         return Replan("surplus", when_healthy, when_healthy)
-    return _publish_then_report(snapshot, when_healthy, health)
+    return _publish_then_report(observed, when_healthy, health)
+
+
+def _awaits_first_new_host(observed: ObservedPlacement, health: Health) -> bool:
+    """Until one of the pods that sizing adds is up, a plan for more replicas would only be refused."""
+    in_use, sizing = (
+        len(health.reservation.plan.hosts) + len(health.reservation.spares),
+        observed.steering.sizing,
+    )
+    return sizing is not None and observed.awaits_workers and observed.view.hosts.workers <= in_use
 
 
 def _plan_serves(reservation: Reservation, spec: PlacementSpec) -> bool:
@@ -237,116 +262,119 @@ def _plan_serves(reservation: Reservation, spec: PlacementSpec) -> bool:
 
 
 def _decide_repair(
-    snapshot: PlacementSnapshot, health: Health, when_healthy: ReadyCondition
+    observed: ObservedPlacement, health: Health, when_healthy: ReadyCondition
 ) -> KubernetesStep | JobStep:
-    failed, planning = snapshot.why_not_try_again("repair"), _condition_while_planning(snapshot, "repair")
-    if health.missing and health.has_other_groups and not snapshot.record.announced:
+    failed, planning = observed.why_not_try_again("repair"), _condition_while_planning(observed, "repair")
+    if health.missing and health.has_other_groups and not observed.record.announced:
         # The last job may have left an edit unfinished. Publishing it would remove the groups that drivers
         # still use, so a survey must first show which plan is in force.
         return UpdateStatus(failed) if failed else Replan("repair", planning, when_healthy)
-    delay, grace_ends_at = _why_not_repair_yet(snapshot, health)
+    delay, grace_ends_at = _why_not_repair_yet(observed, health)
     if health.is_enough and not failed and (grace_ends_at or not delay):
         return Replan("repair", when_healthy, when_healthy)
     if not failed and (not delay or (grace_ends_at and health.has_room_at_hand)):
         # The grace period is worth reporting only once the room at hand has proved too little.
-        condition = delay if delay and "repair" in snapshot.failed_attempts else planning
+        condition = delay if delay and "repair" in observed.failed_attempts else planning
         return Replan("repair", condition, when_healthy, grace_ends_at)
     delay = delay if grace_ends_at else failed or delay
     assert delay is not None
-    if (gated := snapshot.why_pods_are_gated) and gated != delay:
+    if (gated := observed.steering.why_gated) and gated != delay:
         delay = replace(delay, message=f"{delay.message}; {gated.message}")
-    return _publish_then_report(snapshot, delay, health)
+    return _publish_then_report(observed, delay, health)
 
 
-def _why_not_sized(snapshot: PlacementSnapshot) -> ReadyCondition | None:
-    if snapshot.sizing == NOT_JUDGED_YET:
+def _why_not_sized(observed: ObservedPlacement) -> ReadyCondition | None:
+    if observed.steering.sizing == NOT_JUDGED_YET:
         return ReadyCondition("WaitingForWorkers", NOT_JUDGED_YET.message)
-    if snapshot.sizing and snapshot.sizing.refused:
-        return ReadyCondition("DoesNotFit", snapshot.sizing.message)
+    if observed.steering.sizing and observed.steering.sizing.refused:
+        return ReadyCondition("DoesNotFit", observed.steering.sizing.message)
     return None
 
 
-def _condition_while_planning(snapshot: PlacementSnapshot, purpose: Purpose) -> ReadyCondition:
+def _condition_while_planning(observed: ObservedPlacement, purpose: Purpose) -> ReadyCondition:
     """A refusal stays in the status while we try again, so that the condition does not flicker."""
-    last = snapshot.failed_attempts.get(purpose)
-    if last and last.generation == snapshot.placement.generation:
+    last = observed.failed_attempts.get(purpose)
+    if last and last.generation == observed.placement.generation:
         return last.condition
     if purpose == "repair":
         return ReadyCondition("Repairing", "replanning the broken groups")
     return ReadyCondition("Reserving", "planning")
 
 
-def _waiting_for_workers(snapshot: PlacementSnapshot) -> ReadyCondition | None:
+def _waiting_for_workers(observed: ObservedPlacement) -> ReadyCondition | None:
     """Says why planning must wait for workers, if it must. A plan is not improved when more arrive."""
-    up, desired = snapshot.view.hosts.workers, snapshot.cluster.desired_workers
-    spec, waited = snapshot.placement.spec, snapshot.now - snapshot.view.workers_changed_at
+    up, desired = observed.view.hosts.workers, observed.cluster.desired_workers
+    spec, waited = observed.placement.spec, observed.now - observed.view.workers_changed_at
     can_start_smaller = isinstance(spec, PlacementSpec) and spec.can_start_smaller
     given_up_on = (
-        snapshot.unbound_workers if up and can_start_smaller and waited >= _UNBOUND_WORKER_SECONDS else 0
+        observed.unbound_workers if up and can_start_smaller and waited >= _UNBOUND_WORKER_SECONDS else 0
     )
     if up + given_up_on >= desired:
         return None
-    gated = snapshot.why_pods_are_gated
-    if gated and snapshot.health and not snapshot.health.holds_nothing:
+    gated = observed.steering.why_gated
+    if gated and observed.health and not observed.health.holds_nothing:
         # A job that runs without these pods may not need them for its edit either.
-        no_room = gated.reason == "DoesNotFit" and up + snapshot.unbound_workers >= desired
-        return None if no_room or waited >= snapshot.settings.settle_timeout_seconds else gated
+        no_room = gated.reason == "DoesNotFit" and up + observed.unbound_workers >= desired
+        return None if no_room or waited >= observed.settings.settle_timeout_seconds else gated
     if gated:
         return gated
-    if waited >= snapshot.settings.settle_timeout_seconds:
+    if waited >= observed.settings.settle_timeout_seconds:
         return None
     return ReadyCondition("WaitingForWorkers", f"{up} of {desired} workers are up")
 
 
 def _why_not_repair_yet(
-    snapshot: PlacementSnapshot, health: Health
+    observed: ObservedPlacement, health: Health
 ) -> tuple[ReadyCondition | None, float | None]:
     """If the reason is the grace period, this also returns when that ends."""
     if health.holds_nothing:
-        return _waiting_for_workers(snapshot), None
-    healing = [since for key, since in _broken_since(snapshot, health).items() if key not in health.missing]
+        return _waiting_for_workers(observed), None
+    healing = [since for key, since in _broken_since(observed, health).items() if key not in health.missing]
     if not healing:
         return None, None
-    spec = snapshot.placement.spec
+    spec = observed.placement.spec
     policy = (spec if isinstance(spec, PlacementSpec) else health.reservation.spec).repair
     if not policy.replan:
         message = "waiting for the lost hosts to return, as spec.repair.replan is false"
         return ReadyCondition("Repairing", message), None
     # Broken groups are replanned together. A later loss extends the wait, but at most to twice the period.
     grace = policy.grace_period_seconds
-    if snapshot.now < (end := min(max(healing) + grace, min(healing) + 2 * grace)):
+    if observed.now < (end := min(max(healing) + grace, min(healing) + 2 * grace)):
         message = f"giving the broken groups {grace} s to heal before they are replanned"
         return ReadyCondition("Repairing", message), end
-    starting = [snapshot.starting_pods.get(health.reservation.pins[host], 0) for host in health.lost_hosts]
-    if grace and snapshot.now < (end := min(starting, default=0) + _LONGEST_POD_START_SECONDS):
+    starting = [
+        observed.view.starting_pods.get(health.reservation.pins[host], 0) for host in health.lost_hosts
+    ]
+    if grace and observed.now < (end := min(starting, default=0) + _LONGEST_POD_START_SECONDS):
         return ReadyCondition(
             "Repairing", "waiting for the pods that are starting in place of the lost ones"
         ), end
     return None, None
 
 
-def _broken_since(snapshot: PlacementSnapshot, health: Health | None) -> dict[str, float]:
+def _broken_since(observed: ObservedPlacement, health: Health | None) -> dict[str, float]:
     return {
-        key: snapshot.record.broken_since.get(key, snapshot.now) for key in (health.broken if health else ())
+        key: observed.record.broken_since.get(key, observed.now) for key in (health.broken if health else ())
     }
 
 
 def _publish_then_report(
-    snapshot: PlacementSnapshot, condition: ReadyCondition, health: Health | None
+    observed: ObservedPlacement, condition: ReadyCondition, health: Health | None
 ) -> UpdateStatus | Publish:
     """Reports the condition if drivers have been told the same already, and otherwise tells them first."""
-    reservation, broken_since = health.reservation if health else None, _broken_since(snapshot, health)
-    wanted = published_digest(snapshot, condition, reservation, sorted(broken_since))
+    reservation, broken_since = health.reservation if health else None, _broken_since(observed, health)
+    wanted = published_digest(observed, condition, reservation, sorted(broken_since))
     record = replace(
-        snapshot.record,
+        observed.record,
         reservation=reservation,
         announced=wanted,
         broken_since=broken_since,
-        due=snapshot.evacuation.due,
-        edit_notice=snapshot.edit_notice,
+        moves=observed.moves.to_store,
     )
-    if snapshot.record.announced != wanted:
+    if observed.record.announced != wanted:
         return Publish(condition, record)
-    stored = snapshot.record.reservation
+    stored = observed.record.reservation
     labels_changed = reservation and stored and reservation.node_labels != stored.node_labels
-    return UpdateStatus(condition, record if labels_changed else None)
+    return UpdateStatus(
+        condition, record if labels_changed or record.moves != observed.record.moves else None
+    )

@@ -7,8 +7,8 @@ from rlplacement.api.plan import Plan
 from rlplacement.api.replicas import count_replicas
 from rlplacement.api.spelling import some
 from rlplacement.controller.health import Health
+from rlplacement.controller.observed import ObservedPlacement
 from rlplacement.controller.pinning import NoProposal, Proposal, proposal_for
-from rlplacement.controller.snapshot import PlacementSnapshot
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.planner import Previous, Refusal, mend, plan
 from rlplacement.topology.inventory import Inventory
@@ -16,41 +16,40 @@ from rlplacement.topology.ray_resources import bundle_resources, total_by_host
 
 
 def propose_evacuation(
-    snapshot: PlacementSnapshot, health: Health, inventory: Inventory
+    observed: ObservedPlacement, health: Health, inventory: Inventory
 ) -> Proposal | NoProposal:
-    evacuation, old = snapshot.evacuation, health.reservation
-    due = dict(evacuation.due)
-    planned = {key for key, each in due.items() if not each.by_steering}
-    if ready := planned & evacuation.ready & evacuation.deadlines.keys():
-        proposal = _move(snapshot, health, inventory, ready)
-        if proposal and proposal.ended_groups(health) <= evacuation.ready:
+    moves, old = observed.moves, health.reservation
+    due = moves.evacuations
+    ready = {key for key, each in due.items() if each.phase == "Ready"}
+    planned = {key for key, each in due.items() if not each.slots}
+    if keys := planned & ready & moves.at_risk.keys():
+        proposal = _move(observed, health, inventory, keys)
+        if proposal and proposal.ended_groups(health) <= ready:
             return proposal
-        if planned <= evacuation.ready:
+        if planned <= ready:
             # The room is gone, so the driver had better start its actors again.
-            due = {key: each for key, each in due.items() if each.by_steering}
-            planned = set()
-    if lacking := evacuation.deadlines.keys() - due.keys():
-        proposal = _move(snapshot, health, inventory, lacking | (planned & evacuation.deadlines.keys()))
-        if proposal and not (snapshot.awaits_workers and _gives_up_replicas(health, proposal)):
-            found = proposal.ended_groups(health)
-            due = evacuation.make_due(found, snapshot.now, by_steering=False) | due
+            due, planned = {key: each for key, each in due.items() if each.slots}, set()
+    if lacking := moves.at_risk.keys() - due.keys():
+        proposal = _move(observed, health, inventory, lacking | (planned & moves.at_risk.keys()))
+        if proposal and not (observed.awaits_workers and _gives_up_replicas(health, proposal)):
+            due = moves.make_due(proposal.ended_groups(health), observed.now) | due
     # Replacing a pod takes longest, so it is the last resort.
-    if not snapshot.awaits_workers and all(each.by_steering for each in due.values()):
-        due = evacuation.make_due(evacuation.replaceable, snapshot.now, by_steering=True) | due
-    lacking = evacuation.deadlines.keys() - due.keys()
+    if not observed.awaits_workers and all(each.slots for each in due.values()):
+        due = moves.make_due(moves.replaceable, observed.now, replace_pods=True) | due
+    lacking = moves.at_risk.keys() - due.keys()
     message = (
         f"there is no room yet to move {some(sorted(lacking))}"
-        if lacking and not snapshot.awaits_workers
+        if lacking and not observed.awaits_workers
         else ""
     )
-    return NoProposal(ReadyCondition("DoesNotFit", message), old, due)
+    return NoProposal(ReadyCondition("DoesNotFit", message), old, (*moves.edits.values(), *due.values()))
 
 
 def _move(
-    snapshot: PlacementSnapshot, health: Health, inventory: Inventory, keys: Collection[str]
+    observed: ObservedPlacement, health: Health, inventory: Inventory, keys: Collection[str]
 ) -> Proposal | None:
     """Moves as many of these groups as it can. That is a repair in which their hosts count as lost."""
-    old, at_risk = health.reservation, {host.name: host for host in snapshot.view.hosts.all if host.risk}
+    old, at_risk = health.reservation, {host.name: host for host in observed.view.hosts.all if host.risk}
     staying = (bundle for group in old.plan.groups if group.key not in keys for bundle in group.bundles)
     held = total_by_host((old.plan.hosts[bundle.host].name, bundle_resources(bundle)) for bundle in staying)
     hosts = tuple(
@@ -64,8 +63,8 @@ def _move(
         outcome = mend(old.spec, inventory, previous, take_from_broken=False)
     if outcome is None:
         return None
-    unpinned = replace(old, revision=max(snapshot.record.revision, old.revision) + 1, plan=outcome)
-    proposal = proposal_for(snapshot, unpinned, inventory, health, frozenset())
+    unpinned = replace(old, revision=max(observed.record.revision, old.revision) + 1, plan=outcome)
+    proposal = proposal_for(observed, unpinned, inventory, health, frozenset())
     # A group that could not be moved is still healthy where it is.
     return (
         replace(proposal, fallback=old, still_broken=frozenset())

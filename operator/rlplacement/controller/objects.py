@@ -18,6 +18,7 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.status import condition_of
 from rlplacement.planner import validate
 from rlplacement.runtime.kube import Json
+from rlplacement.steering.slots import SlotTable, decode_table
 from rlplacement.topology.kuberay import (
     desired_pods,
     is_managed_by_kueue,
@@ -92,14 +93,19 @@ class RLPlan(Object):
     owner_uid: str | None
     raw_spec: Json
     # What we wrote ourselves needs no decoding.
-    written: Record | None = field(default=None, compare=False)
+    written: Record | SlotTable | None = field(default=None, compare=False)
 
     @cached_property
     def record(self) -> Record | UnreadableFormat:
         try:
-            return self.written or decode_record(self.raw_spec)
+            return self.written if isinstance(self.written, Record) else decode_record(self.raw_spec)
         except UnreadableFormat as error:
             return error.with_traceback(None)
+
+    @cached_property
+    def slots(self) -> SlotTable:
+        """Raises UnreadableFormat."""
+        return self.written if isinstance(self.written, SlotTable) else decode_table(self.raw_spec)
 
     @cached_property
     def size(self) -> int:
@@ -202,7 +208,7 @@ def read_placement(body: Json, levels: tuple[str, ...]) -> Placement:
     )
 
 
-def read_rlplan(body: Json, written: Record | None = None) -> RLPlan:
+def read_rlplan(body: Json, written: Record | SlotTable | None = None) -> RLPlan:
     return RLPlan(
         **_identity(body), owner_uid=_controller_uid(body), raw_spec=body.get("spec") or {}, written=written
     )

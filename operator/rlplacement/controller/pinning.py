@@ -1,18 +1,16 @@
 """Ties a new plan and its spares to Ray nodes, and works out which groups Ray must create. It is pure."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rlplacement.api.plan import Group, Plan
-from rlplacement.api.record import DueMove, EditNotice, Reservation, Spare
+from rlplacement.api.record import Move, Reservation, Spare
 from rlplacement.api.replicas import count_replicas
 from rlplacement.controller.health import Health, with_domain_labels
-from rlplacement.controller.snapshot import PlacementSnapshot
+from rlplacement.controller.observed import ObservedPlacement
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.planner.replicas.spares import choose_spares
 from rlplacement.reservation.groups import group_names, spare_key
 from rlplacement.topology.inventory import Inventory
-from rlplacement.topology.ray_resources import bundle_resources
 
 
 @dataclass(frozen=True)
@@ -47,21 +45,19 @@ class NoProposal:
     refusal: ReadyCondition | None
     # The plan that stays in force. One that drivers have never seen does not.
     in_force: Reservation | None
-    # If this is set, an evacuation has found out which groups are due to move.
-    due: Mapping[str, DueMove] | None = None
-    # If this is set, an edit fits, but drivers must be given time to leave its groups first.
-    edit_notice: EditNotice | None = None
+    # If this is set, these are the moves that are due, which drivers must be given time for.
+    due: tuple[Move, ...] | None = None
 
 
 def proposal_for(
-    snapshot: PlacementSnapshot,
+    observed: ObservedPlacement,
     unpinned: Reservation,
     inventory: Inventory,
     health: Health | None,
     broken: frozenset[str],
 ) -> Proposal:
     """The `broken` groups are created again, unless the plan leaves them on hosts that are lost."""
-    live, uid, new = snapshot.view.hosts, snapshot.placement.uid, unpinned.plan
+    live, uid, new = observed.view.hosts, observed.placement.uid, unpinned.plan
     old = health.reservation if health else None
     pins = dict(zip((host.name for host in old.plan.hosts), old.pins, strict=True)) if old else {}
     usable = {host.name for host in inventory.hosts}
@@ -80,7 +76,7 @@ def proposal_for(
     reservation = replace(unpinned, pins=tuple(pins[host.name] for host in new.hosts), spares=spares)
     kept = _names_of_unchanged_groups(health, new, uid, still_broken) if health else {}
     reservation = with_domain_labels(
-        with_group_names(reservation, kept, uid), live.all, snapshot.settings.levels
+        with_group_names(reservation, kept, uid), live.all, observed.settings.levels
     )
     create = {group.key for group in new.groups} - (kept.keys() - broken) - still_broken
     create |= {spare_key(each) for each in spares if each.host.name not in old_spares}
@@ -93,18 +89,26 @@ def _names_of_unchanged_groups(
     health: Health, new: Plan, uid: str, still_broken: frozenset[str]
 ) -> dict[str, str]:
     """By key, the names in Ray of the groups that the new plan leaves exactly as they are."""
-
-    def content(group: Group, of: Plan) -> list[tuple[str, dict[str, float]]]:
-        return [(of.hosts[bundle.host].name, bundle_resources(bundle)) for bundle in group.bundles]
-
     old, old_names = health.reservation.plan, group_names(uid, health.reservation)
     rebuilt = health.broken.keys() - still_broken
-    staying = {group.key: content(group, old) for group in old.groups if group.key not in rebuilt}
+    staying = {group.key: _content(group, old) for group in old.groups if group.key not in rebuilt}
     return {
         group.key: old_names[group.key]
         for group in new.groups
-        if staying.get(group.key) == content(group, new)
+        if staying.get(group.key) == _content(group, new)
     }
+
+
+def rebuilds_a_group(old: Plan, new: Plan) -> bool:
+    before = {group.key: _content(group, old) for group in old.groups}
+    return any(before[group.key] != _content(group, new) for group in new.groups if group.key in before)
+
+
+def _content(group: Group, of: Plan) -> list[tuple[object, ...]]:
+    return [
+        (of.hosts[each.host].name, len(each.gpus), each.cpu, each.memory, each.custom)
+        for each in group.bundles
+    ]
 
 
 def with_group_names(reservation: Reservation, actual: dict[str, str], uid: str) -> Reservation:

@@ -1,10 +1,11 @@
-"""Polls each Ray cluster over HTTP. The placements' loop and steering both read the latest view."""
+"""Polls each Ray cluster over HTTP. The reconciler reads the latest view."""
 
 import asyncio
+import contextlib
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -22,7 +23,7 @@ from rlplacement.reservation.dashboard import MAX_ROWS, Dashboard, Listing, RayE
 from rlplacement.reservation.jobs import Result, longest_job_seconds, run_job
 from rlplacement.reservation.orders import Order, survey_order
 from rlplacement.reservation.standby import StandbyJob
-from rlplacement.topology.live_hosts import JoinedNode, join_with_pods, live_hosts
+from rlplacement.topology.live_hosts import JoinedNode, join_with_pods, live_hosts, starting_pods
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode, Survey
 from rlplacement.version import OLDEST_RAY
@@ -35,6 +36,7 @@ T = TypeVar("T")
 EVACUATION = "evacuation"
 # This asks for tasks too, as steering removes only pods on which nothing runs.
 STEERING = "steering"
+REFUSAL = "refusal"
 _EVACUATION_POLL_SECONDS = 0.25
 # Polls come this often for quick moves, and for a while after a change, when a node is likely to join.
 _EAGER_POLL_SECONDS = 1
@@ -48,9 +50,10 @@ class _UnsupportedRay(Exception):
 
 
 class Pollers:
-    """Runs one poller for each cluster that the placements' loop has asked for."""
+    """Runs one poller for each cluster that the reconciler has asked for."""
 
-    def __init__(self, clients: Clients, after_poll: Callable[[ClusterKey], None]) -> None:
+    def __init__(self, clients: Clients, after_poll: Callable[[ClusterKey, bool], None]) -> None:
+        """`after_poll` is also told whether the poll has changed what is known of the pods."""
         self._clients, self._after_poll = clients, after_poll
         self._pollers: dict[ClusterKey, Poller] = {}
         self.queue = WorkQueue[ClusterKey](self._poll)
@@ -76,12 +79,12 @@ class Pollers:
             poller.refreshes += 1
             self.queue.add(key)
 
-    def want_actors(self, key: ClusterKey, loop: str, wanted: bool) -> None:
-        """Actors are listed for as long as one of the loops wants them, starting now."""
+    def want_actors(self, key: ClusterKey, purpose: str, wanted: bool) -> None:
+        """Actors are listed for as long as they are wanted for any purpose, starting now."""
         if poller := self._pollers.get(key):
-            if wanted and not poller.actors_wanted_by.get(loop):
+            if wanted and not poller.actors_wanted_by.get(purpose):
                 self.queue.add(key)
-            poller.actors_wanted_by[loop] = wanted
+            poller.actors_wanted_by[purpose] = wanted
 
     def on_change(self, changed: Object) -> None:
         if isinstance(changed, RayCluster):
@@ -103,9 +106,14 @@ class Pollers:
         )
         if poller is None or cluster is None:
             return None
-        began = time.monotonic()
+        began, before = time.monotonic(), poller.view
         view = await poller.poll(cluster)
-        self._after_poll(key)
+        if isinstance(before, RayView) and isinstance(view, RayView):
+            self._after_poll(
+                key, view.hosts is not before.hosts or view.is_for_steering > before.is_for_steering
+            )
+        else:
+            self._after_poll(key, type(view) is not type(before))
         changed_at = view.workers_changed_at if isinstance(view, RayView) else view.since
         incomplete = isinstance(view, Outage) or view.hosts.workers != cluster.desired_workers
         is_changing = incomplete and time.time() - changed_at < settings.settle_timeout_seconds
@@ -131,6 +139,8 @@ class Poller:
         self.actors_wanted_by: dict[str, bool] = {}
         # While this is set, polls come more often and a standby job carries out the orders.
         self.wants_quick_moves = False
+        # Placements take turns to run a Ray job. A plan is outdated if the count has risen since its survey.
+        self.turn, self.reservations = asyncio.Lock(), 0
         self.cleaner = JobCleaner()
         self._standby = StandbyJob(on_abandon=self.cleaner.expect_jobs)
         # The view is up to date while these two counts are equal.
@@ -144,7 +154,7 @@ class Poller:
         self._hosts, self._hosts_made_from = Hosts(()), object()
         self._groups, self._groups_made_from = tuple[RayGroup, ...](), object()
         self._brief_groups = Listing[RayGroup]((), complete=True)
-        self._list_groups_at = 0.0
+        self._nodes, self._list_groups_at = Listing[RayNode]((), complete=True), 0.0
         self._worker_counts, self._workers_changed_at = (-1, -1), 0.0
 
     @property
@@ -171,15 +181,18 @@ class Poller:
         finally:
             self._jobs_running -= 1
 
-    async def survey(self, namespace: str, order: Order) -> tuple[Listing[RayActor], Survey]:
-        """Both count towards the namespace's memory until `end_survey`."""
-        # Actors are listed first, so that one which ends in between makes the caller try again.
-        actors = self._keep("actors for a plan", await self.dashboard.actors())
-        return actors, await self._run_survey("survey for a plan", namespace, order)
+    @contextlib.contextmanager
+    def surveying(self, uid: str) -> Iterator[None]:
+        """A survey for this placement counts towards the namespace's memory until the block ends."""
+        try:
+            yield
+        finally:
+            self.answers.drop(f"actors for {uid}", f"survey for {uid}")
 
-    def end_survey(self) -> None:
-        for question in ("actors for a plan", "survey for a plan"):
-            self.answers.add(question, 0)
+    async def survey(self, namespace: str, order: Order) -> tuple[Listing[RayActor], Survey]:
+        # Actors are listed first, so that one which ends in between makes the caller try again.
+        actors = self._keep(f"actors for {order['uid']}", await self.dashboard.actors())
+        return actors, await self._run_survey(f"survey for {order['uid']}", namespace, order)
 
     async def _run_survey(self, question: str, namespace: str, order: Order) -> Survey:
         survey = await self.run_job(order, Survey)
@@ -195,7 +208,7 @@ class Poller:
     async def poll(self, cluster: RayCluster) -> RayView | Outage:
         refreshes = self.refreshes
         if self.outdated:
-            self._groups_made_from = None
+            self._list_groups_at = 0
         try:
             # A head that answers each call just in time must not hold the poll until liveness fails.
             async with asyncio.timeout(
@@ -242,6 +255,7 @@ class Poller:
 
     async def _read(self, cluster: RayCluster, *, may_remove_pods: bool) -> RayView | ReadyCondition:
         began, with_actors = time.time(), may_remove_pods or any(self.actors_wanted_by.values())
+        starting = starting_pods(self._clients.cache.pods_of(cluster), self._clients.cache.nodes.within(""))
         version, session = await self.dashboard.identity()
         _check_version(version)
         nodes = await self._list_nodes_and_groups()
@@ -273,6 +287,8 @@ class Poller:
             has_all_actors,
             complete,
             nodes_with_tasks,
+            may_remove_pods,
+            starting,
         )
 
     async def _nodes_with_tasks(self) -> frozenset[str] | None:
@@ -290,29 +306,31 @@ class Poller:
         That takes seconds for a large job, so the last list is used for a while unless a node has changed.
         """
         if time.monotonic() < self._list_groups_at:
-            nodes = self._keep("nodes", await self.dashboard.nodes())
-            if self._states(nodes.rows) == self._groups_made_from:
-                return nodes
+            self._nodes = self._keep("nodes", await self.dashboard.nodes(self._nodes))
+            if _states(self._brief_groups.rows, self._nodes.rows) == self._groups_made_from:
+                return self._nodes
         began = time.monotonic()
-        self._brief_groups = self._keep("groups", await self.dashboard.groups(detail=False))
+        self._brief_groups = self._keep(
+            "groups", await self.dashboard.groups(self._brief_groups, detail=False)
+        )
         pause = min((time.monotonic() - began) / _LISTING_SHARE, _LONGEST_LISTING_PAUSE_SECONDS)
         healing = any(group.owner and group.state != "CREATED" for group in self._brief_groups.rows)
         # Groups that a running job is creating are pending too, but the job's end brings a refresh.
         self._list_groups_at = 0 if healing and not self._jobs_running else began + pause
-        return self._keep("nodes", await self.dashboard.nodes())
-
-    def _states(self, nodes: Sequence[RayNode]) -> object:
-        return self._brief_groups.rows, [node.id for node in nodes]
+        self._nodes = self._keep("nodes", await self.dashboard.nodes(self._nodes))
+        return self._nodes
 
     async def _groups_with_bundles(self, namespace: str, nodes: Sequence[RayNode]) -> tuple[RayGroup, ...]:
         """Bundles move only when a node or a group's state changes, so only then are they fetched."""
-        if (states := self._states(nodes)) != self._groups_made_from:
+        if _states(self._brief_groups.rows, nodes) != self._groups_made_from:
             listed = self._keep("bundles", await self.dashboard.groups(detail=True))
             groups = listed.rows
             if not listed.complete:
                 order = survey_order("", "", deadline=self._clients.settings.reserve_timeout_seconds)
                 groups = (await self._run_survey("bundles", namespace, order)).groups
-            self._groups, self._groups_made_from = groups, states
+            # A group may have changed its state between the two lists.
+            listed_last = groups if listed.complete else self._brief_groups.rows
+            self._groups, self._groups_made_from = groups, _states(listed_last, nodes)
         return self._groups
 
     async def _live_hosts(self, cluster: RayCluster, nodes: Sequence[RayNode]) -> Hosts:
@@ -330,6 +348,10 @@ class Poller:
             self._hosts = self._hosts if hosts == self._hosts else hosts
             self._hosts_made_from = inputs
         return self._hosts
+
+
+def _states(groups: Sequence[RayGroup], nodes: Sequence[RayNode]) -> object:
+    return {group.id: group.state for group in groups}, [node.id for node in nodes]
 
 
 def _check_version(version: str) -> None:

@@ -7,31 +7,41 @@ from dataclasses import replace
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec, UnreadableFormat
 from rlplacement.api.parsing import parse_spec
+from rlplacement.api.plan import Plan, PlannedHost
 from rlplacement.api.plan_codec import decode_plan
 from rlplacement.api.published import Published, decode_nodes, read_published
-from rlplacement.api.record import EditNotice, Reservation
+from rlplacement.api.record import Move, Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import some
-from rlplacement.controller.evacuation import groups_without_actors
 from rlplacement.controller.evacuation_proposal import propose_evacuation
 from rlplacement.controller.health import Health, assess_health
-from rlplacement.controller.pinning import NoProposal, Proposal, proposal_for, with_group_names
-from rlplacement.controller.snapshot import PlacementSnapshot, Purpose
+from rlplacement.controller.moves import groups_without_actors
+from rlplacement.controller.observed import ObservedPlacement, Purpose
+from rlplacement.controller.pinning import (
+    NoProposal,
+    Proposal,
+    proposal_for,
+    rebuilds_a_group,
+    with_group_names,
+)
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.planner import Previous, Refusal, mend, plan
-from rlplacement.planner.inputs.replica_counts import keeps_healthy_groups
+from rlplacement.planner.checker import violations
+from rlplacement.planner.inputs.replica_counts import at_wanted_size, keeps_healthy_groups
 from rlplacement.planner.pods.autoscaling import min_replicas_advice
 from rlplacement.planner.refusal.wording import held_by_others
+from rlplacement.topology.inventory import Inventory
+from rlplacement.topology.levels import label_value
 from rlplacement.topology.ray_resources import SIZED_BY_ANOTHER, free_inventory
 from rlplacement.topology.ray_state import Survey
 
 
 def propose(
-    snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey, *, take_from_broken: bool = True
+    observed: ObservedPlacement, purpose: Purpose, survey: Survey, *, take_from_broken: bool = True
 ) -> Proposal | NoProposal:
-    ray, placement, levels = snapshot.view, snapshot.placement, snapshot.settings.levels
+    ray, placement, levels = observed.view, observed.placement, observed.settings.levels
     published = _published_by(placement.uid, survey)
-    held = snapshot.health.reservation if snapshot.health else None
+    held = observed.health.reservation if observed.health else None
     if published and (held is None or published.revision > held.revision):
         # The RLPlan was deleted or restored from a backup.
         held = _recover_from_ray(published, survey) or held
@@ -53,13 +63,13 @@ def propose(
         host if host.sized_by in (None, placement.name) else replace(host, unusable_because=SIZED_BY_ANOTHER)
         for host in ray.hosts.all
     )
-    inventory = free_inventory(hosts, snapshot.settings.level_names, survey, placement.uid, ray.actors)
+    inventory = free_inventory(hosts, observed.settings.level_names, survey, placement.uid, ray.actors)
     if health and purpose == "evacuation":
         # If a group has broken meanwhile, its repair comes first.
         return (
             NoProposal(None, health.reservation)
             if health.broken
-            else propose_evacuation(snapshot, health, inventory)
+            else propose_evacuation(observed, health, inventory)
         )
 
     previous, fallback = None, None
@@ -75,23 +85,23 @@ def propose(
         fallback = health.reservation if published or health.holds_nothing else None
 
     try:
-        outcome = plan(spec, inventory, previous)
+        outcome = _assigned_plan(observed, spec, inventory, previous) or plan(spec, inventory, previous)
     except InvalidSpec as error:
         return NoProposal(ReadyCondition("InvalidSpec", str(error)), fallback)
     if isinstance(outcome, Refusal) and purpose == "repair" and previous and previous.repair:
         outcome = mend(spec, inventory, previous, take_from_broken=take_from_broken) or outcome
     if isinstance(outcome, Refusal):
-        advice = min_replicas_advice(spec, inventory, previous, snapshot.cluster)
+        advice = min_replicas_advice(spec, inventory, previous, observed.cluster)
         return NoProposal(
-            ReadyCondition("DoesNotFit", _explain(outcome, snapshot, purpose, survey, advice)), fallback
+            ReadyCondition("DoesNotFit", _explain(outcome, observed, purpose, survey, advice)), fallback
         )
 
-    revision = max(snapshot.record.revision, held.revision if held else 0) + 1
+    revision = max(observed.record.revision, held.revision if held else 0) + 1
     broken = previous.broken if previous else frozenset()
     proposal = proposal_for(
-        snapshot, Reservation(revision, generation, spec, outcome, ()), inventory, health, broken
+        observed, Reservation(revision, generation, spec, outcome, ()), inventory, health, broken
     )
-    if health and published and purpose == "spec" and (wait := _why_edit_waits(snapshot, health, proposal)):
+    if health and published and purpose == "spec" and (wait := _why_edit_waits(observed, health, proposal)):
         return wait
     same_spec = health is not None and health.reservation.generation == generation
     if health and same_spec and not broken and not proposal.changed_groups(health.reservation):
@@ -104,39 +114,61 @@ def propose(
     return replace(proposal, fallback=fallback)
 
 
-def _why_edit_waits(snapshot: PlacementSnapshot, health: Health, proposal: Proposal) -> NoProposal | None:
+def _why_edit_waits(observed: ObservedPlacement, health: Health, proposal: Proposal) -> NoProposal | None:
     old, new = health.reservation, proposal.reservation
-    policy, notice = new.spec.repair, snapshot.edit_notice
+    policy, edits = new.spec.repair, observed.moves.edits
     if not policy.replan and (healing := proposal.create & health.broken.keys() - health.missing):
         message = f"the edit would rebuild {some(sorted(healing))}, and spec.repair.replan is false"
         return NoProposal(ReadyCondition("Repairing", message), old)
     if not policy.evacuate:
         return None
     ended = proposal.ended_groups(health)
-    had_notice = notice.groups if notice and snapshot.now >= notice.deadline else ()
-    if not ended.difference(had_notice, groups_without_actors(snapshot.placement.uid, health, snapshot.view)):
+    had_notice = (key for key, each in edits.items() if observed.now >= each.deadline)
+    if not ended.difference(had_notice, groups_without_actors(observed.placement.uid, health, observed.view)):
         return None
-    deadline = snapshot.now + snapshot.settings.notice_length(policy.notice_seconds)
-    if notice and ended.issubset(notice.groups):
-        deadline = notice.deadline
-    return NoProposal(None, old, edit_notice=EditNotice(new.generation, tuple(sorted(ended)), deadline))
+    deadline = observed.now + observed.moves.notice_seconds
+    if ended <= edits.keys():
+        deadline = edits[min(ended)].deadline
+    due = (Move("Edited", key, deadline, generation=new.generation) for key in sorted(ended))
+    return NoProposal(None, old, (*due, *observed.moves.evacuations.values()))
+
+
+def _assigned_plan(
+    observed: ObservedPlacement, spec: PlacementSpec, inventory: Inventory, previous: Previous | None
+) -> Plan | None:
+    """The plan that the pods were chosen for, unless Ray's nodes have turned out to differ from it."""
+    if (
+        not observed.steering.assigned_plan
+        or spec != observed.placement.spec
+        or (previous and previous.broken)
+    ):
+        return None
+    assigned, live = decode_plan(observed.steering.assigned_plan), observed.view.hosts.all
+    by_pod = {host.pod_name: host for host in live}
+    by_slot = {host.ray.labels.get(names.SLOT_ID): host for host in live}
+    found = [by_slot.get(label_value(each.name)) or by_pod.get(each.name) for each in assigned.hosts]
+    hosts = tuple(PlannedHost(each.name, each.node, each.domains) for each in found if each)
+    assigned = replace(assigned, hosts=hosts)
+    if len(hosts) < len(found) or violations(at_wanted_size(spec), inventory, assigned, previous):
+        return None
+    return None if previous and previous.repair and rebuilds_a_group(previous.plan, assigned) else assigned
 
 
 def _explain(
-    refusal: Refusal, snapshot: PlacementSnapshot, purpose: Purpose, survey: Survey, advice: str | None
+    refusal: Refusal, observed: ObservedPlacement, purpose: Purpose, survey: Survey, advice: str | None
 ) -> str:
     """A missing worker comes first, because the rest of the refusal may only follow from that."""
-    if purpose == "spec" and (gated := snapshot.why_pods_are_gated):
+    if purpose == "spec" and (gated := observed.steering.why_gated):
         return gated.message
-    up, desired = snapshot.view.hosts.workers, snapshot.cluster.desired_workers
+    up, desired = observed.view.hosts.workers, observed.cluster.desired_workers
     start = (
         f"only {up} of the cluster's {desired} workers are up; until the rest are, " if up < desired else ""
     )
     start += "the broken groups cannot be replanned: " if purpose == "repair" else ""
     gpus = Counter[str]()
     for group in survey.groups:
-        if group.owner != snapshot.placement.uid and (
-            name := snapshot.placement_names.get(group.owner or "")
+        if group.owner != observed.placement.uid and (
+            name := observed.placement_names.get(group.owner or "")
         ):
             gpus[name] += round(sum(bundle.get("GPU", 0) for bundle in group.bundles))
     return "; ".join(filter(None, [start + refusal.reason.rstrip("."), held_by_others(gpus), advice]))

@@ -60,7 +60,7 @@ class WorkQueue(Generic[Key]):
             try:
                 delay = await self._timed_reconcile(key)
             except Exception as error:
-                _log_failure(key, error)
+                log_failure(key, error)
                 failures += 1
                 await asyncio.sleep(backoff_seconds(failures, 0.2, _MAX_BACKOFF_SECONDS))
                 continue
@@ -81,12 +81,36 @@ class WorkQueue(Generic[Key]):
             del self._running_since[key]
 
 
+class Tasks(WorkQueue[Key]):
+    """Runs slow work beside the passes of a loop, one piece at a time under each name."""
+
+    def __init__(self) -> None:
+        super().__init__(self._run, debounce=0)
+        self._work: dict[Key, tuple[Callable[[], Awaitable[None]], Callable[[], None]]] = {}
+
+    def __contains__(self, name: Key) -> bool:
+        return name in self._work
+
+    def start(self, name: Key, work: Callable[[], Awaitable[None]], *, then: Callable[[], None]) -> None:
+        """Does nothing if the name is taken. `then` is called once the work has ended, even in failure."""
+        if name not in self._work:
+            self._work[name] = work, then
+            self.add(name)
+
+    async def _run(self, name: Key) -> None:
+        if name in self._work:
+            try:
+                await self._work[name][0]()
+            finally:
+                self._work.pop(name)[1]()
+
+
 def backoff_seconds(failures: int, first: float, longest: float) -> float:
     """The pause after this many failures in a row, which doubles with each."""
     return float(min(first * 2 ** min(failures - 1, 20), longest))
 
 
-def _log_failure(key: object, error: Exception) -> None:
+def log_failure(key: object, error: Exception) -> None:
     if isinstance(error, KubeError) and error.status == 409:
         log.debug("an object changed under us: %s", error, extra={"key": key})
         return

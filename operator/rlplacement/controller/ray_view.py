@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from rlplacement.api.record import Pin
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.reservation.orders import published_nodes
@@ -86,6 +88,10 @@ class RayView:
     complete: bool = True
     # The ids of the Ray nodes on which a task runs. This is None unless all tasks were listed.
     nodes_with_tasks: frozenset[str] | None = None
+    # Whether the poll asked for the actors and tasks, which tell steering which pods are in use.
+    is_for_steering: bool = False
+    # By each pin that could select it, when a worker pod that was visibly starting before the poll was made.
+    starting_pods: Mapping[Pin, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

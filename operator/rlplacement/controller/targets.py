@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rlplacement.controller.cache import Cache, ClusterKey
 from rlplacement.controller.objects import Placement, RayJob, RLPlan
 from rlplacement.controller.status import ReadyCondition
-from rlplacement.topology.objects import Object, RayCluster
+from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 
 _BETWEEN_RUNS = ("Suspending", "Suspended", "Retrying")
 
@@ -17,6 +17,10 @@ class Target:
     # Why the placement should hold no groups, if it should not.
     inactive: ReadyCondition | None = None
 
+    @property
+    def cluster_uid(self) -> str:
+        return self.cluster.uid if self.cluster else ""
+
 
 def target_of(placement: Placement, cache: Cache) -> Target:
     target = _target_in_spec(placement, cache)
@@ -27,12 +31,22 @@ def target_of(placement: Placement, cache: Cache) -> Target:
     return target
 
 
+def placements_of(key: ClusterKey, cache: Cache) -> list[tuple[Placement, Target]]:
+    """A cluster's placements, oldest first, with those that are being deleted."""
+    cluster = cache.cluster(key)
+    candidates = (
+        cache.placements_about(cluster) if cluster else cache.placements.within(key.namespace).values()
+    )
+    pairs = ((each, target_of(each, cache)) for each in sorted(candidates, key=lambda p: (p.created, p.name)))
+    return [(placement, target) for placement, target in pairs if target.cluster_uid == key.uid]
+
+
 def placements_on(cluster: RayCluster, cache: Cache) -> list[Placement]:
-    everyone = cache.placements_about(cluster)
-    return [each for each in everyone if each.deleted is None and target_of(each, cache).cluster == cluster]
+    everyone = placements_of(ClusterKey(cluster.namespace, cluster.uid), cache)
+    return [each for each, _ in everyone if each.deleted is None]
 
 
-def placements_affected_by(changed: Object, cache: Cache) -> list[Placement]:
+def _placements_affected_by(changed: Object, cache: Cache) -> list[Placement]:
     """A placement that is gone counts too, as it last was."""
     if isinstance(changed, RayCluster | RayJob):
         return cache.placements_about(changed)
@@ -42,21 +56,24 @@ def placements_affected_by(changed: Object, cache: Cache) -> list[Placement]:
 
 
 def clusters_affected_by(changed: Object, cache: Cache) -> set[ClusterKey]:
-    """The RayClusters that have to be looked at again after a change to anything but a node or a pod."""
+    """The RayClusters that have to be looked at again after this change."""
+    if isinstance(changed, Pod):
+        return {ClusterKey.of_pod(changed)}
+    if isinstance(changed, Node):
+        # A notice outlasts the pods on its node.
+        found = {
+            ClusterKey(each.namespace, each.owner_uid or "") for each in cache.plans if each.holds_notices
+        }
+        return found | {ClusterKey.of_pod(pod) for pod in cache.pods if pod.node == changed.name}
     uids = {changed.uid} if isinstance(changed, RayCluster) else set()
     if isinstance(changed, RLPlan) and cache.cluster(ClusterKey(changed.namespace, changed.owner_uid or "")):
         uids.add(changed.owner_uid or "")
-    for placement in placements_affected_by(changed, cache):
+    for placement in _placements_affected_by(changed, cache):
+        uids.add(target_of(placement, cache).cluster_uid)
         # It may just have left the cluster that its status names.
-        last = cache.clusters.get(placement.namespace, placement.status.get("cluster") or "")
-        uids |= {each.uid for each in (target_of(placement, cache).cluster, last) if each}
+        if last := cache.clusters.get(placement.namespace, placement.status.get("cluster") or ""):
+            uids.add(last.uid)
     return {ClusterKey(changed.namespace, uid) for uid in uids}
-
-
-def only_placement(cluster: RayCluster, cache: Cache) -> str | None:
-    """The name that "*" stands for in a pod template. With several placements, it stands for none."""
-    placements = placements_on(cluster, cache)
-    return placements[0].name if len(placements) == 1 else None
 
 
 def _target_in_spec(placement: Placement, cache: Cache) -> Target:

@@ -12,6 +12,7 @@ from rlplacement.controller.cache import Cache
 from rlplacement.controller.objects import Placement, RLPlan, read_placement, read_rlplan
 from rlplacement.controller.status import Event, events_for, timestamp
 from rlplacement.runtime.kube import EVENTS, PLACEMENTS, PLANS, RAY_CLUSTERS, Json, Kube, KubeError
+from rlplacement.steering.slots import SlotTable, encode_table
 from rlplacement.topology.objects import Object
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 TypeMeta = tuple[str, str]
 
 _PLACEMENT = (names.API_VERSION, names.KIND)
+RAY_CLUSTER = (RAY_CLUSTERS.api_version, "RayCluster")
 
 
 async def write_plan(
@@ -30,9 +32,9 @@ async def write_plan(
     owner: Object,
     owner_type: TypeMeta,
     over: RLPlan | None,
-    record: Record | None = None,
+    written: Record | SlotTable | None = None,
 ) -> RLPlan:
-    """Fails with 409 unless `over` is still what is stored. Giving the `record` saves decoding it again."""
+    """Fails with 409 unless `over` is still what is stored. `written` saves decoding the spec again."""
     metadata: Json = {
         "name": name,
         "ownerReferences": [{**_reference(owner, owner_type), "controller": True}],
@@ -49,8 +51,15 @@ async def write_plan(
                 cache.plans.drop(over)
             raise
     # The next pass must see this, however late its event comes.
-    cache.plans.put(stored := read_rlplan(answer, record))
+    cache.plans.put(stored := read_rlplan(answer, written))
     return stored
+
+
+async def write_slots(
+    kube: Kube, cache: Cache, cluster: Object, table: SlotTable, over: RLPlan | None
+) -> RLPlan:
+    name = names.slot_table_name(cluster.uid)
+    return await write_plan(kube, cache, name, encode_table(table), cluster, RAY_CLUSTER, over, table)
 
 
 async def post_event(kube: Kube, about: Object, about_type: TypeMeta, event: Event) -> None:
@@ -106,9 +115,8 @@ class Writer:
     async def leave_plan_to(self, cluster: Object) -> None:
         """Makes the cluster the plan's owner, so that a later leader sees that there are groups to sweep."""
         if stored := self._stored:
-            owner_type = (RAY_CLUSTERS.api_version, "RayCluster")
             await write_plan(
-                self._kube, self._cache, stored.name, stored.raw_spec, cluster, owner_type, stored
+                self._kube, self._cache, stored.name, stored.raw_spec, cluster, RAY_CLUSTER, stored
             )
 
     async def store(self, record: Record) -> None:

@@ -5,11 +5,12 @@ validated, and an error repeats no reply but the last line of a failed job. JSON
 size in memory, so a reply that is large or compressed is not read in the caller's process.
 """
 
+import hashlib
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import aiohttp
 
@@ -46,6 +47,8 @@ class Listing(Generic[T]):
     complete: bool
     # The bytes that the rows take in memory.
     size: int = 0
+    # This identifies the reply.
+    digest: bytes = b""
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -83,11 +86,11 @@ class Dashboard:
             return True
         return False
 
-    async def nodes(self) -> Listing[RayNode]:
-        return await self._list("nodes", ("state", "=", "ALIVE"), _node, detail=True)
+    async def nodes(self, last: Listing[RayNode] | None = None) -> Listing[RayNode]:
+        return await self._list("nodes", ("state", "=", "ALIVE"), _node, last, detail=True)
 
-    async def groups(self, *, detail: bool) -> Listing[RayGroup]:
-        return await self._list("placement_groups", ("state", "!=", "REMOVED"), _group, detail=detail)
+    async def groups(self, last: Listing[RayGroup] | None = None, *, detail: bool) -> Listing[RayGroup]:
+        return await self._list("placement_groups", ("state", "!=", "REMOVED"), _group, last, detail=detail)
 
     async def actors(self) -> Listing[RayActor]:
         """Those that are starting or restarting count too, since their driver is waiting for them.
@@ -121,9 +124,22 @@ class Dashboard:
         compressed: bool = False,
     ) -> T:
         """`read` picks the JSON apart, and must be picklable. `compressed` says that it unpacks a part."""
+        parse = partial(_parse, path, read)
+        result: T = await self._fetch(method, path, parse, params=params, body=body, compressed=compressed)
+        return result
+
+    async def _fetch(
+        self,
+        method: str,
+        path: str,
+        parse: Callable[[bytes], Any],
+        *,
+        params: Mapping[str, str] | None,
+        body: object = None,
+        compressed: bool = False,
+    ) -> Any:
         payload: dict[str, Any] = {"data": body} if isinstance(body, bytes) else {"json": body}
         headers = {"X-Ray-Authorization": f"Bearer {self.token}"} if self.token else {}
-        parse = partial(_parse, path, read)
         try:
             async with self.session.request(
                 method, self.url + path, params=params, headers=headers, allow_redirects=False, **payload
@@ -137,19 +153,27 @@ class Dashboard:
                     start += chunk
                 if len(start) <= _SMALL_REPLY_BYTES and not compressed:
                     return parse(bytes(start))
-                result: T = await self.read_large_reply(parse, _capped(path, bytes(start), chunks))
-                return result
+                return await self.read_large_reply(parse, _capped(path, bytes(start), chunks))
         except TimeoutError:
             raise RayError(f"the dashboard at {self.url} did not answer in time") from None
         except aiohttp.ClientError:
             raise RayError(f"the dashboard at {self.url} cannot be reached") from None
 
     async def _list(
-        self, kind: str, test: tuple[str, str, str], read_row: Callable[[Any], T], *, detail: bool
+        self,
+        kind: str,
+        test: tuple[str, str, str],
+        read_row: Callable[[Any], T],
+        last: Listing[T] | None = None,
+        *,
+        detail: bool,
     ) -> Listing[T]:
+        """Returns `last` itself if the reply is the same, as it mostly is, which saves reading it again."""
         params = dict(zip(("filter_keys", "filter_predicates", "filter_values"), test, strict=True))
         params |= {"limit": str(MAX_ROWS), "detail": str(int(detail))}
-        return await self.call("GET", f"/api/v0/{kind}", partial(_listing, kind, read_row), params=params)
+        path = f"/api/v0/{kind}"
+        parse = partial(_parse_if_new, path, partial(_listing, kind, read_row), last.digest if last else b"")
+        return cast(Listing[T], await self._fetch("GET", path, parse, params=params) or last)
 
 
 async def _capped(path: str, start: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -167,6 +191,13 @@ def _parse(path: str, read: Callable[[Any], T], reply: bytes) -> T:
         return read(json.loads(reply) if reply else None)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise RayError(f"the dashboard's answer to {path} makes no sense") from None
+
+
+def _parse_if_new(
+    path: str, read: Callable[[Any], Listing[T]], last: bytes, reply: bytes
+) -> Listing[T] | None:
+    digest = hashlib.blake2b(reply).digest()
+    return None if digest == last else replace(_parse(path, read, reply), digest=digest)
 
 
 def _identity(reply: Any) -> tuple[str, str]:

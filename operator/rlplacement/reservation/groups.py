@@ -6,21 +6,20 @@ whose a group is and whether it is still wanted. Stored plans rely on the hash s
 
 import hashlib
 import json
-from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
-from rlplacement.api.plan import Group
-from rlplacement.api.record import Pin, Reservation, Spare
+from rlplacement.api.plan import Bundle, Group
+from rlplacement.api.record import Reservation, Spare
 from rlplacement.reservation.script import GROUP_PREFIX, PLACEHOLDER_PREFIX, SPARE_PREFIX
 from rlplacement.topology.ray_resources import bundle_resources
 
-
-def group_name(uid: str, group: Group, pins: Sequence[Pin]) -> str:
-    return _name(uid, group.key, [(pins[each.host], bundle_resources(each)) for each in group.bundles])
+_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def spare_key(spare: Spare) -> str:
     """No group of a plan has such a key, as theirs end in a dash and a number."""
-    return f"{SPARE_PREFIX}{_hash(spare.pin)}"
+    return f"{SPARE_PREFIX}{_hash(_json(spare.pin))}"
 
 
 def spare_name(uid: str, spare: Spare) -> str:
@@ -28,20 +27,28 @@ def spare_name(uid: str, spare: Spare) -> str:
 
 
 def placeholder_name(uid: str, ray_node_id: str) -> str:
-    return _name(uid, f"{PLACEHOLDER_PREFIX}{_hash(ray_node_id)}", ray_node_id)
+    return _name(uid, f"{PLACEHOLDER_PREFIX}{_hash(_json(ray_node_id))}", ray_node_id)
 
 
 def group_names(uid: str, reservation: Reservation) -> dict[str, str]:
     """The name in Ray of each of the plan's groups, by the group's key."""
+
+    @cache
+    def content(host: int, gpus: int, *amounts: Any) -> str:
+        return _json([reservation.pins[host], bundle_resources(Bundle(host, (0,) * gpus, *amounts))])
+
+    def name(group: Group) -> str:
+        bundles = ", ".join(content(each.host, len(each.gpus), *each[2:]) for each in group.bundles)
+        return f"{GROUP_PREFIX}{uid}/{group.key}/{_hash(f'[{bundles}]')}"
+
     return {
-        group.key: reservation.inherited_names.get(group.key) or group_name(uid, group, reservation.pins)
-        for group in reservation.plan.groups
+        each.key: reservation.inherited_names.get(each.key) or name(each) for each in reservation.plan.groups
     }
 
 
 def _name(uid: str, key: str, content: object) -> str:
-    return f"{GROUP_PREFIX}{uid}/{key}/{_hash(content)}"
+    return f"{GROUP_PREFIX}{uid}/{key}/{_hash(_json(content))}"
 
 
-def _hash(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:10]
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]

@@ -14,7 +14,7 @@ from rlplacement.api.selector import Selector
 from rlplacement.api.spec import Component, Levels, PlacementSpec
 from rlplacement.api.summary import closest_domain
 from rlplacement.planner.pods.constraints import DomainLimit, PodConstraints, SameDomain, constrained_hosts
-from rlplacement.steering.snapshot import ClusterSnapshot, SlotAssignment
+from rlplacement.steering.observed import Observed, PodInSlot
 from rlplacement.topology.levels import label_value
 from rlplacement.topology.objects import Pod
 
@@ -25,101 +25,97 @@ Strictness = Literal["job", "parts", "required"]
 STRICTEST_FIRST: tuple[Strictness, ...] = ("job", "parts", "required")
 
 
-def replica_constraints(snapshot: ClusterSnapshot, assignments: Iterable[SlotAssignment]) -> list[SameDomain]:
+def replica_constraints(observed: Observed, members: Iterable[PodInSlot]) -> list[SameDomain]:
     """Keeps each KubeRay replica in one domain, such as a rack, of its pods' `replica-within` level."""
     return [
-        SameDomain(snapshot.depths[pod.replica_within], slots.union(nodes_of_escaped_pods(snapshot, pod)))
-        for slots, pod in slots_by_replica(snapshot, assignments)
-        if pod.replica_within in snapshot.depths
+        SameDomain(observed.depths[pod.replica_within], slots.union(nodes_of_escaped_pods(observed, pod)))
+        for slots, pod in slots_by_replica(observed, members)
+        if pod.replica_within in observed.depths
     ]
 
 
-def nodes_of_escaped_pods(snapshot: ClusterSnapshot, pod: Pod) -> dict[str, str]:
+def nodes_of_escaped_pods(observed: Observed, pod: Pod) -> dict[str, str]:
     """By UID, the nodes of those pods of its replica that were never gated. The rest must join them."""
-    others = snapshot.pods_by_replica.get(pod.replica_name, ())
+    others = observed.pods_by_replica.get(pod.replica_name, ())
     return {
-        other.uid: other.node for other in others if other.node and other.uid not in snapshot.table.by_pod
+        other.uid: other.node for other in others if other.node and other.uid not in observed.table.by_pod
     }
 
 
-def slots_by_replica(
-    snapshot: ClusterSnapshot, assignments: Iterable[SlotAssignment]
-) -> list[tuple[frozenset[str], Pod]]:
+def slots_by_replica(observed: Observed, members: Iterable[PodInSlot]) -> list[tuple[frozenset[str], Pod]]:
     """The slot ids of each replica that has a pod, with one of its pods."""
     pods = {
-        slot.replica_id: pod for slot in snapshot.table.slots.values() if (pod := snapshot.occupant(slot))
+        slot.replica_id: pod for slot in observed.table.slots.values() if (pod := observed.occupant(slot))
     }
-    members = {key: {slot.id for slot in slots} for key, slots in snapshot.table.replicas.items()}
-    for slot, pod in assignments:
+    ids = {key: {slot.id for slot in slots} for key, slots in observed.table.replicas.items()}
+    for slot, pod in members:
         pods[slot.replica_id] = pod
-        members.setdefault(slot.replica_id, set()).add(slot.id)
-    return [(frozenset(members[key]), pod) for key, pod in pods.items()]
+        ids.setdefault(slot.replica_id, set()).add(slot.id)
+    return [(frozenset(ids[key]), pod) for key, pod in pods.items()]
 
 
-def host_keys(snapshot: ClusterSnapshot, reservation: Reservation) -> list[str]:
+def host_keys(observed: Observed, reservation: Reservation) -> list[str]:
     """For each of the plan's hosts, its slot's id. A host without a slot gets a key that no slot can have."""
-    ids = {(names.SLOT_ID, label_value(slot_id)): slot_id for slot_id in snapshot.table.slots}
+    ids = {(names.SLOT_ID, label_value(slot_id)): slot_id for slot_id in observed.table.slots}
     return [ids.get(pin) or "=".join(pin) for pin in reservation.pins]
 
 
-def nodes_of_unsteered_hosts(snapshot: ClusterSnapshot) -> dict[str, str]:
+def nodes_of_unsteered_hosts(observed: Observed) -> dict[str, str]:
     """The node of each planned host that is not steered, by its key from `host_keys`."""
     return {
         key: host.node
-        for reservation in snapshot.reservations
-        for key, host in zip(host_keys(snapshot, reservation), reservation.plan.hosts, strict=True)
-        if key not in snapshot.table.slots and not key.startswith(f"{names.SLOT_ID}=")
+        for reservation in observed.reservations
+        for key, host in zip(host_keys(observed, reservation), reservation.plan.hosts, strict=True)
+        if key not in observed.table.slots and not key.startswith(f"{names.SLOT_ID}=")
     }
 
 
 def constraints_of_plans(
-    snapshot: ClusterSnapshot, strictness: Strictness, more: Iterable[SameDomain] = ()
+    observed: Observed, strictness: Strictness, more: Iterable[SameDomain] = ()
 ) -> PodConstraints:
     # Where no node is labelled, a plan's racks are KubeRay's replicas, and those go wherever their pods go.
     labelled = (
         depth
-        for depth, level in enumerate(snapshot.levels)
-        if any(level.key_on(node["metadata"].get("labels") or {}) for node in snapshot.nodes.values())
+        for depth, level in enumerate(observed.levels)
+        if any(level.key_on(node["metadata"].get("labels") or {}) for node in observed.nodes.values())
     )
     deepest_label = max(labelled, default=-1)
     same_domain: list[SameDomain] = []
     limits: dict[str, set[DomainLimit]] = defaultdict(set)
     selectors: dict[str, list[Selector]] = defaultdict(list)
-    for number, reservation in enumerate(snapshot.reservations):
-        if reservation.plan.levels != snapshot.level_names:
+    for number, reservation in enumerate(observed.reservations):
+        if reservation.plan.levels != observed.level_names:
             continue
-        keys = host_keys(snapshot, reservation)
+        keys = host_keys(observed, reservation)
         if reservation.spec.strategy != "RayDefault":
             reader = _PlanReader(reservation, keys, strictness)
             same_domain += [each for each in reader.same_domain() if each.depth <= deepest_label]
             for key, limit in reader.limits():
-                if limit.depth <= deepest_label or limit.depth == len(snapshot.levels):
+                if limit.depth <= deepest_label or limit.depth == len(observed.levels):
                     limits[key].add(limit._replace(rule=(number, limit.rule)))
         for key, selector in _selectors_by_host(reservation.spec, reservation.plan, keys):
             selectors[key].append(selector)
     return PodConstraints([*same_domain, *more], dict(limits), dict(selectors))
 
 
-def latest_selectors(
-    snapshot: ClusterSnapshot, assignments: Sequence[SlotAssignment]
-) -> dict[str, list[Selector]]:
+def latest_selectors(observed: Observed, members: Sequence[PodInSlot]) -> dict[str, list[Selector]]:
     """By slot id, the node selectors in the latest specs, whether or not those are in force yet.
 
     A spare pod is there to replace another of its worker group, so it gets the selectors of all of those.
     """
-    slots = snapshot.table.slots
+    slots = observed.table.slots
     by_slot: dict[str, list[Selector]] = defaultdict(list)
     by_group: dict[str, list[Selector]] = defaultdict(list)
-    for placement in snapshot.placements.values():
+    for placement in observed.placements.values():
         if reservation := placement.reservation:
             spec = placement.spec if isinstance(placement.spec, PlacementSpec) else reservation.spec
-            for key, selector in _selectors_by_host(spec, reservation.plan, host_keys(snapshot, reservation)):
+            for key, selector in _selectors_by_host(spec, reservation.plan, host_keys(observed, reservation)):
                 by_slot[key].append(selector)
                 if key in slots and selector not in by_group[slots[key].group]:
                     by_group[slots[key].group].append(selector)
     return {
-        slot.id: by_slot[slot.id] if snapshot.has_bundles(slot) else by_group[slot.group]
-        for slot, _ in assignments
+        slot.id: by_slot[slot.id] if observed.has_bundles(slot) else by_group[slot.group]
+        for slot, _ in members
     }
 
 

@@ -1,6 +1,7 @@
-"""Plans a placement on its running pods and on gated ones, for steering and for sizing alike."""
+"""Plans a placement on its running pods and on gated ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from rlplacement.api.record import Reservation
 from rlplacement.api.replicas import count_replicas
@@ -9,52 +10,70 @@ from rlplacement.planner import Previous, Refusal
 from rlplacement.planner.inputs.replica_counts import keeps_healthy_groups
 from rlplacement.planner.pods.planning import PodPlan, plan_pods
 from rlplacement.steering.decision import DecisionBuilder
-from rlplacement.steering.snapshot import (
+from rlplacement.steering.observed import (
     PlacementState,
-    SlotAssignment,
+    PodInSlot,
 )
 from rlplacement.topology.hosts import PlacedPod, running_hosts
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import replica_rack
 
 
+class PlanOnPods(NamedTuple):
+    # The plan's nodes have been taken from its `capacity`.
+    builder: DecisionBuilder
+    # The gated pods that the planner was offered, and the hosts of the running pods by pod name.
+    members: Sequence[PodInSlot]
+    running: Mapping[str, Host]
+    planned: PodPlan
+
+    @property
+    def is_refused(self) -> bool:
+        return isinstance(self.planned.outcome, Refusal)
+
+    @property
+    def chosen(self) -> list[PodInSlot]:
+        return [each for each in self.members if each.slot.id in self.planned.nodes]
+
+
 def plan_on_pods(
     builder: DecisionBuilder,
     placement: str,
-    assignments: Sequence[SlotAssignment],
+    members: Sequence[PodInSlot],
     *,
     previous: Previous | None = None,
     evacuate: bool = True,
     without_edit: bool = False,
     explain: bool = True,
-) -> PodPlan:
+) -> PlanOnPods:
     """Plans the latest spec on these pods and the running ones, by default around the plan in force.
 
     With `evacuate`, the running pods that the placement wants to leave are not among them.
     """
-    snapshot, state = builder.snapshot, builder.snapshot.placements[placement]
+    observed, state = builder.observed, builder.observed.placements[placement]
     state = state.without_edit() if without_edit else state
     assert isinstance(state.spec, PlacementSpec)
-    sized = {name for name, group in snapshot.groups.items() if group.sized_by}
-    leaving = {pod.name for pod in snapshot.pods_to_evacuate(placement)} if evacuate else ()
-    running = [
-        host for pod, host in usable_hosts(builder, placement, assignments).items() if pod not in leaving
-    ]
+    sized = {name for name, group in observed.groups.items() if group.sized_by}
+    leaving = {pod.name for pod in observed.pods_to_evacuate(placement)} if evacuate else ()
+    hosts = {
+        pod: host for pod, host in _usable_hosts(builder, placement, members).items() if pod not in leaving
+    }
+    running = list(hosts.values())
 
     def plan(spec: PlacementSpec, *, explain: bool) -> PodPlan:
         pods = [
             builder.pending_pod(each, each.slot.node)._replace(
                 optional=spec.can_start_smaller or each.pod.group in sized
             )
-            for each in sorted(assignments, key=lambda each: each.slot)
+            for each in sorted(members, key=lambda each: each.slot)
         ]
         return plan_pods(
             spec,
             pods,
             builder.capacity,
             running=running,
-            placed=builder.placed_except(assignments),
-            same_domain=builder.asked_by_pods(assignments),
+            placed=builder.placed_except(members),
+            same_domain=builder.asked_by_pods(members),
             previous=previous or _plan_in_force(state, running),
             explain=explain,
         )
@@ -64,8 +83,8 @@ def plan_on_pods(
         # If a repair has given up replicas that are needed, they return one by one, as surplus ones would.
         lowered = _needing_no_more(state.reservation)
         if lowered and (part := plan(lowered, explain=False)).nodes:
-            return part
-    return whole
+            whole = part
+    return PlanOnPods(builder, members, hosts, whole)
 
 
 def _needing_no_more(reservation: Reservation) -> PlacementSpec | None:
@@ -89,25 +108,23 @@ def _plan_in_force(state: PlacementState, running: Sequence[Host]) -> Previous |
     return Previous(plan, broken, repair=keeps_healthy_groups(state.reservation.spec, state.spec))
 
 
-def usable_hosts(
-    builder: DecisionBuilder, placement: str, planned: Sequence[SlotAssignment]
-) -> dict[str, Host]:
+def _usable_hosts(builder: DecisionBuilder, placement: str, planned: Sequence[PodInSlot]) -> dict[str, Host]:
     """What the placement may use of the cluster's pods that have nodes, other than those being planned."""
-    snapshot, being_planned = builder.snapshot, {pod.uid for _, pod in planned}
+    observed, being_planned = builder.observed, {pod.uid for _, pod in planned}
     slots = builder.table.by_pod | {pod.uid: slot for slot, pod in builder.sent}
     # A placement that has yet to reserve will want all of the pods that were steered for it.
-    shared = {None, placement, *(name for name, each in snapshot.placements.items() if each.up_to_date)}
+    shared = {None, placement, *(name for name, each in observed.placements.items() if each.up_to_date)}
     pods = []
-    for pod in sorted(snapshot.pods.values(), key=lambda pod: (pod.head, pod.name)):
+    for pod in sorted(observed.pods.values(), key=lambda pod: (pod.head, pod.name)):
         slot = slots.get(pod.uid)
         node = pod.node or (slot.node if slot else "")
         available = pod.head or pod.steered_for in shared
-        if available and node in snapshot.nodes and not pod.terminating and pod.uid not in being_planned:
+        if available and node in observed.nodes and not pod.terminating and pod.uid not in being_planned:
             slot_id, rack = slot.id if slot else None, replica_rack(pod.labels)
             is_taken = pod.sized_by not in (None, placement)
             pods.append(PlacedPod(pod.name, node, builder.shapes[pod.uid], slot_id, rack, is_taken))
-    own = snapshot.placements[placement].reservation
-    others = [each for each in snapshot.reservations if each is not own]
+    own = observed.placements[placement].reservation
+    others = [each for each in observed.reservations if each is not own]
     return running_hosts(
-        pods, builder.capacity, own, others, snapshot.ray.foreign_use if snapshot.ray else ()
+        pods, builder.capacity, own, others, observed.ray.foreign_use if observed.ray else ()
     )

@@ -1,16 +1,16 @@
 """Looks after the pods that have slots: which must be deleted, and when a slot is free for the next pod."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
-from rlplacement.api.spelling import some
 from rlplacement.steering.gate_patch import slot_in_annotations
+from rlplacement.steering.observed import ClusterEvent, Observed, PodInSlot, PodLoss
+from rlplacement.steering.pod_moves import start_move
 from rlplacement.steering.slots import Slot, SlotTable, placement_retry_key
-from rlplacement.steering.snapshot import ClusterEvent, ClusterSnapshot, PodLoss, SlotAssignment
+from rlplacement.steering.takeover import abandoned_slots, take_over_slots
 from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.levels import label_value
-from rlplacement.topology.nodes import unusable_because
 from rlplacement.topology.objects import Pod
 
 MAX_RETRIES = 5
@@ -30,126 +30,113 @@ class SlotUpdate:
     # No kubelet will ever confirm the end of these pods, and KubeRay replaces none until it is gone.
     pods_on_dead_nodes: tuple[Pod, ...]
     events: tuple[ClusterEvent, ...]
+    # Whether a slot could be taken over, if Ray showed a pod to be idle.
+    awaits_idle_pod: bool
 
 
-def reconcile_slots(snapshot: ClusterSnapshot) -> SlotUpdate:
-    snapshot = replace(snapshot, table=_adopt_slots_from_pods(snapshot))
-    snapshot = replace(snapshot, table=_forget_finished_retries(snapshot))
-    table, events = _retry_unschedulable_pods(snapshot)
+def reconcile_slots(observed: Observed) -> SlotUpdate:
+    for step in (_adopt_slots_from_pods, _forget_finished_retries, _forget_outdated_assignments):
+        if (table := step(observed)) is not observed.table:
+            observed = replace(observed, table=table)
+    table, events = _retry_unschedulable_pods(observed)
+    if (abandoned := abandoned_slots(observed)) and not events:
+        table, events = take_over_slots(observed, abandoned)
     dead = []
     for slot in table.slots.values():
-        if (pod := snapshot.pods.get(slot.pod)) and _is_on_dead_node(snapshot, slot, pod):
+        if (pod := observed.pods.get(slot.pod)) and _is_on_dead_node(observed, slot, pod):
             dead.append(pod)
             message = f"node {pod.node} is not Ready and Ray has lost slot {slot.id}; deleting {pod.name}"
             events.append(ClusterEvent("ReplacingPod", message))
     # A pod that the scheduler has refused has an Event of its own.
     ignored = [
-        each for each in overdue_pods(snapshot, PROMISE_SECONDS) if each.pod.uid not in snapshot.unschedulable
+        each for each in overdue_pods(observed, PROMISE_SECONDS) if each.pod.uid not in observed.unschedulable
     ]
     for slot, pod in ignored[:1]:
         message = f"{pod.name} is still not bound to {slot.node} after {PROMISE_SECONDS} s"
         events.append(ClusterEvent("SteeringGaveUp", f"{message}; other clusters may now take that room"))
-    return SlotUpdate(table, tuple(dead), tuple(events))
+    return SlotUpdate(table, tuple(dead), tuple(events), bool(abandoned))
 
 
-def mark_leaving(snapshot: ClusterSnapshot, slots: list[Slot]) -> list[Slot]:
-    """Marks the slots' pods for deletion, along with those that KubeRay would delete with them anyway."""
-    found = {slot.id: slot for slot in slots}
-    for slot in slots:
-        if snapshot.pods[slot.pod].replica_name:
-            found = {other.id: other for other in snapshot.table.replicas[slot.replica_id]} | found
-    return [slot._replace(leaving=True) for slot in found.values()]
-
-
-def cannot_evict(snapshot: ClusterSnapshot, refusals: Mapping[str, str]) -> list[ClusterEvent]:
-    """`refusals` has what the API server said of each pod, by UID."""
-    pods = some(sorted(snapshot.pods[uid].name for uid in refusals))
-    return [ClusterEvent("CannotEvict", f"{pods} must move: {min(refusals.values())}")] if refusals else []
-
-
-def why_slot_is_taken(snapshot: ClusterSnapshot, slot: Slot) -> str | None:
+def why_slot_is_taken(observed: Observed, slot: Slot) -> str | None:
     """Why the slot cannot go to a new pod yet. Two Ray nodes with one `slot-id` would share its bundles."""
-    loss = snapshot.lost_pods.get(slot.pod) if slot.pod else PodLoss(0, may_be_running=False)
+    loss = observed.lost_pods.get(slot.pod) if slot.pod else PodLoss(0, may_be_running=False)
     if loss is None:
         return f"the last pod of slot {slot.id} has not ended yet"
-    if snapshot.ray:
-        dead = snapshot.ray.began_at >= loss.at and label_value(slot.id) not in snapshot.ray.live_slots
+    if observed.ray:
+        dead = observed.ray.began_at >= loss.at and label_value(slot.id) not in observed.ray.live_slots
     else:
-        waited = not snapshot.has_bundles(slot) and snapshot.now >= loss.at + PRESUMED_DEAD_SECONDS
+        waited = not observed.has_bundles(slot) and observed.now >= loss.at + PRESUMED_DEAD_SECONDS
         dead = waited or not loss.may_be_running
     return None if dead else f"the last Ray node of slot {slot.id} is not known to be dead yet"
 
 
-def promised_room(snapshot: ClusterSnapshot) -> dict[str, NodeUse]:
+def promised_room(observed: Observed) -> dict[str, NodeUse]:
     """By slot id, the room that is kept for a pod on its way, or for the replacement of a lost pod."""
-    gated_groups = {pod.group for pod in snapshot.pods.values() if pod.gated}
+    gated_groups = {pod.group for pod in observed.pods.values() if pod.gated}
 
     def awaits_pod(slot: Slot) -> bool:
-        if pod := snapshot.occupant(slot):
+        if pod := observed.occupant(slot):
             return pod.node is None
-        coming = slot.group in gated_groups or snapshot.pods_to_come(slot.group) or slot.pod in snapshot.pods
-        return bool(coming) and snapshot.has_bundles(slot)
+        if slot.id in observed.table.assigned:
+            return True
+        coming = slot.group in gated_groups or observed.pods_to_come(slot.group) or slot.pod in observed.pods
+        return bool(coming) and observed.has_bundles(slot)
 
-    templates = {name: group.shape.requests for name, group in snapshot.groups.items()}
+    templates = {name: group.shape.requests for name, group in observed.groups.items()}
     return {
         slot.id: (
             slot.node,
-            pod.requests if (pod := snapshot.pods.get(slot.pod)) else templates.get(slot.group, {}),
+            pod.requests if (pod := observed.pods.get(slot.pod)) else templates.get(slot.group, {}),
         )
-        for slot in filter(awaits_pod, snapshot.table.slots.values())
+        for slot in filter(awaits_pod, observed.table.slots.values())
     }
 
 
-def room_kept_from_others(snapshot: ClusterSnapshot) -> Iterator[NodeUse]:
+def room_kept_from_others(observed: Observed) -> Iterator[NodeUse]:
     """The promises that have not expired. Otherwise a pod that never binds would hold a node for ever."""
-    for slot_id, use in promised_room(snapshot).items():
-        slot = snapshot.table.slots[slot_id]
-        loss = snapshot.lost_pods.get(slot.pod)
-        if snapshot.now < max(slot.since, loss.at if loss else 0) + PROMISE_SECONDS:
+    for slot_id, use in promised_room(observed).items():
+        slot = observed.table.slots[slot_id]
+        loss = observed.lost_pods.get(slot.pod)
+        if observed.now < max(slot.since, loss.at if loss else 0) + PROMISE_SECONDS:
             yield use
 
 
-def is_at_rest(snapshot: ClusterSnapshot) -> bool:
+def is_at_rest(observed: Observed) -> bool:
     """Whether only a change in Kubernetes can bring more work, so that there is no need to check again."""
-    pods = (pod for uid in snapshot.table.by_pod if (pod := snapshot.pods.get(uid)))
-    return not any(pod.node is None or is_on_unready_node(snapshot, pod) for pod in pods)
+    pods = (pod for uid in observed.table.by_pod if (pod := observed.pods.get(uid)))
+    return not any(pod.node is None or pod.uid in observed.on_unready_nodes for pod in pods)
 
 
-def is_on_unready_node(snapshot: ClusterSnapshot, pod: Pod) -> bool:
-    node = snapshot.nodes.get(pod.node or "")
-    return pod.node is not None and (node is None or unusable_because(node) == "not Ready")
-
-
-def overdue_pods(snapshot: ClusterSnapshot, seconds: float = BIND_SECONDS) -> list[SlotAssignment]:
+def overdue_pods(observed: Observed, seconds: float = BIND_SECONDS) -> list[PodInSlot]:
     """The pods that were sent to a node at least this long ago, and are still not bound."""
-    slots = (slot for slot in snapshot.table.slots.values() if snapshot.now >= slot.since + seconds)
-    return [SlotAssignment(slot, pod) for slot in slots if (pod := snapshot.occupant(slot)) and not pod.node]
+    slots = (slot for slot in observed.table.slots.values() if observed.now >= slot.since + seconds)
+    return [PodInSlot(slot, pod) for slot in slots if (pod := observed.occupant(slot)) and not pod.node]
 
 
-def _adopt_slots_from_pods(snapshot: ClusterSnapshot) -> SlotTable:
+def _adopt_slots_from_pods(observed: Observed) -> SlotTable:
     """Pods carry their slots, so a table that was deleted or restored from a backup can be put right."""
-    table = snapshot.table
+    table = observed.table
     return table.with_slots(
-        slot._replace(pod=pod.uid, since=snapshot.now)
-        for pod in snapshot.pods.values()
+        slot._replace(pod=pod.uid, since=observed.now)
+        for pod in observed.pods.values()
         if pod.uid not in table.by_pod and not pod.gated and not pod.terminating
         if (pod.steered_for or pod.replica_within) and (slot := slot_in_annotations(pod.annotations))
-        if slot.id not in table.slots or table.slots[slot.id].pod not in snapshot.pods
+        if slot.id not in table.slots or table.slots[slot.id].pod not in observed.pods
     )
 
 
-def _forget_finished_retries(snapshot: ClusterSnapshot) -> SlotTable:
+def _forget_finished_retries(observed: Observed) -> SlotTable:
     """A replica or a placement starts counting afresh once all of its pods are bound."""
-    table = snapshot.table
+    table = observed.table
     if not table.retries:
         return table
-    bound = {slot.id for slot in table.slots.values() if (pod := snapshot.occupant(slot)) and pod.node}
+    bound = {slot.id for slot in table.slots.values() if (pod := observed.occupant(slot)) and pod.node}
     unfinished = {slot.replica_id for slot in table.slots.values() if slot.id not in bound}
-    for name, placement in snapshot.placements.items():
-        pods = [pod for pod in snapshot.pods.values() if pod.steered_for == name and not pod.head]
+    for name, placement in observed.placements.items():
+        pods = [pod for pod in observed.pods.values() if pod.steered_for == name and not pod.head]
         if not placement.reservation and (
             not pods
-            or any(snapshot.pods_to_come(pod.group) or not pod.node or pod.terminating for pod in pods)
+            or any(observed.pods_to_come(pod.group) or not pod.node or pod.terminating for pod in pods)
             or any(slot.leaving for slot in table.slots.values())
         ):
             unfinished.add(placement_retry_key(name))
@@ -158,18 +145,33 @@ def _forget_finished_retries(snapshot: ClusterSnapshot) -> SlotTable:
     return replace(table, retries={key: count for key, count in table.retries.items() if key in unfinished})
 
 
-def _retry_unschedulable_pods(snapshot: ClusterSnapshot) -> tuple[SlotTable, list[ClusterEvent]]:
+def _forget_outdated_assignments(observed: Observed) -> SlotTable:
+    """An assignment ends once it is reserved, or if the pods that it waits for will not come."""
+    table = observed.table
+    for name, assignment in observed.table.assignments.items():
+        is_wanted = name in observed.placements_lacking_pods and assignment.made_for == observed.version_of(
+            name
+        )
+        since = min((slot.since for slot in observed.unfilled_slots(name)), default=None)
+        if not is_wanted or (
+            since and (not observed.may_add_pods(name) or observed.now > since + PROMISE_SECONDS)
+        ):
+            table = table.without_assignment(name)
+    return table
+
+
+def _retry_unschedulable_pods(observed: Observed) -> tuple[SlotTable, list[ClusterEvent]]:
     """A pod cannot be gated again, so one that its node will not take is deleted for KubeRay to replace."""
-    table, now = snapshot.table, snapshot.now
+    table, now = observed.table, observed.now
     refused: dict[str, list[Slot]] = {}
-    for slot, pod in overdue_pods(snapshot):
-        if pod.uid in snapshot.unschedulable:
-            refused.setdefault(snapshot.retry_key(slot, pod), []).append(slot)
+    for slot, pod in overdue_pods(observed):
+        if pod.uid in observed.unschedulable:
+            refused.setdefault(observed.retry_key(slot, pod), []).append(slot)
     events = []
     for key, slots in refused.items():
         first, retries = slots[0], table.retries.get(key, 0)
-        problem = f"{snapshot.pods[first.pod].name} could not be bound to {first.node}"
-        said = f"The scheduler said: {snapshot.unschedulable[first.pod]}"
+        problem = f"{observed.pods[first.pod].name} could not be bound to {first.node}"
+        said = f"The scheduler said: {observed.unschedulable[first.pod]}"
         if retries >= MAX_RETRIES:
             advice = "it stays Pending for that node; delete it to try once more"
             events.append(
@@ -181,19 +183,17 @@ def _retry_unschedulable_pods(snapshot: ClusterSnapshot) -> tuple[SlotTable, lis
         )
         avoided = {node: until for node, until in table.avoided_nodes.items() if until > now}
         avoided |= {slot.node: now + AVOID_NODE_SECONDS for slot in slots}
-        table = replace(
-            table.with_slots(mark_leaving(snapshot, slots)).with_retry([key]), avoided_nodes=avoided
-        )
+        table = replace(start_move(observed, table, slots).with_retry([key]), avoided_nodes=avoided)
     return table, events
 
 
-def _is_on_dead_node(snapshot: ClusterSnapshot, slot: Slot, pod: Pod) -> bool:
+def _is_on_dead_node(observed: Observed, slot: Slot, pod: Pod) -> bool:
     """Ray must have lost the slot too, because a node can be NotReady for a while as its pods run on."""
     return (
-        snapshot.ray is not None
-        and snapshot.has_recent_poll
+        pod.uid in observed.on_unready_nodes
+        and observed.ray is not None
+        and observed.has_recent_poll
         # If Ray was never told the pod's slot, the slot's absence there proves nothing.
         and f"{names.SLOT_ID}=" in pod.annotations.get(names.RAY_LABELS_ANNOTATION, "")
-        and is_on_unready_node(snapshot, pod)
-        and label_value(slot.id) not in snapshot.ray.live_slots
+        and label_value(slot.id) not in observed.ray.live_slots
     )

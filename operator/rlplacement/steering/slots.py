@@ -1,4 +1,4 @@
-"""A cluster's slots, and the form in which they are stored."""
+"""A cluster's slots and assignments, and the form in which they are stored."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -21,10 +21,10 @@ class Slot(NamedTuple):
     rank: int = 0
     # The node to which its pod was sent, or to which the next one should go.
     node: str = ""
-    # The UID of its latest pod, and when the node was chosen, in seconds since the epoch.
+    # The UID of its latest pod, if it has had one, and when the node was chosen, in seconds since the epoch.
     pod: str = ""
     since: float = 0
-    # Whether that pod is to be deleted.
+    # Whether that pod is to be evicted. Only `pod_moves.start_move` sets this.
     leaving: bool = False
 
     @property
@@ -51,14 +51,33 @@ def placement_retry_key(placement: str) -> str:
     return f"placement/{placement}"
 
 
+class Assignment(NamedTuple):
+    """Where a placement's next plan goes. It is stored before its new pods exist, until it is reserved."""
+
+    # See `Observed.version_of`.
+    made_for: str
+    # The ids of the slots that it uses, and the names of such pods as have none. Each slot has its node.
+    hosts: tuple[str, ...]
+    # Whether it has all of the surplus replicas and spares that the spec wants.
+    is_complete: bool
+    # From `encode_plan`, with the hosts named as above. It is empty if the ranks must be planned later.
+    plan: str = ""
+
+
 @dataclass(frozen=True)
 class SlotTable:
     # The key is the slot's id.
     slots: Mapping[str, Slot] = field(default_factory=dict)
-    # How often pods were deleted to be sent elsewhere, by `ClusterSnapshot.retry_key`.
+    # How often pods were deleted to be sent elsewhere, by `Observed.retry_key`.
     retries: Mapping[str, int] = field(default_factory=dict)
     # For each node on which the scheduler refused a pod, the time until which it is left out.
     avoided_nodes: Mapping[str, float] = field(default_factory=dict)
+    # By placement name.
+    assignments: Mapping[str, Assignment] = field(default_factory=dict)
+
+    @cached_property
+    def assigned(self) -> set[str]:
+        return {host for each in self.assignments.values() for host in each.hosts}
 
     @cached_property
     def by_pod(self) -> dict[str, Slot]:
@@ -74,6 +93,17 @@ class SlotTable:
     def with_slots(self, slots: Iterable[Slot]) -> "SlotTable":
         changed = {slot.id: slot for slot in slots}
         return replace(self, slots={**self.slots, **changed}) if changed else self
+
+    def without_assignment(self, placement: str) -> "SlotTable":
+        """The slots that were made for it go too, unless they have had a pod."""
+        if (gone := self.assignments.get(placement)) is None:
+            return self
+        unused = {host for host in gone.hosts if host in self.slots and not self.slots[host].pod}
+        return replace(
+            self,
+            slots={key: slot for key, slot in self.slots.items() if key not in unused},
+            assignments={name: each for name, each in self.assignments.items() if name != placement},
+        )
 
     def with_chosen_at(self, old: float, new: float) -> "SlotTable":
         """Dates the slots whose nodes were chosen at the `old` time to the `new` one."""
@@ -91,7 +121,8 @@ def encode_table(table: SlotTable) -> dict[str, Any]:
         "retries": dict(table.retries),
         "shunned": dict(table.avoided_nodes),
     }
-    return {"format": FORMAT, "data": pack(data)}
+    assignments = {"assignments": dict(table.assignments)} if table.assignments else {}
+    return {"format": FORMAT, "data": pack(data | assignments)}
 
 
 def decode_table(spec: Mapping[str, Any]) -> SlotTable:
@@ -99,7 +130,11 @@ def decode_table(spec: Mapping[str, Any]) -> SlotTable:
         raise UnreadableFormat(f"the slots are stored in format {spec.get('format')}; upgrade rlplacement")
     try:
         data = unpack(spec["data"])
-        empty = SlotTable(retries=dict(data["retries"]), avoided_nodes=dict(data["shunned"]))
-        return empty.with_slots(Slot(*row) for row in data["slots"])
-    except (KeyError, TypeError, ValueError) as error:
+        table = SlotTable(retries=dict(data["retries"]), avoided_nodes=dict(data["shunned"]))
+        assignments = {
+            name: Assignment(*row)._replace(hosts=tuple(row[1]))
+            for name, row in dict(data.get("assignments", {})).items()
+        }
+        return replace(table, assignments=assignments).with_slots(Slot(*row) for row in data["slots"])
+    except (LookupError, TypeError, ValueError) as error:
         raise UnreadableFormat(f"the stored slots are damaged: {error}") from None

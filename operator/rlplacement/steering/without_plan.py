@@ -11,9 +11,10 @@ from rlplacement.planner.pods.node_search import find_nodes
 from rlplacement.steering.batches import Batch
 from rlplacement.steering.constraints import host_keys
 from rlplacement.steering.decision import DecisionBuilder
-from rlplacement.steering.slot_lifecycle import MAX_RETRIES, mark_leaving
+from rlplacement.steering.observed import ClusterEvent, Observed, PodInSlot, WaitingPods, pods_of
+from rlplacement.steering.pod_moves import with_whole_replicas
+from rlplacement.steering.slot_lifecycle import MAX_RETRIES
 from rlplacement.steering.slots import Slot
-from rlplacement.steering.snapshot import ClusterEvent, ClusterSnapshot, SlotAssignment, WaitingPods, pods_of
 from rlplacement.topology.inventory import build_host
 from rlplacement.topology.objects import Pod
 
@@ -26,17 +27,16 @@ def send_back_to_old_nodes(builder: DecisionBuilder, batches: Sequence[Batch]) -
 
     Each search is checked against the whole plan, which would be slow for all the pods of a large job.
     """
-    snapshot, capacity = builder.snapshot, builder.capacity
+    observed, capacity = builder.observed, builder.capacity
 
     def can_return(slot: Slot, pod: Pod) -> bool:
-        if not snapshot.has_bundles(slot) or not capacity.room_for(builder.shapes[pod.uid]).get(slot.node):
+        if not observed.has_bundles(slot) or not capacity.room_for(builder.shapes[pod.uid]).get(slot.node):
             return False
         return all(each.matches(capacity.labels(slot.node)) for each in builder.latest_selectors[slot.id])
 
-    replacing = [batch for batch in batches if not batch.plan_for]
-    with builder.with_room_freed(each for batch in replacing for each in batch.assignments):
-        returning = [batch for batch in replacing if all(starmap(can_return, batch.assignments))]
-    own = [each for batch in returning for each in batch.assignments]
+    with builder.with_room_freed(each for batch in batches for each in batch.members):
+        returning = [batch for batch in batches if all(starmap(can_return, batch.members))]
+    own = [each for batch in returning for each in batch.members]
     with builder.with_room_freed(own):
         nodes = (_find_nodes(builder, own) if len(returning) > 1 else None) or {}
         if nodes and all(nodes[slot.id] == slot.node for slot, _ in own):
@@ -48,8 +48,20 @@ def send_back_to_old_nodes(builder: DecisionBuilder, batches: Sequence[Batch]) -
     return list(batches)
 
 
+def send_as_assigned(builder: DecisionBuilder, placement: str, members: Sequence[PodInSlot]) -> None:
+    """If a pod does not fit on the node that was chosen before it existed, the placement is planned again."""
+    with builder.with_room_freed(members):
+        for slot, pod in members:
+            shape = builder.shapes[pod.uid]
+            if shape.why_not_steerable or not builder.capacity.room_for(shape).get(slot.node):
+                builder.table = builder.table.without_assignment(placement)
+                return
+            builder.capacity.take(slot.node, shape.requests)
+        builder.send(members, {slot.id: slot.node for slot, _ in members})
+
+
 def send_without_plan(builder: DecisionBuilder, batch: Batch) -> None:
-    own = batch.assignments
+    own = batch.members
     with builder.with_room_freed(own):
         running, nodes = find_nodes_with_moves(builder, batch)
         if nodes and running:
@@ -63,26 +75,26 @@ def send_without_plan(builder: DecisionBuilder, batch: Batch) -> None:
 
 def find_nodes_with_moves(
     builder: DecisionBuilder, batch: Batch
-) -> tuple[list[SlotAssignment], dict[str, str] | None]:
+) -> tuple[list[PodInSlot], dict[str, str] | None]:
     """If the batch does not fit around the running pods, this tries moving as few of those as it can.
 
     It returns the running pods that it has chosen nodes for too, and all of the nodes by slot id.
     """
-    if nodes := _find_nodes(builder, batch.assignments):
+    if nodes := _find_nodes(builder, batch.members):
         return [], nodes
     for running in (
         () if _why_not_move_running_pods(builder, batch) else _running_pods_to_move(builder, batch)
     ):
         with builder.with_room_freed(running):
-            if nodes := _find_nodes(builder, [*batch.assignments, *running]):
+            if nodes := _find_nodes(builder, [*batch.members, *running]):
                 return running, nodes
     return [], None
 
 
-def _find_nodes(builder: DecisionBuilder, assignments: Sequence[SlotAssignment]) -> dict[str, str] | None:
-    snapshot, placed = builder.snapshot, builder.placed_except(assignments)
-    pods = [builder.pending_pod(each, _preferred_node(snapshot, each)) for each in assignments]
-    has_bundles = any(snapshot.has_bundles(each.slot) for each in assignments)
+def _find_nodes(builder: DecisionBuilder, members: Sequence[PodInSlot]) -> dict[str, str] | None:
+    observed, placed = builder.observed, builder.placed_except(members)
+    pods = [builder.pending_pod(each, _preferred_node(observed, each)) for each in members]
+    has_bundles = any(observed.has_bundles(each.slot) for each in members)
     attempts = builder.constraints if has_bundles else builder.constraints[-1:]
     selectors = builder.latest_selectors
     if any(selectors[pod.id] != attempts[0].selectors.get(pod.id, []) for pod in pods):
@@ -96,25 +108,25 @@ def _find_nodes(builder: DecisionBuilder, assignments: Sequence[SlotAssignment])
     return None
 
 
-def _preferred_node(snapshot: ClusterSnapshot, assignment: SlotAssignment) -> str | None:
+def _preferred_node(observed: Observed, member: PodInSlot) -> str | None:
     """A replacement stays as close to its old node as it can, and a spare pod stays close to the job."""
-    slot, pod = assignment
-    if not snapshot.has_bundles(slot) and not pod.steered_for:
+    slot, pod = member
+    if not observed.has_bundles(slot) and not pod.steered_for:
         return None
-    placement = snapshot.placements.get(pod.steered_for or "")
+    placement = observed.placements.get(pod.steered_for or "")
     planned = placement.reservation.plan.hosts if placement and placement.reservation else ()
     choices = (slot.node, *(host.node for host in planned[-1:]))
-    return next((node for node in choices if node in snapshot.nodes), None)
+    return next((node for node in choices if node in observed.nodes), None)
 
 
 def _misplaced(builder: DecisionBuilder, nodes: Mapping[str, str]) -> set[tuple[int, str]]:
     """The groups that the controller would find misplaced on these nodes, by the checker that it uses."""
-    snapshot, found = builder.snapshot, set()
-    for number, reservation in enumerate(snapshot.reservations):
-        if reservation.plan.levels != snapshot.level_names:
+    observed, found = builder.observed, set()
+    for number, reservation in enumerate(observed.reservations):
+        if reservation.plan.levels != observed.level_names:
             continue
         hosts = {}
-        for key, planned in zip(host_keys(snapshot, reservation), reservation.plan.hosts, strict=True):
+        for key, planned in zip(host_keys(observed, reservation), reservation.plan.hosts, strict=True):
             if node := nodes.get(key):
                 # A rack that no label names is a KubeRay replica, which keeps its name on any node.
                 pairs = zip(builder.capacity.domains[node], planned.domains, strict=True)
@@ -124,60 +136,50 @@ def _misplaced(builder: DecisionBuilder, nodes: Mapping[str, str]) -> set[tuple[
 
 
 def _why_not_move_running_pods(builder: DecisionBuilder, batch: Batch) -> str | None:
-    snapshot = builder.snapshot
+    observed = builder.observed
     for name, slots in builder.planned_slots.items():
-        placement = snapshot.placements[name]
+        placement = observed.placements[name]
         if (reservation := placement.reservation) and not slots.isdisjoint(batch.related_slots):
             spec = placement.spec if isinstance(placement.spec, PlacementSpec) else reservation.spec
             if not spec.repair.replan:
                 return f"no running pod is moved, as spec.repair.replan of {name} is false"
-    if any(snapshot.table.retries.get(slot.replica_id, 0) >= MAX_RETRIES for slot, _ in batch.assignments):
+    if any(observed.table.retries.get(slot.replica_id, 0) >= MAX_RETRIES for slot, _ in batch.members):
         return f"no running pod is moved again after {MAX_RETRIES} retries"
     return None
 
 
-def _running_pods_to_move(builder: DecisionBuilder, batch: Batch) -> Iterator[list[SlotAssignment]]:
+def _running_pods_to_move(builder: DecisionBuilder, batch: Batch) -> Iterator[list[PodInSlot]]:
     """Yields ever larger sets of running pods: first the segment's, and at last the replica's."""
     # Healthy replicas are never moved just to keep the whole job together.
-    snapshot, required = builder.snapshot, builder.required_of_parts
-    own = {each.slot.id for each in batch.assignments}
+    observed, required = builder.observed, builder.required_of_parts
+    own = {each.slot.id for each in batch.members}
     tried: set[str] = set()
-    for depth in reversed(range(-1, len(snapshot.levels) + 1)):
+    for depth in reversed(range(-1, len(observed.levels) + 1)):
         related = {other for slot in own for other in required.sharing_domain_with(slot, depth) or ()}
         related = (related if depth >= 0 else set(batch.related_slots)) - own
-        known = filter(None, map(snapshot.table.slots.get, related))
-        running = sorted(slot for slot in known if snapshot.occupant(slot))
-        slots = [
-            slot._replace(leaving=False)
-            for slot in mark_leaving(snapshot, running)
-            if slot.pod in snapshot.pods
-        ]
+        known = filter(None, map(observed.table.slots.get, related))
+        running = sorted(slot for slot in known if observed.occupant(slot))
+        slots = [slot for slot in with_whole_replicas(observed, running) if slot.pod in observed.pods]
         if (ids := {slot.id for slot in slots}) != tried:
             tried = ids
-            yield [SlotAssignment(slot, snapshot.pods[slot.pod]) for slot in slots]
+            yield [PodInSlot(slot, observed.pods[slot.pod]) for slot in slots]
 
 
 def _move(
-    builder: DecisionBuilder, batch: Batch, running: Sequence[SlotAssignment], nodes: Mapping[str, str]
+    builder: DecisionBuilder, batch: Batch, running: Sequence[PodInSlot], nodes: Mapping[str, str]
 ) -> None:
     """Only the deletions happen now. The slots keep their new nodes until KubeRay has made the pods."""
-    moved = mark_leaving(
-        builder.snapshot, [slot for slot, pod in running if nodes[slot.id] != builder.node_of(pod)]
-    )
-    own = [each.slot for each in batch.assignments]
-    vacant = [slot for slot in own if slot.id in builder.table.slots]
-    builder.retry(
-        [slot._replace(node=nodes.get(slot.id, slot.node)) for slot in (*moved, *vacant)],
-        {slot.replica_id for slot in own},
-    )
+    elsewhere = (slot for slot, pod in running if nodes[slot.id] != builder.node_of(pod))
+    moved, own = with_whole_replicas(builder.observed, elsewhere), [each.slot for each in batch.members]
+    builder.promise([slot for slot in own if slot.id in builder.table.slots], nodes)
     message = f"no node for {_name_slots(own)} keeps the constraints, so {_name_slots(moved)} must move too"
-    builder.events.append(ClusterEvent("MovingPods", message))
-    builder.waiting.append(WaitingPods("WaitingForPods", message, pods_of(batch.assignments)))
+    builder.move(moved, nodes, ClusterEvent("MovingPods", message), batch.members)
+    builder.table = builder.table.with_retry({slot.replica_id for slot in own})
 
 
 def _explain_refusal(builder: DecisionBuilder, batch: Batch, obstacle: str | None) -> str:
-    capacity, required, (slot, pod) = builder.capacity, builder.constraints[-1], batch.assignments[0]
-    shape, levels = builder.shapes[pod.uid], list(builder.snapshot.depths)
+    capacity, required, (slot, pod) = builder.capacity, builder.constraints[-1], batch.members[0]
+    shape, levels = builder.shapes[pod.uid], list(builder.observed.depths)
     left_out = capacity.describe_nodes_without_room(shape)
     if level := pod.replica_within:
         depth, room = levels.index(level), capacity.room_for(shape)
@@ -193,12 +195,12 @@ def _explain_refusal(builder: DecisionBuilder, batch: Batch, obstacle: str | Non
                 + left_out
             )
     shared = [name for depth, name in enumerate(levels) if required.sharing_domain_with(slot.id, depth)]
-    message = f"there is no room for {_name_slots([each.slot for each in batch.assignments])}"
-    if shared or builder.snapshot.has_bundles(slot):
+    message = f"there is no room for {_name_slots([each.slot for each in batch.members])}"
+    if shared or builder.observed.has_bundles(slot):
         message += " that keeps the required constraints" + (f", down to one {shared[-1]}" if shared else "")
     if obstacle:
         message += f"; {obstacle}"
-    elif len(batch.related_slots) > len(batch.assignments):
+    elif len(batch.related_slots) > len(batch.members):
         message += ", even if the rest of its segment or replica moves too"
     return message + left_out
 

@@ -133,6 +133,15 @@ def domains_of(labels: Mapping[str, str], levels: Sequence[Level], *, replica: s
     return tuple(domains)
 
 
+def domains_by_node(nodes: Mapping[str, Mapping[str, str]], levels: Sequence[Level]) -> dict[str, Domains]:
+    """Gives `domains_of` each node's labels, and works it out only once for each rack."""
+    keys = [*(key for level in levels for key in level.node_labels), *PARENT_KEYS.values()]
+    values = {name: tuple(map(labels.get, keys)) for name, labels in nodes.items()}
+    examples = {each: nodes[name] for name, each in values.items()}
+    domains = {each: domains_of(labels, levels) for each, labels in examples.items()}
+    return {name: domains[each] for name, each in values.items()}
+
+
 def domain_labels(labels: Mapping[str, str], levels: Sequence[Level]) -> dict[str, str]:
     """Those of a node's labels that name its domains."""
     keys = [key for level in levels if (key := level.key_on(labels))]

@@ -1,7 +1,7 @@
 """Joins Ray's nodes with their pods and Kubernetes nodes, and chooses the label that pins each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
@@ -10,7 +10,7 @@ from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind, gpu_kind_of_no
 from rlplacement.topology.inventory import Host, RayAmounts, build_host
 from rlplacement.topology.levels import Domains, Level, domains_of, label_value, replica_rack
 from rlplacement.topology.node_rules import BUILT_IN_TAINTS, NodeRules
-from rlplacement.topology.nodes import NOT_READY
+from rlplacement.topology.nodes import NOT_READY, unusable_because
 from rlplacement.topology.notices import Notice, Risk, notices_of, risk_in
 from rlplacement.topology.objects import Node, Pod, RayCluster
 from rlplacement.topology.pods import amounts_of, short_of
@@ -135,6 +135,18 @@ def live_hosts(
     )
 
 
+def starting_pods(pods: Sequence[Pod], nodes: Mapping[str, Node]) -> dict[Pin, float]:
+    """When each pod that is on its way to being a host was created, by the pin that will select it."""
+    found = {}
+    for pod in (pod for pod in pods if pod.starting and not pod.terminating):
+        if (node := nodes.get(pod.node or "")) and unusable_because(node.body) != NOT_READY:
+            slot = pod.annotations.get(names.SLOT_ANNOTATION)
+            found[(names.SLOT_ID, label_value(slot)) if slot else (names.HOST_ID, label_value(node.name))] = (
+                pod.created
+            )
+    return found
+
+
 def with_ending_pods_at_risk(hosts: Sequence[LiveHost]) -> tuple[LiveHost, ...]:
     """An evacuation need not wait out the grace period of a deleted pod, which may be minutes long."""
 
@@ -196,21 +208,20 @@ def _domains(each: JoinedNode, levels: Sequence[Level]) -> Domains:
     )
 
 
-def _possible_pins(each: JoinedNode, cluster: RayCluster) -> list[Pin]:
+def _possible_pins(each: JoinedNode, cluster: RayCluster) -> Iterator[Pin]:
     """The most durable pin comes first. A label counts only if Ray shows the value that we gave it."""
     pod, node, labels = each.pod, each.node, each.ray.labels
-    pins = []
     slot = pod.annotations.get(names.SLOT_ANNOTATION) if pod else None
     if slot and labels.get(names.SLOT_ID) == label_value(slot):
-        pins.append((names.SLOT_ID, label_value(slot)))
+        yield names.SLOT_ID, label_value(slot)
     if (
         pod
         and node
         and labels.get(names.HOST_ID) == label_value(node.name)
         and not _second_worker_fits(pod, node, cluster)
     ):
-        pins.append((names.HOST_ID, label_value(node.name)))
-    return [*pins, (names.RAY_NODE_ID, each.ray.id)]
+        yield names.HOST_ID, label_value(node.name)
+    yield names.RAY_NODE_ID, each.ray.id
 
 
 def _second_worker_fits(pod: Pod, node: Node, cluster: RayCluster) -> bool:

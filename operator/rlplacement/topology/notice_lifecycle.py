@@ -45,17 +45,22 @@ class ClusterOnNodes:
     def signals_on(self, name: str) -> list[Signal]:
         """A taint counts unless each of the cluster's pods on the node was meant to tolerate it."""
         node = self.nodes[name].body
-        signals = signals_of(node) or self._vanished_gpus(node, self.pods_on.get(name, ()))
-        rules = [NodeRules(tolerations=pod.tolerations) for pod in self.pods_on.get(name, ())] or [
-            NodeRules()
-        ]
+        pods = self.pods_on.get(name, ())
+        if not (signals := signals_of(node) or self._vanished_gpus(node, pods)):
+            return []
+        rules = [NodeRules(tolerations=pod.tolerations) for pod in pods] or [NodeRules()]
         return [signal for signal in signals if any(each.is_threatened_by(signal) for each in rules)]
+
+    @cached_property
+    def _requested_gpus(self) -> set[str]:
+        requested = {name for pod in self.pods for name in pod.requests}
+        return {name for name in requested if is_gpu_resource(name, self.gpu_resources)}
 
     def _vanished_gpus(self, node: Mapping[str, Any], pods: Sequence[Pod]) -> list[Signal]:
         """A device plugin that restarts without a GPU lowers `capacity` too. Only the pods then show it."""
         found = []
         for name, amount in node["status"]["allocatable"].items():
-            if is_gpu_resource(name, self.gpu_resources):
+            if name in self._requested_gpus:
                 left = parse_quantity(amount)
                 given = sum(pod.requests.get(name, 0) for pod in pods if not pod.ended)
                 # With none left, the pods may have theirs from a DRA driver.

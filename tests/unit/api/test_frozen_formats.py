@@ -10,7 +10,7 @@ from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.packing import pack
 from rlplacement.api.plan_codec import decode_plan
 from rlplacement.api.published import decode_nodes, read_published
-from rlplacement.api.record import decode_record, encode_record
+from rlplacement.api.record import Move, decode_record, encode_record
 from rlplacement.reservation.groups import group_names, spare_name
 from rlplacement.steering.sizing.resizing import Asked, read_asked
 from rlplacement.topology.objects import RayCluster
@@ -40,7 +40,11 @@ def test_a_stored_plan_of_format_1_with_gaps_spares_and_moves_opens_whole():
     reservation, (spare,) = record.reservation, record.reservation.spares
     assert [worker.replica for worker in reservation.plan.components[1].workers] == [0, 2]
     assert (reservation.spec.scale.replicas, reservation.spec.components[1].min_replicas) == (3, 1)
-    assert (spare.host.name, spare.resources, record.due) == ("a6", {"GPU": 4}, {"train-0": (300.5, False)})
+    assert (
+        spare.host.name,
+        spare.resources,
+    ) == ("a6", {"GPU": 4})
+    assert record.moves == (Move("Evacuated", "train-0", 300.5, "Due"),)
     assert spare_name("uid-1", spare) == "rlplacement/uid-1/spare.f8208b2ad0/5ae828c882"
 
 

@@ -12,8 +12,8 @@ from rlplacement.controller.decide import (
     UpdateStatus,
     decide,
 )
+from rlplacement.controller.observed import FailedAttempt, JobFailure
 from rlplacement.controller.ray_view import Outage
-from rlplacement.controller.snapshot import FailedAttempt, JobFailure
 from rlplacement.controller.status import RESERVED, ReadyCondition
 from rlplacement.controller.targets import Target
 from rlplacement.topology.ray_state import RayGroup

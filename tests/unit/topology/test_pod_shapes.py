@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from ray._private import ray_constants
 
 from rlplacement.cli.files.schemas import SCHEMAS, prune
+from rlplacement.controller.apply.pods import scheduling_fields
 from rlplacement.controller.objects import read_pod
-from rlplacement.controller.steering.pods import scheduling_fields
 from rlplacement.topology.candidates import candidate_hosts
 from rlplacement.topology.capacity import NodeCapacity
 from rlplacement.topology.kuberay import desired_pods, head_shape, shape_of_pod, worker_groups

@@ -19,8 +19,6 @@ SizingReason = Literal[
 class SizingReport:
     reason: SizingReason
     message: str = ""
-    # The generation of the placement that was judged, or 0 if none was.
-    generation: int = 0
     # Whether even the replicas that the job needs would not fit, so that there is no point in planning.
     refused: bool = False
 

@@ -1,4 +1,4 @@
-"""Turns a placement's demand into new values for its worker groups, and into the patch that writes them.
+"""Turns the stored plans and assignments into sizes of worker groups, and into the patch that writes them.
 
 Sizing only takes back replicas that it has asked for itself. Whatever a person or Ray's autoscaler adds on
 top stays, so that nobody's write is ever undone twice.
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from rlplacement.api import names
-from rlplacement.steering.idle_pods import is_idle, running_replicas, unplanned_replicas
-from rlplacement.steering.sizing.demand import Demand
-from rlplacement.steering.snapshot import ClusterSnapshot
+from rlplacement.api.spelling import some
+from rlplacement.steering.idle_pods import is_idle, unplanned_replicas
+from rlplacement.steering.observed import Observed
 from rlplacement.topology.kuberay import WorkerGroup
 from rlplacement.topology.objects import Pod, RayCluster
 
@@ -55,6 +55,14 @@ class Resize(NamedTuple):
     @property
     def changes_pods(self) -> bool:
         return bool(self.to_delete) or self.replicas != self.group.replicas
+
+    @property
+    def name(self) -> str:
+        return self.group.shape.group
+
+    def __str__(self) -> str:
+        change = f"{self.name} goes from {self.group.replicas} to {self.replicas} replicas"
+        return f"{change}, without {some(self.to_delete)}" if self.to_delete else change
 
 
 def read_asked(cluster: RayCluster) -> dict[str, Asked]:
@@ -112,10 +120,8 @@ def _read_annotation(text: str) -> _Annotation:
         return _Annotation()
 
 
-def resize_group(
-    snapshot: ClusterSnapshot, cluster: RayCluster, group: WorkerGroup, demand: Demand | None
-) -> Resize:
-    """With no demand, as while pods come and go, the group only gets back what its plans have lost."""
+def resize_group(observed: Observed, cluster: RayCluster, group: WorkerGroup, *, may_shrink: bool) -> Resize:
+    """Without `may_shrink`, it is not known yet which pods the placement's next plan will use."""
     name, size, have = group.shape.group, group.shape.hosts_per_replica, group.replicas
     last = read_asked(cluster).get(name)
     floor, ours = group.min_replicas, min(have, last.replicas) if last else have
@@ -124,31 +130,31 @@ def resize_group(
     elif cluster.autoscaling:
         ours = group.min_replicas
 
-    gated, vacant = snapshot.pods_without_slots(name), snapshot.vacant_slots(name)
-    to_start = len(vacant) + (demand.new.get(name, 0) if demand else 0)
-    unplanned = unplanned_replicas(snapshot, name, demand.running if demand else ())
-    in_use = sum(map(len, running_replicas(snapshot, name))) - sum(map(len, unplanned))
+    gated, vacant = observed.pods_without_slots(name), observed.vacant_slots(name)
+    to_start = len(vacant) + sum(slot.group == name for slot in observed.unfilled_slots(group.sized_by or ""))
+    unplanned = unplanned_replicas(observed, name)
+    in_use = observed.pod_counts[name] - len(gated) - sum(map(len, unplanned))
     needed = max(floor, math.ceil((in_use + to_start) / size))
     # A running pod that no plan uses is in the wrong place, so it cannot stand in for a new one.
     total = in_use + to_start + (sum(map(len, unplanned)) if to_start else 0)
     added = max(0, min(math.ceil(total / size), group.max_replicas) - have)
 
     removable: list[Sequence[Pod]] = []
-    may_remove = max(0, ours + added - needed) if demand and not vacant else 0
-    placement = snapshot.placements.get(group.sized_by or "")
+    may_remove = max(0, ours + added - needed) if may_shrink and not vacant else 0
+    placement = observed.placements.get(group.sized_by or "")
     # An edit or a repair that is still to be planned on Ray's nodes may choose any of the running pods.
     settled = placement is None or placement.has_ended or (placement.up_to_date and not placement.broken)
     if may_remove:
-        never_created = [()] * (snapshot.pods_to_come(name) // size)
+        never_created = [()] * (observed.pods_to_come(name) // size)
         removable += [*_gated_replicas(gated, size), *never_created][math.ceil(to_start / size) :]
-        removable += [pods for pods in unplanned if settled and len(pods) == size and is_idle(snapshot, pods)]
+        removable += [pods for pods in unplanned if settled and len(pods) == size and is_idle(observed, pods)]
     removed = removable[:may_remove]
-    asked = min(group.max_replicas, max(needed if demand else floor, ours + added - len(removed)))
+    asked = min(group.max_replicas, max(needed if may_shrink else floor, ours + added - len(removed)))
     min_replicas = group.min_replicas
     if cluster.autoscaling:
         # Ray's autoscaler adds the pods that `minReplicas` lacks on top of `replicas`, even those that
         # KubeRay is about to create. So that field is raised only over pods that exist.
-        existing = sum(pod.group == name and not pod.terminating for pod in snapshot.pods.values()) // size
+        existing = observed.pod_counts[name] // size
         min_replicas = min(asked, max(group.min_replicas, existing - len(removed)))
     covered = min_replicas if cluster.autoscaling and min_replicas < asked else None
     return Resize(

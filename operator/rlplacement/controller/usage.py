@@ -1,17 +1,26 @@
 """What the pods and claims of all namespaces take from the nodes, listed only while something is steered."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Generic, TypeVar
 
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
+from rlplacement.controller.observer import observe_pods
 from rlplacement.runtime.kube import PODS, Kind, KubeError
+from rlplacement.steering.observed import PodLoss
+from rlplacement.steering.slot_lifecycle import room_kept_from_others
+from rlplacement.steering.slots import SlotTable
 from rlplacement.topology import device_catalog
 from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.device_catalog import DeviceCatalog
 from rlplacement.topology.devices import DeviceCounter
 from rlplacement.topology.kuberay import is_ray_pod
+from rlplacement.topology.objects import RayCluster
 from rlplacement.topology.pods import Amounts, pod_requests
 
 T = TypeVar("T")
@@ -41,8 +50,10 @@ class _SharedListing(Generic[T]):
 
 
 class Usage:
-    def __init__(self, clients: Clients) -> None:
-        self._clients = clients
+    def __init__(self, clients: Clients, lost_pods_of: Callable[[ClusterKey], Mapping[str, PodLoss]]) -> None:
+        self._clients, self._lost_pods_of = clients, lost_pods_of
+        # By cluster UID.
+        self._being_stored: dict[str, SlotTable] = {}
         self._unwatched = _SharedListing[list[NodeUse]](self._list_unwatched_pods, [])
         self._catalog = _SharedListing(self._list_devices, DeviceCatalog())
 
@@ -55,8 +66,17 @@ class Usage:
     def expire(self) -> None:
         self._unwatched.expires = self._catalog.expires = 0
 
-    def of_bound_pods(self, devices: DeviceCounter, *, except_cluster: str) -> Iterator[NodeUse]:
-        """Yields the node and the requests of each bound pod outside one RayCluster.
+    @contextlib.contextmanager
+    def storing(self, cluster: RayCluster, table: SlotTable) -> Iterator[None]:
+        """Other clusters keep off the table's nodes from now on, and not only once it is stored."""
+        self._being_stored[cluster.uid] = table
+        try:
+            yield
+        finally:
+            self._being_stored.pop(cluster.uid, None)
+
+    def of_others(self, asking: RayCluster, devices: DeviceCounter) -> Iterator[NodeUse]:
+        """What all pods outside one RayCluster hold, and what has been promised to other clusters.
 
         Ray pods come from the same cache as the slots, so that each counts once: as bound or as promised.
         """
@@ -64,8 +84,24 @@ class Usage:
         watched = [pod for pod in self._clients.cache.pods if not pod.ended]
         yield from devices.allocated(except_pods={pod.uid for pod in watched})
         for pod in watched:
-            if pod.node and pod.owner_uid != except_cluster:
+            if pod.node and pod.owner_uid != asking.uid:
                 yield pod.node, devices.pod_with_devices(pod).requests
+        for cluster in self._clients.cache.clusters:
+            # A table that cannot be read is reported by its own cluster's pass.
+            with contextlib.suppress(UnreadableFormat):
+                if cluster.uid != asking.uid and not cluster.stopped_because:
+                    yield from self._promised_to(cluster, devices)
+
+    def _promised_to(self, cluster: RayCluster, devices: DeviceCounter) -> Iterator[NodeUse]:
+        stored = self._clients.cache.slots_of(cluster)
+        table = self._being_stored.get(cluster.uid) or (stored.slots if stored else SlotTable())
+        running = {
+            pod.uid for pod in self._clients.cache.pods_of(cluster) if pod.node and not pod.terminating
+        }
+        if any(slot.leaving or slot.pod not in running for slot in table.slots.values()):
+            observed = observe_pods(self._clients, cluster, table).with_devices(devices, cluster.namespace)
+            lost_pods = self._lost_pods_of(ClusterKey(cluster.namespace, cluster.uid))
+            yield from room_kept_from_others(replace(observed, lost_pods=lost_pods))
 
     async def _list_unwatched_pods(self) -> list[NodeUse]:
         found, distinct = [], dict[object, Amounts]()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
 
 from rlplacement.api import names
@@ -12,7 +12,7 @@ from rlplacement.controller.objects import read_pod
 from rlplacement.controller.quota import MAX_POD_LIST_MIB
 from rlplacement.runtime.kube import PODS, Json, KubeError
 from rlplacement.steering.gate_patch import lift_gate_patch
-from rlplacement.steering.snapshot import SlotAssignment, WaitingPods
+from rlplacement.steering.observed import Observed, PodInSlot, WaitingPods
 from rlplacement.topology.objects import Pod, RayCluster
 from rlplacement.topology.pod_affinity import FixedPod
 from rlplacement.topology.pods import BOUND_AND_UNFINISHED
@@ -31,7 +31,8 @@ _UNSCHEDULABLE_REASONS = ("Unschedulable", "SchedulerError")
 
 async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[None]]) -> None:
     """Makes a few calls at a time. All items are tried, and the first error is raised at the end."""
-    queue, errors = iter(items), []
+    listed = list(items)
+    queue, errors = iter(listed), []
 
     async def work() -> None:
         for item in queue:
@@ -40,7 +41,7 @@ async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[None]]) -> 
             except KubeError as error:
                 errors.append(error)
 
-    await asyncio.gather(*(work() for _ in range(_CALLS_AT_ONCE)))
+    await asyncio.gather(*(work() for _ in listed[:_CALLS_AT_ONCE]))
     if errors:
         raise errors[0]
 
@@ -75,36 +76,32 @@ class ClusterPods:
             and not pod["status"].get("nominatedNodeName")
         }
 
-    async def lift_gates(
-        self, assignments: Sequence[SlotAssignment], bodies: Mapping[str, Json]
-    ) -> list[WaitingPods]:
-        """Returns the pods whose patch was refused, such as by an admission policy."""
-        refused = []
+    async def lift_gates(self, observed: Observed) -> list[WaitingPods]:
+        """Lets the pods go that have been sent. Returns those whose patch was refused, as by a policy."""
+        slots = observed.table.slots.values()
+        members = [PodInSlot(slot, pod) for slot in slots if (pod := observed.occupant(slot)) and pod.gated]
+        bodies, refused = await self.bodies(unbound_only=True) if members else {}, []
 
-        async def lift_gate(assignment: SlotAssignment) -> None:
-            body = bodies.get(assignment.pod.uid)
+        async def lift_gate(member: PodInSlot) -> None:
+            body = bodies.get(member.pod.uid)
             if body is None or {"name": names.STEERING_GATE} not in body["spec"].get("schedulingGates", ()):
                 return
             try:
-                answer = await self._kube.patch(
-                    self._path(assignment.pod), lift_gate_patch(body, assignment.slot)
-                )
+                answer = await self._kube.patch(self._path(member.pod), lift_gate_patch(body, member.slot))
             except KubeError as error:
                 if error.status != 404:
                     log.warning("could not lift a gate: %s", error)
-                    cause = str(error).replace(assignment.pod.name, "POD")
+                    cause = str(error).replace(member.pod.name, "POD")
                     refused.append(
-                        WaitingPods(
-                            "WaitingForPods", f"the gate could not be lifted: {cause}", (assignment.pod,)
-                        )
+                        WaitingPods("WaitingForPods", f"the gate could not be lifted: {cause}", (member.pod,))
                     )
                 return
             metrics.SENT_PODS.inc()
-            cached = self._cache.pods.get(self._cluster.namespace, assignment.pod.name)
-            if cached and cached.uid == assignment.pod.uid:
+            cached = self._cache.pods.get(self._cluster.namespace, member.pod.name)
+            if cached and cached.uid == member.pod.uid:
                 self._cache.pods.put(read_pod(answer))
 
-        await for_each(assignments, lift_gate)
+        await for_each(members, lift_gate)
         return refused
 
     async def evict(self, pods: Iterable[Pod], *, dry_run: bool = False) -> dict[str, str]:

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rlplacement.api.errors import UnreadableFormat
-from rlplacement.api.published import Move
-from rlplacement.api.record import EditNotice, Pin, Record, Reservation
-from rlplacement.controller.evacuation import Evacuation, groups_without_actors
+from rlplacement.api.record import Record, Reservation
 from rlplacement.controller.health import Health
+from rlplacement.controller.moves import Moves
 from rlplacement.controller.objects import Placement, RLPlan
 from rlplacement.controller.ray_view import Outage, RayView, digest
 from rlplacement.controller.status import ReadyCondition
@@ -21,8 +20,23 @@ from rlplacement.topology.objects import RayCluster
 # A plan is made for the latest spec, or else under the spec of the plan in force: to repair that plan, to
 # take it off nodes that are at risk, or to add the surplus replicas and spares that it lacks.
 Purpose = Literal["spec", "repair", "evacuation", "surplus"]
+MENDING = ("repair", "evacuation")
 
-_SIZING_SECONDS = 3
+
+class SteeringReport(NamedTuple):
+    """What the pass has found out about one placement's pods."""
+
+    # The placement's generation that all this is about.
+    generation: int = 0
+    # This is set if a worker group asks to be sized by the placement.
+    sizing: SizingReport | None = None
+    why_gated: ReadyCondition | None = None
+    # The encoded plan of its stored assignment, if it has one.
+    assigned_plan: str = ""
+    # Whether it is being worked out which pods to add.
+    is_planning: bool = False
+    # The `slot-id` labels of the pods at risk for which other nodes were found, or None during the search.
+    replaceable_slots: frozenset[str] | None = frozenset()
 
 
 @dataclass(frozen=True)
@@ -57,7 +71,7 @@ class JobFailure:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlacementSnapshot:
+class ObservedPlacement:
     now: float
     settings: Settings
     placement: Placement
@@ -72,14 +86,10 @@ class PlacementSnapshot:
     health: Health | None = None
     failed_attempts: Mapping[Purpose, FailedAttempt] = field(default_factory=dict)
     job_failure: JobFailure | None = None
-    why_pods_are_gated: ReadyCondition | None = None
+    steering: SteeringReport = field(default_factory=SteeringReport)
     # The cluster's worker pods that have no node, and those that KubeRay is not allowed to create.
     unbound_workers: int = 0
-    # By each pin that could select it, when a worker pod that is visibly starting was created.
-    starting_pods: Mapping[Pin, float] = field(default_factory=dict)
-    # This is set if a worker group asks to be sized by the placement.
-    sizing: SizingReport | None = None
-    evacuation: Evacuation = field(default_factory=Evacuation)
+    moves: Moves = field(default_factory=Moves)
     # The cluster's placements by UID, for a refusal to name those that hold GPUs.
     placement_names: Mapping[str, str] = field(default_factory=dict)
 
@@ -102,41 +112,12 @@ class PlacementSnapshot:
         return self.placement.is_ready and (damaged or any(host.risk for host in self.view.hosts.all))
 
     @property
-    def edit_notice(self) -> EditNotice | None:
-        """It is withdrawn once its edit is in force, has been replaced, or has failed."""
-        notice, failed = self.record.edit_notice, self.failed_attempts.get("spec")
-        if notice is None or self.health is None or self.target.inactive:
-            return None
-        over = {self.health.reservation.generation, failed and failed.generation}
-        return notice if notice.generation == self.placement.generation not in over else None
-
-    @property
-    def groups_holding_up_edit(self) -> set[str]:
-        if (notice := self.edit_notice) is None or self.health is None or self.now >= notice.deadline:
-            return set()
-        left = groups_without_actors(self.placement.uid, self.health, self.view)
-        return set(notice.groups) - left - self.health.broken.keys()
-
-    def moves(self, reservation: Reservation | None) -> dict[str, Move]:
-        """What drivers are told along with this reservation, by group key."""
-        moves, notice = self.evacuation.moves(self.now), self.edit_notice
-        if notice and reservation and reservation.generation < notice.generation:
-            for key in notice.groups:
-                deadline = min(notice.deadline, moves[key].deadline) if key in moves else notice.deadline
-                moves[key] = Move(deadline=deadline, due=True)
-        return moves
-
-    @property
     def awaits_workers(self) -> bool:
         """Whether more workers are on their way. An evacuation waits for them before it gives anything up."""
-        # Sizing needs a moment to ask for them.
-        if self.sizing and self.now < self.evacuation.began + _SIZING_SECONDS:
-            return True
         waited = self.now - self.view.workers_changed_at
-        starting = self.view.hosts.workers < self.cluster.desired_workers and not self.why_pods_are_gated
-        return starting and waited < min(
-            self.settings.settle_timeout_seconds, self.evacuation.notice_seconds / 2
-        )
+        starting = self.view.hosts.workers < self.cluster.desired_workers and not self.steering.why_gated
+        patience = min(self.settings.settle_timeout_seconds, self.moves.notice_seconds / 2)
+        return self.steering.is_planning or (starting and waited < patience)
 
     def hosts_to_keep_running(self, reservation: Reservation | None) -> list[LiveHost]:
         """The hosts with no bundle in the KubeRay replicas that the reservation uses.
@@ -162,7 +143,8 @@ class PlacementSnapshot:
         limits = [(group.min_replicas, group.max_replicas) for group in self.cluster.groups or ()]
         inputs = [self.view.hosts.planning_digest, limits, sorted(self.health.broken if self.health else ())]
         if purpose == "evacuation":
-            stages = self.evacuation.deadlines, self.evacuation.ready, self.evacuation.replaceable
+            ready = [each.group for each in self.moves.due if each.phase == "Ready"]
+            stages = self.moves.at_risk, ready, self.moves.replaceable
             return digest(
                 [inputs, [sorted(keys) for keys in stages], self.awaits_workers, self.record.revision]
             )

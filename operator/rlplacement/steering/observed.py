@@ -1,4 +1,4 @@
-"""All that steering knows about one RayCluster, and the values in which it reports back."""
+"""All that is known of one RayCluster's pods, slots and nodes, and the values that describe what waits."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +15,7 @@ from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.devices import DeviceCounter
 from rlplacement.topology.kuberay import WorkerGroup
 from rlplacement.topology.levels import Level, label_value
+from rlplacement.topology.nodes import NOT_READY, unusable_because
 from rlplacement.topology.notices import risk_of
 from rlplacement.topology.objects import Pod
 from rlplacement.topology.pods import add_amounts
@@ -39,6 +40,12 @@ class PlacementState:
     broken: frozenset[str] = frozenset()
     # Whether its RayJob has finished, so that it wants no pods.
     has_ended: bool = False
+    uid: str = ""
+    generation: int = 0
+    # Whether sizing may change its worker groups now.
+    is_sized: bool = False
+    # The `slot-id` labels of the pods that its stored moves are ready to replace.
+    vacated_slots: frozenset[str] = frozenset()
 
     @cached_property
     def is_complete(self) -> bool:
@@ -96,19 +103,19 @@ class ClusterEvent(NamedTuple):
     message: str
 
 
-class SlotAssignment(NamedTuple):
+class PodInSlot(NamedTuple):
     """A slot with the pod that has it, or with the gated pod that is to get it."""
 
     slot: Slot
     pod: Pod
 
 
-def pods_of(assignments: Iterable[SlotAssignment]) -> tuple[Pod, ...]:
-    return tuple(each.pod for each in assignments)
+def pods_of(members: Iterable[PodInSlot]) -> tuple[Pod, ...]:
+    return tuple(each.pod for each in members)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClusterSnapshot:
+class Observed:
     now: float
     # The RayCluster's name.
     name: str = ""
@@ -175,10 +182,11 @@ class ClusterSnapshot:
         return self.ray is not None and self.now - self.ray.began_at < _MAX_POLL_AGE_SECONDS
 
     @cached_property
-    def _pod_counts(self) -> Counter[str]:
+    def pod_counts(self) -> Counter[str]:
+        """By worker group, the pods that are not terminating."""
         return Counter(pod.group for pod in self.pods.values() if not pod.terminating and not pod.head)
 
-    def with_devices(self, devices: DeviceCounter, namespace: str) -> "ClusterSnapshot":
+    def with_devices(self, devices: DeviceCounter, namespace: str) -> "Observed":
         """Adds the counted devices to what the nodes have, and to what the pods and their templates take."""
         groups = {}
         for name, group in self.groups.items():
@@ -196,6 +204,13 @@ class ClusterSnapshot:
     def use_of_bound_pods(self) -> list[NodeUse]:
         return [(pod.node, pod.requests) for pod in self.pods.values() if pod.node and not pod.ended]
 
+    @cached_property
+    def on_unready_nodes(self) -> set[str]:
+        """The UIDs of the pods whose nodes are NotReady or gone."""
+        used = self.nodes.keys() & {pod.node for pod in self.pods.values()}
+        ready = {name for name in used if unusable_because(self.nodes[name]) != NOT_READY}
+        return {uid for uid, pod in self.pods.items() if pod.node and pod.node not in ready}
+
     def has_bundles(self, slot: Slot) -> bool:
         """Whether a placement has pinned bundles to this slot."""
         return label_value(slot.id) in self._pinned_slots
@@ -205,25 +220,19 @@ class ClusterSnapshot:
 
     def urgency(self, slots: Iterable[Slot]) -> int:
         """Where there is room for only some pods, those of the slots with the lowest value get it."""
-        return min(
-            0
-            if (names.SLOT_ID, label_value(slot.id)) in self._trainer_pins
-            else 1
-            if self.has_bundles(slot)
-            else 2
-            for slot in slots
-        )
+        return min(map(self._urgency_of, slots))
+
+    def _urgency_of(self, slot: Slot) -> int:
+        if self.has_bundles(slot):
+            return 0 if (names.SLOT_ID, label_value(slot.id)) in self._trainer_pins else 1
+        return 2 if slot.id in self.table.assigned else 3
 
     def pods_to_evacuate(self, placement: str) -> list[Pod]:
         """The worker pods on nodes that the placement wants to leave, and the rest of their replicas."""
         spec = self.placements[placement].spec
         if not (isinstance(spec, PlacementSpec) and spec.repair.evacuate):
             return []
-        pods = [
-            pod
-            for pod in self.pods.values()
-            if pod.node in self.nodes and not pod.head and not pod.terminating
-        ]
+        pods = [p for p in self.pods.values() if p.node in self.nodes and not (p.head or p.terminating)]
         at_risk = {
             pod.replica_key
             for pod in pods
@@ -247,18 +256,61 @@ class ClusterSnapshot:
         slots = (self.table.by_pod.get(pod.uid) for pod in self.pods_to_evacuate(placement))
         return any(slot and self.has_bundles(slot) for slot in slots)
 
+    @cached_property
+    def empty_slots(self) -> list[Slot]:
+        return sorted(slot for slot in self.table.slots.values() if not self.occupant(slot))
+
     def vacant_slots(self, group: str) -> list[Slot]:
         """The slots that have no pod, of the replicas in which bundles are waiting for one."""
-        replicas = (slots for slots in self.table.replicas.values() if slots[0].group == group)
-        vacancies = ([slot for slot in slots if not self.occupant(slot)] for slots in replicas)
-        return [slot for slots in vacancies if any(map(self.has_bundles, slots)) for slot in slots]
+        vacant = [slot for slot in self.empty_slots if slot.group == group]
+        awaited = {slot.replica_id for slot in vacant if self.has_bundles(slot)}
+        return [slot for slot in vacant if slot.replica_id in awaited]
+
+    def groups_sized_by(self, placement: str) -> dict[str, WorkerGroup]:
+        return {name: group for name, group in self.groups.items() if group.sized_by == placement}
+
+    def may_add_pods(self, placement: str) -> bool:
+        """No pod is added while a lost one has no node, as it could take the room that is left."""
+        can_grow = self.placements[placement].is_sized and not self.cannot_create_workers
+        return can_grow and not any(map(self.vacant_slots, self.groups_sized_by(placement)))
+
+    def knows_pods_of(self, placement: str) -> bool:
+        """Whether the stored plan or assignment has all pods that the placement is going to use."""
+        state, assignment = self.placements[placement], self.table.assignments.get(placement)
+        if isinstance(state.spec, str) or any(map(self.vacant_slots, self.groups_sized_by(placement))):
+            return False
+        if placement not in self.placements_lacking_pods:
+            return True
+        # The pods that a quota refuses stay asked for, so that they come once it is raised.
+        return assignment is not None and (assignment.is_complete or not self.cannot_create_workers)
+
+    def version_of(self, placement: str) -> str:
+        """This changes with each edit and each new plan, either of which ends an assignment."""
+        limits = (f"{name}={group.max_replicas}" for name, group in self.groups_sized_by(placement).items())
+        state = self.placements[placement]
+        revision = state.reservation.revision if state.reservation else 0
+        return " ".join([f"{state.uid}/{state.generation}/{revision}", *limits])
+
+    def unfilled_slots(self, placement: str) -> list[Slot]:
+        """The slots to which the placement's assignment has given nodes, and which wait for new pods."""
+        assignment = self.table.assignments.get(placement)
+        hosts = set(assignment.hosts if assignment and self.empty_slots else ())
+        return [slot for slot in self.empty_slots if slot.id in hosts and not self.has_bundles(slot)]
+
+    def awaits_assigned_pods(self, placement: str) -> bool:
+        """Whether the placement will have all that it wants once the pods of its assignment have started."""
+        assignment, live = self.table.assignments.get(placement), self.ray.live_slots if self.ray else ()
+        hosts = assignment.hosts if assignment and assignment.is_complete else ()
+        return any(each in self.table.slots and label_value(each) not in live for each in hosts)
+
+    @cached_property
+    def unsent_pods(self) -> list[Pod]:
+        """The gated pods that have not been given a node."""
+        gated = (pod for pod in self.pods.values() if pod.gates and pod.gated and not pod.terminating)
+        return [pod for pod in gated if pod.uid not in self.table.by_pod]
 
     def pods_without_slots(self, group: str) -> list[Pod]:
-        """The group's gated pods that have not been given a node."""
-        gated = (
-            pod for pod in self.pods.values() if pod.gated and pod.group == group and not pod.terminating
-        )
-        return [pod for pod in gated if pod.uid not in self.table.by_pod]
+        return [pod for pod in self.unsent_pods if pod.group == group]
 
     def occupant(self, slot: Slot) -> Pod | None:
         """The slot's pod, unless it is terminating or about to be deleted."""
@@ -267,7 +319,7 @@ class ClusterSnapshot:
 
     def pods_to_come(self, group: str) -> int:
         """How many pods of a worker group KubeRay has yet to create."""
-        return max(0, self.groups[group].shape.count - self._pod_counts[group]) if group in self.groups else 0
+        return max(0, self.groups[group].shape.count - self.pod_counts[group]) if group in self.groups else 0
 
     def retry_key(self, slot: Slot, pod: Pod) -> str:
         """A retry counts against the pod's placement until that is reserved, and then against its replica."""

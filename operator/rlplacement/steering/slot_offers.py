@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from rlplacement.api import names
+from rlplacement.steering.observed import Observed, PodInSlot
 from rlplacement.steering.slots import Slot, whole_number
-from rlplacement.steering.snapshot import ClusterSnapshot, SlotAssignment
 from rlplacement.topology.objects import Pod
 
 
-def assign_slots(snapshot: ClusterSnapshot, gated: Sequence[Pod]) -> tuple[list[SlotAssignment], list[Pod]]:
-    """The assignments, and the pods that get no slot yet because the rest of their replica is missing."""
+def offer_slots(observed: Observed, gated: Sequence[Pod]) -> tuple[list[PodInSlot], list[Pod]]:
+    """The offers, and the pods that get no slot yet because the rest of their replica is missing."""
 
     def order(pod: Pod) -> tuple[int, int, str]:
         return _replica_index(pod) or 0, whole_number(pod.labels.get(names.KUBERAY_HOST_INDEX)) or 0, pod.name
@@ -19,30 +19,30 @@ def assign_slots(snapshot: ClusterSnapshot, gated: Sequence[Pod]) -> tuple[list[
     groups: dict[str, list[Pod]] = defaultdict(list)
     for pod in sorted(gated, key=order):
         groups[pod.group].append(pod)
-    assignments = [each for group, pods in groups.items() for each in _assign_group(snapshot, group, pods)]
-    assigned = {each.pod.uid for each in assignments}
-    return assignments, [pod for pod in gated if pod.uid not in assigned]
+    members = [each for group, pods in groups.items() for each in _offer_in_group(observed, group, pods)]
+    offered = {each.pod.uid for each in members}
+    return members, [pod for pod in gated if pod.uid not in offered]
 
 
-def _assign_group(snapshot: ClusterSnapshot, group: str, pods: Sequence[Pod]) -> list[SlotAssignment]:
-    size = snapshot.groups[group].shape.hosts_per_replica if group in snapshot.groups else 1
-    known = {slots[0].replica: slots for slots in snapshot.table.replicas.values() if slots[0].group == group}
+def _offer_in_group(observed: Observed, group: str, pods: Sequence[Pod]) -> list[PodInSlot]:
+    size = observed.groups[group].shape.hosts_per_replica if group in observed.groups else 1
+    known = {slots[0].replica: slots for slots in observed.table.replicas.values() if slots[0].group == group}
     # The vacant slots that bundles are waiting for are filled first, starting with a trainer's.
     vacancies = sorted(
-        (vacant for slots in known.values() if (vacant := [s for s in slots if not snapshot.occupant(s)])),
-        key=lambda slots: (snapshot.urgency(slots), slots[0].replica),
+        (vacant for slots in known.values() if (vacant := [s for s in slots if not observed.occupant(s)])),
+        key=lambda slots: (observed.urgency(slots), slots[0].replica),
     )
     if any(pod.replica_name for pod in pods):
-        assignments: list[SlotAssignment] = []
-        replicas = _whole_replicas(snapshot, pods, size)
+        members: list[PodInSlot] = []
+        replicas = _whole_replicas(observed, pods, size)
         numbers = [slots[0].replica for slots in vacancies]
-        inherited = _inherit_numbers(replicas, [n for n in numbers if not _stays(snapshot, known[n], size)])
+        inherited = _inherit_numbers(replicas, [n for n in numbers if not _stays(observed, known[n], size)])
     else:
         # KubeRay treats these pods one by one, so any of them can fill any vacancy.
         vacant = [slot for slots in vacancies for slot in slots]
-        assignments = [SlotAssignment(slot, pod) for slot, pod in zip(vacant, pods, strict=False)]
-        rest = pods[len(assignments) :]
-        incomplete = len(rest) % size if snapshot.pods_to_come(group) else 0
+        members = [PodInSlot(slot, pod) for slot, pod in zip(vacant, pods, strict=False)]
+        rest = pods[len(members) :]
+        incomplete = len(rest) % size if observed.pods_to_come(group) else 0
         replicas = [rest[first : first + size] for first in range(0, len(rest) - incomplete, size)]
         inherited = {}
     new_numbers: Iterator[int] = (number for number in count() if number not in known)
@@ -50,28 +50,28 @@ def _assign_group(snapshot: ClusterSnapshot, group: str, pods: Sequence[Pod]) ->
         number = inherited[position] if position in inherited else next(new_numbers)
         for host, pod in enumerate(replica):
             slot = Slot(group, number, host)
-            assignments.append(SlotAssignment(snapshot.table.slots.get(slot.id, slot), pod))
-    return assignments
+            members.append(PodInSlot(observed.table.slots.get(slot.id, slot), pod))
+    return members
 
 
 def _replica_index(pod: Pod) -> int | None:
     return whole_number(pod.labels.get(names.KUBERAY_REPLICA_INDEX))
 
 
-def _replica_is_whole(snapshot: ClusterSnapshot, pod: Pod, size: int) -> bool:
-    return len(snapshot.pods_by_replica.get(pod.replica_name, ())) >= size
+def _replica_is_whole(observed: Observed, pod: Pod, size: int) -> bool:
+    return len(observed.pods_by_replica.get(pod.replica_name, ())) >= size
 
 
-def _stays(snapshot: ClusterSnapshot, slots: Sequence[Slot], size: int) -> bool:
+def _stays(observed: Observed, slots: Sequence[Slot], size: int) -> bool:
     """Whether the replica in these slots lives on. It does if a pod that escaped the gate completes it."""
-    return any((pod := snapshot.occupant(slot)) and _replica_is_whole(snapshot, pod, size) for slot in slots)
+    return any((pod := observed.occupant(slot)) and _replica_is_whole(observed, pod, size) for slot in slots)
 
 
-def _whole_replicas(snapshot: ClusterSnapshot, pods: Sequence[Pod], size: int) -> list[Sequence[Pod]]:
+def _whole_replicas(observed: Observed, pods: Sequence[Pod], size: int) -> list[Sequence[Pod]]:
     replicas: dict[str | None, list[Pod]] = defaultdict(list)
     for pod in pods:
         replicas[pod.replica_name].append(pod)
-    return [members for members in replicas.values() if _replica_is_whole(snapshot, members[0], size)]
+    return [members for members in replicas.values() if _replica_is_whole(observed, members[0], size)]
 
 
 def _inherit_numbers(replicas: Sequence[Sequence[Pod]], vacant: Sequence[int]) -> dict[int, int]:

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rlplacement.controller import metrics
+from rlplacement.controller.apply.pods import for_each
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.status import Event, ReadyCondition
-from rlplacement.controller.steering.pods import for_each
-from rlplacement.controller.writer import post_event
-from rlplacement.runtime.kube import RAY_CLUSTERS
-from rlplacement.steering.snapshot import ClusterEvent, WaitingPods, WaitReason
+from rlplacement.controller.writer import RAY_CLUSTER, post_event
+from rlplacement.steering.observed import ClusterEvent, WaitingPods, WaitReason
 from rlplacement.topology.objects import Pod
 
 log = logging.getLogger(__name__)
@@ -48,7 +47,8 @@ class Reporter:
 
     async def report(
         self, waiting: Sequence[WaitingPods], events: Sequence[ClusterEvent], now: float
-    ) -> None:
+    ) -> dict[str, ReadyCondition]:
+        """Returns what each placement's status should say of its gated pods."""
         merged = _merge_by_message(waiting)
         since = {pod.uid: self._waiting_since.get(pod.uid, now) for each in merged for pod in each.pods}
         metrics.GATED_PODS.inc(len(since) - len(self._waiting_since))
@@ -59,18 +59,17 @@ class Reporter:
             for each in merged
             if now >= max(since[pod.uid] for pod in each.pods) + _REPORT_AFTER_SECONDS[each.reason]
         ]
-        self._tell_placements(lasting)
         for event in events:
             if event not in self._posted:
                 await self._post_on_cluster(event.reason, event.message)
         self._posted = {event for event in events if event.reason not in ("Steered", "Resized")}
         for each in lasting:
             await self._report_waiting(each, now)
+        return _conditions_by_placement(lasting)
 
     def close(self) -> None:
         metrics.GATED_PODS.dec(len(self._waiting_since))
         self._waiting_since = {}
-        self._tell_placements(())
 
     async def _report_waiting(self, waiting: WaitingPods, now: float) -> None:
         pods = [pod for pod in waiting.pods if self._is_news(pod, waiting, now)]
@@ -95,29 +94,25 @@ class Reporter:
             log.info(
                 message, extra={"reason": reason, "namespace": cluster.namespace, "cluster": cluster.name}
             )
-            await post_event(
-                self._kube, cluster, (RAY_CLUSTERS.api_version, "RayCluster"), _event(reason, message)
-            )
+            await post_event(self._kube, cluster, RAY_CLUSTER, _event(reason, message))
 
-    def _tell_placements(self, waiting: Iterable[WaitingPods]) -> None:
-        conditions = {}
-        for each in sorted(waiting, key=lambda each: -_REPORT_AFTER_SECONDS[each.reason]):
-            # A placement that is missing or invalid needs no word from us.
-            for name in {
-                pod.steered_for
-                for pod in each.pods
-                if pod.steered_for and each.reason != "WaitingForPlacement"
-            }:
-                conditions[name] = ReadyCondition(
-                    "DoesNotFit" if each.reason == "DoesNotFit" else "WaitingForWorkers",
-                    f"its pods stay gated: {each.message}",
-                )
-        self._cache.why_pods_are_gated.set(self._key, conditions)
+
+def _conditions_by_placement(waiting: Iterable[WaitingPods]) -> dict[str, ReadyCondition]:
+    """A placement that is missing or invalid needs no word from us."""
+    return {
+        name: ReadyCondition(
+            "DoesNotFit" if each.reason == "DoesNotFit" else "WaitingForWorkers",
+            f"its pods stay gated: {each.message}",
+        )
+        for each in sorted(waiting, key=lambda each: -_REPORT_AFTER_SECONDS[each.reason])
+        for name in {pod.steered_for for pod in each.pods}
+        if name and each.reason != "WaitingForPlacement"
+    }
 
 
 def _merge_by_message(waiting: Iterable[WaitingPods]) -> list[WaitingPods]:
     pods: dict[tuple[WaitReason, str], list[Pod]] = {}
-    for each in waiting:
+    for each in (each for each in waiting if each.pods):
         pods.setdefault((each.reason, each.message), []).extend(each.pods)
     return [WaitingPods(reason, message, tuple(own)) for (reason, message), own in pods.items()]
 

@@ -1,13 +1,13 @@
-"""Carries out one step for one placement: it stores first, then changes Ray, and then reports."""
+"""Carries out one step for one placement: it stores first, then changes Ray's groups, and then reports."""
 
 import logging
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from rlplacement.api.published import Published
-from rlplacement.api.record import DueMove, Record, Reservation
+from rlplacement.api.record import Move, Record, Reservation
 from rlplacement.api.spelling import some
 from rlplacement.controller import metrics
 from rlplacement.controller.at_risk import hosts_at_risk
@@ -25,13 +25,14 @@ from rlplacement.controller.decide import (
     message_for_drivers,
     published_digest,
 )
+from rlplacement.controller.moves import for_drivers
+from rlplacement.controller.observed import MENDING, FailedAttempt, JobFailure, ObservedPlacement, Purpose
 from rlplacement.controller.pinning import Proposal
 from rlplacement.controller.poller import Poller
 from rlplacement.controller.proposal import propose
 from rlplacement.controller.queue import backoff_seconds
 from rlplacement.controller.quota import check_room_for_plan
 from rlplacement.controller.ray_view import RayView
-from rlplacement.controller.snapshot import FailedAttempt, JobFailure, PlacementSnapshot, Purpose
 from rlplacement.controller.status import RESERVED, Event, ReadyCondition, build_status
 from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
 from rlplacement.controller.writer import Writer
@@ -65,10 +66,11 @@ class RetryState:
 
 class StepRunner:
     def __init__(
-        self, clients: Clients, poller: Poller | None, snapshot: PlacementSnapshot, retries: RetryState
+        self, clients: Clients, poller: Poller | None, observed: ObservedPlacement, retries: RetryState
     ) -> None:
-        self._clients, self._poller_if_any, self.snapshot, self._retries = clients, poller, snapshot, retries
-        self._writer = Writer(clients.kube, clients.cache, snapshot.placement, snapshot.stored_plan)
+        self._clients, self._poller_if_any, self.observed, self._retries = clients, poller, observed, retries
+        self._writer = Writer(clients.kube, clients.cache, observed.placement, observed.stored_plan)
+        self._surveyed_after = 0
         self._deadline = clients.settings.reserve_timeout_seconds
 
     async def run(self, step: KubernetesStep) -> None:
@@ -77,7 +79,7 @@ class StepRunner:
                 await self._writer.add_finalizer()
             case RemoveFinalizer(leaves_groups):
                 if leaves_groups:
-                    await self._writer.leave_plan_to(self.snapshot.cluster)
+                    await self._writer.leave_plan_to(self.observed.cluster)
                 await self._writer.remove_finalizer()
             case UpdateStatus(condition, record):
                 if condition == RESERVED:
@@ -90,28 +92,28 @@ class StepRunner:
 
     def _forget_failures(self) -> None:
         """A placement that is Ready may still lack room for an evacuation, for surplus or for spares."""
-        health = self.snapshot.health
-        lasting = {"evacuation": self.snapshot.evacuation.deadlines, "surplus": health and health.shortfall}
+        health = self.observed.health
+        lasting = {"evacuation": self.observed.moves.at_risk, "surplus": health and health.shortfall}
         self._retries.failed_attempts = {
             purpose: each for purpose, each in self._retries.failed_attempts.items() if lasting.get(purpose)
         }
 
     async def report_before(self, step: KubernetesStep | JobStep) -> None:
         """Bad news goes into the status without waiting for a Ray job, and good news only after the job."""
-        failure = self.snapshot.job_failure
+        failure = self.observed.job_failure
         condition = step.condition if isinstance(step, Publish | Replan | UpdateStatus) else None
         if condition is None or (failure and failure.to_report):
             return
-        if condition.reason != "Reserved" or self.snapshot.is_ready_with_bad_news:
+        if condition.reason != "Reserved" or self.observed.is_ready_with_bad_news:
             await self._set_status(condition, self._reservation)
 
-    async def report_damage_since(self, running_from: PlacementSnapshot) -> None:
+    async def report_damage_since(self, running_from: ObservedPlacement) -> None:
         """While the placement's own job runs, only damage to the plan that was in force before is news."""
-        old, new = running_from.health, self.snapshot.health
+        old, new = running_from.health, self.observed.health
         same_plan = old and new and old.reservation.revision == new.reservation.revision
         # The job itself may be removing the groups that are missing.
         if same_plan and old and new and new.broken.keys() - new.missing - old.broken.keys():
-            await self.report_before(decide(self.snapshot))
+            await self.report_before(decide(self.observed))
 
     async def run_job(self, step: JobStep) -> None:
         try:
@@ -121,9 +123,12 @@ class StepRunner:
                 case Publish():
                     await self._publish(step)
                 case Replan():
-                    await self._replan(step)
+                    with self._poller.surveying(self.observed.placement.uid):
+                        await self._replan(step)
         except WorkOutdated:
-            log.info("stopped planning, as the placement has changed", extra=self._writer.log_fields)
+            log.info(
+                "stopped planning, as the placement or its cluster has changed", extra=self._writer.log_fields
+            )
         except RayError as error:
             self._record_job_failure(ReadyCondition("RayUnreachable", str(error)))
             log.warning("a Ray job failed: %s", error, extra=self._writer.log_fields)
@@ -148,38 +153,42 @@ class StepRunner:
 
     async def _release_groups(self) -> None:
         if not self._retries.released:
-            order = release_order([self.snapshot.placement.uid], deadline=self._deadline)
-            await self._poller.run_job(order, OrderResult)
+            order = release_order([self.observed.placement.uid], deadline=self._deadline)
+            async with self._poller.turn:
+                await self._poller.run_job(order, OrderResult)
             self._retries.released = True
             log.info("released the groups", extra=self._writer.log_fields)
         await self._writer.remove_finalizer()
 
     async def _publish(self, step: Publish) -> None:
         # Until the job is done, what is stored must still name every group that Ray may hold.
-        before = replace(step.record, reservation=step.record.reservation or self.snapshot.record.reservation)
-        stored, _ = await self._apply(before, step.record.reservation, step.condition)
+        before = replace(step.record, reservation=step.record.reservation or self.observed.record.reservation)
+        async with self._poller.turn:
+            stored, _ = await self._apply(before, step.record.reservation, step.condition)
         await self._writer.store(
             replace(stored, reservation=step.record.reservation, announced=step.record.announced)
         )
 
     async def _replan(self, step: Replan) -> None:
-        placement, ray = self.snapshot.placement, self.snapshot.view
+        placement, ray = self.observed.placement, self.observed.view
         order = survey_order(placement.name, placement.uid, deadline=self._deadline)
-        actors, survey = await self._poller.survey(placement.namespace, order)
+        async with self._poller.turn:
+            actors, survey = await self._poller.survey(placement.namespace, order)
+            self._surveyed_after = self._poller.reservations
         if survey.sequence is None:
             raise RayError("Ray has this placement's UID on record as deleted")
-        record = replace(self.snapshot.record, sequence=max(self.snapshot.record.sequence, survey.sequence))
+        record = replace(self.observed.record, sequence=max(self.observed.record.sequence, survey.sequence))
         ray = replace(
             ray, actors=actors.rows, has_all_actors=actors.complete, complete=ray.complete and actors.complete
         )
-        self.snapshot = replace(self.snapshot, record=record, ray=ray)
+        self.observed = replace(self.observed, record=record, ray=ray)
         try:
             with metrics.PLANNING_SECONDS.time():
                 work = partial(
-                    propose, self.snapshot, step.purpose, survey, take_from_broken=not step.grace_ends_at
+                    propose, self.observed, step.purpose, survey, take_from_broken=not step.grace_ends_at
                 )
                 outcome = await self._clients.subprocesses.plan(
-                    placement.namespace, work, self._spec_has_changed
+                    placement.namespace, work, self._plan_is_outdated
                 )
             if to_store := outcome.reservation if isinstance(outcome, Proposal) else outcome.in_force:
                 await self._check_room_for(to_store, step.purpose)
@@ -188,17 +197,14 @@ class StepRunner:
             self._record_failed_attempt(step.purpose, stopped, retry=True)
             return
         if isinstance(outcome, Proposal):
-            await self._reserve(step, outcome)
-            return
-        if notice := outcome.edit_notice:
-            await self._writer.store(replace(record, edit_notice=notice))
-            self._retries.failed_attempts.pop("spec", None)
-            message = f"the edit ends {some(notice.groups)}, and waits until their actors have ended"
-            await self._writer.post(Event("Normal", "Evacuating", message))
+            async with self._poller.turn:
+                if self._poller.reservations != self._surveyed_after:
+                    raise WorkOutdated
+                self._poller.reservations += 1
+                await self._reserve(step, outcome)
             return
         if outcome.due is not None:
-            await self._store_due_moves(outcome.due, outcome.refusal)
-            record = self.snapshot.record
+            record = await self._store_due_moves(outcome.due, outcome.refusal)
         if outcome.refusal:
             metrics.REFUSALS.inc(step.purpose in ("spec", "repair"))
             retry = not ray.complete or has_unexplained_use(survey, ray.actors)
@@ -212,48 +218,54 @@ class StepRunner:
             await self._writer.store(replace(record, announced=_NOT_PUBLISHED))
 
     async def _check_room_for(self, reservation: Reservation, purpose: Purpose) -> None:
-        placement, mends = self.snapshot.placement, purpose in ("repair", "evacuation")
+        placement, mends = self.observed.placement, purpose in MENDING
         stored = dict(self._clients.cache.plans.within(placement.namespace))
         check = partial(check_room_for_plan, reservation, placement.name, stored, mends=mends)
         await self._clients.subprocesses.in_thread(placement.namespace, check)
 
-    async def _store_due_moves(self, due: Mapping[str, DueMove], refusal: ReadyCondition | None) -> None:
-        record, last = self.snapshot.record, self._retries.failed_attempts.get("evacuation")
-        if due != record.due:
-            self.snapshot = replace(self.snapshot, record=replace(record, due=due))
-            await self._writer.store(self.snapshot.record)
-        if new := sorted(due.keys() - record.due.keys()):
+    async def _store_due_moves(self, due: tuple[Move, ...], refusal: ReadyCondition | None) -> Record:
+        before, last = self.observed.moves, self._retries.failed_attempts.get("evacuation")
+        record = replace(self.observed.record, moves=replace(before, due=due).to_store)
+        if record.moves != self.observed.record.moves:
+            await self._writer.store(record)
+        if new := sorted({each.group for each in due} - {each.group for each in before.due}):
             message = f"{some(new)} can leave now; each group does once its actors have ended"
             await self._writer.post(Event("Normal", "Evacuating", message))
         if refusal and refusal.message and refusal != (last and last.condition):
             await self._writer.post(Event("Warning", "CannotEvacuate", refusal.message))
+        if refusal is None:
+            self._retries.failed_attempts.pop("spec", None)
+        return record
 
-    def _spec_has_changed(self) -> bool:
-        """Whether the placement was edited, deleted or made anew. A deletion raises the generation too."""
-        planned = self.snapshot.placement
+    def _plan_is_outdated(self) -> bool:
+        """It is once another placement has reserved, or this one was edited, deleted or made anew."""
+        planned = self.observed.placement
         latest = self._clients.cache.placements.get(planned.namespace, planned.name)
-        return latest is None or (latest.uid, latest.generation) != (planned.uid, planned.generation)
+        is_same = latest is not None and (latest.uid, latest.generation) == (planned.uid, planned.generation)
+        return not is_same or self._poller.reservations != self._surveyed_after
 
     async def _reserve(self, step: Replan, proposal: Proposal) -> None:
-        reservation, old = proposal.reservation, self.snapshot.record
+        reservation, old = proposal.reservation, self.observed.record
         if step.purpose == "spec":
             # This also records the cluster in which there will be groups to release.
             await self._set_status(ReadyCondition("Reserving", "creating the groups"), reservation)
         revision = max(old.revision, reservation.revision)
-        broken_since = {key: old.broken_since.get(key, self.snapshot.now) for key in proposal.still_broken}
+        broken_since = {key: old.broken_since.get(key, self.observed.now) for key in proposal.still_broken}
         changed = proposal.changed_groups(old.reservation) if old.reservation else set()
-        self.snapshot = replace(self.snapshot, evacuation=self.snapshot.evacuation.without(changed))
+        self.observed = replace(
+            self.observed, moves=self.observed.moves.after(changed, reservation.generation)
+        )
         record = replace(
             old,
             reservation=reservation,
             revision=revision,
             broken_since=broken_since,
-            due=self.snapshot.evacuation.due,
+            moves=self.observed.moves.to_store,
         )
         condition = step.on_success if proposal.is_enough else _PARTLY_MENDED
         stored, result = await self._apply(record, reservation, condition, proposal.create)
         if result.outcome == "done":
-            announced = published_digest(self.snapshot, condition, reservation, sorted(broken_since))
+            announced = published_digest(self.observed, condition, reservation, sorted(broken_since))
             await self._writer.store(replace(stored, announced=announced))
             self._retries.failed_attempts.pop(step.purpose, None)
             {"repair": metrics.REPAIRS, "evacuation": metrics.EVACUATIONS}.get(
@@ -272,7 +284,7 @@ class StepRunner:
         wait = step.purpose == "spec" and bool(result.displaced)
         self._record_failed_attempt(step.purpose, rolled_back, retry=True, whatever_changes=wait)
         await self._writer.store(
-            replace(stored, reservation=proposal.fallback, broken_since=old.broken_since, due=old.due)
+            replace(stored, reservation=proposal.fallback, broken_since=old.broken_since, moves=old.moves)
         )
 
     async def _apply(
@@ -283,7 +295,7 @@ class StepRunner:
         create: Collection[str] = (),
     ) -> tuple[Record, OrderResult]:
         """Stores the record under a new sequence number, and then has Ray match the reservation."""
-        placement, hosts = self.snapshot.placement, self.snapshot.view.hosts.all
+        placement, hosts = self.observed.placement, self.observed.view.hosts.all
         record = replace(record, sequence=record.sequence + 1, announced="")
         await self._writer.store(record)
         heading = Published(
@@ -296,7 +308,7 @@ class StepRunner:
             observed_generation=placement.generation,
             broken=tuple(sorted(record.broken_since)),
             at_risk=hosts_at_risk(reservation, hosts),
-            moves=self.snapshot.moves(reservation),
+            moves=for_drivers(record.moves, self.observed.now),
         )
         build_order = partial(
             apply_order,
@@ -305,7 +317,7 @@ class StepRunner:
             hosts,
             create=create,
             deadline=self._deadline,
-            keep_running=self.snapshot.hosts_to_keep_running(reservation),
+            keep_running=self.observed.hosts_to_keep_running(reservation),
         )
         order = await self._clients.subprocesses.in_thread(placement.namespace, build_order)
         result = await self._poller.run_job(order, OrderResult)
@@ -326,24 +338,24 @@ class StepRunner:
         not_after: float | None = None,
     ) -> None:
         """With `retry`, the next attempt comes after a pause even if no change is seen."""
-        snapshot, last = self.snapshot, self._retries.failed_attempts.get(purpose)
+        observed, last = self.observed, self._retries.failed_attempts.get(purpose)
         generation, inputs = (
-            snapshot.placement.generation,
-            None if whatever_changes else snapshot.planning_inputs(purpose),
+            observed.placement.generation,
+            None if whatever_changes else observed.planning_inputs(purpose),
         )
         count = last.count + 1 if last and (last.generation, last.inputs) == (generation, inputs) else 1
         after_pause = time.time() + backoff_seconds(count, *_PLAN_RETRY) if retry else None
         retry_at = min(filter(None, (after_pause, not_after)), default=None)
         self._retries.failed_attempts[purpose] = FailedAttempt(
-            condition, generation, inputs, snapshot.resource_holders(), retry_at, count
+            condition, generation, inputs, observed.resource_holders(), retry_at, count
         )
 
     async def _set_status(self, condition: ReadyCondition, reservation: Reservation | None) -> None:
-        snapshot, damage = self.snapshot, None
-        if isinstance(snapshot.ray, RayView):
-            damage = snapshot.health.damage if snapshot.health and snapshot.health.broken else ""
-        broken = snapshot.health.broken.keys() if snapshot.health else snapshot.record.broken_since.keys()
-        placement, cluster = self._writer.placement, snapshot.target.cluster
+        observed, damage = self.observed, None
+        if isinstance(observed.ray, RayView):
+            damage = observed.health.damage if observed.health and observed.health.broken else ""
+        broken = observed.health.broken.keys() if observed.health else observed.record.broken_since.keys()
+        placement, cluster = self._writer.placement, observed.target.cluster
         await self._writer.set_status(
             build_status(
                 placement,
@@ -352,15 +364,15 @@ class StepRunner:
                 reservation=reservation,
                 damage=damage,
                 now=time.time(),
-                hosts=snapshot.ray.hosts.all if isinstance(snapshot.ray, RayView) else None,
+                hosts=observed.ray.hosts.all if isinstance(observed.ray, RayView) else None,
                 broken=broken,
-                sizing=snapshot.sizing,
+                sizing=observed.steering.sizing,
             )
         )
 
     @property
     def _reservation(self) -> Reservation | None:
-        return self.snapshot.health.reservation if self.snapshot.health else self.snapshot.record.reservation
+        return self.observed.health.reservation if self.observed.health else self.observed.record.reservation
 
     @property
     def _poller(self) -> Poller:

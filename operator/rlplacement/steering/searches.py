@@ -1,0 +1,111 @@
+"""Lists the searches for nodes that a cluster needs, and runs one. Its result is stored before it is used."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from rlplacement.steering.assignment import assign
+from rlplacement.steering.batches import Batch, batches_without_plan, classify_gated_pods
+from rlplacement.steering.decision import Decision, DecisionBuilder
+from rlplacement.steering.observed import Observed, WaitingPods
+from rlplacement.steering.pod_shapes import PodDetails, read_shapes
+from rlplacement.steering.relocation import find_relocations, may_leave, pods_to_relocate
+from rlplacement.steering.slot_lifecycle import promised_room
+from rlplacement.steering.slots import SlotTable
+from rlplacement.steering.with_plan import send_for_pending_edits
+from rlplacement.steering.without_plan import send_as_assigned, send_back_to_old_nodes, send_without_plan
+from rlplacement.topology.capacity import NodeCapacity, NodeUse
+
+# This is among the inputs of a plan for as long as the placement has no assignment.
+UNASSIGNED = "unassigned"
+
+
+class Search(NamedTuple):
+    """replace    finds nodes for pods that need no new plan, such as the replacements of lost ones
+    fill       checks that new pods fit on the nodes that an assignment has chosen for them
+    relocate   finds other nodes for a placement's pods that are at risk
+    plan       makes a placement's assignment
+    """
+
+    kind: Literal["replace", "fill", "relocate", "plan"]
+    placement: str
+    batches: tuple[Batch, ...]
+    # If none of these is new since the last such search, only time can have changed its outcome.
+    inputs: frozenset[Hashable]
+
+
+class NeededSearches(NamedTuple):
+    # This has the table that the searches refer to.
+    observed: Observed
+    # The most urgent comes first, as each may take room that the later ones would have used.
+    searches: list[Search]
+    # The gated pods that it is too early to search for.
+    waiting: tuple[WaitingPods, ...]
+
+
+def needed_searches(observed: Observed) -> NeededSearches:
+    gated = classify_gated_pods(observed)
+    observed, found = gated.observed, []
+    if replacing := tuple(batch for batch in gated.batches if not batch.plan_for):
+        versions = map(observed.version_of, observed.placements)
+        found.append(Search("replace", "", replacing, frozenset([*_pods_in(replacing), *versions])))
+    for name in observed.placements:
+        if at_risk := tuple(batches_without_plan(observed, pods_to_relocate(observed, name))):
+            ready = (slot.id for slot in observed.table.slots.values() if may_leave(observed, name, slot))
+            found.append(
+                Search(
+                    "relocate",
+                    name,
+                    at_risk,
+                    frozenset([*_pods_in(at_risk), *ready, observed.version_of(name)]),
+                )
+            )
+    for batch in sorted(gated.batches, key=lambda batch: not batch.is_assigned):
+        if name := batch.plan_for or "":
+            state = observed.placements[name]
+            inputs = [*_pods_in([batch]), *(pod.uid for pod in observed.pods_to_evacuate(name))]
+            inputs += [
+                observed.version_of(name),
+                observed.may_add_pods(name),
+                state.avoided_nodes,
+                (state.uid, state.generation),
+            ]
+            inputs += [] if name in observed.table.assignments else [UNASSIGNED]
+            found.append(Search("fill" if batch.is_assigned else "plan", name, (batch,), frozenset(inputs)))
+    return NeededSearches(observed, found, gated.waiting)
+
+
+def _pods_in(batches: Iterable[Batch]) -> list[Hashable]:
+    return [pod.uid for batch in batches for _, pod in batch.members]
+
+
+def run_search(search: Search, observed: Observed, details: PodDetails, used: Sequence[NodeUse]) -> Decision:
+    """`used` is all that other pods hold or have been promised."""
+    members = search.batches[0].members
+    if search.kind == "plan":
+        return assign(observed, search.placement, members, details, used)
+    if search.kind == "fill" and not details.labels:
+        # With no affinity to other pods, no other node matters.
+        nodes = observed.nodes.keys() & {each.slot.node for each in members}
+        observed = replace(observed, nodes={name: observed.nodes[name] for name in nodes})
+    builder = DecisionBuilder(search.batches, read_shapes(observed, search.batches, details), used)
+    if search.kind == "relocate":
+        return find_relocations(builder, search.placement, search.batches)
+    if search.kind == "fill":
+        send_as_assigned(builder, search.placement, members)
+        return builder.build()
+    judged = [batch for batch in search.batches if builder.supports_scheduling_rules(batch.members)]
+    for batch in send_back_to_old_nodes(builder, send_for_pending_edits(builder, judged)):
+        send_without_plan(builder, batch)
+    return builder.build()
+
+
+def lost_its_room(
+    observed: Observed, chosen: SlotTable, used_then: Iterable[NodeUse], used_now: Iterable[NodeUse]
+) -> bool:
+    """Whether others have taken so much of a newly chosen node meanwhile that the pods no longer fit."""
+    changed = {slot.node for slot in chosen.slots.values() if slot != observed.table.slots.get(slot.id)}
+    nodes = [observed.nodes[name] for name in changed & observed.nodes.keys()]
+    own = [*observed.use_of_bound_pods(), *promised_room(replace(observed, table=chosen)).values()]
+    then, now = (NodeCapacity(nodes, (), [*own, *used]).overdrawn() for used in (used_then, used_now))
+    return any(amount > then.get(key, 0) for key, amount in now.items())
