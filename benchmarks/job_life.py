@@ -136,7 +136,7 @@ def large_job(cpu, hosts):
 def seconds_to_heal(*, beside_a_plan):
     """The simulated time from a pod's deletion until its job is Ready again."""
     with simulation(8) as sim:
-        sim.apply(*job("job", 2, 0)).wait_for()
+        sim.apply(*job("job", 2, 1)).wait_for()
         if beside_a_plan:
             sim.planning_seconds["default", "guest"] = 500
             sim.apply(placement(component("env"), name="guest", clusterRef={"name": "job"}))
