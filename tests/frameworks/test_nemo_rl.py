@@ -10,8 +10,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlplacement import PlacementError
 from rlplacement.frameworks import nemo_rl
-from rlplacement.frameworks.configs import nemo_rl as settings
-from rlplacement.frameworks.configs.needs import as_spec
+from rlplacement.importer import nemo_rl as settings
+from rlplacement.importer.needs import as_spec
 from tests.frameworks.places import planned, run_with
 
 STAND_INS = Path(__file__).with_name("stand_ins")

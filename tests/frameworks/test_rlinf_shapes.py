@@ -11,9 +11,9 @@ from rlinf.utils.placement import HybridComponentPlacement, ModelParallelCompone
 
 from rlplacement import PlacementError
 from rlplacement.frameworks import rlinf
-from rlplacement.frameworks.configs.rlinf import convert
-from rlplacement.frameworks.configs.setting import Setting
 from rlplacement.frameworks.rlinf_section import section_for
+from rlplacement.importer.rlinf import convert
+from rlplacement.importer.setting import Setting
 from tests.clusters import component, host, inventory, job
 from tests.without_ray import RACKS, cluster, reserve
 

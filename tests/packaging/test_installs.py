@@ -114,7 +114,7 @@ def test_it_plans_as_the_development_install_does(installed, commands):
 CHECK_MODULES = """
 import importlib, importlib.util, json, pathlib, pkgutil, rlplacement
 root = pathlib.Path(rlplacement.__file__).parent
-for part in ("api", "topology", "planner", "cli", "frameworks.configs"):
+for part in ("api", "topology", "planner", "cli", "importer"):
     package = importlib.import_module(f"rlplacement.{part}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         if not module.name.endswith("__main__"):

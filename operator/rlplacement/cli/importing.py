@@ -22,20 +22,20 @@ from rlplacement.cli.files.launch_files import LaunchFiles
 from rlplacement.cli.files.placements import is_object_name, manifest
 from rlplacement.cli.messages import BadInput, note, printable
 from rlplacement.cli.output import write_data
-from rlplacement.frameworks.configs import unknown
-from rlplacement.frameworks.configs.conversion import (
+from rlplacement.importer import unknown
+from rlplacement.importer.conversion import (
     affects_placement,
     convert,
     framework_of,
     with_section_key,
 )
-from rlplacement.frameworks.configs.hydra import Composer, ConfigFile, merged
-from rlplacement.frameworks.configs.launch import nemo_rl, verl
-from rlplacement.frameworks.configs.launch.script import needs_of_script
-from rlplacement.frameworks.configs.needs import as_spec
-from rlplacement.frameworks.configs.overrides import is_override, overridden
-from rlplacement.frameworks.configs.setting import Converted
-from rlplacement.frameworks.configs.shell.commands import Script
+from rlplacement.importer.hydra import Composer, ConfigFile, merged
+from rlplacement.importer.launch import nemo_rl, verl
+from rlplacement.importer.launch.script import needs_of_script
+from rlplacement.importer.needs import as_spec
+from rlplacement.importer.overrides import is_override, overridden
+from rlplacement.importer.setting import Converted
+from rlplacement.importer.shell.commands import Script
 
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")

@@ -22,7 +22,6 @@ from rlplacement.client.errors import PlacementError
 from rlplacement.client.placement import Placement
 from rlplacement.client.probes import BundleLocation
 from rlplacement.client.worker import bundles_with_gpus
-from rlplacement.frameworks.configs import nemo_rl as settings
 from rlplacement.frameworks.gpu_bundles import Gpu, component_for, gpu_bundles, in_gpu_order
 from rlplacement.frameworks.group_view import GroupView
 from rlplacement.frameworks.nemo_rl_workers import adapt_initializer
@@ -30,6 +29,7 @@ from rlplacement.frameworks.patching import Function, replaces
 from rlplacement.frameworks.segments import spec_of
 from rlplacement.frameworks.settings_check import check_settings, component_named
 from rlplacement.frameworks.sglang_engines import EngineLayout
+from rlplacement.importer import nemo_rl as settings
 
 _CLUSTERS = "nemo_rl.distributed.virtual_cluster"
 

@@ -7,11 +7,11 @@ from rlplacement.client import ray_state
 from rlplacement.client.component import Component
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.placement import Placement
-from rlplacement.frameworks.configs import rank_order
-from rlplacement.frameworks.configs.needs import Needs, Size, engines, worker_group
-from rlplacement.frameworks.configs.setting import Setting
 from rlplacement.frameworks.gpu_bundles import connected, gpu_bundles, only_group
 from rlplacement.frameworks.settings_check import check_settings
+from rlplacement.importer import rank_order
+from rlplacement.importer.needs import Needs, Size, engines, worker_group
+from rlplacement.importer.setting import Setting
 
 
 def check(args: Any, placement: Placement | str) -> None:

@@ -8,9 +8,9 @@ from rlplacement.api.names import HOST_LEVEL
 from rlplacement.client.component import Component
 from rlplacement.client.errors import PlacementError
 from rlplacement.client.placement import Placement
-from rlplacement.frameworks.configs.needs import ComponentNeed, Needs, SegmentNeed
 from rlplacement.frameworks.gpu_bundles import component_for, gpu_bundles
 from rlplacement.frameworks.segments import is_split, remedy, spec_of
+from rlplacement.importer.needs import ComponentNeed, Needs, SegmentNeed
 
 # A component may also have the name that its framework has for it, such as that of one of verl's pools.
 _OTHER_NAMES = {

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlplacement.frameworks.configs import rank_order
-from rlplacement.frameworks.configs.needs import Needs, Size, engines, worker_group
-from rlplacement.frameworks.configs.setting import Setting
+from rlplacement.importer import rank_order
+from rlplacement.importer.needs import Needs, Size, engines, worker_group
+from rlplacement.importer.setting import Setting
 
 
 def needs(config: Mapping[str, Any]) -> Needs:

@@ -13,12 +13,12 @@ from rlplacement.client.errors import PlacementError
 from rlplacement.client.placement import Placement
 from rlplacement.client.probes import BundleLocation
 from rlplacement.client.worker import bundles_with_gpus
-from rlplacement.frameworks.configs import slime as settings
 from rlplacement.frameworks.gpu_bundles import Gpu, component_for, connected, gpu_bundles, in_gpu_order
 from rlplacement.frameworks.group_view import GroupView
 from rlplacement.frameworks.segments import spec_of
 from rlplacement.frameworks.settings_check import check_settings
 from rlplacement.frameworks.sglang_engines import EngineLayout
+from rlplacement.importer import slime as settings
 
 # The group, its bundles in rank order, and the physical GPU of each.
 Bundles = tuple[Any, list[int], list[int | str]]

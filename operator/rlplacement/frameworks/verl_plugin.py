@@ -99,8 +99,8 @@ def _prepare_driver(name: str) -> None:
     from verl.utils import device
 
     from rlplacement.client.connection import connect
-    from rlplacement.frameworks.configs import verl as settings
     from rlplacement.frameworks.settings_check import check_settings
+    from rlplacement.importer import verl as settings
 
     # verl's entry points hand their config to one of the two functions below, often before `ray.init`.
     unchecked: list[Any] = []

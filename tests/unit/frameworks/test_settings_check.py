@@ -8,9 +8,9 @@ import yaml
 from rlplacement import PlacementError
 from rlplacement.api.parsing import parse_spec
 from rlplacement.frameworks import openrlhf, rllib
-from rlplacement.frameworks.configs import nemo_rl, slime, verl
-from rlplacement.frameworks.configs.needs import as_spec
 from rlplacement.frameworks.settings_check import check_settings
+from rlplacement.importer import nemo_rl, slime, verl
+from rlplacement.importer.needs import as_spec
 from tests import devices
 from tests.clusters import component, grid, host, inventory, job, racks
 from tests.command_line import kube_list, kube_node, run_json, write

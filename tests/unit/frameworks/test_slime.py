@@ -8,8 +8,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rlplacement import PlacementError
 from rlplacement.client import probes
 from rlplacement.frameworks import slime
-from rlplacement.frameworks.configs.needs import as_spec
-from rlplacement.frameworks.configs.slime import needs
+from rlplacement.importer.needs import as_spec
+from rlplacement.importer.slime import needs
 from tests.clusters import component, host, inventory, job, racks, without
 from tests.without_ray import RACKS, cluster, place_of, reserve
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rlplacement.cli.files.documents import MANIFEST_LIMIT, parse_documents, read_text, source_name
 from rlplacement.cli.messages import BadInput
-from rlplacement.frameworks.configs import unknown
-from rlplacement.frameworks.configs.hydra import ConfigFile
+from rlplacement.importer import unknown
+from rlplacement.importer.hydra import ConfigFile
 
 _PACKAGE_LINE = re.compile(r"^#\s*@package\s+([\w.]+)", re.MULTILINE)
 # A file's name alone, such as `env.sh`, says too little about which file is meant.

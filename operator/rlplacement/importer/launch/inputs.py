@@ -4,9 +4,9 @@ import posixpath
 from dataclasses import dataclass
 from typing import Protocol
 
-from rlplacement.frameworks.configs import unknown
-from rlplacement.frameworks.configs.hydra import ConfigFile
-from rlplacement.frameworks.configs.shell.commands import Command
+from rlplacement.importer import unknown
+from rlplacement.importer.hydra import ConfigFile
+from rlplacement.importer.shell.commands import Command
 
 
 class Files(Protocol):

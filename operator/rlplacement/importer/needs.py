@@ -11,7 +11,7 @@ from typing import Any
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.fields import MAX_WORKERS
 from rlplacement.api.spec import Role
-from rlplacement.frameworks.configs.setting import Converted, Setting
+from rlplacement.importer.setting import Converted, Setting
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import described
-from rlplacement.frameworks.configs import nemo_rl, unknown
-from rlplacement.frameworks.configs.hydra import merged
-from rlplacement.frameworks.configs.launch.inputs import Files, Launch, note_on_unknown_word, option
-from rlplacement.frameworks.configs.needs import Needs
-from rlplacement.frameworks.configs.overrides import is_override, overridden
+from rlplacement.importer import nemo_rl, unknown
+from rlplacement.importer.hydra import merged
+from rlplacement.importer.launch.inputs import Files, Launch, note_on_unknown_word, option
+from rlplacement.importer.needs import Needs
+from rlplacement.importer.overrides import is_override, overridden
 
 _MAX_FILES = 100
 

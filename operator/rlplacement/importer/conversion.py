@@ -7,10 +7,10 @@ from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import described
-from rlplacement.frameworks.configs import rlightning, rlinf
-from rlplacement.frameworks.configs.launch.inputs import Files
-from rlplacement.frameworks.configs.launch.verl import OWN_CONFIGS
-from rlplacement.frameworks.configs.setting import Converted, Setting
+from rlplacement.importer import rlightning, rlinf
+from rlplacement.importer.launch.inputs import Files
+from rlplacement.importer.launch.verl import OWN_CONFIGS
+from rlplacement.importer.setting import Converted, Setting
 
 _NEMO_RL_SECTIONS = ("grpo", "dpo", "sft", "loss_fn", "checkpointing")
 _NEMO_RL_POLICY_FIELDS = ("megatron_cfg", "dtensor_cfg", "generation")

@@ -7,6 +7,6 @@ conditions   `test` and arithmetic
 statements   lists, branches, loops and functions
 commands     the builtins that are followed, and the record of every other command
 
-What only a program, a file or the cluster could tell is marked as unknown (see `configs.unknown`). Where a
+What only a program, a file or the cluster could tell is marked as unknown (see `importer.unknown`). Where a
 condition is unknown, both branches are followed, and what they disagree on becomes unknown too.
 """

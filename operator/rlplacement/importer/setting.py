@@ -11,7 +11,7 @@ from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.fields import MAX_WORKERS
 from rlplacement.api.parsing import described
 from rlplacement.api.spelling import nearest, suggestion
-from rlplacement.frameworks.configs import unknown
+from rlplacement.importer import unknown
 
 # An interpolation with no other inside it.
 _INNERMOST = re.compile(r"\$\{([^${}]*)\}")

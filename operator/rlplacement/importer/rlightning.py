@@ -9,7 +9,7 @@ from typing import Any
 
 from rlplacement.api.fields import MAX_WORKERS
 from rlplacement.api.ranges import format_ranges, parse_ranges
-from rlplacement.frameworks.configs.setting import Converted, Setting
+from rlplacement.importer.setting import Converted, Setting
 
 CLUSTER_FIELDS = (
     *("train_worker_num", "eval_worker_num", "train_each_gpu_num", "eval_each_gpu_num", "buffer_worker_num"),

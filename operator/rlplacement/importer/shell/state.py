@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from rlplacement.frameworks.configs import unknown
+from rlplacement.importer import unknown
 
 # A variable's text, or an array's elements.
 Value = str | tuple[str, ...]

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs import rank_order, unknown
-from rlplacement.frameworks.configs.needs import ComponentNeed, Needs, Size, engines, idle_gpus, worker_group
-from rlplacement.frameworks.configs.setting import Setting
+from rlplacement.importer import rank_order, unknown
+from rlplacement.importer.needs import ComponentNeed, Needs, Size, engines, idle_gpus, worker_group
+from rlplacement.importer.setting import Setting
 
 # The section that holds each training backend's sizes.
 _BACKENDS = ("megatron", "mindspeed", "veomni", "torchtitan")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rlplacement.frameworks.configs import rank_order
-from rlplacement.frameworks.configs.needs import (
+from rlplacement.importer import rank_order
+from rlplacement.importer.needs import (
     ComponentNeed,
     Needs,
     Size,
@@ -14,7 +14,7 @@ from rlplacement.frameworks.configs.needs import (
     sglang_per_host,
     worker_group,
 )
-from rlplacement.frameworks.configs.setting import Setting
+from rlplacement.importer.setting import Setting
 
 # Returns the data of the YAML file that an argument names, or None if it can't be read.
 Load = Callable[[str], Any]

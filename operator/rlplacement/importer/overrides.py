@@ -6,7 +6,7 @@ from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.yaml_reader import Malformed, YamlReader
-from rlplacement.frameworks.configs.hydra import merged
+from rlplacement.importer.hydra import merged
 
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w./@-]*)=(.*)|~([A-Za-z_][\w./@-]*)(?:=.*)?", re.DOTALL)
 _MAX_KEYS = 32

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs import rank_order
-from rlplacement.frameworks.configs.needs import (
+from rlplacement.importer import rank_order
+from rlplacement.importer.needs import (
     ComponentNeed,
     Needs,
     Size,
@@ -14,7 +14,7 @@ from rlplacement.frameworks.configs.needs import (
     sglang_per_host,
     worker_group,
 )
-from rlplacement.frameworks.configs.setting import Setting
+from rlplacement.importer.setting import Setting
 
 
 def needs(config: Mapping[str, Any]) -> Needs:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs.needs import Size
-from rlplacement.frameworks.configs.setting import Setting
+from rlplacement.importer.needs import Size
+from rlplacement.importer.setting import Setting
 
 
 def megatron(

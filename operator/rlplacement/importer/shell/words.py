@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs import unknown
-from rlplacement.frameworks.configs.shell import conditions, syntax
-from rlplacement.frameworks.configs.shell.state import ARGUMENTS, Value, elements
+from rlplacement.importer import unknown
+from rlplacement.importer.shell import conditions, syntax
+from rlplacement.importer.shell.state import ARGUMENTS, Value, elements
 
 MAX_TEXT = 2**18
 # Each prefix or suffix is tried in turn, so patterns are applied only to short texts.

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs import unknown
-from rlplacement.frameworks.configs.launch import nemo_rl, slime, verl
-from rlplacement.frameworks.configs.launch.inputs import Files, Launch
-from rlplacement.frameworks.configs.needs import Needs
-from rlplacement.frameworks.configs.shell.commands import Script, Trace
+from rlplacement.importer import unknown
+from rlplacement.importer.launch import nemo_rl, slime, verl
+from rlplacement.importer.launch.inputs import Files, Launch
+from rlplacement.importer.needs import Needs
+from rlplacement.importer.shell.commands import Script, Trace
 
 _READERS = {"verl": verl.needs_of_launch, "slime": slime.needs_of_launch, "nemo-rl": nemo_rl.needs_of_launch}
 # For each framework, an argument that none of the others takes.

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs import unknown
-from rlplacement.frameworks.configs.shell.commands import Script
+from rlplacement.importer import unknown
+from rlplacement.importer.shell.commands import Script
 
 ARGUMENTS = ("one", "two words")
 ENVIRONMENT = {"GIVEN": "4", "PWD": "/"}

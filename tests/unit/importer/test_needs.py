@@ -7,8 +7,8 @@ import pytest
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import parse_spec
-from rlplacement.frameworks.configs import nemo_rl, slime, verl
-from rlplacement.frameworks.configs.needs import as_spec
+from rlplacement.importer import nemo_rl, slime, verl
+from rlplacement.importer.needs import as_spec
 
 
 def nested(settings):

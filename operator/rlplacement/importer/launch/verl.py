@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs import unknown, verl
-from rlplacement.frameworks.configs.hydra import Composer, ConfigFile, merged
-from rlplacement.frameworks.configs.launch.inputs import Files, Launch, note_on_unknown_word, option
-from rlplacement.frameworks.configs.needs import Needs
-from rlplacement.frameworks.configs.overrides import is_override, overridden
-from rlplacement.frameworks.configs.setting import Setting
+from rlplacement.importer import unknown, verl
+from rlplacement.importer.hydra import Composer, ConfigFile, merged
+from rlplacement.importer.launch.inputs import Files, Launch, note_on_unknown_word, option
+from rlplacement.importer.needs import Needs
+from rlplacement.importer.overrides import is_override, overridden
+from rlplacement.importer.setting import Setting
 
 _HYBRID = {"defaults": [{"model_engine": "dp"}], "actor_rollout_ref": {"hybrid_engine": "true"}}
 _MEGATRON = {"actor_rollout_ref": {"actor": {"strategy": "megatron"}}}

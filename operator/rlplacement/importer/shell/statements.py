@@ -7,11 +7,11 @@ from functools import partial
 from typing import Literal
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs import unknown
-from rlplacement.frameworks.configs.shell import conditions
-from rlplacement.frameworks.configs.shell.state import State, Value, elements, merged
-from rlplacement.frameworks.configs.shell.syntax import Node
-from rlplacement.frameworks.configs.shell.words import MAX_TEXT, Words
+from rlplacement.importer import unknown
+from rlplacement.importer.shell import conditions
+from rlplacement.importer.shell.state import State, Value, elements, merged
+from rlplacement.importer.shell.syntax import Node
+from rlplacement.importer.shell.words import MAX_TEXT, Words
 
 # Whether a statement succeeds. None means that only running it would tell.
 Status = bool | None

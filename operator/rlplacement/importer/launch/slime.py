@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs import slime, unknown
-from rlplacement.frameworks.configs.launch.inputs import Files, Launch, note_on_unknown_word
-from rlplacement.frameworks.configs.needs import Needs
+from rlplacement.importer import slime, unknown
+from rlplacement.importer.launch.inputs import Files, Launch, note_on_unknown_word
+from rlplacement.importer.needs import Needs
 
 # The flags that the rule reads and that take no value, so that a word after one is no value of it.
 _SWITCHES = ("colocate", "debug_train_only", "debug_rollout_only", "rollout_external", "use_tp_pp_dp_mapping")

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.frameworks.configs import unknown
-from rlplacement.frameworks.configs.shell import conditions
-from rlplacement.frameworks.configs.shell.state import ARGUMENTS, State, Value, elements
-from rlplacement.frameworks.configs.shell.statements import Statements, Status, Unset
-from rlplacement.frameworks.configs.shell.syntax import Node, parse
+from rlplacement.importer import unknown
+from rlplacement.importer.shell import conditions
+from rlplacement.importer.shell.state import ARGUMENTS, State, Value, elements
+from rlplacement.importer.shell.statements import Statements, Status, Unset
+from rlplacement.importer.shell.syntax import Node, parse
 
 # Returns the path at which a file was found, and its text.
 Read = Callable[[str], tuple[str, str] | None]

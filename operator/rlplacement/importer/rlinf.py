@@ -13,7 +13,7 @@ from typing import Any
 from rlplacement.api.fields import MAX_WORKERS
 from rlplacement.api.ranges import format_ranges
 from rlplacement.api.spelling import suggestion
-from rlplacement.frameworks.configs.setting import Converted, Setting
+from rlplacement.importer.setting import Converted, Setting
 
 CLUSTER_FIELDS = ("num_nodes", "component_placement", "node_groups")
 DEFAULT_GPUS_PER_HOST = 8
