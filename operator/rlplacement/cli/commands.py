@@ -236,34 +236,54 @@ class _KeepsRest(click.Command):
     type=click.Choice(["verl", "slime", "nemo-rl", "rlightning", "rlinf"], case_sensitive=False),
     help="The framework; by default told from the file.",
 )
-@click.option("--name", help="The placement's name; by default from the file's.")
+@click.option("--name", help="The name of the placement or the job; by default from the file's.")
 @click.option("--cluster", help="The RayCluster's name, or rayjob/NAME; by default the placement's name.")
 @click.option(
     "--gpus-per-host",
     type=click.IntRange(1, 1024),
-    help="The GPUs on a node, which an RLinf config does not say; 8 by default.",
+    help="The GPUs on a node, which an RLinf config does not say.",
 )
 @click.option("--require-rack", is_flag=True, help="Groups wider than a host require a rack, not prefer one.")
 @click.option("--launch", type=click.IntRange(1), help="Which of a script's launches to read, from 1.")
+@click.option("--image", help="Write the whole job, which runs in this image of the framework.")
+@click.option(
+    "--volume", "volumes", metavar="CLAIM:PATH", multiple=True, help="A volume claim to mount in every pod."
+)
+@click.option(
+    "--spares", type=click.IntRange(0, 1000), help="Hosts to keep empty in each of the job's racks."
+)
+@click.option("--priority-class", metavar="NAME", help="The PriorityClass of the pods.")
+@click.option("--queue", metavar="NAME", help="The Kueue queue. The job then has a fixed size.")
+@click.option("--pod-template", type=click.Path(readable=False), help="A file with a pod to start from.")
+@click.option(
+    "--compute-domain/--no-compute-domain",
+    default=None,
+    help="Whether to write a ComputeDomain; by default, if the nodes share NVLink cliques.",
+)
+@click.option(
+    "--operator-image", help="Where the client is copied from; by default the installation's image."
+)
+@_topology_flags
 @_output("yaml", "json")
 @_cluster_flags
 def import_config(
     kubectl: Kubectl, /, paths: tuple[str, ...], files: tuple[str, ...], **options: Any
 ) -> None:
-    """Turn a launch script or a config into an RLPlacement.
+    """Turn a launch script or a config into an RLPlacement, or into a whole job.
 
-    It reads shell scripts of verl and slime, and configs of verl, NeMo-RL, RLightning and RLinf. A script is
-    never run. What can't be known or carried over is named on standard error. It reads no cluster: -n only
-    sets the placement's namespace.
+    It reads scripts and RayJobs that launch verl, slime or NeMo-RL, and configs of verl, NeMo-RL, RLightning
+    and RLinf. A script is never run. What can't be known or carried over is named on standard error. Only
+    with --image does it read the cluster.
 
     \b
+      rlplacement import run_grpo.sh --image IMAGE --volume checkpoints:/data | kubectl apply -f -
       rlplacement import run_grpo.sh trainer.nnodes=4
       NNODES=4 rlplacement import run_grpo.sh
       rlplacement import run-qwen3.sh -- --rollout-num-gpus 64
     """
     from rlplacement.cli.importing import run
 
-    run(paths + files, namespace=kubectl.namespace, **options)
+    run(kubectl, paths + files, **options)
 
 
 @rlplacement.command()

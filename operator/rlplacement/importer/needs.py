@@ -88,6 +88,8 @@ class Needs:
     notes: tuple[str, ...] = ()
     # Set if the framework takes each run of so many GPUs of `rollout`, across replicas, to be on one host.
     rollout_per_host: Size | None = None
+    # The settings with which a fork or a recipe asks for further GPUs, which no component holds.
+    unplaced: tuple[str, ...] = ()
 
     @property
     def strategy(self) -> str:
@@ -95,11 +97,17 @@ class Needs:
 
 
 def worker_group(
-    name: str, role: Role, nodes: Size, per_node: Size, groups: Sequence[Size], rack: Size | None = None
+    name: str,
+    role: Role,
+    nodes: Size,
+    per_node: Size,
+    groups: Sequence[Size],
+    rack: Size | None = None,
+    host: Size | None = None,
 ) -> ComponentNeed:
-    """One replica that fills whole nodes, such as the trainers. Each run of `rack` ranks needs one rack."""
+    """One replica, such as the trainers. Each run of `rack` ranks needs one rack, and of `host` one host."""
     total = _within_limit(nodes.times(per_node))
-    segments = _nested(total, per_node.called("a node"), groups, rack)
+    segments = _nested(total, (host or per_node).called("a node"), groups, rack)
     warnings = tuple(dict.fromkeys(group.warning for group in groups if group.warning))
     return ComponentNeed(name, role, 1, total.count, total.origin, segments, warnings=warnings)
 
@@ -200,8 +208,9 @@ def as_spec(needs: Needs, *, require_rack: bool = False) -> Converted:
         spec["pools"] = [{"name": pool, "gpusPerHost": needs.rollout_per_host.count}]
         comments["pools", 0] = f"the engines of a node share a host: {needs.rollout_per_host.origin}"
     notes = [*needs.notes, *(warning for each in needs.components for warning in each.warnings)]
+    notes += [f"{each} is not carried over: add a component for the GPUs it takes" for each in needs.unplaced]
     notes += [] if require_rack else _note_on_racks(needs.components)
-    return Converted(spec, tuple(notes), comments)
+    return Converted(spec, tuple(notes), comments, needs.unplaced)
 
 
 def _note_on_racks(components: Sequence[ComponentNeed]) -> list[str]:

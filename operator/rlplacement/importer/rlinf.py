@@ -16,7 +16,6 @@ from rlplacement.api.spelling import suggestion
 from rlplacement.importer.setting import Converted, Setting
 
 CLUSTER_FIELDS = ("num_nodes", "component_placement", "node_groups")
-DEFAULT_GPUS_PER_HOST = 8
 
 _POOL = "main"
 _RANKS = re.compile(r"(\d{1,9})(?:\s*-\s*(\d{1,9}))?", re.ASCII)
@@ -43,10 +42,11 @@ class _Run:
 def convert(config: Setting, gpus_per_host: int | None = None) -> Converted:
     cluster = config["cluster"]
     notes = cluster.notes_on_ignored(CLUSTER_FIELDS)
-    per_host = gpus_per_host or DEFAULT_GPUS_PER_HOST
+    # Without the size, only components that take no GPU get through.
+    per_host = gpus_per_host or 0
     nodes = range(cluster["num_nodes"].count())
-    if not 0 < len(nodes) * per_host <= MAX_WORKERS:
-        raise cluster["num_nodes"].mistake(f"must be from 1 to {MAX_WORKERS // per_host}")
+    if not 0 < len(nodes) <= (most := MAX_WORKERS // (per_host or 1)):
+        raise cluster["num_nodes"].mistake(f"must be from 1 to {most}")
     groups = _node_groups(cluster["node_groups"], nodes, notes)
 
     placements = cluster["component_placement"]
@@ -76,10 +76,6 @@ def convert(config: Setting, gpus_per_host: int | None = None) -> Converted:
         for name, each in runs.items()
         for number, run in enumerate(each, 1)
     ]
-    if used and gpus_per_host is None:
-        notes.append(
-            f"cluster.num_nodes: each node is taken to have {per_host} GPUs; --gpus-per-host changes that"
-        )
     pool = {"name": _POOL, **({"hosts": len(used), "gpusPerHost": per_host} if used else {})}
     return Converted({"strategy": "Manual", "pools": [pool], "components": components}, tuple(notes))
 
@@ -154,6 +150,10 @@ def _runs(setting: Setting, groups: dict[str, _NodeGroup], per_host: int, notes:
             resources += [None] * group.devices
             notes.append(
                 f"{setting.path}: its workers get one CPU each, and are not tied to a {group.device_kind}"
+            )
+        elif not per_host:
+            raise setting.mistake(
+                "can't be known, as RLinf counts a node's GPUs itself; add --gpus-per-host N"
             )
         else:
             resources += [node * per_host + gpu for node in group.nodes for gpu in range(per_host)]

@@ -35,6 +35,8 @@ class Converted:
     notes: tuple[str, ...]
     # Where a part of the spec came from, by its path in the spec.
     comments: Mapping[tuple[str | int, ...], str] = field(default_factory=dict)
+    # The settings that ask for GPUs which the spec does not have.
+    unplaced: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

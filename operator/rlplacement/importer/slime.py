@@ -1,5 +1,6 @@
 """What slime's arguments need of a placement. Those that are left out have slime's defaults."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -29,8 +30,13 @@ class _Flag(Setting):
         return f"--{first.replace('_', '-')}{dot}{rest}"
 
 
-def needs(arguments: Mapping[str, Any], load: Load = lambda path: None) -> Needs:
-    """`arguments` is keyed as `vars(args)` is. Raises InvalidSpec, naming the flag."""
+def needs(
+    arguments: Mapping[str, Any], load: Load = lambda path: None, *, trust_node_size: bool = False
+) -> Needs:
+    """`arguments` is keyed as `vars(args)` is. Raises InvalidSpec, naming the flag.
+
+    A running job is not held to --num-gpus-per-node, whose default is often left on smaller nodes.
+    """
     notes: list[str] = []
     flags = _Flag({**arguments, **_optional_file(_Flag(arguments)["custom_config_path"], load, notes)})
     nodes = Size.read(flags["actor_num_nodes"], 1)
@@ -39,7 +45,8 @@ def needs(arguments: Mapping[str, Any], load: Load = lambda path: None) -> Needs
     components, per_host = [], None
     if not rollout_only:
         groups = _trainer_groups(flags, nodes * per_node, load, notes)
-        components.append(worker_group("actor", "Train", nodes, per_node, groups))
+        host = _host(per_node, Size.read(flags["num_gpus_per_node"], 8), groups) if trust_node_size else None
+        components.append(worker_group("actor", "Train", nodes, per_node, groups, host=host))
         if flags["advantage_estimator"].text("grpo") == "ppo":
             notes.append("the critic shares the actor's GPUs; before slime 0.3 it needs a component `critic`")
     if _starts_engines(flags):
@@ -60,6 +67,16 @@ def needs(arguments: Mapping[str, Any], load: Load = lambda path: None) -> Needs
     if not components:
         raise flags["debug_rollout_only"].mistake("with no engines of slime's own, nothing takes a GPU")
     return Needs(tuple(components), tuple(notes), per_host)
+
+
+def _host(per_node: Size, node: Size, groups: list[Size]) -> Size:
+    """slime only multiplies the actor's two numbers, so the second says nothing of a node's size."""
+    if per_node.count > node.count:
+        return Size(math.gcd(per_node.count, node.count), node.origin)
+    count = math.lcm(*(group.count for group in groups if node.count % group.count == 0))
+    if per_node.count % count == 0:
+        return per_node
+    return Size(count, node.origin if count == node.count else f"{count} GPUs of {node.origin}")
 
 
 def _starts_engines(flags: Setting) -> bool:

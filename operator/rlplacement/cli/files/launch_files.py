@@ -43,6 +43,11 @@ class LaunchFiles:
             self._texts[path] = read_text(path, MANIFEST_LIMIT)
         return self._texts[path]
 
+    @property
+    def texts(self) -> list[str]:
+        """Those of all the files that were read so far."""
+        return list(self._texts.values())
+
     def script(self, path: str) -> tuple[str, str] | None:
         """A file that a script sources or starts, or None if there is no such text file."""
         try:
@@ -64,7 +69,7 @@ def _parsed(text: str, source: str) -> ConfigFile:
     if documents and isinstance(documents[0], dict) and {"apiVersion", "kind"} <= documents[0].keys():
         raise BadInput(
             f"{source}: is a Kubernetes object; expected an RLightning or RLinf config, "
-            "or what launches verl, slime or NeMo-RL"
+            "or what launches verl, slime or NeMo-RL, such as a script or a RayJob"
         )
     package = _PACKAGE_LINE.search(text)
     return ConfigFile(documents[0] if documents else {}, package[1] if package else None)

@@ -1,12 +1,16 @@
 """A command that starts a framework, and the files that it may refer to."""
 
 import posixpath
+import re
 from dataclasses import dataclass
 from typing import Protocol
 
 from rlplacement.importer import unknown
 from rlplacement.importer.hydra import ConfigFile
 from rlplacement.importer.shell.commands import Command
+
+# Forks and recipes ask for GPUs of their own with such settings.
+POOL_SIZE = re.compile(r"(nnodes|num_nodes|gpus|gpus_per_node)$")
 
 
 class Files(Protocol):

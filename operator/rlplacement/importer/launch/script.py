@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.importer import unknown
 from rlplacement.importer.launch import nemo_rl, slime, verl
 from rlplacement.importer.launch.inputs import Files, Launch
 from rlplacement.importer.needs import Needs
-from rlplacement.importer.shell.commands import Script, Trace
+from rlplacement.importer.overrides import is_override
+from rlplacement.importer.shell.commands import ONLY_MENTION, Script, Trace
 
 _READERS = {"verl": verl.needs_of_launch, "slime": slime.needs_of_launch, "nemo-rl": nemo_rl.needs_of_launch}
 # For each framework, an argument that none of the others takes.
@@ -19,7 +21,8 @@ _TELLTALES = {
     "nemo-rl": r"\+*(cluster\.gpus_per_node|grpo\.|policy\.(generation\.|megatron_cfg|dtensor_cfg))",
 }
 _NEMO_RL_ENTRY = re.compile(r"(^|/)run_(vlm_)?(grpo|ppo|sft|dpo|rm|distillation|eval)\w*\.py")
-_ONLY_MENTION = ("printf", "grep", "pgrep", "pkill", "cp", "mv", "ls", "cat", "sed", "test", "git")
+# A script with options of its own loops over its arguments, or compares the first with a flag.
+_PARSES_OPTIONS = re.compile(r"\b(while|until|for)\s[^\n#]*\$\{?[#@*1]|\$\{?1\b[^\n]*=\s*[\"']?--\w")
 _SIZE = re.compile(r"nodes|gpus|parallel[-_]size|nproc|[tpce]p[-_]size|fsdp_size")
 
 
@@ -27,12 +30,13 @@ def needs_of_script(
     script: Script, overrides: Sequence[str], files: Files, framework: str | None, number: int | None
 ) -> Needs:
     """`number` chooses among several launches, from 1."""
-    script = replace(script, environment=_slurm_variables(script.text) | dict(script.environment))
+    if parses_options(script.text):
+        script = replace(script, arguments=(*script.arguments, *overrides))
     trace, without_defaults = script.trace(), script.trace("unknown")
-    if not any(_launches(trace, framework)):
+    if not any(launches_in(trace, framework)):
         # The launch may be in a branch for one node, which a variable such as $NODE_RANK selects.
         trace = script.trace("default")
-    launches = list(_launches(trace, framework))
+    launches = list(launches_in(trace, framework))
     if not launches:
         wanted = framework or "verl, slime or NeMo-RL"
         raise InvalidSpec("the script", "; ".join([f"no command in it launches {wanted}", *trace.notes[:3]]))
@@ -41,26 +45,25 @@ def needs_of_script(
             raise InvalidSpec("--launch", f"the script has {len(launches)} launches, and not {number}")
         launches = [launches[number - 1]]
 
+    if parses_options(script.text):
+        # What is not in the framework's own form can only be meant for the script.
+        is_slime = launches[0].framework == "slime"
+        overrides = [word for word in overrides if is_slime or is_override(word)]
+        overrides = list(dropwhile(lambda word: is_slime and not word.startswith("--"), overrides))
     first, *others = (_needs(launch, overrides, files, trace) for launch in launches)
     if any(other.components != first.components for other in others):
         places = ", ".join(f"{at} on {each.command.place}" for at, each in enumerate(launches[:10], 1))
         raise InvalidSpec(
             "the script", f"its launches need different placements; choose with --launch: {places}"
         )
-    defaults = _note_on_defaults(list(_launches(without_defaults, framework)), overrides)
+    defaults = _note_on_defaults(list(launches_in(without_defaults, framework)), overrides)
     strays = [each.place for each in trace.commands if re.match(r"\+*\w+\.[\w.]+=|--\w", each.words[0])]
     cut = [f"{place} is left out, as in bash: the line above it does not continue" for place in strays[:1]]
     return replace(first, notes=tuple(dict.fromkeys([*trace.notes, *cut, *defaults, *first.notes])))
 
 
-def _slurm_variables(text: str) -> dict[str, str]:
-    """What Slurm would tell the script of the nodes and GPUs that its `#SBATCH` lines ask for."""
-    variables: dict[str, str] = {}
-    if nodes := re.findall(r"^#SBATCH +(?:--nodes[= ]|-N) *(\d+)(?![-\d])", text, re.MULTILINE):
-        variables |= dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), nodes[-1])
-    if gpus := re.findall(r"^#SBATCH +--gpus-per-node[= ] *(\d+)\b", text, re.MULTILINE):
-        variables |= dict.fromkeys(("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"), gpus[-1])
-    return variables
+def parses_options(text: str) -> bool:
+    return bool(_PARSES_OPTIONS.search(text))
 
 
 def _needs(launch: Launch, overrides: Sequence[str], files: Files, trace: Trace) -> Needs:
@@ -78,11 +81,11 @@ def _needs(launch: Launch, overrides: Sequence[str], files: Files, trace: Trace)
         raise InvalidSpec(error.path, error.problem + remedy + unread) from None
 
 
-def _launches(trace: Trace, wanted: str | None) -> Iterator[Launch]:
+def launches_in(trace: Trace, wanted: str | None = None) -> Iterator[Launch]:
     seen = set()
     for command in trace.commands:
         words = command.words
-        if words in seen or words[0] in _ONLY_MENTION:
+        if words in seen or words[0] in ONLY_MENTION or command.is_followed:
             continue
         seen.add(words)
         if (found := _framework_and_entry(words)) and wanted in (None, found[0]):

@@ -1,18 +1,20 @@
 """Reads slime's command line."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.importer import slime, unknown
-from rlplacement.importer.launch.inputs import Files, Launch, note_on_unknown_word
+from rlplacement.importer.launch.inputs import POOL_SIZE, Files, Launch, note_on_unknown_word
 from rlplacement.importer.needs import Needs
 
 # The flags that the rule reads and that take no value, so that a word after one is no value of it.
 _SWITCHES = ("colocate", "debug_train_only", "debug_rollout_only", "rollout_external", "use_tp_pp_dp_mapping")
 # A default for these is a guess if arguments that might set them can't be read.
 _ESSENTIAL = ("actor_num_nodes", "actor_num_gpus_per_node")
+_KNOWN_POOL = re.compile(r"((actor|critic)_)?num_(nodes|gpus_per_node)|rollout_num_gpus|sglang_.*")
 
 
 def needs_of_launch(launch: Launch, overrides: Sequence[str], files: Files) -> Needs:
@@ -30,8 +32,10 @@ def needs_of_launch(launch: Launch, overrides: Sequence[str], files: Files) -> N
         found = files.find(path)
         return found and files.config(found).data
 
-    needs = slime.needs(arguments, load)
-    return replace(needs, notes=(*map(note_on_unknown_word, unread), *needs.notes))
+    needs = slime.needs(arguments, load, trust_node_size=True)
+    pools = [name for name, value in arguments.items() if POOL_SIZE.search(name) and value != "0"]
+    unplaced = tuple(f"--{name.replace('_', '-')}" for name in pools if not _KNOWN_POOL.fullmatch(name))
+    return replace(needs, notes=(*map(note_on_unknown_word, unread), *needs.notes), unplaced=unplaced)
 
 
 def _parsed(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:

@@ -9,7 +9,7 @@ from typing import Any
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.importer import unknown, verl
 from rlplacement.importer.hydra import Composer, ConfigFile, merged
-from rlplacement.importer.launch.inputs import Files, Launch, note_on_unknown_word, option
+from rlplacement.importer.launch.inputs import POOL_SIZE, Files, Launch, note_on_unknown_word, option
 from rlplacement.importer.needs import Needs
 from rlplacement.importer.overrides import is_override, overridden
 from rlplacement.importer.setting import Setting
@@ -56,8 +56,7 @@ _ESSENTIAL = (
     "trainer.n_gpus_per_node",
     "actor_rollout_ref.rollout.tensor_model_parallel_size",
 )
-# Recipes ask for pools of their own with such settings, and plugins for parallel groups.
-_POOL_SIZE = re.compile(r"nnodes$|gpus(_per_node)?$")
+# Plugins ask for parallel groups of their own with such settings.
 _PLUGIN_SIZE = re.compile(r"\.engine\.[tcep]p$|\.turbo.*\.(tensor|expert|ulysses)_parallel_size$")
 _KNOWN_POOL = re.compile(
     r"(trainer|(actor_rollout_ref\.)?rollout|(reward\.)?reward_model|distillation)\.(nnodes|n_gpus_per_node)"
@@ -172,8 +171,11 @@ def _needs(
             raise InvalidSpec("actor_rollout_ref", "is required; give the whole config, or the launch script")
     needs = verl.needs(config, generation_only=generation_only)
     notes = [f"{each}, may set sizes that are left out" for each in missing if each.endswith("not found")]
-    notes += [f"{path} is not carried over: only a recipe or a plugin reads it" for path in _unread(config)]
-    return replace(needs, notes=(*notes, *needs.notes))
+    unread = list(_unread(config))
+    notes += [
+        f"{path} is not carried over: only a plugin reads it" for path in filter(_PLUGIN_SIZE.search, unread)
+    ]
+    return replace(needs, notes=(*notes, *needs.notes), unplaced=tuple(filter(POOL_SIZE.search, unread)))
 
 
 def _unread(section: Any, path: str = "") -> Iterator[str]:
@@ -182,6 +184,6 @@ def _unread(section: Any, path: str = "") -> Iterator[str]:
         if isinstance(value, dict):
             yield from _unread(value, f"{path}{key}.")
         elif (
-            _POOL_SIZE.search(key) and value not in (None, "0") and not _KNOWN_POOL.fullmatch(path + key)
+            POOL_SIZE.search(key) and value not in (None, "0") and not _KNOWN_POOL.fullmatch(path + key)
         ) or (_PLUGIN_SIZE.search(path + key) and value not in (None, "1")):
             yield path + key

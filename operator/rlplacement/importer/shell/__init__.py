@@ -5,6 +5,7 @@ state        the variables at one point of a script, and the merging of two bran
 words        quotes, variables and the splitting of words
 conditions   `test` and arithmetic
 statements   lists, branches, loops and functions
+slurm        the variables that `sbatch` sets
 commands     the builtins that are followed, and the record of every other command
 
 What only a program, a file or the cluster could tell is marked as unknown (see `importer.unknown`). Where a

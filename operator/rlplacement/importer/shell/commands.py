@@ -3,11 +3,12 @@
 import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.importer import unknown
-from rlplacement.importer.shell import conditions
+from rlplacement.importer.shell import conditions, slurm
 from rlplacement.importer.shell.state import ARGUMENTS, State, Value, elements
 from rlplacement.importer.shell.statements import Statements, Status, Unset
 from rlplacement.importer.shell.syntax import Node, parse
@@ -16,6 +17,13 @@ from rlplacement.importer.shell.syntax import Node, parse
 Read = Callable[[str], tuple[str, str] | None]
 
 _WRAPPERS = ("exec", "time", "nohup", "env", "sudo", "builtin")
+# A launch among the arguments of one of these is not started.
+ONLY_MENTION = ("printf", "grep", "pgrep", "pkill", "cp", "mv", "ls", "cat", "sed", "test", "git", "curl")
+_SHELLS = ("bash", "sh", "zsh", "sbatch")
+_STARTERS = ("srun", "ssh", "docker", "kubectl", "ray", "timeout")
+_SCRIPT_NAME = re.compile(r"\S+\.(sh|bash|slurm|sbatch|sub)")
+# Text that is handed to a program such as `ssh`, `tmux` or `sbatch`, for it to run.
+_COMMAND_TEXT = re.compile(r"\b(python[\d.]*|torchrun|uv run|bash)\s+(-|\S+\.(py|sh)\b|python)")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 # Scripts for both kinds of accelerator tell them apart with these. A placement is for GPUs.
 _ASCEND_PROBE = re.compile(r"import torch_npu|\bnpu-smi\b")
@@ -28,6 +36,8 @@ class Command:
     folder: str
     # The files that the script had written by then.
     files: Mapping[str, str]
+    # Whether it only starts a script, whose own commands are recorded before it.
+    is_followed: bool
 
 
 @dataclass
@@ -48,8 +58,8 @@ class Script:
 
     def trace(self, unset: Unset = "switch") -> Trace:
         own: dict[str, Value] = {ARGUMENTS: self.arguments, "0": self.path, "BASH_SOURCE": self.path}
-        state = State({**self.environment, **own}, frozenset(self.environment))
-        commands = _Commands(state, self.read, unset)
+        environment = {**slurm.variables(self.text), **self.environment}
+        commands = _Commands(State({**environment, **own}, frozenset(environment)), self.read, unset)
         try:
             commands.shell.run(parse(self.text))
         except RecursionError:
@@ -62,6 +72,7 @@ class _Commands:
         self.shell = Statements(state, self._run, unset)
         self.trace = Trace()
         self._read = read
+        self._given = dict(state.variables)
 
     @property
     def _folder(self) -> str:
@@ -90,7 +101,9 @@ class _Commands:
                 shell.assign(pair[1], pair[2])
                 names.append(pair[1])
         shell.state.exported |= set(names)
-        status = self._dispatch(node, words) if words else True
+        strings = [part.parts[-1].text for part in node.parts if part.type == "herestring_redirect"]
+        with shell.reading(shell.words(node).joined(strings[-1]) + "\n" if strings else shell.input):
+            status = self._dispatch(node, words) if words else True
         # Assignments in front of a command hold only for that command.
         for name in names:
             shell.assign(name, before.get(name))
@@ -100,7 +113,7 @@ class _Commands:
     def _redirected(self, node: Node) -> Status:
         shell = self.shell
         redirects = [each for part in node.parts for each in (part, *part.parts) if "redirect" in each.type]
-        more_words, target, document = "", None, None
+        more_words, target, document = "", None, shell.input
         for redirect in redirects:
             destinations = redirect.fields("destination")
             # The grammar takes the arguments that follow a redirection for further destinations.
@@ -112,10 +125,14 @@ class _Commands:
                 document = self._here_document(redirect)
         body, output = node.fields("body"), shell.state.output
         status: Status = True
-        if body and body[0].text == "cat" and document is not None:
-            shell.state.output += document
-        elif body:
-            status = self._run(body[0], more_words) if body[0].type == "command" else shell.run(body[0])
+        if body:
+            with shell.reading(document):
+                status = self._run(body[0], more_words) if body[0].type == "command" else shell.run(body[0])
+        # The grammar puts the rest of a pipeline inside the here-document that feeds it.
+        for rest in (part for each in redirects for part in each.parts if part.type == "pipeline"):
+            with shell.reading(shell.state.output.removeprefix(output)):
+                shell.state.output = output
+                status = shell.run(rest)
         if target is not None:
             earlier = shell.state.files.get(target, "") if any(">>" in r.text[:3] for r in redirects) else ""
             if not target.startswith("/dev/"):
@@ -169,9 +186,9 @@ class _Commands:
             self.trace.notes.append(f"{node.place} looks for Ascend NPUs; the script is read as on GPUs")
             return False
         self.shell.state.output += unknown.mark(f"the output of `{node.text[:60]}` on {node.place}")
-        if not self._runs_script(node, words):
-            files = dict(self.shell.state.files)
-            self.trace.commands.append(Command(tuple(words), node.place, self._folder, files))
+        files = dict(self.shell.state.files)
+        is_followed = name not in ONLY_MENTION and self._runs_script(node, words)
+        self.trace.commands.append(Command(tuple(words), node.place, self._folder, files, is_followed))
         return None
 
     def _output_of(self, name: str, arguments: Sequence[str]) -> str | None:
@@ -179,6 +196,10 @@ class _Commands:
         paths = [each for each in arguments if not each.startswith("-")]
         if name == "echo":
             return " ".join(arguments[1:] if arguments[:1] in (["-e"], ["-n"]) else arguments)
+        if name == "printf" and len(arguments) == 2 and arguments[0] in ("%s\\n", "%s\n"):
+            return arguments[1]
+        if name in ("cat", "tee") and (text := self._copied(name, paths)) is not None:
+            return text.removesuffix("\n")
         if name == "pwd":
             return self._folder
         if name in ("realpath", "readlink") and paths:
@@ -189,6 +210,14 @@ class _Commands:
         if name == "basename" and paths:
             return posixpath.basename(paths[0].rstrip("/")).removesuffix("".join(paths[1:]))
         return None
+
+    def _copied(self, name: str, paths: Sequence[str]) -> str | None:
+        shell = self.shell
+        if name == "cat" and paths:
+            return shell.state.files.get(self._absolute(paths[0])) if len(paths) == 1 else None
+        if shell.input is not None:
+            shell.state.files |= dict.fromkeys(map(self._absolute, paths), shell.input)
+        return shell.input
 
     def _changes_state(self, node: Node, name: str, arguments: list[str]) -> bool:
         shell = self.shell
@@ -207,6 +236,8 @@ class _Commands:
             shell.jump(name)
         elif name == "exit":
             self._exit(node, failed=count not in ("", "0"))
+        elif name == "read" and arguments[-3:-1] in (["-d", ""], ["-rd", ""]) and shell.input is not None:
+            shell.assign(arguments[-1], shell.input.strip())
         elif name in ("read", "mapfile", "readarray", "getopts", "let") or (name, count) == ("printf", "-v"):
             for word in arguments[:2] if name == "printf" else arguments:
                 if variable := re.match(r"[A-Za-z_]\w*", word):
@@ -261,23 +292,50 @@ class _Commands:
         return True
 
     def _runs_script(self, node: Node, words: list[str]) -> bool:
-        """Follows `bash FILE` and `bash -c TEXT`, also behind a launcher such as `srun`."""
-        at = next((at for at, word in enumerate(words) if posixpath.basename(word) in ("bash", "sh")), None)
-        if at is None and not words[0].endswith(".sh"):
-            return False
+        """Follows the shell code that a command is given: as a file, as text, or on its standard input."""
+        at = next((at for at, word in enumerate(words) if posixpath.basename(word) in _SHELLS), None)
         rest = words if at is None else words[at + 1 :]
-        start = next((at for at, word in enumerate(rest) if not word.startswith("-")), None)
-        if start is None:
-            return False
-        is_text = any(re.fullmatch(r"-\w*c", option) for option in rest[:start])
-        found = ("bash", parse(rest[start], within=node)) if is_text else self._load(rest[start])
-        if found is None or found[1].parsed.has_error:
+        is_sbatch = at is not None and words[at].endswith("sbatch")
+        if at is None or is_sbatch:
+            operands = (n for n, word in enumerate(rest) if _SCRIPT_NAME.fullmatch(word) and "=" not in word)
+            start = next((n for n in operands if n == 0 or is_sbatch or words[0] in _STARTERS), len(rest))
+        else:
+            operands = (n for n, word in enumerate(rest) if not word.startswith("-"))
+            start = next((n for n in operands if not (n and re.fullmatch(r"-\w*o", rest[n - 1]))), len(rest))
+        options, (operand, *arguments) = rest[:start], rest[start:] or [""]
+
+        found: tuple[str, Node] | None = None
+        if at is not None and not is_sbatch and any(re.fullmatch(r"-\w*c", each) for each in options):
+            found, arguments = ("bash", parse(operand, within=node)), arguments[1:]
+        elif (at is not None or words[0] == "ssh") and self.shell.input and (not operand or "-s" in options):
+            found, arguments = ("bash", parse(self.shell.input, within=node)), rest[start:]
+        elif operand:
+            found = self._load(operand)
+        told = slurm.variables(found[1].source.content.decode() if found else "", options * is_sbatch)
+
+        # sbatch hands its environment to the script, which may do no more than run one of the variables.
+        handed = [each for name, each in self._exported().items() if each != self._given.get(name)]
+        texts = [re.sub(r"^--[\w-]+=", "", each) for each in (*options, *map(str, handed * is_sbatch))]
+        if commands := list(filter(_COMMAND_TEXT.search, texts)):
+            for text in commands:
+                # It may be prose after all, such as a prompt.
+                with suppress(InvalidSpec):
+                    self._follow(("bash", parse(text, within=node)), (), told)
+        return not (commands and is_sbatch) and self._follow(found, arguments, told)
+
+    def _exported(self) -> dict[str, Value]:
+        state = self.shell.state
+        return {name: value for name, value in state.variables.items() if name in state.exported}
+
+    def _follow(
+        self, script: tuple[str, Node] | None, arguments: Sequence[str], variables: Mapping[str, str]
+    ) -> bool:
+        if script is None or script[1].parsed.has_error:
             return False
         shell = self.shell
-        with shell.subshell():
-            state = shell.state
-            inherited = {name: value for name, value in state.variables.items() if name in state.exported}
-            arguments = tuple(rest[start + 1 + is_text :])
-            state.variables = inherited | {ARGUMENTS: arguments, "0": found[0], "BASH_SOURCE": found[0]}
-            shell.run(found[1])
+        with shell.subshell(), shell.reading(None):
+            own: dict[str, Value] = {ARGUMENTS: tuple(arguments), "0": script[0], "BASH_SOURCE": script[0]}
+            shell.state.variables = {**self._exported(), **variables, **own}
+            shell.state.exported |= set(variables)
+            shell.run(script[1])
         return True

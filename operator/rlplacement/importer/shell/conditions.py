@@ -89,6 +89,12 @@ def _split(words: Sequence[str], joints: tuple[str, ...]) -> list[list[str]]:
     return parts
 
 
+def calculated(expression: str, place: str) -> str:
+    result = arithmetic(expression)
+    cause = unknown.cause(expression) or f"the arithmetic on {place}"
+    return unknown.mark(cause) if result is None else str(result)
+
+
 def arithmetic(expression: str) -> int | None:
     """Variables are already replaced. Python's parser reads the operators that the two languages share."""
     if len(expression) > _MAX_EXPRESSION:

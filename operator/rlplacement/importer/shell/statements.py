@@ -39,6 +39,8 @@ class Statements:
         # How many of the enclosing conditions are unknown.
         self.doubts = 0
         self.export_all = False
+        # What a command would read from a pipe or a here-document.
+        self.input: str | None = None
         self._run_command = run_command
         self._unset = unset
         self._steps = 0
@@ -118,9 +120,19 @@ class Statements:
     def subshell(self) -> Iterator[None]:
         outer, jumps, shadowed, found_empty = self.state, self.jumps, self.shadowed, self.found_empty
         self.state, self.jumps, self.shadowed = outer.copy(), {kind: [] for kind in jumps}, []
-        yield
-        outer.files = self.state.files
-        self.state, self.jumps, self.shadowed, self.found_empty = outer, jumps, shadowed, found_empty
+        try:
+            yield
+        finally:
+            outer.files = self.state.files
+            self.state, self.jumps, self.shadowed, self.found_empty = outer, jumps, shadowed, found_empty
+
+    @contextmanager
+    def reading(self, text: str | None) -> Iterator[None]:
+        outer, self.input = self.input, text
+        try:
+            yield
+        finally:
+            self.input = outer
 
     @contextmanager
     def target_of(self, jump: str) -> Iterator[list[State]]:
@@ -174,9 +186,12 @@ class Statements:
         return status
 
     def _on_pipeline(self, node: Node) -> Status:
+        piped = self.input
         for part in node.parts:
-            with self.subshell():
+            with self.subshell(), self.reading(piped):
+                self.state.output = ""
                 self.run(part)
+                piped = self.state.output
         self.state.output += unknown.mark(f"the output of `{node.text[:60]}` on {node.place}")
         return None
 

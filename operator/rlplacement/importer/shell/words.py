@@ -77,9 +77,7 @@ class Words:
         text = self.joined(expression.replace('"', ""), quoted=True)
         if not unknown.cause(text):
             text = re.sub(r"\b[A-Za-z_]\w*", value, text)
-        result = conditions.arithmetic(text)
-        cause = unknown.cause(text) or f"the arithmetic on {self.at.place}"
-        return unknown.mark(cause) if result is None else str(result)
+        return conditions.calculated(text, self.at.place)
 
     def _pieces(self, text: str, *, quoted: bool = False, in_braces: bool = False) -> Iterator[_Piece]:
         outer, position, length, opened = quoted, 0, 0, 0

@@ -1,27 +1,24 @@
-"""`rlplacement import`."""
+"""Sorts the words of `rlplacement import`, and has the importer read the files that they name."""
 
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import click
-import yaml
 
 from rlplacement import planner
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.parsing import parse_spec
-from rlplacement.api.yaml_dialect import dump_yaml
+from rlplacement.api.spec import PlacementSpec
 from rlplacement.cli.files.documents import source_name
 from rlplacement.cli.files.launch_files import LaunchFiles
-from rlplacement.cli.files.placements import is_object_name, manifest
-from rlplacement.cli.messages import BadInput, note, printable
-from rlplacement.cli.output import write_data
+from rlplacement.cli.importing.user_job import UserJob, find_user_job
+from rlplacement.cli.messages import BadInput, note
 from rlplacement.importer import unknown
 from rlplacement.importer.conversion import (
     affects_placement,
@@ -37,7 +34,7 @@ from rlplacement.importer.overrides import is_override, overridden
 from rlplacement.importer.setting import Converted
 from rlplacement.importer.shell.commands import Script
 
-_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".sub")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 # A config has a key at the start of its first line that is no comment.
 _CONFIG_START = re.compile(r"""[-{%]|\[(?!\[? [-$!"])|["']?[\w.@/-]+["']?\s*:(\s|$)""")
@@ -45,65 +42,67 @@ _VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*=.*", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class _Request:
+class Request:
+    files: LaunchFiles
     paths: Sequence[str]
     overrides: Sequence[str]
-    # A script's `$1` and so on, and the variables that it finds set.
-    arguments: tuple[str, ...]
-    variables: Mapping[str, str]
     framework: str | None
     gpus_per_host: int | None
     require_rack: bool
     launch: int | None
+    # A script's `$1` and so on, and the variables that it finds set: by the command line, and by the shell.
+    arguments: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    inherited: Mapping[str, str] = field(default_factory=dict)
+    job: UserJob | None = None
+
+    @property
+    def source(self) -> str:
+        return ", ".join(map(source_name, self.paths))
+
+    @property
+    def script(self) -> Script | None:
+        first = self.paths[0]
+        if self.job:
+            return self.job.script(self.variables, self.files)
+        if not _is_script(first, self.files):
+            return None
+        environment = {**self.inherited, **self.variables, "PWD": str(Path.cwd())}
+        return Script(
+            str(Path.cwd() / first), self.files.text(first), self.arguments, environment, self.files.script
+        )
+
+    def read(self, *, note_idle: bool = True) -> Converted:
+        """Prints the notes, and raises BadInput."""
+        try:
+            converted = _converted(self, note)
+        except InvalidSpec as error:
+            raise BadInput(unknown.without_marks(f"{self.source}: {error}", "...")) from None
+        for text in (*converted.notes, *(_notes_on_idle_overrides(self, converted) if note_idle else ())):
+            note(unknown.without_marks(text, "..."))
+        return converted
+
+    def leads_to(self, converted: Converted) -> bool:
+        try:
+            own = _converted(self, lambda text: None)
+        except InvalidSpec:
+            return False
+        return (own.spec, own.comments) == (converted.spec, converted.comments)
+
+    def valid_spec(self, converted: Converted, cluster: str, kind: str) -> PlacementSpec:
+        try:
+            spec = parse_spec({"clusterRef": {"name": cluster, "kind": kind}, **converted.spec})
+            planner.validate(spec, ["rack"])
+        except InvalidSpec as error:
+            position = re.match(r"spec\.components\[(\d+)\]", error.path)
+            about = f" for {converted.spec['components'][int(position[1])]['name']}" if position else ""
+            raise BadInput(f"{self.source}: this makes no valid placement{about}: {error}") from None
+        return spec
 
 
-def run(
-    words: Sequence[str],
-    rest: Sequence[str],
-    *,
-    name: str | None,
-    cluster: str | None,
-    namespace: str | None,
-    output: str,
-    **options: Any,
-) -> None:
-    """`rest` holds the words after `--`."""
-    kind = "RayJob" if cluster and cluster.startswith("rayjob/") else "RayCluster"
-    cluster = cluster and cluster.removeprefix(f"{kind.lower()}/")
-    for flag, value in (("--name", name), ("--cluster", cluster), ("--namespace", namespace)):
-        if value is not None and not is_object_name(value):
-            raise BadInput(
-                f"{flag}: {value!r} is not a Kubernetes name: use lower-case letters, digits and dashes"
-            )
-    request, files = _request(words, rest, options)
-    name = (
-        name or re.sub(r"[^a-z0-9]+", "-", Path(request.paths[0]).stem.lower())[:63].strip("-") or "imported"
-    )
-    source = ", ".join(map(source_name, request.paths))
-    try:
-        converted = _converted(request, files, note)
-    except InvalidSpec as error:
-        raise BadInput(unknown.without_marks(f"{source}: {error}", "...")) from None
-    for text in (*converted.notes, *_notes_on_idle_overrides(request, files, converted)):
-        note(unknown.without_marks(text, "..."))
-    try:
-        spec = parse_spec({"clusterRef": {"name": cluster or name, "kind": kind}, **converted.spec})
-        planner.validate(spec, ["rack"])
-    except InvalidSpec as error:
-        position = re.match(r"spec\.components\[(\d+)\]", error.path)
-        about = f" for {converted.spec['components'][int(position[1])]['name']}" if position else ""
-        raise BadInput(f"{source}: this makes no valid placement{about}: {error}") from None
-    data = manifest({"name": name, "namespace": namespace}, spec)
-    if converted.comments:
-        # What was read is written in full, also where it is the default, and in the order of its comments.
-        data["spec"] = {"clusterRef": data["spec"]["clusterRef"], **converted.spec}
-    if converted.comments and output == "yaml":
-        sys.stdout.write(_commented(dump_yaml(data), converted.comments))
-    else:
-        write_data(data, output)
+def read_request(words: Sequence[str], rest: Sequence[str], *options: Any) -> Request:
+    """`options` are the fields of a Request from `framework` to `launch`."""
 
-
-def _request(words: Sequence[str], rest: Sequence[str], options: Any) -> tuple[_Request, LaunchFiles]:
     def is_setting(word: str) -> bool:
         return is_override(word) and not word.endswith(_SCRIPT_SUFFIXES) and not os.path.exists(word)  # noqa: PTH110
 
@@ -112,15 +111,20 @@ def _request(words: Sequence[str], rest: Sequence[str], options: Any) -> tuple[_
     settings = [*filter(is_setting, words), *rest[len(plain) :]]
     if not paths + plain:
         raise click.UsageError("Missing argument 'FILE'.")
-    first = [*paths, *plain][0]
+    first, *arguments = *paths, *plain
     files = LaunchFiles(first)
-    if not _is_script(first, files):
-        return _Request(paths + plain, settings, (), {}, **options), files
+    job = None if _is_script(first, files) else find_user_job(first, files)
+    if not job and not _is_script(first, files):
+        return Request(files, paths + plain, settings, *options)
+    if job and arguments:
+        raise BadInput(
+            f"{arguments[0]}: a RayJob is imported by itself, with its ConfigMaps in the same file"
+        )
     if len(paths) > 1:
         raise BadInput(f"{paths[1]}: a script is imported by itself; write its arguments after --")
     variables = dict(word.split("=", 1) for word in settings if _VARIABLE.fullmatch(word))
-    overrides = [word for word in settings if not _VARIABLE.fullmatch(word)]
-    return _Request([first], overrides, tuple([*paths, *plain][1:]), variables, **options), files
+    request = Request(files, [first], [word for word in settings if not _VARIABLE.fullmatch(word)], *options)
+    return replace(request, arguments=tuple(arguments), variables=variables, inherited=os.environ, job=job)
 
 
 def _is_script(path: str, files: LaunchFiles) -> bool:
@@ -131,12 +135,9 @@ def _is_script(path: str, files: LaunchFiles) -> bool:
     return not _CONFIG_START.match(first)
 
 
-def _converted(request: _Request, files: LaunchFiles, tell: Callable[[str], None]) -> Converted:
-    first, overrides = request.paths[0], request.overrides
-    if _is_script(first, files):
-        environment = {**os.environ, **request.variables, "PWD": str(Path.cwd())}
-        path = str(Path.cwd() / first)
-        script = Script(path, files.text(first), request.arguments, environment, files.script)
+def _converted(request: Request, tell: Callable[[str], None]) -> Converted:
+    files, overrides = request.files, request.overrides
+    if script := request.script:
         needs = needs_of_script(script, overrides, files, request.framework, request.launch)
     else:
         kinds = (framework_of(path, files) for path in request.paths)
@@ -151,7 +152,7 @@ def _converted(request: _Request, files: LaunchFiles, tell: Callable[[str], None
     return as_spec(needs, require_rack=request.require_rack)
 
 
-def _composed(request: _Request, files: LaunchFiles, tell: Callable[[str], None]) -> dict[str, Any]:
+def _composed(request: Request, files: LaunchFiles, tell: Callable[[str], None]) -> dict[str, Any]:
     """An RLightning or RLinf config."""
     configs = []
     overrides = request.overrides
@@ -170,7 +171,7 @@ def _composed(request: _Request, files: LaunchFiles, tell: Callable[[str], None]
     return config
 
 
-def _notes_on_idle_overrides(request: _Request, files: LaunchFiles, converted: Converted) -> list[str]:
+def _notes_on_idle_overrides(request: Request, converted: Converted) -> list[str]:
     """A misspelt key would otherwise pass in silence. Trying each override costs one more reading."""
     overrides = request.overrides
     starts = [at for at, word in enumerate(overrides) if is_override(word) or word.startswith("--")]
@@ -180,26 +181,5 @@ def _notes_on_idle_overrides(request: _Request, files: LaunchFiles, converted: C
     }
     for name in request.variables:
         fewer[name] = replace(request, variables={n: v for n, v in request.variables.items() if n != name})
-    idle = []
-    for word, other in fewer.items():
-        try:
-            without = _converted(other, files, lambda text: None)
-        except InvalidSpec:
-            continue
-        if (without.spec, without.comments) == (converted.spec, converted.comments):
-            idle.append(word.partition("=")[0])
+    idle = [word.partition("=")[0] for word, other in fewer.items() if other.leads_to(converted)]
     return [f"these do not change the placement: {', '.join(idle)}"] if idle else []
-
-
-def _commented(text: str, comments: Mapping[tuple[str | int, ...], str]) -> str:
-    """Appends each comment to the first line of the part of the spec that it is about."""
-    lines = text.splitlines()
-    root: Any = yaml.compose(text, yaml.SafeLoader)
-    for path, comment in comments.items():
-        node = root
-        for key in ("spec", *path):
-            node = (
-                node.value[key] if isinstance(key, int) else next(v for k, v in node.value if k.value == key)
-            )
-        lines[node.start_mark.line] += f"  # {printable(comment)}"
-    return "\n".join(lines) + "\n"
