@@ -84,7 +84,7 @@ def commands(tmp_path_factory):
     return [
         ("plan", "-f", write(folder / "job.yaml", placement(*parts)), "--nodes", uneven, "-o", "json"),
         ("plan", "-f", ROOT / "examples/quickstart", "--nodes", "3x2x4"),
-        ("import", config),
+        ("import", config, "--gpus-per-host", "8"),
         ("import", script),
     ]
 

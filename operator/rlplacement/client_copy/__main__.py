@@ -4,7 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from rlplacement.client_copy import ACTIVATE
+from rlplacement.client_copy import ACTIVATE, IN_RAY_JOB
 from rlplacement.version import __version__
 
 # verl finds its plugins in packages' metadata, of which the operator's image has none for this package.
@@ -18,7 +18,8 @@ def copy_client(folder: Path) -> None:
     here = Path(__file__).parent
     # Kubernetes may run an init container twice.
     shutil.copytree(here.parent, folder / "rlplacement", dirs_exist_ok=True)
-    shutil.copy(here / ACTIVATE, folder)
+    for script in (ACTIVATE, IN_RAY_JOB):
+        shutil.copy(here / script, folder)
     (metadata := folder / f"rlplacement-{__version__}.dist-info").mkdir(exist_ok=True)
     for name, text in _METADATA.items():
         (metadata / name).write_text(text)

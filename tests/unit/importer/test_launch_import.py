@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.command_line import run, run_json, write
+from tests.command_line import ray_job, run, run_json, write
 
 VERL = """\
 #!/usr/bin/env bash
@@ -292,4 +292,119 @@ def test_a_nemo_rl_section_can_replace_its_parents(folder):
 
 def test_overrides_apply_to_rlinf_too():
     config = "cluster: {num_nodes: 1, component_placement: {actor: all}}"
-    assert sizes(imported(config, "cluster.num_nodes=2")) == {"actor": (1, 16)}
+    assert sizes(imported(config, "cluster.num_nodes=2", "--gpus-per-host", 8)) == {"actor": (1, 16)}
+
+
+LAUNCH = f"{TRAINER} trainer.nnodes=2 trainer.n_gpus_per_node=4"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'INNER=$(cat <<END\ncd /app\nLAUNCH\nEND\n)\necho "$INNER" | kubectl exec -i head -- bash',
+        "printf '%s\\n' 'LAUNCH' | ssh head bash -s",
+        "ssh head <<'END'\nLAUNCH\nEND",
+        "cat <<END | tee last.sh | docker exec -i trainer sh\nLAUNCH\nEND",
+        "cd /app && bash -eo pipefail <<END\nLAUNCH\nEND",
+        "bash <<< 'LAUNCH'",
+        "sbatch <<END\n#!/bin/bash\nLAUNCH\nEND",
+        "cat >job.sbatch <<END\nLAUNCH\nEND\nsbatch -p gpu job.sbatch",
+        "sbatch --wrap='LAUNCH'",
+        "COMMAND='LAUNCH' sbatch --nodes 2 ray.sub",
+        "read -r -d '' COMMAND <<END || true\nLAUNCH\nEND\nexport COMMAND\nsbatch ray.sub",
+        "tmux new-session -d 'cd /app && LAUNCH'",
+        "srun bash -euo pipefail -c 'LAUNCH'",
+    ],
+)
+def test_a_launch_is_found_in_text_that_is_handed_on(text):
+    assert sizes(imported("#!/bin/bash\n" + text.replace("LAUNCH", LAUNCH)))["train"] == (1, 8, 4)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["cat <<END\nLAUNCH\nEND", "echo 'LAUNCH' | tee log", "export C='LAUNCH'; make", "grep 'LAUNCH' log"],
+)
+def test_a_launch_that_is_only_shown_is_none(text):
+    assert "no command in it launches" in imported(text.replace("LAUNCH", LAUNCH), code=2).stderr
+
+
+SLURM_SIZES = "trainer.nnodes=${SLURM_JOB_NUM_NODES:-1} trainer.n_gpus_per_node=${SLURM_GPUS_ON_NODE:-2}"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--nodes=3\n#SBATCH --gres=gpu:4",
+        "--job-name=a -N 3 --gres gpu:h100:4  # --nodes=9",
+        "-N3 --gres=nvme:1,gpu:4,nic:2 --time=1:00:00",
+        "--nodes 3 --gpus-per-node='a100:4'",
+        "--nodes=3 --gpus=12",
+        "--nodes=3 --ntasks-per-node=2 --gpus-per-task=2",
+        "--nodes=9\n#SBATCH --nodes=3 --gres=gpu:4\n##SBATCH --nodes=5",
+    ],
+)
+def test_each_way_to_ask_slurm_for_a_size(options):
+    assert sizes(imported(f"#!/bin/bash\n#SBATCH {options}\n{TRAINER} {SLURM_SIZES}"))["train"] == (1, 12, 4)
+
+
+def test_sbatchs_command_line_overrides_the_script_and_a_range_is_not_known():
+    inner = f"#SBATCH -N 2-8 --gres=gpu:4\n{TRAINER} {SLURM_SIZES}"
+    assert "Slurm gives for '2-8'; add trainer.nnodes=VALUE" in imported(inner, code=2).stderr
+    assert sizes(imported(f"sbatch -N 5 <<'END'\n{inner}\nEND"))["train"] == (1, 20, 4)
+
+
+@pytest.mark.parametrize(
+    ("parser", "arguments"),
+    [
+        ('while [ $# -gt 0 ]; do case "$1" in --hosts) n=$2; shift;; esac; shift; done', ["--hosts", 4]),
+        ('for each in "$@"; do case $each in --hosts=*) n=${each#*=};; esac; done', ["x", "--hosts=4"]),
+        ('for each in "$@"; do case $each in hosts=*) n=${each#*=};; esac; done', ["hosts=4"]),
+        ('if [ "$1" = "--hosts" ]; then n=$2; fi', ["--hosts", 4]),
+    ],
+)
+@pytest.mark.parametrize(
+    "launch", [f"{TRAINER} trainer.nnodes=$n", "python train.py --colocate --actor-num-nodes $n"]
+)
+def test_a_script_gets_its_own_options(parser, arguments, launch):
+    assert next(iter(sizes(imported(f"n=1\n{parser}\n{launch}", "--", *arguments)).values())) == (1, 32, 8)
+
+
+def test_the_gpus_of_a_fork_are_named():
+    result = imported("python train.py --rollout-num-gpus 8 --judge-num-gpus 4 --draft-num-gpus 0")
+    assert "--judge-num-gpus is not carried over" in result.stderr
+    assert "draft" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "segments"),
+    [
+        ("--actor-num-nodes 4 --actor-num-gpus-per-node 4", [{"size": 8, "required": "host"}]),
+        ("--actor-num-nodes 1 --actor-num-gpus-per-node 16", [{"size": 8, "required": "host"}]),
+        (
+            "--actor-num-nodes 4 --actor-num-gpus-per-node 4 --num-gpus-per-node 4",
+            [{"size": 4, "required": "host"}, {"size": 8, "preferred": "rack"}],
+        ),
+    ],
+)
+def test_slimes_node_is_not_the_actors_number(flags, segments):
+    result = imported(f"python train.py {flags} --tensor-model-parallel-size 8 --rollout-num-gpus 8")
+    assert yaml.safe_load(result.stdout)["spec"]["components"][0]["segments"] == segments
+
+
+def test_a_ray_job_is_read_with_its_variables_and_its_config_map(folder):
+    job = ray_job(name="mine")
+    job["spec"] |= {"entrypoint": "bash /code/run.sh", "runtimeEnvYAML": "env_vars: {GPUS: '4'}"}
+    pod = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
+    pod["volumes"] = [{"name": "code", "configMap": {"name": "code"}}]
+    pod["containers"][0]["volumeMounts"] = [{"name": "code", "mountPath": "/code"}]
+    pod["containers"][0]["env"] = [{"name": "NNODES", "value": "3"}]
+    text = f"{TRAINER} trainer.nnodes=${{NNODES:-1}} trainer.n_gpus_per_node=$GPUS"
+    config_map = {"kind": "ConfigMap", "metadata": {"name": "code"}, "data": {"run.sh": text}}
+    result = run("import", write(folder / "job.yaml", config_map, job), env={"NNODES": "9"})
+    assert sizes(result)["train"] == (1, 12, 4)
+    assert yaml.safe_load(result.stdout)["spec"]["clusterRef"] == {"name": "mine", "kind": "RayJob"}
+    pod["containers"][0]["env"] = [{"name": "NNODES", "valueFrom": {"configMapKeyRef": {}}}]
+    assert (
+        "$NNODES, which the cluster"
+        in run("import", write(folder / "job.yaml", config_map, job), code=2).stderr
+    )

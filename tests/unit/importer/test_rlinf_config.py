@@ -13,7 +13,7 @@ GROUPS = """
 
 def imported(placement, *flags, nodes=2, rest="", code=0):
     config = f"cluster:\n  num_nodes: {nodes}\n  component_placement:\n    {placement}\n{rest}"
-    return run("import", "-", *flags, stdin=config, code=code)
+    return run("import", "-", "--gpus-per-host", 8, *flags, stdin=config, code=code)
 
 
 def layout(*arguments, **options):
@@ -45,8 +45,10 @@ def test_each_form_of_placement(placement, expected):
     assert layout(placement) == expected
 
 
-def test_the_size_of_a_node_is_assumed_aloud_or_given():
-    assert "--gpus-per-host" in imported("actor: all").stderr
+def test_the_size_of_a_node_must_be_given_unless_nothing_takes_a_gpu():
+    config = "cluster: {num_nodes: 1, component_placement: {actor: %s}}"
+    assert "add --gpus-per-host N" in run("import", "-", stdin=config % "0-3", code=2).stderr
+    run("import", "-", stdin=config % "{node_group: node, placement: 0}")
     assert imported("actor: all", "--gpus-per-host", 4).stderr == ""
     assert layout("actor: all", "--gpus-per-host", 4) == {"actor": (8, 1, "0-7")}
 

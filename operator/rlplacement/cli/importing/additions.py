@@ -10,7 +10,7 @@ from typing import Any
 from rlplacement.api import names
 from rlplacement.cli.export.schedulers import KUEUE
 from rlplacement.cli.messages import BadInput
-from rlplacement.client_copy import ACTIVATE
+from rlplacement.client_copy import ACTIVATE, IN_RAY_JOB
 from rlplacement.importer.shell.syntax import parse
 from rlplacement.topology.kuberay import cluster_spec, is_managed_by_kueue
 from rlplacement.topology.ray_start import ray_container
@@ -39,6 +39,8 @@ class Additions:
     # The worker groups that have GPUs, and how many pods they need with the spares, if that was worked out.
     gpu_groups: tuple[str, ...]
     pods: int | None
+    # Whether the entrypoint starts Ray or submits a job to it.
+    manages_ray: bool
 
 
 def with_additions(plain: Mapping[str, Any], additions: Additions) -> dict[str, Any]:
@@ -49,7 +51,7 @@ def with_additions(plain: Mapping[str, Any], additions: Additions) -> dict[str, 
     if additions.queue:
         _part(job["metadata"], "labels", {})[KUEUE.queue_label] = additions.queue
     is_queued = is_managed_by_kueue(job)
-    spec["entrypoint"] = _under_launcher(spec["entrypoint"])
+    spec["entrypoint"] = _under_launcher(spec["entrypoint"], additions.manages_ray)
     cluster = spec.pop("rayClusterSpec")
     version = str(cluster.get("rayVersion") or _FIRST_RAY_WITH_TOKENS)
     if _numbers(version) >= _numbers(_FIRST_RAY_WITH_TOKENS):
@@ -106,16 +108,17 @@ def _part(parent: dict[str, Any], key: str, empty: Any) -> Any:
     return parent[key]
 
 
-def _under_launcher(entrypoint: str) -> str:
+def _under_launcher(entrypoint: str, manages_ray: bool) -> str:
     if re.search(r"\brlplacement run\s", entrypoint):
         return entrypoint
+    launcher = f"{_LAUNCHER} bash {_CLIENT_FOLDER}/{IN_RAY_JOB}" if manages_ray else _LAUNCHER
     statements = parse(entrypoint).parts
     is_program = [each.type for each in statements] == ["command"] and statements[0].parts[
         0
     ].type == "command_name"
-    if is_program and not re.match(r"\s*(#|(exec|source|eval|time|\.)\s)", entrypoint):
-        return f"{_LAUNCHER} {entrypoint.lstrip()}"
-    return f"{_LAUNCHER} bash -c {shlex.quote(entrypoint)}"
+    if is_program and not re.match(r"\s*(#|(exec|source|eval|time|ray|\.)\s)", entrypoint):
+        return f"{launcher} {entrypoint.lstrip()}"
+    return f"{launcher} bash -c {shlex.quote(entrypoint)}"
 
 
 def _add_to_pod(template: dict[str, Any], additions: Additions) -> None:

@@ -16,7 +16,12 @@ _ONLY_FOR_WORKERS = ("nodeSelector", "affinity", "resourceClaims", "resources", 
 
 
 def new_job(
-    name: str, command: PodCommand, template: Mapping[str, Any], sizes: PodSizes, pods: int
+    name: str,
+    command: PodCommand,
+    template: Mapping[str, Any],
+    sizes: PodSizes,
+    pods: int,
+    ray_cpus: tuple[int, int],
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the ConfigMap and the RayJob, whose pods are made from `template`."""
     config_map: dict[str, Any] = {
@@ -58,9 +63,12 @@ def new_job(
 
     # During a move, the new pods start before the old ones go.
     counts = {"replicas": 0, "minReplicas": 0, "maxReplicas": 2 * pods}
+    head_cpus, worker_cpus = ({"num-cpus": str(each)} for each in ray_cpus)
     cluster = {
-        "headGroupSpec": {"rayStartParams": {"num-gpus": "0"}, "template": head},
-        "workerGroupSpecs": [{"groupName": "gpu", **counts, "rayStartParams": {}, "template": worker}],
+        "headGroupSpec": {"rayStartParams": {**head_cpus, "num-gpus": "0"}, "template": head},
+        "workerGroupSpecs": [
+            {"groupName": "gpu", **counts, "rayStartParams": worker_cpus, "template": worker}
+        ],
     }
     # In the other modes, a second shell reads the entrypoint, and would expand the user's text.
     spec = {"entrypoint": shlex.join(command.words), "submissionMode": "HTTPMode", "rayClusterSpec": cluster}

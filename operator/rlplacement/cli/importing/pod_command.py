@@ -13,7 +13,7 @@ from rlplacement.importer import unknown
 from rlplacement.importer.launch.script import launches_in, parses_options
 from rlplacement.importer.setting import Converted
 from rlplacement.importer.shell import slurm
-from rlplacement.importer.shell.commands import ONLY_MENTION, Command, Script, Trace
+from rlplacement.importer.shell.commands import Command, Script, Trace
 
 _FOLDER = "/job"
 # `kubectl apply` copies each object into an annotation, which holds 256 KiB, with the text escaped.
@@ -25,6 +25,9 @@ _SYSTEM_PATH = re.compile(r"/(tmp|(bin|dev|etc|lib|proc|sbin|sys|usr)(/.*)?)?|\.
 # Every image sets these for itself.
 _AMBIENT = ("HOME", "HOSTNAME", "LD_LIBRARY_PATH", "PATH", "PWD", "PYTHONPATH", "SHELL", "TMPDIR", "USER")
 _STARTS_ELSEWHERE = ("srun", "sbatch", "ssh", "kubectl", "docker", "torchrun")
+_MANAGES_RAY = re.compile(
+    r"\b(ray (start|stop|job submit)\b|(pkill|killall) (-\S+ )*(ray|python|gcs)[\w:.]*$)"
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class PodCommand:
     words: list[str]
     # By their paths in the pod. The script is the first.
     files: dict[str, bytes]
+    manages_ray: bool
 
 
 def pod_command(request: Request, converted: Converted, mounts: Sequence[str]) -> PodCommand:
@@ -50,7 +54,7 @@ def pod_command(request: Request, converted: Converted, mounts: Sequence[str]) -
 
     environment = {**variables, "HOME": "~", "PWD": "."}
     trace = Script(_BESIDE + own, script.text, arguments, environment, read).trace()
-    check_runs_as_a_job(request, trace)
+    manages_ray = _manages_ray(request, trace)
     given = {word for command in trace.commands for word in command.words}
     lost = [word for word in request.overrides if word not in given and not parses_options(script.text)]
     at_home = {name: value for name, value in request.inherited.items() if name in _AMBIENT}
@@ -79,36 +83,41 @@ def pod_command(request: Request, converted: Converted, mounts: Sequence[str]) -
     top = os.path.commonpath([posixpath.dirname(path) for path in files])
     in_pod = {posixpath.join(_FOLDER, os.path.relpath(path, top)): each for path, each in files.items()}
     assignments = [f"{name}={value}" for name, value in variables.items()]
-    return PodCommand(
-        [*(["env"] if variables else []), *assignments, "bash", next(iter(in_pod)), *arguments], in_pod
-    )
+    words = [*(["env"] if variables else []), *assignments, "bash", next(iter(in_pod)), *arguments]
+    return PodCommand(words, in_pod, manages_ray)
 
 
-def check_entrypoint(request: Request, mounts: Sequence[str]) -> None:
-    """Does the same checks for the entrypoint of a user's RayJob."""
+def check_entrypoint(request: Request, mounts: Sequence[str]) -> bool:
+    """Does the same checks for the entrypoint of a user's RayJob, and returns whether it manages Ray."""
     assert request.script is not None
-    check_runs_as_a_job(request, trace := request.script.trace())
+    trace = request.script.trace()
     _note_missing([path for path in _named_files(trace) if os.path.exists(path)], mounts)  # noqa: PTH110
+    return _manages_ray(request, trace)
 
 
-def check_runs_as_a_job(request: Request, trace: Trace) -> None:
+def _manages_ray(request: Request, trace: Trace) -> bool:
+    """Raises BadInput for a command that can't work inside a Ray job, even under `in-ray-job.sh`."""
     launches = [launch.command for launch in launches_in(trace)]
-    problems = []
+    problems, places = [], []
     for command in trace.commands:
-        text = " ".join([posixpath.basename(command.words[0]), *command.words[1:]])
-        if re.match(r"ray stop|(pkill|killall) (-\S+ )*(ray|python)[\w:]*$", text):
-            problems.append(f"{command.place} would end the job's own Ray")
-        elif re.match(r"(\S+ )*ray start ", f"{text} ") and command.words[0] not in ONLY_MENTION:
-            problems.append(f"{command.place} starts Ray, which runs already")
-        elif text.startswith("ray job submit"):
-            problems.append(f"{command.place} submits another Ray job: keep only the command after its --")
-        elif (program := text.split(" ")[0]) in _STARTS_ELSEWHERE and (
-            command.is_followed or command in launches
-        ):
+        program, text = command.words[0], " ".join(command.words)
+        if program in _STARTS_ELSEWHERE and (command.is_followed or command in launches):
             problems.append(f"{command.place} launches through {program}: keep only what that runs")
+        elif _MANAGES_RAY.match(text) and not command.is_wrapped:
+            places.append(command.place)
+        elif (
+            _MANAGES_RAY.search(text) and program not in ("ssh", "grep", "printf") and not command.is_followed
+        ):
+            problems.append(f"{command.place} manages Ray through another program or a path: take that away")
     if problems:
         listed = "".join(f"\n  {each}" for each in dict.fromkeys(problems))
-        raise BadInput(f"{request.source}: it would run inside a Ray job, so take these out:{listed}")
+        raise BadInput(f"{request.source}: this can't run inside a Ray job:{listed}")
+    if places:
+        note(
+            f"the job skips what starts or ends Ray, and runs a submitted command in place: "
+            f"{', '.join(dict.fromkeys(places))}"
+        )
+    return bool(places)
 
 
 def _script_content(request: Request) -> bytes:

@@ -3,20 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
 from rlplacement import planner
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan
+from rlplacement.api.quantity import parse_quantity
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.cli.messages import BadInput, note
 from rlplacement.cli.shorthand import GPU_RESOURCE, nodes_of_shorthand
 from rlplacement.cli.site import Site
 from rlplacement.topology.gpu_kinds import gpu_kind_of_node
 from rlplacement.topology.hosts import inventory_of_nodes
-from rlplacement.topology.node_rules import BUILT_IN_TAINTS, node_rules
+from rlplacement.topology.node_rules import ANY_POD, BUILT_IN_TAINTS, node_rules
 from rlplacement.topology.nodes import is_gpu_resource
 from rlplacement.topology.pods import add_amounts, amounts_of, pod_requests
 
@@ -27,6 +28,8 @@ _LARGEST_HEAD = {"cpu": Decimal(8), "memory": Decimal(32 * _GIB)}
 _SMALLEST_HEAD = {"cpu": Decimal(1), "memory": Decimal(4 * _GIB)}
 # Where there is no node to go by. The clouds' machines for training all have more than this.
 _FOR_EACH_GPU = {"cpu": Decimal(8), "memory": Decimal(64 * _GIB)}
+# verl starts about this many actors of one CPU outside the placement, on all nodes in turn.
+_OWN_ACTORS = 32
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,9 @@ def pod_sizes(spec: PlacementSpec, site: Site, pod: Mapping[str, Any]) -> PodSiz
     own = [
         (name, int(n)) for name, n in pod_requests(pod).items() if is_gpu_resource(name, site.gpu_resources)
     ]
-    if usable := _gpu_nodes(nodes, pod, own[0][1] if own else needed):
+    # Made-up nodes are taken to have any label.
+    selecting = {} if site.origin == "shorthand" else pod
+    if usable := _gpu_nodes(nodes, selecting, own[0][1] if own else needed):
         resource, most = usable[0].gpu_resource, usable[0].gpus
         room = {name: min(node.room[name] for node in usable) for name in _FOR_EACH_GPU}
         origin = (
@@ -100,6 +105,18 @@ def pods_needed(spec: PlacementSpec, site: Site, gpus_per_pod: int) -> int:
     if not isinstance(plan, Plan):
         raise BadInput(f"the job does not fit pods of {gpus_per_pod} GPUs: {plan.reason}")
     return len(plan.hosts)
+
+
+def ray_cpus(spec: PlacementSpec, sizes: PodSizes, pods: int) -> tuple[int, int]:
+    """The CPUs that the head and each worker tell Ray of. On small nodes that is more than they have.
+
+    An actor that finds no free CPU in Ray's books never starts, though it would hardly use one.
+    """
+    own = max(math.ceil(_OWN_ACTORS / (pods + 1)), 4)
+    sharing = len(spec.components) if spec.strategy == "Colocate" else 1
+    planned = int(sizes.worker[sizes.gpu_resource]) * sharing
+    head, worker = (int(parse_quantity(each["cpu"])) for each in (sizes.head, sizes.worker))
+    return max(head, own), max(worker, planned + own)
 
 
 def _gpus_on_one_host(spec: PlacementSpec) -> int:
@@ -144,8 +161,11 @@ def _gpu_nodes(nodes: Sequence[Node], pod: Mapping[str, Any], gpus: int) -> list
     """Of the kinds of node that the pod could run on, the one with the most GPUs in all."""
     kinds, causes = defaultdict(list), []
     for node in (each for each in nodes if each.gpus):
+        # A selector that matches no node may be meant for a pool that has none yet.
+        if replace(node_rules(pod), tolerations=ANY_POD.tolerations).rejects(node.body):
+            continue
         tolerations = [*(pod.get("tolerations") or ()), gpu_toleration(node.gpu_resource)]
-        cause = node_rules({**pod, "tolerations": tolerations}).rejects(node.body)
+        cause = node_rules({"tolerations": tolerations}).rejects(node.body)
         if cause or node.gpus < gpus:
             causes.append(cause or f"with only {node.gpus} GPUs")
         else:

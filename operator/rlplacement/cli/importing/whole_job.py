@@ -22,7 +22,7 @@ from rlplacement.cli.importing.comments import Comments, commented
 from rlplacement.cli.importing.installed import Operator, find_operator, needs_compute_domain
 from rlplacement.cli.importing.new_job import new_job
 from rlplacement.cli.importing.pod_command import check_entrypoint, pod_command
-from rlplacement.cli.importing.pod_sizes import pod_sizes, pods_needed
+from rlplacement.cli.importing.pod_sizes import pod_sizes, pods_needed, ray_cpus
 from rlplacement.cli.importing.reading import Request
 from rlplacement.cli.importing.user_job import read_pod_template
 from rlplacement.cli.kubectl import Kubectl
@@ -72,6 +72,7 @@ class _PlainJob:
     others: list[Object]
     # How many pods it needs without spares, if its size is ours to set.
     pods: int | None
+    manages_ray: bool
     comments: Comments
 
 
@@ -121,6 +122,7 @@ def write_job(
         channel,
         tuple(_gpu_groups(plain.job, site)),
         plain.pods,
+        plain.manages_ray,
     )
 
     def objects(spares: int) -> list[Object]:
@@ -194,7 +196,9 @@ def _job_for_script(
     command = pod_command(request, converted, mounts)
     sizes = pod_sizes(spec, site, template["spec"])
     pods = pods_needed(spec, site, int(sizes.worker[sizes.gpu_resource]))
-    config_map, job = new_job(name, command, template, sizes, pods + (options.spares or 0))
+    config_map, job = new_job(
+        name, command, template, sizes, pods + (options.spares or 0), ray_cpus(spec, sizes, pods)
+    )
     container = ("template", "spec", "containers", 0)
     comments = {
         (
@@ -206,10 +210,14 @@ def _job_for_script(
         (*_WORKERS, "replicas"): "Kueue admits a fixed number of pods, and this counts the spares."
         if options.queue
         else "The operator asks for the pods that the placement needs, up to maxReplicas.",
+        (
+            *_WORKERS,
+            "rayStartParams",
+        ): "This leaves CPUs for the framework's own actors, beside the placement's.",
         (*_WORKERS, *container): "Add your variables here and in the head, such as a token from a Secret.",
         (*_WORKERS, *container, "resources"): f"The CPUs and memory for these GPUs are {sizes.origin}.",
     }
-    return _PlainJob(job, [config_map], pods, comments)
+    return _PlainJob(job, [config_map], pods, command.manages_ray, comments)
 
 
 def _users_job(
@@ -236,7 +244,8 @@ def _users_job(
         raise found.mistake("spec", str(error)) from None
     if not groups:
         raise found.mistake("spec.rayClusterSpec", "has no worker group with GPUs")
-    check_entrypoint(request, [*volumes, *_mount_paths(cluster_spec(job)["headGroupSpec"]["template"])])
+    mounts = [*volumes, *_mount_paths(cluster_spec(job)["headGroupSpec"]["template"])]
+    manages_ray = check_entrypoint(request, mounts)
     pods = None
     # A placement of the user's may select nodes, and then made-up ones can't tell how many pods it needs.
     if not any(each.node_selector for each in spec.components):
@@ -246,7 +255,7 @@ def _users_job(
         elif options.spares or options.queue:
             note(f"the sizes of {', '.join(groups)} are left as they are; see that they count the spares")
     others = [to_apply(each.kind, each.data) for each in request.job.objects if each is not found]
-    return _PlainJob(job, others, pods, {})
+    return _PlainJob(job, others, pods, manages_ray, {})
 
 
 def _mount_paths(template: Mapping[str, Any]) -> list[str]:

@@ -38,6 +38,8 @@ class Command:
     files: Mapping[str, str]
     # Whether it only starts a script, whose own commands are recorded before it.
     is_followed: bool
+    # Whether a word such as `exec` or `sudo` stood before it, which passes over a function of its name.
+    is_wrapped: bool
 
 
 @dataclass
@@ -96,6 +98,7 @@ class _Commands:
         for assignment in (part for part in node.parts if part.type == "variable_assignment"):
             shell.run_assignment(assignment)
             names.append(assignment.text.partition("=")[0])
+        is_wrapped = bool(words) and words[0] in _WRAPPERS and words[0] != "time"
         while words and (words[0] in _WRAPPERS or _ASSIGNMENT.fullmatch(words[0])):
             if pair := _ASSIGNMENT.fullmatch(words.pop(0)):
                 shell.assign(pair[1], pair[2])
@@ -103,7 +106,7 @@ class _Commands:
         shell.state.exported |= set(names)
         strings = [part.parts[-1].text for part in node.parts if part.type == "herestring_redirect"]
         with shell.reading(shell.words(node).joined(strings[-1]) + "\n" if strings else shell.input):
-            status = self._dispatch(node, words) if words else True
+            status = self._dispatch(node, words, is_wrapped) if words else True
         # Assignments in front of a command hold only for that command.
         for name in names:
             shell.assign(name, before.get(name))
@@ -167,7 +170,7 @@ class _Commands:
                     shell.state.exported |= {name}
         return True
 
-    def _dispatch(self, node: Node, words: list[str]) -> Status:
+    def _dispatch(self, node: Node, words: list[str], is_wrapped: bool) -> Status:
         name, *arguments = words
         if name in self.shell.functions:
             return self._call(self.shell.functions[name], arguments)
@@ -188,7 +191,9 @@ class _Commands:
         self.shell.state.output += unknown.mark(f"the output of `{node.text[:60]}` on {node.place}")
         files = dict(self.shell.state.files)
         is_followed = name not in ONLY_MENTION and self._runs_script(node, words)
-        self.trace.commands.append(Command(tuple(words), node.place, self._folder, files, is_followed))
+        self.trace.commands.append(
+            Command(tuple(words), node.place, self._folder, files, is_followed, is_wrapped)
+        )
         return None
 
     def _output_of(self, name: str, arguments: Sequence[str]) -> str | None:
