@@ -13,8 +13,9 @@ from pathlib import Path
 
 # What a job imports. The planner's and the importer's libraries are not among them.
 OLDEST = {"python": (3, 10), "click": (8, 1), "pydantic": (2, 7), "pyyaml": (6,), "ray": (2, 49)}
+# An installed wheel has this line in a file of its own.
 _ADAPTERS = "rlplacement.frameworks.adapters.import_hooks"
-HOOK = f'import os; "RLPLACEMENT_RUN" in os.environ and __import__("{_ADAPTERS}")'
+_HOOK = f'import os; "RLPLACEMENT_ADAPTERS" in os.environ and __import__("{_ADAPTERS}")'
 
 
 def _version(name: str) -> str:
@@ -42,7 +43,7 @@ def main() -> None:
     for folder, user_base in user_bases.items():
         with contextlib.suppress(OSError):
             Path(folder).mkdir(parents=True, exist_ok=True)
-            Path(folder, "rlplacement-client.pth").write_text(f"{copy}\n{HOOK}\n")
+            Path(folder, "rlplacement-client.pth").write_text(f"{copy}\n{_HOOK}\n")
             print(user_base)
             return
     sys.exit(f"rlplacement can't add a file to {own}: run the pod as the owner of that folder")

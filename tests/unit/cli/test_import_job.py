@@ -263,8 +263,7 @@ def test_the_head_has_room_where_every_node_is_used():
 def test_ray_has_cpus_left_for_the_frameworks_own_actors(cpu):
     result = Imported(nodes=[kube_node("a", cpu=cpu), kube_node("b", cpu=cpu)])
     assert result.plan("nodes.json")["fits"]
-    assert int(result.group["rayStartParams"]["num-cpus"]) >= 8 + 8
-    assert int(result.cluster["headGroupSpec"]["rayStartParams"]["num-cpus"]) >= 8
+    assert int(result.group["rayStartParams"]["num-cpus"]) >= 8 + 16
 
 
 def test_a_cluster_with_no_gpu_nodes_yet_gets_a_job_that_waits():
@@ -290,7 +289,11 @@ def test_another_teams_taint_is_tolerated_only_by_a_template(folder):
     "wrap", [lambda t: t, lambda t: {"kind": "Pod", **t}, lambda t: {"kind": "PodTemplate", "template": t}]
 )
 def test_a_pod_template_is_the_start_of_both_pods(folder, wrap):
-    own = {"name": "main", "env": [{"name": "A", "value": "1"}], "resources": {"requests": {"memory": "9Gi"}}}
+    own = {
+        "name": "main",
+        "env": [{"name": "A", "value": "1"}],
+        "resources": {"requests": {"memory": "9Gi", "cpu": 30}},
+    }
     claim = {"name": "mine", "persistentVolumeClaim": {"claimName": "shared"}}
     pod = {"nodeSelector": {"pool": "gpu"}, "containers": [own, {"name": "logs"}], "volumes": [claim]}
     write(folder / "pod.yaml", wrap({"metadata": {"labels": {"team": "a"}}, "spec": pod}))
@@ -298,6 +301,7 @@ def test_a_pod_template_is_the_start_of_both_pods(folder, wrap):
     assert result.group["template"]["metadata"]["labels"] == {"team": "a"}
     assert (result.worker["nodeSelector"], "nodeSelector" in result.head) == ({"pool": "gpu"}, False)
     assert "memory" not in result.limits
+    assert result.group["rayStartParams"] == {"num-cpus": "30"}
     for each in (result.head, result.worker):
         assert (each["containers"][0]["env"], each["containers"][1]) == (own["env"], {"name": "logs"})
         assert [volume for volume in each["volumes"] if "persistentVolumeClaim" in volume] == [claim]
@@ -418,3 +422,16 @@ def test_a_job_that_carries_its_placement_may_run_any_program(folder):
 def test_a_users_job_whose_pods_are_too_small_is_refused(folder):
     users_job(folder, gpus=2)
     assert "does not fit pods of 2 GPUs" in refused(file="job.yaml")
+
+
+def test_a_misspelt_kind_and_a_script_that_is_not_at_hand_are_named(folder):
+    write(folder / "job.yaml", users_job(folder) | {"kind": "rayjob"})
+    assert "kind: expected RayJob" in refused(file="job.yaml")
+    users_job(folder, "bash /code/train.sh")
+    assert "/code/train.sh can't be read" in refused(file="job.yaml")
+
+
+def test_a_module_of_the_checkout_is_named(folder):
+    write(folder / "recipe/main.py")
+    (folder / "run.sh").write_text(SCRIPT.replace("verl.trainer.main_ppo", "recipe.main"))
+    assert "unless the image does: recipe/main.py. " in Imported().notes

@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from rlplacement.api.quantity import parse_quantity
 from rlplacement.cli.importing.pod_command import PodCommand
 from rlplacement.cli.importing.pod_sizes import PodSizes, gpu_toleration
 
@@ -21,7 +22,7 @@ def new_job(
     template: Mapping[str, Any],
     sizes: PodSizes,
     pods: int,
-    ray_cpus: tuple[int, int],
+    ray_cpus: int,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the ConfigMap and the RayJob, whose pods are made from `template`."""
     config_map: dict[str, Any] = {
@@ -63,11 +64,12 @@ def new_job(
 
     # During a move, the new pods start before the old ones go.
     counts = {"replicas": 0, "minReplicas": 0, "maxReplicas": 2 * pods}
-    head_cpus, worker_cpus = ({"num-cpus": str(each)} for each in ray_cpus)
+    cpus = parse_quantity((resources.get("requests", {}) | resources["limits"])["cpu"])
+    parameters = {"num-cpus": str(max(int(cpus), ray_cpus))}
     cluster = {
-        "headGroupSpec": {"rayStartParams": {**head_cpus, "num-gpus": "0"}, "template": head},
+        "headGroupSpec": {"rayStartParams": {"num-cpus": "0", "num-gpus": "0"}, "template": head},
         "workerGroupSpecs": [
-            {"groupName": "gpu", **counts, "rayStartParams": worker_cpus, "template": worker}
+            {"groupName": "gpu", **counts, "rayStartParams": parameters, "template": worker}
         ],
     }
     # In the other modes, a second shell reads the entrypoint, and would expand the user's text.

@@ -11,6 +11,7 @@ from rlplacement.cli.importing.reading import Request
 from rlplacement.cli.messages import BadInput, note
 from rlplacement.importer import unknown
 from rlplacement.importer.launch.script import launches_in, parses_options
+from rlplacement.importer.launch.verl import ENTRY_POINTS
 from rlplacement.importer.setting import Converted
 from rlplacement.importer.shell import slurm
 from rlplacement.importer.shell.commands import Command, Script, Trace
@@ -174,6 +175,9 @@ def _values(command: Command) -> Iterator[str]:
     if command.words[0] in ("mkdir", "rm", "tee", "touch"):
         return
     for previous, word in zip(("", *command.words), command.words, strict=False):
+        module = f"{word.replace('.', '/')}.py"
+        if previous == "-m" and word not in ENTRY_POINTS and os.access(module, os.R_OK):
+            yield module
         # Hydra looks for the name of a config among the framework's own.
         if "--config-name" not in (previous, word.partition("=")[0]):
             yield from filter(None, re.split(r"""[\[\]'",]+ *""", word.rpartition("=")[2]))

@@ -10,7 +10,6 @@ from typing import Any
 from rlplacement import planner
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan
-from rlplacement.api.quantity import parse_quantity
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.cli.messages import BadInput, note
 from rlplacement.cli.shorthand import GPU_RESOURCE, nodes_of_shorthand
@@ -107,16 +106,13 @@ def pods_needed(spec: PlacementSpec, site: Site, gpus_per_pod: int) -> int:
     return len(plan.hosts)
 
 
-def ray_cpus(spec: PlacementSpec, sizes: PodSizes, pods: int) -> tuple[int, int]:
-    """The CPUs that the head and each worker tell Ray of. On small nodes that is more than they have.
+def fewest_ray_cpus(spec: PlacementSpec, gpus_per_pod: int, pods: int) -> int:
+    """The CPUs that a worker must tell Ray of, even on a node that has fewer.
 
     An actor that finds no free CPU in Ray's books never starts, though it would hardly use one.
     """
-    own = max(math.ceil(_OWN_ACTORS / (pods + 1)), 4)
     sharing = len(spec.components) if spec.strategy == "Colocate" else 1
-    planned = int(sizes.worker[sizes.gpu_resource]) * sharing
-    head, worker = (int(parse_quantity(each["cpu"])) for each in (sizes.head, sizes.worker))
-    return max(head, own), max(worker, planned + own)
+    return gpus_per_pod * sharing + max(math.ceil(_OWN_ACTORS / pods), 4)
 
 
 def _gpus_on_one_host(spec: PlacementSpec) -> int:

@@ -113,6 +113,8 @@ def read_request(words: Sequence[str], rest: Sequence[str], *options: Any) -> Re
         raise click.UsageError("Missing argument 'FILE'.")
     first, *arguments = *paths, *plain
     files = LaunchFiles(first)
+    if not arguments and not files.text(first).strip():
+        raise BadInput(f"{source_name(first)}: is empty; expected a script, a RayJob or a config")
     job = None if _is_script(first, files) else find_user_job(first, files)
     if not job and not _is_script(first, files):
         return Request(files, paths + plain, settings, *options)

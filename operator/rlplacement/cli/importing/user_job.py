@@ -1,6 +1,7 @@
 """The user's own manifests: a RayJob, whose entrypoint is read as a script, and a pod template."""
 
 import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -95,13 +96,16 @@ def _checked(job: Found) -> dict[str, Any]:
 
 
 def find_user_job(path: str, files: LaunchFiles) -> UserJob | None:
-    if "RayJob" not in files.text(path):
+    if not re.search("RayJob|rayClusterSpec", files.text(path)):
         return None
     documents = parse_documents(files.text(path), source_name(path))
-    if not any(isinstance(each, dict) and "kind" in each for each in documents):
+    if not any(isinstance(each, dict) and each.keys() & {"kind", "apiVersion"} for each in documents):
         return None
     objects = list(objects_in(documents, source_name(path)))
     jobs = [each for each in objects if each.kind == "RayJob"]
+    for each in objects:
+        if each not in jobs and isinstance(spec := each.data.get("spec"), dict) and "entrypoint" in spec:
+            raise each.mistake("kind", f"expected RayJob, not {each.kind[:40]!r}")
     if len(jobs) > 1:
         raise BadInput(f"{source_name(path)}: holds {len(jobs)} RayJobs; import one at a time")
     return UserJob(jobs[0], objects) if jobs else None

@@ -22,7 +22,7 @@ from rlplacement.cli.importing.comments import Comments, commented
 from rlplacement.cli.importing.installed import Operator, find_operator, needs_compute_domain
 from rlplacement.cli.importing.new_job import new_job
 from rlplacement.cli.importing.pod_command import check_entrypoint, pod_command
-from rlplacement.cli.importing.pod_sizes import pod_sizes, pods_needed, ray_cpus
+from rlplacement.cli.importing.pod_sizes import fewest_ray_cpus, pod_sizes, pods_needed
 from rlplacement.cli.importing.reading import Request
 from rlplacement.cli.importing.user_job import read_pod_template
 from rlplacement.cli.kubectl import Kubectl
@@ -195,9 +195,10 @@ def _job_for_script(
         note("the job has no --volume, and `rlplacement run` refuses checkpoints on a pod's own disk")
     command = pod_command(request, converted, mounts)
     sizes = pod_sizes(spec, site, template["spec"])
-    pods = pods_needed(spec, site, int(sizes.worker[sizes.gpu_resource]))
+    gpus = int(sizes.worker[sizes.gpu_resource])
+    pods = pods_needed(spec, site, gpus)
     config_map, job = new_job(
-        name, command, template, sizes, pods + (options.spares or 0), ray_cpus(spec, sizes, pods)
+        name, command, template, sizes, pods + (options.spares or 0), fewest_ray_cpus(spec, gpus, pods)
     )
     container = ("template", "spec", "containers", 0)
     comments = {
@@ -206,7 +207,7 @@ def _job_for_script(
             "headGroupSpec",
             *container,
             "resources",
-        ): "The head runs the script. Give a busy driver more.",
+        ): "The head runs only the script. Give a busy driver more.",
         (*_WORKERS, "replicas"): "Kueue admits a fixed number of pods, and this counts the spares."
         if options.queue
         else "The operator asks for the pods that the placement needs, up to maxReplicas.",

@@ -39,7 +39,9 @@ def needs_of_script(
     launches = list(launches_in(trace, framework))
     if not launches:
         wanted = framework or "verl, slime or NeMo-RL"
-        raise InvalidSpec("the script", "; ".join([f"no command in it launches {wanted}", *trace.notes[:3]]))
+        words = (word for each in trace.commands if not each.is_followed for word in each.words[:2])
+        notes = [*trace.notes, *(f"{word} can't be read" for word in words if word.endswith(".sh"))]
+        raise InvalidSpec("the script", "; ".join([f"no command in it launches {wanted}", *notes[:3]]))
     if number is not None:
         if number > len(launches):
             raise InvalidSpec("--launch", f"the script has {len(launches)} launches, and not {number}")
