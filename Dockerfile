@@ -13,7 +13,7 @@ RUN python3 -m venv /opt/venv \
  && pip install --quiet --no-cache-dir --require-hashes --requirement /opt/requirements.txt \
  && pip uninstall --quiet --yes pip setuptools
 
-COPY operator/rlplacement /app/rlplacement
+COPY operator /app
 # The root file system is read-only at run time, so bytecode is written now.
 RUN python -m compileall -q /app
 

@@ -18,8 +18,9 @@ def copy_client(folder: Path) -> None:
     here = Path(__file__).parent
     # Kubernetes may run an init container twice.
     shutil.copytree(here.parent, folder / "rlplacement", dirs_exist_ok=True)
-    for script in (ACTIVATE, IN_RAY_JOB):
-        shutil.copy(here / script, folder)
+    # The start-up hooks of the frameworks' adapters lie beside the package.
+    for file in (here / ACTIVATE, here / IN_RAY_JOB, *here.parents[1].glob("rlplacement_*.pth")):
+        shutil.copy(file, folder)
     (metadata := folder / f"rlplacement-{__version__}.dist-info").mkdir(exist_ok=True)
     for name, text in _METADATA.items():
         (metadata / name).write_text(text)

@@ -13,9 +13,6 @@ from pathlib import Path
 
 # What a job imports. The planner's and the importer's libraries are not among them.
 OLDEST = {"python": (3, 10), "click": (8, 1), "pydantic": (2, 7), "pyyaml": (6,), "ray": (2, 49)}
-# An installed wheel has this line in a file of its own.
-_ADAPTERS = "rlplacement.frameworks.adapters.import_hooks"
-_HOOK = f'import os; "RLPLACEMENT_ADAPTERS" in os.environ and __import__("{_ADAPTERS}")'
 
 
 def _version(name: str) -> str:
@@ -32,6 +29,7 @@ def main() -> None:
             wanted = ".".join(map(str, oldest))
             sys.exit(f"rlplacement needs {name} {wanted} or later, and this image's python3 has {found}")
     copy = Path(__file__).parents[2]
+    text = "\n".join([str(copy), *(hooks.read_text() for hooks in copy.glob("*.pth")), ""])
     own = site.getsitepackages()[0]
     user_bases = {own: ""}
     if site.ENABLE_USER_SITE:
@@ -43,7 +41,7 @@ def main() -> None:
     for folder, user_base in user_bases.items():
         with contextlib.suppress(OSError):
             Path(folder).mkdir(parents=True, exist_ok=True)
-            Path(folder, "rlplacement-client.pth").write_text(f"{copy}\n{_HOOK}\n")
+            Path(folder, "rlplacement-client.pth").write_text(text)
             print(user_base)
             return
     sys.exit(f"rlplacement can't add a file to {own}: run the pod as the owner of that folder")
