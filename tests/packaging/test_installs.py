@@ -84,7 +84,7 @@ def commands(tmp_path_factory):
     return [
         ("plan", "-f", write(folder / "job.yaml", placement(*parts)), "--nodes", uneven, "-o", "json"),
         ("plan", "-f", ROOT / "examples/quickstart", "--nodes", "3x2x4"),
-        ("import", config),
+        ("import", config, "--gpus-per-host", "8"),
         ("import", script),
     ]
 
@@ -114,7 +114,7 @@ def test_it_plans_as_the_development_install_does(installed, commands):
 CHECK_MODULES = """
 import importlib, importlib.util, json, pathlib, pkgutil, rlplacement
 root = pathlib.Path(rlplacement.__file__).parent
-for part in ("api", "topology", "planner", "cli", "frameworks.configs"):
+for part in ("api", "topology", "planner", "cli", "importer"):
     package = importlib.import_module(f"rlplacement.{part}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         if not module.name.endswith("__main__"):
