@@ -24,8 +24,7 @@ spec:
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: An RLPlacement's stored plan, or a RayCluster's slots or notices. Only the operator writes
-          it.
+        description: A stored plan or history, or a RayCluster's slots or notices. Only the operator writes it.
         type: object
         required:
         - spec

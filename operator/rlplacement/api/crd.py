@@ -79,7 +79,7 @@ def _plans() -> dict[str, Any]:
     return _definition(
         names.PLAN_KIND,
         names.PLAN_PLURAL,
-        "An RLPlacement's stored plan, or a RayCluster's slots or notices. Only the operator writes it.",
+        "A stored plan or history, or a RayCluster's slots or notices. Only the operator writes it.",
         {"spec": spec},
         [
             _column("Revision", "integer", ".spec.revision"),

@@ -93,10 +93,16 @@ def notice_table_name(cluster_uid: str) -> str:
     return f"notices-{cluster_uid}"
 
 
+def history_name(placement_uid: str) -> str:
+    """The name of the RLPlan that holds a placement's history."""
+    return f"history-{placement_uid}"
+
+
 def check_placement_name(name: str) -> None:
-    """A placement's plan is stored under its name, where it must not replace one of a cluster's tables."""
-    if match := re.fullmatch("(slots|notices)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name):
-        problem = f"{match[1]}-<UID> is kept for a RayCluster's {match[1]}; use another name"
+    """A placement's plan is stored under its name, where it must not replace an RLPlan of another use."""
+    if match := re.fullmatch("(slots|notices|history)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name):
+        owner = "placement" if match[1] == "history" else "RayCluster"
+        problem = f"{match[1]}-<UID> is kept for a {owner}'s {match[1]}; use another name"
         raise InvalidSpec("metadata.name", problem)
 
 

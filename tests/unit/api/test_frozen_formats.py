@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from rlplacement.api.errors import UnreadableFormat
-from rlplacement.api.packing import pack
+from rlplacement.api.history import Incident, Total, decode_history, encode_history
+from rlplacement.api.incidents import incidents_of
+from rlplacement.api.packing import pack, unpack
 from rlplacement.api.plan_codec import decode_plan
 from rlplacement.api.published import decode_nodes, read_published
 from rlplacement.api.record import decode_record, encode_record
@@ -17,6 +19,7 @@ from rlplacement.topology.objects import RayCluster
 
 HERE = Path(__file__).parent
 RECORD = json.loads((HERE / "record-format-1.json").read_text())
+HISTORY = json.loads((HERE / "history-format-1.json").read_text())
 
 
 def test_a_stored_plan_of_format_1_opens_whole():
@@ -65,7 +68,28 @@ def test_a_published_plan_of_format_1_opens_whole():
     assert (published.ready, published.groups) == (True, {"train-0": "aa", "rollout-0": "bb"})
 
 
+def test_a_history_of_format_1_opens_whole():
+    history = decode_history(HISTORY)
+    began, now = history.began, history.began + 1150
+
+    def incident(start, end, cause, node, steps, gpu_seconds):
+        times = {"start": began + start, "end": end and began + end}
+        return Incident(**times, cause=cause, nodes=(node,), steps_lost=steps, gpu_seconds_lost=gpu_seconds)
+
+    assert incidents_of(history, now) == [
+        incident(600, 690, "NodeLost", "a2", 7, 1440),
+        incident(800, 1000, "HeadLost", "system", 9, 3200),
+        incident(1050, None, "NodeLost", "a1", 5, 1600),
+    ]
+    assert history.totals == {"NodeLost": Total(incidents=2, steps_lost=10, gpu_seconds_lost=2000)}
+    assert (history.gpu_seconds_at(now), history.startup_gpu_seconds) == (17_600, 320)
+    assert (history.head, history.progress.step, history.progress.checkpoint) == ("pod-1/session_1", 75, 70)
+    assert unpack(encode_history(history)["data"]).keys() >= unpack(HISTORY["data"]).keys()
+
+
 @pytest.mark.parametrize("change", [{"format": 2}, {"data": "!"}, {"data": pack([])}, {"data": pack({})}])
 def test_a_later_or_damaged_stored_plan_is_unreadable(change):
     with pytest.raises(UnreadableFormat):
         decode_record(RECORD | change)
+    with pytest.raises(UnreadableFormat):
+        decode_history(HISTORY | change)
