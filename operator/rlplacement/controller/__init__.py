@@ -13,5 +13,6 @@ specs        is the loop that keeps the placement that an annotation asks for, a
 notices      is the loop that stores since when nodes are at risk; at_risk reports a plan's share of them
 maintenance  is the loop that puts a node at risk shortly before its scheduled maintenance
 steering/    is the loop that sizes worker groups and chooses nodes for gated pods
+history/     is the loop that stores what each job has lost, and to what
 uninstall    runs once, after the chart is removed
 """

@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.clients import Clients
+from rlplacement.controller.history.loop import HistoryController
 from rlplacement.controller.lease import Election
 from rlplacement.controller.maintenance import MaintenanceController
 from rlplacement.controller.metrics import CacheCollector
@@ -41,6 +42,7 @@ class Leader:
         cache, placements = self._clients.cache, PlacementController(self._clients)
         specs, notices = SpecController(self._clients), NoticeController(self._clients)
         maintenance = MaintenanceController(self._clients)
+        histories = HistoryController(self._clients, placements.pollers.get)
         queues: list[WorkQueue[Any]] = [
             placements.pollers.queue,
             placements.queue,
@@ -48,8 +50,10 @@ class Leader:
             specs.queue,
             notices.queue,
             maintenance.queue,
+            histories.queue,
         ]
         listeners = [placements.on_change, specs.on_change, notices.on_change, maintenance.on_change]
+        listeners.append(histories.on_change)
         for job in cache.jobs:
             specs.on_change(job)
         for node in cache.nodes:

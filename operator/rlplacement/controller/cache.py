@@ -149,6 +149,9 @@ class Cache:
         stored = self.plans.get(placement.namespace, placement.name)
         return stored.record if stored and stored.owner_uid == placement.uid else Record()
 
+    def stored_history(self, placement: Placement) -> RLPlan | None:
+        return self.plans.get(placement.namespace, names.history_name(placement.uid))
+
     def plans_left_to(self, cluster: RayCluster) -> list[RLPlan]:
         """The plans of placements that were deleted while the cluster's Ray could not be reached."""
         owned = self.plans.find(cluster.namespace, cluster.uid)

@@ -4,12 +4,13 @@ from collections import Counter as Tally
 from collections.abc import Iterator
 
 from prometheus_client import Counter, Gauge, Histogram
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rlplacement.api.record import Record
 from rlplacement.api.status import condition_of
 from rlplacement.controller.cache import Cache
+from rlplacement.controller.history.metrics import history_metrics
 from rlplacement.controller.targets import is_meant_to_run
 from rlplacement.planner.replicas.shortfall import shortfall_of
 from rlplacement.topology.kuberay import lacks_topology
@@ -40,7 +41,7 @@ class CacheCollector(Collector):
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         placements = GaugeMetricFamily(
             "rlplacement_placements", "Placements by Ready reason.", labels=["reason"]
         )
@@ -57,6 +58,7 @@ class CacheCollector(Collector):
         yield at_risk
         yield from self._spares()
         yield self._readiness()
+        yield from history_metrics(self._cache)
         yield GaugeMetricFamily(
             "rlplacement_unlabelled_pods",
             "Ray pods that were bound to a node without getting its topology.",

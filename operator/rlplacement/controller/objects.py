@@ -11,6 +11,7 @@ from typing import Any
 from rlplacement.api import names
 from rlplacement.api.annotation import annotated_owner_uid, placement_annotation
 from rlplacement.api.errors import InvalidSpec, UnreadableFormat
+from rlplacement.api.history import History, decode_history
 from rlplacement.api.memory import bytes_in_memory
 from rlplacement.api.parsing import parse_spec
 from rlplacement.api.record import Record, decode_record
@@ -87,7 +88,7 @@ class Placement(Object):
 
 @dataclass(frozen=True, kw_only=True)
 class RLPlan(Object):
-    """Holds a placement's record, or a cluster's slot table or notices."""
+    """Holds a placement's record or history, or a cluster's slot table or notices."""
 
     owner_uid: str | None
     raw_spec: Json
@@ -105,6 +106,13 @@ class RLPlan(Object):
     def size(self) -> int:
         """The bytes that it takes in memory, which are slow to count for a large plan."""
         return bytes_in_memory((self.raw_spec, self.record))
+
+    @cached_property
+    def history(self) -> History | UnreadableFormat:
+        try:
+            return decode_history(self.raw_spec)
+        except UnreadableFormat as error:
+            return error.with_traceback(None)
 
     @property
     def holds_notices(self) -> bool:
