@@ -75,6 +75,8 @@ def _route(ray, method, path, params, body):
             return 200, {"submission_id": body["submission_id"]}
         case _, ["api", "jobs", name, *rest] if name in ray.jobs:
             return _route_job(ray, method, name, rest)
+        case "GET", ["api", "jobs", name] if record := ray.kv.get(("job", f"_ray_internal_job_info_{name}")):
+            return 200, json.loads(record)
     return 404, None
 
 

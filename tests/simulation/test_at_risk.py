@@ -189,7 +189,8 @@ def test_a_replacement_stays_off_the_node_that_the_placement_names(simulate):
 
 
 def test_a_healthy_cluster_stores_no_notices(sim):
-    assert [each["metadata"]["name"] for each in sim.run(60).items("rlplans")] == ["job"]
+    history = names.history_name(sim.get("rlplacements", "job")["metadata"]["uid"])
+    assert {each["metadata"]["name"] for each in sim.run(60).items("rlplans")} == {"job", history}
 
 
 def schedule_maintenance(sim, node, seconds_ahead):

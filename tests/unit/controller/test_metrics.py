@@ -1,11 +1,12 @@
 import pytest
 
-from rlplacement.api.names import INJECT, RAY_LABELS_ANNOTATION, TOPOLOGY_UNKNOWN
+from rlplacement.api.names import INJECT, RAY_LABELS_ANNOTATION, TOPOLOGY_UNKNOWN, history_name
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.metrics import CacheCollector
-from rlplacement.controller.objects import Placement, RayJob
+from rlplacement.controller.objects import Placement, RayJob, RLPlan
 from rlplacement.topology.objects import Pod, RayCluster
 from tests.snapshots import placement
+from tests.unit.api.test_frozen_formats import HISTORY
 
 
 @pytest.mark.parametrize(
@@ -65,3 +66,18 @@ def test_readiness_is_reported_unless_the_job_has_succeeded_or_is_suspended(kind
     samples = {family.name: family.samples for family in CacheCollector(cache).collect()}["rlplacement_ready"]
     assert [each.value for each in samples] == expected
     assert all(each.labels == {"namespace": "team", "placement": "job"} for each in samples)
+
+
+def test_a_stored_history_gives_totals_for_every_cause_and_the_last_step():
+    cache, job = Cache(), placement()
+    cache.placements.put(job)
+    name = history_name(job.uid)
+    cache.plans.put(RLPlan(namespace="ns", name=name, uid="h", owner_uid=job.uid, raw_spec=HISTORY))
+    samples = [each for family in CacheCollector(cache).collect() for each in family.samples]
+    values = {
+        (each.name.removeprefix("rlplacement_"), each.labels.get("cause")): each.value for each in samples
+    }
+    counters = ("incidents_total", "lost_steps_total", "lost_gpu_seconds_total")
+    assert [values[name, "NodeLost"] for name in counters] == [2, 10, 2000]
+    assert [values[name, "Stalled"] for name in counters] == [0, 0, 0]
+    assert [values[name, None] for name in ("step", "checkpoint_step", "stalled")] == [75, 70, 0]
