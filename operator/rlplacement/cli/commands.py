@@ -186,6 +186,22 @@ def status(kubectl: Kubectl, name: str, output: str) -> None:
 
 
 @rlplacement.command()
+@click.argument("name", shell_complete=_placement_names)
+@_output("text", "json", "yaml", "svg")
+@_cluster_flags
+def history(kubectl: Kubectl, name: str, output: str) -> None:
+    """Show what a job has lost, when, to what, and on which nodes.
+
+    \b
+      rlplacement history grpo
+      rlplacement history grpo -o svg > timeline.svg
+    """
+    from rlplacement.cli.history import run
+
+    run(kubectl, name, output)
+
+
+@rlplacement.command()
 @_topology_flags
 @_output("text", "wide", "json", "yaml")
 @_cluster_flags

@@ -11,24 +11,26 @@ from rich.text import Text
 from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.plan import Plan
+from rlplacement.api.progress import Progress
 from rlplacement.api.record import Record, decode_record
-from rlplacement.api.spelling import counted, some, suggestion
+from rlplacement.api.spelling import counted, some
 from rlplacement.cli import reports
 from rlplacement.cli.drawing.picture import picture_of, ranks_in_words
 from rlplacement.cli.drawing.terminal import print_lines
-from rlplacement.cli.files.placements import is_object_name
-from rlplacement.cli.kubectl import PLACEMENTS, PLANS, Kubectl, KubectlFailed
+from rlplacement.cli.history import get_history, get_placement, progress_data, progress_line
+from rlplacement.cli.kubectl import PLANS, Kubectl, KubectlFailed
 from rlplacement.cli.messages import BadInput, note, printable
 from rlplacement.cli.output import draw, write_data
 
 
 def run(kubectl: Kubectl, name: str, output: str) -> None:
-    placement = _get_placement(kubectl, name.rpartition("/")[2])
+    placement = get_placement(kubectl, name)
     name, status = placement["metadata"]["name"], placement.get("status") or {}
     record = _get_record(kubectl, placement)
     plan = record.reservation.plan if record.reservation else None
     spares = record.reservation.spares if record.reservation else ()
     awaited = _unready_pods(kubectl, status["cluster"]) if status.get("cluster") else {}
+    progress = _get_progress(kubectl, placement)
 
     if output in ("json", "yaml"):
         data = {
@@ -39,6 +41,7 @@ def run(kubectl: Kubectl, name: str, output: str) -> None:
             "conditions": status.get("conditions") or [],
             "awaitedPods": [{"reason": reason, "pods": pods} for reason, pods in awaited.items()],
         }
+        data |= {"progress": progress_data(progress)} if progress else {}
         if plan and record.reservation:
             data |= {"planGeneration": record.reservation.generation, "revision": record.reservation.revision}
             data |= reports.plan_summary(plan)
@@ -46,6 +49,7 @@ def run(kubectl: Kubectl, name: str, output: str) -> None:
         write_data(data, output, reports.rank_rows(plan, broken=record.broken_since) if plan else None)
         return
     lines = list(_state_lines(placement, record, awaited))
+    lines += [progress_line(progress)] if progress else []
     picture = picture_of(name, plan, broken=record.broken_since, spares=spares) if plan else None
     if output == "svg":
         if picture is None:
@@ -55,14 +59,6 @@ def run(kubectl: Kubectl, name: str, output: str) -> None:
     print_lines([*lines, Text()] if picture else lines)
     if picture:
         draw(picture, output)
-
-
-def _get_placement(kubectl: Kubectl, name: str) -> dict[str, Any]:
-    if placement := is_object_name(name) and kubectl.get(PLACEMENTS, name):
-        return placement
-    known = [each["metadata"]["name"] for each in kubectl.items(PLACEMENTS)]
-    place = f"the namespace {kubectl.current_namespace()}"
-    raise BadInput(f"no {names.KIND} is named {name!r} in {place}; {suggestion(name, known)}")
 
 
 def _get_record(kubectl: Kubectl, placement: Mapping[str, Any]) -> Record:
@@ -75,6 +71,15 @@ def _get_record(kubectl: Kubectl, placement: Mapping[str, Any]) -> Record:
     except (KubectlFailed, UnreadableFormat) as error:
         note(f"the plan is not shown: {error}")
     return Record()
+
+
+def _get_progress(kubectl: Kubectl, placement: Mapping[str, Any]) -> Progress | None:
+    try:
+        history = get_history(kubectl, placement)
+    except BadInput as error:
+        note(f"the job's progress is not shown: {error.message}")
+        return None
+    return history.progress if history else None
 
 
 def _unready_pods(kubectl: Kubectl, cluster: str) -> dict[str, list[str]]:

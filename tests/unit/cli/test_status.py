@@ -42,6 +42,7 @@ def cluster(answers):
     answers["rlplacements.rlplacement.io job"] = live(condition("Ready", "True", "Reserved"))
     answers["get rlplacements"] = [live()]
     answers["get rlplans"] = stored()
+    answers["get rlplans.rlplacement.io history-"] = None
     return answers
 
 
