@@ -32,6 +32,18 @@
       The next repair of {{ $labels.namespace }}/{{ $labels.placement }} will have no running host to move to.
       Its condition Degraded says where spares are missing.
 
+# The gauge alone would miss a job that trains again between two scrapes.
+- alert: RLPlacementStalled
+  expr: >-
+    max by (namespace, placement) (rlplacement_stalled) > 0
+    or max by (namespace, placement) (increase(rlplacement_incidents_total{cause="Stalled"}[15m])) > 0
+  labels: {severity: warning}
+  annotations:
+    summary: A job has stopped making progress, and was restarted.
+    description: >-
+      Its log has the workers' stacks, and `kubectl rlplacement history -n {{ $labels.namespace }}
+      {{ $labels.placement }}` shows how often that has happened.
+
 - alert: RLPlacementPodsGated
   expr: max(rlplacement_steering_gated_pods) > 0
   for: 15m

@@ -196,6 +196,13 @@ prometheusRule:
   # @schema {items: {type: string}}
   disabled: []
 
+grafanaDashboard:
+  # Create a ConfigMap with the dashboard of the jobs' histories, for Grafana's sidecar to load.
+  enabled: false
+  # Labels by which that sidecar selects it.
+  # @schema {additionalProperties: {type: string}}
+  labels: {grafana_dashboard: "1"}
+
 # Where the operator's pods may run. Keep them off the GPU nodes whose loss they are to repair.
 # @schema {additionalProperties: {type: string}}
 nodeSelector: {}

@@ -24,6 +24,10 @@ def rules_in(spec):
     return {rule["alert"]: rule for group in spec["groups"] for rule in group["rules"]}
 
 
+def metrics_in(queries):
+    return {name.removesuffix("_total") for name in re.findall(r"rlplacement_\w+", str(queries))}
+
+
 def of(placement, metric, pod="a"):
     return f'rlplacement_{metric}{{namespace="team", placement="{placement}", pod="{pod}"}}'
 
@@ -65,6 +69,16 @@ CASES = {
             of("made-up", "missing_spare_hosts"): "1x5 0x15",
         },
         {9: [], 11: firing("RLPlacementNoSpareLeft", "none")},
+    ),
+    "stalled now, or between two scrapes": (
+        LEADING
+        | {of("hung", "stalled", pod): "0 0 1 1 0x30" for pod in "ab"}
+        | {
+            'rlplacement_incidents_total{namespace="team", placement="brief", cause="Stalled"}': "0x5 1x30",
+            'rlplacement_incidents_total{namespace="team", placement="old", cause="Stalled"}': "_x3 4x30",
+            'rlplacement_incidents_total{namespace="team", placement="hit", cause="PodLost"}': "0x5 1x30",
+        },
+        {1: [], 3: firing("RLPlacementStalled", "hung"), 8: firing("RLPlacementStalled", "brief"), 25: []},
     ),
     "gated pods, which only the leader counts": (
         LEADING
@@ -108,10 +122,10 @@ def test_promtool_accepts_the_rules_with_any_values(rule_file, tmp_path):
     labels = {"severity": "page", "team": "rl"}
     spec = rule_file(notReadyFor="1h30m", alertLabels=labels, disabled=["RLPlacementAtRisk"])
     (tmp_path / "rules.yaml").write_text(json.dumps(spec))
-    assert "5 rules found" in programs.call(programs.promtool(), "check", "rules", tmp_path / "rules.yaml")
+    assert "6 rules found" in programs.call(programs.promtool(), "check", "rules", tmp_path / "rules.yaml")
     rules = rules_in(spec)
     assert rules["RLPlacementNotReady"]["for"] == "1h30m"
-    assert [rule["labels"] for rule in rules.values()] == [labels] * 5
+    assert [rule["labels"] for rule in rules.values()] == [labels] * 6
 
 
 def test_they_are_off_by_default_and_a_misspelt_name_is_refused(render, rule_file):
@@ -122,9 +136,7 @@ def test_they_are_off_by_default_and_a_misspelt_name_is_refused(render, rule_fil
 
 def test_each_alert_reads_metrics_that_exist_and_has_an_entry_on_the_troubleshooting_page(rule_file):
     rules = rules_in(rule_file())
-    assert set(re.findall(r"rlplacement_\w+", str([each["expr"] for each in rules.values()]))) <= set(
-        metrics()
-    )
+    assert metrics_in([each["expr"] for each in rules.values()]) <= set(metrics())
     page = (ROOT / "docs/tasks/troubleshooting.md").read_text()
     assert re.findall(r"^\| `(RLPlacement\w+)` \|", page, re.M) == list(rules)
 
