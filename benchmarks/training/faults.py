@@ -1,15 +1,13 @@
-"""The faults. Each strikes on entry, and gives the node back on exit, once the job is whole without it."""
+"""The faults. Each strikes on entry, and gives the node back on exit, once the job trains without it."""
 
 import contextlib
-import random
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from unittest import mock
 
-from benchmarks.training.job import CHECKPOINT_STEPS, ENGINES, RANKS
-from benchmarks.training.setups import NAME
+from benchmarks.training.running import WORKER_PODS
 from e2e import faults, kube
+from e2e.cluster import layout, local
 from e2e.cluster.local import nodes
-from rlplacement.api import names
 
 
 @contextlib.contextmanager
@@ -20,7 +18,7 @@ def delete_pod(job, victim):
 
 @contextlib.contextmanager
 def drain_node(job, victim):
-    flags = ["--delete-emptydir-data", f"--pod-selector={names.KUBERAY_CLUSTER}={NAME}", "--timeout=400s"]
+    flags = ["--delete-emptydir-data", f"--pod-selector={WORKER_PODS}", "--timeout=400s"]
     try:
         with ThreadPoolExecutor() as threads:
             drain = threads.submit(kube.kubectl, "drain", victim["node"], *flags)
@@ -31,44 +29,29 @@ def drain_node(job, victim):
 
 
 @contextlib.contextmanager
-def kill_node(job, victim):
+def silence_node(job, victim):
     try:
         # A machine that loses power says nothing, whereas a refused connection would tell Ray at once.
         nodes.unplug(victim["node"])
-        # KubeRay never replaces a pod on a dead node. Steering forces that pod out, and so that plain
-        # KubeRay is at its best, the benchmark does it there as soon as Kubernetes notices.
-        faults.kill_node(victim["node"], evict=not job.setup.has_placement)
+        # KubeRay never replaces a pod on a dead node. So that the baselines are at their best, the benchmark
+        # forces that pod out for them as soon as Kubernetes notices.
+        faults.kill_node(victim["node"], evict=not job.setup.is_under_run)
         yield
     finally:
         faults.start_node(victim["node"])
 
 
-POD_DELETED = "A trainer's pod is deleted"
-DRAINED = "A trainer's node is drained"
-TRAINER_KILLED = "A trainer's node is killed"
-ENGINE_KILLED = "An engine's node is killed"
-STRIKE = {POD_DELETED: delete_pod, DRAINED: drain_node, TRAINER_KILLED: kill_node, ENGINE_KILLED: kill_node}
+POD_DELETED, DRAINED, SILENT = "A pod is deleted", "A node is drained", "A node goes silent"
+STRIKE = {POD_DELETED: delete_pod, DRAINED: drain_node, SILENT: silence_node}
 
 
-class Fault(NamedTuple):
-    kind: str
-    # The victim's position among the trainers or the engines.
-    position: int
-    steps_after_checkpoint: int
-
-    def victim(self, step):
-        return step["engines" if self.kind == ENGINE_KILLED else "trainers"][self.position]
-
-
-def seeded_faults(seed, rounds):
-    """Each round has every kind once."""
-    chance = random.Random(seed)
-    return [
-        Fault(
-            kind,
-            chance.randrange(ENGINES if kind == ENGINE_KILLED else RANKS),
-            chance.randrange(CHECKPOINT_STEPS),
-        )
-        for _ in range(rounds)
-        for kind in chance.sample(list(STRIKE), len(STRIKE))
-    ]
+@contextlib.contextmanager
+def default_node_monitoring():
+    """The test cluster notices a silent node in half of Kubernetes' default time."""
+    defaults = {"node-monitor-grace-period": "50s", "node-monitor-period": "5s"}
+    try:
+        with mock.patch.dict(layout.CONTROLLER_FLAGS, defaults):
+            local.set_node_monitoring(True)
+        yield
+    finally:
+        local.set_node_monitoring(True)

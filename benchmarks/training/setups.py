@@ -1,127 +1,110 @@
-"""The three ways to run the job on the test cluster, and the job while it runs."""
+"""The ways to run the job, as manifests for the test cluster."""
 
-import contextlib
-import json
-import subprocess
-import threading
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from benchmarks.training.job import ENGINES, GPUS_PER_WORKER, RANKS
-from e2e import kube, kuberay
-from e2e.cluster.layout import GPU_NODES
+import yaml
+
+from benchmarks.training.job import GPUS_PER_HOST, HOSTS
+from e2e import kuberay
+from e2e.cluster.layout import ON_SYSTEM_NODE
 from e2e.placements import component, placement
 from rlplacement.api import names
+from tests.paths import ROOT
 
 NAME = "goodput"
-HOSTS = RANKS + ENGINES
+POD_START_SECONDS = 30
+# Set-ups that run at once keep to the nodes that have their own value of this label.
+NODES_KEY = "e2e.rlplacement.io/benchmark"
+
+_EXAMPLE = ROOT / "examples/verl/rayjob.yaml"
+_PROGRAM = f"python {kuberay.CHECKOUT}/benchmarks/training/job.py /data"
+_UNDER_RUN = f"python -m rlplacement run -- {_PROGRAM} --placement"
+# The test cluster's image shortens these.
+_RAYS_DEFAULT_TIMERS = {
+    "RAY_health_check_period_ms": "3000",
+    "RAY_health_check_timeout_ms": "10000",
+    "RAY_health_check_failure_threshold": "5",
+}
 
 
 @dataclass(frozen=True)
 class Setup:
     title: str
-    # This is the argument of `job.py`.
-    driver: str
-    # With no annotations there is no placement either.
-    annotations: dict = field(default_factory=dict)
-    rollout: dict = field(default_factory=dict)
-    repair: dict = field(default_factory=dict)
+    entrypoint: str
+    spares: int = 0
+    # Without GPUs, one pod on the system node holds all workers, so the job takes no node from the others.
+    has_gpus: bool = True
 
     @property
-    def has_placement(self):
-        return bool(self.annotations)
+    def is_under_run(self):
+        return self.entrypoint == _UNDER_RUN
 
     @property
     def pods(self):
-        return HOSTS + sum(self.repair.get("spareHostsPer", {}).values())
+        return HOSTS + self.spares if self.has_gpus else 1
 
 
 SETUPS = {
-    "plain": Setup("Plain KubeRay", "restart"),
-    "defaults": Setup("rlplacement, defaults", "supervise", {names.STEER: NAME}),
-    "spares": Setup(
-        "rlplacement, spares and evacuation",
-        "preload",
-        {names.STEER: NAME, names.SIZED_BY: NAME},
-        rollout={"minReplicas": 1},
-        # The test cluster's racks have two nodes, which the trainer alone would fill.
-        repair={"spareHostsPer": {"zone": 1}, "evacuate": True},
-    ),
+    "rayjob": Setup("RayJob's backoffLimit", _PROGRAM),
+    "in-place": Setup("Retry in place", f"until {_PROGRAM}; do sleep 1; done"),
+    "run": Setup("rlplacement run", _UNDER_RUN),
+    "spare": Setup("rlplacement run, one spare", _UNDER_RUN, spares=1),
+    "hang": Setup("rlplacement run, a hang", _UNDER_RUN, has_gpus=False),
 }
+BASELINES = ("rayjob", "in-place")
 
 
-def health_checks(detection_seconds):
-    """The variables with which Ray gives up on a silent node after this long."""
-    period_ms, checks = 500, 3
-    return {
-        "RAY_health_check_period_ms": str(period_ms),
-        "RAY_health_check_timeout_ms": str(detection_seconds * 1000 // checks - period_ms),
-        "RAY_health_check_failure_threshold": str(checks),
-    }
+def manifests(setup, folder, nodes_label):
+    """The program's files and log go to `folder`."""
+    workers = _worker_group(setup, nodes_label)
+    job = kuberay.ray_job(NAME, f"{setup.entrypoint} >>/data/log 2>&1", workers, backoffLimit=10)
+    cluster = job["spec"]["rayClusterSpec"]
+    head, (workers,) = cluster["headGroupSpec"], cluster["workerGroupSpecs"]
+    example = _example_cluster()
+    for group, in_example in ((head, example["headGroupSpec"]), (workers, example["workerGroupSpecs"][0])):
+        pod, container = group["template"]["spec"], kuberay.ray_container(group)
+        variables = _RAYS_DEFAULT_TIMERS | (_ray_settings(in_example) if setup.is_under_run else {})
+        container["env"] += [{"name": name, "value": value} for name, value in variables.items()]
+        # Kubernetes' default is 30 s.
+        del pod["terminationGracePeriodSeconds"]
+        pull = {"name": "pull", "image": container["image"], "command": ["sleep", str(POD_START_SECONDS)]}
+        pod["initContainers"] = [pull]
+    head["template"]["spec"]["volumes"].append({"name": "data", "hostPath": {"path": str(folder)}})
+    kuberay.ray_container(head)["volumeMounts"].append({"name": "data", "mountPath": "/data"})
+    if not setup.is_under_run:
+        return [job]
+    train = component("train", gpu=GPUS_PER_HOST * setup.has_gpus, replicas=HOSTS)
+    # The test cluster's racks have two nodes, which the job alone would fill.
+    repair = {"evacuate": True, **({"spareHostsPer": {"zone": setup.spares}} if setup.spares else {})}
+    scale = {"component": "train", "replicas": HOSTS}
+    return [placement(NAME, NAME, train, kind="RayJob", repair=repair, scale=scale), job]
 
 
-def manifests(setup, detection_seconds):
+def _worker_group(setup, nodes_label):
+    if not setup.has_gpus:
+        return kuberay.worker_group(gpus=0, cpus=HOSTS, node_selector=ON_SYSTEM_NODE)
     # Ray starts a process for each CPU, and a pod that does so on this machine slows down all the others.
-    group = kuberay.worker_group(replicas=HOSTS, cpus=1, annotations=setup.annotations)
-    group["maxReplicas"] = len(GPU_NODES)
-    kuberay.ray_container(group)["env"] += [
-        {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
-        {"name": "GLOO_SOCKET_IFNAME", "value": "eth0"},
-    ]
-    yield kuberay.with_frameworks(kuberay.ray_cluster(NAME, group, env=health_checks(detection_seconds)))
-    if setup.has_placement:
-        train = component("train", gpu=GPUS_PER_WORKER, workers=RANKS)
-        rollout = component("rollout", gpu=GPUS_PER_WORKER, replicas=ENGINES, **setup.rollout)
-        yield placement(NAME, NAME, train, rollout, repair=setup.repair)
+    group = kuberay.worker_group(
+        replicas=0 if setup.is_under_run else HOSTS,
+        cpus=1,
+        annotations={names.STEER: NAME, names.SIZED_BY: NAME} if setup.is_under_run else None,
+        node_selector={NODES_KEY: nodes_label},
+    )
+    node_name = {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+    kuberay.ray_container(group)["env"].append(node_name)
+    return group
 
 
-class RunningJob:
-    """`steps` grows as the job reports them. The driver's other output is passed on."""
-
-    def __init__(self, setup, namespace, driver):
-        self.setup, self.namespace, self._driver = setup, namespace, driver
-        self.steps = []
-        threading.Thread(target=self._read, daemon=True).start()
-
-    def next_step(self, accept, what):
-        """Waits for a step, among those still to come, that `accept` returns true for."""
-        seen = len(self.steps)
-
-        def found():
-            if self._driver.poll() is not None:
-                raise RuntimeError(f"the driver exited with {self._driver.returncode}")
-            return next(filter(accept, self.steps[seen:]), None)
-
-        return kube.wait_until(found, what, timeout=400, interval=0.05)
-
-    def wait_for_pods(self):
-        """Waits until the pods are all up, the spare included, so that faults don't overlap."""
-
-        def all_up():
-            pods = kuberay.pods(NAME, self.namespace, "worker")
-            return len(pods) == self.setup.pods and all(kube.is_true(pod, "Ready") for pod in pods)
-
-        kube.wait_until(all_up, f"{self.setup.pods} ready workers", timeout=400)
-        if self.setup.has_placement:
-            kube.wait_for_condition("rlp", NAME, self.namespace)
-
-    def _read(self):
-        for line in self._driver.stdout:
-            if line.startswith("{"):
-                self.steps.append(json.loads(line))
-            elif not line.startswith(("\t", " ")):
-                print(f"  {time.strftime('%X')} driver: {line.rstrip()[:200]}", flush=True)
+def _example_cluster():
+    documents = yaml.safe_load_all(_EXAMPLE.read_text())
+    return next(each for each in documents if each and each["kind"] == "RayJob")["spec"]["rayClusterSpec"]
 
 
-@contextlib.contextmanager
-def running_job(setup, detection_seconds):
-    with kube.temporary_namespace(NAME) as namespace:
-        kube.apply(*manifests(setup, detection_seconds), namespace=namespace)
-        head = kuberay.head_pod(NAME, namespace)["metadata"]["name"]
-        script = f"{kuberay.CHECKOUT}/benchmarks/training/job.py"
-        command = ["kubectl", "-n", namespace, "exec", head, "--", "python", script, setup.driver]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as driver:
-            try:
-                yield RunningJob(setup, namespace, driver)
-            finally:
-                driver.terminate()
+def _ray_settings(group):
+    """The job under `run` has whatever the example sets for Ray, and no more."""
+    variables = kuberay.ray_container(group).get("env") or ()
+    return {
+        each["name"]: each["value"]
+        for each in variables
+        if each["name"].startswith("RAY_") and "value" in each
+    }

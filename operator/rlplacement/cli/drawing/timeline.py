@@ -68,10 +68,10 @@ def timeline_svg(title: str, history: History, now: float, remarks: Sequence[str
         y, total = y + _LANE, totals[cause]
         canvas.text(MARGIN, y + 13, cause)
         cost = f"{counted(total.incidents, 'time')}, {duration(total.gpu_seconds_lost)} of GPU time"
-        canvas.text(_RIGHT + 14, y + 13, cost, f' fill="{FAINT}"', letter=6.2)
+        canvas.text(_RIGHT + 14, y + 13, cost, f' fill="{FAINT}"')
     y = bottom + LINE
     for remark in remarks:
-        canvas.text(MARGIN, y := y + LINE, remark, letter=6.5)
+        canvas.text(MARGIN, y := y + LINE, remark)
     return canvas.document(title, y)
 
 
