@@ -116,16 +116,13 @@ def report(runs, plot_path):
     saved = losses.seconds_saved_by_spare(runs)
     print(f"\nA spare idles {GPUS_PER_HOST} GPUs, and saves {saved:.0f} s at each fault.")
     if saved > 0:
-        print(
-            f"It pays from one fault in {saved * HOSTS:.0f} s, or in {saved:.0f} s x N for a job of N hosts."
-        )
+        print(f"It pays from one fault in {saved * HOSTS:.0f} s; with N hosts, in N x {saved:.0f} s.")
     if plot_path:
         plot.draw(by_title, plot_path)
     print("\nAgainst the better baseline:")
     for each in (targets := losses.targets(runs)):
-        print(
-            f"{'met   ' if each.is_met else 'MISSED'}  {each.what}: {each.measured:.3f}, at most {each.most:.3f}"
-        )
+        verdict = "met   " if each.is_met else "MISSED"
+        print(f"{verdict}  {each.what}: {each.measured:.3f}, at most {each.most:.3f}")
     return all(each.is_met for each in targets)
 
 
