@@ -282,6 +282,18 @@ def test_the_time_after_a_jobs_end_does_not_count(simulate, state):
     assert training_share(history(sim), sim.clock.wall_time()) == pytest.approx(0.75, abs=0.01)
 
 
+def test_a_loss_between_two_jobs_on_a_ray_cluster_costs_neither_anything(simulate):
+    sim, cluster = running(simulate)
+    first = Launcher(sim, cluster)
+    first.train(50)
+    first.report(state="Finished")
+    sim.run(10).fail_node(node := trainer_node(cluster))
+    Launcher(sim.run(3600), cluster).train(50)
+    assert told(sim) == [("NodeLost", (node,), None)]
+    assert training_share(history(sim), first.now) == 1
+    assert history(sim).gpu_seconds_at(first.now) == pytest.approx(100 * GPUS, rel=0.06)
+
+
 def test_the_totals_outlast_the_incidents_that_are_dropped(simulate):
     sim, cluster = running(simulate)
     launcher, count = Launcher(sim, cluster), MAX_INCIDENTS + 30

@@ -97,6 +97,10 @@ class History(BaseModel, frozen=True):
     def knows_steps(self) -> bool:
         return self.progress is not None and self.progress.step is not None
 
+    @property
+    def has_finished(self) -> bool:
+        return self.progress is not None and self.progress.state == "Finished"
+
     def gpu_seconds_at(self, now: float) -> float:
         return self.gpu_seconds + self.is_counting * self.gpus * max(0, now - self.counted_at)
 

@@ -55,7 +55,7 @@ def next_disruptions(history: History, memory: Memory, sample: Sample) -> tuple[
     # A head that answers again was only slow.
     found = [each for each in found if not (each.head and each.head == sample.head)]
     for new in _new_disruptions(history, memory, sample):
-        found = _with(found, new, history.gpus)
+        found = _with(found, new, 0 if history.has_finished else history.gpus)
     if sample.holdings and sample.holdings.is_whole:
         found = [_ended(each, now) for each in found]
     return tuple(_with_current_cause(each, sample) for each in found)

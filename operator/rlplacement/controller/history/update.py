@@ -84,7 +84,7 @@ def _with_report(history: History, report: Progress, now: float) -> History:
         history = _changed(history, gpu_seconds=0, counted_at=min(now, report.launched_at))
     if old and is_new_launcher:
         earlier += old.interruptions
-        was_cut_off = history.is_counting and old.state != "Finished" and old.training_since is not None
+        was_cut_off = history.is_counting and not history.has_finished and old.training_since is not None
         if was_cut_off and all(each.end is not None for each in earlier):
             # If the head was lost, the controller has seen that, and its word on the cause counts.
             kept_until = max(old.checkpoint_at or 0, old.training_since or 0)
@@ -135,10 +135,10 @@ def _with_all_ended(history: History, now: float) -> History:
 
 def _with_gpu_time(history: History, sample: Sample) -> History:
     """A RayCluster holds the groups after its job has ended, but that is no time of the job's."""
-    report = history.progress
-    is_over = report is not None and report.state in _ENDED_STATES
+    has_failed = history.progress is not None and history.progress.state == "Failed"
     awaits_retry = any(each.cause in ("Crashed", "HeadLost") for each in history.disruptions)
-    is_counting, gpus = bool(history.head) and (awaits_retry or not is_over), sample.gpus or history.gpus
+    is_over = history.has_finished or (has_failed and not awaits_retry)
+    is_counting, gpus = bool(history.head) and not is_over, sample.gpus or history.gpus
     if (is_counting, gpus) == (history.is_counting, history.gpus):
         return history
     held = history.gpu_seconds_at(sample.time)
