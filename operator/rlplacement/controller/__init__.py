@@ -12,5 +12,6 @@ reconciler   takes each Ray cluster through these stages:
              apply    apply/ changes sizes, gates and groups, and the writer stores statuses and Events
 specs        is the loop that keeps the placement that an annotation asks for, and fills in its scale
 maintenance  is the loop that puts a node at risk shortly before its scheduled maintenance
+history/     is the loop that stores what each job has lost, and to what
 uninstall    runs once, after the chart is removed
 """

@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 
 from rlplacement.controller.cache import Cache
 from rlplacement.controller.clients import Clients
+from rlplacement.controller.history.loop import HistoryController
 from rlplacement.controller.lease import Election
 from rlplacement.controller.maintenance import MaintenanceController
 from rlplacement.controller.metrics import CacheCollector
@@ -38,14 +39,16 @@ class Leader:
         """Runs until it is cancelled."""
         cache, reconciler = self._clients.cache, Reconciler(self._clients)
         specs, maintenance = SpecController(self._clients), MaintenanceController(self._clients)
+        histories = HistoryController(self._clients, reconciler.pollers.get)
         queues: list[WorkQueue[Any]] = [
             reconciler.pollers.queue,
             reconciler.queue,
             reconciler.tasks,
             specs.queue,
             maintenance.queue,
+            histories.queue,
         ]
-        listeners = [reconciler.on_change, specs.on_change, maintenance.on_change]
+        listeners = [reconciler.on_change, specs.on_change, maintenance.on_change, histories.on_change]
         for job in cache.jobs:
             specs.on_change(job)
         for node in cache.nodes:

@@ -1,5 +1,6 @@
 """The watched objects, by kind, and who wants to hear when one changes."""
 
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,6 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.history import History
+from rlplacement.api.incidents import FailedNodes, failed_nodes
 from rlplacement.api.record import Record, Reservation
 from rlplacement.controller.objects import Placement, RayJob, RLPlan
 from rlplacement.topology.notices import NoticeTable, with_notices
@@ -125,6 +128,21 @@ class Cache:
 
     def notices_of(self, cluster: RayCluster | ClusterKey) -> RLPlan | None:
         return self.plans.get(cluster.namespace, names.notice_table_name(cluster.uid))
+
+    def stored_history(self, placement: Placement) -> RLPlan | None:
+        return self.plans.get(placement.namespace, names.history_name(placement.uid))
+
+    def history_of(self, placement: Placement) -> History | None:
+        stored = self.stored_history(placement)
+        return stored.history if stored and isinstance(stored.history, History) else None
+
+    def failed_nodes_of(self, placement: Placement) -> FailedNodes:
+        history = self.history_of(placement)
+        return failed_nodes(history, time.time()) if history else FailedNodes({}, {})
+
+    def nodes_avoided_by(self, placement: Placement) -> frozenset[str]:
+        """Those that its annotation names, and those that keep failing under it."""
+        return placement.avoided_nodes.union(self.failed_nodes_of(placement).avoided)
 
     def plans_left_to(self, cluster: RayCluster | ClusterKey) -> list[RLPlan]:
         """The plans of placements that were deleted while the cluster's Ray could not be reached."""

@@ -27,7 +27,7 @@ async def update_notices(clients: Clients, cluster: RayCluster) -> float:
     if isinstance(old, UnreadableFormat):
         log.warning("%s; or delete RLPlan %s", old, name, extra={"namespace": cluster.namespace})
         return math.inf
-    avoided = {each.name: each.avoided_nodes for each in placements_on(cluster, cache)}
+    avoided = {each.name: cache.nodes_avoided_by(each) for each in placements_on(cluster, cache)}
     # If no placement uses the cluster, there is nobody to tell.
     if cluster.deleted is not None or not (avoided or stored):
         return math.inf

@@ -90,6 +90,8 @@ class ObservedPlacement:
     # The cluster's worker pods that have no node, and those that KubeRay is not allowed to create.
     unbound_workers: int = 0
     moves: Moves = field(default_factory=Moves)
+    # The nodes that the placement has just lost, which are its last choice.
+    just_failed: frozenset[str] = frozenset()
     # The cluster's placements by UID, for a refusal to name those that hold GPUs.
     placement_names: Mapping[str, str] = field(default_factory=dict)
 

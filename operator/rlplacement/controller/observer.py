@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.incidents import with_notice_for
 from rlplacement.api.record import Record, Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.apply.groups import RetryState
@@ -64,11 +65,13 @@ class Observer:
         if observed.now >= self._ask_scheduler_at and overdue_pods(observed):
             self._unschedulable = await ClusterPods(self._clients, cluster).unschedulable()
             self._ask_scheduler_at = time.time() + BIND_SECONDS / 2
-        uids = {each.uid for each in placements_on(cluster, self._cache)}
+        placements = placements_on(cluster, self._cache)
+        failed = (self._cache.failed_nodes_of(each).last_choice for each in placements)
         return replace(
             observed,
             nodes={name: node.body for name, node in self._cache.nodes_seen_by(cluster).items()},
-            ray=_summarise(ray, uids) if isinstance(ray, RayView) else None,
+            ray=_summarise(ray, {each.uid for each in placements}) if isinstance(ray, RayView) else None,
+            just_failed=frozenset().union(*failed),
             lost_pods=lost_pods,
             unschedulable=self._unschedulable,
         )
@@ -86,7 +89,9 @@ class Observer:
         record, spec = record_in(cache, placement, target), spec_to_follow(cache, placement, target)
         health, moves = None, Moves()
         if isinstance(ray, RayView):
-            ray = replace(ray, hosts=ray.hosts.seen_by(placement.name, placement.avoided_nodes, spec))
+            ray = replace(
+                ray, hosts=ray.hosts.seen_by(placement.name, cache.nodes_avoided_by(placement), spec)
+            )
             health = await self._health(placement, record.reservation, ray) if record.reservation else None
         if isinstance(ray, RayView) and health and spec and not target.inactive:
             # An edit's moves are withdrawn once it is in force, has been replaced, or has failed.
@@ -97,7 +102,7 @@ class Observer:
                 placement.uid,
                 health,
                 ray,
-                policy=spec.repair,
+                policy=with_notice_for(spec.repair, cache.history_of(placement)),
                 pending_edit=None if is_over else placement.generation,
                 replaceable_slots=steering.replaceable_slots,
                 settings=settings,
@@ -114,6 +119,7 @@ class Observer:
             ray=ray,
             health=health,
             moves=moves,
+            just_failed=frozenset(cache.failed_nodes_of(placement).last_choice),
             failed_attempts=dict(retries.failed_attempts),
             job_failure=retries.job_failure,
             steering=self._about_latest_spec(steering, placement, target),
@@ -217,7 +223,7 @@ def observe_pods(
             reservation=record.reservation,
             up_to_date=record.reservation is not None
             and record.reservation.generation == placement.generation,
-            avoided_nodes=placement.avoided_nodes,
+            avoided_nodes=cache.nodes_avoided_by(placement),
             broken=frozenset(record.broken_since),
             has_ended=target.inactive is not None,
             uid=placement.uid,

@@ -8,6 +8,7 @@ from rlplacement.api.replicas import count_replicas
 from rlplacement.controller.health import Health, with_domain_labels
 from rlplacement.controller.observed import ObservedPlacement
 from rlplacement.controller.status import ReadyCondition
+from rlplacement.planner.replicas.shortfall import shortfall_of
 from rlplacement.planner.replicas.spares import choose_spares
 from rlplacement.reservation.groups import group_names, spare_key
 from rlplacement.topology.inventory import Inventory
@@ -27,6 +28,18 @@ class Proposal:
     def is_enough(self) -> bool:
         replicas = count_replicas(self.reservation.spec, self.reservation.plan)
         return not self.still_broken and all(each.placed >= each.needed for each in replicas)
+
+    @property
+    def lacks(self) -> tuple[int, ...]:
+        """Of two proposals, the one with the lower value gives the job more of what it wants."""
+        return len(self.still_broken), *shortfall_of(self.reservation).size
+
+    @property
+    def nodes_of_new_groups(self) -> set[str]:
+        plan = self.reservation.plan
+        new = (group for group in plan.groups if group.key in self.create)
+        spares = (each.host.node for each in self.reservation.spares if spare_key(each) in self.create)
+        return {*spares, *(plan.hosts[each.host].node for group in new for each in group.bundles)}
 
     def changed_groups(self, old: Reservation) -> set[str]:
         """The keys of the groups that are added, rebuilt or removed. Those of spares are left out."""

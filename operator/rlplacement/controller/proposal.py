@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec, UnreadableFormat
@@ -39,6 +40,23 @@ from rlplacement.topology.ray_state import Survey
 def propose(
     observed: ObservedPlacement, purpose: Purpose, survey: Survey, *, take_from_broken: bool = True
 ) -> Proposal | NoProposal:
+    """A node that has just failed is used only if the job would otherwise lack more."""
+    attempt = partial(_propose, observed, purpose, survey, take_from_broken=take_from_broken)
+    anywhere = attempt(frozenset())
+    if not isinstance(anywhere, Proposal) or observed.just_failed.isdisjoint(anywhere.nodes_of_new_groups):
+        return anywhere
+    elsewhere = attempt(observed.just_failed)
+    return elsewhere if isinstance(elsewhere, Proposal) and elsewhere.lacks <= anywhere.lacks else anywhere
+
+
+def _propose(
+    observed: ObservedPlacement,
+    purpose: Purpose,
+    survey: Survey,
+    left_out: frozenset[str],
+    *,
+    take_from_broken: bool,
+) -> Proposal | NoProposal:
     ray, placement, levels = observed.view, observed.placement, observed.settings.levels
     published = _published_by(placement.uid, survey)
     held = observed.health.reservation if observed.health else None
@@ -60,7 +78,11 @@ def propose(
         spec, generation = placement.spec, placement.generation
 
     hosts = (
-        host if host.sized_by in (None, placement.name) else replace(host, unusable_because=SIZED_BY_ANOTHER)
+        replace(host, unusable_because=SIZED_BY_ANOTHER)
+        if host.sized_by not in (None, placement.name)
+        else replace(host, unusable_because="just failed")
+        if host.node in left_out
+        else host
         for host in ray.hosts.all
     )
     inventory = free_inventory(hosts, observed.settings.level_names, survey, placement.uid, ray.actors)

@@ -46,7 +46,7 @@ def placements_on(cluster: RayCluster, cache: Cache) -> list[Placement]:
     return [each for each, _ in everyone if each.deleted is None]
 
 
-def _placements_affected_by(changed: Object, cache: Cache) -> list[Placement]:
+def placements_affected_by(changed: Object, cache: Cache) -> list[Placement]:
     """A placement that is gone counts too, as it last was."""
     if isinstance(changed, RayCluster | RayJob):
         return cache.placements_about(changed)
@@ -68,7 +68,7 @@ def clusters_affected_by(changed: Object, cache: Cache) -> set[ClusterKey]:
     uids = {changed.uid} if isinstance(changed, RayCluster) else set()
     if isinstance(changed, RLPlan) and cache.cluster(ClusterKey(changed.namespace, changed.owner_uid or "")):
         uids.add(changed.owner_uid or "")
-    for placement in _placements_affected_by(changed, cache):
+    for placement in placements_affected_by(changed, cache):
         uids.add(target_of(placement, cache).cluster_uid)
         # It may just have left the cluster that its status names.
         if last := cache.clusters.get(placement.namespace, placement.status.get("cluster") or ""):

@@ -58,7 +58,9 @@ class DecisionBuilder:
         self._promised = promised_room(observed)
         own = [*observed.use_of_bound_pods(), *self._promised.values()]
         avoided = {node for node, until in self.table.avoided_nodes.items() if until > observed.now}
-        self.capacity = NodeCapacity(observed.nodes.values(), observed.levels, [*used, *own], avoided)
+        self.capacity = NodeCapacity(
+            observed.nodes.values(), observed.levels, [*used, *own], avoided | observed.just_failed
+        )
         self._chosen: list[Slot] = []
 
     @cached_property

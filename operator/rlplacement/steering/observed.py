@@ -128,6 +128,8 @@ class Observed:
     table: SlotTable
     # See `RayCluster`.
     cannot_create_workers: bool = False
+    # The nodes that the placements have just lost. A search first tries to do without them.
+    just_failed: frozenset[str] = frozenset()
     # This is None while Ray cannot be asked.
     ray: RayPoll | None = None
     lost_pods: Mapping[str, PodLoss] = field(default_factory=dict)

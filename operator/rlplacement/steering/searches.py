@@ -81,6 +81,21 @@ def _pods_in(batches: Iterable[Batch]) -> list[Hashable]:
 
 def run_search(search: Search, observed: Observed, details: PodDetails, used: Sequence[NodeUse]) -> Decision:
     """`used` is all that other pods hold or have been promised."""
+    anywhere = _run(search, replace(observed, just_failed=frozenset()), details, used)
+    changed = (slot for key, slot in anywhere.table.slots.items() if slot != observed.table.slots.get(key))
+    chosen = {slot.node for slot in changed}.union(*(each.values() for each in anywhere.relocations))
+    if search.kind == "fill" or chosen.isdisjoint(observed.just_failed):
+        return anywhere
+
+    def lacks(decision: Decision) -> tuple[int, int]:
+        assignment = decision.table.assignments.get(search.placement)
+        found = sum(map(len, decision.relocations)) + (len(assignment.hosts) if assignment else 0)
+        return sum(len(each.pods) for each in decision.waiting), -found
+
+    return min(_run(search, observed, details, used), anywhere, key=lacks)
+
+
+def _run(search: Search, observed: Observed, details: PodDetails, used: Sequence[NodeUse]) -> Decision:
     members = search.batches[0].members
     if search.kind == "plan":
         return assign(observed, search.placement, members, details, used)

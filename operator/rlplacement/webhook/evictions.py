@@ -8,6 +8,7 @@ cordon at all. So this reads the API server and no cache, and starts the notice 
 """
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import AsyncIterator
@@ -17,6 +18,9 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from rlplacement.api import names
+from rlplacement.api.errors import UnreadableFormat
+from rlplacement.api.history import History, decode_history
+from rlplacement.api.incidents import with_notice_for
 from rlplacement.api.record import decode_record
 from rlplacement.api.spec import Repair
 from rlplacement.runtime.kube import NODES, PLACEMENTS, PLANS, PODS, RAY_CLUSTERS, Json, Kube, KubeError
@@ -104,7 +108,14 @@ class EvictionHook:
                 spec = tuple(stored["spec"].items())
                 holders = await asyncio.to_thread(_holders_in_record, spec, pod.owner["uid"])
                 if await self._takes_bundles_along(pod, holders):
-                    yield metadata["name"], repair.notice_seconds
+                    history = await self._history(pod.namespace, metadata["uid"])
+                    yield metadata["name"], with_notice_for(repair, history).notice_seconds
+
+    async def _history(self, namespace: str, uid: str) -> History | None:
+        stored = await self._kube.get(PLANS.path(namespace, names.history_name(uid)))
+        with contextlib.suppress(UnreadableFormat):
+            return decode_history(stored["spec"]) if stored else None
+        return None
 
     async def _takes_bundles_along(self, pod: _Worker, holders: BundleHolders) -> bool:
         """KubeRay deletes a whole replica with any of its pods, even one that is idle."""

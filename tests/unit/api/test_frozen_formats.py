@@ -7,16 +7,20 @@ from pathlib import Path
 import pytest
 
 from rlplacement.api.errors import UnreadableFormat
-from rlplacement.api.packing import pack
+from rlplacement.api.history import Incident, Total, decode_history, encode_history
+from rlplacement.api.incidents import incidents_of
+from rlplacement.api.packing import pack, unpack
 from rlplacement.api.plan_codec import decode_plan
 from rlplacement.api.published import decode_nodes, read_published
 from rlplacement.api.record import Move, decode_record, encode_record
 from rlplacement.reservation.groups import group_names, spare_name
 from rlplacement.steering.sizing.resizing import Asked, read_asked
+from rlplacement.steering.slots import Slot, decode_table
 from rlplacement.topology.objects import RayCluster
 
 HERE = Path(__file__).parent
 RECORD = json.loads((HERE / "record-format-1.json").read_text())
+HISTORY = json.loads((HERE / "history-format-1.json").read_text())
 
 
 def test_a_stored_plan_of_format_1_opens_whole():
@@ -48,6 +52,30 @@ def test_a_stored_plan_of_format_1_with_gaps_spares_and_moves_opens_whole():
     assert spare_name("uid-1", spare) == "rlplacement/uid-1/spare.f8208b2ad0/5ae828c882"
 
 
+def test_a_stored_plan_of_format_1_with_each_kind_of_move_opens_whole():
+    record = decode_record(json.loads((HERE / "record-format-1-moves.json").read_text()))
+    assert record.moves == (
+        Move("Evacuated", "train-0", 300.5, "Ready", slots=("gpu-0-0",)),
+        Move("Edited", "rollout-0", 400, "Due", generation=2),
+        Move("Evacuated", "rollout-0", 310, "Announced"),
+    )
+
+
+def test_a_due_group_of_format_1_whose_pods_are_replaced_becomes_a_move_of_its_slots():
+    data = unpack(RECORD["data"]) | {"due": {"train-0": [300.5, True]}}
+    data["reservation"]["pins"] = [["slot-id", f"gpu-{replica}-0"] for replica in range(3)]
+    moves = decode_record(RECORD | {"data": pack(data)}).moves
+    assert moves == (Move("Evacuated", "train-0", 300.5, slots=("gpu-0-0", "gpu-1-0")),)
+
+
+def test_slots_of_format_1_with_an_assignment_open_whole():
+    table = decode_table(json.loads((HERE / "slots-format-1-assignment.json").read_text()))
+    made_for, hosts, is_complete, plan = table.assignments["job"]
+    assert (made_for, hosts, is_complete) == ("uid-1/1/0 gpu=9", ("gpu-0-0", "other-pod"), True)
+    assert decode_plan(plan) == decode_record(RECORD).reservation.plan
+    assert table.slots == {"gpu-0-0": Slot("gpu", 0, 0, rank=1, node="a1", since=5)}
+
+
 def test_what_sizing_asked_for_in_format_1_opens_whole():
     cluster = RayCluster(
         namespace="", name="", uid="", sized='{"format":1,"groups":{"gpu":{"replicas":3,"floor":1}}}'
@@ -69,7 +97,28 @@ def test_a_published_plan_of_format_1_opens_whole():
     assert (published.ready, published.groups) == (True, {"train-0": "aa", "rollout-0": "bb"})
 
 
+def test_a_history_of_format_1_opens_whole():
+    history = decode_history(HISTORY)
+    began, now = history.began, history.began + 1150
+
+    def incident(start, end, cause, node, steps, gpu_seconds):
+        times = {"start": began + start, "end": end and began + end}
+        return Incident(**times, cause=cause, nodes=(node,), steps_lost=steps, gpu_seconds_lost=gpu_seconds)
+
+    assert incidents_of(history, now) == [
+        incident(600, 690, "NodeLost", "a2", 7, 1440),
+        incident(800, 1000, "HeadLost", "system", 9, 3200),
+        incident(1050, None, "NodeLost", "a1", 5, 1600),
+    ]
+    assert history.totals == {"NodeLost": Total(incidents=2, steps_lost=10, gpu_seconds_lost=2000)}
+    assert (history.gpu_seconds_at(now), history.startup_gpu_seconds) == (17_600, 320)
+    assert (history.head, history.progress.step, history.progress.checkpoint) == ("pod-1/session_1", 75, 70)
+    assert unpack(encode_history(history)["data"]).keys() >= unpack(HISTORY["data"]).keys()
+
+
 @pytest.mark.parametrize("change", [{"format": 2}, {"data": "!"}, {"data": pack([])}, {"data": pack({})}])
 def test_a_later_or_damaged_stored_plan_is_unreadable(change):
     with pytest.raises(UnreadableFormat):
         decode_record(RECORD | change)
+    with pytest.raises(UnreadableFormat):
+        decode_history(HISTORY | change)

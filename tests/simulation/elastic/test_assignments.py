@@ -1,0 +1,105 @@
+"""A placement is planned once, and that assignment is stored before its pods exist."""
+
+import pytest
+
+from rlplacement.controller import proposal
+from rlplacement.steering import pod_planning
+from rlplacement.steering.slots import decode_table
+from tests.simulation.elastic.jobs import hosts_in_use, job, start
+from tests.simulation.manifests import component, nodes, placement, ray_cluster, sized, workers
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Gets an entry for each call of the planner: on pods, or on Ray's nodes."""
+    made = []
+    for module, name in ((pod_planning, "plan_pods"), (proposal, "plan")):
+
+        def counted(*arguments, name=name, real=getattr(module, name), **options):
+            made.append(name)
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(module, name, counted)
+    return made
+
+
+def table(cluster):
+    return decode_table(cluster.slot_table()["spec"])
+
+
+def with_no_pods_yet(simulate):
+    sim = simulate(nodes(4, 4, 5))
+    sim.kuberay.stall_after(pods=1)
+    cluster = sim.apply(ray_cluster(sized()), job(2)).run(20).cluster()
+    assert cluster.pods() == []
+    return sim, cluster, {slot.node for slot in table(cluster).slots.values()}
+
+
+@pytest.mark.parametrize("group", [sized(), workers(replicas=4, steer="job")], ids=["sized", "fixed"])
+def test_a_start_takes_one_plan(simulate, plans, group):
+    sim, _, _ = start(simulate, (4, 4), group, job(2))
+    assert (plans, table(sim.run(5).cluster()).assignments) == (["plan_pods"], {})
+
+
+def test_one_more_engine_takes_one_plan(simulate, plans):
+    sim, _, _ = start(simulate, (4, 4), sized(), job(2, 1))
+    plans.clear()
+    sim.scale(3)
+    sim.wait_for_replicas(3)
+    assert plans == ["plan_pods"]
+
+
+def test_the_next_leader_starts_the_job_on_the_stored_nodes(simulate):
+    sim, cluster, assigned = with_no_pods_yet(simulate)
+    sim.controller.kill()
+    sim.start_controller()
+    sim.kuberay.resume()
+    sim.wait_for()
+    assert (len(assigned), hosts_in_use(cluster)) == (4, assigned)
+
+
+def test_other_clusters_keep_off_the_nodes_of_pods_that_do_not_exist_yet(simulate):
+    sim, _, assigned = with_no_pods_yet(simulate)
+    sim.apply(ray_cluster(sized()), job(2), namespace="other").run(20)
+    theirs = {slot.node for slot in table(sim.cluster(namespace="other")).slots.values()}
+    assert (len(theirs), theirs & assigned) == (4, set())
+
+
+@pytest.mark.parametrize("change", ["taken", "cordoned", "deleted"])
+def test_a_node_that_is_gone_when_the_pods_come_has_the_job_planned_again(simulate, change):
+    sim, cluster, assigned = with_no_pods_yet(simulate)
+    node = min(assigned)
+    if change == "taken":
+        sim.occupy(node)
+    elif change == "cordoned":
+        sim.patch("nodes", node, {"spec": {"unschedulable": True}})
+    else:
+        sim.delete("nodes", node)
+    sim.run(1).kuberay.resume()
+    sim.wait_for(timeout=40)
+    assert (len(cluster.racks()), node in hosts_in_use(cluster), sim.deleted_pods) == (1, False, [])
+
+
+@pytest.mark.parametrize("guest_is_sized", [False, True])
+def test_healing_waits_for_no_other_placements_plan(simulate, guest_is_sized):
+    sim = simulate(nodes(6))
+    groups = [sized(), *([sized("guests", by="guest")] if guest_is_sized else [])]
+    cluster = sim.apply(ray_cluster(*groups), job(1)).cluster()
+    sim.wait_for()
+    sim.planning_seconds["default", "guest"] = 500
+    sim.apply(placement(component("env"), name="guest")).run(20)
+    cluster.delete_pod(cluster.pods()[0])
+    sim.wait_for(reason="Repairing", timeout=30)
+    sim.wait_for(timeout=30)
+    assert not sim.is_ready("guest")
+
+
+def test_a_repair_goes_ahead_of_another_placements_plan_which_is_then_made_again(simulate):
+    spec = job(1, repair={"gracePeriodSeconds": 0})
+    sim, cluster, before = start(simulate, (5,), workers(replicas=5), spec)
+    sim.planning_seconds["default", "guest"] = 100
+    sim.apply(placement(component("rollout", gpu=4), name="guest")).run(20)
+    sim.fail_node(node := before["train-0"]["hosts"][0])
+    sim.run_until(lambda: sim.is_ready() and not hosts_in_use(cluster) & {node, None}, timeout=50)
+    sim.wait_for("guest", timeout=300)
+    assert not [message for _, message in sim.events("RLPlacement", "guest") if "rolled back" in message]
