@@ -37,7 +37,7 @@ def test_a_node_that_keeps_failing_is_avoided_even_if_the_job_must_wait(simulate
         sim.fail_node(node)
         sim.run(200).restore_node(node)
         assert sim.run(200).is_ready() == (times < 3)
-    assert "avoided" in sim.condition()["message"]
+    assert "failing too often" in sim.condition()["message"]
     assert node not in hosts_in_use(cluster)
 
 

@@ -5,7 +5,7 @@ It plans on the pods that run, on those that are gated, and on those that its si
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.plan_codec import encode_plan
@@ -52,46 +52,51 @@ def assign(
         sizing = planner.new_pods.report(found)
         sizing = cannot_move if sizing.reason == "Sized" else sizing
 
-    builder, outcome = found.builder, found.planned.outcome
-    if members and not found.planned.nodes and move_idle_pods(builder, placement, members, found.planned):
-        pass
-    elif not isinstance(outcome, Refusal):
-        _store(found, placement, observed, with_ranks=found.planned.is_complete)
-        # Sizing first takes back the pods that a complete plan does not use. The rest are sent after that.
-        is_sized = found.planned.is_complete and observed.placements[placement].is_sized
-        if not is_sized and all(each.pod.uid in observed.pods for each in found.chosen):
-            send_unused_pods(builder, placement, _left_out(members, builder), found.planned)
-    elif not start_over(builder, placement, members):
-        if (
-            observed.lacks_pods_despite_edit(placement)
-            and not (in_force := planner.best_plan(without_edit=True)).is_refused
-        ):
-            builder = in_force.builder
-            _store(in_force, placement, observed, with_ranks=False)
-        others = {
-            name: each.reservation.summary.gpus
-            for name, each in observed.placements.items()
-            if each.reservation and name != placement
-        }
-        message = "; ".join(filter(None, [outcome.reason, held_by_others(others)]))
-        builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(_left_out(members, builder))))
-    return replace(builder.build(), sizing=sizing)
+    if (
+        members
+        and not found.planned.nodes
+        and move_idle_pods(found.builder, placement, members, found.planned)
+    ):
+        return replace(found.builder.build(), sizing=sizing)
+    if isinstance(refusal := found.planned.outcome, Refusal):
+        return replace(_refuse(planner, found.builder, refusal).build(), sizing=sizing)
+    is_complete = found.planned.is_complete
+    was_sent = _store(found, placement, observed, is_complete=is_complete)
+    # Sizing first takes back the pods that a complete plan does not use. The rest are sent after that.
+    if was_sent and not (is_complete and observed.placements[placement].is_sized):
+        send_unused_pods(found.builder, placement, _left_out(members, found.builder), found.planned)
+    return replace(found.builder.build(), sizing=sizing)
 
 
+def _refuse(planner: "_Planner", builder: DecisionBuilder, refusal: Refusal) -> DecisionBuilder:
+    """While an edit is refused, the plan in force still gets the pods that it lacks."""
+    observed, placement = planner.observed, planner.placement
+    if start_over(builder, placement, planner.members):
+        return builder
+    in_force = planner.best_plan(without_edit=True) if observed.lacks_pods_despite_edit(placement) else None
+    if in_force and not in_force.is_refused:
+        builder = in_force.builder
+        _store(in_force, placement, observed, is_complete=False)
+    reserved = {name: each.reservation for name, each in observed.placements.items() if name != placement}
+    holders = held_by_others({name: each.summary.gpus for name, each in reserved.items() if each})
+    message = "; ".join(filter(None, [refusal.reason, holders]))
+    builder.waiting.append(WaitingPods("DoesNotFit", message, pods_of(_left_out(planner.members, builder))))
+    return builder
+
+
+@dataclass
 class _Planner:
-    def __init__(
-        self,
-        observed: Observed,
-        placement: str,
-        members: Sequence[PodInSlot],
-        details: PodDetails,
-        used: Sequence[NodeUse],
-    ) -> None:
-        self._observed, self._placement, self._members, self._used = observed, placement, members, used
-        self.new_pods, self._shapes = NewPods(observed, placement, details), details.shapes
+    observed: Observed
+    placement: str
+    members: Sequence[PodInSlot]
+    details: PodDetails
+    used: Sequence[NodeUse]
+
+    def __post_init__(self) -> None:
+        self.new_pods = NewPods(self.observed, self.placement, self.details)
 
     def best_plan(self, *, evacuate: bool = True, without_edit: bool = False) -> PlanOnPods:
-        state = self._observed.placements[self._placement]
+        state = self.observed.placements[self.placement]
         spec = (state.without_edit() if without_edit else state).spec
         assert isinstance(spec, PlacementSpec)
 
@@ -99,7 +104,7 @@ class _Planner:
             builder, members = self._builder_for(offer or {})
             return plan_on_pods(
                 builder,
-                self._placement,
+                self.placement,
                 () if offer is None else members,
                 previous=previous,
                 evacuate=evacuate,
@@ -107,14 +112,14 @@ class _Planner:
                 explain=explain and not without_edit,
             )
 
-        if not self._observed.may_add_pods(self._placement):
+        if not self.observed.may_add_pods(self.placement):
             return plan({}, None, explain=True)
         # The planner does not know that a running pod is cheaper than a new one, so those go first.
         best = plan(None, None, explain=False) if self._running_pods_could_help(spec) else None
         if best and best.planned.is_complete:
             return best
         kept = best.planned.outcome if best and isinstance(best.planned.outcome, Plan) else None
-        offers = self.new_pods.offers(spec, self._used, evacuate=evacuate)
+        offers = self.new_pods.offers(spec, self.used, evacuate=evacuate)
         for offer in offers:
             explain = offer is offers[-1] and (best is None or best.is_refused)
             found = plan(offer, Previous(kept, repair=True) if kept else None, explain=explain)
@@ -126,17 +131,17 @@ class _Planner:
 
     def _running_pods_could_help(self, spec: PlacementSpec) -> bool:
         """They cannot if the plan in force holds all of their GPUs, and the spec wants more of its own."""
-        reservation = self._observed.placements[self._placement].reservation
-        held = reservation.summary.gpus if reservation else 0
-        running = (uid for uid, pod in self._observed.pods.items() if not pod.gated and uid in self._shapes)
+        reservation = self.observed.placements[self.placement].reservation
+        held, shapes = reservation.summary.gpus if reservation else 0, self.details.shapes
+        running = (uid for uid, pod in self.observed.pods.items() if not pod.gated and uid in shapes)
         wanted = sum(gpus_for(each, spec.wanted_replicas(each) * each.workers) for each in spec.components)
         shares_gpus = held > 0 and (spec.strategy, spec.env_strategy) != ("Disaggregate", "Default")
-        return shares_gpus or wanted <= held or sum(self._shapes[uid].ray.gpus for uid in running) != held
+        return shares_gpus or wanted <= held or sum(shapes[uid].ray.gpus for uid in running) != held
 
     def _builder_for(self, offer: Mapping[str, int]) -> tuple[DecisionBuilder, Sequence[PodInSlot]]:
         """Also returns the gated pods to plan on, with as many made-up replicas as the offer has."""
-        (observed, details), members = self.new_pods.make_up(offer), self._members
-        if made_up := observed.pods.keys() - self._observed.pods.keys():
+        (observed, details), members = self.new_pods.make_up(offer), self.members
+        if made_up := observed.pods.keys() - self.observed.pods.keys():
             # All of the gated pods are offered slots again, so that no two get the same.
             ours = made_up | {each.pod.uid for each in members}
             gated = [pod for name in offer for pod in observed.pods_without_slots(name)]
@@ -144,8 +149,8 @@ class _Planner:
                 *(each for each in members if each.pod.group not in offer),
                 *(each for each in offer_slots(observed, gated)[0] if each.pod.uid in ours),
             ]
-        batches = (Batch(tuple(members), plan_for=self._placement),)
-        return DecisionBuilder(batches, read_shapes(observed, batches, details), self._used), members
+        batches = (Batch(tuple(members), plan_for=self.placement),)
+        return DecisionBuilder(batches, read_shapes(observed, batches, details), self.used), members
 
 
 def _left_out(members: Sequence[PodInSlot], builder: DecisionBuilder) -> list[PodInSlot]:
@@ -153,28 +158,24 @@ def _left_out(members: Sequence[PodInSlot], builder: DecisionBuilder) -> list[Po
     return [each for each in members if each.pod.uid not in sent]
 
 
-def _store(found: PlanOnPods, placement: str, observed: Observed, *, with_ranks: bool) -> None:
-    """The pods start together, so none is sent while others have yet to be created."""
+def _store(found: PlanOnPods, placement: str, observed: Observed, *, is_complete: bool) -> bool:
+    """Returns whether the pods were sent. They start together, so none is while others do not exist."""
     builder, planned, chosen = found.builder, found.planned, found.chosen
-    if all(each.pod.uid in observed.pods for each in chosen):
+    if all_exist := all(each.pod.uid in observed.pods for each in chosen):
         builder.send(chosen, planned.nodes)
     else:
         builder.promise((each.slot for each in chosen), planned.nodes)
     slots = {
         pod.name: slot.id for uid, slot in observed.table.by_pod.items() if (pod := observed.pods.get(uid))
     }
-    running = {
-        host.name: slots.get(pod, pod) for pod, host in found.running.items() if host.name in planned.used
-    }
+    running = {h.name: slots.get(pod, pod) for pod, h in found.running.items() if h.name in planned.used}
     # Groups leave a node at risk one by one, as their drivers let them, so each step is planned by itself.
-    has_ranks = with_ranks and not observed.pods_to_evacuate(placement)
-    assignment = Assignment(
-        made_for=observed.version_of(placement),
-        hosts=tuple(sorted([*running.values(), *planned.nodes])),
-        is_complete=with_ranks,
-        plan=encode_plan(_on_slots(found, running)) if has_ranks else "",
-    )
-    builder.table = replace(builder.table, assignments={**builder.table.assignments, placement: assignment})
+    has_ranks = is_complete and not observed.pods_to_evacuate(placement)
+    hosts = tuple(sorted([*running.values(), *planned.nodes]))
+    plan = encode_plan(_on_slots(found, running)) if has_ranks else ""
+    assignments = {placement: Assignment(observed.version_of(placement), hosts, is_complete, plan)}
+    builder.table = replace(builder.table, assignments={**builder.table.assignments, **assignments})
+    return all_exist
 
 
 def _on_slots(found: PlanOnPods, running: Mapping[str, str]) -> Plan:

@@ -49,10 +49,9 @@ class GatedPods:
 def classify_gated_pods(observed: Observed) -> GatedPods:
     table, gated = observed.table, observed.unsent_pods
     # A placement that is sized may need pods that do not exist yet, so it is planned even on none.
+    sized = (name for name in observed.placements_lacking_pods if observed.placements[name].is_sized)
     by_placement: dict[str | None, list[PodInSlot]] = defaultdict(list)
-    by_placement |= {
-        name: [] for name in observed.placements_lacking_pods if observed.placements[name].is_sized
-    }
+    by_placement |= {name: [] for name in sized if not observed.awaits_replacements(name)}
     if not gated and not by_placement:
         return GatedPods(observed)
     is_in_use = observed.reservations or table.assignments
@@ -70,17 +69,15 @@ def classify_gated_pods(observed: Observed) -> GatedPods:
     for each in members:
         by_placement[each.pod.steered_for if _needs_new_plan(observed, each) else None].append(each)
     batches = batches_without_plan(observed, by_placement.pop(None, []))
-    for name in sorted(filter(None, by_placement)):
-        own, unfilled = by_placement[name], {slot.id for slot in observed.unfilled_slots(name)}
-        if not unfilled:
+    # The placements are in the order of their age, and the oldest goes first.
+    for name in filter(None, dict.fromkeys([*observed.placements, *by_placement])):
+        if (own := by_placement.get(name)) is None:
+            continue
+        if not (unfilled := {slot.id for slot in observed.unfilled_slots(name)}):
             batches.append(Batch(tuple(own), plan_for=name))
             continue
-        if unfilled <= {each.slot.id for each in own}:
-            batches.append(
-                Batch(
-                    tuple(each for each in own if each.slot.id in unfilled), plan_for=name, is_assigned=True
-                )
-            )
+        if len(filling := tuple(each for each in own if each.slot.id in unfilled)) == len(unfilled):
+            batches.append(Batch(filling, plan_for=name, is_assigned=True))
             own = [each for each in own if each.slot.id not in unfilled]
         waiting.append(WaitingPods("WaitingForPods", "KubeRay has not created all pods yet", pods_of(own)))
     ready = []

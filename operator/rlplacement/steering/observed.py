@@ -271,15 +271,18 @@ class Observed:
     def groups_sized_by(self, placement: str) -> dict[str, WorkerGroup]:
         return {name: group for name, group in self.groups.items() if group.sized_by == placement}
 
+    def awaits_replacements(self, placement: str) -> bool:
+        """Whether a sized group has lost a pod. Until that has a node, the size stays as it is."""
+        return any(map(self.vacant_slots, self.groups_sized_by(placement)))
+
     def may_add_pods(self, placement: str) -> bool:
-        """No pod is added while a lost one has no node, as it could take the room that is left."""
         can_grow = self.placements[placement].is_sized and not self.cannot_create_workers
-        return can_grow and not any(map(self.vacant_slots, self.groups_sized_by(placement)))
+        return can_grow and not self.awaits_replacements(placement)
 
     def knows_pods_of(self, placement: str) -> bool:
         """Whether the stored plan or assignment has all pods that the placement is going to use."""
         state, assignment = self.placements[placement], self.table.assignments.get(placement)
-        if isinstance(state.spec, str) or any(map(self.vacant_slots, self.groups_sized_by(placement))):
+        if isinstance(state.spec, str) or self.awaits_replacements(placement):
             return False
         if placement not in self.placements_lacking_pods:
             return True

@@ -21,7 +21,9 @@ UNASSIGNED = "unassigned"
 
 
 class Search(NamedTuple):
-    """replace    finds nodes for pods that need no new plan, such as the replacements of lost ones
+    """One search for nodes, which is of one of these kinds.
+
+    replace    finds nodes for pods that need no new plan, such as the replacements of lost ones
     fill       checks that new pods fit on the nodes that an assignment has chosen for them
     relocate   finds other nodes for a placement's pods that are at risk
     plan       makes a placement's assignment
@@ -52,24 +54,14 @@ def needed_searches(observed: Observed) -> NeededSearches:
     for name in observed.placements:
         if at_risk := tuple(batches_without_plan(observed, pods_to_relocate(observed, name))):
             ready = (slot.id for slot in observed.table.slots.values() if may_leave(observed, name, slot))
-            found.append(
-                Search(
-                    "relocate",
-                    name,
-                    at_risk,
-                    frozenset([*_pods_in(at_risk), *ready, observed.version_of(name)]),
-                )
-            )
+            inputs = [*_pods_in(at_risk), *ready, observed.version_of(name)]
+            found.append(Search("relocate", name, at_risk, frozenset(inputs)))
     for batch in sorted(gated.batches, key=lambda batch: not batch.is_assigned):
         if name := batch.plan_for or "":
             state = observed.placements[name]
             inputs = [*_pods_in([batch]), *(pod.uid for pod in observed.pods_to_evacuate(name))]
-            inputs += [
-                observed.version_of(name),
-                observed.may_add_pods(name),
-                state.avoided_nodes,
-                (state.uid, state.generation),
-            ]
+            inputs += [observed.version_of(name), (state.uid, state.generation), state.avoided_nodes]
+            inputs += [observed.may_add_pods(name)]
             inputs += [] if name in observed.table.assignments else [UNASSIGNED]
             found.append(Search("fill" if batch.is_assigned else "plan", name, (batch,), frozenset(inputs)))
     return NeededSearches(observed, found, gated.waiting)
@@ -80,7 +72,7 @@ def _pods_in(batches: Iterable[Batch]) -> list[Hashable]:
 
 
 def run_search(search: Search, observed: Observed, details: PodDetails, used: Sequence[NodeUse]) -> Decision:
-    """`used` is all that other pods hold or have been promised."""
+    """`used` is all that other pods hold or have been promised. A node that just failed is chosen last."""
     anywhere = _run(search, replace(observed, just_failed=frozenset()), details, used)
     changed = (slot for key, slot in anywhere.table.slots.items() if slot != observed.table.slots.get(key))
     chosen = {slot.node for slot in changed}.union(*(each.values() for each in anywhere.relocations))

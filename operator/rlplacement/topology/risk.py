@@ -19,7 +19,7 @@ from rlplacement.api.quantity import parse_quantity
 from rlplacement.topology.nodes import CORDONED, is_gpu_resource
 
 # The causes are worded so that they can follow a count of nodes, or a node's name and "is".
-AVOIDED_BY_PLACEMENT = f"named in the placement's {names.AVOID}"
+AVOIDED_BY_PLACEMENT = f"named in the placement's {names.AVOID} or failing too often"
 
 _SIGNALS = "signals"
 # GKE sets this label up to 90 days ahead. Its value is the date, in seconds since the epoch.

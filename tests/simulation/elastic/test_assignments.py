@@ -13,13 +13,15 @@ from tests.simulation.manifests import component, nodes, placement, ray_cluster,
 def plans(monkeypatch):
     """Gets an entry for each call of the planner: on pods, or on Ray's nodes."""
     made = []
-    for module, name in ((pod_planning, "plan_pods"), (proposal, "plan")):
 
-        def counted(*arguments, name=name, real=getattr(module, name), **options):
-            made.append(name)
-            return real(*arguments, **options)
+    def count(module, name):
+        real = getattr(module, name)
+        monkeypatch.setattr(
+            module, name, lambda *args, **options: made.append(name) or real(*args, **options)
+        )
 
-        monkeypatch.setattr(module, name, counted)
+    count(pod_planning, "plan_pods")
+    count(proposal, "plan")
     return made
 
 
