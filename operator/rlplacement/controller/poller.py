@@ -209,6 +209,8 @@ class Poller:
         refreshes = self.refreshes
         if self.outdated:
             self._list_groups_at = 0
+            # A list that is cut off may not show what has changed.
+            self._groups_made_from = self._groups_made_from if self._brief_groups.complete else None
         try:
             # A head that answers each call just in time must not hold the poll until liveness fails.
             async with asyncio.timeout(

@@ -127,7 +127,10 @@ def _needs_new_plan(observed: Observed, member: PodInSlot) -> bool:
     if placement is None or isinstance(placement.spec, str):
         # A replacement does not wait for a placement that has been deleted or made invalid.
         return not member.slot.node
-    if member.pod.steered_for not in observed.placements_lacking_pods or observed.has_bundles(member.slot):
+    # The pods of a KubeRay replica get their nodes together.
+    replica = observed.table.replicas.get(member.slot.replica_id, ()) if member.pod.replica_name else ()
+    is_replacement = any(map(observed.has_bundles, (member.slot, *replica)))
+    if is_replacement or member.pod.steered_for not in observed.placements_lacking_pods:
         return False
     # A pod that a complete assignment does not use is only a spare.
     assignment = observed.table.assignments.get(member.pod.steered_for or "")

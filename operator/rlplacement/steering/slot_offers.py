@@ -33,8 +33,9 @@ def _offer_in_group(observed: Observed, group: str, pods: Sequence[Pod]) -> list
         key=lambda slots: (observed.urgency(slots), slots[0].replica),
     )
     if any(pod.replica_name for pod in pods):
-        members: list[PodInSlot] = []
-        replicas = _whole_replicas(observed, pods, size)
+        members = [each for pod in pods if (each := _beside_its_replica(observed, pod))]
+        joining = {each.pod.uid for each in members}
+        replicas = _whole_replicas(observed, [pod for pod in pods if pod.uid not in joining], size)
         numbers = [slots[0].replica for slots in vacancies]
         inherited = _inherit_numbers(replicas, [n for n in numbers if not _stays(observed, known[n], size)])
     else:
@@ -52,6 +53,18 @@ def _offer_in_group(observed: Observed, group: str, pods: Sequence[Pod]) -> list
             slot = Slot(group, number, host)
             members.append(PodInSlot(observed.table.slots.get(slot.id, slot), pod))
     return members
+
+
+def _beside_its_replica(observed: Observed, pod: Pod) -> PodInSlot | None:
+    """If others of the pod's replica have their slots already, its own follows from theirs."""
+    others = observed.pods_by_replica.get(pod.replica_name, ())
+    slot = next(
+        (observed.table.by_pod[each.uid] for each in others if each.uid in observed.table.by_pod), None
+    )
+    if slot is None or (host := whole_number(pod.labels.get(names.KUBERAY_HOST_INDEX))) is None:
+        return None
+    own = observed.table.slots.get((new := Slot(slot.group, slot.replica, host)).id, new)
+    return None if observed.occupant(own) else PodInSlot(own, pod)
 
 
 def _replica_index(pod: Pod) -> int | None:

@@ -105,3 +105,13 @@ def test_a_repair_goes_ahead_of_another_placements_plan_which_is_then_made_again
     sim.run_until(lambda: sim.is_ready() and not hosts_in_use(cluster) & {node, None}, timeout=50)
     sim.wait_for("guest", timeout=300)
     assert not [message for _, message in sim.events("RLPlacement", "guest") if "rolled back" in message]
+
+
+@pytest.mark.parametrize("engine", ["rollout-0", "rollout-1"])
+def test_a_kuberay_replica_keeps_its_slots_together_when_only_one_has_bundles_left(simulate, engine):
+    sim, cluster, before = start(simulate, (6,), sized(hosts=2), job(2, 1, repair={"evacuate": True}))
+    slots = set(cluster.nodes_of())
+    cluster.delete_pod(cluster.pod_on(before[engine]["hosts"][0]))
+    sim.run(90).wait_for_replicas(2)
+    replicas = {slot.rpartition("-")[0] for slot in cluster.nodes_of()}
+    assert (len(cluster.nodes_of()), len(replicas)) == (len(slots), 2)

@@ -23,11 +23,11 @@ class Dashboard:
     async def identity(self):
         return "2.61.0", "session"
 
-    async def nodes(self):
+    async def nodes(self, last=None):
         rows = tuple(RayNode(id=each, address=each, labels={}, total={}) for each in self.node_ids)
         return Listing(rows, complete=True)
 
-    async def groups(self, *, detail):
+    async def groups(self, last=None, *, detail):
         self.listings += not detail
         return Listing(tuple(self.held), complete=True)
 
