@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rlplacement.client.component import Component, Replica
     from rlplacement.client.connection import connect, reserve
     from rlplacement.client.errors import NotReady, PlacementError, Refused, StalePlacement
+    from rlplacement.client.launcher_link import busy, report_step, should_stop
     from rlplacement.client.nodes import Node
     from rlplacement.client.placement import Placement
     from rlplacement.client.risks import Move, Risk
@@ -38,8 +39,11 @@ __all__ = [
     "Supervisor",
     "Worker",
     "__version__",
+    "busy",
     "connect",
+    "report_step",
     "reserve",
+    "should_stop",
 ]
 
 _MODULE_OF = {
@@ -58,8 +62,11 @@ _MODULE_OF = {
     "StalePlacement": "client.errors",
     "Supervisor": "client.supervisor",
     "Worker": "client.worker",
+    "busy": "client.launcher_link",
     "connect": "client.connection",
+    "report_step": "client.launcher_link",
     "reserve": "client.connection",
+    "should_stop": "client.launcher_link",
 }
 
 if not TYPE_CHECKING:
@@ -67,7 +74,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        # It is kept, because a training loop looks up `should_stop` at every step.
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        return globals()[name]
 
 
 def __dir__() -> list[str]:
