@@ -12,11 +12,18 @@ from pydantic import BaseModel, Field
 FORMAT = 1
 MAX_INTERRUPTIONS = 20
 MAX_NODES = 16
+# A report is stored as the record of a Ray job, under this key of its metadata.
+METADATA_KEY = "rlplacement.io/progress"
 
 Cause = Literal["NodeLost", "PodLost", "HeadLost", "Evacuated", "Edited", "Stalled", "Crashed"]
 Seconds = Annotated[float, Field(ge=0, le=1e11, allow_inf_nan=False)]
 Step = Annotated[int, Field(ge=0, le=2**53)]
 Name = Annotated[str, Field(max_length=253)]
+
+
+def report_id(placement_name: str) -> str:
+    """The id of the Ray job whose record holds the placement's report."""
+    return f"rlplacement-progress-{placement_name}"
 
 
 class Interruption(BaseModel, frozen=True):
