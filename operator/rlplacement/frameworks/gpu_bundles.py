@@ -63,9 +63,9 @@ def component_for(placement: Placement, role: Role, *names: str) -> Component:
     return found[0]
 
 
-def connected(placement: Placement | str) -> Placement:
+def connected(placement: Placement | str | None) -> Placement:
     """Frameworks often leave it to Ray to connect at their first call, so this connects if it must."""
-    if not isinstance(placement, str):
+    if isinstance(placement, Placement):
         return placement
     if not ray.is_initialized():
         ray.init()

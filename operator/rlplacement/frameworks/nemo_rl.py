@@ -37,7 +37,11 @@ _CLUSTERS = "nemo_rl.distributed.virtual_cluster"
 def install(config: Any, placement: Placement | str) -> None:
     """Checks NeMo-RL's config against the placement, and makes NeMo-RL use it. Call it after `init_ray`."""
     placement = connect(placement) if isinstance(placement, str) else placement
-    data = _plain(config)
+    check_config(plain_config(config), placement)
+    use_groups(placement)
+
+
+def check_config(data: Mapping[str, Any], placement: Placement) -> None:
     needs = check_settings(placement, "NeMo-RL", lambda: settings.needs(data))
     generation = (data.get("policy") or data).get("generation") or {}
     for need in needs.components if needs else ():
@@ -51,6 +55,9 @@ def install(config: Any, placement: Placement | str) -> None:
                 layout.check(_for_sglang(placement, component, need.gpus, per_node))
             else:
                 _check_whole_engines(component, need.gpus, need.workers)
+
+
+def use_groups(placement: Placement) -> None:
     _use(placement)
     if "reward" in placement:
         # The reward model makes its cluster inside an actor. Ray sends that class by value, with this name.
@@ -58,7 +65,7 @@ def install(config: Any, placement: Placement | str) -> None:
         environment.RayVirtualCluster = functools.partial(_cluster_in_actor, placement)
 
 
-def _plain(config: Any) -> Mapping[str, Any]:
+def plain_config(config: Any) -> Mapping[str, Any]:
     if hasattr(config, "model_dump"):
         return dict(config.model_dump(warnings=False))
     if isinstance(config, dict):

@@ -1,7 +1,7 @@
 """verl: makes its resource pools use a placement's groups, in the plan's rank order.
 
 verl loads this module in every process, through the entry point `verl.plugins`. It does nothing unless
-RLPLACEMENT_VERL names a placement.
+the job runs under `rlplacement run`, or RLPLACEMENT_VERL names a placement.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import logging
 import os
 from typing import Any
 
+from rlplacement.client.launcher_link import placement_name
 from rlplacement.frameworks.patching import Function, replaces
 
 VARIABLE = "RLPLACEMENT_VERL"
@@ -112,6 +113,7 @@ def _prepare_driver(name: str) -> None:
 
     def note_config(original: Function, config: Any, *args: Any, **kwargs: Any) -> Any:
         unchecked[:] = [config]
+        _keep_storage_off_the_head(config)
         result = original(config, *args, **kwargs)
         check_config()
         return result
@@ -133,10 +135,20 @@ def _prepare_driver(name: str) -> None:
         return context
 
 
-if _name := os.environ.get(VARIABLE):
+def _keep_storage_off_the_head(config: Any) -> None:
+    """TransferQueue pins an actor of one CPU to every node in turn, and fails on a head that has no CPUs."""
+    from omegaconf import OmegaConf
+
+    storage = "transfer_queue.backend.SimpleStorage"
+    setting = f"{storage}.required_node_resource"
+    if OmegaConf.select(config, storage) and not OmegaConf.select(config, setting):
+        OmegaConf.update(config, setting, "CPU", force_add=True)
+
+
+if _name := os.environ.get(VARIABLE) or placement_name():
     try:
         _install(_name)
     except Exception as error:
         # verl hides an Exception from a plugin, and would go on to place the job its own way.
         logging.getLogger("rlplacement").exception("the plugin does not fit this version of verl")
-        raise SystemExit(f"{VARIABLE} is set, but the plugin failed: {error}") from error
+        raise SystemExit(f"rlplacement's plugin for verl failed: {error}") from error
