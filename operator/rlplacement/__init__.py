@@ -11,13 +11,12 @@ from rlplacement.version import __version__
 if TYPE_CHECKING:
     from rlplacement.api.errors import InvalidSpec
     from rlplacement.client.actor_set import ActorSet
-    from rlplacement.client.changes import Change
     from rlplacement.client.component import Component, Replica
     from rlplacement.client.connection import connect, reserve
     from rlplacement.client.errors import NotReady, PlacementError, Refused, StalePlacement
     from rlplacement.client.launcher_link import busy, report_step, should_stop
     from rlplacement.client.nodes import Node
-    from rlplacement.client.placement import Placement
+    from rlplacement.client.placement import Change, Placement
     from rlplacement.client.risks import Move, Risk
     from rlplacement.client.supervisor import Supervisor
     from rlplacement.client.worker import Worker
@@ -48,7 +47,7 @@ __all__ = [
 
 _MODULE_OF = {
     "ActorSet": "client.actor_set",
-    "Change": "client.changes",
+    "Change": "client.placement",
     "Component": "client.component",
     "InvalidSpec": "api.errors",
     "Move": "client.risks",

@@ -1,9 +1,27 @@
 import pytest
+import ray
 
 from tests.isolated import has_default_route
+from tests.ray import client_scenarios
+from tests.raylab import RayLab
 
 
 @pytest.fixture(scope="session", autouse=True)
 def no_route_out():
     if has_default_route():
         pytest.exit("These tests start Ray, which must have no route out: run `make test-ray`.", returncode=2)
+
+
+@pytest.fixture(scope="module")
+def lab(request):
+    """Hosts in one rack, with this process as a driver. A module may set LAB_HOSTS and LAB_RUNTIME_ENV."""
+    with RayLab() as lab:
+        for host in getattr(request.module, "LAB_HOSTS", "ab"):
+            lab.add_node(labels={"host-id": host, "rack-id": "r1"})
+        # The nodes then need nothing from the tests' folder.
+        for module in (request.module, client_scenarios):
+            ray.cloudpickle.register_pickle_by_value(module)
+        runtime_env = getattr(request.module, "LAB_RUNTIME_ENV", None)
+        ray.init(address=lab.address, log_to_driver=False, runtime_env=runtime_env)
+        yield lab
+        ray.shutdown()

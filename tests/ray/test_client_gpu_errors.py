@@ -1,6 +1,5 @@
 """A rank raises what torch raises on a real GPU, while its peer hangs as it would in a collective."""
 
-import sys
 import time
 
 import pytest
@@ -8,7 +7,6 @@ import ray
 
 import rlplacement
 from rlplacement.client import gang, probes
-from tests.ray import client_scenarios
 from tests.ray.client_scenarios import ILLEGAL_ACCESS, Actor, raise_error
 from tests.ray.publisher import Publisher
 from tests.raylab import RayLab
@@ -17,17 +15,7 @@ from tests.raylab import RayLab
 PROMPT_SECONDS = 30
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB."
 
-
-@pytest.fixture(scope="module", autouse=True)
-def lab():
-    with RayLab() as lab:
-        for host in "ab":
-            lab.add_node(labels={"host-id": host, "rack-id": "r1"})
-        for module in (sys.modules[__name__], client_scenarios):
-            ray.cloudpickle.register_pickle_by_value(module)
-        ray.init(address=lab.address, log_to_driver=False)
-        yield lab
-        ray.shutdown()
+pytestmark = pytest.mark.usefixtures("lab")
 
 
 class Job:

@@ -8,23 +8,13 @@ import ray
 
 import rlplacement
 from rlplacement.client import warm_processes
-from tests.ray import client_scenarios
 from tests.ray.client_scenarios import Actor, Preloaded
 from tests.ray.publisher import Publisher
-from tests.raylab import RayLab
 
+pytestmark = pytest.mark.usefixtures("lab")
 
-@pytest.fixture(scope="module", autouse=True)
-def lab():
-    with RayLab() as lab:
-        for host in "abc":
-            lab.add_node(labels={"host-id": host, "rack-id": "r1"})
-        for module in (sys.modules[__name__], client_scenarios):
-            ray.cloudpickle.register_pickle_by_value(module)
-        runtime_env = {"worker_process_setup_hook": lambda: os.environ.update(OF_THE_JOB="ran")}
-        ray.init(address=lab.address, log_to_driver=False, runtime_env=runtime_env)
-        yield lab
-        ray.shutdown()
+LAB_HOSTS = "abc"
+LAB_RUNTIME_ENV = {"worker_process_setup_hook": lambda: os.environ.update(OF_THE_JOB="ran")}
 
 
 @pytest.fixture

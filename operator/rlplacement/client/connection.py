@@ -11,7 +11,7 @@ from rlplacement.api.names import KIND
 from rlplacement.api.parsing import parse_spec
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.yaml_reader import Malformed, YamlReader
-from rlplacement.client import probes, ray_state
+from rlplacement.client import launcher_link, probes, ray_state
 from rlplacement.client.placement import Placement
 from rlplacement.client.snapshot import owned_by_operator
 from rlplacement.client.waiting import only_name, wait_for_ready
@@ -33,14 +33,16 @@ def connect(
     fail_fast: bool = False,
     fallback: SpecSource | None = None,
 ) -> Placement:
-    """Waits until the placement is Ready and its groups are really there. With no name, it is the only one.
+    """Waits until the placement is Ready and its groups are really there.
 
+    With no name, it is the one that `rlplacement run` has chosen, or else the cluster's only one.
     Raises `NotReady` with the operator's reason after `timeout` seconds. It waits after a refusal too,
     since nodes may still join, unless `fail_fast` is set. If the cluster is not KubeRay's, there is no
     operator to wait for, and a `fallback` spec is reserved instead.
     """
     if name is not None:
         _require_name(name)
+    name = name or launcher_link.placement_name()
     ray_state.require_ray()
     if fallback is not None:
         local_name = name or only_name() or _NAME_OF_UNNAMED_FALLBACK

@@ -15,7 +15,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from rlplacement.client import child_processes, probes, ray_state
+from rlplacement.client import child_processes, probes, ray_state, waiting
 from rlplacement.client.component import with_runtime_env
 from rlplacement.client.errors import StalePlacement
 from rlplacement.client.process_group import process_group_variables, with_local_rank_hook
@@ -24,7 +24,6 @@ from rlplacement.client.worker import Worker, scheduling_target
 
 logger = logging.getLogger("rlplacement")
 
-_LONGEST_BACKOFF_SECONDS = 60
 # A gang that has run for this long has got over its last GPU error.
 _STABLE_SECONDS = 600
 
@@ -124,8 +123,7 @@ class Gang:
     def fail(self, error: Exception) -> None:
         logger.warning("%s has failed, and will be started again: %s", self, error)
         self.end()
-        backoff = min(2**self.failures - 1, _LONGEST_BACKOFF_SECONDS)
-        self._retry_at = time.monotonic() + backoff
+        self._retry_at = time.monotonic() + waiting.backoff_seconds(self.failures)
         self.failures += 1
         self.last_error = error
 

@@ -1,7 +1,8 @@
-"""A placement, as its driver sees it."""
+"""A placement as its driver sees it, and what a repair or an edit did to it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from rlplacement.api.parsing import parse_spec
@@ -10,13 +11,19 @@ from rlplacement.api.published import Published
 from rlplacement.api.spec import PlacementSpec, Role
 from rlplacement.api.summary import summarise
 from rlplacement.client import probes, ray_state, waiting
-from rlplacement.client.changes import Change, compare
 from rlplacement.client.component import Component
 from rlplacement.client.nodes import Node
 from rlplacement.client.ray_state import Actor
 from rlplacement.client.risks import Move, Risk
 from rlplacement.client.snapshot import Snapshot, owned_by_operator
-from rlplacement.client.worker import Worker, assign_by_host, bundles_with_gpus, current_node_ids, displaced
+from rlplacement.client.worker import (
+    Worker,
+    assign_by_host,
+    bundles_with_gpus,
+    current_node_ids,
+    displaced,
+    scheduling_target,
+)
 
 
 class Occupants(NamedTuple):
@@ -25,6 +32,23 @@ class Occupants(NamedTuple):
     # The workers whose bundle is on this host.
     workers: tuple[Worker, ...]
     actors: tuple[Actor, ...]
+
+
+@dataclass(frozen=True)
+class Change:
+    """The difference between two views of a placement. Workers that are not listed are untouched."""
+
+    # The newer placement. The workers below belong to it, except those in `removed`.
+    placement: "Placement"
+    added: tuple[Worker, ...]
+    removed: tuple[Worker, ...]
+    # These are in a new group. Ray does not restart their actors: kill those and start new ones.
+    rebuilt: tuple[Worker, ...]
+    # These are in the same group on a new Ray node, where Ray restarts actors that have `max_restarts`.
+    healed: tuple[Worker, ...]
+    # These two are all that held when the newer placement was read, and not only what is new.
+    at_risk: tuple[Risk, ...] = ()
+    moves: tuple[Move, ...] = ()
 
 
 class Placement(Mapping[str, Component]):
@@ -152,7 +176,19 @@ class Placement(Mapping[str, Component]):
         return latest.moves if (latest := self._latest()) else ()
 
     def changes_since(self, earlier: "Placement") -> Change:
-        return compare(earlier, self)
+        old = _by_rank(earlier.workers)
+        new = _by_rank(self.workers)
+        kept = [(old[key], worker) for key, worker in new.items() if key in old]
+        same_target = [(was, now) for was, now in kept if scheduling_target(was) == scheduling_target(now)]
+        return Change(
+            placement=self,
+            added=tuple(worker for key, worker in new.items() if key not in old),
+            removed=tuple(worker for key, worker in old.items() if key not in new),
+            rebuilt=tuple(now for was, now in kept if scheduling_target(was) != scheduling_target(now)),
+            healed=tuple(now for was, now in same_target if was.node_id != now.node_id),
+            at_risk=self._snapshot.at_risk,
+            moves=self._snapshot.moves,
+        )
 
     def wait_for_change(self, timeout: float | None = None, *, risks: bool = False) -> Change | None:
         """Waits until the placement is Ready again after a repair or an edit. None if time runs out.
@@ -165,7 +201,7 @@ class Placement(Mapping[str, Component]):
             published = ray_state.published(self.name)
             found = None if published == settled else waiting.check(self.name, published)
             if isinstance(found, Snapshot):
-                change = compare(self, Placement(found))
+                change = Placement(found).changes_since(self)
                 edited = change.placement.generation != self.generation
                 if edited or change.added or change.removed or change.rebuilt or change.healed:
                     return change
@@ -208,6 +244,10 @@ class Placement(Mapping[str, Component]):
         published = ray_state.published(self.name)
         # A driver may ask at every step, so the plan is decoded only if there is something to report.
         return Snapshot(published) if published and published.plan and any(_warnings(published)) else None
+
+
+def _by_rank(workers: Iterable[Worker]) -> dict[tuple[str, int, int], Worker]:
+    return {(worker.component, worker.replica, worker.rank): worker for worker in workers}
 
 
 def _warnings(published: Published) -> tuple[object, ...]:

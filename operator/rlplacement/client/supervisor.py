@@ -5,7 +5,6 @@ of the driver's own loop. That is why an evacuation never interrupts a step.
 """
 
 import contextlib
-import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +13,6 @@ from typing import Any
 from ray.actor import ActorHandle
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from rlplacement.api.published import Published
 from rlplacement.client import diagnosis, ray_state, waiting
 from rlplacement.client.actor_set import ActorSet
 from rlplacement.client.component import require_hosts
@@ -23,14 +21,11 @@ from rlplacement.client.diagnosis import Fault
 from rlplacement.client.errors import NotReady, PlacementError
 from rlplacement.client.gang import Gang, Hook, Recipe, State
 from rlplacement.client.placement import Placement
-from rlplacement.client.snapshot import Snapshot
+from rlplacement.client.tracker import DEFAULT_SAVE_SECONDS, STEPS_TIMED, PlacementTracker, seconds_to_stop
 from rlplacement.client.warm_processes import WarmProcesses
 from rlplacement.client.worker import Worker, displaced
 
-logger = logging.getLogger("rlplacement")
-
 _POLL_SECONDS = 0.1
-_STEPS_TIMED = 10
 
 
 class Supervisor:
@@ -45,19 +40,16 @@ class Supervisor:
         placement: Placement,
         *,
         timeout: float | None = None,
-        save_seconds: float = 30,
+        save_seconds: float = DEFAULT_SAVE_SECONDS,
         max_restarts: int = 3,
     ) -> None:
         if not isinstance(placement, Placement):
             raise TypeError(f"the first argument is the placement from connect(), not {placement!r}")
         _require_at_least_zero(timeout=timeout, save_seconds=save_seconds, max_restarts=max_restarts)
-        self._placement = placement
-        self._published: Published | None = placement._snapshot.published
+        self._tracker = PlacementTracker(placement)
         self._timeout, self._save_seconds, self._max_restarts = timeout, save_seconds, max_restarts
         self._sets: dict[str, ActorSet] = {}
-        self._step_seconds: deque[float] = deque(maxlen=_STEPS_TIMED)
-        # A gang leaves this many seconds before a deadline.
-        self._margin = save_seconds
+        self._step_seconds: deque[float] = deque(maxlen=STEPS_TIMED)
         self._started_ids: set[str] = set()
         # Since the last finished step, this many steps have failed on each actor that was already ended.
         self._calls_to_ended: Counter[str] = Counter()
@@ -67,7 +59,7 @@ class Supervisor:
     @property
     def placement(self) -> Placement:
         """The latest plan that the supervisor has read."""
-        return self._placement
+        return self._tracker.placement
 
     def keep(
         self,
@@ -89,7 +81,7 @@ class Supervisor:
         With `preload`, a process that has imported those modules waits for each actor's next start, on its
         host and on every spare. The process group's variables are then set only after the constructor.
         """
-        workers = self._placement[component]
+        workers = self.placement[component]
         if component in self._sets:
             raise ValueError(f"{component} is already kept")
         _require_at_least_zero(min_replicas=min_replicas)
@@ -105,7 +97,7 @@ class Supervisor:
 
         recipe = Recipe(start_and_record, torch_distributed, save, restore, warm)
         actors = ActorSet(component, recipe, min_replicas)
-        actors.follow(self._placement)
+        actors.follow(self.placement)
         self._sets[component] = actors
         self._awaits_every_start = True
         return actors
@@ -154,18 +146,12 @@ class Supervisor:
 
     def _wait_for_actors(self) -> None:
         ray_state.require_ray()
-        logged = None
-        for waited in waiting.attempts(self._timeout, _POLL_SECONDS):
-            self._reconcile()
-            problem = self._why_no_step()
-            if problem is None:
-                self._awaits_every_start = False
-                return
-            if problem.args != logged and waited >= waiting.QUIET_SECONDS:
-                logger.warning("%s; waiting", problem)
-                logged = problem.args
-        assert problem is not None
-        raise problem
+        waiting.wait_for(self._prepare_step, self._timeout, _POLL_SECONDS)
+        self._awaits_every_start = False
+
+    def _prepare_step(self) -> NotReady | None:
+        self._reconcile()
+        return self._why_no_step()
 
     def _why_no_step(self) -> NotReady | None:
         """Raises if a component is short of replicas because its actors keep failing."""
@@ -182,16 +168,20 @@ class Supervisor:
             shortages.append("the first actors are starting")
         if not shortages:
             return None
-        name, published = self._placement.name, self._published
+        name, published = self.placement.name, self._tracker.published
         if published and not published.ready:
             return NotReady(name, published.reason, "; ".join(filter(None, [published.message, *shortages])))
         return NotReady(name, "WaitingForActors", "; ".join(shortages))
 
     def _reconcile(self) -> None:
-        self._read_placement()
+        if self._tracker.refresh():
+            for actors in self._sets.values():
+                actors.follow(self.placement)
         for gang in self._gangs(State.STARTING, State.RUNNING, State.SAVING):
             gang.advance()
-        leaving = self._gangs_that_must_leave()
+        departures = self._tracker.departures(seconds_to_stop(self._step_seconds, self._save_seconds))
+        gangs = self._gangs(*State) if departures.group_ids or departures.node_ids else []
+        leaving = dict.fromkeys(gang for gang in gangs if any(map(departures.include, gang.workers)))
         for gang in leaving:
             if gang.state is State.RUNNING:
                 gang.save()
@@ -205,32 +195,10 @@ class Supervisor:
         for actors in self._sets.values():
             actors.list_running_actors()
 
-    def _read_placement(self) -> None:
-        published = ray_state.published(self._placement.name)
-        if published != self._published and published and published.plan:
-            self._placement = Placement(Snapshot(published))
-            for actors in self._sets.values():
-                actors.follow(self._placement)
-        self._published = published
-
-    def _gangs_that_must_leave(self) -> dict[Gang, None]:
-        """Those in a group that is due to move, and those that could not fit in another step and a save."""
-        moves, draining = self._placement._snapshot.moves, ray_state.draining_nodes()
-        # Twice the step leaves room for one that is slower than those before.
-        margin = 2 * max(self._step_seconds, default=0) + self._save_seconds
-        # If the margin shrank during a notice, a gang that has left would be started again.
-        self._margin = max(margin, self._margin) if moves or draining else margin
-        soon = time.time() + self._margin
-        groups = {move.workers[0].group_id for move in moves if move.due or move.deadline <= soon}
-        nodes = {node_id for node_id, deadline in draining.items() if deadline <= soon}
-        return dict.fromkeys(
-            gang
-            for gang in (self._gangs(*State) if groups or nodes else ())
-            if any(worker.group_id in groups or worker.node_id in nodes for worker in gang.workers)
-        )
-
     def _start_gangs(self, stopped: Sequence[Gang]) -> None:
-        candidates = [gang for gang in stopped if gang.wants_to_start and self._operator_allows(gang)]
+        candidates = [
+            gang for gang in stopped if gang.wants_to_start and self._tracker.may_start(gang.workers)
+        ]
         starting = self._gangs(State.STARTING)
         workers = [worker for gang in (*candidates, *starting) for worker in gang.workers]
         missing = displaced(workers) if workers else {}
@@ -242,31 +210,23 @@ class Supervisor:
             if not any(worker in missing for worker in gang.workers):
                 gang.start()
 
-    def _operator_allows(self, gang: Gang) -> bool:
-        """A sound group can be used while another is broken, but none while the groups are being changed."""
-        published = self._published
-        if not (published and published.plan) or (not published.ready and published.reason == "Reserving"):
-            return False
-        # Under RayDefault there are no groups, and the operator lists components.
-        broken = {published.groups.get(key, key) for key in published.broken}
-        return not any((worker.group_id or worker.component) in broken for worker in gang.workers)
-
     def _explain_by_a_loss(self, error: RayError) -> bool:
         """Fails the gang whose loss made the step fail. Returns false if no actor of ours is lost."""
-        gang_of = {
-            actor._actor_id.hex(): gang for gang in self._gangs(State.RUNNING) for actor in gang.actors
-        }
+        gang_of = {actor: gang for gang in self._gangs(State.RUNNING) for actor in gang.actors}
+        running = {actor._actor_id.hex(): actor for actor in gang_of}
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, RayActorError) and cause.actor_id in self._started_ids:
             actor_id = cause.actor_id
-            if actor_id in gang_of:
-                gang_of[actor_id].fail(cause)
+            if actor_id in running:
+                gang_of[running[actor_id]].fail(cause)
                 return True
         else:
             fault = diagnosis.fault_in(str(error))
             actor_id = diagnosis.raised_by(str(error), self._started_ids) if fault else None
-            if actor_id is None or actor_id in gang_of:
-                return self._fail_lost_gang(error, fault, gang_of.get(actor_id or ""))
+            if actor_id is None or actor_id in running:
+                return _fail_lost_gang(
+                    gang_of, error, fault, gang_of[running[actor_id]] if actor_id else None
+                )
         # A call from an earlier step may fail late, but only a handle that was kept fails step after step.
         self._calls_to_ended[actor_id] += 1
         if self._calls_to_ended[actor_id] > self._max_restarts + 1:
@@ -275,20 +235,22 @@ class Supervisor:
             ) from error
         return True
 
-    def _fail_lost_gang(self, error: RayError, fault: Fault | None, raiser: Gang | None) -> bool:
-        """`raiser` is the gang whose actor raised the `fault`. Returns false if no gang is lost."""
-        # A process that has lost its GPU must restart whatever the cause, so nobody else is asked.
-        if not (raiser and fault is Fault.DEVICE):
-            gang_of = {actor: gang for gang in self._gangs(State.RUNNING) for actor in gang.actors}
-            death, busy = diagnosis.call_roll(list(gang_of))
-            if death:
-                gang_of[death[0]].fail(death[1])
-                return True
-            has_stuck_peers = raiser and len(raiser.actors) > 1 and raiser in map(gang_of.get, busy)
-            if not raiser or (fault is Fault.GPU_MEMORY and not has_stuck_peers):
-                return False
-        raiser.fail_with_gpu_error(error)
-        return True
+
+def _fail_lost_gang(
+    gang_of: dict[Any, Gang], error: RayError, fault: Fault | None, raiser: Gang | None
+) -> bool:
+    """`raiser` is the gang whose actor raised the `fault`. Returns false if no gang is lost."""
+    # A process that has lost its GPU must restart whatever the cause, so nobody else is asked.
+    if not (raiser and fault is Fault.DEVICE):
+        death, busy = diagnosis.call_roll(list(gang_of))
+        if death:
+            gang_of[death[0]].fail(death[1])
+            return True
+        has_stuck_peers = raiser and len(raiser.actors) > 1 and raiser in map(gang_of.get, busy)
+        if not raiser or (fault is Fault.GPU_MEMORY and not has_stuck_peers):
+            return False
+    raiser.fail_with_gpu_error(error)
+    return True
 
 
 def _require_at_least_zero(**values: float | None) -> None:

@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from rlplacement.api.names import ONLY_PLACEMENT
 from rlplacement.api.published import Published
@@ -15,7 +16,10 @@ from rlplacement.client.snapshot import Snapshot
 logger = logging.getLogger("rlplacement")
 
 # A RayJob's driver nearly always starts first, which is not worth a warning.
-QUIET_SECONDS = 5
+_QUIET_SECONDS = 5
+_LONGEST_BACKOFF_SECONDS = 60
+
+_Found = TypeVar("_Found")
 
 
 def generation_in_force(published: Published) -> int:
@@ -54,35 +58,54 @@ def only_name() -> str | None:
     return names[0] if names else None
 
 
+def find_ready(name: str | None, min_generation: int = 0) -> Snapshot | NotReady:
+    """The placement if a job should start on it now, or else why not. With no name, it is the only one."""
+    if not (name := name or only_name()):
+        message = "this Ray cluster has no placement yet; see `kubectl get rlp`"
+        return NotReady(ONLY_PLACEMENT, "NotPublished", message)
+    found = check(name, ray_state.published(name), min_generation)
+    if isinstance(found, Snapshot) and (due := sorted(k for k, m in found.published.moves.items() if m.due)):
+        # Actors that were started now would only hold up the move, and then be ended by it.
+        return NotReady(name, "Moving", f"these groups are about to move: {some(due)}")
+    return found
+
+
 def wait_for_ready(name: str | None, timeout: float | None, min_generation: int, fail_fast: bool) -> Snapshot:
+    found: Snapshot = wait_for(lambda: find_ready(name, min_generation), timeout, fail_fast=fail_fast)
+    if (published := found.published).reason != "Reserved":
+        logger.warning(
+            "placement %r runs generation %d; generation %d is %s: %s",
+            *(published.name, published.generation, published.observed_generation),
+            *(published.reason, published.message),
+        )
+    return found
+
+
+def wait_for(
+    find: Callable[[], _Found | NotReady],
+    timeout: float | None,
+    longest_pause: float = 1,
+    *,
+    fail_fast: bool = False,
+) -> _Found:
+    """Calls `find` until it returns something other than a problem. It logs each new problem once."""
     logged = None
-    for waited in attempts(timeout):
-        if chosen := name or only_name():
-            found = check(chosen, ray_state.published(chosen), min_generation)
-        else:
-            message = "this Ray cluster has no placement yet; see `kubectl get rlp`"
-            found = NotReady(ONLY_PLACEMENT, "NotPublished", message)
-        if isinstance(found, Snapshot) and (
-            due := sorted(k for k, m in found.published.moves.items() if m.due)
-        ):
-            # Actors that were started now would only hold up the move, and then be ended by it.
-            found = NotReady(found.published.name, "Moving", f"these groups are about to move: {some(due)}")
-        if isinstance(found, Snapshot):
-            if (published := found.published).reason != "Reserved":
-                logger.warning(
-                    "placement %r runs generation %d; generation %d is %s: %s",
-                    *(chosen, published.generation, published.observed_generation),
-                    *(published.reason, published.message),
-                )
+    for waited in attempts(timeout, longest_pause):
+        if not isinstance(found := find(), NotReady):
             return found
         problem = found
         if fail_fast and isinstance(problem, Refused):
             break
-        if problem.args != logged and (isinstance(problem, Refused) or waited >= QUIET_SECONDS):
+        if problem.args != logged and (isinstance(problem, Refused) or waited >= _QUIET_SECONDS):
             # This is a warning because Python prints those even if logging is not configured.
             logger.warning("%s; waiting", problem)
             logged = problem.args
     raise problem
+
+
+def backoff_seconds(earlier_failures: int) -> int:
+    """The pause before a restart. There is none after the first failure of a row."""
+    return min((1 << earlier_failures) - 1, _LONGEST_BACKOFF_SECONDS)
 
 
 def attempts(timeout: float | None, longest_pause: float = 1) -> Iterator[float]:
