@@ -16,6 +16,7 @@ MAX_NODES = 16
 METADATA_KEY = "rlplacement.io/progress"
 
 Cause = Literal["NodeLost", "PodLost", "HeadLost", "Evacuated", "Edited", "Stalled", "Crashed"]
+State = Literal["Waiting", "Starting", "Training", "Stopping", "Stalled", "Finished", "Failed"]
 Seconds = Annotated[float, Field(ge=0, le=1e11, allow_inf_nan=False)]
 Step = Annotated[int, Field(ge=0, le=2**53)]
 Name = Annotated[str, Field(max_length=253)]
@@ -42,7 +43,7 @@ class Progress(BaseModel, frozen=True):
     format: int = FORMAT
     # When this launcher began. After a lost head, a new launcher knows nothing of the one before it.
     launched_at: Seconds
-    state: Literal["Waiting", "Starting", "Training", "Stopping", "Stalled", "Finished", "Failed"]
+    state: State
     # The first step that this launcher was told of, and when that step began.
     first_step: Step | None = None
     training_since: Seconds | None = None

@@ -1,6 +1,7 @@
 """The commands and their flags. Each imports its work when it runs, so that help and completion are quick."""
 
 import gc
+import importlib.util
 import io
 import os
 import sys
@@ -264,6 +265,47 @@ def import_config(
     from rlplacement.cli.importing import run
 
     run(paths + files, namespace=kubectl.namespace, **options)
+
+
+def _positive_seconds(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    # click's own ranges let "nan" through.
+    if value is not None and not value > 0:
+        raise click.BadParameter("must be a number of seconds above 0")
+    return value
+
+
+@rlplacement.command("run", context_settings={"allow_interspersed_args": False})
+@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.option(
+    "--stall-seconds",
+    type=float,
+    metavar="N",
+    callback=_positive_seconds,
+    help="Restart a job that finishes no step for this long; by default from the job's own history.",
+)
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(0),
+    metavar="N",
+    default=3,
+    show_default=True,
+    help="How often in a row the job may crash or stall with no progress, and be restarted.",
+)
+@click.option("--placement", metavar="NAME", help="The placement, if the Ray cluster has several.")
+def run_command(**options: Any) -> None:
+    """Run a job, and restart it after moves, losses and hangs.
+
+    This is a RayJob's entrypoint: it runs inside the Ray cluster. It waits until the placement is Ready, and
+    passes on the command's output, signals and exit code.
+
+    \b
+      rlplacement run -- bash run_grpo.sh
+    """
+    if importlib.util.find_spec("ray") is None:
+        raise BadInput("`rlplacement run` runs inside a Ray cluster, and Ray is not installed here")
+    from rlplacement.launcher.loop import run
+
+    sys.exit(run(**options))
 
 
 @rlplacement.command()

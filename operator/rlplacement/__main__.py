@@ -1,0 +1,3 @@
+from rlplacement.cli import main
+
+main()
