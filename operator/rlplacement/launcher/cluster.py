@@ -60,7 +60,7 @@ class Cluster:
             return problem
         name, workers = self.placement.name, self.placement.workers
         if leaving := list(filter(self._tracker.departures(margin).include, workers)):
-            return NotReady(name, "Moving", f"{_components(leaving)} must leave {self._hosts(leaving)}")
+            return NotReady(name, "Moving", _must_leave(leaving))
         if silent := self.silent_since(answered_since, self.node_ids):
             return NotReady(name, "Repairing", f"{some(self._node_names(silent))} did not answer")
         return None
@@ -99,11 +99,7 @@ class Cluster:
             is_edit = self._is_edited() and not self.awaited_repair
             description = f"the groups of {_components(removed)} were removed"
             return self.awaited_repair or Incident("Edited" if is_edit else "PodLost", description)
-        if (
-            self.awaited_repair
-            and not self._why_not_ready()
-            and self._tracker.placement is not self.placement
-        ):
+        if self.awaited_repair and not self._why_not_ready():
             self.placement, self.awaited_repair = self._tracker.placement, None
         return None
 
@@ -120,19 +116,12 @@ class Cluster:
             hosts = {worker.host for worker in moving}
             nodes = tuple(sorted({risk.node for risk in latest._snapshot.at_risk if risk.host in hosts}))
             cause: Cause = "Edited" if self._is_edited() and not nodes else "Evacuated"
-            return Incident(
-                cause,
-                f"{_components(moving)} must leave {some(nodes) if nodes else self._hosts(moving)}",
-                nodes,
-            )
+            return Incident(cause, _must_leave(moving), nodes)
         if latest is self.placement:
             return None
         # A group whose hosts run on is broken if they no longer meet its constraints. It is soon rebuilt.
-        broken = [
-            w
-            for w in self._tracker.in_broken_groups(self.placement.workers)
-            if w.component not in self_healing
-        ]
+        vital = (worker for worker in self.placement.workers if worker.component not in self_healing)
+        broken = self._tracker.in_broken_groups(vital)
         if broken and latest.spec.repair.replan and not self.awaited_repair:
             return Incident("PodLost", f"the groups of {_components(broken)} are broken")
         if latest.generation != self.placement.generation and latest.changes_since(self.placement).added:
@@ -218,8 +207,9 @@ class Cluster:
         names = (hosts.get(node_id) or self._raylets[node_id].host for node_id in node_ids)
         return tuple(sorted({in_plan.get(name, name) for name in names}))
 
-    def _hosts(self, workers: Iterable[Worker]) -> str:
-        return some(sorted({worker.host or "its host" for worker in workers}))
+
+def _must_leave(workers: Collection[Worker]) -> str:
+    return f"{_components(workers)} must leave {some(sorted({str(worker.host) for worker in workers}))}"
 
 
 def _components(workers: Iterable[Worker]) -> str:

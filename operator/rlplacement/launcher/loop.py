@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import FrameType
 
 import ray
@@ -62,23 +63,15 @@ def run(command: Sequence[str], placement: str | None, stall_seconds: float | No
     # Ray changes the environment as it connects.
     inherited = dict(os.environ)
     try:
-        if not shutil.which(command[0]):
-            if os.sep in command[0] and os.access(command[0], os.F_OK):
-                raise _Exit(EXIT_CANNOT_EXECUTE, f"{command[0]} is not executable")
-            raise _Exit(EXIT_NOT_FOUND, f"{command[0]}: command not found")
-        if (command[0].rpartition(os.sep)[2], *command[1:3]) == ("ray", "job", "submit"):
-            raise PlacementError(
-                "`run` cannot watch a job that is submitted: submit `rlplacement run` itself"
-            )
+        _require_runnable(command)
         variables = environment_for(command)
         try:
             ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR)
         except ConnectionError as error:
             raise PlacementError(f"`run` must be started inside a Ray cluster: {error}") from None
         inherited.setdefault("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
-        _Launcher(command, inherited, variables, JobRecord(time.time(), stall_seconds), max_restarts).run(
-            placement
-        )
+        record = JobRecord(time.time(), stall_seconds)
+        _Launcher(command, inherited, variables, record, max_restarts).run(placement)
     except PlacementError as error:
         logger.error("%s", error)
         return EXIT_REFUSED
@@ -87,6 +80,16 @@ def run(command: Sequence[str], placement: str | None, stall_seconds: float | No
             logger.error("%s", end.message)
         return end.code
     return 0
+
+
+def _require_runnable(command: Sequence[str]) -> None:
+    """A mistyped command is reported now, and not after the wait for the placement."""
+    if not shutil.which(command[0]):
+        if os.sep in command[0] and os.access(command[0], os.F_OK):
+            raise _Exit(EXIT_CANNOT_EXECUTE, f"{command[0]} is not executable")
+        raise _Exit(EXIT_NOT_FOUND, f"{command[0]}: command not found")
+    if (Path(command[0]).name, *command[1:3]) == ("ray", "job", "submit"):
+        raise PlacementError("`run` cannot watch a job that is submitted: submit `rlplacement run` itself")
 
 
 class _Launcher:
@@ -165,28 +168,26 @@ class _Launcher:
 
         waiting.wait_for(prepare, None, _POLL_SECONDS)
 
+    def _start(self, listener: Listener) -> Command:
+        own = {LINK_VARIABLE: listener.link, PLACEMENT_VARIABLE: self._cluster.placement.name}
+        environment = command_environment(self._inherited, {**self._variables, **own}, listener.token)
+        self._record.start(time.time())
+        try:
+            self._command = Command(
+                self._arguments, environment, listener, self._gcs, self._probes, self._cluster.node_ids
+            )
+        except OSError as error:
+            raise _Exit(EXIT_CANNOT_EXECUTE, f"{self._arguments[0]}: {error.strerror}") from None
+        # A signal may have come while there was no command to pass it to.
+        if self._ending_signal:
+            self._command.send_signal(self._ending_signal, to_group=True)
+        return self._command
+
     def _run_once(self) -> Incident | None:
         """Returns why the command must be started again, or None if it has succeeded."""
         cluster, record = self._cluster, self._record
         listener = Listener(self._loop, ray.util.get_node_ip_address())
-        variables = {
-            **self._variables,
-            LINK_VARIABLE: listener.link,
-            PLACEMENT_VARIABLE: cluster.placement.name,
-        }
-        environment = command_environment(self._inherited, variables, listener.token)
-        record.start(time.time())
-        try:
-            command = Command(
-                self._arguments, environment, listener, self._gcs, self._probes, cluster.node_ids
-            )
-        except OSError as error:
-            raise _Exit(
-                EXIT_CANNOT_EXECUTE, f"{self._arguments[0]} cannot be run: {error.strerror}"
-            ) from None
-        self._command = command
-        if self._ending_signal:
-            command.send_signal(self._ending_signal, to_group=True)
+        command = self._start(listener)
         has_succeeded = False
         try:
             incident = self._watch(command, listener)
@@ -208,7 +209,7 @@ class _Launcher:
         record.interrupt(time.time(), incident)
         if incident.spends_a_restart and record.failures > self._max_restarts:
             code = EXIT_STALLED if incident.cause == "Stalled" else command.wait(0)
-            raise _Exit(code or 1, f"giving up: the command has used its {self._max_restarts} restarts")
+            raise _Exit(code or 1, f"giving up: --max-restarts is {self._max_restarts}, and none is left")
         return incident
 
     def _watch(self, command: Command, listener: Listener) -> Incident | None:
@@ -267,14 +268,12 @@ class _Launcher:
         reason = self._cluster.reason_to_stop(
             command, attempt.restarted_by_framework, self._record.seconds_to_stop
         )
-        if bool(reason) != bool(asked):
-            listener.ask_to_stop(bool(reason))
-            logger.info(
-                "%s",
-                f"{reason.description}; asking the job to save and stop"
-                if reason
-                else "the job need not stop after all",
-            )
+        if reason and not asked:
+            listener.ask_to_stop(True)
+            logger.info("%s; asking the job to save and stop", reason.description)
+        elif asked and not reason:
+            listener.ask_to_stop(False)
+            logger.info("the job need not stop after all")
         return reason and (asked or reason)
 
     def _is_done_with_stop(self) -> bool:
@@ -305,9 +304,8 @@ class _Launcher:
     def _loss_behind_exit(self, command: Command, *, has_failed: bool) -> Incident | None:
         """A job often fails of a loss before Ray knows of that, so each node must answer or be found lost."""
         since = time.time() + _SETTLE_SECONDS
-        node_ids = self._cluster.node_ids | {
-            each.node_id.hex() for each in command.actors_on(self._probes.raylets)
-        }
+        actors = command.actors_on(self._probes.raylets)
+        node_ids = self._cluster.node_ids | {actor.node_id.hex() for actor in actors}
         for _ in waiting.attempts(2 * SILENCE_SECONDS, _POLL_SECONDS):
             all_answer = time.time() > since and not self._cluster.silent_since(since, node_ids)
             self._cluster.refresh()
