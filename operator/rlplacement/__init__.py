@@ -11,12 +11,12 @@ from rlplacement.version import __version__
 if TYPE_CHECKING:
     from rlplacement.api.errors import InvalidSpec
     from rlplacement.client.actor_set import ActorSet
-    from rlplacement.client.changes import Change
     from rlplacement.client.component import Component, Replica
     from rlplacement.client.connection import connect, reserve
     from rlplacement.client.errors import NotReady, PlacementError, Refused, StalePlacement
+    from rlplacement.client.launcher_link import busy, report_step, should_stop
     from rlplacement.client.nodes import Node
-    from rlplacement.client.placement import Placement
+    from rlplacement.client.placement import Change, Placement
     from rlplacement.client.risks import Move, Risk
     from rlplacement.client.supervisor import Supervisor
     from rlplacement.client.worker import Worker
@@ -38,13 +38,16 @@ __all__ = [
     "Supervisor",
     "Worker",
     "__version__",
+    "busy",
     "connect",
+    "report_step",
     "reserve",
+    "should_stop",
 ]
 
 _MODULE_OF = {
     "ActorSet": "client.actor_set",
-    "Change": "client.changes",
+    "Change": "client.placement",
     "Component": "client.component",
     "InvalidSpec": "api.errors",
     "Move": "client.risks",
@@ -58,8 +61,11 @@ _MODULE_OF = {
     "StalePlacement": "client.errors",
     "Supervisor": "client.supervisor",
     "Worker": "client.worker",
+    "busy": "client.launcher_link",
     "connect": "client.connection",
+    "report_step": "client.launcher_link",
     "reserve": "client.connection",
+    "should_stop": "client.launcher_link",
 }
 
 if not TYPE_CHECKING:
@@ -67,7 +73,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        # It is kept, because a training loop looks up `should_stop` at every step.
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        return globals()[name]
 
 
 def __dir__() -> list[str]:
