@@ -5,6 +5,7 @@ import pytest
 import ray
 
 import rlplacement
+from tests.frameworks.launching import Run
 from tests.isolated import ADDRESSES, has_default_route
 from tests.paths import ROOT
 from tests.raylab import RayLab
@@ -47,3 +48,10 @@ def reserve(lab):
             return stack.enter_context(rlplacement.reserve(name, spec or example))
 
         yield reserve
+
+
+@pytest.fixture
+def launch(lab, tmp_path):
+    """Reserves a spec until the test ends, and returns the `Run` that is to use it."""
+    with contextlib.ExitStack() as stack:
+        yield lambda name, spec: stack.enter_context(contextlib.closing(Run(lab, name, spec, tmp_path)))

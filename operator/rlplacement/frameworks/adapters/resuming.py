@@ -32,12 +32,14 @@ def folder_problems(setting: str, folder: str | os.PathLike[str], placement: Pla
         return
     path = Path(folder).resolve()
     # KubeRay sets the variable in its pods. On a machine, even the root file system outlives the job.
-    if GENERATED_VARIABLE in os.environ and (disk := pod_disk(path, Path("/proc/self/mountinfo").read_text())):
-        yield f"{setting} is {path}, on {disk}, which ends with the pod: put it on a volume that all pods share"
+    if GENERATED_VARIABLE in os.environ and (
+        disk := pod_disk(path, Path("/proc/self/mountinfo").read_text())
+    ):
+        yield f"{setting} is {path}, on {disk}, which ends with the pod: use a volume that all pods share"
     elif hosts := _hosts_that_do_not_share(path, placement):
         yield (
             f"{setting} is {path}, and what is written there does not show on the host {hosts[0]}: "
-            "put it on storage that all hosts share"
+            "use storage that all hosts share"
         )
 
 

@@ -8,11 +8,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rlplacement.client import probes
 from rlplacement.client.connection import connect
 from rlplacement.client.launcher_link import busy, placement_name
 from rlplacement.frameworks import skyrl
 from rlplacement.frameworks.adapters.resuming import folder_problems, refuse_settings
 from rlplacement.frameworks.adapters.steps import Steps
+from rlplacement.frameworks.gpu_bundles import component_for, gpu_bundles
 from rlplacement.frameworks.patching import Function, replaces
 
 _ENTRY_POINT = "skyrl.train.entrypoints.main_base"
@@ -21,11 +26,30 @@ _ENTRY_POINT = "skyrl.train.entrypoints.main_base"
 def adapt_driver(module: Any) -> None:
     @replaces(module, "initialize_ray")
     def use_the_adapted_class(original: Function, *args: Any, **kwargs: Any) -> Any:
-        # Under `python -m`, the entry point has a class of its own, which Ray would send to the task as it is.
+        # Under `python -m`, the entry point has its own copy of the class, which Ray would send.
         main: Any = sys.modules["__main__"]
         if getattr(main.__spec__, "name", None) == _ENTRY_POINT:
             main.BasePPOExp = importlib.import_module(_ENTRY_POINT).BasePPOExp
         return original(*args, **kwargs)
+
+    @replaces(module, "peer_access_supported")
+    def ask_a_trainers_host(original: Function, max_num_gpus_per_node: int) -> Any:
+        if max_num_gpus_per_node <= 1 or module.torch.cuda.is_available():
+            return original(max_num_gpus_per_node)
+        # On a head with no GPUs, SkyRL would wait for two free ones, and the placement may hold them all.
+        with ray.init():
+            return _run_with_trainers_gpus(module.run_p2p_access_check)
+
+
+def _run_with_trainers_gpus(function: Function) -> Any:
+    bundles = gpu_bundles(component_for(connect(placement_name()), "Train", "train", "policy", "actor"))
+    node_id = bundles[0].node_id
+    devices = probes.devices([bundle for bundle in bundles if bundle.node_id == node_id])
+    variable, ids = devices[0].variable, ",".join(gpu for each in devices for gpu in each.ids)
+    visible = {variable: ids, f"RAY_EXPERIMENTAL_NOSET_{variable}": "1"}
+    # The process ends with the task, so that it keeps none of the GPUs' memory.
+    task = ray.remote(num_cpus=0, max_calls=1, runtime_env={"env_vars": visible})(function)
+    return ray.get(task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, False)).remote())
 
 
 def adapt_experiment(module: Any) -> None:
@@ -45,10 +69,10 @@ def adapt_experiment(module: Any) -> None:
 
 
 def _problems(settings: Any) -> Iterator[str]:
-    if settings.ckpt_interval <= 0:
-        yield f"trainer.ckpt_interval is {settings.ckpt_interval}, so SkyRL never saves: set it to a number of steps"
-    if settings.resume_mode != "latest":
-        yield f"trainer.resume_mode is {settings.resume_mode}, so SkyRL ignores its last save: set it to latest"
+    if (interval := settings.ckpt_interval) <= 0:
+        yield f"trainer.ckpt_interval is {interval}, so SkyRL never saves: set it to a number of steps"
+    if (mode := settings.resume_mode) != "latest":
+        yield f"trainer.resume_mode is {mode}, so SkyRL ignores its last save: set it to latest"
     yield from folder_problems("trainer.ckpt_path", settings.ckpt_path, connect(placement_name()))
 
 
@@ -74,7 +98,9 @@ def _follow(trainer: Any) -> None:
                     trainer.dispatch.finalize_pending_saves(model)
                 # The fully asynchronous loop would save again as it ends, under the next step's number.
                 settings.ckpt_interval = -1
-        in_background = settings.strategy == "megatron" and settings.policy.megatron_config.async_dist_ckpt_save
+        in_background = (
+            settings.strategy == "megatron" and settings.policy.megatron_config.async_dist_ckpt_save
+        )
         steps.save(steps.last or 0, in_background=in_background and not steps.stopping)
         return folder
 

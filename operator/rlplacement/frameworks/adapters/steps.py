@@ -14,9 +14,9 @@ class Steps:
         """Reports a step, once, and returns `stopping`."""
         if step != self.last:
             self.last = step
-            report_step(step)
             # A job that ends anyway must not be started again, as it would be after a stop.
             self.stopping = not is_final and should_stop()
+            report_step(step)
         return self.stopping
 
     def save(self, step: int, *, in_background: bool = False) -> None:

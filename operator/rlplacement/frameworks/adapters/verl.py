@@ -48,7 +48,9 @@ def _problems(config: Any) -> Iterator[str]:
             "with actor_rollout_ref.actor.checkpoint.async_save, verl does not record which checkpoint is "
             "the last: set it to False"
         )
-    yield from folder_problems("trainer.default_local_dir", trainer.default_local_dir, connect(placement_name()))
+    yield from folder_problems(
+        "trainer.default_local_dir", trainer.default_local_dir, connect(placement_name())
+    )
 
 
 def _follow(trainer: Any, step: str, exits: bool) -> None:

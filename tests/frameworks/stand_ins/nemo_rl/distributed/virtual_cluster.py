@@ -1,6 +1,13 @@
 """What the adapter replaces in NeMo-RL's module of this name. It can make no groups of its own."""
 
+import os
+
+import ray
 from ray.util import remove_placement_group
+
+
+def init_ray():
+    ray.init(address="auto", runtime_env={"env_vars": dict(os.environ)})
 
 
 class RayVirtualCluster:

@@ -1,0 +1,3 @@
+class TimeoutChecker:
+    def check_save(self):
+        return False

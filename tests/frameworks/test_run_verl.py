@@ -1,0 +1,74 @@
+"""Real verl, on CPUs, under `rlplacement run`."""
+
+import pytest
+
+from tests.frameworks import verl_on_cpu
+from tests.frameworks.verl_on_cpu import task
+
+TRAINERS = {"components": [{"name": "train", "workers": 2, "resources": {"gpu": 1, "cpu": 1}}]}
+
+
+@pytest.fixture
+def start(lab, launch, tmp_path):
+    """The cluster has a node with no CPUs, as a head often is. verl's storage would choose it first."""
+    task.write(tmp_path)
+    no_cpus = lab.add_node(cpus=0, env={"RAY_OVERRIDE_NODE_ID_FOR_TESTING": "0a" * 28})
+
+    def start(*overrides):
+        run = launch("verl-run", TRAINERS)
+        run.start(
+            "verl.trainer.main_ppo",
+            *verl_on_cpu.overrides(tmp_path, learning_rate=0.02),
+            "trainer.nnodes=1",
+            "trainer.n_gpus_per_node=2",
+            f"trainer.default_local_dir={tmp_path}/checkpoints",
+            *overrides,
+            env=verl_on_cpu.ENVIRONMENT,
+            stall_seconds=120,
+        )
+        return run
+
+    yield start
+    lab.kill(no_cpus)
+
+
+def test_verl_learns_saves_on_request_and_resumes(start):
+    run = start(
+        "trainer.save_freq=6",
+        "trainer.total_training_steps=11",
+        f"trainer.checkpoint_callback_class={verl_on_cpu.__name__}.callback.NoteSaves",
+    )
+    run.stop_once_held()
+
+    assert run.exit_code() == 0
+    steps, rewards = zip(*verl_on_cpu.rewards(run.log), strict=True)
+    assert steps == tuple(range(1, 12))
+    assert run.journal.values("save") == [6, 7, 11]
+    assert run.interruptions() == [("Edited", 0)]
+    assert (run.progress.step, run.progress.checkpoint) == (11, 11)
+    # By chance the reward is 1/16. The eighth step is the first of new processes.
+    assert rewards[0] < 0.2 < 0.3 < rewards[7]
+    assert rewards[-1] > 0.6
+
+
+@pytest.mark.long
+def test_the_legacy_trainer_saves_on_request_and_resumes(start, tmp_path):
+    run = start("trainer.use_v1=False", "trainer.save_freq=1000", "trainer.total_training_steps=150")
+    run.wait_until(lambda: verl_on_cpu.rewards(run.log), "a step")
+    run.journal.note("held")
+    run.stop_once_held()
+
+    assert run.exit_code() == 0
+    assert run.interruptions() == [("Edited", 0)]
+    stop, last = sorted(int(each.name.split("_")[-1]) for each in tmp_path.glob("checkpoints/global_step_*"))
+    assert last == 150
+    assert [step for step, _ in verl_on_cpu.rewards(run.log)] == [*range(1, stop), *range(stop + 1, 151)]
+
+
+@pytest.mark.long
+def test_verls_defaults_are_refused(start):
+    run = start("trainer.resume_mode=disable")
+    assert run.exit_code() == 2
+    assert "trainer.save_freq is -1" in run.log
+    assert "trainer.resume_mode is disable" in run.log
+    assert not verl_on_cpu.rewards(run.log)
