@@ -26,6 +26,7 @@ metadata:
   name: nemo-rl
 spec:
   clusterRef: {name: nemo-rl, kind: RayJob}
+  repair: {evacuate: true}                  # save and move before a node is drained
   components:
     - name: train
       workers: 64
@@ -48,7 +49,7 @@ metadata:
 spec:
   # The sizes repeat the recipe's own, to show where the placement's come from.
   entrypoint: >-
-    cd /opt/nemo-rl && RLPLACEMENT=nemo-rl python -u examples/run_grpo.py
+    cd /opt/nemo-rl && rlplacement run -- python -u examples/run_grpo.py
     --config examples/configs/recipes/llm/performance/grpo-qwen3-235b-32n4g-async-1off.yaml
     cluster.num_nodes=32
     cluster.gpus_per_node=4
@@ -63,8 +64,10 @@ spec:
     policy.generation.colocated.resources.num_nodes=16
     policy.generation.colocated.resources.gpus_per_node=4
     policy.generation.vllm_cfg.tensor_parallel_size=8
+    checkpointing.enabled=true
     checkpointing.checkpoint_dir=/workspace/checkpoints
     logger.wandb_enabled=false
+  backoffLimit: 3                           # `run` ends with the head, and KubeRay then starts the job again
   submissionMode: HTTPMode
   shutdownAfterJobFinishes: true
   rayClusterSpec:

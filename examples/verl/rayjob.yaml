@@ -4,15 +4,17 @@ kind: RayJob
 metadata:
   name: grpo
 spec:
-  # verl exits when it loses a worker. The next try waits for the repair, and resumes from the last checkpoint.
-  entrypoint: bash -c 'for try in 1 2 3 4 5; do RLPLACEMENT_VERL=grpo bash /grpo/run_grpo.sh && exit; done; exit 1'
+  # `run` starts the script again after a move, a loss or a hang, and verl resumes from its last checkpoint.
+  entrypoint: rlplacement run -- bash /grpo/run_grpo.sh
+  # `run` ends with the head. KubeRay then starts the job again, on a new cluster if it must.
+  backoffLimit: 3
   submissionMode: HTTPMode
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
     authOptions: {mode: token}
     headGroupSpec:
-      rayStartParams: {num-cpus: "0"}
+      rayStartParams: {num-cpus: "0"}       # keeps verl's actors off the head, which only runs the script
       template:
         spec:
           containers:
@@ -23,9 +25,12 @@ spec:
                 limits: {cpu: "2", memory: 8Gi}
               volumeMounts:
                 - {name: script, mountPath: /grpo}
+                - {name: data, mountPath: /data}
           volumes:
             - name: script
               configMap: {name: grpo}
+            - name: data
+              persistentVolumeClaim: {claimName: data}      # ReadWriteMany
     workerGroupSpecs:
       - groupName: gpu
         replicas: 0
@@ -41,4 +46,10 @@ spec:
                 image: verl-with-rlplacement:latest
                 imagePullPolicy: IfNotPresent
                 resources:
+                  # verl's storage, reward and agent actors take some of the CPUs that the placement leaves.
                   limits: {cpu: "16", memory: 256Gi, nvidia.com/gpu: "4"}
+                volumeMounts:
+                  - {name: data, mountPath: /data}
+            volumes:
+              - name: data
+                persistentVolumeClaim: {claimName: data}

@@ -64,7 +64,7 @@ def test_slime_is_refused_if_it_would_not_load_what_it_saves(launch, tmp_path):
     assert not run.journal.values("trainer")
 
 
-def start_nemo_rl(run, *overrides):
+def start_nemo_rl(run, *overrides, source=None):
     settings = {
         "cluster": {"num_nodes": 1, "gpus_per_node": 1},
         "grpo": {"max_num_steps": 6, "val_period": 3, "num_prompts_per_step": 2, "val_batch_size": 1},
@@ -73,7 +73,10 @@ def start_nemo_rl(run, *overrides):
         "logger": {"log_dir": run.journal.folder / "logs"},
     }
     given = [f"{section}.{key}={value}" for section, each in settings.items() for key, value in each.items()]
-    run.start(f"{loops.__name__}.nemo_rl", *given, *overrides, path=[loops.source_of("nemo_rl")])
+    source = source or loops.source_of("nemo_rl")
+    run.start(
+        f"{loops.__name__}.nemo_rl", *given, *overrides, path=[source], env={"NEMO_RL_SOURCE": str(source)}
+    )
 
 
 def test_nemo_rl_saves_on_request_and_resumes(launch):
@@ -89,6 +92,44 @@ def test_nemo_rl_is_refused_if_it_never_saves(launch):
     assert run.exit_code() == 2
     assert "checkpointing.enabled is false" in run.log
     assert not run.journal.values("groups")
+
+
+def start_slime_with_fault_tolerance(run):
+    start_slime(run, f"--load {run.journal.folder}/saved --use-fault-tolerance")
+
+
+def start_nemo_rl_with_fleet_health(run):
+    """No release of NeMo-RL has these settings yet."""
+    apart = ["enabled=false", "resources.num_nodes=1", "resources.gpus_per_node=1"]
+    start_nemo_rl(
+        run,
+        "cluster.num_nodes=2",
+        *(f"policy.generation.colocated.{setting}" for setting in apart),
+        *(f"async_rl.generation_fleet_health.{name}=true" for name in ("enabled", "restart_dead_shards")),
+        source=loops.OUTLINES,
+    )
+
+
+@pytest.mark.parametrize(
+    "start",
+    [start_slime_with_fault_tolerance, pytest.param(start_nemo_rl_with_fleet_health, marks=pytest.mark.long)],
+)
+def test_the_trainer_runs_on_if_the_framework_restarts_a_lost_engine(lab, launch, start):
+    # The engine takes this host's only CPU, so no other actor goes there.
+    doomed = lab.add_node(gpus=1, cpus=1, resources={"engine": 1}, labels={"host-id": "e", "rack-id": "r3"})
+    try:
+        engine = {"name": "rollout", "resources": {"gpu": 1, "cpu": 1, "custom": {"engine": 1}}}
+        run = launch("engines", {"components": [*TOGETHER["components"], engine]})
+        start(run)
+        run.wait_until(lambda: run.journal.values("held"), "the job to be held")
+    finally:
+        lab.kill(doomed)
+    run.wait_until(lambda: "the framework restarts rollout itself" in run.log, "the launcher to see the loss")
+    run.journal.note("released")
+
+    assert run.exit_code() == 0
+    assert len(run.journal.values("train")) == 6
+    assert "starting the command again" not in run.log
 
 
 def start_skyrl(run, *overrides, gpus=1):

@@ -14,11 +14,11 @@ def start(lab, launch, tmp_path):
     task.write(tmp_path)
     no_cpus = lab.add_node(cpus=0, env={"RAY_OVERRIDE_NODE_ID_FOR_TESTING": "0a" * 28})
 
-    def start(*overrides):
+    def start(*overrides, learning_rate=0.02):
         run = launch("verl-run", TRAINERS)
         run.start(
             "verl.trainer.main_ppo",
-            *verl_on_cpu.overrides(tmp_path, learning_rate=0.02),
+            *verl_on_cpu.overrides(tmp_path, learning_rate=learning_rate),
             "trainer.nnodes=1",
             "trainer.n_gpus_per_node=2",
             f"trainer.default_local_dir={tmp_path}/checkpoints",

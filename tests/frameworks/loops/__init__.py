@@ -9,6 +9,8 @@ Set SLIME_SOURCE or NEMO_RL_SOURCE to a checkout, and the same tests run the fra
 import os
 from pathlib import Path
 
+OUTLINES = Path(__file__).parents[1] / "stand_ins"
+
 
 def source_of(framework):
-    return Path(os.environ.get(f"{framework.upper()}_SOURCE") or Path(__file__).parents[1] / "stand_ins")
+    return Path(os.environ.get(f"{framework.upper()}_SOURCE") or OUTLINES)

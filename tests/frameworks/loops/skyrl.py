@@ -44,6 +44,10 @@ def stand_in_workers(trainer, *_):
         nonlocal steps
         steps = int(Path(folder).read_text())
 
+    async def validate(**_):
+        journal.note_slowly("validate", steps)
+        return {}
+
     class UsersCallback(TrainingCallback):
         def on_save(self, trainer, state, control):
             journal.note("callback", state.global_step)
@@ -52,10 +56,10 @@ def stand_in_workers(trainer, *_):
         trainer.add_callback(UsersCallback())
     trainer.dispatch = MagicMock(save_checkpoint=save, load_checkpoint=load, get_timing_metrics=dict)
     trainer.dispatch.save_weights_for_sampler = AsyncMock()
-    trainer.dispatch.get_node_ids = list
+    trainer.dispatch.get_node_ids, trainer.dispatch.get_lcm_dp_size = list, lambda: 1
     trainer.train_critic_and_policy = train
     trainer.save_models = lambda: journal.note("export", steps)
-    trainer.eval = AsyncMock(side_effect=lambda **_: journal.note_slowly("validate", steps) or {})
+    trainer.eval = validate
     batch = MagicMock(get=lambda _: None)
     trainer.generate = AsyncMock()
     trainer.postprocess_generator_output = lambda output, uids: (output, uids)

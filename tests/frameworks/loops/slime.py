@@ -11,7 +11,6 @@ import ray
 from tests.frameworks.absent import stand_in_for
 from tests.frameworks.journal import Journal
 from tests.frameworks.loops import source_of
-from tests.frameworks.places import here
 
 HELD_AT = 3
 LAST_CHECKPOINT = "latest_checkpointed_iteration.txt"
@@ -26,7 +25,7 @@ class Trainer:
 
     def init(self, args, *_, **__):
         self.args = args
-        Journal().note("trainer", here())
+        Journal().note("trainer", [ray.get_runtime_context().get_node_id(), str(ray.get_gpu_ids()[0])])
         return int(Path(args.load, LAST_CHECKPOINT).read_text()) + 1 if args.load else 0
 
     def train(self, rollout_id, *_, **__):

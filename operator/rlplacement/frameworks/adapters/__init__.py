@@ -12,5 +12,7 @@ from collections.abc import Sequence
 
 
 def environment_for(command: Sequence[str]) -> dict[str, str]:
-    """The variable on which `rlplacement_adapters.pth` acts. Any command may start any framework."""
-    return {"RLPLACEMENT_ADAPTERS": "1"}
+    """The variables that the adapters need beside the launcher's own. They are the same for any command."""
+    # NeMo-RL hands its whole environment to `ray.init`, and Ray would refuse the launcher's variables in it
+    # because the job's runtime environment has them too.
+    return {"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}

@@ -40,7 +40,7 @@ def adapt_algorithm(module: Any) -> None:
 @busy("start")
 def _check_and_set_up(original: Function, master_config: Any, *args: Any, **kwargs: Any) -> Any:
     placement, config = connect(placement_name()), nemo_rl.plain_config(master_config)
-    refuse_settings(_problems(config["checkpointing"], placement))
+    refuse_settings(resume_problems(config["checkpointing"], placement))
     nemo_rl.check_config(config, placement)
     health = (config.get("async_rl") or {}).get("generation_fleet_health") or {}
     if health.get("enabled") and health.get("restart_dead_shards"):
@@ -48,7 +48,7 @@ def _check_and_set_up(original: Function, master_config: Any, *args: Any, **kwar
     return original(master_config, *args, **kwargs)
 
 
-def _problems(checkpointing: Mapping[str, Any], placement: Placement) -> Iterator[str]:
+def resume_problems(checkpointing: Mapping[str, Any], placement: Placement) -> Iterator[str]:
     if checkpointing["enabled"]:
         yield from folder_problems("checkpointing.checkpoint_dir", checkpointing["checkpoint_dir"], placement)
     else:

@@ -62,13 +62,13 @@ def adapt_experiment(module: Any) -> None:
     @replaces(module.BasePPOExp, "_setup_trainer")
     @busy("start")
     def check_and_follow(original: Function, experiment: Any) -> Any:
-        refuse_settings(_problems(experiment.cfg.trainer))
+        refuse_settings(resume_problems(experiment.cfg.trainer))
         trainer = original(experiment)
         _follow(trainer)
         return trainer
 
 
-def _problems(settings: Any) -> Iterator[str]:
+def resume_problems(settings: Any) -> Iterator[str]:
     if (interval := settings.ckpt_interval) <= 0:
         yield f"trainer.ckpt_interval is {interval}, so SkyRL never saves: set it to a number of steps"
     if (mode := settings.resume_mode) != "latest":

@@ -57,7 +57,7 @@ def adapt_setup(module: Any) -> None:
     @busy("start")
     def check_and_start_engines(original: Function, args: Any, *others: Any, **kwargs: Any) -> Any:
         if args.num_rollout != 0 and not args.debug_rollout_only:
-            refuse_settings(_problems(args, _given[0] if _given else args))
+            refuse_settings(resume_problems(args, _given[0] if _given else args))
         has_own_engines = not (args.colocate or args.debug_train_only or args.rollout_external)
         if args.use_fault_tolerance and has_own_engines:
             framework_restarts([component_for(connect(placement_name()), "Rollout", "rollout").name])
@@ -71,7 +71,7 @@ def adapt_setup(module: Any) -> None:
         return actor, critic
 
 
-def _problems(args: Any, given: Any) -> Iterator[str]:
+def resume_problems(args: Any, given: Any) -> Iterator[str]:
     if args.save is None or args.save_interval is None:
         yield "slime never saves without --save and --save-interval: pass both"
         return

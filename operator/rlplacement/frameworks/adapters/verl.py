@@ -30,13 +30,13 @@ def _adapt(trainer_class: Any, *, start: str, step: str, exits: bool) -> None:
         with busy("start"):
             original(trainer, *args, **kwargs)
             if not trainer.config.trainer.get("val_only"):
-                refuse_settings(_problems(trainer.config))
+                refuse_settings(resume_problems(trainer.config))
         setattr(trainer, start, busy("start")(getattr(trainer, start)))
         trainer._validate = busy("validation")(trainer._validate)
         _follow(trainer, step, exits)
 
 
-def _problems(config: Any) -> Iterator[str]:
+def resume_problems(config: Any) -> Iterator[str]:
     trainer = config.trainer
     if trainer.save_freq <= 0:
         yield f"trainer.save_freq is {trainer.save_freq}, so verl never saves: set it to a number of steps"
