@@ -94,6 +94,17 @@ def test_nemo_rl_is_refused_if_it_never_saves(launch):
     assert not run.journal.values("groups")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("val_period", "code"), [(3, 0), (0, 1)])
+def test_an_error_that_asynchronous_grpo_swallows_fails_the_command(launch, val_period, code):
+    """The outline of the loop divides by the period."""
+    run = launch("nemo-rl-run", TOGETHER)
+    run.journal.note("released")
+    start_nemo_rl(run, "grpo.async_grpo.enabled=true", f"grpo.val_period={val_period}", source=loops.OUTLINES)
+    assert run.exit_code() == code
+    assert ("NeMo-RL's loop has ended after 0 of its 6 steps" in run.log) == bool(code)
+
+
 def start_slime_with_fault_tolerance(run):
     start_slime(run, f"--load {run.journal.folder}/saved --use-fault-tolerance")
 

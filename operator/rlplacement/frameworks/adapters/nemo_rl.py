@@ -5,6 +5,8 @@ returns. That is how a job is stopped. The checker is not told the step, so this
 """
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,8 @@ def adapt_algorithm(module: Any) -> None:
         replaces(module, name)(_check_and_set_up)
     for name in vars(module).keys() & {"validate", "validate_sync"}:
         setattr(module, name, busy("validation")(getattr(module, name)))
+    for name in vars(module).keys() & {"async_grpo_train"}:
+        replaces(module, name)(_fail_if_cut_short)
 
 
 @busy("start")
@@ -48,6 +52,17 @@ def _check_and_set_up(original: Function, master_config: Any, *args: Any, **kwar
     return original(master_config, *args, **kwargs)
 
 
+def _fail_if_cut_short(original: Function, *args: Any, **kwargs: Any) -> None:
+    """In 0.7, asynchronous GRPO prints any error and returns, so a crash would end the job as a success."""
+    original(*args, **kwargs)
+    grpo = nemo_rl.plain_config(inspect.signature(original).bind(*args, **kwargs).arguments["master_config"])[
+        "grpo"
+    ]
+    done, wanted = _steps.last or 0, grpo["max_num_steps"]
+    if done < wanted and not _steps.stopping and not grpo.get("stop_at_validation_metric"):
+        sys.exit(f"NeMo-RL's loop has ended after {done} of its {wanted} steps")
+
+
 def resume_problems(checkpointing: Mapping[str, Any], placement: Placement) -> Iterator[str]:
     if checkpointing["enabled"]:
         yield from folder_problems("checkpointing.checkpoint_dir", checkpointing["checkpoint_dir"], placement)
@@ -58,7 +73,9 @@ def resume_problems(checkpointing: Mapping[str, Any], placement: Placement) -> I
 def adapt_timeout(module: Any) -> None:
     @replaces(module.TimeoutChecker, "check_save")
     def also_to_stop(original: Function, checker: Any) -> bool:
-        return _steps.finish((_steps.last or 0) + 1) | bool(original(checker))
+        _steps.finish((_steps.last or 0) + 1)
+        _steps.stopping |= bool(original(checker))
+        return _steps.stopping
 
 
 def adapt_checkpoints(module: Any) -> None:

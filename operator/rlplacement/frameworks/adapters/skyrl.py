@@ -101,7 +101,9 @@ def _follow(trainer: Any) -> None:
         in_background = (
             settings.strategy == "megatron" and settings.policy.megatron_config.async_dist_ckpt_save
         )
-        steps.save(steps.last or 0, in_background=in_background and not steps.stopping)
+        # As it ends, the loop may save again, even if it has run no step.
+        if steps.last is not None:
+            steps.save(steps.last, in_background=in_background and not steps.stopping)
         return folder
 
     @replaces(trainer, "eval")

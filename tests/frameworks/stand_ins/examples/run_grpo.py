@@ -2,7 +2,7 @@
 
 import sys
 
-from nemo_rl.algorithms.grpo import grpo_train, setup
+from nemo_rl.algorithms.grpo import async_grpo_train, grpo_train, setup
 from nemo_rl.distributed.virtual_cluster import init_ray
 from omegaconf import OmegaConf
 
@@ -17,4 +17,7 @@ DEFAULTS = [
 def main():
     config = OmegaConf.to_container(OmegaConf.from_dotlist([*DEFAULTS, *sys.argv[1:]]))
     init_ray()
-    grpo_train(config, *setup(config))
+    if "async_grpo" in config["grpo"]:
+        async_grpo_train(config, setup(config))
+    else:
+        grpo_train(config, *setup(config))

@@ -35,3 +35,10 @@ def grpo_train(config, policy, checkpoints, done):
             checkpoints.finalize_checkpoint(folder)
         if is_out_of_time:
             break
+
+
+def async_grpo_train(master_config, state):
+    try:
+        grpo_train(master_config, *state)
+    except Exception as error:
+        print(error)
