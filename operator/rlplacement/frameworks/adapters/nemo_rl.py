@@ -55,9 +55,8 @@ def _check_and_set_up(original: Function, master_config: Any, *args: Any, **kwar
 def _fail_if_cut_short(original: Function, *args: Any, **kwargs: Any) -> None:
     """In 0.7, asynchronous GRPO prints any error and returns, so a crash would end the job as a success."""
     original(*args, **kwargs)
-    grpo = nemo_rl.plain_config(inspect.signature(original).bind(*args, **kwargs).arguments["master_config"])[
-        "grpo"
-    ]
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    grpo = nemo_rl.plain_config(arguments["master_config"])["grpo"]
     done, wanted = _steps.last or 0, grpo["max_num_steps"]
     if done < wanted and not _steps.stopping and not grpo.get("stop_at_validation_metric"):
         sys.exit(f"NeMo-RL's loop has ended after {done} of its {wanted} steps")
