@@ -26,7 +26,7 @@ from tests.raylab import FRUGAL
 
 JOB = "grpo"
 # The job must outlast all the faults, and learn slowly enough for its reward to rise through them.
-STEPS, LEARNING_RATE = 150, 0.002
+STEPS, LEARNING_RATE = 150, 0.003
 SAVE_FREQ = 10
 STALL_SECONDS = 90
 RECOVERY_SECONDS = 900
