@@ -41,7 +41,7 @@ def test_a_node_that_keeps_failing_is_avoided_even_if_the_job_must_wait(simulate
     assert node not in hosts_in_use(cluster)
 
 
-@pytest.mark.parametrize(("needed", "notice"), [(100, 300), (590, 600), (5000, 900)])
+@pytest.mark.parametrize(("needed", "notice"), [(100, 300), (590, 750), (5000, 900)])
 def test_the_notice_follows_the_step_time_up_to_the_installations_limit(simulate, needed, notice):
     sim, cluster = running(simulate, evacuate=True)
     launcher = Launcher(sim, cluster)

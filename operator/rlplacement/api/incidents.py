@@ -85,10 +85,9 @@ def with_notice_for(repair: Repair, history: History | None) -> Repair:
     needed = history and history.is_counting and history.progress and history.progress.seconds_to_stop
     if not (needed and repair.notice_seconds):
         return repair
-    # Whole minutes keep the deadline that drivers are told from changing with every step.
-    return repair.model_copy(
-        update={"notice_seconds": max(repair.notice_seconds, 60 * math.ceil(needed / 60))}
-    )
+    # Half of the notice may go by while room is made. Whole minutes keep the deadline from changing often.
+    seconds = 60 * math.ceil(needed / 60) + repair.notice_seconds // 2
+    return repair.model_copy(update={"notice_seconds": max(repair.notice_seconds, seconds)})
 
 
 def failed_nodes(history: History, now: float) -> FailedNodes:
