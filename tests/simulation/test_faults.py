@@ -7,6 +7,7 @@ import pytest
 from tests.simulation.chaos import checks, faults, losses
 from tests.simulation.chaos.world import LAYOUTS, World
 from tests.simulation.manifests import SYSTEM_NODE
+from tests.simulation.seeds import seeds
 
 SEEDS_PER_LAYOUT = 8
 FAULTS_PER_SEED = 25
@@ -18,7 +19,7 @@ def start_actors(world):
     return checks.settle(world)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS_PER_LAYOUT))
+@pytest.mark.parametrize("seed", seeds(SEEDS_PER_LAYOUT, by_default=2))
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_job_survives_a_series_of_faults(simulate, layout, seed):
     world = World(simulate, layout, f"{layout}-{seed}")

@@ -7,6 +7,7 @@ import pytest
 from tests.simulation.chaos.checks import Invariants
 from tests.simulation.elastic.jobs import SPARES, cordon, end_actors, job, leave, moves
 from tests.simulation.manifests import nodes, ray_cluster, sized
+from tests.simulation.seeds import seeds
 
 FAULTS_PER_SEED = 12
 LAYOUTS = {
@@ -178,7 +179,7 @@ FAULTS += [kill_pod, kill_node, kill_node_while_scaling, drain, drain]
 FAULTS += [change_during_a_repair, change_during_a_move, change_during_an_edits_notice]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", seeds(6, by_default=1))
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_job_survives_a_series_of_faults(simulate, layout, seed):
     world = World(simulate, layout, seed)
