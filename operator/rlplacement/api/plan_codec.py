@@ -5,20 +5,28 @@ almost everything but the hosts' names compresses away. Stored plans outlive an 
 meaning needs a new `FORMAT`; readers ignore keys that they don't know.
 """
 
+from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import accumulate, chain, islice
 from operator import sub
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.packing import pack, unpack
-from rlplacement.api.plan import Bundle, Group, Plan, PlannedComponent, PlannedHost, PlannedWorker
+from rlplacement.api.plan import (
+    Bundle,
+    Group,
+    Plan,
+    PlannedComponent,
+    PlannedHost,
+    PlannedWorker,
+    split_into_groups,
+)
+from rlplacement.api.rows import NONE, Column, Rows
 from rlplacement.api.spec import Resources, Role
 
 FORMAT = 1
 
-_NONE = -1
-_T = TypeVar("_T")
 _Columns = dict[str, Any]
 
 
@@ -28,7 +36,7 @@ def encode_plan(plan: Plan) -> str:
             "format": FORMAT,
             "levels": plan.levels,
             "hosts": _encode_hosts(plan.hosts),
-            "groups": _encode_groups(plan.groups),
+            "groups": _encode_groups(plan),
             "components": [_encode_component(component) for component in plan.components],
             "optimal": plan.optimal,
             "fewestDomains": dict(plan.fewest_domains),
@@ -60,7 +68,7 @@ def decode_plan(text: str) -> Plan:
             fewest_domains=dict(data["fewestDomains"]),
             broken_preferences=tuple(data["brokenPreferences"]),
         )
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise UnreadableFormat(f"the stored plan is damaged: {type(error).__name__}: {error}") from None
 
 
@@ -76,17 +84,17 @@ def _decode_hosts(data: _Columns, depth: int) -> tuple[PlannedHost, ...]:
     paths = [tuple(path) for path in data["domains"]["values"]]
     if any(len(path) != depth for path in paths):
         raise ValueError("a host's domains do not match the levels")
-    rows = zip(data["name"], data["node"], _look_up(paths, data["domains"]), strict=True)
+    rows = zip(data["name"], data["node"], _look_up(paths, data["domains"]).cells(), strict=True)
     return tuple(PlannedHost(name, name if node is None else node, path) for name, node, path in rows)
 
 
-def _encode_groups(groups: Sequence[Group]) -> _Columns:
-    bundles = [bundle for group in groups for bundle in group.bundles]
+def _encode_groups(plan: Plan) -> _Columns:
+    hosts, *contents = plan.bundles.columns
     return {
-        "key": [group.key for group in groups],
-        "size": [len(group.bundles) for group in groups],
-        "host": _differences([bundle.host for bundle in bundles]),
-        "content": _tabulate(bundle[1:] for bundle in bundles),
+        "key": [group.key for group in plan.groups],
+        "size": [len(group.bundles) for group in plan.groups],
+        "host": _differences(hosts.numbers),
+        "content": _tabulate(zip(*(each.cells() for each in contents), strict=True)),
     }
 
 
@@ -95,13 +103,14 @@ def _decode_groups(data: _Columns, hosts: int) -> tuple[Group, ...]:
         (tuple(gpus), cpu, memory, tuple((name, amount) for name, amount in custom))
         for gpus, cpu, memory, custom in data["content"]["values"]
     ]
-    rows = zip(_positions(data["host"], hosts), _look_up(contents, data["content"]), strict=True)
-    bundles = _split([Bundle(host, *content) for host, content in rows], data["size"])
-    return tuple(map(Group._make, zip(data["key"], bundles, strict=True)))
+    positions = _look_up(contents, data["content"]).numbers
+    fields = (Column(positions, [each[at] for each in contents]) for at in range(len(Bundle._fields) - 1))
+    bundles = Rows(Bundle, [Column(_positions(data["host"], hosts)), *fields])
+    return split_into_groups(bundles, data["key"], data["size"])
 
 
 def _encode_component(component: PlannedComponent) -> _Columns:
-    workers = component.workers
+    replicas, ranks, hosts, gpus, groups, bundle_indices, peers = component.rows.columns
     return {
         "name": component.name,
         "role": component.role,
@@ -109,30 +118,30 @@ def _encode_component(component: PlannedComponent) -> _Columns:
         "gpuRange": component.gpu_range,
         "resources": component.resources.model_dump(mode="json", exclude_defaults=True),
         "peerComponent": component.peer_component,
-        "replica": _differences([worker.replica for worker in workers]),
-        "rank": _differences([worker.rank for worker in workers]),
-        "host": _optional_differences(worker.host for worker in workers),
-        "gpus": _tabulate(worker.gpus for worker in workers),
-        "group": _optional_differences(worker.group for worker in workers),
-        "bundleIndex": _optional_differences(worker.bundle_index for worker in workers),
-        "peerCount": [len(worker.peers) for worker in workers],
-        "peers": _differences([peer for worker in workers for peer in worker.peers]),
+        "replica": _differences(replicas.numbers),
+        "rank": _differences(ranks.numbers),
+        "host": _differences(hosts.numbers),
+        "gpus": _tabulate(gpus.cells()),
+        "group": _differences(groups.numbers),
+        "bundleIndex": _differences(bundle_indices.numbers),
+        "peerCount": list(map(len, peers.cells())),
+        "peers": _differences(list(chain.from_iterable(peers.cells()))),
     }
 
 
 def _decode_component(data: _Columns, hosts: int, groups: Sequence[Group]) -> PlannedComponent:
     if data["role"] not in get_args(Role):
         raise ValueError("a component has an unknown role")
-    rows = zip(
-        accumulate(data["replica"]),
-        accumulate(data["rank"]),
-        _optional_positions(data["host"], hosts),
+    largest_group = max((len(group.bundles) for group in groups), default=0)
+    columns = [
+        Column(array("q", accumulate(data["replica"]))),
+        Column(array("q", accumulate(data["rank"]))),
+        Column(_positions(data["host"], hosts, NONE)),
         _look_up([tuple(gpus) for gpus in data["gpus"]["values"]], data["gpus"]),
-        _optional_positions(data["group"], len(groups)),
-        _optional_positions(data["bundleIndex"], max((len(group.bundles) for group in groups), default=0)),
-        _split(list(accumulate(data["peers"])), data["peerCount"]),
-        strict=True,
-    )
+        Column(_positions(data["group"], len(groups), NONE)),
+        Column(_positions(data["bundleIndex"], largest_group, NONE)),
+        Column.of(_split(list(accumulate(data["peers"])), data["peerCount"])),
+    ]
     return PlannedComponent(
         name=data["name"],
         role=data["role"],
@@ -140,7 +149,7 @@ def _decode_component(data: _Columns, hosts: int, groups: Sequence[Group]) -> Pl
         gpu_range=data["gpuRange"],
         resources=Resources.model_validate(data["resources"]),
         peer_component=data["peerComponent"],
-        workers=tuple(map(PlannedWorker._make, rows)),
+        workers=Rows(PlannedWorker, columns),
     )
 
 
@@ -148,32 +157,23 @@ def _differences(numbers: Sequence[int]) -> list[int]:
     return list(map(sub, numbers, chain([0], numbers)))
 
 
-def _optional_differences(numbers: Iterable[int | None]) -> list[int]:
-    return _differences([_NONE if number is None else number for number in numbers])
-
-
-def _positions(differences: Iterable[int], length: int, lowest: int = 0) -> list[int]:
+def _positions(differences: Iterable[int], length: int, lowest: int = 0) -> "array[int]":
     positions = list(accumulate(differences))
     if positions and not lowest <= min(positions) <= max(positions) < length:
         raise ValueError("a position is out of range")
-    return positions
-
-
-def _optional_positions(differences: Iterable[int], length: int) -> list[int | None]:
-    return [None if each == _NONE else each for each in _positions(differences, length, lowest=_NONE)]
+    return array("q", positions)
 
 
 def _tabulate(values: Iterable[Hashable]) -> _Columns:
-    seen: dict[Hashable, int] = {}
-    positions = [seen.setdefault(value, len(seen)) for value in values]
-    return {"values": list(seen), "positions": _differences(positions)}
+    column = Column.of(values)
+    return {"values": column.values, "positions": _differences(column.numbers)}
 
 
-def _look_up(values: Sequence[_T], table: _Columns) -> list[_T]:
-    return [values[position] for position in _positions(table["positions"], len(values))]
+def _look_up(values: Sequence[Any], table: _Columns) -> Column:
+    return Column(_positions(table["positions"], len(values)), values)
 
 
-def _split(items: Sequence[_T], sizes: Sequence[int]) -> list[tuple[_T, ...]]:
+def _split(items: Sequence[int], sizes: Sequence[int]) -> list[tuple[int, ...]]:
     if sum(sizes) != len(items):
         raise ValueError("a column has the wrong length")
     rest = iter(items)

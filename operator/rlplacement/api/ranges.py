@@ -25,10 +25,14 @@ def parse_ranges(text: str) -> tuple[range, ...]:
 
 
 def format_ranges(numbers: Iterable[int]) -> str:
+    return format_parts(range(number, number + 1) for number in numbers)
+
+
+def format_parts(parts: Iterable[range]) -> str:
     runs: list[list[int]] = []
-    for number in numbers:
-        if runs and number == runs[-1][1] + 1:
-            runs[-1][1] = number
+    for part in parts:
+        if runs and part.start == runs[-1][1] + 1:
+            runs[-1][1] = part[-1]
         else:
-            runs.append([number, number])
+            runs.append([part.start, part[-1]])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

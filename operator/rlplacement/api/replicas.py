@@ -1,6 +1,7 @@
 """Counts a plan's replicas against those that its spec needs and wants."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from rlplacement.api.plan import Plan, PlannedComponent, PlannedWorker
@@ -19,10 +20,9 @@ class ReplicaCount(NamedTuple):
         return f"{self.component} has {self.placed} of {self.wanted} replicas"
 
 
-def replicas_of(component: PlannedComponent) -> dict[int, tuple[PlannedWorker, ...]]:
+def replicas_of(component: PlannedComponent) -> dict[int, Sequence[PlannedWorker]]:
     """The workers of each replica, by its number. The numbers rise, and may have gaps."""
-    workers = component.workers
-    size = workers[-1].rank + 1 if workers else 1
+    workers, size = component.workers, component.replica_size
     return {workers[first].replica: workers[first : first + size] for first in range(0, len(workers), size)}
 
 
@@ -31,7 +31,8 @@ def broken_replicas(plan: Plan, component: PlannedComponent, broken_keys: Collec
     if not broken_keys:
         return set()
     groups = {position for position, group in enumerate(plan.groups) if group.key in broken_keys}
-    return {worker.replica for worker in component.workers if worker.group in groups}
+    replicas, own = (component.rows.column(field).numbers for field in ("replica", "group"))
+    return set(compress(replicas, map(groups.__contains__, own)))
 
 
 def count_replicas(
@@ -39,7 +40,7 @@ def count_replicas(
 ) -> list[ReplicaCount]:
     """`perHostOf` components are left out, because they follow their targets."""
     placed = {
-        each.name: len(replicas_of(each)) - len(broken_replicas(plan, each, broken_keys))
+        each.name: len(each.replica_numbers) - len(broken_replicas(plan, each, broken_keys))
         for each in (plan.components if plan else ())
         if plan
     }

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan
+from rlplacement.api.rows import NONE
 from rlplacement.api.status import ComponentStatus, PlanStatus
 
 
@@ -23,8 +24,8 @@ def domains_spanned(plan: Plan, component: str | None = None) -> dict[str, int]:
     components = [each for each in plan.components if component in (None, each.name)]
     if component is not None and not components:
         raise KeyError(f"the plan has no component {component!r}")
-    used = {worker.host for each in components for worker in each.workers}
-    hosts = [plan.hosts[position] for position in used if position is not None]
+    used = set().union(*(each.rows.column("host").numbers for each in components)) - {NONE}
+    hosts = [plan.hosts[position] for position in used]
     return {
         level: len({closest_domain(host.name, host.domains, depth) for host in hosts})
         for depth, level in enumerate((*plan.levels, HOST_LEVEL))
@@ -36,7 +37,7 @@ def summarise(plan: Plan, generation: int, revision: int) -> PlanStatus:
         generation=generation,
         revision=revision,
         workers=sum(len(component.workers) for component in plan.components),
-        gpus=sum(len(bundle.gpus) for group in plan.groups for bundle in group.bundles),
+        gpus=sum(map(len, plan.bundles.column("gpus").cells())),
         groups=len(plan.groups),
         domains=domains_spanned(plan),
         optimal=plan.optimal,

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from rlplacement.api.spec import Component
 from rlplacement.planner.budget import Budget, easy_plan
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.history import ABSENT, WorkerHosts
 from rlplacement.planner.inputs.request import PlanRequest, ReplicaKinds
@@ -72,9 +73,9 @@ def across_makers(request: PlanRequest, assignment: Assignment) -> str | None:
     return None
 
 
-def _kinds_of_replicas(request: PlanRequest, name: str, hosts: Sequence[int]) -> list[GpuKinds]:
+def _kinds_of_replicas(request: PlanRequest, name: str, hosts: Numbers) -> list[GpuKinds]:
     size, all_hosts = request.components[name].spec.workers, request.tree.hosts
-    replicas = (set(hosts[start : start + size]) - {ABSENT} for start in range(0, len(hosts), size))
+    replicas = (set(own) - {ABSENT} for own in hosts.reshape(-1, size).tolist())
     return [frozenset(all_hosts[host].gpu_kind for host in replica) - {UNKNOWN_KIND} for replica in replicas]
 
 
@@ -94,8 +95,8 @@ def _stays(request: PlanRequest, hosts: WorkerHosts, name: str, replica: int) ->
         return False
     size = request.components[name].spec.workers
     own = slice(replica * size, (replica + 1) * size)
-    is_healthy = history.keepable.keys() >= set(history.groups[name][own])
-    return is_healthy and history.hosts[name][own] == list(hosts[name][own])
+    is_healthy = history.keepable[history.groups[name][own]].all()
+    return bool(is_healthy and (history.hosts[name][own] == hosts[name][own]).all())
 
 
 def _trial(request: PlanRequest, assignment: Assignment, held: ReplicaKinds) -> _Trial:

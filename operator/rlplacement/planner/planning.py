@@ -1,6 +1,10 @@
 """The planner's entry point, which turns a spec and an inventory into a verified plan or a refusal."""
 
+from collections.abc import Hashable
 from functools import partial
+from itertools import accumulate, pairwise
+
+import numpy as np
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
@@ -8,7 +12,10 @@ from rlplacement.planner import ray_default
 from rlplacement.planner.assembly.writing import PlanWriter
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.checker import violations
+from rlplacement.planner.checker.columns import numbered
+from rlplacement.planner.inputs.bulk import distinct
 from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.inputs.request import PlanRequest, usable_tree
 from rlplacement.planner.inputs.spacing import range_choices
 from rlplacement.planner.like_gpus import across_makers, search_on_like_gpus
@@ -98,7 +105,7 @@ def _plan(
     if excess := exceeded_limit(original, assignment.host_counts()):
         return Refusal(f"{excess}.", proved=bool(exceeded_limit(original, fewest_target_hosts(request))))
     result = PlanWriter(request, assignment).write(optimal=proved, fewest_domains=fewest)
-    if previous and previous.repair and (changed := _changed_healthy_group(spec, previous, result)):
+    if previous and previous.repair and (changed := _changed_healthy_group(request, previous, result)):
         return Refusal(
             f"the healthy group {changed} cannot stay as it is, because one of its hosts is gone or the spec "
             "has changed, and a repair rebuilds only broken groups.",
@@ -128,16 +135,23 @@ def _search_ranges(
     return min(results, key=order)
 
 
-def _changed_healthy_group(spec: PlacementSpec, previous: Previous, result: Plan) -> str | None:
+def _changed_healthy_group(request: PlanRequest, previous: Previous, result: Plan) -> str | None:
     """A group of only `perHostOf` workers does not count, because it must go when its target moves."""
-    per_host = {each.name for each in spec.components if each.per_host_of}
-    before = previous.plan
-    needed = {w.group for each in before.components if each.name not in per_host for w in each.workers}
-    old, new = (
-        {key: [(of.hosts[b.host].name, len(b.gpus), *b[2:]) for b in bundles] for key, bundles in of.groups}
-        for of in (before, result)
-    )
-    keys = (group.key for at, group in enumerate(before.groups) if at in needed)
+    assert request.history is not None
+    known: dict[Hashable, int] = {}
+
+    def contents(of: Plan) -> dict[str, bytes]:
+        (hosts, _), (at, gpus), *amounts = of.bundles.columns
+        columns = [(hosts, [host.name for host in of.hosts]), (at, list(map(len, gpus or ()))), *amounts]
+        rows = np.column_stack([numbered(values or (), known)[numbers] for numbers, values in columns])
+        ends = pairwise(accumulate((len(group.bundles) for group in of.groups), initial=0))
+        return {
+            key: rows[start:stop].tobytes() for (key, _), (start, stop) in zip(of.groups, ends, strict=True)
+        }
+
+    old, new = contents(previous.plan), contents(result)
+    needed = distinct(np.concatenate(list(request.history.groups.values())))
+    keys = (previous.plan.groups[at].key for at in needed if at != ABSENT)
     return next((key for key in keys if key not in previous.broken and old[key] != new.get(key)), None)
 
 

@@ -6,7 +6,7 @@ No reordering here raises the cost.
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
-from rlplacement.planner.inputs.bulk import assign, select
+from rlplacement.planner.inputs.bulk import as_array, assign, select
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.problem.cluster_state import ClusterState
 from rlplacement.planner.problem.constraint_tree import ConstraintNode, ConstraintTree, SegmentRule
@@ -79,7 +79,7 @@ def _merge(pieces: Sequence[list[int]], size: int) -> list[list[int]]:
 def sort_and_evaluate(constraints: ConstraintTree, unit_hosts: Sequence[int]) -> Assignment:
     """Swaps identical nodes so that replicas and segments are numbered in host order, except in a replan."""
     units, hosts = constraints.units, list(unit_hosts)
-    if not any(units.old_hosts):
+    if not units.has_old_hosts:
         _sort_children(
             constraints.root, constraints.crossing_by_unit() if constraints.crossing else None, hosts
         )
@@ -110,7 +110,7 @@ def sort_mixed_replicas(constraints: ConstraintTree, assignment: Assignment) -> 
     """
     units, tree = constraints.units, constraints.units.request.tree
     all_uniform = all(shape.unit_type for shape in constraints.root.children) and not constraints.crossing
-    if all_uniform or any(units.old_hosts):
+    if all_uniform or units.has_old_hosts:
         return assignment
     hosts = units.hosts_of_units(assignment.hosts)
     trials = max(2, _WORK // (units.count + len(tree.hosts)))
@@ -138,9 +138,9 @@ def _follows_tree(tree: DomainTree, hosts: Sequence[int]) -> bool:
 
 
 def _is_valid(units: Units, hosts: Sequence[int]) -> bool:
-    domain_of = units.request.tree.domain_of
     for depth, unit_sets in units.required.items():
-        if any(len({domain_of[depth][hosts[unit]] for unit in each}) > 1 for each in unit_sets):
+        domains = units.request.tree.domain_array[depth][as_array(hosts)]
+        if any((domains[rows] != domains[rows[:, :1]]).any() for rows in unit_sets):
             return False
     state, done = ClusterState(units), 0
     for (host, _, _), same in groupby(zip(hosts, units.types, units.replica_ids, strict=True)):

@@ -69,7 +69,9 @@ def complete_plan(spec: PlacementSpec, inventory: Inventory, buffers: Plan | Non
         hosts=tuple(host._replace(node=nodes[host.name]) for host in used),
         groups=(),
         components=tuple(
-            planned_component(each, PoolUsage(None), [worker(each, at) for at in range(counts[each.name])])
+            planned_component(
+                each, PoolUsage(None), tuple(worker(each, at) for at in range(counts[each.name]))
+            )
             for each in spec.components
         ),
         optimal=False,

@@ -12,6 +12,7 @@ from rlplacement.planner.inputs.spacing import range_choices
 from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
 from rlplacement.planner.outcome import Previous
 from rlplacement.planner.patterns.pieces import bin_depth
+from rlplacement.planner.patterns.solver import pack_closer, pack_job, pack_rest
 from rlplacement.planner.problem.bounds import Problem, fewest_by_capacity, unavoidably_broken
 from rlplacement.planner.problem.cost import BROKEN, REBUILT, Assignment
 from rlplacement.planner.problem.units import Preferences
@@ -80,7 +81,11 @@ def _find_any(request: PlanRequest, budget: Budget) -> tuple[Assignment | None, 
 def _problem(request: PlanRequest, preferences: Preferences, budget: Budget) -> Problem:
     problem = Problem(request, preferences)
     units = problem.units
-    sets = len(units.optional) + len(units.near) + sum(map(len, units.required.values()))
+    sets = (
+        len(units.optional)
+        + len(units.near)
+        + sum(len(rows) for own in units.required.values() for rows in own)
+    )
     columns = len(request.tree.hosts) * (2 + len(problem.shapes))
     budget.charge(
         500 + 3 * max(len(units.of_bundle), sum(map(len, units.of_worker.values()))) + 8 * sets + columns
@@ -116,8 +121,6 @@ def _cheapest(problem: Problem, known: Assignment | None, budget: Budget) -> Sea
             # Patterns leave out some rules, such as exclusive blocks, so another order may do better.
             best = attempts.best(budget.part(0.5), persists=True)
     elif _may_pack_closer(problem, best):
-        from rlplacement.planner.patterns.solver import pack_closer
-
         best = _better(best, pack_closer(problem, best, budget.part(0.5)))
     proved = bool(best and problem.at_bound(best.cost))
     if not proved:
@@ -135,11 +138,8 @@ def _pack(
     problem: Problem, attempts: Attempts, best: Assignment | None, budget: Budget
 ) -> tuple[Assignment | None, bool]:
     """Packs by patterns: around the healthy groups if there are any, and else the whole job."""
-    # This loads numpy and HiGHS, which takes longer than most plans do.
-    from rlplacement.planner.patterns.solver import pack_job, pack_rest
-
     request = problem.request
-    if any(problem.units.old_hosts) and (start := attempts.with_healthy_groups(budget)):
+    if problem.units.has_old_hosts and (start := attempts.with_healthy_groups(budget)):
         found = pack_rest(problem, *start, budget.part(0.5))
         best = _better(best, None if found and found.cost[REBUILT] and request.repair else found)
     if best or request.repair:
@@ -155,7 +155,7 @@ def _may_pack_closer(problem: Problem, best: Assignment) -> bool:
     """Patterns save racks by mixing replicas of unlike sizes. The greedy search is good with one size."""
     depth, children = bin_depth(problem), problem.constraints.root.children
     sizes = {shape.amount for shape in children if shape.required >= depth}
-    if len(sizes) < 2 or depth == problem.tree.host_depth or any(problem.units.old_hosts):
+    if len(sizes) < 2 or depth == problem.tree.host_depth or problem.units.has_old_hosts:
         return False
     term = len(best.cost) - problem.tree.host_depth + depth - 1
     return best.cost[term] > problem.next_bound(best.cost[:term])

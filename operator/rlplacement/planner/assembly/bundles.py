@@ -1,104 +1,98 @@
-"""Builds the plan's bundles from an assignment, and gives out the GPU numbers of each host."""
+"""Builds the plan's bundles from the hosts of its workers, and gives out the GPU numbers of each host."""
 
+from array import array
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
-from itertools import count, filterfalse, islice
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from rlplacement.api.plan import Bundle
+from rlplacement.api.rows import Column, Rows
 from rlplacement.api.spec import Component, Resources
-from rlplacement.planner.inputs.bulk import assign, from_rows, select
-from rlplacement.planner.inputs.bundle_table import FixedComponent
-from rlplacement.planner.inputs.history import WorkerHosts
-from rlplacement.planner.inputs.pools import STEPS, gpus_filled, gpus_per_worker, in_steps, positions_in_range
-from rlplacement.planner.inputs.request import PlanRequest
+from rlplacement.planner.inputs.bulk import Numbers, count_earlier
+from rlplacement.planner.inputs.history import ABSENT, History
+from rlplacement.planner.inputs.pools import STEPS, PoolUsage, in_steps
 
-# These are the CPU, memory and custom resources of a bundle.
-_Amounts = tuple[float, int, tuple[tuple[str, float], ...]]
+# Two numbers below this are sorted and compared as one.
+_PAIR = 2**32
+
+
+class PlacedComponent(NamedTuple):
+    spec: Component
+    usage: PoolUsage
+    # The number of each replica.
+    replicas: Sequence[int]
+    # These have each worker's host, its row of bundle ids, and its peers.
+    hosts: Numbers
+    bundles: Numbers
+    peers: Column
+    # The position in the previous plan of each worker that keeps its GPU numbers, and ABSENT for the others.
+    kept: Numbers
+
+
+def column(numbers: Numbers, values: Sequence[object] | None = None) -> Column:
+    return Column(array("q", numbers.astype(np.int64).tobytes()), values)
 
 
 class Bundles:
-    """`numbers` gives each host's position in the plan. The `intact` old groups keep their GPU numbers."""
+    """Its arrays are by bundle id."""
 
-    def __init__(
-        self, request: PlanRequest, hosts: WorkerHosts, numbers: Mapping[int, int], intact: set[int]
-    ) -> None:
-        self._table, self._numbers = request.table, numbers
-        self.host_of = [0] * len(self._table.is_gpu)
-        for name, component in request.components.items():
-            own = [numbers[host] for host in hosts[name]]
-            if component.width > 1:
-                own = [host for host in own for _ in range(component.width)]
-            assign(self.host_of, component.bundles, own)
-        kept = request.history.kept_gpus(intact) if request.history else {}
-        self._kept_per_host = request.history.kept_per_host_gpus(hosts) if request.history else {}
-        taken: dict[int, set[int]] = {}
-        for bundle, gpu in kept.items():
-            taken.setdefault(self.host_of[bundle], set()).add(gpu)
-        for (_, host), gpus in self._kept_per_host.items():
-            taken.setdefault(numbers[host], set()).update(gpus)
-        # For each host, the GPU numbers still to give out.
-        self._unused = [
-            filterfalse(taken[host].__contains__, count()) if host in taken else count()
-            for host in range(len(numbers))
-        ]
-        # A large job has many bundles and few different GPU numbers, so bundles share these tuples.
-        alone, unused = cache(lambda gpu: (gpu,)), self._unused
-        self._gpus: list[tuple[int, ...]] = [
-            alone(kept[bundle] if bundle in kept else next(unused[host])) if is_gpu else ()
-            for bundle, host, is_gpu in zip(count(), self.host_of, self._table.is_gpu)
-        ]
-        # An id has None here if its GPU was merged into the first bundle of its worker.
-        rows = zip(self.host_of, self._gpus, *self._amounts(), strict=True)
-        self.by_id: list[Bundle | None] = [*from_rows(Bundle, rows)]
-        self._merge_multi_gpu_workers()
+    def __init__(self, components: Sequence[PlacedComponent], history: History | None) -> None:
+        self._components, count = components, 1 + max(int(each.bundles.max()) for each in components)
+        self.host_of, users = np.zeros((2, count), np.int64)
+        for each in components:
+            self.host_of[each.bundles] = each.hosts[:, None]
+            users[each.bundles] += 1
+        gpus = self._gpu_numbers(history)
+        numbers, self._gpus = np.unique(gpus, return_inverse=True)
+        self._gpu_sets: list[tuple[int, ...]] = [() if gpu == ABSENT else (gpu,) for gpu in numbers.tolist()]
+        # A worker with several GPUs has only its first bundle, unless another component shares one of them.
+        self.exists = np.ones(count, bool)
+        self.worker_gpus = [column(self._gpus[each.bundles[:, 0]], self._gpu_sets) for each in components]
+        for at, each in enumerate(components):
+            if each.bundles.shape[1] > 1:
+                own = self.worker_gpus[at] = Column.of(map(tuple, gpus[each.bundles].tolist()))
+                merged = (users[each.bundles] == 1).all(axis=1)
+                self.exists[each.bundles[merged, 1:]] = False
+                self._gpus[each.bundles[merged, 0]] = len(self._gpu_sets) + np.asarray(own.numbers)[merged]
+                self._gpu_sets += own.values or ()
 
-    def _amounts(self) -> list[list[Any]]:
-        """Returns a column for each part of `_Amounts`, with a value for each bundle id."""
-        components = self._table.components
-        columns: list[list[Any]] = [[nothing] * len(self._table.is_gpu) for nothing in _total(())]
-        users: dict[int, tuple[tuple[str, int], ...]] = {}
-        total = cache(lambda pairs: _total([(components[name].spec.resources, n) for name, n in pairs]))
-        for name, component in components.items():
-            if component.overlaps or 0 < component.spec.resources.gpu < 1:
-                for bundle, workers in Counter(component.first_bundles).items():
-                    users[bundle] = (*users.get(bundle, ()), (name, workers))
-            else:
-                for column, amount in zip(columns, total(((name, 1),)), strict=True):
-                    assign(column, component.first_bundles, [amount] * len(component.first_bundles))
-        for at, column in enumerate(columns):
-            assign(column, list(users), [total(pairs)[at] for pairs in users.values()])
-        return columns
+    def rows(self, ids: Numbers, hosts: Numbers) -> Rows[Bundle]:
+        """`hosts` gives each host's position in the plan."""
+        # Each bundle has one of a few loads, which say how many workers of each component it holds.
+        load_of, loads = np.zeros_like(self.host_of), [tuple[tuple[Resources, int], ...]()]
+        for each in self._components:
+            workers = np.bincount(each.bundles[:, 0])
+            own = np.flatnonzero(workers)
+            pairs, at = np.unique(load_of[own] * _PAIR + workers[own], return_inverse=True)
+            load_of[own] = len(loads) + at
+            loads += [(*loads[pair // _PAIR], (each.spec.resources, pair % _PAIR)) for pair in pairs.tolist()]
+        positions = column(load_of[ids]).numbers
+        amounts = (Column(positions, values) for values in zip(*map(_total, loads), strict=True))
+        return Rows(
+            Bundle, [column(hosts[self.host_of[ids]]), column(self._gpus[ids], self._gpu_sets), *amounts]
+        )
 
-    def _merge_multi_gpu_workers(self) -> None:
-        """Gives each worker with several GPUs one bundle, unless another component shares one of them."""
-        wide = [each for each in self._table.components.values() if each.width > 1]
-        shared = self._table.shared_bundles() if wide else set()
-        for component in wide:
-            for ids, gpus in zip(component.chunks(1), self.worker_gpus(component), strict=True):
-                if (first := self.by_id[ids[0]]) and shared.isdisjoint(ids):
-                    for bundle in ids:
-                        self.by_id[bundle] = None
-                    self.by_id[ids[0]] = Bundle(first.host, gpus, *first[2:])
-
-    def worker_gpus(self, component: FixedComponent) -> Sequence[tuple[int, ...]]:
-        if component.width == 1:
-            return select(self._gpus, component.bundles)
-        return [tuple([self._gpus[bundle][0] for bundle in ids]) for ids in component.chunks(1)]
-
-    def add_per_host_replica(self, component: Component, host: int) -> tuple[list[Bundle], list[int]]:
-        """Returns the bundles of one `perHostOf` replica, and the position of each worker's among them."""
-        number, width = self._numbers[host], gpus_per_worker(component)
-        gpus = self._kept_per_host.get((component.name, host))
-        gpus = gpus or tuple(islice(self._unused[number], gpus_filled(component)))
-        starts = positions_in_range(component) if component.resources.gpu else range(component.workers)
-        total = cache(lambda workers: _total([(component.resources, workers)]))
-        bundles = [Bundle(number, gpus[at : at + width], *total(n)) for at, n in Counter(starts).items()]
-        return bundles, [start // width for start in starts]
+    def _gpu_numbers(self, history: History | None) -> Numbers:
+        """A bundle that keeps no number gets the lowest one of its host that is still unused."""
+        gpus, has_gpu = np.full_like(self.host_of, ABSENT), np.zeros(len(self.host_of), bool)
+        for each in (each for each in self._components if each.spec.resources.gpu):
+            has_gpu[each.bundles], stays, width = True, each.kept != ABSENT, each.bundles.shape[1]
+            if history and stays.any():
+                positions, gpu_sets = history.components[each.spec.name].rows.column("gpus")
+                table = np.array([own if len(own) == width else (ABSENT,) * width for own in gpu_sets or ()])
+                gpus[each.bundles[stays]] = table[np.asarray(positions)[each.kept[stays]]]
+        taken = np.sort((self.host_of * _PAIR + gpus)[gpus != ABSENT])
+        # This counts, for each number that is taken, the unused ones below it.
+        taken -= count_earlier(taken // _PAIR)
+        new = has_gpu & (gpus == ABSENT)
+        first, earlier = self.host_of[new] * _PAIR, count_earlier(self.host_of[new])
+        gpus[new] = earlier + np.searchsorted(taken, first + earlier, "right") - np.searchsorted(taken, first)
+        return gpus
 
 
-def _total(workers: Iterable[tuple[Resources, int]]) -> _Amounts:
+def _total(workers: Sequence[tuple[Resources, int]]) -> tuple[float, int, tuple[tuple[str, float], ...]]:
     cpu = memory = 0
     custom: Counter[str] = Counter()
     for resources, times in workers:

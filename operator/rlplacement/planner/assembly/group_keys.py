@@ -1,9 +1,10 @@
 """Decides which placement group each bundle joins, and names it by a key that lasts across replans."""
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, repeat
 
-from rlplacement.planner.inputs.history import ABSENT
+from rlplacement.planner.inputs.bulk import Numbers, as_array
+from rlplacement.planner.inputs.history import ABSENT, WorkerHosts
 from rlplacement.planner.inputs.request import PlanRequest
 
 _SINGLE = "all"
@@ -19,32 +20,45 @@ class GroupKeys:
         self._taken = {self._old[group] for group in intact}
         self._of_host: dict[int, str] = {}
         self._serials: dict[str, Iterator[int]] = {}
+        # By its key, the first bundle id of each group. That id stands for the group.
+        self.first_bundles: dict[str, int] = {}
 
-    def of_bundles(self, host_of: Sequence[int], hosts: Sequence[int]) -> list[str]:
-        """`host_of` gives each bundle's position in `hosts`."""
-        layout = self._request.spec.layout
-        if layout == "Single":
-            return [_SINGLE] * len(host_of)
-        return self._by_replica() if layout == "PerReplica" else self._by_host([hosts[at] for at in host_of])
+    def groups_of(self, keys: Sequence[str], bundles: Sequence[int]) -> Numbers:
+        return as_array(list(map(self.first_bundles.setdefault, keys, bundles)))
 
-    def _old_groups(self) -> Iterator[tuple[int, int]]:
-        """Yields (bundle id, previous group) for each bundle of each worker that had a group."""
-        if history := self._request.history:
-            for name, component in self._request.components.items():
-                for ids, group in zip(component.chunks(1), history.groups[name], strict=True):
-                    yield from ((bundle, group) for bundle in ids if group != ABSENT)
+    def of_fixed_bundles(self, hosts: WorkerHosts) -> Numbers:
+        request, count = self._request, len(self._request.table.is_gpu)
+        if request.spec.layout == "PerReplica":
+            return self._by_replica()
+        keys = [_SINGLE] * count if request.spec.layout == "Single" else self._by_host(hosts)
+        return self.groups_of(keys, range(count))
 
-    def _by_replica(self) -> list[str]:
-        first = self._request.table.replica_groups()
-        keys = {first[at]: self._old[group] for at, group in self._old_groups() if group in self._intact}
+    def _by_replica(self) -> Numbers:
+        request, keys, waiting = self._request, dict[int, str](), list[tuple[int, str, int]]()
+        for name, component in request.components.items():
+            size = component.spec.workers
+            firsts = request.table.replica_groups[component.rows(size)[:, 0]].tolist()
+            waiting += zip(firsts, repeat(name), request.replicas[name], strict=False)
+            old = request.history.groups[name][::size].tolist() if request.history else []
+            keys |= {
+                first: self._old[at] for first, at in zip(firsts, old, strict=False) if at in self._intact
+            }
+        for first, name, replica in waiting:
+            if first not in keys:
+                keys[first] = self._unused_key(name, f"{name}-{replica}")
+        self.groups_of(list(keys.values()), list(keys))
+        return request.table.replica_groups
+
+    def _by_host(self, hosts: WorkerHosts) -> list[str]:
+        host_of, before, history = [0] * len(self._request.table.is_gpu), {}, self._request.history
         for name, component in self._request.components.items():
-            for replica, bundle in enumerate(component.first_bundles[:: component.spec.workers]):
-                if first[bundle] not in keys:
-                    keys[first[bundle]] = self._unused_key(name, f"{name}-{replica}")
-        return [keys[bundle] for bundle in first]
-
-    def _by_host(self, host_of: Sequence[int]) -> list[str]:
-        before = dict(self._old_groups())
+            groups = history.groups[name].tolist() if history else repeat(ABSENT)
+            for ids, host, group in zip(
+                component.rows(1).tolist(), hosts[name].tolist(), groups, strict=False
+            ):
+                for bundle in ids:
+                    host_of[bundle] = host
+                    before |= {bundle: group} if group != ABSENT else {}
         kept = {bundle: self._old[group] for bundle, group in before.items() if group in self._intact}
         # A group that is rebuilt hands its key on to the host where its first rank goes.
         for bundle, group in before.items():

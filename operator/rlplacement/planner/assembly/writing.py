@@ -1,17 +1,21 @@
 """Writes an assignment out as a plan, and adds the `perHostOf` replicas that the search left out."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, chain, groupby, repeat
+from collections.abc import Mapping, Sequence
+from itertools import repeat
 from operator import attrgetter
 
-from rlplacement.api.plan import Bundle, Group, Plan, PlannedComponent, PlannedHost, PlannedWorker
-from rlplacement.api.ranges import format_ranges
+import numpy as np
+
+from rlplacement.api.plan import Plan, PlannedComponent, PlannedHost, PlannedWorker, split_into_groups
+from rlplacement.api.ranges import format_parts
+from rlplacement.api.rows import Column, Rows
 from rlplacement.api.spec import Component
-from rlplacement.planner.assembly.bundles import Bundles
+from rlplacement.planner.assembly.bundles import Bundles, PlacedComponent, column
 from rlplacement.planner.assembly.group_keys import GroupKeys
-from rlplacement.planner.inputs.bulk import from_rows, select
+from rlplacement.planner.inputs.bulk import as_array, count_earlier
 from rlplacement.planner.inputs.bundle_table import FixedComponent, PerHostComponent
-from rlplacement.planner.inputs.pools import PoolUsage
+from rlplacement.planner.inputs.history import ABSENT
+from rlplacement.planner.inputs.pools import PoolUsage, gpus_per_worker, positions_in_range
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.problem.cost import Assignment
 from rlplacement.planner.validation import peer_of
@@ -24,97 +28,102 @@ def planned_component(
         name=component.name,
         role=component.effective_role,
         pool=usage.pool,
-        gpu_range=format_ranges(chain.from_iterable(usage.ranges)) or None,
+        gpu_range=format_parts(usage.ranges) or None,
         resources=component.resources,
         peer_component=peer_of(component),
-        workers=tuple(workers),
+        workers=workers,
     )
 
 
 class PlanWriter:
     def __init__(self, request: PlanRequest, assignment: Assignment) -> None:
-        self._request, self._assignment = request, assignment
-        hosts, history = assignment.hosts, request.history
-        self._used = sorted(set().union(*hosts.values()))
-        self._numbers = {host: number for number, host in enumerate(self._used)}
-        intact = history.keepable.keys() - history.moved_ranks(hosts) if history else set()
-        self._bundles, self._keys = Bundles(request, hosts, self._numbers, intact), GroupKeys(request, intact)
-        # For each key, the group's position in the plan and its bundles.
-        self._groups: dict[str, tuple[int, list[Bundle]]] = {}
-
-    def write(self, *, optimal: bool, fewest_domains: Sequence[int]) -> Plan:
-        request, tree = self._request, self._request.tree
-        # For each bundle id, the position of its group and its index in the group.
-        groups: list[int] = []
-        indices: list[int] = []
-        for key, same in groupby(self._keys.of_bundles(self._bundles.host_of, self._used)):
-            own = self._bundles.by_id[len(groups) : len(groups) + len(list(same))]
-            group, first = self._add_to_group(key, filter(None, own))
-            groups += [group] * len(own)
-            # A bundle that was merged into another takes no index.
-            indices += accumulate(map(bool, own[:-1]), initial=first)
-        done = {name: self._fixed(each, groups, indices) for name, each in request.components.items()}
+        self._request, self._assignment, history = request, assignment, request.history
+        self._is_intact = history.keepable > 0 if history else np.zeros(0, bool)
+        self._is_intact[history.moved_ranks(assignment.hosts) if history else []] = False
+        self._keys = GroupKeys(request, set(np.flatnonzero(self._is_intact).tolist()))
+        # The group of each bundle id. Those of `perHostOf` replicas are added after the others.
+        self._group_of = self._keys.of_fixed_bundles(assignment.hosts)
+        self._placed = {name: self._fixed(each) for name, each in request.components.items()}
         waiting = list(request.table.per_host)
         while waiting:
-            ready = next(each for each in waiting if each.spec.per_host_of in done)
-            waiting.remove(ready)
-            done[ready.spec.name] = self._per_host(ready, done[ready.spec.per_host_of or ""])
-        hosts = [tree.hosts[host] for host in self._used]
+            waiting.remove(ready := next(each for each in waiting if each.spec.per_host_of in self._placed))
+            self._placed[ready.spec.name] = self._per_host(ready, self._placed[ready.spec.per_host_of or ""])
+
+    def write(self, *, optimal: bool, fewest_domains: Sequence[int]) -> Plan:
+        tree, used, first_bundles = (
+            self._request.tree,
+            self._assignment.used_hosts(),
+            self._keys.first_bundles,
+        )
+        bundles = Bundles(list(self._placed.values()), self._request.history)
+        # These give the position in the plan of each host, and of each bundle id's group.
+        hosts = np.cumsum(np.bincount(bundles.host_of) > 0) - 1
+        groups = (np.cumsum(np.bincount(self._group_of) > 0) - 1)[self._group_of]
+        ids, indices, done = np.flatnonzero(bundles.exists), np.zeros_like(groups), {}
+        indices[ids] = count_earlier(groups[ids])
+        for (name, each), gpus in zip(self._placed.items(), bundles.worker_gpus, strict=True):
+            replicas, ranks = np.divmod(np.arange(len(each.hosts)), each.spec.workers)
+            where = map(column, (as_array(each.replicas)[replicas], ranks, hosts[each.hosts]))
+            own = (column(of[each.bundles[:, 0]]) for of in (groups, indices))
+            workers = Rows(PlannedWorker, [*where, gpus, *own, each.peers])
+            done[name] = planned_component(each.spec, each.usage, workers)
+        in_order = bundles.rows(ids[np.argsort(groups[ids], kind="stable")], hosts)
+        keys = sorted(first_bundles, key=first_bundles.__getitem__)
+        fields = map(attrgetter(*PlannedHost._fields), map(tree.hosts.__getitem__, used))
         return Plan(
             levels=tree.levels[:-1],
-            hosts=from_rows(PlannedHost, map(attrgetter(*PlannedHost._fields), hosts)),
-            groups=tuple([Group(key, tuple(bundles)) for key, (_, bundles) in self._groups.items()]),
-            components=tuple(done[each.name] for each in request.spec.components),
+            # This takes a third of the time that calling the class does.
+            hosts=tuple(map(tuple.__new__, repeat(PlannedHost), fields)),
+            groups=split_into_groups(in_order, keys, np.bincount(groups[ids]).tolist()),
+            components=tuple(done[each.name] for each in self._request.spec.components),
             optimal=optimal,
             fewest_domains=dict(zip(tree.levels, fewest_domains, strict=True)),
             broken_preferences=self._assignment.broken_preferences,
         )
 
-    def _add_to_group(self, key: str, added: Iterable[Bundle]) -> tuple[int, int]:
-        """Returns the position of the group, and the index there of the first of these bundles."""
-        position, bundles = self._groups.setdefault(key, (len(self._groups), []))
-        first = len(bundles)
-        bundles += added
-        return position, first
-
-    def _fixed(self, component: FixedComponent, groups: list[int], indices: list[int]) -> PlannedComponent:
-        spec, size, bundles = component.spec, component.spec.workers, component.first_bundles
-        rows = zip(
-            chain.from_iterable(map(repeat, range(spec.replicas), repeat(size))),
-            chain.from_iterable(repeat(range(size))),
-            select(self._bundles.host_of, bundles),
-            self._bundles.worker_gpus(component),
-            select(groups, bundles),
-            select(indices, bundles),
-            zip(self._request.peers[spec.name]) if spec.near else repeat(()),
-            strict=False,
+    def _fixed(self, component: FixedComponent) -> PlacedComponent:
+        request, name = self._request, component.spec.name
+        hosts = self._assignment.hosts[name]
+        kept = np.full_like(hosts, ABSENT)
+        if history := request.history:
+            kept = np.where(self._is_intact[history.groups[name]], history.positions[name], ABSENT)
+        peers = Column.of(zip(request.peers[name])) if component.spec.near else column(0 * hosts, [()])
+        return PlacedComponent(
+            component.spec, component.usage, request.replicas[name], hosts, component.rows(1), peers, kept
         )
-        return planned_component(spec, component.usage, from_rows(PlannedWorker, rows))
 
-    def _per_host(self, component: PerHostComponent, target: PlannedComponent) -> PlannedComponent:
-        name, history = component.spec.name, self._request.history
-        on_host: dict[int | None, list[int]] = {}
-        for position, worker in enumerate(target.workers):
-            on_host.setdefault(worker.host, []).append(position)
-        old = {}
-        if history and name in history.components:
-            old = {
-                history.host_numbers[w.host]: w
-                for w in history.components[name].workers
-                if w.host is not None
-            }
-        hosts = _in_replica_order(list(dict.fromkeys(self._assignment.hosts[component.target])), old)
+    def _per_host(self, component: PerHostComponent, target: PlacedComponent) -> PlacedComponent:
+        spec, history, size = component.spec, self._request.history, component.spec.workers
+        on_host: dict[int, list[int]] = {}
+        for position, host in enumerate(target.hosts.tolist()):
+            on_host.setdefault(host, []).append(position)
+        # By host, the position and the first worker of the previous plan's replica there.
+        old, starts = dict[int, PlannedWorker](), dict[int, int]()
+        if history and (before := history.components.get(spec.name)):
+            old_hosts = history.host_numbers[history.read(spec.name, "host")].tolist()
+            starts = {old_hosts[at]: at for at in range(0, len(old_hosts), before.replica_size)}
+            old = {host: before.workers[at] for host, at in starts.items()}
+            starts = starts if (before.resources, before.replica_size) == (spec.resources, size) else {}
+        hosts = _in_replica_order(list(dict.fromkeys(self._assignment.hosts[component.target].tolist())), old)
+        kept = [starts[host] + rank if host in starts else ABSENT for host in hosts for rank in range(size)]
+
+        own = as_array(positions_in_range(spec) if spec.resources.gpu else range(size))[:, None]
+        own = own + np.arange(gpus_per_worker(spec))
+        firsts = len(self._group_of) + np.arange(len(hosts)) * (own.max() + 1)
         old_groups = {host: worker.group for host, worker in old.items() if worker.group is not None}
-        keys, workers = self._keys.of_per_host_replicas(name, hosts, old_groups), []
-        for replica, (host, key) in enumerate(zip(hosts, keys, strict=True)):
-            bundles, of_worker = self._bundles.add_per_host_replica(component.spec, host)
-            (group, first), number = self._add_to_group(key, bundles), self._numbers[host]
-            peers = tuple(on_host[number])
-            for rank, at in enumerate(of_worker):
-                workers.append(
-                    PlannedWorker(replica, rank, number, bundles[at].gpus, group, first + at, peers)
-                )
-        return planned_component(component.spec, PoolUsage(component.pool), workers)
+        groups = self._keys.groups_of(
+            self._keys.of_per_host_replicas(spec.name, hosts, old_groups), firsts.tolist()
+        )
+        self._group_of = np.append(self._group_of, np.repeat(groups, own.max() + 1))
+        return PlacedComponent(
+            spec,
+            PoolUsage(component.pool),
+            range(len(hosts)),
+            np.repeat(hosts, size),
+            (firsts[:, None, None] + own).reshape(len(kept), -1),
+            column(np.arange(len(kept)) // size, [tuple(on_host[host]) for host in hosts]),
+            as_array(kept),
+        )
 
 
 def _in_replica_order(hosts: Sequence[int], old: Mapping[int, PlannedWorker]) -> list[int]:

@@ -10,7 +10,7 @@ from itertools import islice
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.checker import bundles, constraints, groups, hosts, peers, pools, structure
-from rlplacement.planner.checker.columns import Columns, bundle_columns_of, columns_of
+from rlplacement.planner.checker.columns import Columns, columns_of
 from rlplacement.planner.outcome import Previous
 from rlplacement.topology.inventory import Host, Inventory
 
@@ -29,8 +29,9 @@ def violations(
     components = columns_of(spec, plan)
     known = {host.name: host for host in inventory.hosts}
     found = [known.get(host.name) for host in plan.hosts]
+    numbers = previous.replicas if previous else {}
     # The other checks index into the plan's lists, so its structure must be sound first.
-    unsound = structure.problems(spec, inventory.levels, plan, found, components)
+    unsound = structure.problems(spec, inventory.levels, plan, found, components, numbers)
     if problems := list(islice(unsound, _MOST_PER_CHECK)):
         return problems
     used = list(filter(None, found))
@@ -38,13 +39,12 @@ def violations(
     if spec.strategy == "RayDefault":
         checks.append(hosts.unreserved_problems(used, components))
     else:
-        reserved = bundle_columns_of(plan)
         checks += [
             (each.message for each in constraints.required_violations(spec, plan, used, components)),
             peers.problems(components),
             pools.problems(spec, plan, components),
-            bundles.problems(plan, reserved, components),
-            hosts.capacity_problems(reserved, used, previous),
+            bundles.problems(plan, components),
+            hosts.capacity_problems(plan, used, previous),
             groups.problems(spec.layout, plan, components, replanned=previous is not None),
         ]
     return [problem for check in checks for problem in islice(check, _MOST_PER_CHECK)]
@@ -81,17 +81,17 @@ def _moved_to_unselected_nodes(
     for component in components.values():
         if moved and (selector := component.spec.node_selector):
             unselected = {at: host for at, host in moved.items() if not selector.matches(host.labels)}
-            for at, group in zip(component.hosts, component.groups, strict=True):
+            for at, group in zip(component.hosts.tolist(), component.groups.tolist(), strict=True):
                 if host := unselected.get(at):
                     reason = f"node {host.node} does not match the nodeSelector of {component.name}"
                     yield plan.groups[group].key, reason
 
 
 def _groups_to_blame(violation: constraints.Violation) -> set[int]:
-    moved: set[int] = set()
-    bound: set[int] = set()
+    level, places = violation.level, set[tuple[int, int]]()
     for component, positions in violation.workers:
-        present = [at for at in positions if violation.level.domain[component.hosts[at]] is not None]
-        bound.update(component.groups[at] for at in present)
-        moved.update(component.groups[at] for at in present if component.hosts[at] in violation.level.moved)
-    return moved or bound
+        places.update(
+            zip(component.hosts[positions].tolist(), component.groups[positions].tolist(), strict=True)
+        )
+    bound = {(host, group) for host, group in places if level.domain[host] != constraints.LOST}
+    return {group for host, group in bound if level.moved[host]} or {group for _, group in bound}

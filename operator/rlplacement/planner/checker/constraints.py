@@ -1,18 +1,20 @@
 """Finds the required topology constraints that do not hold, and the workers that each one binds."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedHost
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.summary import closest_domain
-from rlplacement.planner.checker.columns import Columns, chunks
+from rlplacement.planner.checker.columns import Columns, Numbers, numbered, uneven_runs, where
 from rlplacement.topology.inventory import Host
 
-_UNLABELLED = -1
+LOST, _UNLABELLED = 0, 1
 
 
 class LevelView:
@@ -22,28 +24,32 @@ class LevelView:
         self.name = name
         self._planned, self._apart = plan.hosts, apart
         self._depth = (*plan.levels, HOST_LEVEL).index(name)
-        # For each host, a value that stands for its domain, or None if the host is lost.
+        self._numbers: dict[Hashable, int] = {None: LOST, (): _UNLABELLED}
+        # For each host, a number that stands for its domain.
         self.domain = self._domains(now)
 
-    def of(self, component: Columns) -> list[Hashable]:
-        domain = self.domain
-        return [domain[host] for host in component.hosts]
-
     @cached_property
-    def moved(self) -> set[int]:
-        pairs = enumerate(zip(self.domain, self._domains(self._planned), strict=True))
-        return {position for position, (now, before) in pairs if now not in (None, before)}
+    def moved(self) -> Sequence[bool]:
+        return list(self.domain != self._domains(self._planned))
 
-    def _domains(self, hosts: Sequence[Host | PlannedHost | None]) -> list[Hashable]:
+    def _domains(self, hosts: Sequence[Host | PlannedHost | None]) -> Numbers:
+        if self.name == HOST_LEVEL and self._apart:
+            return numbered([host and host.node for host in hosts], self._numbers)
+        # A host that is a domain of its own has a negative number.
+        own = -1 - np.arange(len(hosts))
         if self.name == HOST_LEVEL:
-            return [host and (host.node if self._apart else at) for at, host in enumerate(hosts)]
-        labelled = cache(self._labelled_domain)
-        return [host and (labelled(host.domains) or at) for at, host in enumerate(hosts)]
+            return np.where([host is None for host in hosts], LOST, own)
+        paths: dict[Hashable, int] = {}
+        positions = numbered([host and host.domains for host in hosts], paths)
+        domains = numbered(list(map(self._domain_of_path, paths)), self._numbers)[positions]
+        return np.where(domains == self._numbers.get(""), own, domains)
 
-    def _labelled_domain(self, path: tuple[str | None, ...]) -> Hashable:
+    def _domain_of_path(self, path: Hashable) -> Hashable:
         """Returns an empty name if a host with these labels is a domain of its own."""
+        if not isinstance(path, tuple):
+            return None
         if self._apart:
-            return _UNLABELLED if path[self._depth] is None else path[: self._depth + 1]
+            return () if path[self._depth] is None else path[: self._depth + 1]
         return closest_domain("", path, self._depth)
 
 
@@ -81,21 +87,19 @@ def required_violations(
             yield from _far_from_peers(own, components[asked.near.component], together(asked.near.required))
 
 
-def _count(domains: Iterable[Hashable]) -> int:
-    return len(set(domains) - {None})
+def _count(domains: Numbers) -> int:
+    return len(set(domains.tolist()) - {LOST})
 
 
-def _by_domain(component: Columns, level: LevelView) -> dict[Hashable, list[int]]:
+def _by_domain(component: Columns, level: LevelView) -> dict[int, list[int]]:
     positions = defaultdict(list)
-    for position, domain in enumerate(level.of(component)):
-        if domain is not None:
+    for position, domain in enumerate(level.domain[component.hosts].tolist()):
+        if domain != LOST:
             positions[domain].append(position)
     return positions
 
 
-def _all_by_domain(
-    components: list[Columns], level: LevelView
-) -> dict[Hashable, list[tuple[Columns, list[int]]]]:
+def _all_by_domain(components: list[Columns], level: LevelView) -> dict[int, list[tuple[Columns, list[int]]]]:
     workers = defaultdict(list)
     for component in components:
         for domain, positions in _by_domain(component, level).items():
@@ -105,7 +109,7 @@ def _all_by_domain(
 
 def _too_many_hosts(components: list[Columns], level: LevelView, most: int) -> Iterator[Violation]:
     for workers in _all_by_domain(components, level).values():
-        used = len({each.hosts[position] for each, positions in workers for position in positions})
+        used = len({host for each, positions in workers for host in each.hosts[positions].tolist()})
         if used > most:
             message = f"the job uses {used} hosts of one {level.name}, and maxHostsPer allows {most}"
             yield Violation(message, level, workers)
@@ -125,9 +129,9 @@ def _shared_with_other_pools(components: list[Columns], level: LevelView, pool: 
 
 
 def _split_chunks(component: Columns, level: LevelView, size: int) -> Iterator[Violation]:
-    for index, chunk in enumerate(chunks(level.of(component), size)):
-        if chunk.count(chunk[0]) < size and (spanned := _count(chunk)) > 1:
-            first = index * size
+    domains = level.domain[component.hosts]
+    for first in uneven_runs(domains, size):
+        if (spanned := _count(domains[first : first + size])) > 1:
             ranks = f"ranks {component.ranks[first]}-{component.ranks[first + size - 1]}"
             who = f"{ranks} of {component.name} replica {component.replicas[first]}"
             message = f"{who} must be in one {level.name}, and span {spanned}"
@@ -146,9 +150,8 @@ def _shared_by_replicas(component: Columns, level: LevelView) -> Iterator[Violat
 
 
 def _far_from_peers(component: Columns, target: Columns, level: LevelView) -> Iterator[Violation]:
-    theirs = level.of(target)
-    for position, (domain, peers) in enumerate(zip(level.of(component), component.peers, strict=True)):
-        for peer in peers:
-            if domain != theirs[peer] and None not in (domain, theirs[peer]):
-                message = f"{component.worker(position)} must share a {level.name} with {target.worker(peer)}"
-                yield Violation(message, level, [(component, [position]), (target, [peer])])
+    workers, peers = component.peers
+    own, theirs = level.domain[component.hosts[workers]], level.domain[target.hosts[peers]]
+    for at in where((own != theirs) & (own != LOST) & (theirs != LOST)):
+        message = f"{component.worker(workers[at])} must share a {level.name} with {target.worker(peers[at])}"
+        yield Violation(message, level, [(component, [workers[at]]), (target, [peers[at]])])

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import Layout
-from rlplacement.planner.checker.columns import Columns, chunks
+from rlplacement.planner.checker.columns import Columns, repeated, uneven_runs
 
 
 def problems(layout: Layout, plan: Plan, components: Mapping[str, Columns], replanned: bool) -> Iterator[str]:
@@ -28,22 +30,27 @@ def _per_host_problems(plan: Plan, components: Mapping[str, Columns], replanned:
         # Ranks that move may land beside a healthy group, which must not change.
         return
     for component in components.values():
-        places = set(zip(component.replicas, component.hosts, component.groups, strict=True))
+        columns = component.replicas, component.hosts, component.groups
+        places = set(zip(*(each.tolist() for each in columns), strict=True))
         if len(places) > len({place[:2] for place in places}):
             yield f"the layout is PerHost, and a replica of {component.name} has several groups on one host"
 
 
 def _per_replica_problems(plan: Plan, components: Mapping[str, Columns]) -> Iterator[str]:
+    firsts = {each: each.groups[:: each.spec.workers] for each in components.values()}
+    for component in firsts:
+        for at in uneven_runs(component.groups, component.spec.workers):
+            replica = f"{component.name} replica {component.replicas[at]}"
+            yield f"the layout is PerReplica, and {replica} is in several groups"
+    shared = set(repeated(np.concatenate(list(firsts.values()))))
     # Each replica is listed as its component, the position of its first worker, and its group.
-    replicas: list[tuple[Columns, int, int]] = []
-    for component in components.values():
-        size = component.spec.workers
-        for replica, chunk in enumerate(chunks(component.groups, size)):
-            if chunk.count(chunk[0]) < size:
-                yield f"the layout is PerReplica, and {component.name} replica {replica} is in several groups"
-            replicas.append((component, replica * size, chunk[0]))
-    sizes = Counter(group for _, _, group in replicas)
-    for group, count in _unconnected([each for each in replicas if sizes[each[2]] > 1]).items():
+    replicas = [
+        (component, at * component.spec.workers, group)
+        for component, groups in firsts.items()
+        for at, group in enumerate(groups.tolist())
+        if group in shared
+    ]
+    for group, count in _unconnected(replicas).items():
         if count > 1:
             key = plan.groups[group].key
             yield f"the layout is PerReplica, and group {key} joins replicas that do not overlap"
@@ -59,10 +66,10 @@ def _unconnected(replicas: list[tuple[Columns, int, int]]) -> Counter[int]:
             replica = parent[replica]
         return replica
 
-    first_user: dict[tuple[int, int], int] = {}
+    first_user: dict[tuple[int | None, int], int] = {}
     for replica, (component, start, _) in enumerate(replicas):
-        workers = range(start, start + component.spec.workers)
-        devices = [(component.hosts[worker], gpu) for worker in workers for gpu in component.gpus[worker]]
+        workers = component.planned.workers[start : start + component.spec.workers]
+        devices = [(worker.host, gpu) for worker in workers for gpu in worker.gpus]
         for other in {first_user.setdefault(device, replica) for device in devices}:
             parent[find(other)] = find(replica)
     return Counter(group for _, group in {(find(at), each[2]) for at, each in enumerate(replicas)})

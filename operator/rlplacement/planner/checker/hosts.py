@@ -1,100 +1,84 @@
 """Checks that each host may be used, and has the resources for what the plan puts on it."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
-from itertools import chain, compress, count
-from operator import attrgetter, gt
+from operator import attrgetter
+
+import numpy as np
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
-from rlplacement.planner.checker.columns import STEPS, BundleColumns, Columns, chunks
+from rlplacement.planner.checker.bundles import reserved
+from rlplacement.planner.checker.columns import STEPS, Columns, flattened, repeated, where
 from rlplacement.planner.outcome import Previous
 from rlplacement.topology.inventory import Host
 
+_FIELDS = {"GPU": "gpus", "CPU": "cpu", "memory": "memory"}
+
 
 def problems(spec: PlacementSpec, hosts: Sequence[Host], components: Mapping[str, Columns]) -> Iterator[str]:
-    columns = [component.hosts for component in components.values()]
-    most = spec.max_workers_per_host if spec.strategy != "RayDefault" else None
-    used, workers = set().union(*columns), Counter(chain.from_iterable(columns) if most else ())
-    for position, host in enumerate(hosts):
-        if position not in used:
-            yield f"host {host.name} is listed, and runs no worker"
-        elif host.head and not spec.use_head:
-            yield f"host {host.name} is the head, and useHead is not set"
-        elif most and workers[position] > most:
-            yield f"host {host.name} runs {workers[position]} workers, and maxWorkersPerHost allows {most}"
-    for component in components.values():
+    loads = {
+        each: np.bincount(each.hosts[each.hosts >= 0], minlength=len(hosts)) for each in components.values()
+    }
+    workers = np.sum(list(loads.values()), axis=0)
+    for at in where(workers == 0):
+        yield f"host {hosts[at].name} is listed, and runs no worker"
+    for head in () if spec.use_head else filter(attrgetter("head"), hosts):
+        yield f"host {head.name} is the head, and useHead is not set"
+    if (most := spec.max_workers_per_host) and spec.strategy != "RayDefault":
+        for at in where(workers > most):
+            yield f"host {hosts[at].name} runs {workers[at]} workers, and maxWorkersPerHost allows {most}"
+    for component, load in loads.items():
         if selector := component.spec.node_selector:
-            for position in sorted(set(component.hosts) - {None}):
-                if not selector.matches(hosts[position].labels):
-                    yield f"host {hosts[position].name} does not match the nodeSelector of {component.name}"
+            for at in where(load > 0):
+                if not selector.matches(hosts[at].labels):
+                    yield f"host {hosts[at].name} does not match the nodeSelector of {component.name}"
 
 
-def capacity_problems(
-    bundles: BundleColumns, hosts: Sequence[Host], previous: Previous | None
-) -> Iterator[str]:
-    yield from _gpu_problems(bundles, hosts, previous)
-    for name, amounts, field in (("CPU", bundles.cpus, "cpu"), ("memory", bundles.memories, "memory")):
-        if any(amounts):
-            taken: list[float] = [0] * len(hosts)
-            for position, amount in zip(bundles.hosts, amounts, strict=True):
-                taken[position] += amount
-            for position in compress(count(), map(gt, taken, map(attrgetter(field), hosts))):
-                yield from _shortages(hosts[position], {name: taken[position]})
-    customs: dict[tuple[int, str], float] = defaultdict(float)
-    for at in compress(count(), bundles.customs):
-        for name, amount in bundles.customs[at]:
-            customs[bundles.hosts[at], name] += amount
-    for (position, name), amount in customs.items():
-        yield from _shortages(hosts[position], {name: amount})
-
-
-def _gpu_problems(bundles: BundleColumns, hosts: Sequence[Host], previous: Previous | None) -> Iterator[str]:
-    taken: list[list[int]] = [[] for _ in hosts]
-    for position, gpus in zip(bundles.hosts, bundles.gpus, strict=True):
-        taken[position] += gpus
-    kept = _gpus_held(previous.plan) if previous else set()
-    # Nearly every host gives out its GPUs from 0 up, which leaves only their number to check.
-    from_zero = cache(lambda length: list(range(length)))
-    for host, numbers in zip(hosts, taken, strict=True):
-        if len(numbers) > host.gpus:
-            yield from _shortages(host, {"GPU": len(numbers)})
-        elif numbers == from_zero(len(numbers)):
-            continue
-        if len(set(numbers)) < len(numbers):
-            yield f"a GPU of host {host.name} is in two bundles"
-        for gpu in numbers:
-            if not 0 <= gpu < host.gpus and (host.name, gpu) not in kept:
+def capacity_problems(plan: Plan, hosts: Sequence[Host], previous: Previous | None) -> Iterator[str]:
+    positions = np.asarray(plan.bundles.column("host").numbers)
+    bundles, gpus = flattened(plan.bundles.column("gpus"))
+    yield from _shortages(hosts, "GPU", np.bincount(on := positions[bundles], minlength=len(hosts)))
+    for device in repeated(on * (stride := int(abs(gpus).max(initial=0)) + 1) + abs(gpus)):
+        yield f"a GPU of host {hosts[device // stride].name} is in two bundles"
+    if unknown := where((gpus < 0) | (gpus >= _free(hosts, "GPU")[on])):
+        old = previous.plan if previous else None
+        kept = {(old.hosts[each.host].name, gpu) for each in old.bundles for gpu in each.gpus} if old else ()
+        for host, gpu in ((hosts[on[at]], int(gpus[at])) for at in unknown):
+            if (host.name, gpu) not in kept:
                 yield f"host {host.name} has {host.gpus} free GPUs, so none has the number {gpu}"
+    for name, amounts in reserved(plan, set()):
+        yield from _shortages(hosts, name, np.bincount(positions, amounts, len(hosts)))
 
 
 def unreserved_problems(hosts: Sequence[Host], components: Mapping[str, Columns]) -> Iterator[str]:
     """Checks the hosts of buffers under RayDefault, where there are no bundles to check."""
-    needs: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for component in components.values():
-        if component.planned.role != "Buffer":
-            continue
-        replicas = [set(chunk) for chunk in chunks(component.hosts, component.spec.workers)]
-        if sum(map(len, replicas)) > len(set(component.hosts)):
+    needs: dict[str, np.ndarray] = {}
+    for component in (each for each in components.values() if each.planned.role == "Buffer"):
+        workers = np.bincount(component.hosts, minlength=len(hosts))
+        replicas = component.hosts.reshape(-1, component.spec.workers).tolist()
+        if sum(len(set(own)) for own in replicas) > np.count_nonzero(workers):
             yield f"the replicas of {component.name} do not have a host each"
         asked = component.spec.resources
-        amounts = {"GPU": asked.gpu, "CPU": asked.cpu, "memory": asked.memory, **asked.custom}
-        for name, amount in amounts.items():
-            for position in component.hosts:
-                needs[position][name] += amount
-    for position, need in needs.items():
-        yield from _shortages(hosts[position], need)
+        for name, amount in {
+            "GPU": asked.gpu,
+            "CPU": asked.cpu,
+            "memory": asked.memory,
+            **asked.custom,
+        }.items():
+            needs[name] = needs.get(name, 0) + workers * float(amount)
+    for name, amounts in needs.items():
+        yield from _shortages(hosts, name, amounts)
 
 
-def _shortages(host: Host, needs: Mapping[str, float]) -> Iterator[str]:
-    free = {**host.custom, "GPU": host.gpus, "CPU": host.cpu, "memory": host.memory}
-    for name, amount in needs.items():
+def _free(hosts: Sequence[Host], name: str) -> np.ndarray:
+    if name in _FIELDS:
+        return np.fromiter(map(attrgetter(_FIELDS[name]), hosts), float)
+    return np.array([host.custom.get(name, 0) for host in hosts], float)
+
+
+def _shortages(hosts: Sequence[Host], name: str, taken: np.ndarray) -> Iterator[str]:
+    if taken.any():
+        free = _free(hosts, name)
         # Half of Ray's smallest amount absorbs the error of adding floats.
-        if (amount - free.get(name, 0)) * STEPS > 0.5:
-            yield f"host {host.name} has {free.get(name, 0):g} {name} free, and the plan takes {amount:g}"
-
-
-def _gpus_held(plan: Plan) -> set[tuple[str, int]]:
-    bundles = chain.from_iterable(group.bundles for group in plan.groups)
-    return {(plan.hosts[bundle.host].name, gpu) for bundle in bundles for gpu in bundle.gpus}
+        for at in where((taken > 0) & ((taken - free) * STEPS > 0.5)):
+            yield f"host {hosts[at].name} has {free[at]:g} {name} free, and the plan takes {taken[at]:g}"

@@ -1,10 +1,10 @@
 """Checks that each worker of a `near` or `perHostOf` component has the right peers."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import chain
 
-from rlplacement.planner.checker.columns import Columns, chunks
+import numpy as np
+
+from rlplacement.planner.checker.columns import Columns, repeated, uneven_runs, where
 
 
 def problems(components: Mapping[str, Columns]) -> Iterator[str]:
@@ -16,24 +16,22 @@ def problems(components: Mapping[str, Columns]) -> Iterator[str]:
 
 
 def _sharing_problems(component: Columns, target: Columns) -> Iterator[str]:
-    if not all(component.peers):
-        yield f"{component.worker(component.peers.index(()))} has no peer in {target.name}"
-        return
-    loads = Counter(chain.from_iterable(component.peers)).values()
-    least, most = min(loads, default=0) if len(loads) == len(target) else 0, max(loads, default=0)
-    if most - least > 1:
-        yield f"{component.name} is not shared out evenly: {least} to {most} for a worker of {target.name}"
+    workers, peers = component.peers
+    if alone := where(np.bincount(workers, minlength=len(component)) == 0):
+        yield f"{component.worker(alone[0])} has no peer in {target.name}"
+    elif np.ptp(loads := np.bincount(peers, minlength=len(target))) > 1:
+        shares = f"{loads.min()} to {loads.max()} for a worker of {target.name}"
+        yield f"{component.name} is not shared out evenly: {shares}"
 
 
 def _per_host_problems(component: Columns, target: Columns) -> Iterator[str]:
-    served = defaultdict(list)
-    for position, host in enumerate(target.hosts):
-        served[host].append(position)
-    replicas = [set(chunk) for chunk in chunks(component.hosts, component.spec.workers)]
-    if sorted(chain.from_iterable(replicas)) != sorted(served) or len(replicas) != len(served):
+    served, size = np.bincount(target.hosts), component.spec.workers
+    if uneven_runs(component.hosts, size) or sorted(component.hosts[::size].tolist()) != where(served > 0):
         yield f"{component.name} does not have exactly one replica on each host of {target.name}"
         return
-    for position, (host, peers) in enumerate(zip(component.hosts, component.peers, strict=True)):
-        if sorted(peers) != served[host]:
-            worker = component.worker(position)
-            yield f"the peers of {worker} are not the workers of {target.name} on its host"
+    workers, peers = component.peers
+    is_wrong = np.bincount(workers, minlength=len(component)) != served[component.hosts]
+    is_wrong[workers[component.hosts[workers] != target.hosts[peers]]] = True
+    is_wrong[[pair // len(target) for pair in repeated(workers * len(target) + peers)]] = True
+    for at in where(is_wrong):
+        yield f"the peers of {component.worker(at)} are not the workers of {target.name} on its host"

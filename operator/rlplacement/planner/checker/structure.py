@@ -3,11 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from operator import ge
+
+import numpy as np
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
-from rlplacement.planner.checker.columns import Columns, differences
+from rlplacement.planner.checker.columns import Columns, Numbers, where
 from rlplacement.topology.inventory import Host
 
 
@@ -17,6 +18,7 @@ def problems(
     plan: Plan,
     hosts: Sequence[Host | None],
     components: Mapping[str, Columns],
+    replicas: Mapping[str, Sequence[int]],
 ) -> Iterator[str]:
     """`levels` are the inventory's, and `hosts` has its host for each of the plan's."""
     if plan.levels != levels:
@@ -28,20 +30,20 @@ def problems(
     yield from _host_problems(plan, hosts)
     for key in _repeated([group.key for group in plan.groups]):
         yield f"two groups have the key {key}"
-    if not _within({bundle.host for group in plan.groups for bundle in group.bundles}, len(plan.hosts)):
+    if not _within(np.asarray(plan.bundles.column("host").numbers), len(plan.hosts)):
         yield "a bundle is on a host that the plan does not list"
     if spec.strategy == "RayDefault" and plan.groups:
         yield "the plan has groups, though RayDefault reserves nothing"
-    sizes = [len(group.bundles) for group in plan.groups]
+    sizes = np.array([len(group.bundles) for group in plan.groups], np.int64)
     for component in components.values():
         yield from _description_problems(component)
-        yield from _order_problems(component)
+        yield from _order_problems(component, replicas.get(component.name))
         if spec.strategy == "RayDefault":
             yield from _unreserved_problems(component, len(plan.hosts))
         else:
             yield from _position_problems(component, len(plan.hosts), sizes)
         target = components.get(component.planned.peer_component or "")
-        if not _within(set().union(*filter(None, component.peers)), len(target) if target else 0):
+        if not _within(component.peers[1], len(target) if target else 0):
             yield f"{component.name} has a peer that does not exist"
 
 
@@ -66,43 +68,42 @@ def _description_problems(component: Columns) -> Iterator[str]:
         yield f"{component.name} has its peers in {planned.peer_component}, not {target}"
 
 
-def _order_problems(component: Columns) -> Iterator[str]:
+def _order_problems(component: Columns, numbers: Sequence[int] | None) -> Iterator[str]:
     workers = component.spec.workers
     replicas = math.ceil(len(component) / workers) if component.spec.per_host_of else component.spec.replicas
     if len(component) != replicas * workers:
         yield f"{component.name} has {len(component)} workers, not {replicas * workers}"
-    elif component.ranks != tuple(range(workers)) * replicas or differences(
-        component.replicas, sorted(tuple(range(replicas)) * workers)
+    elif (component.ranks.reshape(-1, workers) != np.arange(workers)).any() or not np.array_equal(
+        component.replicas, np.repeat(sorted(numbers) if numbers else np.arange(replicas), workers)
     ):
         yield f"the workers of {component.name} are not numbered in replica, then rank order"
 
 
-def _position_problems(component: Columns, hosts: int, sizes: list[int]) -> Iterator[str]:
-    if not _within(set(component.hosts), hosts):
+def _position_problems(component: Columns, hosts: int, sizes: Numbers) -> Iterator[str]:
+    if not _within(component.hosts, hosts):
         yield f"a worker of {component.name} has no host"
-    if not _within(set(component.groups), len(sizes)):
+    if not _within(component.groups, len(sizes)):
         yield f"a worker of {component.name} has no group"
-    elif not _within(set(component.bundle_indices), max(sizes, default=0)) or any(
-        map(ge, component.bundle_indices, map(sizes.__getitem__, component.groups))
-    ):
+    elif not _within(component.bundle_indices, sizes[component.groups]):
         yield f"a worker of {component.name} has no bundle"
-    count = math.ceil(component.spec.resources.gpu)
-    if any(len(gpus) != count or len(set(gpus)) != count for gpus in set(component.gpus)):
+    count, (positions, gpu_sets) = math.ceil(component.spec.resources.gpu), component.gpu_sets
+    used = ((gpu_sets or ())[at] for at in where(np.bincount(positions) > 0))
+    if any(len(gpus) != count or len(set(gpus)) != count for gpus in used):
         yield f"a worker of {component.name} does not have exactly {count} different GPUs"
 
 
 def _unreserved_problems(component: Columns, hosts: int) -> Iterator[str]:
-    if {*component.groups, *component.bundle_indices} - {None}:
+    if (component.groups >= 0).any() or (component.bundle_indices >= 0).any():
         yield f"a worker of {component.name} has a bundle, though RayDefault reserves nothing"
     if component.planned.role == "Buffer":
-        if not _within(set(component.hosts), hosts):
+        if not _within(component.hosts, hosts):
             yield f"a worker of {component.name} has no host"
-    elif set(component.hosts) - {None}:
+    elif (component.hosts >= 0).any():
         yield f"a worker of {component.name} has a host, though under RayDefault only buffers get one"
 
 
-def _within(positions: set[int], length: int) -> bool:
-    return not positions or (None not in positions and min(positions) >= 0 and max(positions) < length)
+def _within(positions: Numbers, length: int | Numbers) -> bool:
+    return bool(((positions >= 0) & (positions < length)).all())
 
 
 def _repeated(names: Sequence[str]) -> list[str]:

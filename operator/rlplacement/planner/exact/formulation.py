@@ -291,5 +291,7 @@ class Formulation:
                 if history and old.group != ABSENT:
                     if old.group not in rebuilt:
                         rebuilt[old.group] = program.variable(1)
-                        self.objectives[REBUILT].append((rebuilt[old.group], history.keepable[old.group]))
+                        self.objectives[REBUILT].append(
+                            (rebuilt[old.group], int(history.keepable[old.group]))
+                        )
                     program.at_most([*away, (rebuilt[old.group], -batch.total)], 0)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import highspy
+
 from rlplacement.planner.budget import Budget
 
 # A linear expression is a list of (variable, coefficient) pairs, in which a variable may repeat.
@@ -96,9 +98,6 @@ class Program:
         self._rows.append(_Row(_collect(terms), value, value))
 
     def minimize(self, objective: Terms, below: int | None, branches: int, budget: Budget) -> Solution:
-        # The import is here because it takes longer than most plans do.
-        import highspy
-
         rows = self._rows + ([] if below is None else [_Row(_collect(objective), -math.inf, below - 1)])
         costs = _collect(objective)
         model = highspy.HighsLp()

@@ -35,7 +35,7 @@ _BRANCHES_FOR_SLACK = 10
 class _Solver:
     def __init__(self, problem: Problem, zero_terms: int, effort: _Effort, budget: Budget) -> None:
         # A host needs two variables at least, unless a previous plan keeps the units off it.
-        too_wide = not any(problem.units.old_hosts) and 2 * problem.eligible_hosts > effort.variables
+        too_wide = not problem.units.has_old_hosts and 2 * problem.eligible_hosts > effort.variables
         if too_wide or budget.is_spent or problem.units.count > _MOST_UNITS:
             raise TooLarge
         self._problem, self._program = problem, Program(effort.variables)

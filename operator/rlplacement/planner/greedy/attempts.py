@@ -1,15 +1,15 @@
 """Runs the greedy placer with different settings, within a budget of work, and keeps the best result."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import islice, permutations, product
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.greedy.placer import Placer
 from rlplacement.planner.greedy.scoring import DomainPicker, DomainScorer
 from rlplacement.planner.inputs.domains import HostIds, nonzero
-from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.bounds import Problem
 from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
 from rlplacement.planner.problem.constraint_tree import NodeShape
@@ -31,9 +31,9 @@ class _Attempt(NamedTuple):
     # Whether it favours the fewest domains that could hold the job.
     has_shortlist: bool
     order: Sequence[NodeShape]
-    # In a replan these units start on their old hosts, and the `pinned` ones must stay there.
-    restored: Sequence[int] = ()
-    pinned: Sequence[int] = ()
+    # In a replan these groups start on their old hosts. With `pins`, the healthy ones must stay there.
+    restores: Literal["nothing", "healthy", "all"] = "nothing"
+    pins: bool = False
 
 
 class Attempts:
@@ -73,10 +73,9 @@ class Attempts:
 
     def with_healthy_groups(self, budget: Budget) -> tuple[ClusterState, HostIds] | None:
         """Returns a state that has the healthy groups and what is tied to them, and hosts for the rest."""
-        healthy = self._healthy_units()
         scope = self._scopes_of_old_hosts()[0] if self._request.required else self._tree.all_hosts
-        placer = Placer(self._units, self._order, healthy, budget, UNLIMITED)
-        placer.restore(healthy, scope)
+        placer = Placer(self._units, self._order, budget, UNLIMITED)
+        placer.restore(scope, only_healthy=True, pins=True)
         return None if placer.complete_started(self._root, scope) is None else (placer.state, scope)
 
     def _will_do(self, work: int) -> bool:
@@ -110,7 +109,7 @@ class Attempts:
         return [self._order, *others, *([self._order[::-1]] if len(inner) > 1 or len(top) > 2 else [])]
 
     def _attempts(self) -> Iterator[_Attempt]:
-        if any(self._units.old_hosts):
+        if self._units.has_old_hosts:
             yield from self._replans()
             if self._request.repair:
                 return
@@ -125,36 +124,23 @@ class Attempts:
         """Once there is an assignment, further attempts stay in the scope that holds it."""
         if self._best is None:
             return self.scopes
-        hosts = {host for own in self._best.hosts.values() for host in own}
-        first, last = min(hosts), max(hosts)
+        hosts = self._best.used_hosts()
+        first, last = hosts[0], hosts[-1]
         return [each for each in self.scopes if first in each and last in each][:1] or self.scopes[-1:]
-
-    def _healthy_units(self) -> list[int]:
-        return [
-            unit for unit, own in enumerate(self._units.old_hosts) if any(old.group != ABSENT for old in own)
-        ]
 
     def _scopes_of_old_hosts(self) -> list[HostIds]:
         """Returns the few scopes that hold most of the previous plan."""
-        hosts = sorted(old.host for own in self._units.old_hosts for old in own)
+        ranks = np.bincount(self._units.old_ranks[1], minlength=len(self._tree.hosts))
         scopes = self._domains_that_fit(self._request.required) if self._request.required else self.scopes
-
-        def held(scope: HostIds) -> int:
-            return bisect_right(hosts, scope[-1]) - bisect_left(hosts, scope[0])
-
-        return sorted(scopes, key=lambda scope: (-held(scope), len(scope)))[:3]
+        return sorted(scopes, key=lambda scope: (-ranks[scope[0] : scope[-1] + 1].sum(), len(scope)))[:3]
 
     def _replans(self) -> Iterator[_Attempt]:
-        healthy, likely = self._healthy_units(), self._scopes_of_old_hosts()
-        everyone = list(
-            dict.fromkeys(healthy + [unit for unit, own in enumerate(self._units.old_hosts) if own])
-        )
-        starts = [(everyone, healthy), (healthy, healthy)] + (
-            [] if self._request.repair else [(everyone, [])]
-        )
-        for restored, pinned in starts:
-            for order in self._orders()[:2]:
-                yield from (_Attempt(scope, False, order, restored, pinned) for scope in likely)
+        likely, first = self._scopes_of_old_hosts(), _Attempt((), False, (), "all", pins=True)
+        starts = [first, first._replace(restores="healthy"), first._replace(pins=False)]
+        for start, order, scope in product(
+            starts[: 2 if self._request.repair else 3], self._orders()[:2], likely
+        ):
+            yield start._replace(scope=scope, order=order)
 
     def _domains_that_fit(self, depth: int) -> list[HostIds]:
         """Returns the domains that could hold the whole job, the tightest first."""
@@ -189,10 +175,11 @@ class Attempts:
 
     def _run(self, attempt: _Attempt, budget: Budget, *, finishes: bool = False) -> Assignment | None:
         overdraft = UNLIMITED if finishes else _WORK_TO_KEEP + 2 * self._easy_plan
-        placer = Placer(self._units, attempt.order, attempt.pinned, budget, overdraft)
+        placer = Placer(self._units, attempt.order, budget, overdraft)
         if attempt.has_shortlist:
             placer.scorer.favour(self._shortlist(placer.state, attempt.scope))
-        placer.restore(attempt.restored, attempt.scope)
+        if attempt.restores != "nothing":
+            placer.restore(attempt.scope, only_healthy=attempt.restores == "healthy", pins=attempt.pins)
         placed = placer.place_children(self._root, attempt.scope)
         budget.charge(self._easy_plan // 3)
         if not placed:

@@ -2,11 +2,15 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import groupby, product
+from operator import ge
+
+import numpy as np
 
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.greedy.scoring import NODES_PER_CHUNK, DomainPicker, DomainScorer, split_large_domain
 from rlplacement.planner.greedy.uniform import UniformPlacer
+from rlplacement.planner.inputs.bulk import select
 from rlplacement.planner.inputs.domains import HostIds, nonzero
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
@@ -20,12 +24,11 @@ _OLD_DOMAINS = 3
 
 
 class Placer:
-    """Places each node's children in the `order` of their shapes, and never moves a `pinned` unit."""
+    """Places each node's children in the `order` of their shapes."""
 
-    def __init__(
-        self, units: Units, order: Sequence[NodeShape], pinned: Sequence[int], budget: Budget, overdraft: int
-    ) -> None:
-        self._units, self._tree, self._pinned = units, units.request.tree, set(pinned)
+    def __init__(self, units: Units, order: Sequence[NodeShape], budget: Budget, overdraft: int) -> None:
+        self._units, self._tree = units, units.request.tree
+        self._is_pinned = np.zeros(units.count, bool)
         self._order = {shape: at for at, shape in enumerate(order)}
         self.state = ClusterState(units)
         self.scorer = DomainScorer(self._tree, self.state)
@@ -35,12 +38,31 @@ class Placer:
         self._near = {each.units[0]: each for each in units.near}
         self._replanning = False
 
-    def restore(self, units: Sequence[int], hosts: HostIds) -> None:
-        """Puts these units back on the hosts that they had, where they still fit."""
-        self._replanning = bool(units)
-        for unit in units:
-            host = max(self._units.old_hosts[unit], key=lambda old: (old.group != ABSENT, old.ranks)).host
-            if host in hosts and self.state.capacities(unit, (host,))[0]:
+    def restore(self, scope: HostIds, *, only_healthy: bool, pins: bool) -> None:
+        """Puts units back on their old hosts where they still fit. With `pins`, no healthy group may move."""
+        (units, hosts, groups), self._replanning = self._units.old_ranks, True
+        is_healthy, host_of = np.zeros_like(self._is_pinned), np.full(self._units.count, ABSENT)
+        is_healthy[units[groups != ABSENT]], host_of[units] = True, hosts
+        self._is_pinned = is_healthy & pins
+        for unit in set(units[host_of[units] != hosts].tolist()):
+            host_of[unit] = max(
+                self._units.old_hosts[unit], key=lambda old: (old.group != ABSENT, old.ranks)
+            ).host
+        is_inside = (host_of >= scope[0]) & (host_of <= scope[-1])
+        for chosen in [is_healthy] if only_healthy else [is_healthy, ~is_healthy]:
+            for _, of_type in groupby(
+                np.flatnonzero(chosen & is_inside).tolist(), self._units.types.__getitem__
+            ):
+                for _, same in groupby(of_type, self._units.replica_ids.__getitem__):
+                    self._put_back(alike := list(same), host_of[alike].tolist())
+
+    def _put_back(self, units: Sequence[int], hosts: Sequence[int]) -> None:
+        counts = Counter(hosts)
+        if all(map(ge, self.state.capacities(units[0], used := sorted(counts)), map(counts.get, used))):
+            self.state.put_each(units, hosts)
+            return
+        for unit, host in zip(units, hosts, strict=True):
+            if self.state.capacities(unit, (host,))[0]:
                 self.state.put((unit,), host)
 
     def place_children(self, node: ConstraintNode, hosts: HostIds) -> bool:
@@ -54,15 +76,24 @@ class Placer:
         for shape in sorted(node.children, key=lambda shape: self._order.get(shape, -1)):
             nodes = node.children[shape]
             if self._replanning:
-                started = [each for each in nodes if self._placed_units(each)]
-                nodes = [each for each in nodes if not self._placed_units(each)]
+                own = [(each, select(self.state.host_of, each.units)) for each in nodes]
+                nodes = [each for each, old in own if max(old) == ABSENT]
+                started = [each for each, old in own if max(old) != ABSENT and not self._is_done(shape, old)]
                 if not all(self._complete(each, hosts) for each in started):
                     return None
             new.append(nodes)
         return new
 
-    def _placed_units(self, node: ConstraintNode) -> list[int]:
-        return [unit for unit in node.units if self.state.host_of[unit] != ABSENT]
+    def _is_done(self, shape: NodeShape, hosts: Sequence[int]) -> bool:
+        """Whether a uniform node has all of its units on hosts that meet its required constraints."""
+        if shape.unit_type is None or ABSENT in hosts:
+            return False
+        domain_of = self._tree.domain_of
+        return domain_of[shape.required][min(hosts)] == domain_of[shape.required][max(hosts)] and all(
+            len(set(map(domain_of[depth].__getitem__, hosts[start : start + size]))) == 1
+            for size, depth, _ in shape.segments
+            for start in range(0, len(hosts), size)
+        )
 
     def _place_near_peers(self, nodes: Sequence[ConstraintNode], hosts: HostIds) -> Sequence[ConstraintNode]:
         """Places the nodes that fit near a peer that already has a host, and returns the others."""
@@ -180,9 +211,7 @@ class Placer:
 
     def _complete(self, node: ConstraintNode, hosts: HostIds) -> bool:
         """Completes a node that has some units on their old hosts, moving as few of those as it can."""
-        if node.shape.size == 1:
-            return True
-        placed = self._placed_units(node)
+        placed = [unit for unit in node.units if self.state.host_of[unit] != ABSENT]
         for subset in self._hosts_around(node, placed, hosts):
             inside = subset if isinstance(subset, range) else set(subset)
             if self._try_on(
@@ -205,7 +234,7 @@ class Placer:
             yield tree.within(hosts, domain)
 
     def _remove(self, units: Sequence[int]) -> bool:
-        if not self._pinned.isdisjoint(units):
+        if self._is_pinned[list(units)].any():
             return False
         for unit in units:
             self.state.remove(unit)

@@ -3,12 +3,11 @@
 import heapq
 from collections import Counter, deque
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 from rlplacement.planner.greedy.scoring import NODES_PER_CHUNK, DomainPicker, DomainScorer, split_large_domain
 from rlplacement.planner.inputs.domains import Counts, HostIds, nonzero
-from rlplacement.planner.problem.constraint_tree import ConstraintNode
+from rlplacement.planner.problem.constraint_tree import ConstraintNode, units_of
 from rlplacement.planner.problem.units import Units
 from rlplacement.planner.rank_order import in_rank_order
 
@@ -71,7 +70,7 @@ class UniformPlacer:
                     self._state.put(queue.popleft().units, host)
             else:
                 nodes = [queue.popleft() for _ in range(min(fits[host], len(queue)))]
-                self._state.put([unit for node in nodes for unit in node.units], host)
+                self._state.put(units_of(nodes), host)
             if not queue:
                 return
 
@@ -150,8 +149,7 @@ class UniformPlacer:
         twins = self._twins(counts, capacity)
         nodes = [self._queue.popleft() for _ in range(min(len(self._queue), 1 + len(twins) // len(counts)))]
         counts = counts | {host: capacity[host] for host in twins[: (len(nodes) - 1) * len(counts)]}
-        units = list(chain.from_iterable(node.units for node in nodes))
-        self._state.put_each(units, in_rank_order(self._tree, counts, self._shape.segments))
+        self._state.put_each(units_of(nodes), in_rank_order(self._tree, counts, self._shape.segments))
 
     def _twins(self, counts: Counts, capacity: Counts) -> list[int]:
         """If a node fills identical hosts of one rack, returns the other such hosts, which would win next."""

@@ -1,14 +1,16 @@
-"""Reads, writes and makes many items at once, as a loop in Python over each worker of a large job is slow.
+"""Works on many items at once, as a loop in Python over each worker of a large job is slow.
 
 The bundles or units of a component are most often a range, and then one slice does the work.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import repeat
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+Numbers = NDArray[np.int64]
 _T = TypeVar("_T")
-_Row = TypeVar("_Row", bound=tuple[Any, ...])
 
 
 def select(values: list[_T], positions: Sequence[int]) -> list[_T]:
@@ -26,6 +28,20 @@ def assign(values: list[_T], positions: Sequence[int], new: Sequence[_T]) -> Non
             values[at] = value
 
 
-def from_rows(kind: type[_Row], rows: Iterable[tuple[Any, ...]]) -> tuple[_Row, ...]:
-    """Makes named tuples in a third of the time that calling their class takes."""
-    return tuple(map(tuple.__new__, repeat(kind), rows))
+def as_array(numbers: Sequence[int]) -> Numbers:
+    if isinstance(numbers, range):
+        return np.arange(numbers.start, numbers.stop, numbers.step)
+    return np.fromiter(numbers, np.int64, len(numbers))
+
+
+def distinct(values: Numbers) -> list[int]:
+    """Lists the different values in ascending order. Most come in runs, which it cuts short first."""
+    return sorted(set(values[np.diff(values, prepend=values[:1] - 1) != 0].tolist()))
+
+
+def count_earlier(values: Numbers) -> Numbers:
+    """For each item, counts the items before it that have the same value."""
+    order, positions = np.argsort(values, kind="stable"), np.arange(len(values))
+    counts = np.empty_like(positions)
+    counts[order] = positions - np.maximum.accumulate(positions * (np.diff(values[order], prepend=0) != 0))
+    return counts

@@ -1,19 +1,19 @@
 """Gives an id to each bundle that the job needs: one for each GPU, and one for each worker with no GPU.
 
 Ids run in rank order, trainers first, and workers that time-share a GPU share its id. None of this depends
-on the cluster. `assembly.bundles` later merges the bundles of a worker with several GPUs where it can.
+on the cluster. `assembly` later merges the bundles of a worker with several GPUs where it can.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, count
 from typing import NamedTuple, get_args
 
 from rlplacement.api.spec import Component, Levels, PlacementSpec, Role
 from rlplacement.planner.inputs import pools
-from rlplacement.planner.inputs.bulk import assign
-from rlplacement.planner.inputs.overlaps import merge_overlapping
+from rlplacement.planner.inputs.bulk import Numbers, as_array
+from rlplacement.planner.inputs.overlaps import lowest_connected
 
 _ROLES = get_args(Role)
 
@@ -35,10 +35,9 @@ class FixedComponent:
         """The first bundle id of each worker."""
         return self.bundles[:: self.width]
 
-    def chunks(self, workers: int) -> Iterator[Sequence[int]]:
-        """Yields the bundle ids of this many consecutive workers at a time."""
-        size = workers * self.width
-        return (self.bundles[start : start + size] for start in range(0, len(self.bundles), size))
+    def rows(self, workers: int) -> Numbers:
+        """Has the bundle ids of this many consecutive workers in each row."""
+        return as_array(self.bundles).reshape(-1, workers * self.width)
 
 
 class PerHostComponent(NamedTuple):
@@ -93,18 +92,12 @@ class BundleTable:
                 )
         return found
 
-    def shared_bundles(self) -> set[int]:
-        """Returns the bundles whose GPU more than one component uses."""
-        users = Counter(at for each in self.components.values() if each.overlaps for at in set(each.bundles))
-        return {bundle for bundle, components in users.items() if components > 1}
-
-    def replica_groups(self) -> list[int]:
+    @cached_property
+    def replica_groups(self) -> Numbers:
         """Maps each bundle to the first of its PerReplica group. Replicas that share a GPU share a group."""
-        first = list(range(len(self.is_gpu)))
-        larger = (each for each in self.components.values() if each.spec.workers * each.width > 1)
-        for ids in merge_overlapping([ids for each in larger for ids in each.chunks(each.spec.workers)]):
-            assign(first, ids, [ids[0]] * len(ids))
-        return first
+        return lowest_connected(
+            len(self.is_gpu), [each.rows(each.spec.workers) for each in self.components.values()]
+        )
 
 
 def rank_constraints(component: Component) -> list[tuple[int, str, Levels]]:

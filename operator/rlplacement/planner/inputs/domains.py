@@ -10,9 +10,12 @@ from functools import cache, cached_property
 from itertools import compress, groupby
 from operator import attrgetter
 
+import numpy as np
+
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.selector import Selector
 from rlplacement.api.spelling import natural_order
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
@@ -60,6 +63,13 @@ class DomainTree:
                 self.hosts_in.append(range(len(column), len(column) + size))
                 column += [len(self.hosts_in) - 1] * size
         return column
+
+    @cached_property
+    def domain_array(self) -> Sequence[Numbers]:
+        """`domain_of`, for looking up many hosts at once."""
+        layers = map(self.domains_at, range(self.host_depth))
+        wider = (np.repeat(each, [len(self.hosts_in[at]) for at in each]) for each in layers)
+        return [*wider, np.arange(len(self.hosts))]
 
     @cached_property
     def gpu_kinds(self) -> list[GpuKind]:

@@ -1,45 +1,23 @@
 """Merges sets of numbers that overlap, as constraints that share a worker bind all of their workers."""
 
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
+
+import numpy as np
+
+from rlplacement.planner.inputs.bulk import Numbers
 
 
-def merge_overlapping(sets: Sequence[Sequence[int]]) -> list[Sequence[int]]:
-    """Returns disjoint sets, each in ascending order, and all in the order of their lowest numbers.
-
-    Most constraints are on consecutive ranks. Ranges stay ranges, so their size costs nothing.
-    """
-    ranges = [each for each in sets if isinstance(each, range)]
-    return list(_merge_ranges(ranges)) if len(ranges) == len(sets) else _union_find(sets)
-
-
-def _merge_ranges(ranges: Iterable[range]) -> list[range]:
-    merged: list[range] = []
-    for each in sorted(ranges, key=attrgetter("start")):
-        if not merged or each.start >= merged[-1].stop:
-            merged.append(each)
-        elif each.stop > merged[-1].stop:
-            merged[-1] = range(merged[-1].start, each.stop)
-    return merged
+def lowest_connected(size: int, sets: Iterable[Numbers]) -> Numbers:
+    """Maps each number below `size` to the lowest that it is connected to. Each row of an array is a set."""
+    lowest = np.arange(size)
+    for rows in (each for each in sets if each.shape[1] > 1):
+        while ((roots := lowest[rows]) != roots[:, :1]).any():
+            np.minimum.at(lowest, roots.ravel(), np.repeat(roots.min(axis=1), rows.shape[1]))
+            while ((further := lowest[lowest]) != lowest).any():
+                lowest = further
+    return lowest
 
 
-def _union_find(sets: Sequence[Sequence[int]]) -> list[Sequence[int]]:
-    numbers = sorted(set().union(*sets))
-    parent = list(range(numbers[-1] + 1))
-    for each in sets:
-        roots = set()
-        for number in each:
-            root = number
-            while parent[root] != root:
-                parent[root] = parent[parent[root]]
-                root = parent[root]
-            roots.add(root)
-        lowest = min(roots)
-        for root in roots:
-            parent[root] = lowest
-    merged: dict[int, list[int]] = {}
-    for number in numbers:
-        # A parent is lower than its child, so it already points at the root.
-        parent[number] = parent[parent[number]]
-        merged.setdefault(parent[number], []).append(number)
-    return list(map(tuple, merged.values()))
+def as_pairs(sets: Iterable[Sequence[int]]) -> Numbers:
+    """Writes sets of unlike sizes as rows that connect the same numbers."""
+    return np.array([(each[0], other) for each in sets for other in each[1:]], np.int64).reshape(-1, 2)

@@ -26,6 +26,10 @@ class PlanRequest:
         self.components = self.table.components
         self.free = FreeResources(spec, tree)
         self.history = History(previous, spec.layout, self.table, tree) if previous else None
+        # By component, the number of each replica.
+        self.replicas = {name: range(each.spec.replicas) for name, each in self.components.items()} | dict(
+            previous.replicas if previous else {}
+        )
         self.repair = bool(previous and previous.repair)
         topology = _job_topology(spec, tree.levels)
         # The depths at which the whole job must, and should, be in one domain.

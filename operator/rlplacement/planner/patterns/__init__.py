@@ -20,6 +20,4 @@ solver          runs all of these, to find a plan, to save bins, or to prove tha
 The code says "bin" for rack, since it packs the narrowest level that the job constrains, or else the hosts.
 Every limit holds for every valid plan, so a bound is a proof. Not every pattern within the limits fits its
 hosts, so a packing is only a proposal until `placing` has followed it.
-
-All but `pieces` import numpy, which takes longer than most plans do, so they are imported only when needed.
 """

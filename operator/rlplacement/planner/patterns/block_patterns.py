@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from rlplacement.planner.budget import Budget
-from rlplacement.planner.patterns.knapsack import Numbers
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.patterns.packing import Packing, alike
 
 _MOST_STATES = 128

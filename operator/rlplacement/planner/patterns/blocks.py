@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.patterns.block_patterns import BlockPatterns, Unsuitable
 from rlplacement.planner.patterns.exchanging import best_exchanges
-from rlplacement.planner.patterns.knapsack import Numbers
 from rlplacement.planner.patterns.packing import Packing, Solution
 from rlplacement.planner.patterns.program import (
     LEAST_GAIN,

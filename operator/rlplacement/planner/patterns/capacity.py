@@ -13,7 +13,8 @@ from dataclasses import replace
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
-from rlplacement.planner.patterns.knapsack import Numbers, best_patterns
+from rlplacement.planner.inputs.bulk import Numbers
+from rlplacement.planner.patterns.knapsack import best_patterns
 from rlplacement.planner.patterns.packing import Packing, SetCount, alike, most_weight
 from rlplacement.planner.patterns.pieces import Part
 from rlplacement.planner.problem.bounds import Problem

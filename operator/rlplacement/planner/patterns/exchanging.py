@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlplacement.planner.budget import Budget
-from rlplacement.planner.patterns.knapsack import Numbers
+from rlplacement.planner.inputs.bulk import Numbers
 
 _BEAM_WIDTH = 300
 

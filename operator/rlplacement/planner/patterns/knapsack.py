@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlplacement.planner.budget import Budget
-
-Numbers = NDArray[np.int64]
+from rlplacement.planner.inputs.bulk import Numbers
 
 _BEAM_WIDTH = 12
 # A piece is tried in at most this many different counts, divided by the beam's width.

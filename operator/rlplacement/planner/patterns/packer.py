@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.patterns.blocks import pack_blocks
-from rlplacement.planner.patterns.knapsack import Numbers
 from rlplacement.planner.patterns.packing import Packing, Solution
 from rlplacement.planner.patterns.program import MOST_ROUNDS, TOLERANCE, PatternProgram, Relaxed
 from rlplacement.planner.patterns.repacking import repack

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlplacement.planner.patterns.knapsack import Numbers
+from rlplacement.planner.inputs.bulk import Numbers
 
 
 class SetCount(NamedTuple):

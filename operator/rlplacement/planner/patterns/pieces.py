@@ -21,7 +21,7 @@ class Part(NamedTuple):
 def bin_depth(problem: Problem) -> int:
     """Returns the depth of the narrowest level above the hosts that has a rule, or else of the hosts."""
     rules, host_depth = problem.units.rules, problem.tree.host_depth
-    depths = [depth for depth, unit_sets in problem.units.required.items() if unit_sets]
+    depths = list(problem.units.required)
     depths += [each.depth for each in rules.spreads if each.required]
     depths += [each.depth for each in rules.host_limits] + [each.depth for each in rules.exclusions]
     narrowest = max((depth for depth in depths if 0 < depth < host_depth), default=host_depth)

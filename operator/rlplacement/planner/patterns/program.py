@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlplacement.planner.budget import Budget, GaveUp
-from rlplacement.planner.patterns.knapsack import BestPatterns, Numbers, best_patterns
+from rlplacement.planner.inputs.bulk import Numbers
+from rlplacement.planner.patterns.knapsack import BestPatterns, best_patterns
 from rlplacement.planner.patterns.packing import Packing, alike, most_weight, most_within
 
 Fractions = NDArray[np.float64]

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.exact.program import Program, Terms
-from rlplacement.planner.patterns.knapsack import Numbers
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.patterns.packing import Packing, Solution, alike
 from rlplacement.planner.patterns.program import PatternProgram, Relaxed
 from rlplacement.planner.patterns.rounding import Rounding

@@ -118,7 +118,7 @@ def _place(
     return found and {
         pod.id: tree.hosts[host].name
         for name, alike in chosen.items()
-        for pod, host in zip(alike, found.hosts[name], strict=True)
+        for pod, host in zip(alike, found.hosts[name].tolist(), strict=True)
     }
 
 

@@ -23,7 +23,7 @@ from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, Sam
 from rlplacement.planner.pods.filling import PodsToPlace
 from rlplacement.planner.pods.node_search import find_nodes
 from rlplacement.planner.pods.packing import fewest_domains, packing_by_room, packings
-from rlplacement.planner.replicas.numbering import without_gaps
+from rlplacement.planner.replicas.numbering import with_only
 from rlplacement.planner.replicas.room import ReplicaStates
 from rlplacement.planner.replicas.shortfall import Shortfall, shortfall
 from rlplacement.planner.replicas.spares import choose_spares
@@ -163,7 +163,7 @@ class _PodPlanner:
         """The job with all that it wants, and then with what it needs."""
         states = ReplicaStates(self._spec, running, self._previous)
         everyone = [*states.healthy, *states.to_mend, *states.broken_surplus, *states.new_surplus]
-        wanted, previous, _ = without_gaps(self._spec, everyone, self._previous)
+        wanted, previous = with_only(self._spec, everyone, self._previous)
         if wanted and self._spec.allows_surplus:
             yield wanted, previous
         yield needed_part(self._spec, running, self._previous)

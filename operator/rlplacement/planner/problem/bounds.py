@@ -38,7 +38,7 @@ class Problem:
         self.units = Units(request, preferences)
         self.constraints = ConstraintTree(self.units)
         tree, root, empty = request.tree, self.constraints.root, ClusterState(self.units)
-        self._types = Counter(self.units.types)
+        self._types = self.units.type_counts
         self._job_limits = [limit for limit in self.units.rules.host_limits if limit.pool is None]
         self._columns: dict[tuple[int, ...], Sequence[int]] = {}
         self._known_capacities: dict[object, _Capacities] = {}

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from rlplacement.planner.inputs.bulk import assign
 from rlplacement.planner.inputs.domains import HostIds
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.rules import UnitType
@@ -25,7 +26,7 @@ class ClusterState:
         self.placed = [0] * len(tree.hosts_in)
         self.left = list(units.request.free.main_by_domain)
         # How much of the main resource the units without a host still need.
-        self.unplaced = sum([each.demand[0] for each in units.types])
+        self.unplaced = sum(each.demand[0] * count for each, count in units.type_counts.items())
         # For each `perHostOf` component and host, the units of its target there.
         self._target_units = [[0] * len(tree.hosts) for _ in rules.per_host_demands]
         # For each spread and domain, the units of each replica there.
@@ -134,27 +135,26 @@ class ClusterState:
             self._change(units, hosts, -sign)
 
     def _change(self, units: Sequence[int], hosts: Sequence[int], sign: int) -> None:
-        unit_type, host_of = self._units.types[units[0]], self.host_of
-        counts = dict.fromkeys(hosts, 0)
-        for unit, host in zip(units, hosts, strict=True):
-            host_of[unit] = host if sign > 0 else ABSENT
-            counts[host] += sign
+        unit_type, parent_of = self._units.types[units[0]], self._tree.parent_of
+        assign(self.host_of, units, hosts if sign > 0 else [ABSENT] * len(units))
+        counts = {hosts[0]: 1} if len(hosts) == 1 else Counter(hosts)
         for free, need in zip(self.free, unit_type.demand, strict=True):
-            for host, count in counts.items():
+            need *= sign
+            for host, count in counts.items() if need else ():
                 free[host] -= need * count
-        placed, left, need = self.placed, self.left, unit_type.demand[0]
-        self.unplaced -= need * sign * len(units)
-        low, high = min(counts), max(counts)
-        together = [(low, sign * len(units))]
-        for domain_of in self._tree.domain_of:
-            for host, count in together if domain_of[low] == domain_of[high] else counts.items():
-                domain = domain_of[host]
-                placed[domain] += count
-                left[domain] -= need * count
+        placed, left, need, layer = self.placed, self.left, unit_type.demand[0] * sign, counts
+        self.unplaced -= need * len(units)
+        for _ in self._tree.domain_of:
+            above: dict[int, int] = {}
+            for domain, count in layer.items():
+                placed[domain] += count * sign
+                left[domain] -= count * need
+                above[parent] = above.get(parent := parent_of[domain], 0) + count
+            layer = above
         replica_ids = self._units.replica_ids[units[0]]
         if unit_type.per_host or unit_type.exclusions or unit_type.host_limits or replica_ids:
             for host, count in counts.items():
-                self._count_for_rules(unit_type, replica_ids, host, count)
+                self._count_for_rules(unit_type, replica_ids, host, count * sign)
 
     def _count_for_rules(
         self, unit_type: UnitType, replica_ids: Sequence[ReplicaId], host: int, count: int

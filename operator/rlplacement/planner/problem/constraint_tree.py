@@ -10,14 +10,16 @@ Most nodes are uniform: they hold units of one type under evenly nested segments
 of units on each host matters, which is what keeps the search small.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
-from rlplacement.planner.inputs.bulk import assign, select
+import numpy as np
+
+from rlplacement.planner.inputs.bulk import as_array, select
 from rlplacement.planner.inputs.domains import DomainTree
-from rlplacement.planner.inputs.overlaps import merge_overlapping
+from rlplacement.planner.inputs.overlaps import lowest_connected
 from rlplacement.planner.problem.rules import UnitType
 from rlplacement.planner.problem.units import SameDomain, Units
 
@@ -91,15 +93,23 @@ class ConstraintNode(NamedTuple):
         children = {
             shape: own for shape, nodes in self.children.items() if (own := list(filter(wanted, nodes)))
         }
-        units = [unit for nodes in children.values() for node in nodes for unit in node.units]
-        return ConstraintNode(self.shape, units, children)
+        return ConstraintNode(self.shape, units_of(chain.from_iterable(children.values())), children)
 
 
-@dataclass
+def units_of(nodes: Iterable[ConstraintNode]) -> Sequence[int]:
+    """Lists the units of one node after another, as a range if they are consecutive."""
+    parts = [node.units for node in nodes]
+    are_runs = all(isinstance(each, range) or len(each) == 1 for each in parts)
+    if parts and are_runs and [each[0] - 1 for each in parts[1:]] == [each[-1] for each in parts[:-1]]:
+        return range(parts[0][0], parts[-1][-1] + 1)
+    return list(chain.from_iterable(parts))
+
+
+@dataclass(slots=True)
 class _DraftNode:
     size: int
     required: int = 0
-    preferred: list[int] = field(default_factory=list)
+    preferred: tuple[int, ...] = ()
     replicas: int = 0
     compact: bool = False
 
@@ -109,14 +119,13 @@ class ConstraintTree:
         self.units = units
         # Units and draft nodes share one numbering: the units, then the root, then the other nodes.
         self._root = units.count
-        self._parent = [self._root] * (units.count + 1)
         self._drafts = {self._root: _DraftNode(units.count)}
         self._shapes: dict[object, NodeShape] = {}
         self._order: dict[NodeShape, int] = {}
-        # The node of each required constraint, by its units.
+        # The node of each required constraint on consecutive units, by those units.
         self._required_nodes: dict[Sequence[int], int] = {}
         self.crossing = list(units.near)
-        self._add_required()
+        self._parent = self._add_required()
         for constraint in sorted(units.optional, key=lambda each: len(each.units)):
             self._add_optional(constraint)
         self.root = self._freeze()
@@ -125,25 +134,29 @@ class ConstraintTree:
         """Lists each unit's positions in `crossing`. Units that differ in these are not interchangeable."""
         return self.units.by_unit((unit, at) for at, each in enumerate(self.crossing) for unit in each.units)
 
-    def _add(self, draft: _DraftNode, children: Collection[int], parent: int) -> int:
-        number = len(self._parent)
-        self._parent.append(parent)
-        self._drafts[number] = draft
-        for child in children:
-            self._parent[child] = number
-        return number
-
-    def _add_required(self) -> None:
-        # For each unit, the largest node around it so far.
-        tops = list(range(self.units.count))
-        joined: list[Sequence[int]] = []
-        for depth, constraints in sorted(self.units.required.items(), reverse=True):
-            joined = merge_overlapping([*joined, *constraints])
-            for units in joined:
-                if len(children := set(select(tops, units))) > 1:
-                    number = self._add(_DraftNode(len(units), depth), children, self._root)
-                    self._required_nodes[units] = number
-                    assign(tops, units, [number] * len(units))
+    def _add_required(self) -> list[int]:
+        """Adds a node for each set of units that must share a domain, and returns each number's parent."""
+        # `tops` has the largest node around each unit so far, and `lowest` the first unit of that node.
+        units = lowest = np.arange(self.units.count)
+        parents, tops = np.full(len(units) + 1, self._root), units.copy()
+        for depth, rows in sorted(self.units.required.items(), reverse=True):
+            heads = np.flatnonzero(lowest == units)
+            lowest = lowest_connected(len(units), [lowest[each] for each in rows])[lowest]
+            is_new = np.bincount(lowest[heads], minlength=len(units)) > 1
+            firsts, numbers, lasts = np.flatnonzero(is_new), len(parents) - 1 + is_new.cumsum(), units.copy()
+            joined = heads[is_new[lowest[heads]]]
+            parents[tops[joined]] = numbers[lowest[joined]]
+            tops = np.where(is_new[lowest], numbers[lowest], tops)
+            np.maximum.at(lasts, lowest, units)
+            nodes = np.array([numbers, units, lasts + 1, np.bincount(lowest, minlength=len(units))])[
+                :, firsts
+            ]
+            for number, first, stop, size in nodes.T.tolist():
+                self._drafts[number] = _DraftNode(size, depth)
+                if stop - first == size:
+                    self._required_nodes[range(first, stop)] = number
+            parents = np.append(parents, np.full(len(firsts), self._root))
+        return parents.tolist()
 
     def _size(self, numbers: Collection[int]) -> int:
         return sum([1 if each < self._root else self._drafts[each].size for each in numbers])
@@ -186,26 +199,32 @@ class ConstraintTree:
             if len(children) < 2:
                 return
         if node == self._root or size < self._drafts[node].size:
-            node = self._add(_DraftNode(size), children, node)
+            self._parent.append(node)
+            node = len(self._parent) - 1
+            self._drafts[node] = _DraftNode(size)
+            for child in children:
+                self._parent[child] = node
         draft = self._drafts[node]
         draft.compact |= constraint.is_replica or not nests_exactly
         if nests_exactly:
             draft.replicas += constraint.is_replica
-            draft.preferred += [preferred] if preferred else []
+            draft.preferred = tuple(sorted((*draft.preferred, preferred))) if preferred else draft.preferred
 
     def _freeze(self) -> ConstraintNode:
-        children: dict[int, list[int]] = {number: [] for number in self._drafts}
-        for parent, numbers in groupby(range(len(self._parent)), self._parent.__getitem__):
-            children[parent] += numbers
-        children[self._root].remove(self._root)
-        for unit_type in dict.fromkeys(self.units.types):
+        parents = as_array(self._parent)
+        parents[self._root] = -1
+        order = np.argsort(parents, kind="stable")
+        ends = np.searchsorted(parents[order], np.arange(self._root, len(parents) + 1))
+        rows = np.array([ends[:-1], ends[1:], order[ends[:-1]], order[ends[1:] - 1] + 1]).T.tolist()
+        children = [
+            range(low, high) if high - low == j - i else order[i:j].tolist() for i, j, low, high in rows
+        ]
+        for unit_type in self.units.type_counts:
             self._register(unit_type, NodeShape(1, unit_type.demand[0], unit_type=unit_type))
         return self._build(self._root, children)
 
-    def _build(self, number: int, numbers_below: Mapping[int, Sequence[int]]) -> ConstraintNode:
-        below, types = numbers_below[number], self.units.types
-        if below[-1] - below[0] + 1 == len(below):
-            below = range(below[0], below[-1] + 1)
+    def _build(self, number: int, numbers_below: Sequence[Sequence[int]]) -> ConstraintNode:
+        below, types = numbers_below[number - self._root], self.units.types
         # Most nodes have only units of one type, and no node is made for each of those.
         if below[-1] < self._root and len(set(select(types, below))) == 1:
             shape = self._shape_of(number, ((self._shapes[types[below[0]]], len(below)),), below)
@@ -220,7 +239,7 @@ class ConstraintTree:
             children.setdefault(node.shape, []).append(node)
         if len(children) > 1:
             children = {shape: children[shape] for shape in sorted(children, key=self._order.__getitem__)}
-        units = [unit for nodes in children.values() for node in nodes for unit in node.units]
+        units = units_of(chain.from_iterable(children.values()))
         counts = tuple([(shape, len(nodes)) for shape, nodes in children.items()])
         shape = self._shape_of(number, counts, units)
         return ConstraintNode(shape, units, None if shape.unit_type else children)
@@ -234,7 +253,6 @@ class ConstraintTree:
         self, number: int, counts: Sequence[tuple[NodeShape, int]], units: Sequence[int]
     ) -> NodeShape:
         draft, replica_ids, first = self._drafts[number], self.units.replica_ids, counts[0][0]
-        preferred = tuple(sorted(draft.preferred))
         uniform = (
             number != self._root
             and len(counts) == 1
@@ -242,7 +260,7 @@ class ConstraintTree:
             and not first.compact
             and (not self.units.rules.spreads or len({replica_ids[unit] for unit in units}) == 1)
         )
-        key = (draft.required, preferred, draft.replicas, draft.compact, uniform, counts)
+        key = (draft.required, draft.preferred, draft.replicas, draft.compact, uniform, counts)
         if key in self._shapes:
             return self._shapes[key]
         inner = (SegmentRule(first.size, first.required, first.preferred),) if first.size > 1 else ()
@@ -250,7 +268,7 @@ class ConstraintTree:
             size=len(units),
             amount=sum(shape.amount * copies for shape, copies in counts),
             required=draft.required,
-            preferred=preferred,
+            preferred=draft.preferred,
             replicas=draft.replicas,
             unit_type=first.unit_type if uniform else None,
             segments=first.segments + inner if uniform else (),

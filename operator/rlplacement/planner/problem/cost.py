@@ -1,10 +1,12 @@
 """Computes the cost of an assignment. Costs compare as tuples, so the first difference decides."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from rlplacement.api.spec import Component
+from rlplacement.planner.inputs.bulk import distinct
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.history import WorkerHosts
 from rlplacement.planner.inputs.request import PlanRequest
@@ -27,8 +29,11 @@ class Assignment(NamedTuple):
     def key(self) -> tuple[int, ...]:
         return self.cost + self.slack
 
+    def used_hosts(self) -> list[int]:
+        return _used(self.hosts)
+
     def host_counts(self) -> dict[str, int]:
-        return {name: len(set(hosts)) for name, hosts in self.hosts.items()}
+        return {name: len(distinct(hosts)) for name, hosts in self.hosts.items()}
 
 
 class _Preference(NamedTuple):
@@ -37,41 +42,46 @@ class _Preference(NamedTuple):
     text: str
 
 
+def _used(hosts: WorkerHosts) -> list[int]:
+    return np.flatnonzero(np.bincount(np.concatenate(list(hosts.values())))).tolist()
+
+
 def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
     tree = request.tree
     rebuilt = moved = uneven = 0
     if history := request.history:
         groups = history.moved_ranks(hosts)
-        rebuilt, moved = sum(history.keepable.get(group, 0) for group in set(groups)), len(groups)
+        rebuilt, moved = int(history.keepable[distinct(groups)].sum()), len(groups)
     broken: list[_Preference] = []
-    spans = [0] * tree.host_depth
+    spans = np.zeros(tree.host_depth, np.int64)
     for name, component in request.components.items():
-        own, workers = hosts[name], component.spec.workers
-        replicas = [set(own[start : start + workers]) for start in range(0, len(own), workers)]
-        ends = list(zip(map(min, replicas), map(max, replicas), replicas, strict=True))
-        for level, of in enumerate(tree.domain_of[1:-1]):
-            # The hosts of a domain are consecutive, so a replica whose ends are in one is wholly in it.
-            spans[level] += sum(
-                [1 if of[low] == of[high] else len({of[h] for h in r}) for low, high, r in ends]
-            )
-        spans[-1] += sum(map(len, replicas)) if request.counts_replica_hosts else 0
+        # The hosts of a domain are consecutive, so in each of these rows its workers are too.
+        replicas = np.sort(hosts[name].reshape(-1, component.spec.workers))
+        spans += [len(replicas) + np.count_nonzero(np.diff(of[replicas])) for of in tree.domain_array[1:]]
         broken += _broken_preferences(request, component.spec, hosts)
         if component.spec.spread and (apart := component.spec.spread.preferred):
-            keys = tree.spread_keys(tree.depth_of(apart))
-            counts = Counter(key for replica in replicas for key in {keys[host] for host in replica}).values()
-            extra = sum(counts) - len(counts)
-            broken.append(
-                _Preference(
-                    apart, extra, f"{name}: {extra} of {len(replicas)} replicas join another in a {apart}"
-                )
+            keys = np.sort(
+                np.array([-1 if k is None else k for k in tree.spread_keys(tree.depth_of(apart))])[replicas]
             )
-            uneven += sum(count * (count - 1) // 2 for count in counts)
-    domains = tree.domains_of(set().union(*hosts.values()))
+            counts = np.unique(keys[np.diff(keys, prepend=-2) != 0], return_counts=True)[1]
+            extra = int(counts.sum()) - len(counts)
+            text = f"{name}: {extra} of {len(replicas)} replicas join another in a {apart}"
+            broken.append(_Preference(apart, extra, text))
+            uneven += int(counts @ (counts - 1)) // 2
+    spans[-1] *= request.counts_replica_hosts
+    domains = tree.domains_of(_used(hosts))
     if request.preferred and (count := len(domains[request.preferred - 1])) > 1:
         widest = tree.levels[request.preferred - 1]
         broken.append(_Preference(widest, 1, f"the job prefers one {widest} and spans {count}"))
     return Assignment(
-        cost=(rebuilt, moved, sum(each.times_broken for each in broken), uneven, *spans, *map(len, domains)),
+        cost=(
+            rebuilt,
+            moved,
+            sum(each.times_broken for each in broken),
+            uneven,
+            *spans.tolist(),
+            *map(len, domains),
+        ),
         slack=tuple(sum(map(request.free.main_by_domain.__getitem__, each)) for each in domains),
         hosts=hosts,
         # Where no host has the level's label, nothing shows that a preference is broken.
@@ -88,13 +98,12 @@ def _broken_preferences(
     tree, name, own = request.tree, component.name, hosts[component.name]
     for size, what, levels in rank_constraints(component):
         if levels.preferred:
-            domains = list(map(tree.domain_of[tree.depth_of(levels.preferred)].__getitem__, own))
-            count = sum([len(set(domains[at : at + size])) > 1 for at in range(0, len(own), size)])
+            domains = tree.domain_array[tree.depth_of(levels.preferred)][own].reshape(-1, size)
+            count = int((domains != domains[:, :1]).any(axis=1).sum())
             text = f"{name}: {count} of {len(own) // size} {what} span more than one {levels.preferred}"
             yield _Preference(levels.preferred, count, text)
     if (near := component.near) and near.preferred:
-        domain_of, theirs = tree.domain_of[tree.depth_of(near.preferred)], hosts[near.component]
-        pairs = zip(own, request.peers[name], strict=True)
-        count = sum([domain_of[host] != domain_of[theirs[peer]] for host, peer in pairs])
+        domain_of, theirs = tree.domain_array[tree.depth_of(near.preferred)], hosts[near.component]
+        count = int((domain_of[own] != domain_of[theirs[request.peers[name]]]).sum())
         problem = f"share no {near.preferred} with their {near.component} peer"
         yield _Preference(near.preferred, count, f"{name}: {count} of {len(own)} workers {problem}")

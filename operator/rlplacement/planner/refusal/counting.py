@@ -15,6 +15,7 @@ from rlplacement.planner.inputs import pools
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.domains import DomainTree, known_path
 from rlplacement.planner.inputs.resources import GPU, Resource, free_in, free_on, resources_of, total_need
+from rlplacement.planner.patterns.packer import cannot_hold
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
 
@@ -75,12 +76,9 @@ class Counting:
 
     def cannot_be_packed(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> bool:
         """A closer look, for unlike sizes that share racks. It takes a linear program."""
-        for level in self._unlike_sizes(spec, new):
-            from rlplacement.planner.patterns.packer import cannot_hold
-
-            if cannot_hold(level.domains, level.pieces, self._budget):
-                return True
-        return False
+        return any(
+            cannot_hold(each.domains, each.pieces, self._budget) for each in self._unlike_sizes(spec, new)
+        )
 
     def _unlike_sizes(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> Iterator[_Level]:
         """Leaves out the levels at which each size divides the next, since `too_few` is exact there."""

@@ -36,7 +36,8 @@ def refuse(
         proved, text = True, shortage.text
     elif previous and previous.repair:
         shortage = _short_of_repair(spec, tree, previous)
-        groups = listed(sorted(previous.broken), most=4) if previous.broken else "the plan"
+        broken = previous.broken & {previous.plan.groups[at].key for at in previous.groups_in_use()}
+        groups = listed(sorted(broken), most=4) if broken else "the plan"
         why = shortage.text if shortage else _competing_requirements(spec, tree, shortages)
         text = f"{groups} cannot be rebuilt while the healthy groups stay in place: {why}"
     else:
@@ -72,7 +73,7 @@ def _short_of_repair(spec: PlacementSpec, tree: DomainTree, previous: Previous) 
     """Finds what the wholly broken replicas are short of, on what the healthy groups leave free."""
     plan = previous.plan
     hosts = {host.name: host for host in tree.hosts}
-    healthy = {index for index, group in enumerate(plan.groups) if group.key not in previous.broken}
+    healthy = {at for at in previous.groups_in_use() if plan.groups[at].key not in previous.broken}
     for bundle in (bundle for index in sorted(healthy) for bundle in plan.groups[index].bundles):
         if host := hosts.get(plan.hosts[bundle.host].name):
             custom = {name: amount - dict(bundle.custom).get(name, 0) for name, amount in host.custom.items()}

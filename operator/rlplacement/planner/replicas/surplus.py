@@ -17,7 +17,7 @@ from rlplacement.planner.replicas.numbering import (
     Replica,
     plan_replicas,
     replicas_in,
-    without_gaps,
+    with_only,
 )
 from rlplacement.planner.replicas.room import GpuCount, ReplicaStates
 from rlplacement.planner.replicas.spares import without_spares
@@ -58,7 +58,7 @@ def needed_part(
     """The job without its surplus replicas, as `planning` takes it. A refusal is about this part."""
     states = ReplicaStates(spec, inventory, previous)
     needed = {*states.healthy, *states.to_mend}.difference(states.surplus_to_give_up)
-    fixed, before, _ = without_gaps(spec, needed, previous)
+    fixed, before = with_only(spec, needed, previous)
     assert fixed is not None, "validation rules out a job that needs no replica"
     return fixed, before
 

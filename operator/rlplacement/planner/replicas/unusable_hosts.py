@@ -17,8 +17,9 @@ def inventories_to_try(inventory: Inventory, previous: Previous | None) -> list[
     if previous is None or all(host.takes_new_groups for host in inventory.hosts):
         return [inventory]
     plan = previous.plan
-    healthy = [group for group in plan.groups if group.key not in previous.broken]
-    strict, lenient = (_with_room_for(groups, plan, inventory) for groups in (healthy, plan.groups))
+    staying = [plan.groups[at] for at in sorted(previous.groups_in_use())]
+    healthy = [group for group in staying if group.key not in previous.broken]
+    strict, lenient = (_with_room_for(groups, plan, inventory) for groups in (healthy, staying))
     return [lenient] if strict == lenient else [strict, lenient]
 
 
