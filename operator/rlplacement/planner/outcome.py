@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rlplacement.api.plan import Plan
-from rlplacement.api.rows import NONE
+
+# A component's name, and the number of one of its replicas.
+Replica = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,18 @@ class Previous:
 
     def groups_in_use(self) -> set[int]:
         """The positions of the groups that have a worker of a replica that is not given up."""
-        found = set()
-        for each in self.plan.components:
-            staying = set(self.replicas.get(each.name, each.replica_numbers))
-            pairs = zip(each.rows.column("replica").numbers, each.rows.column("group").numbers, strict=True)
-            found |= {group for replica, group in pairs if replica in staying}
-        return found - {NONE}
+        numbers = {name: set(own) for name, own in self.replicas.items()}
+        pairs = groups_of_replicas(self.plan).items()
+        return {at for (name, number), own in pairs if number in numbers.get(name, [number]) for at in own}
+
+
+def groups_of_replicas(plan: Plan) -> dict[Replica, set[int]]:
+    found = {}
+    for each in plan.components if plan.groups else ():
+        size, groups = each.replica_size, each.rows.column("group").numbers
+        for at, number in enumerate(each.replica_numbers):
+            found[each.name, number] = set(groups[at * size : (at + 1) * size])
+    return found
 
 
 @dataclass(frozen=True)

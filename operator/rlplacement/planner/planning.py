@@ -13,7 +13,7 @@ from rlplacement.planner.assembly.writing import PlanWriter
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.checker import violations
 from rlplacement.planner.checker.columns import numbered
-from rlplacement.planner.inputs.bulk import distinct
+from rlplacement.planner.inputs.bulk import Numbers, distinct
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.inputs.request import PlanRequest, usable_tree
@@ -105,7 +105,11 @@ def _plan(
     if excess := exceeded_limit(original, assignment.host_counts()):
         return Refusal(f"{excess}.", proved=bool(exceeded_limit(original, fewest_target_hosts(request))))
     result = PlanWriter(request, assignment).write(optimal=proved, fewest_domains=fewest)
-    if previous and previous.repair and (changed := _changed_healthy_group(request, previous, result)):
+    if (
+        previous
+        and previous.repair
+        and (changed := _changed_healthy_group(request, previous, result, assignment.used_hosts()))
+    ):
         return Refusal(
             f"the healthy group {changed} cannot stay as it is, because one of its hosts is gone or the spec "
             "has changed, and a repair rebuilds only broken groups.",
@@ -135,21 +139,25 @@ def _search_ranges(
     return min(results, key=order)
 
 
-def _changed_healthy_group(request: PlanRequest, previous: Previous, result: Plan) -> str | None:
+def _changed_healthy_group(
+    request: PlanRequest, previous: Previous, result: Plan, used: Numbers
+) -> str | None:
     """A group of only `perHostOf` workers does not count, because it must go when its target moves."""
     assert request.history is not None
     known: dict[Hashable, int] = {}
 
-    def contents(of: Plan) -> dict[str, bytes]:
+    def contents(of: Plan, numbers: Numbers) -> dict[str, bytes]:
         (hosts, _), (at, gpus), *amounts = of.bundles.columns
-        columns = [(hosts, [host.name for host in of.hosts]), (at, list(map(len, gpus or ()))), *amounts]
-        rows = np.column_stack([numbered(values or (), known)[numbers] for numbers, values in columns])
+        columns = [
+            numbered(own or (), known)[codes] for codes, own in [(at, list(map(len, gpus or ()))), *amounts]
+        ]
+        rows = np.column_stack([numbers[hosts], *columns])
         ends = pairwise(accumulate((len(group.bundles) for group in of.groups), initial=0))
         return {
             key: rows[start:stop].tobytes() for (key, _), (start, stop) in zip(of.groups, ends, strict=True)
         }
 
-    old, new = contents(previous.plan), contents(result)
+    old, new = contents(previous.plan, request.history.host_numbers), contents(result, used)
     needed = distinct(np.concatenate(list(request.history.groups.values())))
     keys = (previous.plan.groups[at].key for at in needed if at != ABSENT)
     return next((key for key in keys if key not in previous.broken and old[key] != new.get(key)), None)

@@ -69,7 +69,7 @@ class PlanWriter:
             done[name] = planned_component(each.spec, each.usage, workers)
         in_order = bundles.rows(ids[np.argsort(groups[ids], kind="stable")], hosts)
         keys = sorted(first_bundles, key=first_bundles.__getitem__)
-        fields = map(attrgetter(*PlannedHost._fields), map(tree.hosts.__getitem__, used))
+        fields = map(attrgetter(*PlannedHost._fields), map(tree.hosts.__getitem__, used.tolist()))
         return Plan(
             levels=tree.levels[:-1],
             # This takes a third of the time that calling the class does.

@@ -37,10 +37,12 @@ def problems(spec: PlacementSpec, hosts: Sequence[Host], components: Mapping[str
 def capacity_problems(plan: Plan, hosts: Sequence[Host], previous: Previous | None) -> Iterator[str]:
     positions = np.asarray(plan.bundles.column("host").numbers)
     bundles, gpus = flattened(plan.bundles.column("gpus"))
-    yield from _shortages(hosts, "GPU", np.bincount(on := positions[bundles], minlength=len(hosts)))
+    on, free = positions[bundles], _free(hosts, "GPU")
+    if ((taken := np.bincount(on, minlength=len(hosts))) > free).any():
+        yield from _shortages(hosts, "GPU", taken)
     for device in repeated(on * (stride := int(abs(gpus).max(initial=0)) + 1) + abs(gpus)):
         yield f"a GPU of host {hosts[device // stride].name} is in two bundles"
-    if unknown := where((gpus < 0) | (gpus >= _free(hosts, "GPU")[on])):
+    if unknown := where((gpus < 0) | (gpus >= free[on])):
         old = previous.plan if previous else None
         kept = {(old.hosts[each.host].name, gpu) for each in old.bundles for gpu in each.gpus} if old else ()
         for host, gpu in ((hosts[on[at]], int(gpus[at])) for at in unknown):

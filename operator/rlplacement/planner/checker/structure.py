@@ -107,5 +107,6 @@ def _within(positions: Numbers, length: int | Numbers) -> bool:
 
 
 def _repeated(names: Sequence[str]) -> list[str]:
-    counts = Counter(names)
-    return [name for name, count in counts.items() if count > 1] if len(counts) < len(names) else []
+    return (
+        [name for name, count in Counter(names).items() if count > 1] if len(set(names)) < len(names) else []
+    )

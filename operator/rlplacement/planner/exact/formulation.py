@@ -57,7 +57,7 @@ class Formulation:
 
     def slack(self) -> Terms:
         """Returns the expression for what is free in the domains used. A wider level weighs more."""
-        tree, free = self._tree, self._request.free.main
+        tree, free = self._tree, self._request.free.amounts[0]
         step = max(1, math.gcd(*free), max(free) // _SLACK_STEPS)
         return [
             (self._used[domain], sum(free[host] for host in tree.hosts_in[domain]) // step * 4**narrowness)
@@ -94,7 +94,7 @@ class Formulation:
     def _batches_of(self, nodes: Sequence[ConstraintNode]) -> list[NodeBatch]:
         program, tree, shape, unit = self._program, self._tree, nodes[0].shape, nodes[0].units[0]
         unit_type, old_hosts = self._units.types[unit], self._units.old_hosts[unit]
-        on_host = self._problem.capacity[unit_type]
+        on_host = self._problem.capacity[unit_type].tolist()
         pins = {
             old.host for old in old_hosts if self._zero_terms > (MOVED if old.group == ABSENT else REBUILT)
         }
@@ -154,8 +154,7 @@ class Formulation:
                 parent = tree.domain_of[depth - 1][tree.hosts_in[domain].start]
                 children.setdefault(parent, []).append(flags[domain])
             for batch in batches:
-                capacities = sorted((batch.capacity[each] for each in batch.domains(depth)), reverse=True)
-                least = fewest(capacities, batch.total)
+                least = fewest([batch.capacity[each] for each in batch.domains(depth)], batch.total)
                 program.at_least([(flags[domain], 1) for domain in domains], min(least, len(domains) + 1))
         return flags
 

@@ -9,6 +9,7 @@ import numpy as np
 from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.greedy.placer import Placer
 from rlplacement.planner.greedy.scoring import DomainPicker, DomainScorer
+from rlplacement.planner.inputs.bulk import as_array
 from rlplacement.planner.inputs.domains import HostIds, nonzero
 from rlplacement.planner.problem.bounds import Problem
 from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
@@ -90,7 +91,7 @@ class Attempts:
         def ease(shape: NodeShape) -> tuple[object, ...]:
             own = shape.unit_type
             largest = max((each.size for each in shape.segments if each.required), default=1)
-            hosts = sum(map(bool, self._problem.capacity[own])) if own and own.allowed else 0
+            hosts = np.count_nonzero(self._problem.capacity[own]) if own and own.allowed else 0
             return (
                 own in near_types,
                 not shape.amount,
@@ -125,7 +126,7 @@ class Attempts:
         if self._best is None:
             return self.scopes
         hosts = self._best.used_hosts()
-        first, last = hosts[0], hosts[-1]
+        first, last = int(hosts[0]), int(hosts[-1])
         return [each for each in self.scopes if first in each and last in each][:1] or self.scopes[-1:]
 
     def _scopes_of_old_hosts(self) -> list[HostIds]:
@@ -145,7 +146,7 @@ class Attempts:
     def _domains_that_fit(self, depth: int) -> list[HostIds]:
         """Returns the domains that could hold the whole job, the tightest first."""
         tree = self._tree
-        sizes = tree.sums_at(depth, self._problem.usable)
+        sizes = tree.sums_at(depth, self._problem.usable).tolist()
         ranked = sorted(zip(sizes, tree.domains_at(depth), strict=True))
         return [tree.hosts_in[domain] for size, domain in ranked if size >= self._problem.total]
 
@@ -166,7 +167,7 @@ class Attempts:
     def _shortlist(self, state: ClusterState, scope: HostIds) -> list[int]:
         """Returns the hosts in the fewest domains that hold the job."""
         problem, size = self._problem, self._problem.multiples[0]
-        usable = nonzero(scope, [problem.usable[host] for host in scope])
+        usable = nonzero(scope, problem.usable[as_array(scope)].tolist())
         picker = DomainPicker(
             DomainScorer(self._tree, state, looks_ahead=False), usable, problem.multiples, 0
         )

@@ -48,13 +48,14 @@ class Placer:
             host_of[unit] = max(
                 self._units.old_hosts[unit], key=lambda old: (old.group != ABSENT, old.ranks)
             ).host
+        old_hosts = host_of.tolist()
         is_inside = (host_of >= scope[0]) & (host_of <= scope[-1])
         for chosen in [is_healthy] if only_healthy else [is_healthy, ~is_healthy]:
             for _, of_type in groupby(
                 np.flatnonzero(chosen & is_inside).tolist(), self._units.types.__getitem__
             ):
                 for _, same in groupby(of_type, self._units.replica_ids.__getitem__):
-                    self._put_back(alike := list(same), host_of[alike].tolist())
+                    self._put_back(alike := list(same), select(old_hosts, alike))
 
     def _put_back(self, units: Sequence[int], hosts: Sequence[int]) -> None:
         counts = Counter(hosts)

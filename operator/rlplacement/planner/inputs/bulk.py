@@ -34,6 +34,11 @@ def as_array(numbers: Sequence[int]) -> Numbers:
     return np.fromiter(numbers, np.int64, len(numbers))
 
 
+def as_amounts(amounts: Sequence[int]) -> Numbers:
+    """A host may claim any amount. Those whose sums could overflow stay Python's own integers."""
+    return as_array(amounts) if max(amounts, default=0) < 2**44 else np.array(amounts, object)
+
+
 def distinct(values: Numbers) -> list[int]:
     """Lists the different values in ascending order. Most come in runs, which it cuts short first."""
     return sorted(set(values[np.diff(values, prepend=values[:1] - 1) != 0].tolist()))

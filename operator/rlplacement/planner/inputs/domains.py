@@ -4,18 +4,19 @@ A level is named by its depth in the tree: depth 0 is the whole cluster, and the
 Hosts and domains share one numbering, in which hosts come first and those of one domain are consecutive.
 """
 
+import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache, cached_property
-from itertools import compress, groupby
+from functools import cached_property
+from itertools import chain, compress, groupby, repeat
 from operator import attrgetter
 
 import numpy as np
 
 from rlplacement.api.names import HOST_LEVEL
+from rlplacement.api.plan import PlannedHost
 from rlplacement.api.selector import Selector
-from rlplacement.api.spelling import natural_order
-from rlplacement.planner.inputs.bulk import Numbers
+from rlplacement.planner.inputs.bulk import Numbers, as_array, count_earlier, select
 from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
@@ -25,7 +26,7 @@ HostIds = Sequence[int]
 # An amount for each host number.
 Counts = dict[int, int]
 
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_LEADING_ZEROS = re.compile(rb"0(?<![0-9]0)0*(?=[0-9])")
 
 
 class DomainTree:
@@ -33,14 +34,19 @@ class DomainTree:
         self.levels = (*levels, HOST_LEVEL)
         self.host_depth = len(self.levels)
         by_path: dict[Domains, list[Host]] = {}
-        for host in hosts:
-            by_path.setdefault(host.domains, []).append(host)
-        name_order = cache(natural_order)
-        self._paths = paths = sorted(by_path, key=lambda path: list(map(name_order, path)))
-        self.hosts = [host for path in paths for host in _in_natural_order(by_path[path])]
+        for path, same in groupby(hosts, attrgetter("domains")):
+            by_path.setdefault(path, []).extend(same)
+        names = list(set(chain.from_iterable(by_path)))
+        name_order = dict(zip(names, _natural_keys([name or "" for name in names]), strict=True))
+        self._paths = paths = sorted(by_path, key=lambda path: list(map(name_order.__getitem__, path)))
+        listed = [host for path in paths for host in by_path[path]]
+        keys, order = _natural_keys([host.name for host in listed]), list[int]()
+        for path in paths:
+            order += sorted(range(len(order), len(order) + len(by_path[path])), key=keys.__getitem__)
+        self.hosts = select(listed, order)
         self.all_hosts = range(len(self.hosts))
         # `hosts_in[domain]` is the hosts of a domain, and `domain_of[depth][host]` the domain of a host.
-        self.hosts_in = [range(host, host + 1) for host in self.all_hosts]
+        self.hosts_in = list(map(range, self.all_hosts, range(1, len(order) + 1)))
         sizes = [(path, len(by_path[path])) for path in paths]
         self.domain_of = [*(self._add_domains(sizes, at) for at in range(self.host_depth)), self.all_hosts]
         # The whole cluster has the parent -1, and a host has no children.
@@ -52,7 +58,7 @@ class DomainTree:
                 own = self.children[domain] = range(below[inside[0]], below[inside[-1]] + 1)
                 self.parent_of[own.start : own.stop] = [domain] * len(own)
         # `resources.free_in` keeps here what each host has free, for all the searches on this tree.
-        self.free: dict[object, list[int]] = {}
+        self.free: dict[object, Numbers] = {}
         self._spread_keys: dict[int, list[int | None]] = {}
 
     def _add_domains(self, paths: Sequence[tuple[Domains, int]], depth: int) -> Sequence[int]:
@@ -68,8 +74,16 @@ class DomainTree:
     def domain_array(self) -> Sequence[Numbers]:
         """`domain_of`, for looking up many hosts at once."""
         layers = map(self.domains_at, range(self.host_depth))
-        wider = (np.repeat(each, [len(self.hosts_in[at]) for at in each]) for each in layers)
+        wider = (as_array(each).repeat([len(self.hosts_in[at]) for at in each]) for each in layers)
         return [*wider, np.arange(len(self.hosts))]
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return dict(zip(map(attrgetter("name"), self.hosts), self.all_hosts, strict=True))
+
+    def numbers_of(self, hosts: Iterable[PlannedHost]) -> Numbers:
+        """Looks up a plan's hosts by name. A lost one gets -1, and so does the position -1 in the result."""
+        return as_array([*map(self._numbers.get, map(attrgetter("name"), hosts), repeat(-1)), -1])
 
     @cached_property
     def gpu_kinds(self) -> list[GpuKind]:
@@ -87,32 +101,24 @@ class DomainTree:
         column = self.domain_of[depth]
         return range(column[0], column[-1] + 1) if column else range(0)
 
-    def sums_at(self, depth: int, amounts: Sequence[int]) -> list[int]:
-        """Sums an amount for each host over each domain at this depth."""
-        domains = self.domains_at(depth)
-        return [sum(amounts[each.start : each.stop]) for each in self.hosts_in[domains.start : domains.stop]]
+    def sums_at(self, depth: int, amounts: Numbers, of_depth: int = -1) -> Numbers:
+        """Sums an amount for each host, or for each domain at `of_depth`, over each domain at this depth."""
+        starts = np.flatnonzero(np.diff(self.domain_array[depth], prepend=-1))
+        below = self.domain_array[of_depth][starts]
+        return np.add.reduceat(amounts, below - below[:1]) if len(amounts) else amounts
+
+    def only_largest(self, depth: int, amounts: Numbers, hosts: int) -> Numbers:
+        """Keeps the amounts of this many hosts in each domain at this depth, and gives the others 0."""
+        order, kept = np.argsort(-amounts, kind="stable"), amounts.copy()
+        kept[order[count_earlier(self.domain_array[depth][order]) >= hosts]] = 0
+        return kept
 
     def domains_of(self, hosts: Collection[int]) -> list[Collection[int]]:
         """Returns the domains of these different hosts at each level, from the widest down to the hosts."""
         layers = [hosts]
         for _ in range(self.host_depth - 1):
-            layers.append(set(map(self.parent_of.__getitem__, layers[-1])))
+            layers.append({self.parent_of[each] for each in layers[-1]})
         return layers[::-1]
-
-    def sums(self, amounts: Sequence[int], multiples: Sequence[int] | None = None) -> list[int]:
-        """Takes an amount for each host, and returns one for every domain, by its number.
-
-        With `multiples`, each sum is rounded down to the multiple for its depth before it is passed up.
-        """
-        size = multiples[-1] if multiples else 1
-        sums = list(amounts) if size == 1 else [amount // size * size for amount in amounts]
-        sums += [0] * (len(self.hosts_in) - len(sums))
-        for depth in reversed(range(self.host_depth)):
-            size = multiples[depth] if multiples else 1
-            for domain in self.domains_at(depth):
-                own = self.children[domain]
-                sums[domain] = sum(sums[own.start : own.stop]) // size * size
-        return sums
 
     def split(self, hosts: HostIds, depth: int) -> list[HostIds]:
         """Groups these hosts by their domain at this depth."""
@@ -145,9 +151,10 @@ class DomainTree:
     def roll_up(
         self, counts: Mapping[int, int], multiples: Sequence[int], top: int = 0
     ) -> tuple[dict[int, int], dict[int, list[int]]]:
-        """Does the work of `sums` for just these hosts, which are all in one domain at depth `top`.
+        """Sums the counts of these hosts, which are all in one domain at depth `top`, over their domains.
 
-        It also returns the children of each domain whose sums are not zero.
+        Each sum is rounded down to the multiple for its depth before it is passed up. It also returns the
+        children of each domain whose sums are not zero.
         """
         size = multiples[-1]
         sums = dict(counts) if size == 1 else {at: n // size * size for at, n in counts.items() if n >= size}
@@ -163,10 +170,14 @@ class DomainTree:
         return sums, children
 
 
-def _in_natural_order(hosts: Sequence[Host]) -> list[Host]:
-    """Names that have their digits in the same places sort right as plain text, which is far quicker."""
-    forms = {host.name.encode(errors="replace").translate(_DIGITS_TO_ZERO) for host in hosts}
-    return sorted(hosts, key=attrgetter("name") if len(forms) == 1 else lambda host: natural_order(host.name))
+def _natural_keys(names: Sequence[str]) -> list[bytes]:
+    """These sort as those of `natural_order` do, and are made for all names at once."""
+    joined = "\0".join([name.replace("\0", " ") for name in names]).encode(errors="replace")
+    text = np.frombuffer(_LEADING_ZEROS.sub(b"", joined), np.uint8)
+    starts, stops = np.flatnonzero(np.diff(text - 48 < 10, prepend=False, append=False)).reshape(-1, 2).T
+    lengths = np.column_stack([np.full(len(starts), ord("0")), np.minimum(stops - starts, 255)])
+    keys = np.insert(text, np.repeat(starts, 2), lengths.ravel()).tobytes().split(b"\0")
+    return list(map(b"\0".join, zip(keys, joined.split(b"\0"), strict=True)))[: len(names)]
 
 
 def nonzero(hosts: HostIds, counts: Sequence[int]) -> Counts:

@@ -20,9 +20,8 @@ WorkerHosts = Mapping[str, Numbers]
 class History:
     def __init__(self, previous: Previous, layout: Layout, table: BundleTable, tree: DomainTree) -> None:
         self.plan, self._table = previous.plan, table
-        numbers = {host.name: number for number, host in enumerate(tree.hosts)}
         # Today's number of each host of the previous plan.
-        self.host_numbers = np.array([*(numbers.get(host.name, ABSENT) for host in self.plan.hosts), ABSENT])
+        self.host_numbers = tree.numbers_of(self.plan.hosts)
         self.components = {each.name: each for each in self.plan.components}
         # These give the previous position, host and group of each worker, or ABSENT, by component name.
         self.positions = {

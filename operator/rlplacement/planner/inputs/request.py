@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass, field
+from itertools import filterfalse
+from operator import attrgetter
 
 from rlplacement.api.spec import Levels, PlacementSpec
 from rlplacement.planner.inputs.bundle_table import BundleTable
@@ -70,8 +73,23 @@ class PlanRequest:
         return True
 
 
+@dataclass(frozen=True)
+class InventoryWithTrees(Inventory):
+    """Keeps its tree, with the head and without, for a caller that plans on it several times."""
+
+    trees: dict[bool, DomainTree] = field(default_factory=dict, init=False, compare=False)
+
+    @staticmethod
+    def of(inventory: Inventory) -> "InventoryWithTrees":
+        return InventoryWithTrees(inventory.levels, inventory.hosts, inventory.left_out)
+
+
 def usable_tree(spec: PlacementSpec, inventory: Inventory) -> DomainTree:
-    return DomainTree(inventory.levels, (host for host in inventory.hosts if spec.use_head or not host.head))
+    trees = inventory.trees if isinstance(inventory, InventoryWithTrees) else {}
+    if spec.use_head not in trees:
+        hosts = inventory.hosts if spec.use_head else filterfalse(attrgetter("head"), inventory.hosts)
+        trees[spec.use_head] = DomainTree(inventory.levels, hosts)
+    return trees[spec.use_head]
 
 
 def _job_topology(spec: PlacementSpec, levels: Sequence[str]) -> Levels:

@@ -5,13 +5,16 @@ also has one of the resource "pool" for each pool with `gpusPerHost`, as it can 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
-from functools import cached_property
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from rlplacement.api.plan import Plan
 from rlplacement.api.spec import Component, PlacementSpec
+from rlplacement.planner.inputs.bulk import Numbers, as_amounts
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import (
     STEPS,
@@ -45,6 +48,13 @@ class Resource(NamedTuple):
 
 
 GPU = Resource("gpu")
+# For each kind of resource that bundles hold, its field there, and how to count it given the resource's name.
+_BUNDLE_FIELDS: dict[str, tuple[str, Callable[[Any, str], int]]] = {
+    "gpu": ("gpus", lambda gpus, _: len(gpus)),
+    "cpu": ("cpu", lambda cpu, _: in_steps(cpu)),
+    "memory": ("memory", lambda memory, _: memory),
+    "custom": ("custom", lambda custom, name: in_steps(dict(custom).get(name, 0))),
+}
 
 
 def resources_of(spec: PlacementSpec) -> list[Resource]:
@@ -57,30 +67,48 @@ def resources_of(spec: PlacementSpec) -> list[Resource]:
     return resources + [Resource("pool", pool.name) for pool in spec.pools if pool.gpus_per_host]
 
 
-def free_on(hosts: Sequence[Host], resource: Resource, spec: PlacementSpec) -> list[int]:
+def free_on(hosts: Sequence[Host], resource: Resource, spec: PlacementSpec) -> Numbers:
     if resource.kind in ("workers", "pool"):
-        return [(spec.max_workers_per_host or 0) if resource.kind == "workers" else 1] * len(hosts)
+        return np.full(len(hosts), (spec.max_workers_per_host or 0) if resource.kind == "workers" else 1)
     if resource.kind in ("gpu", "memory"):
-        return [n if n > 0 else 0 for n in map(attrgetter("gpus" if resource == GPU else "memory"), hosts)]
+        return as_amounts(list(map(attrgetter("gpus" if resource == GPU else "memory"), hosts))).clip(0)
     amounts = [host.custom.get(resource.name, 0) if resource.name else host.cpu for host in hosts]
     # The margin keeps 0.3 from becoming 2,999 steps.
     steps = {amount: max(0, math.floor(amount * STEPS + 1e-4)) for amount in set(amounts)}
-    return [steps[amount] for amount in amounts]
+    return as_amounts([steps[amount] for amount in amounts])
 
 
-def free_in(tree: DomainTree, resource: Resource, spec: PlacementSpec) -> list[int]:
+def free_in(tree: DomainTree, resource: Resource, spec: PlacementSpec) -> Numbers:
     """Like `free_on` for all the hosts of a tree, which keeps the result. The caller must not change it."""
     key = resource, resource.kind == "workers" and spec.max_workers_per_host
     if key not in tree.free:
         tree.free[key] = free_on(tree.hosts, resource, spec)
-    return tree.free[key]
+    is_vast = any(resource.asked_by(each) * worker_count(each) >= 2**56 for each in spec.components)
+    return tree.free[key].astype(object) if is_vast else tree.free[key]
 
 
-def with_free_gpus(tree: DomainTree, gpus: list[int]) -> DomainTree:
-    """A copy of the tree in which `free_in` gives these GPUs, whatever the hosts themselves say."""
-    changed = copy(tree)
-    changed.free = {**tree.free, (GPU, False): gpus}
-    return changed
+class HeldResources:
+    """What the groups of a plan hold on the hosts of a tree."""
+
+    def __init__(self, spec: PlacementSpec, tree: DomainTree, plan: Plan) -> None:
+        self._spec, self._tree, self._plan = spec, tree, plan
+        self._hosts = tree.numbers_of(plan.hosts)[plan.bundles.column("host").numbers]
+        self._groups = np.arange(len(plan.groups)).repeat([len(group.bundles) for group in plan.groups])
+
+    def tree_beside(self, groups: Collection[int]) -> DomainTree:
+        """A copy of the tree in which `free_in` gives what these groups leave, whatever the hosts say."""
+        chosen, left = np.isin(self._groups, list(groups)) & (self._hosts >= 0), copy(self._tree)
+        left.free = {}
+        for resource in (each for each in resources_of(self._spec) if each.kind in _BUNDLE_FIELDS):
+            field, amount_of = _BUNDLE_FIELDS[resource.kind]
+            numbers, values = self._plan.bundles.column(field)
+            amounts = as_amounts([amount_of(each, resource.name) for each in values or ()])[numbers]
+            free = free_in(self._tree, resource, self._spec)
+            np.subtract.at(
+                free := free.astype(np.result_type(free, amounts)), self._hosts[chosen], amounts[chosen]
+            )
+            left.free[resource, False] = free.clip(0)
+        return left
 
 
 def total_need(spec: PlacementSpec, resource: Resource) -> int:
@@ -97,12 +125,11 @@ class FreeResources:
     def __init__(self, spec: PlacementSpec, tree: DomainTree) -> None:
         self.resources = resources_of(spec)
         # `amounts[resource][host]` is what a host has free.
-        self.amounts = [free_in(tree, each, spec) for each in self.resources]
-        self.main, self._tree = self.amounts[0], tree
-
-    @cached_property
-    def main_by_domain(self) -> Sequence[int]:
-        return self._tree.sums(self.main)
+        self.arrays = [free_in(tree, each, spec) for each in self.resources]
+        self.amounts: list[list[int]] = [each.tolist() for each in self.arrays]
+        # For each depth, what each of its domains has of the main resource.
+        self.main = [tree.sums_at(depth, self.arrays[0]) for depth in range(tree.host_depth + 1)]
+        self.main_by_domain = np.concatenate([self.main[-1], *self.main[:-1]])
 
     def per_host_demand(self, component: Component) -> Demand:
         """Returns what a `perHostOf` component takes on each of its hosts."""

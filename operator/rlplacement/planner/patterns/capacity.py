@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
-from rlplacement.planner.inputs.bulk import Numbers
+from rlplacement.planner.inputs.bulk import Numbers, as_amounts
 from rlplacement.planner.patterns.knapsack import best_patterns
 from rlplacement.planner.patterns.packing import Packing, SetCount, alike, most_weight
 from rlplacement.planner.patterns.pieces import Part
@@ -44,11 +44,13 @@ class HostCapacity:
         if len(self.types) > _MOST_KINDS:
             raise GaveUp
         budget.spend(1_000 + len(problem.tree.hosts) * (2 + len(self.types) // 3))
-        capacity = problem.capacity
+        capacity = [problem.capacity[each] for each in counts]
         if len(units) < len(types):
             # This applies `maxHostsPer` by choosing hosts, so a bound that follows from it is no proof.
-            capacity = {each: state.capacities(examples[each], problem.tree.all_hosts) for each in counts}
-        most = np.minimum(np.array([capacity[each] for each in counts]).T, list(counts.values()))
+            capacity = [
+                as_amounts(state.capacities(examples[each], problem.tree.all_hosts)) for each in counts
+            ]
+        most = np.minimum(np.array(capacity).T, list(counts.values())).astype(np.int64)
         self._demands, free = self._resources(most)
         self._kinds, self._budget = alike(most, free), budget
         first = [same[0] for same in self._kinds]
@@ -177,7 +179,7 @@ class PackingBuilder:
 
     def domain_of_bins(self, depth: int) -> Numbers:
         """Numbers the domains at this depth from 0."""
-        domains = np.array(self._tree.domain_of[depth])[self._starts]
+        domains = self._tree.domain_array[depth][self._starts]
         return domains - domains[0]  # type: ignore[no-any-return]
 
     def _count_pieces(self, parent: Part, path: Path, copies: int) -> None:
@@ -194,7 +196,9 @@ class PackingBuilder:
         weights, room = self._hosts.weights @ self.contents, np.add.reduceat(self._hosts.room, self._starts)
         for limit in self._problem.units.rules.host_limits:
             if limit.depth == self._depth and limit.pool is None:
-                room = np.minimum(room, self._on_best_hosts(self._hosts.room, limit))
+                room = np.minimum(
+                    room, np.array([self._on_best_hosts(own, limit) for own in self._hosts.room.T]).T
+                )
         for depth, own, workers in self._spreads():
             if depth == self._depth:
                 weights, room = np.vstack([weights, own]), np.hstack([room, np.full((len(room), 1), workers)])
@@ -202,10 +206,7 @@ class PackingBuilder:
         return Packing.plain(np.array(self._totals), weights, room, (barred == 0).astype(np.int64))
 
     def _on_best_hosts(self, room: Numbers, limit: HostLimit) -> Numbers:
-        domains = (self._tree.hosts_in[domain] for domain in self._tree.domains_at(limit.depth))
-        return np.array(
-            [np.sort(room[each.start : each.stop], axis=0)[-limit.hosts :].sum(axis=0) for each in domains]
-        )
+        return self._tree.sums_at(limit.depth, self._tree.only_largest(limit.depth, room, limit.hosts))
 
     def _spreads(self) -> Iterator[tuple[int, Numbers, int]]:
         """A domain holds at most one replica's workers. That is all of a spread if each replica is in one."""

@@ -58,7 +58,7 @@ class HostFiller:
     def fill(self, units: UnitsByType, hosts: range) -> bool:
         """The largest units go first, which is nearly always right. Where it is not, the hosts are packed."""
         capacity, checkpoint = self._problem.capacity, self._state.checkpoint()
-        ease = {each: sum(capacity[each][hosts.start : hosts.stop]) for each in units}
+        ease = {each: capacity[each][hosts.start : hosts.stop].sum() for each in units}
         order = sorted(units, key=lambda each: (not each.demand[0], ease[each]))
         if all(self._put(units[each], hosts, None) for each in order):
             return True

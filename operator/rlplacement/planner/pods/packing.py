@@ -14,6 +14,7 @@ from rlplacement.api.plan import Group, Plan, PlannedHost, PlannedWorker
 from rlplacement.api.spec import Component, PlacementSpec, Pool, Resources
 from rlplacement.planner.assembly.writing import planned_component
 from rlplacement.planner.budget import Budget
+from rlplacement.planner.inputs.bulk import as_amounts
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import PoolUsage
 from rlplacement.planner.inputs.request import PlanRequest
@@ -75,9 +76,10 @@ def fewest_domains(plan: Plan, pods: PodsToPlace) -> dict[str, int]:
     """For each level, how many domains this plan's GPUs take at least, wherever the pods go."""
     gpus = sum(len(bundle.gpus) for group in plan.groups for bundle in group.bundles)
     tree = DomainTree(plan.levels, _nodes_as_hosts(pods))
-    offers = [tree.sums_at(at, [host.gpus for host in tree.hosts]) for at in range(1, tree.host_depth)]
+    free = as_amounts([host.gpus for host in tree.hosts])
+    offers = [tree.sums_at(at, free).tolist() for at in range(1, tree.host_depth)]
     offers.append([*(pod.shape.ray.gpus for pod in pods.pending), *(host.gpus for host in pods.running)])
-    least = (fewest(sorted(each, reverse=True), gpus) for each in offers)
+    least = (fewest(each, gpus) for each in offers)
     return dict(zip(tree.levels, map(min, least, plan.fewest_domains.values()), strict=True))
 
 

@@ -4,12 +4,13 @@ A search can stop as soon as it meets the bounds, and need not start if they sho
 """
 
 import math
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from heapq import nlargest
-from itertools import accumulate, takewhile
+from itertools import accumulate, compress
 
+import numpy as np
+
+from rlplacement.planner.inputs.bulk import Numbers, as_amounts
 from rlplacement.planner.inputs.pools import gpus_reserved, worker_count
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.inputs.resources import GPU
@@ -19,14 +20,14 @@ from rlplacement.planner.problem.cost import SPANS, UNEVEN
 from rlplacement.planner.problem.rules import HostLimit, Spread, UnitType
 from rlplacement.planner.problem.units import Preferences, Units
 
-# For each depth, the capacity of each domain, the largest first.
-_Capacities = list[list[int]]
+# For each depth, the capacity of each domain.
+_Capacities = list[Numbers]
 _SIZES_TO_TRY = 8
 
 
-def fewest(capacities: Sequence[int], need: int) -> int:
-    """Counts the leading domains that it takes to hold `need`, or gives UNLIMITED if all of them do not."""
-    count = bisect_left(list(accumulate(capacities)), need) + 1
+def fewest(capacities: Sequence[int] | Numbers, need: int) -> int:
+    """Counts the domains that it takes to hold `need`, or gives UNLIMITED if all of them do not."""
+    count = int(np.count_nonzero(np.sort(capacities, kind="stable")[::-1].cumsum() < need)) + 1
     return count if count <= len(capacities) else UNLIMITED
 
 
@@ -40,13 +41,11 @@ class Problem:
         tree, root, empty = request.tree, self.constraints.root, ClusterState(self.units)
         self._types = self.units.type_counts
         self._job_limits = [limit for limit in self.units.rules.host_limits if limit.pool is None]
-        self._columns: dict[tuple[int, ...], Sequence[int]] = {}
-        self._known_capacities: dict[object, _Capacities] = {}
         # How many units of each type each host could take if it held nothing else.
         self.capacity = {
-            each: self._shared(empty.allowed_capacities(each, tree.all_hosts)) for each in self._types
+            each: as_amounts(empty.allowed_capacities(each, tree.all_hosts)) for each in self._types
         }
-        self.eligible_hosts = sum(map(any, zip(*self._columns.values(), strict=True)))
+        self.eligible_hosts = np.count_nonzero(sum(each > 0 for each in self.capacity.values()))
         # For each depth, the job takes a multiple of this much of the main resource from every domain.
         self.multiples = [max(1, _common_amount(root, depth)) for depth in range(tree.host_depth)]
         self.multiples.append(max(1, math.gcd(*(each.demand[0] for each in self._types))))
@@ -56,8 +55,7 @@ class Problem:
         self.shapes: Counter[NodeShape] = Counter()
         for shape, nodes in root.walk():
             self.shapes[shape] += len(nodes)
-        self._main_sums = self._sums(self.usable, self.multiples, self._job_limits)
-        self._main_capacities = self._largest_first(self._main_sums)
+        self._main_capacities = self._capacities(self.usable, self.multiples, self._job_limits)
         # For each depth, the fewest domains that the job spans, and that all nodes of a shape span in sum.
         self.job_domains = self._job_domains()
         self._spans = {shape: self._fewest_spans(shape) for shape in self.shapes}
@@ -95,64 +93,42 @@ class Problem:
 
         Take any `size`. Each rack holds that much and an excess, and the blocks offer only so much excess.
         """
-        tree, sums = self.tree, self._main_sums
-        inside = [[sums[domain] for domain in tree.children[parent]] for parent in tree.domains_at(depth - 1)]
-        least, sizes = 0, sorted({size for own in inside for size in own if size}, reverse=True)
-        for size in sizes[:_SIZES_TO_TRY]:
-            excess = [sum([each - size for each in own if each > size]) for own in inside]
-            least = max(least, math.ceil((self.total - sum(nlargest(parents, excess))) / size))
+        sums, least = self._main_capacities[depth], 0
+        for size in np.unique(sums[sums > 0])[-_SIZES_TO_TRY:].tolist():
+            excess = np.sort(self.tree.sums_at(depth - 1, (sums - size).clip(0), depth))[::-1]
+            least = max(least, math.ceil((self.total - int(excess[:parents].sum())) / size))
         return least
 
-    def _usable(self) -> list[int]:
-        amounts = [0] * len(self.tree.hosts)
-        alike = Counter((unit_type.demand[0], counts) for unit_type, counts in self.capacity.items())
-        for (need, counts), types in alike.items():
-            amounts = [amount + count * need * types for amount, count in zip(amounts, counts, strict=True)]
-        size, free = self.multiples[-1], self.request.free.main
-        return [(n if n < most else most) // size * size for n, most in zip(amounts, free, strict=True)]
+    def _usable(self) -> Numbers:
+        free, size = self.request.free.arrays[0], self.multiples[-1]
+        amounts = sum(counts.astype(free.dtype) * each.demand[0] for each, counts in self.capacity.items())
+        return np.minimum(amounts, free) // size * size
 
-    def _sums(
-        self, counts: Sequence[int], multiples: Sequence[int], limits: Iterable[HostLimit]
-    ) -> list[int]:
-        tree = self.tree
-        sums = tree.sums(counts, multiples)
-        most_hosts = {limit.depth: limit.hosts for limit in limits}
-        for depth in range(tree.host_depth - 1, -1, -1) if most_hosts else ():
-            for domain in tree.domains_at(depth):
-                most = sum(sums[child] for child in tree.children[domain])
-                if depth in most_hosts:
-                    largest = sorted((counts[host] for host in tree.hosts_in[domain]), reverse=True)
-                    most = min(most, sum(largest[: most_hosts[depth]]))
-                sums[domain] = most // multiples[depth] * multiples[depth]
-        return sums
-
-    def _largest_first(self, sums: Sequence[int]) -> _Capacities:
-        layers = map(self.tree.domains_at, range(self.tree.host_depth + 1))
-        return [sorted(filter(None, sums[layer.start : layer.stop]), reverse=True) for layer in layers]
+    def _capacities(
+        self, counts: Numbers, multiples: Sequence[int], limits: Iterable[HostLimit]
+    ) -> _Capacities:
+        """Sums a count for each host. Each sum is rounded down to its depth's multiple, and passed up."""
+        tree, most_hosts = self.tree, {limit.depth: limit.hosts for limit in limits}
+        layers = [counts // multiples[-1] * multiples[-1]]
+        for depth in reversed(range(tree.host_depth)):
+            sums = tree.sums_at(depth, layers[-1], depth + 1)
+            if depth in most_hosts:
+                sums = np.minimum(
+                    sums, tree.sums_at(depth, tree.only_largest(depth, counts, most_hosts[depth]))
+                )
+            layers.append(sums // multiples[depth] * multiples[depth])
+        return layers[::-1]
 
     def _type_capacities(self, unit_type: UnitType, multiples: Sequence[int]) -> _Capacities:
         limits = [self.units.rules.host_limits[index] for index in unit_type.host_limits]
         return self._capacities(self.capacity[unit_type], multiples, limits)
 
-    def _shared(self, column: Sequence[int]) -> Sequence[int]:
-        """Returns one object for all equal columns. Most components agree on what each host holds."""
-        return self._columns.setdefault(values := tuple(column), values)
-
-    def _capacities(
-        self, column: Sequence[int], multiples: Sequence[int], limits: Sequence[HostLimit]
-    ) -> _Capacities:
-        """`column` has a count for each host, and must come from `_shared`."""
-        key = id(column), *multiples, *limits
-        if key not in self._known_capacities:
-            self._known_capacities[key] = self._largest_first(self._sums(column, multiples, limits))
-        return self._known_capacities[key]
-
     def _job_domains(self) -> list[int]:
         ones = [1] * (self.tree.host_depth + 1)
         needs = [(self._main_capacities, self.total)] if self.total else []
-        for resource, free in enumerate(self.request.free.amounts[1:], 1):
+        for resource, free in enumerate(self.request.free.arrays[1:], 1):
             if total := sum(each.demand[resource] * count for each, count in self._types.items()):
-                needs.append((self._capacities(self._shared(free), ones, self._job_limits), total))
+                needs.append((self._capacities(free, ones, self._job_limits), total))
         needs += [(self._type_capacities(each, ones), count) for each, count in self._types.items()]
         domains = [max(fewest(offer[depth], need) for offer, need in needs) for depth in range(len(ones))]
         for spread in self.units.rules.spreads:
@@ -170,7 +146,7 @@ class Problem:
     def _spread_domains(self, spread: Spread) -> int:
         """Counts the most domains that the replicas of a spread could be in, at one domain for each."""
         columns = [counts for each, counts in self.capacity.items() if spread.component in each.workers]
-        keys = {key for counts in columns for key, count in zip(spread.keys, counts, strict=True) if count}
+        keys = set(compress(spread.keys, np.any(columns, axis=0)))
         return min(spread.replicas, len(keys))
 
     def _fewest_spans(self, shape: NodeShape) -> list[int]:
@@ -219,21 +195,20 @@ class Problem:
             used = self._spread_domains(spread)
             for depth in range(1, spread.depth + 1):
                 pairs = set(zip(self.tree.domain_of[depth], spread.keys, strict=True))
-                offers = sorted(Counter(domain for domain, _ in pairs).values(), reverse=True)
+                offers = list(Counter(domain for domain, _ in pairs).values())
                 domains[depth] = max(domains[depth], fewest(offers, used))
         return tuple(accumulate(domains[1:], max))
 
 
 def fewest_by_capacity(request: PlanRequest, name: str | None = None) -> list[int]:
     """For each depth, counts the domains that the main resource of the job, or of one component, fills."""
-    tree, resource = request.tree, request.free.resources[0]
+    resource = request.free.resources[0]
     components = [request.components[name]] if name else list(request.components.values())
     if resource == GPU:
         need = gpus_reserved(each.usage for each in components)
     else:
         need = sum(resource.asked_by(each.spec) * worker_count(each.spec) for each in components)
-    layers = (tree.sums_at(depth, request.free.main) for depth in range(tree.host_depth + 1))
-    return [fewest(sorted(layer, reverse=True), need) for layer in layers]
+    return [fewest(layer, need) for layer in request.free.main]
 
 
 def unavoidably_broken(request: PlanRequest) -> int:
@@ -245,9 +220,9 @@ def unavoidably_broken(request: PlanRequest) -> int:
     return broken
 
 
-def _spans_of_copies(capacities: Sequence[int], need: int, copies: int) -> int:
+def _spans_of_copies(capacities: Numbers, need: int, copies: int) -> int:
     # A copy that does not fit whole into one domain spans two at least.
-    whole = sum([capacity // need for capacity in takewhile(lambda each: each >= need, capacities)])
+    whole = int((capacities // need).sum())
     bounds = fewest(capacities, need) * copies, fewest(capacities, need * copies), 2 * copies - whole
     return min(UNLIMITED, max(bounds))
 

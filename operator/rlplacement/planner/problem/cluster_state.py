@@ -24,7 +24,7 @@ class ClusterState:
         self.host_of = [ABSENT] * units.count
         # For each domain, the units placed in it, and what it has left of the job's main resource.
         self.placed = [0] * len(tree.hosts_in)
-        self.left = list(units.request.free.main_by_domain)
+        self.left: list[int] = units.request.free.main_by_domain.tolist()
         # How much of the main resource the units without a host still need.
         self.unplaced = sum(each.demand[0] * count for each, count in units.type_counts.items())
         # For each `perHostOf` component and host, the units of its target there.

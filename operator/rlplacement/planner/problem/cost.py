@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlplacement.api.spec import Component
-from rlplacement.planner.inputs.bulk import distinct
+from rlplacement.planner.inputs.bulk import Numbers, distinct
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.history import WorkerHosts
 from rlplacement.planner.inputs.request import PlanRequest
@@ -29,7 +29,7 @@ class Assignment(NamedTuple):
     def key(self) -> tuple[int, ...]:
         return self.cost + self.slack
 
-    def used_hosts(self) -> list[int]:
+    def used_hosts(self) -> Numbers:
         return _used(self.hosts)
 
     def host_counts(self) -> dict[str, int]:
@@ -42,8 +42,8 @@ class _Preference(NamedTuple):
     text: str
 
 
-def _used(hosts: WorkerHosts) -> list[int]:
-    return np.flatnonzero(np.bincount(np.concatenate(list(hosts.values())))).tolist()
+def _used(hosts: WorkerHosts) -> Numbers:
+    return np.flatnonzero(np.bincount(np.concatenate(list(hosts.values()))))
 
 
 def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
@@ -69,7 +69,8 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
             broken.append(_Preference(apart, extra, text))
             uneven += int(counts @ (counts - 1)) // 2
     spans[-1] *= request.counts_replica_hosts
-    domains = tree.domains_of(_used(hosts))
+    used = _used(hosts)
+    domains = [*(distinct(of[used]) for of in tree.domain_array[1:-1]), used]
     if request.preferred and (count := len(domains[request.preferred - 1])) > 1:
         widest = tree.levels[request.preferred - 1]
         broken.append(_Preference(widest, 1, f"the job prefers one {widest} and spans {count}"))
@@ -82,7 +83,7 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
             *spans.tolist(),
             *map(len, domains),
         ),
-        slack=tuple(sum(map(request.free.main_by_domain.__getitem__, each)) for each in domains),
+        slack=tuple(int(request.free.main_by_domain[each].sum()) for each in domains),
         hosts=hosts,
         # Where no host has the level's label, nothing shows that a preference is broken.
         broken_preferences=tuple(

@@ -9,9 +9,12 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs import pools
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.domains import DomainTree, known_path
 from rlplacement.planner.inputs.resources import GPU, Resource, free_in, free_on, resources_of, total_need
@@ -54,7 +57,7 @@ class Counting:
 
     def __init__(self, tree: DomainTree, budget: Budget) -> None:
         self._tree, self._budget = tree, budget
-        self._sums: dict[object, tuple[list[int], Counter[int]]] = {}
+        self._sums: dict[object, tuple[Numbers, Counter[int]]] = {}
         self._positions: dict[int, dict[Domains | None, int]] = {}
 
     def too_few(self, spec: PlacementSpec, new: Sequence[NewHosts] = ()) -> TooFew | None:
@@ -127,17 +130,17 @@ class Counting:
         key = resource, cap, depth, step
         if key not in self._sums:
             self._budget.charge(len(tree.hosts) // 4)
-            sums = free_in(tree, resource, spec)
-            sums = sums if step == 1 else [amount // step * step for amount in sums]
+            sums = free_in(tree, resource, spec) // step * step
             sums = sums if depth == tree.host_depth else tree.sums_at(depth, sums)
-            self._sums[key] = sums, Counter(sums)
+            amounts, counts = np.unique(sums, return_counts=True)
+            self._sums[key] = sums, Counter(dict(zip(amounts.tolist(), counts.tolist(), strict=True)))
         sums, domains = self._sums[key]
         if not new:
             return domains
         domains, added = domains.copy(), Counter[Domains]()
         for template, paths in new:
             self._budget.charge(len(paths) // 8)
-            amount = free_on([template], resource, spec)[0] // step * step
+            amount = int(free_on([template], resource, spec)[0]) // step * step
             for path, count in Counter(paths).items():
                 if depth < tree.host_depth and (known := known_path(path, depth)) is not None:
                     added[known] += count * amount
@@ -145,7 +148,7 @@ class Counting:
                     # A host that has no label is a domain of its own.
                     domains[amount] += count
         for known, amount in added.items():
-            before = sums[self._positions_at(depth)[known]] if known in self._positions_at(depth) else 0
+            before = int(sums[self._positions_at(depth)[known]]) if known in self._positions_at(depth) else 0
             domains[before] -= bool(before)
             domains[before + amount] += 1
         return +domains

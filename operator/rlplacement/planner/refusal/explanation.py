@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.domains import DomainTree
-from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner.inputs.resources import HeldResources
+from rlplacement.planner.outcome import Previous, Refusal, groups_of_replicas
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.edits import changed
 from rlplacement.planner.refusal.remedies import Remedies
@@ -72,23 +72,16 @@ def _other_accelerators(spec: PlacementSpec, tree: DomainTree) -> Iterator[str]:
 def _short_of_repair(spec: PlacementSpec, tree: DomainTree, previous: Previous) -> Shortage | None:
     """Finds what the wholly broken replicas are short of, on what the healthy groups leave free."""
     plan = previous.plan
-    hosts = {host.name: host for host in tree.hosts}
     healthy = {at for at in previous.groups_in_use() if plan.groups[at].key not in previous.broken}
-    for bundle in (bundle for index in sorted(healthy) for bundle in plan.groups[index].bundles):
-        if host := hosts.get(plan.hosts[bundle.host].name):
-            custom = {name: amount - dict(bundle.custom).get(name, 0) for name, amount in host.custom.items()}
-            gpus, cpu = host.gpus - len(bundle.gpus), host.cpu - bundle.cpu
-            memory = host.memory - bundle.memory
-            hosts[host.name] = replace(host, gpus=gpus, cpu=cpu, memory=memory, custom=custom)
-    staying = {each.name: {w.replica for w in each.workers if w.group in healthy} for each in plan.components}
+    staying = Counter(
+        name for (name, _), own in groups_of_replicas(plan).items() if not healthy.isdisjoint(own)
+    )
     components = [
         changed(each, replicas=missing, gpu_range=None)
         for each in spec.components
-        if not each.per_host_of and (missing := each.replicas - len(staying.get(each.name, ()))) > 0
+        if not each.per_host_of and (missing := each.replicas - staying[each.name]) > 0
     ]
-    if not components:
-        return None
-    rest = DomainTree(tree.levels[:-1], hosts.values())
+    rest = HeldResources(spec, tree, plan).tree_beside(healthy)
     return next(Shortages(changed(spec, components=tuple(components)), rest).of_components(), None)
 
 
@@ -96,7 +89,7 @@ def _competing_requirements(spec: PlacementSpec, tree: DomainTree, shortages: Sh
     """Describes a job that does not fit though no one sum is short, as its parts need the same domains."""
     names = listed([each.name for each in spec.components], most=6)
     needs = listed(
-        f"{quantity(resource, shortages.total(resource))} of the {number(resource, sum(free))} free"
+        f"{quantity(resource, shortages.total(resource))} of the {number(resource, free.sum())} free"
         for resource, free in shortages.free.items()
         if resource.kind != "workers"
     )

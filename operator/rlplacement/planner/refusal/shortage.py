@@ -6,17 +6,20 @@ Each finding is plain arithmetic on one component or on the job's totals, so it 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, compress
-from operator import ge, gt
+from operator import gt
 from typing import NamedTuple
+
+import numpy as np
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.planner.inputs import pools
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import gpus_filled, gpus_reserved, worker_count
-from rlplacement.planner.inputs.resources import GPU, FreeResources, Resource, total_need
+from rlplacement.planner.inputs.resources import GPU, Resource, free_in, resources_of, total_need
 from rlplacement.planner.refusal.wording import listed, number, quantity, the_best
 
 
@@ -37,18 +40,16 @@ class _SameDomainRule(NamedTuple):
 class Shortages:
     def __init__(self, spec: PlacementSpec, tree: DomainTree) -> None:
         self._spec, self._tree = spec, tree
-        free = FreeResources(spec, tree)
-        pairs = zip(free.resources, free.amounts, strict=True)
-        self.free = {resource: amounts for resource, amounts in pairs if resource.kind != "pool"}
+        self.free = {each: free_in(tree, each, spec) for each in resources_of(spec) if each.kind != "pool"}
         self._usages = pools.pool_usages(spec)
 
     def _of_totals(self) -> Shortage | None:
         for resource, free in self.free.items():
-            if (need := self.total(resource)) > sum(free):
+            if (need := self.total(resource)) > free.sum():
                 return Shortage(
                     f"the job needs {quantity(resource, need)} ({self._breakdown(resource)}); "
                     f"its {counted(len(free), 'usable host')} {'has' if len(free) == 1 else 'have'} "
-                    f"{number(resource, sum(free))} free"
+                    f"{number(resource, free.sum())} free"
                 )
         return None
 
@@ -101,64 +102,58 @@ class Shortages:
         parts += ["with overlaps counted once"] if sum(needs.values()) > self.total(resource) else []
         return ", ".join(parts)
 
-    def _worker_capacities(self, component: Component, resources: Sequence[Resource]) -> list[int]:
-        """Returns how many workers each host has these resources for."""
-        columns = []
-        for each in resources:
-            sharing = pools.workers_per_gpu(component) if each == GPU else 1
-            ask = pools.gpus_per_worker(component) if each == GPU else each.asked_by(component)
-            columns.append([amount * sharing // ask for amount in self.free[each]])
-        return list(map(min, *columns)) if len(columns) > 1 else columns[0]
+    def _worker_capacities(
+        self, component: Component, resources: Sequence[Resource], hosts: Sequence[int]
+    ) -> Numbers:
+        """Returns how many workers each host has these resources for. Other than these `hosts` have none."""
+        columns = [
+            self.free[each] * pools.workers_per_gpu(component) // pools.gpus_per_worker(component)
+            if each == GPU
+            else self.free[each] // each.asked_by(component)
+            for each in resources
+        ]
+        return np.min(columns, axis=0) * np.isin(self._tree.all_hosts, hosts)  # type: ignore[no-any-return]
 
     def _capacity_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
         asked = [each for each in self.free if _need(each, component, 1)]
         # One resource is named if it is short by itself.
-        passed: list[list[int]] = []
         for resources in [*([each] for each in asked), *([asked] if len(asked) > 1 else [])]:
-            workers = self._worker_capacities(component, resources)
-            # Room for at least as many workers on every host cannot be short.
-            if any(all(map(ge, workers, enough)) for enough in passed):
-                continue
-            capacity = {host: workers[host] for host in hosts}
-            if text := self._first_unmet_rule(component, resources, capacity):
-                yield text
-            else:
-                passed.append(workers)
+            yield from filter(None, [self._first_unmet_rule(component, resources, hosts)])
 
     def _first_unmet_rule(
-        self, component: Component, resources: Sequence[Resource], capacity: dict[int, int]
+        self, component: Component, resources: Sequence[Resource], hosts: Sequence[int]
     ) -> str | None:
-        tree, total, hosts = self._tree, worker_count(component), list(capacity)
-        if not any(capacity.values()):
+        tree, total, depth = self._tree, worker_count(component), self._tree.host_depth
+        if not (capacity := self._worker_capacities(component, resources, hosts)).any():
             return self._no_host(component, resources, hosts)
-        first, free, inner = resources[0], self.free[resources[0]], ""
-        if len(resources) == 1 and any(_need(first, component, n) < free[h] for h, n in capacity.items()):
+        first, inner, usable = resources[0], "", np.isin(tree.all_hosts, hosts).astype(np.int64)
+        offers = set(zip(capacity[hosts].tolist(), self.free[first][hosts].tolist(), strict=True))
+        if len(resources) == 1 and any(_need(first, component, workers) < free for workers, free in offers):
             inner = ", counting only whole workers on a host"
         for rule in _same_domain_rules(component, tree):
-            domain_of, sums = tree.domain_of[tree.depth_of(rule.level)], Counter[int]()
-            for domain, workers in capacity.items():
-                sums[domain_of[tree.hosts_in[domain].start]] += workers
-            capacity = {domain: workers // rule.workers * rule.workers for domain, workers in sums.items()}
-            if sum(capacity.values()) < total:
-                wanted, got = total // rule.workers, sum(capacity.values()) // rule.workers
-                need, best = _in_words(component, resources, rule.workers, list(sums.values()), wanted)
+            sums = tree.sums_at(tree.depth_of(rule.level), capacity, depth)
+            capacity, depth = sums // rule.workers * rule.workers, tree.depth_of(rule.level)
+            if capacity.sum() < total:
+                wanted, got = total // rule.workers, capacity.sum() // rule.workers
+                own = sums[tree.sums_at(depth, usable) > 0].tolist()
+                need, best = _in_words(component, resources, rule.workers, own, wanted)
                 asks = f"{counted(wanted, rule.level)} with {need}{' each' if wanted > 1 else ''}"
-                if max(capacity.values()) > rule.workers:
+                if capacity.max() > rule.workers:
                     # If one domain can hold several, the number of domains is not what is short.
                     asks = f"{need} in one {rule.level}, {wanted} times"
                 return (
                     f"{component.name} needs {asks}; {best}{inner}. "
                     f"Of its {rule.source} (required: {rule.level}), {got} of {wanted} fit"
                 )
-            if any(sums[domain] != workers for domain, workers in capacity.items()):
+            if (sums != capacity).any():
                 inner = f", counting only whole {rule.source} in a {rule.level}"
-        if sum(capacity.values()) < total:
+        if capacity.sum() < total:
             need = _in_words(component, resources, total, [], 0)[0]
-            have = listed(number(each, sum(self.free[each][host] for host in hosts)) for each in resources)
+            have = listed(number(each, self.free[each][hosts].sum()) for each in resources)
             return (
                 f"{component.name} needs {need} for its {counted(total, 'worker')}; "
                 f"the {counted(len(hosts), 'host')} that it may use {'has' if len(hosts) == 1 else 'have'} "
-                f"{have} free, with room for {counted(sum(capacity.values()), 'worker')}"
+                f"{have} free, with room for {counted(capacity.sum(), 'worker')}"
             )
         return None
 
@@ -169,7 +164,7 @@ class Shortages:
         elif len(resources) > 1:
             best = "no host has all of these"
         else:
-            best = the_best(resources[0], [self.free[resources[0]][host] for host in hosts])
+            best = the_best(resources[0], self.free[resources[0]][hosts])
         return f"{component.name} needs a host with {need} for each worker; {best}"
 
     def _spread_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
@@ -177,7 +172,7 @@ class Shortages:
             return
         tree, asked = self._tree, [each for each in self.free if _need(each, component, 1)]
         keys, sums = tree.spread_keys(tree.depth_of(level)), Counter[int | None]()
-        capacities = self._worker_capacities(component, asked)
+        capacities = self._worker_capacities(component, asked, hosts).tolist()
         for host in hosts:
             sums[keys[host]] += capacities[host]
         rules = _same_domain_rules(component, tree)
@@ -194,7 +189,7 @@ class Shortages:
             names = [name for name, usage in self._usages.items() if usage.pool == pool.name and usage.ranges]
             if not names:
                 continue
-            free = sorted(self.free[GPU], reverse=True)
+            free = sorted(self.free[GPU].tolist(), reverse=True)
             who = f"the pool {pool.name} ({listed(names)})"
             need = gpus_reserved(self._usages[name] for name in names)
             if pool.gpus_per_host:
@@ -217,29 +212,21 @@ class Shortages:
         if topology is None:
             return
         depth = tree.depth_of(topology.required)
-        for level, cap in [(None, 0), *topology.max_hosts_per.items()]:
+        for level, cap in [(None, len(tree.hosts)), *topology.max_hosts_per.items()]:
             for resource, free in self.free.items():
-                amounts = [
-                    self._capped(free, tree.hosts_in[each], level, cap) for each in tree.domains_at(depth)
-                ]
-                if max(amounts, default=0) < (need := self.total(resource)):
+                amounts = tree.sums_at(depth, tree.only_largest(max(depth, tree.depth_of(level)), free, cap))
+                if amounts.max(initial=0) < (need := self.total(resource)):
                     where = [f"in one {topology.required} (spec.topology)"] if depth else []
                     where += [f"on at most {counted(cap, 'host')} per {level} (maxHostsPer)"] if level else []
                     offer = (
                         the_best(resource, amounts)
                         if depth
-                        else f"that gives {number(resource, sum(amounts))}"
+                        else f"that gives {number(resource, amounts.sum())}"
                     )
                     parts = self._breakdown(resource)
                     yield Shortage(
                         f"the job needs {quantity(resource, need, 'free')} ({parts}) {listed(where)}; {offer}"
                     )
-
-    def _capped(self, free: Sequence[int], hosts: range, level: str | None, cap: int) -> int:
-        if level is None:
-            return sum(free[hosts.start : hosts.stop])
-        domains = self._tree.split(hosts, self._tree.depth_of(level))
-        return sum(sum(sorted((free[host] for host in domain), reverse=True)[:cap]) for domain in domains)
 
 
 def _need(resource: Resource, component: Component, workers: int) -> int:

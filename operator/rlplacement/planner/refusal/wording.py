@@ -1,6 +1,6 @@
 """Formats the numbers and lists in a refusal."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from rlplacement.api.spelling import counted
 from rlplacement.planner.inputs.pools import STEPS
@@ -18,7 +18,7 @@ def listed(words: Iterable[str], most: int = 64) -> str:
 
 def number(resource: Resource, amount: int) -> str:
     if resource.kind == "memory":
-        power = min(4, max(0, amount.bit_length() - 1) // 10)
+        power = min(4, max(0, int(amount).bit_length() - 1) // 10)
         return f"{round(amount / 1024**power, 2):g}{('', 'Ki', 'Mi', 'Gi', 'Ti')[power]}"
     if resource.kind in ("cpu", "custom"):
         return f"{amount / STEPS:.4f}".rstrip("0").rstrip(".")
@@ -35,9 +35,9 @@ def quantity(resource: Resource, amount: int, adjective: str = "") -> str:
     return f"{text} {before}{noun}{'' if text == '1' else 's'}{limit}"
 
 
-def the_best(resource: Resource, amounts: Sequence[int], wanted: int = 0, enough: int | None = None) -> str:
+def the_best(resource: Resource, amounts: Iterable[int], wanted: int = 0, enough: int | None = None) -> str:
     """Lists the largest amounts, one more than are `wanted`. If many are `enough`, it lists the next ones."""
-    ranked = sorted(amounts, reverse=True)
+    ranked = sorted(map(int, amounts), reverse=True)
     if not ranked:
         return "there is none"
     lead, count = "the best", min(max(3, wanted + 1), _MOST_SHOWN)

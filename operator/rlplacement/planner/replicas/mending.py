@@ -16,9 +16,9 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.pools import final_targets
 from rlplacement.planner.inputs.replica_counts import at_wanted_size, tied_replicas
-from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.replicas.numbering import SHARE_OF_BUDGET, Replica, plan_replicas, replicas_in
-from rlplacement.planner.replicas.room import GpuCount, ReplicaStates
+from rlplacement.planner.outcome import Previous, Refusal, Replica, groups_of_replicas
+from rlplacement.planner.replicas.numbering import SHARE_OF_BUDGET, plan_replicas, replicas_in
+from rlplacement.planner.replicas.room import ReplicaStates, RoomCount
 from rlplacement.topology.inventory import Host, Inventory, build_host
 from rlplacement.topology.ray_resources import bundle_resources, total_by_host
 
@@ -52,10 +52,10 @@ class _Mender:
         self._spec, self._inventory, self._previous = spec, inventory, previous
         self._budget = Budget.for_job(at_wanted_size(spec), len(inventory.hosts))
         self.states = ReplicaStates(spec, inventory, previous)
-        self._count = GpuCount(spec, inventory, previous.plan)
+        self._count = RoomCount(spec, inventory, previous.plan)
         self.best: Plan | None = None
         # The replicas of the best plan so far, and those among them that are still broken.
-        self._broken = {each for each in self.states.to_mend if each in self.states.hosts}
+        self._broken = {each for each in self.states.to_mend if self.states.hosts_of(each)}
         self._replicas = {*self.states.healthy, *self._broken}
         self._sets_left = _MAX_SETS_TRIED
         tied = tied_replicas(spec)
@@ -63,11 +63,7 @@ class _Mender:
             each for each in self.states.to_mend if take_from_broken and each[0] not in tied
         ]
         self._trainers = {each.name for each in spec.components if each.effective_role == "Train"}
-        self._keys: dict[Replica, set[str]] = defaultdict(set)
-        for component in previous.plan.components:
-            for worker in component.workers:
-                if (key := previous.plan.groups[worker.group or 0].key) in previous.broken:
-                    self._keys[component.name, worker.replica].add(key)
+        self._groups = groups_of_replicas(previous.plan)
 
     def mend_most(self, replicas: Sequence[Replica]) -> None:
         """Mends all of these replicas of one component, or else as many of each half of them as it can."""
@@ -111,7 +107,11 @@ class _Mender:
         )
 
     def _keys_of(self, replicas: Iterable[Replica]) -> set[str]:
-        return {key for replica in replicas for key in self._keys.get(replica, ())}
+        """The keys of these replicas' broken groups."""
+        groups = self._previous.plan.groups
+        return {
+            groups[at].key for each in replicas for at in self._groups.get(each, ())
+        } & self._previous.broken
 
     def _stand_ins(self, keys: Collection[str]) -> list[Host]:
         """Replaces the hosts that these groups have lost. Their `perHostOf` replicas get room too."""

@@ -10,15 +10,12 @@ from rlplacement.planner.assembly.writing import planned_component
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.pools import PoolUsage, pool_of
 from rlplacement.planner.inputs.replica_counts import with_replicas
-from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner.outcome import Previous, Refusal, Replica
 from rlplacement.planner.replicas.unusable_hosts import inventories_to_try
 from rlplacement.topology.inventory import Inventory
 
 # Where several plans are tried, each gets this share of what is left of the budget.
 SHARE_OF_BUDGET = 0.4
-
-# A component's name, and the number of one of its replicas.
-Replica = tuple[str, int]
 
 
 def replicas_in(spec: PlacementSpec, plan: Plan) -> set[Replica]:

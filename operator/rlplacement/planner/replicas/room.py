@@ -1,24 +1,27 @@
 """Chooses the replicas that are given up, whole, to make room for more important ones."""
 
-from collections import Counter, defaultdict
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
-from itertools import count, islice
+from functools import cache, cached_property
+from itertools import accumulate, count, islice
+from operator import attrgetter
 
-from rlplacement.api.plan import Plan
-from rlplacement.api.replicas import broken_replicas, in_repair_order, replicas_of
+from rlplacement.api.plan import Plan, PlannedHost
+from rlplacement.api.replicas import broken_replicas, in_repair_order
+from rlplacement.api.rows import NONE
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import natural_order
 from rlplacement.planner.budget import Budget, first_passing
 from rlplacement.planner.inputs.pools import overlapping, pool_usages
 from rlplacement.planner.inputs.replica_counts import tied_replicas
 from rlplacement.planner.inputs.request import usable_tree
-from rlplacement.planner.inputs.resources import GPU, free_in, with_free_gpus
-from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner.inputs.resources import HeldResources
+from rlplacement.planner.outcome import Previous, Refusal, Replica, groups_of_replicas
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.edits import changed
-from rlplacement.planner.replicas.numbering import Replica
 from rlplacement.topology.inventory import Inventory
+from rlplacement.topology.levels import Domains
 
 
 class ReplicaStates:
@@ -26,34 +29,32 @@ class ReplicaStates:
 
     def __init__(self, spec: PlacementSpec, inventory: Inventory, previous: Previous | None) -> None:
         self._previous = previous
-        # The names of the hosts of each replica of the previous plan.
-        self.hosts: dict[Replica, set[str]] = {}
         self.healthy: list[Replica] = []
         # These must be placed for the job to be Ready: broken ones first, and the least damaged of those.
         self.to_mend: list[Replica] = []
         self.broken_surplus: list[Replica] = []
         self.new_surplus: list[Replica] = []
         self._healthy_surplus: dict[str, int] = {}
-        old = {each.name: each for each in previous.plan.components} if previous else {}
-        live = {host.name for host in inventory.hosts} if previous else set()
+        self._old = {each.name: each for each in previous.plan.components} if previous else {}
+        live = set(map(attrgetter("name"), inventory.hosts)) if previous and previous.broken else set()
         for component in in_repair_order(spec):
             name, wanted, needed = (
                 component.name,
                 spec.wanted_replicas(component),
                 spec.needed_replicas(component),
             )
-            numbers, broken = {}, set()
-            if previous and name in old:
-                numbers = replicas_of(old[name])
-                broken = broken_replicas(previous.plan, old[name], previous.broken)
-                for number, workers in numbers.items():
-                    positions = {worker.host for worker in workers if worker.host is not None}
-                    self.hosts[name, number] = {previous.plan.hosts[position].name for position in positions}
+            numbers, lost = self._old[name].replica_numbers if name in self._old else (), {}
+            for number in (
+                broken_replicas(previous.plan, self._old[name], previous.broken)
+                if previous and numbers
+                else ()
+            ):
+                lost[number] = sum(host.name not in live for host in self.hosts_of((name, number)))
             # Only a driver that has asked for surplus replicas is prepared for gaps in their numbers.
             may_have_gaps = component.min_replicas is not None and name not in tied_replicas(spec)
             kept = [number for number in numbers if number < wanted or may_have_gaps]
-            kept.sort(key=lambda number: (number in broken, len(self.hosts[name, number] - live), number))
-            taken, healthy = set(kept), min(wanted, len(set(kept) - broken))
+            kept.sort(key=lambda number: lost.get(number, -1))
+            taken, healthy = set(kept), min(wanted, len(kept - lost.keys()))
             unused = islice((number for number in count() if number not in taken), max(0, wanted - len(kept)))
             replicas = [(name, number) for number in (*kept[:wanted], *unused)]
             self.healthy += replicas[:healthy]
@@ -62,20 +63,30 @@ class ReplicaStates:
             self.new_surplus += replicas[max(len(kept), needed) :]
             self._healthy_surplus[name] = max(0, healthy - needed)
 
-    @property
+    def hosts_of(self, replica: Replica) -> set[PlannedHost]:
+        """Those that it has in the previous plan."""
+        if self._previous is None or (old := self._old.get(replica[0])) is None:
+            return set()
+        replicas, hosts = (old.rows.column(field).numbers for field in ("replica", "host"))
+        own = hosts[bisect_left(replicas, replica[1]) : bisect_right(replicas, replica[1])]
+        return {self._previous.plan.hosts[at] for at in set(own) - {NONE}}
+
+    @cached_property
     def surplus_to_give_up(self) -> list[Replica]:
         """As many healthy replicas as the job can do without, starting with those next to the broken ones."""
-        if self._previous is None or not any(self._healthy_surplus.values()):
+        if not any(self._healthy_surplus.values()):
             return []
-        domains = {host.name: host.domains for host in self._previous.plan.hosts}
-        damaged = {domains[host] for replica in self.to_mend for host in self.hosts.get(replica, ())}
+        damaged = {host.domains for replica in self.to_mend for host in self.hosts_of(replica)}
         around_damage = {path[:depth] for path in damaged for depth in range(len(path) + 1)}
 
-        def order(replica: Replica) -> tuple[int, list[str], int]:
-            path = domains[min(self.hosts[replica])]
+        @cache
+        def place(path: Domains) -> tuple[int, list[str]]:
             closeness = sum(path[:depth] in around_damage for depth in range(len(path) + 1))
             # Neighbours go together, so that a whole segment can move to where they were.
-            return closeness, list(map(natural_order, path)), replica[1]
+            return closeness, list(map(natural_order, path))
+
+        def order(replica: Replica) -> tuple[object, ...]:
+            return place(min(self.hosts_of(replica)).domains), replica[1]
 
         left, found = dict(self._healthy_surplus), []
         for replica in sorted((each for each in self.healthy if left[each[0]]), key=order, reverse=True):
@@ -112,53 +123,51 @@ class ReplicaStates:
         plan = without_first(fewest)
         assert isinstance(plan, Plan)
         taken = self._hosts_with_new_groups(plan) if fewest else set()
-        in_the_way = [each for each in candidates[:fewest] if self.hosts[each] & taken]
+        in_the_way = [
+            each for each in candidates[:fewest] if any(host.name in taken for host in self.hosts_of(each))
+        ]
         if 0 < len(in_the_way) < fewest and isinstance(better := plan_without(in_the_way), Plan):
             return better
         return plan
 
     def _hosts_with_new_groups(self, plan: Plan) -> set[str]:
         def places(of: Plan) -> set[tuple[str, str]]:
+            hosts, ends = (
+                of.bundles.column("host").numbers,
+                accumulate(len(each.bundles) for each in of.groups),
+            )
+            own = (
+                set(hosts[end - len(each.bundles) : end]) for each, end in zip(of.groups, ends, strict=True)
+            )
             return {
-                (group.key, of.hosts[bundle.host].name) for group in of.groups for bundle in group.bundles
+                (key, of.hosts[at].name) for (key, _), used in zip(of.groups, own, strict=True) for at in used
             }
 
         return {host for _, host in places(plan) - (places(self._previous.plan) if self._previous else set())}
 
 
-class GpuCount:
-    """Rules out sets of replicas by the GPUs that a plan's groups leave, far more quickly than a search."""
+class RoomCount:
+    """Rules out sets of replicas by what a plan's groups leave free, far more quickly than a search."""
 
     def __init__(self, spec: PlacementSpec, inventory: Inventory, plan: Plan | None) -> None:
         self._spec, self._tree = spec, usable_tree(spec, inventory)
         shared = overlapping(pool_usages(spec))
         self._counted = [c for c in spec.components if not c.per_host_of and c.name not in shared]
-        # The keys of each replica's groups, and by key a group's GPUs on each host that is left.
-        self._keys: dict[Replica, set[str]] = defaultdict(set)
-        self._held: dict[str, Counter[int]] = defaultdict(Counter)
-        if plan is None or not plan.groups:
-            return
-        for each in plan.components:
-            for replica, group in {(worker.replica, worker.group or 0) for worker in each.workers}:
-                self._keys[each.name, replica].add(plan.groups[group].key)
-        numbers = {host.name: at for at, host in enumerate(self._tree.hosts)}
-        for key, bundles in plan.groups:
-            for bundle in bundles:
-                if (host := numbers.get(plan.hosts[bundle.host].name)) is not None:
-                    self._held[key][host] += len(bundle.gpus)
+        self._groups = groups_of_replicas(plan) if plan else {}
+        self._keys = [group.key for group in plan.groups] if plan else []
+        self._held = plan and HeldResources(spec, self._tree, plan)
 
     def may_fit(self, replicas: Collection[Replica], broken: Collection[str] = ()) -> bool:
         """Those of the replicas that have groups, none of them `broken`, stay where they are."""
-        staying = {each for each in replicas if self._keys.get(each) and self._keys[each].isdisjoint(broken)}
-        missing = Counter(name for name, _ in set(replicas) - staying)
+        lost = {at for at, key in enumerate(self._keys) if key in broken}
+        staying = {each: own for each in replicas if (own := self._groups.get(each)) and lost.isdisjoint(own)}
+        missing = Counter(name for name, _ in set(replicas).difference(staying))
         components = [
             changed(c, replicas=missing[c.name], gpu_range=None) for c in self._counted if missing[c.name]
         ]
         if not components or self._spec.strategy == "RayDefault":
             return True
-        free = list(free_in(self._tree, GPU, self._spec))
-        for key in {key for each in staying for key in self._keys[each]}:
-            for host, gpus in self._held[key].items():
-                free[host] = max(0, free[host] - gpus)
-        rest = changed(self._spec, components=tuple(components), pools=())
-        return not Counting(with_free_gpus(self._tree, free), Budget(0)).too_few(rest)
+        tree = self._held.tree_beside(set().union(*staying.values())) if self._held else self._tree
+        return not Counting(tree, Budget(0)).too_few(
+            changed(self._spec, components=tuple(components), pools=())
+        )

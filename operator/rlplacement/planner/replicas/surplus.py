@@ -11,15 +11,15 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import planning
 from rlplacement.planner.budget import Budget, first_passing
 from rlplacement.planner.inputs.replica_counts import at_wanted_size
-from rlplacement.planner.outcome import Previous, Refusal
+from rlplacement.planner.inputs.request import InventoryWithTrees
+from rlplacement.planner.outcome import Previous, Refusal, Replica
 from rlplacement.planner.replicas.numbering import (
     SHARE_OF_BUDGET,
-    Replica,
     plan_replicas,
     replicas_in,
     with_only,
 )
-from rlplacement.planner.replicas.room import GpuCount, ReplicaStates
+from rlplacement.planner.replicas.room import ReplicaStates, RoomCount
 from rlplacement.planner.replicas.spares import without_spares
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
@@ -41,6 +41,7 @@ def plan(
         return planning.plan(spec, inventory, explain=explain, budget=budget)
     validate(spec, inventory.levels)
     budget = budget or Budget.for_job(at_wanted_size(spec), len(inventory.hosts))
+    inventory = InventoryWithTrees.of(inventory)
     states = ReplicaStates(spec, inventory, previous)
     if not spec.can_start_smaller:
         everyone = [*states.healthy, *states.to_mend]
@@ -81,7 +82,7 @@ class _SurplusPlanner:
         beside_spares = without_spares(spec, self._inventory, previous.plan if previous else None)
         # An edit had better use spares, or else give up surplus, than rebuild a healthy group.
         untouched = previous and replace(previous, repair=True)
-        count = GpuCount(spec, beside_spares, previous.plan if previous else None)
+        count = RoomCount(spec, beside_spares, previous.plan if previous else None)
         surplus = [*states.broken_surplus, *states.new_surplus]
         everyone = [*states.healthy, *states.to_mend, *surplus]
         whole = None
@@ -105,7 +106,7 @@ class _SurplusPlanner:
             return plan
         return replace(self._plan_again_with_more(grown, beside_spares, count), optimal=False)
 
-    def _place_what_is_needed(self, beside_spares: Inventory, count: GpuCount) -> Plan | Refusal:
+    def _place_what_is_needed(self, beside_spares: Inventory, count: RoomCount) -> Plan | Refusal:
         states, previous = self._states, self._previous
         surplus, replicas = states.surplus_to_give_up, {*states.healthy, *states.to_mend}
         untouched = previous and replace(previous, repair=True)
@@ -120,7 +121,7 @@ class _SurplusPlanner:
         outcome: Plan | Refusal | None = None
         if beside_spares is not self._inventory:
             outcome = self._attempt(replicas, beside_spares, untouched) if may_fit_without(()) else None
-            count = GpuCount(self._spec, self._inventory, previous.plan if previous else None)
+            count = RoomCount(self._spec, self._inventory, previous.plan if previous else None)
         if not isinstance(outcome, Plan) and (surplus or previous == untouched):
             outcome = states.give_up_fewest(surplus, partial(plan_without, before=untouched), may_fit_without)
         if outcome is not None and (isinstance(outcome, Plan) or previous == untouched):
@@ -133,10 +134,12 @@ class _SurplusPlanner:
             placed = replicas_in(self._spec, plan)
             if own := [each for each in more if each[0] == component.name and each not in placed]:
                 attempt = partial(self._attempt, inventory=inventory, previous=Previous(plan, repair=True))
-                plan = _with_most(placed, own, attempt, GpuCount(self._spec, inventory, plan).may_fit) or plan
+                plan = (
+                    _with_most(placed, own, attempt, RoomCount(self._spec, inventory, plan).may_fit) or plan
+                )
         return plan
 
-    def _plan_again_with_more(self, plan: Plan, inventory: Inventory, count: GpuCount) -> Plan:
+    def _plan_again_with_more(self, plan: Plan, inventory: Inventory, count: RoomCount) -> Plan:
         """The best plan for some of the replicas can leave gaps that are of no use to the others."""
         states, untouched = self._states, self._previous and replace(self._previous, repair=True)
 
