@@ -22,7 +22,7 @@ from rlplacement.planner.pods.constraints import PendingPod, SameDomain
 from rlplacement.planner.pods.planning import PodPlan, plan_pods
 from rlplacement.topology.capacity import NodeCapacity
 from rlplacement.topology.hosts import PlacedPod, host_of_pod, running_hosts
-from rlplacement.topology.inventory import Inventory
+from rlplacement.topology.inventory import Host, Inventory
 from rlplacement.topology.kuberay import (
     HEAD_GROUP,
     PodShape,
@@ -185,7 +185,7 @@ def plan_on_pods(
     pods = [pod._replace(shape=shapes[id(resolved.shapes[pod.id])][0]) for pod in pods]
     same_domain += [SameDomain(depth, ids, whole_job=True) for depth, ids in resolved.together]
     hosts = list(running_hosts(staying, capacity, None, others).values())
-    plan_on = partial(plan_pods, spec, pods, same_domain=same_domain)
+    plan_on = partial(_plan_noting_left_out, spec, pods, same_domain)
     if idle_head is None or running[HEAD_GROUP]:
         return plan_on(capacity, running=hosts)
     # The best plan without the head is the best of all, if it leaves the head room.
@@ -207,6 +207,22 @@ def plan_on_pods(
     are_alike = site.origin == "shorthand" and len(set(capacity.domains.values())) == 1
     reason = f"with the head pod on {node}, {planned.outcome.reason}"
     return replace(planned, outcome=Refusal(reason, planned.outcome.proved and are_alike))
+
+
+def _plan_noting_left_out(
+    spec: PlacementSpec,
+    pods: Sequence[PendingPod],
+    same_domain: Sequence[SameDomain],
+    capacity: NodeCapacity,
+    running: Sequence[Host],
+    *,
+    explain: bool = True,
+) -> PodPlan:
+    """The picture of a plan counts the nodes that could take no pod."""
+    shapes = sorted({id(pod.shape): pod.shape for pod in pods}.values(), key=lambda each: -each.ray.gpus)
+    left_out = capacity.nodes_without_room(*shapes) if shapes else Counter()
+    planned = plan_pods(spec, pods, capacity, running=running, same_domain=same_domain, explain=explain)
+    return replace(planned, inventory=replace(planned.inventory, left_out=left_out))
 
 
 def _node_for_head(head: PodShape, workers: Sequence[PendingPod], capacity: NodeCapacity) -> str | None:

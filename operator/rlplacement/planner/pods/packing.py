@@ -4,7 +4,6 @@ That is a plan on nodes, in which each pod is a worker that asks for the pod's r
 with the workers in it. So all of the job's constraints bind the pods, and the usual search packs them.
 """
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -21,9 +20,8 @@ from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.like_gpus import search_on_like_gpus
 from rlplacement.planner.limits import TooManyUnitTypes
 from rlplacement.planner.outcome import Previous
-from rlplacement.planner.pods.constraints import PendingPod, PodConstraints
+from rlplacement.planner.pods.constraints import PendingPod
 from rlplacement.planner.pods.filling import MADE_UP, PodsToPlace, fillings, selecting
-from rlplacement.planner.pods.node_search import find_nodes
 from rlplacement.planner.problem.bounds import fewest
 from rlplacement.planner.refusal.edits import changed
 from rlplacement.topology.gpu_kinds import gpu_kind_of_node
@@ -48,28 +46,6 @@ def packings(
             if not (nodes := replicas and _place(spec, filled, pods, replicas, budget.part(0.6))):
                 break
             yield nodes
-
-
-def packing_by_room(pods: PodsToPlace) -> Iterator[dict[str, str]]:
-    """Yields nodes for the largest pods and then for all, whatever the job, for when no filling works."""
-    near = pods.running[-1].node if pods.running else None
-    constraints = PodConstraints(pods.same_domain)
-
-    def nodes_for(chosen: Sequence[PendingPod], left_out: Collection[str]) -> dict[str, str] | None:
-        pending = [pod._replace(near=pod.near or near) for pod in chosen if pod.replica not in left_out]
-        if nodes := find_nodes(pending, pods.placed, constraints, pods.capacity):
-            for pod in pending:
-                pods.capacity.give_back(nodes[pod.id], pod.shape.requests)
-        return nodes
-
-    def as_many_as_fit(chosen: Sequence[PendingPod]) -> dict[str, str] | None:
-        # The last optional replicas are left out, as far as there is no room for them.
-        optional = list(dict.fromkeys(pod.replica for pod in chosen if pod.optional))
-        sizes = range(1, len(optional) + 1)
-        fitting = bisect_left(sizes, True, key=lambda n: nodes_for(chosen, set(optional[n:])) is None)
-        return nodes_for(chosen, set(optional[fitting:]))
-
-    yield from filter(None, map(as_many_as_fit, [pods.by_shape[0], pods.pending][: len(pods.by_shape)]))
 
 
 def fewest_domains(plan: Plan, pods: PodsToPlace) -> dict[str, int]:

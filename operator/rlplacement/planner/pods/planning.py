@@ -1,28 +1,31 @@
 """Chooses nodes for pending pods so that a placement can be planned on them.
 
-It first plans as if a pod ran wherever one fits, and then gives the hosts of that plan to the real pods.
-The planner knows neither how many pods of each shape there are nor `replica-within`, so that can fail
-or miss a better plan. Then `packing` finds nodes for exactly the pods that there are, to plan on those.
+With one shape and enough pods, a plan on every pod that could run is the whole problem, and its hosts go to
+the real pods. Where shapes compete for GPUs, or the pods' numbers or `replica-within` stand in the way,
+`packing` finds nodes for exactly the pods that there are. The way that suits the input goes first, and the
+other runs only if it might do better.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
 
 from rlplacement.api import names
 from rlplacement.api.plan import Plan
 from rlplacement.api.replicas import replicas_of
+from rlplacement.api.rows import NONE
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.summary import closest_domain, domains_spanned
-from rlplacement.planner.budget import Budget, easy_plan
+from rlplacement.planner.budget import Budget, easy_plan, first_passing
 from rlplacement.planner.inputs.replica_counts import at_wanted_size
 from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.planning import explained
 from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain
 from rlplacement.planner.pods.filling import PodsToPlace
 from rlplacement.planner.pods.node_search import find_nodes
-from rlplacement.planner.pods.packing import fewest_domains, packing_by_room, packings
+from rlplacement.planner.pods.packing import fewest_domains, packings
 from rlplacement.planner.replicas.numbering import with_only
 from rlplacement.planner.replicas.room import ReplicaStates
 from rlplacement.planner.replicas.shortfall import Shortfall, shortfall
@@ -86,9 +89,9 @@ def plan_pods(
     for pod in pods:
         by_shape[id(pod.shape)].append(pod)
     largest_first = sorted(by_shape.values(), key=lambda alike: (-alike[0].shape.ray.gpus, -len(alike)))
-    found = _PodPlanner(spec, capacity, same_domain, previous).place(
-        largest_first, dict(placed or {}), running
-    )
+    to_place = PodsToPlace(largest_first, capacity, running, dict(placed or {}), same_domain)
+    found = _PodPlanner(spec, to_place, previous).plan()
+    _take(capacity, pods, found.nodes)
     outcome = found.explain() if explain and found.explain else found.outcome
     shapes = [alike[0].shape for alike in largest_first]
     # What is not judged may keep a pod off its node, and an unjudged claim may also bring it GPUs.
@@ -102,43 +105,64 @@ def plan_pods(
 
 
 class _PodPlanner:
-    """In its methods, `pending` has the pods still to place by shape, and `placed` and `hosts` the others."""
+    """In its methods, `pending` has the pods still to place by shape. Each leaves the capacity as it was."""
 
-    def __init__(
-        self,
-        spec: PlacementSpec,
-        capacity: NodeCapacity,
-        same_domain: Sequence[SameDomain],
-        previous: Previous | None,
-    ) -> None:
-        self._spec, self._capacity, self._same_domain, self._previous = spec, capacity, same_domain, previous
-        self._within_depth = {pod: each.depth for each in sorted(same_domain) for pod in each.pods}
-        # The plans of each of the two phases share a budget, so that a hard job costs only two hard plans.
-        self._budget = Budget.for_job(at_wanted_size(spec), len(capacity.nodes))
+    def __init__(self, spec: PlacementSpec, pods: PodsToPlace, previous: Previous | None) -> None:
+        self._spec, self._pods, self._previous = spec, pods, previous
+        self._capacity, self._same_domain = pods.capacity, pods.same_domain
+        self._within_depth = {pod: each.depth for each in sorted(pods.same_domain) for pod in each.pods}
+        # Each way has one budget for all of its plans, so that a hard job costs only two hard plans.
+        self._budget = Budget.for_job(at_wanted_size(spec), len(pods.capacity.nodes))
+        self._packing_budget = Budget.for_job(
+            at_wanted_size(spec), len(pods.pending) + len(pods.capacity.nodes)
+        )
+        # The plans on packed pods, by the number of surplus replicas that the pods were packed for.
+        self._packings: dict[int, list[PodPlan]] = {}
 
-    def place(self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]) -> PodPlan:
-        best = self._plan_on_candidates(pending, placed, hosts)
-        if not pending or best.is_final or self._spec.strategy == "RayDefault":
+    def plan(self) -> PodPlan:
+        pods, may_pack = self._pods, self._spec.strategy != "RayDefault"
+        packs_first = may_pack and not self._previous and pods.shapes_compete
+        packed = self._packed(seeks_surplus=False) if packs_first else None
+        if packed and packed.is_complete and _is_at_bound(packed := self._with_bounds(packed)):
+            return packed
+        best = self._plan_on_candidates(pods.by_shape, pods.placed, pods.running, self._budget)
+        if not (may_pack and pods.pending) or best.is_final:
             return best
-        pods = [pod for alike in pending for pod in alike]
-        self._take(pods, best.nodes, -1)
-        # A packing takes three plans, which the attempts so far must not starve.
-        self._budget = Budget.for_job(at_wanted_size(self._spec), len(pods) + len(self._capacity.nodes))
-        to_place = PodsToPlace(pending, self._capacity, hosts, placed, self._same_domain)
-        sizes = self._sizes(Inventory(self._capacity.level_names, tuple(hosts)))
-        by_plan = (each for size in sizes for each in packings(*size, to_place, self._budget))
-        was_refused = isinstance(best.outcome, Refusal)
-        for nodes in chain(by_plan, packing_by_room(to_place) if was_refused else ()):
-            if isinstance((packed := self._plan_around(nodes, pending, placed, hosts)).outcome, Plan):
-                self._take(pods, packed.nodes, -1)
-                best = min(best, packed, key=self._cost) if isinstance(best.outcome, Plan) else packed
-                if best.is_complete or not was_refused:
-                    break
-        if isinstance(best.outcome, Plan):
-            fewest = fewest_domains(best.outcome, to_place)
-            best = replace(best, outcome=replace(best.outcome, optimal=False, fewest_domains=fewest))
-        self._take(pods, best.nodes, 1)
-        return best
+        is_refused = isinstance(best.outcome, Refusal)
+        # A replan that is complete cannot be bettered, and packing would cost it three more plans.
+        if not (packed or best).is_complete or not (packs_first or self._previous):
+            packed = self._packed(seeks_surplus=is_refused)
+        if packed:
+            best = packed if is_refused else min(best, packed, key=self._cost)
+        return self._with_bounds(best)
+
+    def _with_bounds(self, planned: PodPlan) -> PodPlan:
+        """A plan's own claims hold only for the hosts that it was offered."""
+        if isinstance(plan := planned.outcome, Plan):
+            plan = replace(plan, optimal=False, fewest_domains=fewest_domains(plan, self._pods))
+        return replace(planned, outcome=plan)
+
+    def _packed(self, *, seeks_surplus: bool) -> PodPlan | None:
+        """Packs the pods for all replicas, or else for those that are needed, and seeks more if asked to."""
+        running = Inventory(self._capacity.level_names, tuple(self._pods.running))
+        states, found = ReplicaStates(self._spec, running, self._previous), self._packings
+        more = [*states.surplus_to_give_up[::-1], *states.broken_surplus, *states.new_surplus]
+
+        def fails(size: int) -> bool:
+            if size not in found:
+                spec, previous = with_only(self._spec, [*states.needed, *more[:size]], self._previous)
+                assert spec is not None, "validation rules out a job that needs no replica"
+                budget, found[size] = self._packing_budget.part(0.6 if more else 1), []
+                for nodes in packings(spec, previous, self._pods, budget):
+                    if isinstance((planned := self._plan_around(nodes, budget)).outcome, Plan):
+                        found[size].append(planned)
+                        if planned.is_complete or size < len(more) or not seeks_surplus:
+                            break
+            return not found[size]
+
+        if fails(len(more)):
+            first_passing(0, len(more) if seeks_surplus else 1, fails, self._packing_budget)
+        return min(chain.from_iterable(found.values()), key=self._cost, default=None)
 
     def _cost(self, planned: PodPlan) -> tuple[object, ...]:
         """What is lacking counts first. In a replan, a plan that is as complete as the first is no better."""
@@ -159,44 +183,42 @@ class _PodPlanner:
         ]
         return lacking, len(plan.broken_preferences), *spans, *domains_spanned(plan).values()
 
-    def _sizes(self, running: Inventory) -> Iterator[tuple[PlacementSpec, Previous | None]]:
-        """The job with all that it wants, and then with what it needs."""
-        states = ReplicaStates(self._spec, running, self._previous)
-        everyone = [*states.healthy, *states.to_mend, *states.broken_surplus, *states.new_surplus]
-        wanted, previous = with_only(self._spec, everyone, self._previous)
-        if wanted and self._spec.allows_surplus:
-            yield wanted, previous
-        yield needed_part(self._spec, running, self._previous)
-
-    def _plan_around(
-        self, nodes: NodeOfPod, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]
-    ) -> PodPlan:
+    def _plan_around(self, nodes: NodeOfPod, budget: Budget) -> PodPlan:
         """Plans with these pods on these nodes, as the controller will. Others may take surplus or spares."""
-        pods = [pod for alike in pending for pod in alike if pod.id in nodes]
-        others = [own for alike in pending if (own := [pod for pod in alike if pod.id not in nodes])]
-        with_pods = self._with_hosts_of(pods, nodes, hosts)
-        self._take(pods, nodes, 1)
-        rest = self._plan_on_candidates(others, placed | nodes, with_pods)
-        if isinstance(rest.outcome, Refusal) and any(pod.optional for alike in others for pod in alike):
-            # The plan may have preferred places to which the optional pods cannot go.
-            others = [own for alike in others if (own := [pod for pod in alike if not pod.optional])]
-            rest = self._plan_on_candidates(others, placed | nodes, with_pods)
-        if isinstance(rest.outcome, Refusal):
-            self._take(pods, nodes, -1)
-            return rest
-        pairs = zip(pods, with_pods[len(hosts) :], strict=True)
+        pods, placed = [pod for pod in self._pods.pending if pod.id in nodes], {**self._pods.placed, **nodes}
+        others = [
+            own for alike in self._pods.by_shape if (own := [pod for pod in alike if pod.id not in nodes])
+        ]
+        numbers, hosts = Counter(host.node for host in self._pods.running), []
+        for pod in pods:
+            # These are named as candidates are.
+            name = f"{(node := nodes[pod.id])}/{numbers[node]}"
+            hosts.append(
+                host_of_pod(PlacedPod(name, node, pod.shape, None, pod.replica_rack), self._capacity)
+            )
+            numbers[node] += 1
+        with _taken(self._capacity, pods if others else (), nodes):
+            rest = self._plan_on_candidates(others, placed, [*self._pods.running, *hosts], budget)
+            if isinstance(rest.outcome, Refusal) and any(pod.optional for alike in others for pod in alike):
+                # The plan may have preferred places to which the optional pods cannot go.
+                others = [own for alike in others if (own := [pod for pod in alike if not pod.optional])]
+                rest = self._plan_on_candidates(others, placed, [*self._pods.running, *hosts], budget)
+        pairs = zip(pods, hosts, strict=True)
         needed = {pod.replica for pod, host in pairs if host.name in rest.used or not pod.optional}
-        self._take((pod for pod in pods if pod.replica not in needed), nodes, -1)
-        kept = {pod.id: nodes[pod.id] for pod in pods if pod.replica in needed}
-        return replace(rest, nodes=kept | rest.nodes)
+        return replace(
+            rest, nodes={pod.id: nodes[pod.id] for pod in pods if pod.replica in needed} | rest.nodes
+        )
 
     def _plan_on_candidates(
-        self, pending: Sequence[list[PendingPod]], placed: NodeOfPod, hosts: Sequence[Host]
+        self,
+        pending: Sequence[list[PendingPod]],
+        placed: Mapping[str, str],
+        hosts: Sequence[Host],
+        budget: Budget,
     ) -> PodPlan:
         capacity, shapes = self._capacity, [self._shape_of(alike) for alike in pending]
         offered = candidates = candidate_hosts(shapes, capacity, hosts)
-        left_out = dict(capacity.nodes_without_room(*offered.shapes)) if offered.shapes else {}
-        inventory = Inventory(capacity.level_names, (*hosts, *offered.hosts), left_out)
+        inventory = Inventory(capacity.level_names, (*hosts, *offered.hosts))
         shortages = tuple(
             f"the nodes have room for {room} of the {shape.count} pods of {shape.group}"
             for shape, room in offered.lacking_room()
@@ -204,8 +226,8 @@ class _PodPlanner:
         too_few_pods = []
         while True:
             on_offer = replace(inventory, hosts=(*hosts, *candidates.hosts))
-            self._budget.charge(easy_plan(at_wanted_size(self._spec), 4 * len(on_offer.hosts)) // 2)
-            outcome = plan(self._spec, on_offer, self._previous, explain=False, budget=self._budget.part(0.6))
+            budget.charge(easy_plan(at_wanted_size(self._spec), 4 * len(on_offer.hosts)) // 2)
+            outcome = plan(self._spec, on_offer, self._previous, explain=False, budget=budget.part(0.6))
             used = _hosts_by_importance(self._spec, outcome, on_offer) if isinstance(outcome, Plan) else {}
             if not (overdrawn := candidates.overdrawn_by(used)):
                 break
@@ -221,7 +243,10 @@ class _PodPlanner:
             proved = (outcome.proved and candidates.complete) or _needs_more_gpus(needed, gpus)
 
             def explain(refusal: Refusal = outcome) -> Refusal:
-                why = explained(refusal, needed, on_offer, previous, self._budget).reason
+                left_out = capacity.nodes_without_room(*offered.shapes) if offered.shapes else {}
+                why = explained(
+                    refusal, needed, replace(on_offer, left_out=left_out), previous, budget
+                ).reason
                 return Refusal("; ".join([*too_few_pods, why.rstrip("."), *shortages]), proved)
 
             return PodPlan(Refusal("", proved), inventory, explain=explain, is_final=proved)
@@ -263,7 +288,7 @@ class _PodPlanner:
         used: Collection[str],
         candidates: Candidates,
         pods: Mapping[str, list[PendingPod]],
-        placed: NodeOfPod,
+        placed: Mapping[str, str],
     ) -> NodeOfPod | None:
         """Gives the hosts that are `used` to pods, and finds nodes near them for the other pods."""
         nodes: NodeOfPod = {}
@@ -273,11 +298,10 @@ class _PodPlanner:
             if len(shared_out) < len(hosts):
                 return None
             nodes |= shared_out
-        if not self._keeps_same_domain(nodes, placed | nodes):
+        if not self._keeps_same_domain(nodes, placed := {**placed, **nodes}):
             return None
         everyone = [pod for alike in pods.values() for pod in alike]
         planned = [pod for pod in everyone if pod.id in nodes]
-        self._take(planned, nodes, 1)
         node_of_replica = {pod.replica: nodes[pod.id] for pod in planned}
         last_node = found.hosts[-1].node if found.hosts else None
         spares = [
@@ -285,11 +309,10 @@ class _PodPlanner:
             for pod in everyone
             if pod.id not in nodes and (not pod.optional or pod.replica in node_of_replica)
         ]
-        spare_nodes = find_nodes(spares, placed | nodes, PodConstraints(self._same_domain), self._capacity)
-        if spare_nodes is None:
-            self._take(planned, nodes, -1)
-            return None
-        return nodes | spare_nodes
+        with _taken(self._capacity, planned if spares else (), nodes):
+            spare_nodes = find_nodes(spares, placed, PodConstraints(self._same_domain), self._capacity)
+            _take(self._capacity, spares, spare_nodes or {}, -1)
+        return None if spare_nodes is None else nodes | spare_nodes
 
     def _share_out(
         self, pods: Sequence[PendingPod], hosts: Sequence[Host], replica_racks: Mapping[str, str]
@@ -322,7 +345,7 @@ class _PodPlanner:
                 left += domain
         return nodes
 
-    def _keeps_same_domain(self, new: NodeOfPod, everyone: NodeOfPod) -> bool:
+    def _keeps_same_domain(self, new: NodeOfPod, everyone: Mapping[str, str]) -> bool:
         return all(
             len({self._capacity.domain(everyone[pod], each.depth) for pod in each.pods if pod in everyone})
             <= 1
@@ -330,21 +353,25 @@ class _PodPlanner:
             if any(pod in new for pod in each.pods)
         )
 
-    def _with_hosts_of(
-        self, pods: Iterable[PendingPod], nodes: NodeOfPod, hosts: Sequence[Host]
-    ) -> list[Host]:
-        """Adds the pods to `hosts`, under names like those of candidates."""
-        numbers, found = Counter(host.node for host in hosts), list(hosts)
-        for pod in pods:
-            node = nodes[pod.id]
-            placed = PlacedPod(f"{node}/{numbers[node]}", node, pod.shape, replica_rack=pod.replica_rack)
-            numbers[node] += 1
-            found.append(host_of_pod(placed, self._capacity))
-        return found
 
-    def _take(self, pods: Iterable[PendingPod], nodes: NodeOfPod, times: int) -> None:
-        for pod in (pod for pod in pods if pod.id in nodes):
-            self._capacity.take(nodes[pod.id], pod.shape.requests, times)
+def _take(capacity: NodeCapacity, pods: Iterable[PendingPod], nodes: NodeOfPod, times: int = 1) -> None:
+    for pod in (pod for pod in pods if pod.id in nodes):
+        capacity.take(nodes[pod.id], pod.shape.requests, times)
+
+
+@contextmanager
+def _taken(capacity: NodeCapacity, pods: Sequence[PendingPod], nodes: NodeOfPod) -> Iterator[None]:
+    _take(capacity, pods, nodes)
+    yield
+    _take(capacity, pods, nodes, -1)
+
+
+def _is_at_bound(planned: PodPlan) -> bool:
+    """Hosts are left out, since pods that are packed have been given their workers to save those."""
+    plan = planned.outcome
+    assert isinstance(plan, Plan)
+    spanned = domains_spanned(plan)
+    return not plan.broken_preferences and all(spanned[at] == plan.fewest_domains[at] for at in plan.levels)
 
 
 def _hosts_by_importance(spec: PlacementSpec, found: Plan, inventory: Inventory) -> dict[str, int]:
@@ -354,13 +381,12 @@ def _hosts_by_importance(spec: PlacementSpec, found: Plan, inventory: Inventory)
     """
     ranks, surplus_ranks = dict[str, int](), count(3)
     for asked, planned in zip(spec.components, found.components, strict=True):
-        for position, workers in enumerate(replicas_of(planned).values()):
+        hosts, size = planned.rows.column("host").numbers, planned.replica_size
+        for position in range(len(hosts) // size):
             is_needed = position < spec.needed_replicas(asked) and not asked.per_host_of
             rank = int(not asked.resources.gpu) if is_needed else next(surplus_ranks)
-            for host in {worker.host for worker in workers}:
-                if host is not None:
-                    name = found.hosts[host].name
-                    ranks[name] = min(rank, ranks.get(name, rank))
+            for host in set(hosts[position * size : (position + 1) * size]) - {NONE}:
+                ranks[name] = min(rank, ranks.get(name := found.hosts[host].name, rank))
     return ranks | {each.host.name: 2 for each in choose_spares(spec, found, inventory)}
 
 

@@ -63,6 +63,10 @@ class ReplicaStates:
             self.new_surplus += replicas[max(len(kept), needed) :]
             self._healthy_surplus[name] = max(0, healthy - needed)
 
+    @property
+    def needed(self) -> set[Replica]:
+        return {*self.healthy, *self.to_mend}.difference(self.surplus_to_give_up)
+
     def hosts_of(self, replica: Replica) -> set[PlannedHost]:
         """Those that it has in the previous plan."""
         if self._previous is None or (old := self._old.get(replica[0])) is None:

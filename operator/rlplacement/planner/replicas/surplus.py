@@ -57,9 +57,7 @@ def needed_part(
     spec: PlacementSpec, inventory: Inventory, previous: Previous | None
 ) -> tuple[PlacementSpec, Previous | None]:
     """The job without its surplus replicas, as `planning` takes it. A refusal is about this part."""
-    states = ReplicaStates(spec, inventory, previous)
-    needed = {*states.healthy, *states.to_mend}.difference(states.surplus_to_give_up)
-    fixed, before = with_only(spec, needed, previous)
+    fixed, before = with_only(spec, ReplicaStates(spec, inventory, previous).needed, previous)
     assert fixed is not None, "validation rules out a job that needs no replica"
     return fixed, before
 
