@@ -16,9 +16,11 @@ from rlplacement.planner.budget import Budget
 Terms = list[tuple[int, int]]
 
 # Objectives are whole numbers, so a gap below 1 is closed.
-_OPTIONS: dict[str, bool | int | float] = {
+_OPTIONS: dict[str, bool | int | float | str] = {
     "output_flag": False,
     "threads": 1,
+    # Nothing can interrupt presolve, and it can take half a minute over one long row.
+    "presolve": "off",
     "mip_rel_gap": 0.0,
     "mip_abs_gap": 0.99,
     # These run searches of their own, outside the limit on nodes.
@@ -27,8 +29,6 @@ _OPTIONS: dict[str, bool | int | float] = {
     "mip_heuristic_run_root_reduced_cost": False,
     "mip_pscost_minreliable": 2,
 }
-# Nothing can interrupt presolve, and it can take half a minute over a row that is three times this long.
-_LONGEST_ROW_TO_PRESOLVE = 500
 
 
 class TooLarge(Exception):
@@ -39,6 +39,13 @@ class Solution(NamedTuple):
     values: Sequence[int] | None
     # Whether the values are proved the best or, if there are none, proved not to exist.
     proved: bool
+
+
+def new_solver() -> highspy.Highs:
+    solver = highspy.Highs()  # type: ignore[no-untyped-call]
+    for option, setting in _OPTIONS.items():
+        solver.setOptionValue(option, setting)
+    return solver
 
 
 def times(terms: Iterable[tuple[int, int]], factor: int) -> Terms:
@@ -110,14 +117,8 @@ class Program:
         model.a_matrix_.start_ = [0, *accumulate(len(row.coefficients) for row in rows)]
         model.a_matrix_.index_ = [variable for row in rows for variable in row.coefficients]
         model.a_matrix_.value_ = [float(value) for row in rows for value in row.coefficients.values()]
-        solver = highspy.Highs()  # type: ignore[no-untyped-call]
-        has_long_row = any(len(row.coefficients) > _LONGEST_ROW_TO_PRESOLVE for row in rows)
-        limits: dict[str, int | str] = {
-            "mip_max_nodes": branches,
-            "presolve": "off" if has_long_row else "choose",
-        }
-        for option, setting in {**_OPTIONS, **limits}.items():
-            solver.setOptionValue(option, setting)
+        solver = new_solver()
+        solver.setOptionValue("mip_max_nodes", branches)
         solver.passModel(model)
         coefficients = solver.getNumNz()
 

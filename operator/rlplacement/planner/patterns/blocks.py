@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
+from rlplacement.planner.exact.program import new_solver
 from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.patterns.block_patterns import BlockPatterns, Unsuitable
 from rlplacement.planner.patterns.exchanging import best_exchanges
@@ -24,7 +25,6 @@ from rlplacement.planner.patterns.program import (
     SHORTFALL_COST,
     TOLERANCE,
     Fractions,
-    new_solver,
     run_solver,
 )
 

@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlplacement.planner.budget import Budget, GaveUp
+from rlplacement.planner.exact.program import new_solver
 from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.patterns.knapsack import BestPatterns, best_patterns
 from rlplacement.planner.patterns.packing import Packing, alike, most_weight, most_within
 
 Fractions = NDArray[np.float64]
 
-_OPTIONS: dict[str, bool | int | str] = {"output_flag": False, "threads": 1, "presolve": "off"}
 OPEN = -1
 TOLERANCE = 1e-5
 # Prices are rounded to whole numbers of this part of a bin's cost, so that a proof needs no floating point.
@@ -55,13 +55,6 @@ class Relaxed(NamedTuple):
     def is_as_good_as(self, other: "Relaxed") -> bool:
         whole_bins = math.ceil(other.bins - TOLERANCE)
         return self.shortfall <= other.shortfall + TOLERANCE and self.bins <= whole_bins + TOLERANCE
-
-
-def new_solver() -> highspy.Highs:
-    solver = highspy.Highs()  # type: ignore[no-untyped-call]
-    for option, setting in _OPTIONS.items():
-        solver.setOptionValue(option, setting)
-    return solver
 
 
 def run_solver(solver: highspy.Highs, rows: int, columns: int, budget: Budget) -> tuple[Fractions, Fractions]:
