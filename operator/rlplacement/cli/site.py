@@ -3,12 +3,11 @@
 import os.path
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.record import Reservation, decode_record
 from rlplacement.cli import shorthand
@@ -18,8 +17,9 @@ from rlplacement.cli.installation import installed_settings
 from rlplacement.cli.kubectl import PLACEMENTS, PLANS, Kubectl, KubectlFailed
 from rlplacement.cli.messages import BadInput, note, progress
 from rlplacement.topology.capacity import NodeUse
+from rlplacement.topology.holders import gpus_by_holder, holder_of
 from rlplacement.topology.levels import DEFAULT_LEVELS, Level, check_levels
-from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES, is_gpu_resource
+from rlplacement.topology.nodes import DEFAULT_GPU_RESOURCES
 from rlplacement.topology.pods import BOUND_AND_UNFINISHED, holds_room, pod_requests, use_of_pods
 from rlplacement.topology.risk import (
     AVOIDED_BY_PLACEMENT,
@@ -47,14 +47,9 @@ class Site:
         return {node["metadata"]["name"] for node in self.nodes}
 
     def gpus_by_holder(self) -> Counter[str]:
-        """The GPUs that pods request on these nodes, by their RayCluster, their controller or their name."""
-        held = Counter[str]()
-        for pod in self.pods:
-            if holds_room(pod) and pod["spec"]["nodeName"] in self.node_names:
-                requests = pod_requests(pod["spec"]).items()
-                gpus = sum(amount for name, amount in requests if is_gpu_resource(name, self.gpu_resources))
-                held[_holder(pod.get("metadata", {}))] += int(gpus)
-        return held
+        bound = (pod for pod in self.pods if holds_room(pod) and pod["spec"]["nodeName"] in self.node_names)
+        uses = ((holder_of(pod.get("metadata", {})), pod_requests(pod["spec"])) for pod in bound)
+        return gpus_by_holder(uses, self.gpu_resources)
 
     def used(self) -> list[NodeUse]:
         return [*use_of_pods(self.pods), *self.claimed]
@@ -67,15 +62,6 @@ class Site:
             for each in self.nodes
         ]
         return replace(self, nodes=nodes) if node_names else self
-
-
-def _holder(metadata: Mapping[str, Any]) -> str:
-    kind, name = "Pod", metadata.get("name", "")
-    if cluster := metadata.get("labels", {}).get(names.KUBERAY_CLUSTER):
-        kind, name = "RayCluster", cluster
-    elif owners := metadata.get("ownerReferences"):
-        kind, name = owners[0].get("kind", ""), owners[0].get("name", "")
-    return f"{kind} {'/'.join(filter(None, [metadata.get('namespace'), name]))}"
 
 
 def parse_levels(flags: Sequence[str]) -> tuple[Level, ...]:

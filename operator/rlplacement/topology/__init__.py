@@ -10,7 +10,7 @@ Nothing here does I/O. `inventory` defines a host, and the other modules go from
                  pods         what a pod takes from its node; kuberay: what it offers to Ray
                  devices      claims as countable resources, from device_catalog and device_selectors
                  pod_affinity what a pod's affinity to other pods asks of its node
-                 capacity     what each node has left
+                 capacity     what each node has left; holders: whose pods have its GPUs
                  hosts        whole nodes, and pods that have a node, as hosts
                  candidates   the hosts that pods without a node could become
     Ray          ray_state    what Ray reports about its nodes, groups and actors
