@@ -69,7 +69,7 @@ def across_makers(request: PlanRequest, assignment: Assignment) -> str | None:
             for host in request.tree.hosts:
                 free[host.gpu_kind.maker] += host.gpus
             offers = listed(f"{free[maker]:,} free of {maker}" for maker in each.makers)
-            return f"a replica of {each.component} needs GPUs of one maker, and fits only across {offers}."
+            return f"a replica of {each.component} needs GPUs of one maker, and fits only across {offers}"
     return None
 
 

@@ -1,7 +1,6 @@
 """The planner's entry point, which turns a spec and an inventory into a verified plan or a refusal."""
 
 from collections.abc import Hashable
-from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -24,8 +23,9 @@ from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.problem.bounds import fewest_by_capacity
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.explanation import refuse
+from rlplacement.planner.refusal.remedies import fits
 from rlplacement.planner.refusal.shortage import Shortages
-from rlplacement.planner.search import SearchResult, fewest_target_hosts, fits
+from rlplacement.planner.search import SearchResult, fewest_target_hosts
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 
@@ -83,11 +83,14 @@ def _plan(
 ) -> Plan | Refusal:
     """`original` is the spec as the user wrote it. Under RayDefault, `spec` is only a part of it."""
     tree, generated = usable_tree(spec, inventory), original.strategy == "RayDefault"
-    refusal = (
-        partial(refuse, spec, inventory, tree, previous, budget, generated=generated)
-        if explain
-        else partial(Refusal, "")
-    )
+
+    def refusal(*, proved: bool, cause: str = "") -> Refusal:
+        if not explain:
+            return Refusal(cause, proved)
+        return refuse(
+            spec, inventory, tree, previous, budget, proved=proved, generated=generated, cause=cause
+        )
+
     # These two checks come first because PlanRequest allocates memory for each GPU of the job.
     if Counting(tree, budget).too_few(spec):
         return refusal(proved=True)
@@ -100,7 +103,7 @@ def _plan(
     if assignment is None:
         return refusal(proved=proved)
     if reason := across_makers(request, assignment):
-        return Refusal(reason, proved=False)
+        return refusal(proved=False, cause=reason)
     # No `perHostOf` worker has been created yet, and only now is their number known.
     if excess := exceeded_limit(original, assignment.host_counts()):
         return Refusal(f"{excess}.", proved=bool(exceeded_limit(original, fewest_target_hosts(request))))

@@ -2,15 +2,10 @@
 
 from typing import NamedTuple
 
-from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.exact.stages import solve_briefly, solve_exactly
 from rlplacement.planner.greedy.attempts import Attempts
-from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.request import PlanRequest
-from rlplacement.planner.inputs.spacing import range_choices
-from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
-from rlplacement.planner.outcome import Previous
 from rlplacement.planner.patterns.pieces import bin_depth
 from rlplacement.planner.patterns.solver import pack_closer, pack_job, pack_rest
 from rlplacement.planner.problem.bounds import Problem, fewest_by_capacity, unavoidably_broken
@@ -50,23 +45,7 @@ def fewest_target_hosts(request: PlanRequest) -> dict[str, int]:
     return {each.target: fewest_by_capacity(request, each.target)[-1] for each in request.table.per_host}
 
 
-def fits(
-    spec: PlacementSpec, tree: DomainTree, previous: Previous | None, budget: Budget
-) -> tuple[bool, bool]:
-    """Says whether a brief search finds any plan, and whether there is proved to be none."""
-    if exceeded_limit(spec, {}):
-        return False, True
-    for choice in range_choices(spec, previous):
-        try:
-            found, is_impossible = _find_any(PlanRequest(choice, tree, previous), budget)
-        except TooManyUnitTypes:
-            return False, True
-        if found:
-            break
-    return found is not None and not exceeded_limit(spec, found.host_counts()), is_impossible
-
-
-def _find_any(request: PlanRequest, budget: Budget) -> tuple[Assignment | None, bool]:
+def find_any(request: PlanRequest, budget: Budget) -> tuple[Assignment | None, bool]:
     """Looks briefly for any assignment. If it finds none, the flag says whether none exists."""
     problem = _problem(request, "ignored", budget)
     if not problem.may_fit:
@@ -105,7 +84,7 @@ def _search(request: PlanRequest, budget: Budget) -> SearchResult:
     found = _cheapest(_problem(request, "preferred", budget), found.assignment, budget)
     if found.assignment or found.proved or budget.is_spent:
         return found
-    return SearchResult(*_find_any(request, budget), found.fewest_domains)
+    return SearchResult(*find_any(request, budget), found.fewest_domains)
 
 
 def _cheapest(problem: Problem, known: Assignment | None, budget: Budget) -> SearchResult:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rlplacement.topology.device_selectors import Properties, properties_of, selected_properties
+from rlplacement.topology.gpu_kinds import GpuKind, gpu_kind_of_devices
 
 API_VERSION = "resource.k8s.io/v1"
 # The kinds with their plurals, in the order in which a catalog must be given them.
@@ -71,6 +72,8 @@ class DeviceCatalog:
     # By driver and pool, and then by name. Tainted devices are left out.
     pools: dict[tuple[str, str], dict[str, Device]] = field(default_factory=dict)
     allocations: list[Allocation] = field(default_factory=list)
+    # By node, the kind of the GPUs that can be claimed there.
+    gpu_kinds: dict[str, GpuKind] = field(default_factory=dict)
     _generations: dict[tuple[str, str], int] = field(default_factory=dict)
     # Devices keep only the properties that something selects, so that thousands of them share one set.
     _selected: set[str] = field(default_factory=set)
@@ -98,6 +101,11 @@ class DeviceCatalog:
             return
         if generation != self._generations.get(key):
             self._generations[key], self.pools[key] = generation, {}
+        if (node := spec.get("nodeName")) and (
+            kind := gpu_kind_of_devices(key[0], spec.get("devices") or ())
+        ):
+            # A driver may list a node's whole GPUs and their possible partitions in different slices.
+            self.gpu_kinds[node] = min(kind, self.gpu_kinds.get(node, kind), key=lambda each: each.is_sliced)
         for device in spec.get("devices") or ():
             if any(each.get("effect") in ("NoSchedule", "NoExecute") for each in device.get("taints") or ()):
                 continue

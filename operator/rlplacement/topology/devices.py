@@ -13,6 +13,7 @@ from typing import Any
 from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.device_catalog import Device, DeviceCatalog, DeviceRequest
 from rlplacement.topology.device_selectors import Properties
+from rlplacement.topology.gpu_kinds import KIND_OF_DEVICES
 from rlplacement.topology.kuberay import PodClaim, PodShape
 from rlplacement.topology.nodes import is_gpu_resource
 from rlplacement.topology.objects import Pod
@@ -85,7 +86,9 @@ class DeviceCounter:
         listed = _allocatable(node)
         has_plugin = any(is_gpu_resource(name) and str(amount) != "0" for name, amount in listed.items())
         added = {name: str(n) for name, n in totals.items() if not (has_plugin and name in self._gpus)}
-        return {**node, "status": {**(node.get("status") or {}), "allocatable": {**listed, **added}}}
+        kind = None if has_plugin else self._catalog.gpu_kinds.get(node["metadata"]["name"])
+        status = {**(node.get("status") or {}), "allocatable": {**listed, **added}, KIND_OF_DEVICES: kind}
+        return {**node, "status": status}
 
     def shape_with_devices(self, shape: PodShape) -> PodShape:
         if not shape.claims:

@@ -1,6 +1,6 @@
 """Tells which GPUs are alike, from the resources and the labels of their nodes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -22,6 +22,11 @@ _SHARING_KEYS = (
     "cloud.google.com/gke-gpu-partition-size",
 )
 _NOT_SHARED = (None, "", "none", "0", "1")
+# For each driver of claimed GPUs, their maker, and what stands for a space in its label for the model.
+_DRIVERS = {"gpu.nvidia.com": ("NVIDIA", "-"), "gpu.amd.com": ("AMD", "_"), "gpu.intel.com": ("Intel", "_")}
+_SLICE_TYPES = {"mig", "amdgpu-partition"}
+# `DeviceCounter` puts the kind of a node's claimed GPUs into its status, under this key.
+KIND_OF_DEVICES = "rlplacement.io/gpu-kind"
 
 
 class GpuKind(NamedTuple):
@@ -49,7 +54,25 @@ def gpu_kind(labels: Mapping[str, str], allocatable: Mapping[str, Any]) -> GpuKi
 
 
 def gpu_kind_of_node(node: Mapping[str, Any]) -> GpuKind:
-    return gpu_kind(node["metadata"].get("labels") or {}, (node.get("status") or {}).get("allocatable") or {})
+    status = node.get("status") or {}
+    kind = gpu_kind(node["metadata"].get("labels") or {}, status.get("allocatable") or {})
+    if not isinstance(claimed := status.get(KIND_OF_DEVICES), GpuKind):
+        return kind
+    return GpuKind(
+        kind.maker or claimed.maker, kind.model or claimed.model, kind.is_sliced or claimed.is_sliced
+    )
+
+
+def gpu_kind_of_devices(driver: str, devices: Sequence[Mapping[str, Any]]) -> GpuKind | None:
+    """Reads the devices of a ResourceSlice, if they are GPUs. Models are spelled as in the nodes' labels."""
+    if driver not in _DRIVERS or not devices:
+        return None
+
+    def texts(name: str) -> list[str]:
+        return [((each.get("attributes") or {}).get(name) or {}).get("string", "") for each in devices]
+
+    maker, space = _DRIVERS[driver]
+    return GpuKind(maker, max(texts("productName")).replace(" ", space), set(texts("type")) <= _SLICE_TYPES)
 
 
 @lru_cache(maxsize=1024)

@@ -306,3 +306,15 @@ def test_selectors(expression, matches):
     attributes = {"id": {"int": 0}, "rdma": {"bool": True}, "k8s.io/root": {"string": "pci0"}}
     selected = selected_properties(cel(expression))
     assert (selected and selected <= properties_of({"attributes": attributes}, "d.io")) == matches
+
+
+@pytest.mark.parametrize(
+    ("attributes", "rack"),
+    [({}, "r0"), ({"productName": {"string": "NVIDIA A10"}}, "r1"), ({"type": {"string": "mig"}}, "r1")],
+)
+def test_a_replica_stays_on_claimed_gpus_of_one_kind(command, attributes, rack):
+    whole = {"productName": {"string": "NVIDIA H200"}, "type": {"string": "gpu"}}
+    slices = everywhere(devices.devices_on, GPU_CLASS, 4, but="a", attributes=whole)
+    slices.append(devices.devices_on("a", GPU_CLASS, 4, attributes=whole | attributes))
+    manifests = [JOB, claiming("gpus", gpus=0), devices.template("gpus", GPU_CLASS, 4)]
+    assert racks_of(run_json(*command(manifests, nodes(gpus=0) + slices))) == {rack}

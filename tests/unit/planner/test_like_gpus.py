@@ -90,6 +90,14 @@ def test_makers_are_never_mixed():
     assert refusal.reason.startswith("a replica of train needs GPUs of one maker")
 
 
+@pytest.mark.parametrize("letters", ["hhm", "hhmm", "mhh"])
+def test_a_remedy_counts_only_on_the_gpus_of_one_maker(letters):
+    reason = refused(job(component("train", workers=16, gpu=1)), cluster_of(letters)).reason
+    assert reason.endswith(
+        "add 2 hosts with 4 free GPUs (H100) each in 1 new rack; or lower the workers of train from 16 to 8."
+    )
+
+
 def test_a_repair_replaces_a_host_by_a_like_one():
     made = planned(job(TRAIN), cluster_of("hh"))
     cluster = without(cluster_of("hha", "h"), "1h")

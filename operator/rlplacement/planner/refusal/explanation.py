@@ -28,12 +28,15 @@ def refuse(
     *,
     proved: bool,
     generated: bool,
+    cause: str = "",
 ) -> Refusal:
-    """`generated` says that RayDefault wrote the spec's topology constraints, not the user."""
+    """`generated` says that RayDefault wrote the spec's topology constraints. A caller may know the `cause`."""
     shortages = Shortages(spec, tree)
     shortage = shortages.find()
     if shortage is not None:
         proved, text = True, shortage.text
+    elif cause:
+        text = cause
     elif previous and previous.repair:
         shortage = _short_of_repair(spec, tree, previous)
         broken = previous.broken & {previous.plan.groups[at].key for at in previous.groups_in_use()}

@@ -27,7 +27,8 @@ class Additions:
         self, spec: PlacementSpec, tree: DomainTree, hosts: Sequence[Host], neediest: Component
     ) -> None:
         self._spec, self._tree = spec, tree
-        self.template = max(hosts, key=lambda h: (h.gpus if neediest.resources.gpu else 0, h.cpu, h.memory))
+        kinds = Counter(host.gpu_kind for host in hosts if host.gpus and neediest.resources.gpu)
+        self.template = max(hosts, key=lambda h: (h.gpus * bool(kinds), kinds[h.gpu_kind], h.cpu, h.memory))
         self._size, self._racks = self.template.gpus or 1, Counter[Domains]()
         for host in hosts:
             self._racks[host.domains] += host.gpus if self.template.gpus else 1
@@ -92,7 +93,7 @@ def with_hosts(inventory: Inventory, new: Sequence[NewHosts]) -> Inventory:
 
 def describe(new: Sequence[NewHosts], tree: DomainTree) -> str:
     paths, first = set(new[0].paths), new[0].paths[0]
-    text = f"add {' and '.join(map(_in_words, new))}"
+    text = f"add {' and '.join(_in_words(each, tree) for each in new)}"
     if not first or not first[-1]:
         return text
     level, present = tree.levels[-2], {host.domains for host in tree.hosts}
@@ -107,7 +108,8 @@ def describe(new: Sequence[NewHosts], tree: DomainTree) -> str:
     return text
 
 
-def _in_words(new: NewHosts) -> str:
+def _in_words(new: NewHosts, tree: DomainTree) -> str:
     cpus = quantity(Resource("cpu"), in_steps(new.template.cpu), "free")
     each = counted(new.template.gpus, "free GPU") if new.template.gpus else cpus
+    each += f" ({new.template.gpu_kind})" if new.template.gpus and len(tree.gpu_kinds) > 1 else ""
     return f"{counted(len(new.paths), 'host')} with {each}{' each' if len(new.paths) > 1 else ''}"

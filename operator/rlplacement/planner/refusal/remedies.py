@@ -14,13 +14,16 @@ from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.planner.budget import Budget, easy_plan, first_passing
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import gpus_reserved, pool_usages, worker_count
-from rlplacement.planner.inputs.request import usable_tree
+from rlplacement.planner.inputs.request import PlanRequest, usable_tree
+from rlplacement.planner.inputs.spacing import range_choices
+from rlplacement.planner.like_gpus import across_makers, search_on_like_gpus
+from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
 from rlplacement.planner.outcome import Previous
 from rlplacement.planner.refusal import edits, new_hosts
 from rlplacement.planner.refusal.counting import Counting, NewHosts
 from rlplacement.planner.refusal.edits import EditSeries, changed
 from rlplacement.planner.refusal.shortage import Shortages
-from rlplacement.planner.search import fits
+from rlplacement.planner.search import find_any
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.levels import Domains
@@ -41,6 +44,24 @@ _DOUBTFUL_SHARE, _DOUBTFUL_STEPS = 0.03, 24
 class _Change(NamedTuple):
     spec: PlacementSpec
     hosts: Sequence[NewHosts] = ()
+
+
+def fits(
+    spec: PlacementSpec, tree: DomainTree, previous: Previous | None, budget: Budget
+) -> tuple[bool, bool]:
+    """Says whether a brief search finds any plan, and whether there is proved to be none."""
+    if exceeded_limit(spec, {}):
+        return False, True
+    for choice in range_choices(spec, previous):
+        try:
+            found, is_impossible = find_any(request := PlanRequest(choice, tree, previous), budget)
+            if found and across_makers(request, found):
+                found = search_on_like_gpus(request, budget).assignment
+        except TooManyUnitTypes:
+            return False, True
+        if found and not across_makers(request, found):
+            return not exceeded_limit(spec, found.host_counts()), False
+    return False, is_impossible
 
 
 class Remedies:
