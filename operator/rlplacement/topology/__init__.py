@@ -4,6 +4,7 @@ Nothing here does I/O. `inventory` defines a host, and the other modules go from
 
     Kubernetes   objects      the parts of nodes, pods and RayClusters that we read
                  levels       the label keys of each level, and a node's domains
+                 fabrics      the domains of a stored plan that took two fabrics for one
                  nodes        whether a node is usable; node_rules: whether it admits a given pod
                  gpu_kinds    which nodes have like GPUs
                  risk         the signs that a node may go; notices, notice_lifecycle: since when

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rlplacement.planner import Previous
+from rlplacement.topology.levels import DEFAULT_LEVELS, domains_of
 from tests.clusters import component, grid, host, inventory, job, racks, without
 from tests.unit.planner.reading import HOST, RACK, groups_of, hosts_of, part, planned, refused, sketch
 
@@ -141,3 +142,37 @@ def test_ranks_follow_the_numbers_in_names_and_a_plan_in_another_order_stays(nam
     assert hosts_of(made, "train") == names
     older = replace(made, hosts=made.hosts[::-1])
     assert groups_of(planned(spec, cluster, Previous(older, repair=True))) == groups_of(older)
+
+
+def on_fabrics(*names, known=True, superpods=None):
+    """A name's first letter is its fabric. Unless that is `known`, like-numbered superpods are one block."""
+    hosts = []
+    for name in names:
+        superpod = {"backend.coreweave.cloud/superpod": (superpods or {}).get(name, "1")}
+        labels = superpod | {"backend.coreweave.cloud/fabric": name[0]}
+        domains = domains_of(labels if known else superpod, DEFAULT_LEVELS)
+        hosts.append(replace(host(name), labels=labels, domains=domains))
+    return inventory(*hosts)
+
+
+@pytest.mark.parametrize("lost", ["a1", "b2"])
+@pytest.mark.parametrize("whole_job", [False, True])
+def test_a_plan_that_took_two_fabrics_for_one_block_heals(lost, whole_job):
+    block = {"topology": {"required": "block"}}
+    spec = job(
+        component("train", workers=3, gpu=4, **block), rollout(1, workers=4), **block if whole_job else {}
+    )
+    before = planned(spec, on_fabrics("a1", "a2", "b1", "b2", known=False))
+    cluster = without(on_fabrics("a1", "a2", "b1", "b2", "b3"), lost)
+    after = planned(spec, cluster, repair(before, lost))
+    assert groups_of(after) == {
+        key: [("b3" if name == lost else name, *rest) for name, *rest in bundles]
+        for key, bundles in groups_of(before).items()
+    }
+    assert {each.domains for each in after.hosts} == {before.hosts[0].domains}
+
+
+def test_a_node_that_moved_to_another_superpod_of_its_fabric_is_in_another_block():
+    spec = job(component("train", workers=2, gpu=4, topology={"required": "block"}))
+    before = planned(spec, on_fabrics("a1", "a2"))
+    refused(spec, on_fabrics("a1", "a2", superpods={"a2": "2"}), repair(before, "a2"))

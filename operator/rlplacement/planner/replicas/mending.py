@@ -19,6 +19,7 @@ from rlplacement.planner.inputs.replica_counts import at_wanted_size, tied_repli
 from rlplacement.planner.outcome import Previous, Refusal, Replica, groups_of_replicas
 from rlplacement.planner.replicas.numbering import SHARE_OF_BUDGET, plan_replicas, replicas_in
 from rlplacement.planner.replicas.room import ReplicaStates, RoomCount
+from rlplacement.topology.fabrics import in_domains_of
 from rlplacement.topology.inventory import Host, Inventory, build_host
 from rlplacement.topology.ray_resources import bundle_resources, total_by_host
 
@@ -36,7 +37,7 @@ def mend(
     """
     if spec.strategy == "RayDefault":
         return None
-    mender = _Mender(spec, inventory, previous, take_from_broken)
+    mender = _Mender(spec, in_domains_of(previous.plan, inventory), previous, take_from_broken)
     for _, own in groupby(mender.states.to_mend, lambda each: each[0]):
         mender.mend_most(list(own))
     if mender.best is None and mender.states.broken_surplus:

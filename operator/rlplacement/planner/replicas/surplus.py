@@ -22,6 +22,7 @@ from rlplacement.planner.replicas.numbering import (
 from rlplacement.planner.replicas.room import ReplicaStates, RoomCount
 from rlplacement.planner.replicas.spares import without_spares
 from rlplacement.planner.validation import validate
+from rlplacement.topology.fabrics import in_domains_of
 from rlplacement.topology.inventory import Inventory
 
 
@@ -41,7 +42,9 @@ def plan(
         return planning.plan(spec, inventory, explain=explain, budget=budget)
     validate(spec, inventory.levels)
     budget = budget or Budget.for_job(at_wanted_size(spec), len(inventory.hosts))
-    inventory = InventoryWithTrees.of(inventory)
+    inventory = InventoryWithTrees.of(
+        in_domains_of(previous.plan, inventory) if previous and previous.repair else inventory
+    )
     states = ReplicaStates(spec, inventory, previous)
     if not spec.can_start_smaller:
         everyone = [*states.healthy, *states.to_mend]
