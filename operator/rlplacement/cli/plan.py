@@ -131,7 +131,9 @@ def _plan(placement: FoundPlacement, site: Site, groups: Sequence[WorkerGroup], 
         if not groups:
             site = with_devices(site, devices_for_whole_nodes(site, kubectl), set(freed.values()))
             inventory = inventory_of_nodes(site.nodes, site.levels, site.gpu_resources, site.used())
-            return _naming_holders(PodPlan(planner.plan(spec, inventory), inventory), site)
+            outcome = planner.plan(spec, inventory)
+            spares = choose_spares(spec, outcome, inventory) if isinstance(outcome, Plan) else ()
+            return _naming_holders(PodPlan(outcome, inventory, spares=spares), site)
         groups = usable_groups(groups, placement.name, others)
         is_steered = any(group.steered_for or group.replica_within for group in groups)
         if is_steered and site.origin == "live" and (scheduler := batch_scheduler_of_kuberay(kubectl)):
@@ -211,15 +213,14 @@ def _show(placement: FoundPlacement, planned: PodPlan, sizing: Sequence[dict[str
         else:
             print_refusal(placement.name, result, to_stderr=output in ("svg", "manual"))
         return
-    spares = choose_spares(placement.spec, result, planned.inventory)
-    more = _report_sizes(placement.spec, result, [each.host for each in spares], sizing)
+    more = _report_sizes(placement.spec, result, [each.host for each in planned.spares], sizing)
     if output in ("json", "yaml"):
         ranks = reports.rank_rows(result, planned.inventory.hosts)
         write_data({"fits": True, **reports.plan_summary(result), **more}, output, ranks=ranks)
     elif output == "manual":
         write_data(manifest(placement.found.metadata, as_manual(placement.spec, result)), "yaml")
     else:
-        draw(picture_of(placement.name, result, planned.inventory, spares=spares), output)
+        draw(picture_of(placement.name, result, planned.inventory, spares=planned.spares), output)
 
 
 def _report_sizes(

@@ -17,6 +17,7 @@ from tests.command_line import (
     run,
     run_json,
     worker_group,
+    write,
 )
 from tests.unit.cli.small_cluster import NODES, TRAIN, hosts_of
 
@@ -236,3 +237,17 @@ def test_a_live_kuberays_batch_scheduler_is_seen(files, answers, flags, refused_
     steered = files(placement(TRAIN), ray_cluster(steered_for("job", group)), nodes=None)
     found = run_json(*steered, code=int(bool(refused_for)))
     assert found["fits"] or f"as they go to {refused_for};" in found["reason"]
+
+
+@pytest.mark.parametrize(("pods", "spares"), [(2, 0), (3, 1)])
+def test_a_spare_is_shown_only_if_there_is_a_pod_for_it(files, pods, spares):
+    wanted = placement(TRAIN, repair={"spareHostsPer": {"rack": 1}})
+    nodes = [kube_node(name, "r0") for name in "abcd"]
+    found = run_json(*files(wanted, ray_cluster(worker_group(replicas=pods)), nodes=nodes))
+    assert (len(found.get("spareHosts", ())), "shortfall" in found) == (spares, not spares)
+
+
+def test_made_up_nodes_have_spares_for_a_job_with_a_selector(tmp_path):
+    train = TRAIN | {"nodeSelector": {"matchLabels": {"tier": "fast"}}}
+    path = write(tmp_path / "job.yaml", placement(train, repair={"spareHostsPer": {"rack": 1}}))
+    assert len(run_json("plan", "-f", path, "--nodes", "1x3x4")["spareHosts"]) == 1

@@ -29,7 +29,7 @@ from rlplacement.planner.pods.packing import fewest_domains, packings
 from rlplacement.planner.replicas.numbering import with_only
 from rlplacement.planner.replicas.room import ReplicaStates
 from rlplacement.planner.replicas.shortfall import Shortfall, shortfall
-from rlplacement.planner.replicas.spares import choose_spares
+from rlplacement.planner.replicas.spares import SpareHost, choose_spares
 from rlplacement.planner.replicas.surplus import needed_part, plan
 from rlplacement.topology.candidates import Candidates, candidate_hosts
 from rlplacement.topology.capacity import NodeCapacity
@@ -56,6 +56,7 @@ class PodPlan:
     explain: Callable[[], Refusal] | None = None
     # Whether the planner has seen every way to put the pods on nodes, or has proved that none would do.
     is_final: bool = False
+    spares: Sequence[SpareHost] = ()
 
     @property
     def is_complete(self) -> bool:
@@ -262,9 +263,10 @@ class _PodPlanner:
         nodes = self._assign(outcome, used, candidates, alike_pods, placed)
         if nodes is not None:
             outcome = replace(outcome, optimal=outcome.optimal and candidates.complete)
-            spares = (each.host for each in choose_spares(self._spec, outcome, on_offer))
-            lacking, is_final = shortfall(self._spec, outcome, spares), candidates.complete
-            return PodPlan(outcome, inventory, nodes, shortages, frozenset(used), lacking, is_final=is_final)
+            spares = choose_spares(self._spec, outcome, on_offer)
+            lacking = shortfall(self._spec, outcome, (each.host for each in spares))
+            planned = PodPlan(outcome, inventory, nodes, shortages, frozenset(used), lacking)
+            return replace(planned, is_final=candidates.complete, spares=spares)
         rules = {
             "their pod affinity" if each.whole_job else names.REPLICA_WITHIN for each in self._same_domain
         }
