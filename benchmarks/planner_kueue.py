@@ -18,6 +18,8 @@ from tests.planning.tight import FILLS, tight_case
 FEATURES = ("sizes", "nested", "mixed hosts")
 HOSTS = (50, 200, 1_000, 5_000)
 ROUNDS = 3
+# By the large job's GPUs, the most of Kueue's CPU time that a plan may take.
+TARGETS = {10_000: 1, 100_000: 0.5}
 
 
 class Result(NamedTuple):
@@ -80,10 +82,10 @@ def full_clusters(seeds):
 
 
 def large_clusters():
-    met = []
+    ratios = {gpus: [] for gpus in TARGETS}
     print("| GPUs | Cluster | Racks | Kueue's racks | CPU | Kueue's CPU | Ratio | Kueue's best form |")
     print("|--:|---|--:|--:|--:|--:|--:|---|")
-    for gpus in (10_000, 100_000):
+    for gpus in TARGETS:
         for kind in CLUSTERS:
             spec, cluster = large_job(gpus), large_cluster(gpus, kind)
             results = by_form(spec, cluster)
@@ -99,10 +101,11 @@ def large_clusters():
             ]
             print(
                 f"| {' | '.join(cells)} | {mine.seconds:.2f} s | {theirs.seconds:.2f} s "
-                f"| {ratio:.1f} | {form} |"
+                f"| {ratio:.2f} | {form} |"
             )
-            met += [ratio] * (gpus == 100_000)
-    return meets("our CPU time against Kueue's at 100,000 GPUs", max(met), 2)
+            ratios[gpus].append(ratio)
+    met = [meets(f"our CPU time against Kueue's at {n:,} GPUs", max(ratios[n]), TARGETS[n]) for n in TARGETS]
+    return all(met)
 
 
 def main() -> int:

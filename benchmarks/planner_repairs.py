@@ -4,6 +4,7 @@ import argparse
 import random
 import statistics
 import sys
+import tracemalloc
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +19,7 @@ from tests.planning.pods import pods_of, shape
 
 ROUNDS = 3
 # The most fresh plans that a change may cost.
-TARGETS = {"Room to spare": 1, "Full": 5, "Pods": 1}
+TARGETS = {"Room to spare": 1, "Full": 5, "Pods": 0.2}
 
 
 def with_engines(spec, **fields):
@@ -91,6 +92,14 @@ def changes_on_pods(hosts):
     }
 
 
+def peak_mib(call):
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 2**20
+
+
 def report(kind, size, fresh, calls):
     """Each call is prepared by the one given. It takes turns with the fresh plan, so that noise hits both."""
     for name, call in calls.items():
@@ -108,14 +117,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, nargs="*", default=[10_000, 100_000])
     print("| Cluster | GPUs | Change | Engines after it | CPU | Fresh plans |\n|---|--:|---|--:|--:|--:|")
-    ratios = {}
+    ratios, peaks = {}, []
     for kind in ("Room to spare", "Full"):
         for gpus in parser.parse_args().gpus:
             fresh, calls = changes(kind, gpus)
             prepared = {name: partial(partial, call) for name, call in calls.items()}
             ratios.setdefault(kind, []).extend(report(kind, gpus, partial(partial, fresh), prepared))
+            # The last change of each kind is its largest.
+            peaks.append(peak_mib([*calls.values()][-1]))
     ratios["Pods"] = list(report("Pods", 8_000, *changes_on_pods(2_000)))
     met = [meets(f"{kind}: the most fresh plans", max(own), TARGETS[kind]) for kind, own in ratios.items()]
+    met.append(meets("the most MiB that a repair allocates", max(peaks, default=0), 300))
     return int(not all(met))
 
 
