@@ -1,15 +1,17 @@
 """A short spec must not grow into a plan that exhausts memory, and a job at a limit must still be planned."""
 
 import gc
+import random
 
 import pytest
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.api.ranges import format_ranges
 from rlplacement.api.selector import Selector
+from rlplacement.api.spelling import natural_order
 from rlplacement.planner import limits, planning, validate
 from rlplacement.planner.inputs.domains import DomainTree
-from tests.clusters import LABEL_KEYS, LEVELS, component, grid, job, racks
+from tests.clusters import LABEL_KEYS, LEVELS, component, grid, host, job, racks
 from tests.unit.planner.reading import planned, refused
 
 
@@ -155,3 +157,22 @@ def test_a_selector_is_tested_once_for_each_value_of_its_labels(monkeypatch):
     selector = Selector.model_validate({"matchLabels": {LABEL_KEYS["rack"]: "r0"}})
     assert DomainTree(LEVELS, grid(racks=3, hosts=16).hosts).matching(selector) == [True] * 48
     assert len(tested) == 3
+
+
+@pytest.mark.parametrize("resource", ["memory", "cpu"])
+@pytest.mark.parametrize("free", [2**40, 2**62, 10**30])
+@pytest.mark.parametrize("asked", [1, 2**39, 10**14])
+def test_vast_amounts_are_counted_without_overflow(resource, free, asked):
+    spec = job(component("store", replicas=2, workers=12, topology={"required": "rack"}, **{resource: asked}))
+    cluster = racks([0, 0], [0, 0], **{resource: free})
+    if 6 * asked > free:
+        assert refused(spec, cluster).proved
+    else:
+        assert sum(getattr(each, resource) for each in planned(spec, cluster).bundles) == 24 * asked
+
+
+def test_hosts_are_in_the_natural_order_of_their_names():
+    draw = random.Random(0)
+    names = list({"".join(draw.choices("0019a-.é", k=draw.randint(1, 7))) for _ in range(2_000)})
+    tree = DomainTree(LEVELS, map(host, names))
+    assert [each.name for each in tree.hosts] == sorted(names, key=natural_order)

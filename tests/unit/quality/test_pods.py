@@ -54,3 +54,12 @@ def test_small_jobs_are_never_refused_and_99_percent_are_optimal():
 @pytest.mark.parametrize(("nodes", "fill"), [(100, 0.9), (1000, 0.97)])
 def test_a_job_that_is_known_to_fit_is_placed(feature, nodes, fill):
     assert isinstance(planted(0, feature, nodes, fill).plan().outcome, Plan)
+
+
+def test_planning_takes_only_the_room_of_the_pods_that_get_nodes():
+    case = PodCase(job(TRAIN, ROLLOUT), grid(racks=5, hosts=12), [], [])
+    pods = pods_of(shape("large", 4, 26)) + pods_of(shape("small", 2, 60), optional=True)
+    capacity = NodeCapacity(map(node, case.cluster.hosts), DEFAULT_LEVELS)
+    nodes = plan_pods(case.spec, pods, capacity).nodes
+    taken = sum(4 - capacity.free(name)["nvidia.com/gpu"] for name in capacity.nodes)
+    assert taken == sum(pod.shape.ray.gpus for pod in pods if pod.id in nodes) >= 192

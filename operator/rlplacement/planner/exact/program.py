@@ -6,11 +6,12 @@ HiGHS runs on one thread and is limited by counted steps, so its answer depends 
 import math
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
-
-import highspy
+from typing import TYPE_CHECKING, NamedTuple
 
 from rlplacement.planner.budget import Budget
+
+if TYPE_CHECKING:
+    import highspy
 
 # A linear expression is a list of (variable, coefficient) pairs, in which a variable may repeat.
 Terms = list[tuple[int, int]]
@@ -41,7 +42,10 @@ class Solution(NamedTuple):
     proved: bool
 
 
-def new_solver() -> highspy.Highs:
+def new_solver() -> "highspy.Highs":
+    # Most plans need no solver, and nor do the webhook and the drivers, which import the planner too.
+    import highspy
+
     solver = highspy.Highs()  # type: ignore[no-untyped-call]
     for option, setting in _OPTIONS.items():
         solver.setOptionValue(option, setting)
@@ -105,6 +109,8 @@ class Program:
         self._rows.append(_Row(_collect(terms), value, value))
 
     def minimize(self, objective: Terms, below: int | None, branches: int, budget: Budget) -> Solution:
+        import highspy
+
         rows = self._rows + ([] if below is None else [_Row(_collect(objective), -math.inf, below - 1)])
         costs = _collect(objective)
         model = highspy.HighsLp()

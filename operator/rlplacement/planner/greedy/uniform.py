@@ -57,6 +57,8 @@ class UniformPlacer:
     def _with_room(self, hosts: HostIds, depth: int) -> HostIds:
         """Quickly leaves out the domains that have too little of the main resource for a node."""
         left, domain_of, amount = self._state.left, self._tree.domain_of[depth], self._shape.amount
+        if not hosts or max(left[domain_of[hosts[0]] : domain_of[hosts[-1]] + 1]) < amount:
+            return []
         return [host for host in hosts if left[domain_of[host]] >= amount]
 
     def _place_on_single_hosts(self, hosts: HostIds) -> None:

@@ -41,12 +41,13 @@ def as_amounts(amounts: Sequence[int]) -> Numbers:
 
 def distinct(values: Numbers) -> list[int]:
     """Lists the different values in ascending order. Most come in runs, which it cuts short first."""
-    return sorted(set(values[np.diff(values, prepend=values[:1] - 1) != 0].tolist()))
+    return sorted({*values[:1].tolist(), *values[1:][values[1:] != values[:-1]].tolist()})
 
 
 def count_earlier(values: Numbers) -> Numbers:
     """For each item, counts the items before it that have the same value."""
-    order, positions = np.argsort(values, kind="stable"), np.arange(len(values))
-    counts = np.empty_like(positions)
-    counts[order] = positions - np.maximum.accumulate(positions * (np.diff(values[order], prepend=0) != 0))
+    order, counts = values.argsort(kind="stable"), np.empty(len(values), np.int64)
+    positions, ordered = np.arange(len(values)), values[order]
+    positions[1:][ordered[1:] == ordered[:-1]] = 0
+    counts[order] = np.arange(len(values)) - np.maximum.accumulate(positions)
     return counts

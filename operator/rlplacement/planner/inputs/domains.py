@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, compress, groupby, repeat
+from itertools import accumulate, chain, groupby, repeat
 from operator import attrgetter
 
 import numpy as np
@@ -48,7 +48,14 @@ class DomainTree:
         # `hosts_in[domain]` is the hosts of a domain, and `domain_of[depth][host]` the domain of a host.
         self.hosts_in = list(map(range, self.all_hosts, range(1, len(order) + 1)))
         sizes = [(path, len(by_path[path])) for path in paths]
-        self.domain_of = [*(self._add_domains(sizes, at) for at in range(self.host_depth)), self.all_hosts]
+        self.domain_of: list[Sequence[int]] = []
+        # These have the same as `domain_of`, for many hosts at once, and the first host of each domain.
+        self.domain_array, self._first_hosts = list[Numbers](), list[Numbers]()
+        for depth in range(self.host_depth):
+            self._add_domains(sizes, depth)
+        self.domain_of.append(self.all_hosts)
+        self.domain_array.append(as_array(self.all_hosts))
+        self._first_hosts.append(self.domain_array[-1])
         # The whole cluster has the parent -1, and a host has no children.
         self.parent_of = [-1] * len(self.hosts_in)
         self.children = [range(0)] * len(self.hosts_in)
@@ -61,21 +68,16 @@ class DomainTree:
         self.free: dict[object, Numbers] = {}
         self._spread_keys: dict[int, list[int | None]] = {}
 
-    def _add_domains(self, paths: Sequence[tuple[Domains, int]], depth: int) -> Sequence[int]:
-        column: list[int] = []
+    def _add_domains(self, paths: Sequence[tuple[Domains, int]], depth: int) -> None:
+        sizes: list[int] = []
         for known, same in groupby(paths, key=lambda each: known_path(each[0], depth)):
             count = sum(size for _, size in same)
-            for size in [1] * count if known is None else [count]:
-                self.hosts_in.append(range(len(column), len(column) + size))
-                column += [len(self.hosts_in) - 1] * size
-        return column
-
-    @cached_property
-    def domain_array(self) -> Sequence[Numbers]:
-        """`domain_of`, for looking up many hosts at once."""
-        layers = map(self.domains_at, range(self.host_depth))
-        wider = (as_array(each).repeat([len(self.hosts_in[at]) for at in each]) for each in layers)
-        return [*wider, np.arange(len(self.hosts))]
+            sizes += [1] * count if known is None else [count]
+        domains, ends = range(len(self.hosts_in), len(self.hosts_in) + len(sizes)), [0, *accumulate(sizes)]
+        self.hosts_in += map(range, ends, ends[1:])
+        self.domain_of.append(list(chain.from_iterable(map(repeat, domains, sizes))))
+        self.domain_array.append(as_array(domains).repeat(sizes))
+        self._first_hosts.append(as_array(ends[:-1]))
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -103,8 +105,7 @@ class DomainTree:
 
     def sums_at(self, depth: int, amounts: Numbers, of_depth: int = -1) -> Numbers:
         """Sums an amount for each host, or for each domain at `of_depth`, over each domain at this depth."""
-        starts = np.flatnonzero(np.diff(self.domain_array[depth], prepend=-1))
-        below = self.domain_array[of_depth][starts]
+        below = self.domain_array[of_depth][self._first_hosts[depth]]
         return np.add.reduceat(amounts, below - below[:1]) if len(amounts) else amounts
 
     def only_largest(self, depth: int, amounts: Numbers, hosts: int) -> Numbers:
@@ -181,7 +182,7 @@ def _natural_keys(names: Sequence[str]) -> list[bytes]:
 
 
 def nonzero(hosts: HostIds, counts: Sequence[int]) -> Counts:
-    return dict(compress(zip(hosts, counts, strict=True), counts))
+    return {host: count for host, count in zip(hosts, counts, strict=True) if count}
 
 
 def known_path(path: Domains, depth: int) -> Domains | None:

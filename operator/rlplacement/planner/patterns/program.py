@@ -7,9 +7,8 @@ is worth more at those prices than it costs becomes a new column.
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import highspy
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +17,9 @@ from rlplacement.planner.exact.program import new_solver
 from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.patterns.knapsack import BestPatterns, best_patterns
 from rlplacement.planner.patterns.packing import Packing, alike, most_weight, most_within
+
+if TYPE_CHECKING:
+    import highspy
 
 Fractions = NDArray[np.float64]
 
@@ -57,13 +59,15 @@ class Relaxed(NamedTuple):
         return self.shortfall <= other.shortfall + TOLERANCE and self.bins <= whole_bins + TOLERANCE
 
 
-def run_solver(solver: highspy.Highs, rows: int, columns: int, budget: Budget) -> tuple[Fractions, Fractions]:
+def run_solver(
+    solver: "highspy.Highs", rows: int, columns: int, budget: Budget
+) -> tuple[Fractions, Fractions]:
     """Returns the columns' values and the rows' duals, or raises GaveUp if the budget does not reach."""
     per_iteration = 10 + (rows + columns // 4) // 30
     solver.setOptionValue("simplex_iteration_limit", min(2**30, max(0, budget.left) // per_iteration))
     solver.run()
     budget.charge(300 + 2 * (rows + columns) + per_iteration * solver.getInfo().simplex_iteration_count)
-    if solver.getModelStatus() != highspy.HighsModelStatus.kOptimal:
+    if solver.getModelStatus().name != "kOptimal":
         raise GaveUp
     solution = solver.getSolution()
     return np.array(solution.col_value), np.array(solution.row_dual)

@@ -27,7 +27,7 @@ _SIZES_TO_TRY = 8
 
 def fewest(capacities: Sequence[int] | Numbers, need: int) -> int:
     """Counts the domains that it takes to hold `need`, or gives UNLIMITED if all of them do not."""
-    count = int(np.count_nonzero(np.sort(capacities, kind="stable")[::-1].cumsum() < need)) + 1
+    count = int(np.count_nonzero(np.sort(capacities)[::-1].cumsum() < need)) + 1
     return count if count <= len(capacities) else UNLIMITED
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from rlplacement.planner.inputs.bulk import assign
+from rlplacement.planner.inputs.bulk import assign, select
 from rlplacement.planner.inputs.domains import HostIds
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.rules import UnitType
@@ -74,20 +74,22 @@ class ClusterState:
 
     def resource_capacities(self, unit_type: UnitType, hosts: HostIds) -> list[int]:
         """Returns how many more units each host has resources for, beside their `perHostOf` replicas."""
-        columns = []
+        counts: list[int] | None = None
         for resource, (need, free) in enumerate(zip(unit_type.demand, self.free, strict=True)):
-            if unit_type.per_host and (extras := self._per_host_extras(unit_type, resource)):
-                amounts = [free[host] for host in hosts]
-                for per_host, extra in extras:
-                    there = self._target_units[per_host]
-                    amounts = [n if there[h] else n - extra for h, n in zip(hosts, amounts, strict=True)]
-                columns.append([0 if n < 0 else n // need if need else UNLIMITED for n in amounts])
-            elif need:
-                columns.append([free[host] // need for host in hosts])
-        counts = columns.pop()
-        for column in columns:
-            counts = [one if one < other else other for one, other in zip(counts, column, strict=True)]
-        return counts
+            extras = self._per_host_extras(unit_type, resource) if unit_type.per_host else ()
+            amounts = select(free, hosts) if need or extras else []
+            for per_host, extra in extras:
+                there = self._target_units[per_host]
+                amounts = [n if there[h] else n - extra for h, n in zip(hosts, amounts, strict=True)]
+            if extras:
+                column = [0 if n < 0 else n // need if need else UNLIMITED for n in amounts]
+                counts = column if counts is None else list(map(min, counts, column))
+            elif need and counts is None:
+                counts = [n // need for n in amounts]
+            # Most often the first resource is the only one that sets a limit.
+            elif counts and need and min(amounts) < need * max(counts):
+                counts = list(map(min, counts, [n // need for n in amounts]))
+        return counts or []
 
     def _per_host_extras(self, unit_type: UnitType, resource: int) -> list[tuple[int, int]]:
         """Lists each `perHostOf` component that follows this type, with what it takes of a resource."""

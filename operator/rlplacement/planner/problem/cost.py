@@ -57,7 +57,8 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
     for name, component in request.components.items():
         # The hosts of a domain are consecutive, so in each of these rows its workers are too.
         replicas = np.sort(hosts[name].reshape(-1, component.spec.workers))
-        spans += [len(replicas) + np.count_nonzero(np.diff(of[replicas])) for of in tree.domain_array[1:]]
+        levels = (of[replicas] for of in tree.domain_array[1:])
+        spans += [len(replicas) + np.count_nonzero(each[:, 1:] != each[:, :-1]) for each in levels]
         broken += _broken_preferences(request, component.spec, hosts)
         if component.spec.spread and (apart := component.spec.spread.preferred):
             keys = np.sort(

@@ -30,7 +30,7 @@ def refuse(
     generated: bool,
     cause: str = "",
 ) -> Refusal:
-    """`generated` says that RayDefault wrote the spec's topology constraints. A caller may know the `cause`."""
+    """`generated` says that RayDefault wrote the spec's constraints. The caller may know the `cause`."""
     shortages = Shortages(spec, tree)
     shortage = shortages.find()
     if shortage is not None:
