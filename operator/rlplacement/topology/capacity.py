@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from rlplacement.api.spelling import natural_order
 from rlplacement.api.summary import closest_domain
 from rlplacement.topology.kuberay import PodShape
-from rlplacement.topology.levels import RACK_LEVEL, Domains, Level, domains_of
+from rlplacement.topology.levels import RACK_LEVEL, Level, domains_of
 from rlplacement.topology.pods import ONE_PER_NODE, Amounts, amounts_of, pods_that_fit, short_of
 
 _ZERO, _ONE = Decimal(0), Decimal(1)
@@ -40,12 +40,6 @@ class _Room:
     in_domain: dict[int, Counter[Hashable]] = field(default_factory=dict)
     # This is forgotten whenever resources are taken.
     description: str | None = None
-
-
-@lru_cache(maxsize=1024)
-def _order_of_domains(domains: Domains) -> list[str]:
-    """Many nodes share their domains, whose long names are slow to order."""
-    return list(map(natural_order, domains))
 
 
 class NodeCapacity:
@@ -84,7 +78,7 @@ class NodeCapacity:
 
     def sort_key(self, node: str) -> tuple[list[str], str]:
         """Sorts nodes along the topology, so that those of one domain are next to each other."""
-        return _order_of_domains(self.domains[node]), natural_order(node)
+        return list(map(natural_order, self.domains[node])), natural_order(node)
 
     @cached_property
     def sorted_nodes(self) -> list[str]:
