@@ -19,6 +19,7 @@ from rlplacement.controller.targets import placements_on
 from rlplacement.controller.turns import Turns
 from rlplacement.controller.usage import Usage
 from rlplacement.controller.writer import write_slots
+from rlplacement.planner.refusal.wording import held_by_others
 from rlplacement.runtime.kube import KubeError
 from rlplacement.steering.decision import Decision
 from rlplacement.steering.observed import ClusterEvent, Observed, WaitingPods, WaitReason, pods_of
@@ -176,6 +177,8 @@ class Assigner:
             uids = {observed.table.slots[each].pod for nodes in decision.relocations for each in nodes}
             refusals = await pods.evict(filter(None, map(observed.pods.get, uids)), dry_run=True)
             decision = relocate(observed, search.placement, decision, refusals)
+        if decision.sizing and decision.sizing.refused:
+            decision = decision.naming(held_by_others(self._usage.gpus_held_by_others(cluster)))
         if decision.table == observed.table:
             return decision
         used_now = self._usage.of_others(cluster, details.devices)

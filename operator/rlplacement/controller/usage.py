@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Generic, TypeVar
@@ -19,7 +20,9 @@ from rlplacement.topology import device_catalog
 from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.device_catalog import DeviceCatalog
 from rlplacement.topology.devices import DeviceCounter
+from rlplacement.topology.holders import Holder, gpus_by_holder, holder_of
 from rlplacement.topology.kuberay import is_ray_pod
+from rlplacement.topology.nodes import is_gpu_resource
 from rlplacement.topology.objects import RayCluster
 from rlplacement.topology.pods import Amounts, pod_requests
 
@@ -54,6 +57,8 @@ class Usage:
         self._clients, self._lost_pods_of = clients, lost_pods_of
         # By cluster UID.
         self._being_stored: dict[str, SlotTable] = {}
+        # The owners of the unwatched pods that have GPUs, as of the latest list.
+        self._holders: list[tuple[Holder, Amounts]] = []
         self._unwatched = _SharedListing[list[NodeUse]](self._list_unwatched_pods, [])
         self._catalog = _SharedListing(self._list_devices, DeviceCatalog())
 
@@ -92,6 +97,18 @@ class Usage:
                 if cluster.uid != asking.uid and not cluster.stopped_because:
                     yield from self._promised_to(cluster, devices)
 
+    def gpus_held_by_others(self, asking: RayCluster) -> Counter[str]:
+        """By owner in the cluster's own namespace, and as one sum for the rest."""
+        others = (pod for pod in self._clients.cache.pods if pod.owner_uid != asking.uid)
+        watched = (
+            (holder_of({"namespace": pod.namespace, "labels": pod.labels}), pod.requests)
+            for pod in others
+            if pod.node and not pod.ended
+        )
+        return gpus_by_holder(
+            [*self._holders, *watched], self._clients.settings.gpu_resources, tenant=asking.namespace
+        )
+
     def _promised_to(self, cluster: RayCluster, devices: DeviceCounter) -> Iterator[NodeUse]:
         stored = self._clients.cache.slots_of(cluster)
         table = self._being_stored.get(cluster.uid) or (stored.slots if stored else SlotTable())
@@ -104,13 +121,16 @@ class Usage:
             yield from room_kept_from_others(replace(observed, lost_pods=lost_pods))
 
     async def _list_unwatched_pods(self) -> list[NodeUse]:
-        found, distinct = [], dict[object, Amounts]()
+        found, holders, distinct = [], [], dict[object, Amounts]()
         async for pod in self._clients.kube.items(PODS.path(), _UNFINISHED):
             metadata = pod["metadata"]
             node = pod["spec"].get("nodeName") or (pod.get("status") or {}).get("nominatedNodeName")
             if node and not (is_ray_pod(metadata) and self._clients.settings.serves(metadata["namespace"])):
                 requests = pod_requests(pod["spec"])
                 found.append((node, distinct.setdefault(tuple(requests.items()), requests)))
+                if any(is_gpu_resource(name, self._clients.settings.gpu_resources) for name in requests):
+                    holders.append((holder_of(metadata), found[-1][1]))
+        self._holders = holders
         return found
 
     async def _list_devices(self) -> DeviceCatalog:

@@ -1,8 +1,12 @@
 """The types that callers see: the previous plan that a replan starts from, and the refusal of a job."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from rlplacement.api.plan import Plan
+
+# A component's name, and the number of one of its replicas.
+Replica = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,23 @@ class Previous:
     broken: frozenset[str] = frozenset()
     # In a repair every other group must stay exactly as it is; after a spec edit it stays if it can.
     repair: bool = False
+    # By component, the rising numbers of the replicas to plan. The plan's other replicas are given up.
+    replicas: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    def groups_in_use(self) -> set[int]:
+        """The positions of the groups that have a worker of a replica that is not given up."""
+        numbers = {name: set(own) for name, own in self.replicas.items()}
+        pairs = groups_of_replicas(self.plan).items()
+        return {at for (name, number), own in pairs if number in numbers.get(name, [number]) for at in own}
+
+
+def groups_of_replicas(plan: Plan) -> dict[Replica, set[int]]:
+    found = {}
+    for each in plan.components if plan.groups else ():
+        size, groups = each.replica_size, each.rows.column("group").numbers
+        for at, number in enumerate(each.replica_numbers):
+            found[each.name, number] = set(groups[at * size : (at + 1) * size])
+    return found
 
 
 @dataclass(frozen=True)
@@ -24,3 +45,5 @@ class Refusal:
     reason: str
     # True means that no plan exists. False means only that the search found none.
     proved: bool
+    # If this is true, the reason has no more than the cause, if that, and `planning.explained` adds the rest.
+    is_brief: bool = False

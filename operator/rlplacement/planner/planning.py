@@ -1,6 +1,9 @@
 """The planner's entry point, which turns a spec and an inventory into a verified plan or a refusal."""
 
-from functools import partial
+from collections.abc import Hashable
+from itertools import accumulate, pairwise
+
+import numpy as np
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
@@ -8,7 +11,10 @@ from rlplacement.planner import ray_default
 from rlplacement.planner.assembly.writing import PlanWriter
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.checker import violations
+from rlplacement.planner.checker.columns import numbered
+from rlplacement.planner.inputs.bulk import Numbers, distinct
 from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.inputs.request import PlanRequest, usable_tree
 from rlplacement.planner.inputs.spacing import range_choices
 from rlplacement.planner.like_gpus import across_makers, search_on_like_gpus
@@ -17,8 +23,9 @@ from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.problem.bounds import fewest_by_capacity
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.explanation import refuse
+from rlplacement.planner.refusal.remedies import fits
 from rlplacement.planner.refusal.shortage import Shortages
-from rlplacement.planner.search import SearchResult, fewest_target_hosts, fits
+from rlplacement.planner.search import SearchResult, fewest_target_hosts
 from rlplacement.planner.validation import validate
 from rlplacement.topology.inventory import Inventory
 
@@ -59,10 +66,12 @@ def explained(
     refusal: Refusal, spec: PlacementSpec, inventory: Inventory, previous: Previous | None, budget: Budget
 ) -> Refusal:
     """Gives its reason to a refusal that `plan` made with `explain` off."""
-    if refusal.reason:
+    if refusal.reason and not refusal.is_brief:
         return refusal
     tree = usable_tree(spec, inventory)
-    return refuse(spec, inventory, tree, previous, budget, proved=refusal.proved, generated=False)
+    return refuse(
+        spec, inventory, tree, previous, budget, proved=refusal.proved, generated=False, cause=refusal.reason
+    )
 
 
 def _plan(
@@ -76,11 +85,14 @@ def _plan(
 ) -> Plan | Refusal:
     """`original` is the spec as the user wrote it. Under RayDefault, `spec` is only a part of it."""
     tree, generated = usable_tree(spec, inventory), original.strategy == "RayDefault"
-    refusal = (
-        partial(refuse, spec, inventory, tree, previous, budget, generated=generated)
-        if explain
-        else partial(Refusal, "")
-    )
+
+    def refusal(*, proved: bool, cause: str = "") -> Refusal:
+        if not explain:
+            return Refusal(cause, proved, is_brief=True)
+        return refuse(
+            spec, inventory, tree, previous, budget, proved=proved, generated=generated, cause=cause
+        )
+
     # These two checks come first because PlanRequest allocates memory for each GPU of the job.
     if Counting(tree, budget).too_few(spec):
         return refusal(proved=True)
@@ -93,12 +105,12 @@ def _plan(
     if assignment is None:
         return refusal(proved=proved)
     if reason := across_makers(request, assignment):
-        return Refusal(reason, proved=False)
+        return refusal(proved=False, cause=reason)
     # No `perHostOf` worker has been created yet, and only now is their number known.
     if excess := exceeded_limit(original, assignment.host_counts()):
         return Refusal(f"{excess}.", proved=bool(exceeded_limit(original, fewest_target_hosts(request))))
     result = PlanWriter(request, assignment).write(optimal=proved, fewest_domains=fewest)
-    if previous and previous.repair and (changed := _changed_healthy_group(spec, previous, result)):
+    if changed := _changed_healthy_group(request, previous, result, assignment.used_hosts()):
         return Refusal(
             f"the healthy group {changed} cannot stay as it is, because one of its hosts is gone or the spec "
             "has changed, and a repair rebuilds only broken groups.",
@@ -128,16 +140,28 @@ def _search_ranges(
     return min(results, key=order)
 
 
-def _changed_healthy_group(spec: PlacementSpec, previous: Previous, result: Plan) -> str | None:
+def _changed_healthy_group(
+    request: PlanRequest, previous: Previous | None, result: Plan, used: Numbers
+) -> str | None:
     """A group of only `perHostOf` workers does not count, because it must go when its target moves."""
-    per_host = {each.name for each in spec.components if each.per_host_of}
-    before = previous.plan
-    needed = {w.group for each in before.components if each.name not in per_host for w in each.workers}
-    old, new = (
-        {key: [(of.hosts[b.host].name, len(b.gpus), *b[2:]) for b in bundles] for key, bundles in of.groups}
-        for of in (before, result)
-    )
-    keys = (group.key for at, group in enumerate(before.groups) if at in needed)
+    if not (previous and previous.repair and request.history):
+        return None
+    known: dict[Hashable, int] = {}
+
+    def contents(of: Plan, numbers: Numbers) -> dict[str, bytes]:
+        (hosts, _), (at, gpus), *amounts = of.bundles.columns
+        columns = [
+            numbered(own or (), known)[codes] for codes, own in [(at, list(map(len, gpus or ()))), *amounts]
+        ]
+        rows = np.column_stack([numbers[hosts], *columns])
+        ends = pairwise(accumulate((len(group.bundles) for group in of.groups), initial=0))
+        return {
+            key: rows[start:stop].tobytes() for (key, _), (start, stop) in zip(of.groups, ends, strict=True)
+        }
+
+    old, new = contents(previous.plan, request.history.host_numbers), contents(result, used)
+    needed = distinct(np.concatenate(list(request.history.groups.values())))
+    keys = (previous.plan.groups[at].key for at in needed if at != ABSENT)
     return next((key for key in keys if key not in previous.broken and old[key] != new.get(key)), None)
 
 

@@ -2,16 +2,12 @@
 
 from typing import NamedTuple
 
-from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.exact.stages import solve_briefly, solve_exactly
 from rlplacement.planner.greedy.attempts import Attempts
-from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.request import PlanRequest
-from rlplacement.planner.inputs.spacing import range_choices
-from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
-from rlplacement.planner.outcome import Previous
 from rlplacement.planner.patterns.pieces import bin_depth
+from rlplacement.planner.patterns.solver import pack_closer, pack_job, pack_rest
 from rlplacement.planner.problem.bounds import Problem, fewest_by_capacity, unavoidably_broken
 from rlplacement.planner.problem.cost import BROKEN, REBUILT, Assignment
 from rlplacement.planner.problem.units import Preferences
@@ -49,23 +45,7 @@ def fewest_target_hosts(request: PlanRequest) -> dict[str, int]:
     return {each.target: fewest_by_capacity(request, each.target)[-1] for each in request.table.per_host}
 
 
-def fits(
-    spec: PlacementSpec, tree: DomainTree, previous: Previous | None, budget: Budget
-) -> tuple[bool, bool]:
-    """Says whether a brief search finds any plan, and whether there is proved to be none."""
-    if exceeded_limit(spec, {}):
-        return False, True
-    for choice in range_choices(spec, previous):
-        try:
-            found, is_impossible = _find_any(PlanRequest(choice, tree, previous), budget)
-        except TooManyUnitTypes:
-            return False, True
-        if found:
-            break
-    return found is not None and not exceeded_limit(spec, found.host_counts()), is_impossible
-
-
-def _find_any(request: PlanRequest, budget: Budget) -> tuple[Assignment | None, bool]:
+def find_any(request: PlanRequest, budget: Budget) -> tuple[Assignment | None, bool]:
     """Looks briefly for any assignment. If it finds none, the flag says whether none exists."""
     problem = _problem(request, "ignored", budget)
     if not problem.may_fit:
@@ -80,7 +60,11 @@ def _find_any(request: PlanRequest, budget: Budget) -> tuple[Assignment | None, 
 def _problem(request: PlanRequest, preferences: Preferences, budget: Budget) -> Problem:
     problem = Problem(request, preferences)
     units = problem.units
-    sets = len(units.optional) + len(units.near) + sum(map(len, units.required.values()))
+    sets = (
+        len(units.optional)
+        + len(units.near)
+        + sum(len(rows) for own in units.required.values() for rows in own)
+    )
     columns = len(request.tree.hosts) * (2 + len(problem.shapes))
     budget.charge(
         500 + 3 * max(len(units.of_bundle), sum(map(len, units.of_worker.values()))) + 8 * sets + columns
@@ -100,7 +84,7 @@ def _search(request: PlanRequest, budget: Budget) -> SearchResult:
     found = _cheapest(_problem(request, "preferred", budget), found.assignment, budget)
     if found.assignment or found.proved or budget.is_spent:
         return found
-    return SearchResult(*_find_any(request, budget), found.fewest_domains)
+    return SearchResult(*find_any(request, budget), found.fewest_domains)
 
 
 def _cheapest(problem: Problem, known: Assignment | None, budget: Budget) -> SearchResult:
@@ -116,8 +100,6 @@ def _cheapest(problem: Problem, known: Assignment | None, budget: Budget) -> Sea
             # Patterns leave out some rules, such as exclusive blocks, so another order may do better.
             best = attempts.best(budget.part(0.5), persists=True)
     elif _may_pack_closer(problem, best):
-        from rlplacement.planner.patterns.solver import pack_closer
-
         best = _better(best, pack_closer(problem, best, budget.part(0.5)))
     proved = bool(best and problem.at_bound(best.cost))
     if not proved:
@@ -135,11 +117,8 @@ def _pack(
     problem: Problem, attempts: Attempts, best: Assignment | None, budget: Budget
 ) -> tuple[Assignment | None, bool]:
     """Packs by patterns: around the healthy groups if there are any, and else the whole job."""
-    # This loads numpy and HiGHS, which takes longer than most plans do.
-    from rlplacement.planner.patterns.solver import pack_job, pack_rest
-
     request = problem.request
-    if any(problem.units.old_hosts) and (start := attempts.with_healthy_groups(budget)):
+    if problem.units.has_old_hosts and (start := attempts.with_healthy_groups(budget)):
         found = pack_rest(problem, *start, budget.part(0.5))
         best = _better(best, None if found and found.cost[REBUILT] and request.repair else found)
     if best or request.repair:
@@ -155,7 +134,7 @@ def _may_pack_closer(problem: Problem, best: Assignment) -> bool:
     """Patterns save racks by mixing replicas of unlike sizes. The greedy search is good with one size."""
     depth, children = bin_depth(problem), problem.constraints.root.children
     sizes = {shape.amount for shape in children if shape.required >= depth}
-    if len(sizes) < 2 or depth == problem.tree.host_depth or any(problem.units.old_hosts):
+    if len(sizes) < 2 or depth == problem.tree.host_depth or problem.units.has_old_hosts:
         return False
     term = len(best.cost) - problem.tree.host_depth + depth - 1
     return best.cost[term] > problem.next_bound(best.cost[:term])

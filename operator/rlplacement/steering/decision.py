@@ -44,6 +44,14 @@ class Decision:
     # Each has the new nodes, by slot id, of pods at risk that must be replaced together.
     relocations: tuple[Mapping[str, str], ...] = ()
 
+    def naming(self, holders: str | None) -> "Decision":
+        """Ends the messages of a refused plan with who holds the GPUs."""
+        if not (holders and self.sizing):
+            return self
+        waiting = (each._replace(message=f"{each.message}; {holders}") for each in self.waiting)
+        sizing = replace(self.sizing, message=f"{self.sizing.message}; {holders}")
+        return replace(self, waiting=tuple(waiting), sizing=sizing)
+
 
 class DecisionBuilder:
     """Each batch sees the nodes and the free room that the batches before it have left."""

@@ -115,3 +115,13 @@ def test_a_kuberay_replica_keeps_its_slots_together_when_only_one_has_bundles_le
     sim.run(90).wait_for_replicas(2)
     replicas = {slot.rpartition("-")[0] for slot in cluster.nodes_of()}
     assert (len(cluster.nodes_of()), len(replicas)) == (len(slots), 2)
+
+
+@pytest.mark.parametrize("group", [sized(), workers(replicas=4, steer="job")], ids=["sized", "fixed"])
+def test_a_refusal_names_those_who_hold_the_gpus_only_within_its_namespace(simulate, group):
+    sim = simulate(nodes(5))
+    sim.occupy("r0-h0", "r0-h1")
+    sim.apply(ray_cluster(workers(), name="neighbour")).run(10)
+    message = sim.apply(ray_cluster(group), job(2)).wait_for(reason="DoesNotFit")
+    assert "RayCluster default/neighbour" in message
+    assert ("work in other namespaces" in message, "others/" in message) == (True, False)

@@ -6,17 +6,22 @@ HiGHS runs on one thread and is limited by counted steps, so its answer depends 
 import math
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rlplacement.planner.budget import Budget
+
+if TYPE_CHECKING:
+    import highspy
 
 # A linear expression is a list of (variable, coefficient) pairs, in which a variable may repeat.
 Terms = list[tuple[int, int]]
 
 # Objectives are whole numbers, so a gap below 1 is closed.
-_OPTIONS: dict[str, bool | int | float] = {
+_OPTIONS: dict[str, bool | int | float | str] = {
     "output_flag": False,
     "threads": 1,
+    # Nothing can interrupt presolve, and it can take half a minute over one long row.
+    "presolve": "off",
     "mip_rel_gap": 0.0,
     "mip_abs_gap": 0.99,
     # These run searches of their own, outside the limit on nodes.
@@ -25,8 +30,6 @@ _OPTIONS: dict[str, bool | int | float] = {
     "mip_heuristic_run_root_reduced_cost": False,
     "mip_pscost_minreliable": 2,
 }
-# Nothing can interrupt presolve, and it can take half a minute over a row that is three times this long.
-_LONGEST_ROW_TO_PRESOLVE = 500
 
 
 class TooLarge(Exception):
@@ -37,6 +40,16 @@ class Solution(NamedTuple):
     values: Sequence[int] | None
     # Whether the values are proved the best or, if there are none, proved not to exist.
     proved: bool
+
+
+def new_solver() -> "highspy.Highs":
+    # Most plans need no solver, and nor do the webhook and the drivers, which import the planner too.
+    import highspy
+
+    solver = highspy.Highs()  # type: ignore[no-untyped-call]
+    for option, setting in _OPTIONS.items():
+        solver.setOptionValue(option, setting)
+    return solver
 
 
 def times(terms: Iterable[tuple[int, int]], factor: int) -> Terms:
@@ -96,7 +109,6 @@ class Program:
         self._rows.append(_Row(_collect(terms), value, value))
 
     def minimize(self, objective: Terms, below: int | None, branches: int, budget: Budget) -> Solution:
-        # The import is here because it takes longer than most plans do.
         import highspy
 
         rows = self._rows + ([] if below is None else [_Row(_collect(objective), -math.inf, below - 1)])
@@ -111,14 +123,8 @@ class Program:
         model.a_matrix_.start_ = [0, *accumulate(len(row.coefficients) for row in rows)]
         model.a_matrix_.index_ = [variable for row in rows for variable in row.coefficients]
         model.a_matrix_.value_ = [float(value) for row in rows for value in row.coefficients.values()]
-        solver = highspy.Highs()  # type: ignore[no-untyped-call]
-        has_long_row = any(len(row.coefficients) > _LONGEST_ROW_TO_PRESOLVE for row in rows)
-        limits: dict[str, int | str] = {
-            "mip_max_nodes": branches,
-            "presolve": "off" if has_long_row else "choose",
-        }
-        for option, setting in {**_OPTIONS, **limits}.items():
-            solver.setOptionValue(option, setting)
+        solver = new_solver()
+        solver.setOptionValue("mip_max_nodes", branches)
         solver.passModel(model)
         coefficients = solver.getNumNz()
 

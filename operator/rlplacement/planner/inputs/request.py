@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass, field
+from itertools import filterfalse
+from operator import attrgetter
 
 from rlplacement.api.spec import Levels, PlacementSpec
 from rlplacement.planner.inputs.bundle_table import BundleTable
@@ -26,6 +29,10 @@ class PlanRequest:
         self.components = self.table.components
         self.free = FreeResources(spec, tree)
         self.history = History(previous, spec.layout, self.table, tree) if previous else None
+        # By component, the number of each replica.
+        self.replicas = {name: range(each.spec.replicas) for name, each in self.components.items()} | dict(
+            previous.replicas if previous else {}
+        )
         self.repair = bool(previous and previous.repair)
         topology = _job_topology(spec, tree.levels)
         # The depths at which the whole job must, and should, be in one domain.
@@ -66,8 +73,23 @@ class PlanRequest:
         return True
 
 
+@dataclass(frozen=True)
+class InventoryWithTrees(Inventory):
+    """Keeps its tree, with the head and without, for a caller that plans on it several times."""
+
+    trees: dict[bool, DomainTree] = field(default_factory=dict, init=False, compare=False)
+
+    @staticmethod
+    def of(inventory: Inventory) -> "InventoryWithTrees":
+        return InventoryWithTrees(inventory.levels, inventory.hosts, inventory.left_out)
+
+
 def usable_tree(spec: PlacementSpec, inventory: Inventory) -> DomainTree:
-    return DomainTree(inventory.levels, (host for host in inventory.hosts if spec.use_head or not host.head))
+    trees = inventory.trees if isinstance(inventory, InventoryWithTrees) else {}
+    if spec.use_head not in trees:
+        hosts = inventory.hosts if spec.use_head else filterfalse(attrgetter("head"), inventory.hosts)
+        trees[spec.use_head] = DomainTree(inventory.levels, hosts)
+    return trees[spec.use_head]
 
 
 def _job_topology(spec: PlacementSpec, levels: Sequence[str]) -> Levels:

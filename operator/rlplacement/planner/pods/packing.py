@@ -4,7 +4,6 @@ That is a plan on nodes, in which each pod is a worker that asks for the pod's r
 with the workers in it. So all of the job's constraints bind the pods, and the usual search packs them.
 """
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -14,15 +13,15 @@ from rlplacement.api.plan import Group, Plan, PlannedHost, PlannedWorker
 from rlplacement.api.spec import Component, PlacementSpec, Pool, Resources
 from rlplacement.planner.assembly.writing import planned_component
 from rlplacement.planner.budget import Budget
+from rlplacement.planner.inputs.bulk import as_amounts
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import PoolUsage
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.like_gpus import search_on_like_gpus
 from rlplacement.planner.limits import TooManyUnitTypes
 from rlplacement.planner.outcome import Previous
-from rlplacement.planner.pods.constraints import PendingPod, PodConstraints
+from rlplacement.planner.pods.constraints import PendingPod
 from rlplacement.planner.pods.filling import MADE_UP, PodsToPlace, fillings, selecting
-from rlplacement.planner.pods.node_search import find_nodes
 from rlplacement.planner.problem.bounds import fewest
 from rlplacement.planner.refusal.edits import changed
 from rlplacement.topology.gpu_kinds import gpu_kind_of_node
@@ -49,35 +48,14 @@ def packings(
             yield nodes
 
 
-def packing_by_room(pods: PodsToPlace) -> Iterator[dict[str, str]]:
-    """Yields nodes for the largest pods and then for all, whatever the job, for when no filling works."""
-    near = pods.running[-1].node if pods.running else None
-    constraints = PodConstraints(pods.same_domain)
-
-    def nodes_for(chosen: Sequence[PendingPod], left_out: Collection[str]) -> dict[str, str] | None:
-        pending = [pod._replace(near=pod.near or near) for pod in chosen if pod.replica not in left_out]
-        if nodes := find_nodes(pending, pods.placed, constraints, pods.capacity):
-            for pod in pending:
-                pods.capacity.give_back(nodes[pod.id], pod.shape.requests)
-        return nodes
-
-    def as_many_as_fit(chosen: Sequence[PendingPod]) -> dict[str, str] | None:
-        # The last optional replicas are left out, as far as there is no room for them.
-        optional = list(dict.fromkeys(pod.replica for pod in chosen if pod.optional))
-        sizes = range(1, len(optional) + 1)
-        fitting = bisect_left(sizes, True, key=lambda n: nodes_for(chosen, set(optional[n:])) is None)
-        return nodes_for(chosen, set(optional[fitting:]))
-
-    yield from filter(None, map(as_many_as_fit, [pods.by_shape[0], pods.pending][: len(pods.by_shape)]))
-
-
 def fewest_domains(plan: Plan, pods: PodsToPlace) -> dict[str, int]:
     """For each level, how many domains this plan's GPUs take at least, wherever the pods go."""
     gpus = sum(len(bundle.gpus) for group in plan.groups for bundle in group.bundles)
     tree = DomainTree(plan.levels, _nodes_as_hosts(pods))
-    offers = [tree.sums_at(at, [host.gpus for host in tree.hosts]) for at in range(1, tree.host_depth)]
+    free = as_amounts([host.gpus for host in tree.hosts])
+    offers = [tree.sums_at(at, free).tolist() for at in range(1, tree.host_depth)]
     offers.append([*(pod.shape.ray.gpus for pod in pods.pending), *(host.gpus for host in pods.running)])
-    least = (fewest(sorted(each, reverse=True), gpus) for each in offers)
+    least = (fewest(each, gpus) for each in offers)
     return dict(zip(tree.levels, map(min, least, plan.fewest_domains.values()), strict=True))
 
 
@@ -118,7 +96,7 @@ def _place(
     return found and {
         pod.id: tree.hosts[host].name
         for name, alike in chosen.items()
-        for pod, host in zip(alike, found.hosts[name], strict=True)
+        for pod, host in zip(alike, found.hosts[name].tolist(), strict=True)
     }
 
 
