@@ -19,7 +19,7 @@ from rlplacement.controller.targets import placements_on
 from rlplacement.controller.turns import Turns
 from rlplacement.controller.usage import Usage
 from rlplacement.controller.writer import write_slots
-from rlplacement.planner.refusal.wording import held_by_others
+from rlplacement.planner.refusal.wording import held_by
 from rlplacement.runtime.kube import KubeError
 from rlplacement.steering.decision import Decision
 from rlplacement.steering.observed import ClusterEvent, Observed, WaitingPods, WaitReason, pods_of
@@ -178,7 +178,7 @@ class Assigner:
             refusals = await pods.evict(filter(None, map(observed.pods.get, uids)), dry_run=True)
             decision = relocate(observed, search.placement, decision, refusals)
         if decision.sizing and decision.sizing.refused:
-            decision = decision.naming(held_by_others(self._usage.gpus_held_by_others(cluster)))
+            decision = decision.naming(held_by(self._usage.gpus_held_by_others(cluster)))
         if decision.table == observed.table:
             return decision
         used_now = self._usage.of_others(cluster, details.devices)

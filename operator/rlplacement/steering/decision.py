@@ -44,7 +44,7 @@ class Decision:
     # Each has the new nodes, by slot id, of pods at risk that must be replaced together.
     relocations: tuple[Mapping[str, str], ...] = ()
 
-    def naming(self, holders: str | None) -> "Decision":
+    def naming(self, holders: str) -> "Decision":
         """Ends the messages of a refused plan with who holds the GPUs."""
         if not (holders and self.sizing):
             return self

@@ -123,5 +123,5 @@ def test_a_refusal_names_those_who_hold_the_gpus_only_within_its_namespace(simul
     sim.occupy("r0-h0", "r0-h1")
     sim.apply(ray_cluster(workers(), name="neighbour")).run(10)
     message = sim.apply(ray_cluster(group), job(2)).wait_for(reason="DoesNotFit")
-    assert "RayCluster default/neighbour" in message
-    assert ("work in other namespaces" in message, "others/" in message) == (True, False)
+    assert " and RayCluster default/neighbour holds 4 GPUs" in message
+    assert ("; work in other namespaces holds 8 GPUs" in message, "others/" in message) == (True, False)
