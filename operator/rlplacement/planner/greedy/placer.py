@@ -59,7 +59,9 @@ class Placer:
 
     def _put_back(self, units: Sequence[int], hosts: Sequence[int]) -> None:
         counts = Counter(hosts)
-        if all(map(ge, self.state.capacities(units[0], used := sorted(counts)), map(counts.get, used))):
+        if all(
+            map(ge, self.state.capacities(units[0], used := sorted(counts)), map(counts.__getitem__, used))
+        ):
             self.state.put_each(units, hosts)
             return
         for unit, host in zip(units, hosts, strict=True):

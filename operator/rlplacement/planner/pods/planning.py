@@ -388,7 +388,8 @@ def _hosts_by_importance(spec: PlacementSpec, found: Plan, inventory: Inventory)
             is_needed = position < spec.needed_replicas(asked) and not asked.per_host_of
             rank = int(not asked.resources.gpu) if is_needed else next(surplus_ranks)
             for host in set(hosts[position * size : (position + 1) * size]) - {NONE}:
-                ranks[name] = min(rank, ranks.get(name := found.hosts[host].name, rank))
+                name = found.hosts[host].name
+                ranks[name] = min(rank, ranks.get(name, rank))
     return ranks | {each.host.name: 2 for each in choose_spares(spec, found, inventory)}
 
 

@@ -102,7 +102,7 @@ class Problem:
     def _usable(self) -> Numbers:
         free, size = self.request.free.arrays[0], self.multiples[-1]
         amounts = sum(counts.astype(free.dtype) * each.demand[0] for each, counts in self.capacity.items())
-        return np.minimum(amounts, free) // size * size
+        return np.minimum(amounts, free) // size * size  # type: ignore[no-any-return]
 
     def _capacities(
         self, counts: Numbers, multiples: Sequence[int], limits: Iterable[HostLimit]

@@ -151,7 +151,8 @@ class ClusterState:
             for domain, count in layer.items():
                 placed[domain] += count * sign
                 left[domain] -= count * need
-                above[parent] = above.get(parent := parent_of[domain], 0) + count
+                parent = parent_of[domain]
+                above[parent] = above.get(parent, 0) + count
             layer = above
         replica_ids = self._units.replica_ids[units[0]]
         if unit_type.per_host or unit_type.exclusions or unit_type.host_limits or replica_ids:

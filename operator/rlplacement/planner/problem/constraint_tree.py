@@ -156,7 +156,7 @@ class ConstraintTree:
                 if stop - first == size:
                     self._required_nodes[range(first, stop)] = number
             parents = np.append(parents, np.full(len(firsts), self._root))
-        return parents.tolist()
+        return list(parents.tolist())
 
     def _size(self, numbers: Collection[int]) -> int:
         return sum([1 if each < self._root else self._drafts[each].size for each in numbers])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlplacement.api.spec import Component
-from rlplacement.planner.inputs.bulk import Numbers, distinct
+from rlplacement.planner.inputs.bulk import Numbers, as_array, distinct
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.history import WorkerHosts
 from rlplacement.planner.inputs.request import PlanRequest
@@ -71,7 +71,7 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
             uneven += int(counts @ (counts - 1)) // 2
     spans[-1] *= request.counts_replica_hosts
     used = _used(hosts)
-    domains = [*(distinct(of[used]) for of in tree.domain_array[1:-1]), used]
+    domains = [*(as_array(distinct(of[used])) for of in tree.domain_array[1:-1]), used]
     if request.preferred and (count := len(domains[request.preferred - 1])) > 1:
         widest = tree.levels[request.preferred - 1]
         broken.append(_Preference(widest, 1, f"the job prefers one {widest} and spans {count}"))

@@ -108,7 +108,7 @@ class Units:
         hosts = np.full(self.count, ABSENT)
         for name, units in self.of_worker.items():
             hosts[units] = worker_hosts[name]
-        return hosts.tolist()
+        return list(hosts.tolist())
 
     def _spec_constraints(self) -> Iterator[_SpecConstraint]:
         components, depth = self.request.components, self.request.tree.depth_of
