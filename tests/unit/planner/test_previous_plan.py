@@ -176,3 +176,9 @@ def test_a_node_that_moved_to_another_superpod_of_its_fabric_is_in_another_block
     spec = job(component("train", workers=2, gpu=4, topology={"required": "block"}))
     before = planned(spec, on_fabrics("a1", "a2"))
     refused(spec, on_fabrics("a1", "a2", superpods={"a2": "2"}), repair(before, "a2"))
+
+
+def test_a_job_leaves_ray_default_for_a_spec_with_surplus():
+    before = planned(job(rollout(3), strategy="RayDefault"), racks([2, 2, 2]))
+    after = planned(job(rollout(3, minReplicas=1)), racks([2, 2]), Previous(before))
+    assert len(after.groups) == 2

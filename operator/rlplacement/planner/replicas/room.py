@@ -90,7 +90,8 @@ class ReplicaStates:
             return closeness, list(map(natural_order, path))
 
         def order(replica: Replica) -> tuple[object, ...]:
-            return place(min(self.hosts_of(replica)).domains), replica[1]
+            # A replica that was planned under RayDefault has no host.
+            return place(min(hosts).domains if (hosts := self.hosts_of(replica)) else ()), replica[1]
 
         left, found = dict(self._healthy_surplus), []
         for replica in sorted((each for each in self.healthy if left[each[0]]), key=order, reverse=True):
