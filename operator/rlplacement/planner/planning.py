@@ -66,10 +66,12 @@ def explained(
     refusal: Refusal, spec: PlacementSpec, inventory: Inventory, previous: Previous | None, budget: Budget
 ) -> Refusal:
     """Gives its reason to a refusal that `plan` made with `explain` off."""
-    if refusal.reason:
+    if refusal.reason and not refusal.is_brief:
         return refusal
     tree = usable_tree(spec, inventory)
-    return refuse(spec, inventory, tree, previous, budget, proved=refusal.proved, generated=False)
+    return refuse(
+        spec, inventory, tree, previous, budget, proved=refusal.proved, generated=False, cause=refusal.reason
+    )
 
 
 def _plan(
@@ -86,7 +88,7 @@ def _plan(
 
     def refusal(*, proved: bool, cause: str = "") -> Refusal:
         if not explain:
-            return Refusal(cause, proved)
+            return Refusal(cause, proved, is_brief=True)
         return refuse(
             spec, inventory, tree, previous, budget, proved=proved, generated=generated, cause=cause
         )
@@ -108,11 +110,7 @@ def _plan(
     if excess := exceeded_limit(original, assignment.host_counts()):
         return Refusal(f"{excess}.", proved=bool(exceeded_limit(original, fewest_target_hosts(request))))
     result = PlanWriter(request, assignment).write(optimal=proved, fewest_domains=fewest)
-    if (
-        previous
-        and previous.repair
-        and (changed := _changed_healthy_group(request, previous, result, assignment.used_hosts()))
-    ):
+    if changed := _changed_healthy_group(request, previous, result, assignment.used_hosts()):
         return Refusal(
             f"the healthy group {changed} cannot stay as it is, because one of its hosts is gone or the spec "
             "has changed, and a repair rebuilds only broken groups.",
@@ -143,10 +141,11 @@ def _search_ranges(
 
 
 def _changed_healthy_group(
-    request: PlanRequest, previous: Previous, result: Plan, used: Numbers
+    request: PlanRequest, previous: Previous | None, result: Plan, used: Numbers
 ) -> str | None:
     """A group of only `perHostOf` workers does not count, because it must go when its target moves."""
-    assert request.history is not None
+    if not (previous and previous.repair and request.history):
+        return None
     known: dict[Hashable, int] = {}
 
     def contents(of: Plan, numbers: Numbers) -> dict[str, bytes]:

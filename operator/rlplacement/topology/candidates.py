@@ -128,6 +128,8 @@ def _share_nodes(
     shapes: Sequence[PodShape], room: Sequence[Mapping[str, int]], capacity: NodeCapacity
 ) -> list[Counter[str]]:
     """Counts each shape's candidates on each node. Where shapes compete, whole domains go to one of them."""
+    if len(shapes) == 1 and sum(room[0].values()) <= shapes[0].count + _MAX_EXTRA_CANDIDATES:
+        return [Counter(room[0])]
     shares: list[Counter[str]] = [Counter() for _ in shapes]
     totals = [0] * len(shapes)
 

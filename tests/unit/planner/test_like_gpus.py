@@ -91,8 +91,9 @@ def test_makers_are_never_mixed():
 
 
 @pytest.mark.parametrize("letters", ["hhm", "hhmm", "mhh"])
-def test_a_remedy_counts_only_on_the_gpus_of_one_maker(letters):
-    reason = refused(job(component("train", workers=16, gpu=1)), cluster_of(letters)).reason
+@pytest.mark.parametrize("fields", [{}, {"repair": {"spareHostsPer": {"rack": 1}}}])
+def test_a_remedy_counts_only_on_the_gpus_of_one_maker(letters, fields):
+    reason = refused(job(component("train", workers=16, gpu=1), **fields), cluster_of(letters)).reason
     assert reason.endswith(
         "add 2 hosts with 4 free GPUs (H100) each in 1 new rack; or lower the workers of train from 16 to 8."
     )

@@ -138,9 +138,8 @@ class Attempts:
     def _replans(self) -> Iterator[_Attempt]:
         likely, first = self._scopes_of_old_hosts(), _Attempt((), False, (), "all", pins=True)
         starts = [first, first._replace(restores="healthy"), first._replace(pins=False)]
-        for start, order, scope in product(
-            starts[: 2 if self._request.repair else 3], self._orders()[:2], likely
-        ):
+        starts = starts[:2] if self._request.repair else starts
+        for start, order, scope in product(starts, self._orders()[:2], likely):
             yield start._replace(scope=scope, order=order)
 
     def _domains_that_fit(self, depth: int) -> list[HostIds]:

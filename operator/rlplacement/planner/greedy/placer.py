@@ -44,24 +44,21 @@ class Placer:
         is_healthy, host_of = np.zeros_like(self._is_pinned), np.full(self._units.count, ABSENT)
         is_healthy[units[groups != ABSENT]], host_of[units] = True, hosts
         self._is_pinned = is_healthy & pins
+        # After an edit, the ranks of one unit may come from several hosts.
         for unit in set(units[host_of[units] != hosts].tolist()):
-            host_of[unit] = max(
-                self._units.old_hosts[unit], key=lambda old: (old.group != ABSENT, old.ranks)
-            ).host
+            choices = self._units.old_hosts[unit]
+            host_of[unit] = max(choices, key=lambda old: (old.group != ABSENT, old.ranks)).host
         old_hosts = host_of.tolist()
         is_inside = (host_of >= scope[0]) & (host_of <= scope[-1])
         for chosen in [is_healthy] if only_healthy else [is_healthy, ~is_healthy]:
-            for _, of_type in groupby(
-                np.flatnonzero(chosen & is_inside).tolist(), self._units.types.__getitem__
-            ):
+            waiting = np.flatnonzero(chosen & is_inside).tolist()
+            for _, of_type in groupby(waiting, self._units.types.__getitem__):
                 for _, same in groupby(of_type, self._units.replica_ids.__getitem__):
                     self._put_back(alike := list(same), select(old_hosts, alike))
 
     def _put_back(self, units: Sequence[int], hosts: Sequence[int]) -> None:
-        counts = Counter(hosts)
-        if all(
-            map(ge, self.state.capacities(units[0], used := sorted(counts)), map(counts.__getitem__, used))
-        ):
+        counts, used = Counter(hosts), sorted(set(hosts))
+        if all(map(ge, self.state.capacities(units[0], used), map(counts.__getitem__, used))):
             self.state.put_each(units, hosts)
             return
         for unit, host in zip(units, hosts, strict=True):

@@ -141,7 +141,7 @@ class Counting:
         for template, paths in new:
             self._budget.charge(len(paths) // 8)
             amount = int(free_on([template], resource, spec)[0]) // step * step
-            for path, count in Counter(paths).items():
+            for path, count in Counter(paths).items() if 0 < depth < tree.host_depth else [((), len(paths))]:
                 if depth < tree.host_depth and (known := known_path(path, depth)) is not None:
                     added[known] += count * amount
                 else:

@@ -3,7 +3,6 @@
 Counting rules out the changes that are too small. So the first change that is planned usually fits.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -169,7 +168,7 @@ class Remedies:
         """Returns the first of these ever larger changes that fits. `size` is the whole that they change."""
         if not steps or self._budget.is_spent or not self._counts_fit(change(steps - 1)):
             return None
-        low = bisect_left(range(steps - 1), True, key=lambda step: self._counts_fit(change(step)))
+        low = first_passing(0, steps - 1, lambda step: self._counts_fit(change(step)), Budget(1))
         if self._plan_work > _CHEAP_PLAN:
             cannot = self._counting.cannot_be_packed
             low = first_passing(low, steps, lambda step: not cannot(*change(step)), self._budget)

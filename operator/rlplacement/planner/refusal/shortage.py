@@ -15,7 +15,7 @@ from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.planner.inputs import pools
-from rlplacement.planner.inputs.bulk import Numbers
+from rlplacement.planner.inputs.bulk import Numbers, as_array
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import gpus_filled, gpus_reserved, worker_count
@@ -55,7 +55,7 @@ class Shortages:
 
     def of_components(self) -> Iterator[Shortage]:
         for component in self._spec.components:
-            hosts = self.eligible_hosts(component)[0]
+            hosts = as_array(self.eligible_hosts(component)[0])
             findings = chain(self._capacity_short(component, hosts), self._spread_short(component, hosts))
             if text := next(findings, None):
                 yield Shortage(text, component)
@@ -103,7 +103,7 @@ class Shortages:
         return ", ".join(parts)
 
     def _worker_capacities(
-        self, component: Component, resources: Sequence[Resource], hosts: Sequence[int]
+        self, component: Component, resources: Sequence[Resource], hosts: Numbers
     ) -> Numbers:
         """Returns how many workers each host has these resources for. Other than these `hosts` have none."""
         columns = [
@@ -112,30 +112,29 @@ class Shortages:
             else self.free[each] // each.asked_by(component)
             for each in resources
         ]
-        return np.min(columns, axis=0) * np.isin(self._tree.all_hosts, hosts)  # type: ignore[no-any-return]
+        return np.min(columns, axis=0) * np.bincount(hosts, minlength=len(self._tree.hosts))  # type: ignore[no-any-return]
 
-    def _capacity_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
+    def _capacity_short(self, component: Component, hosts: Numbers) -> Iterator[str]:
         asked = [each for each in self.free if _need(each, component, 1)]
         # One resource is named if it is short by itself.
         for resources in [*([each] for each in asked), *([asked] if len(asked) > 1 else [])]:
             yield from filter(None, [self._first_unmet_rule(component, resources, hosts)])
 
     def _first_unmet_rule(
-        self, component: Component, resources: Sequence[Resource], hosts: Sequence[int]
+        self, component: Component, resources: Sequence[Resource], hosts: Numbers
     ) -> str | None:
         tree, total, depth = self._tree, worker_count(component), self._tree.host_depth
         if not (capacity := self._worker_capacities(component, resources, hosts)).any():
             return self._no_host(component, resources, hosts)
-        first, inner, usable = resources[0], "", np.isin(tree.all_hosts, hosts).astype(np.int64)
-        offers = set(zip(capacity[hosts].tolist(), self.free[first][hosts].tolist(), strict=True))
-        if len(resources) == 1 and any(_need(first, component, workers) < free for workers, free in offers):
+        first, inner = resources[0], ""
+        if len(resources) == 1 and (self.free[first][hosts] % _need(first, component, 1)).any():
             inner = ", counting only whole workers on a host"
         for rule in _same_domain_rules(component, tree):
             sums = tree.sums_at(tree.depth_of(rule.level), capacity, depth)
             capacity, depth = sums // rule.workers * rule.workers, tree.depth_of(rule.level)
             if capacity.sum() < total:
                 wanted, got = total // rule.workers, capacity.sum() // rule.workers
-                own = sums[tree.sums_at(depth, usable) > 0].tolist()
+                own = sums[np.unique(tree.domain_array[depth][hosts]) - tree.domains_at(depth).start].tolist()
                 need, best = _in_words(component, resources, rule.workers, own, wanted)
                 asks = f"{counted(wanted, rule.level)} with {need}{' each' if wanted > 1 else ''}"
                 if capacity.max() > rule.workers:
@@ -157,9 +156,9 @@ class Shortages:
             )
         return None
 
-    def _no_host(self, component: Component, resources: Sequence[Resource], hosts: Sequence[int]) -> str:
+    def _no_host(self, component: Component, resources: Sequence[Resource], hosts: Numbers) -> str:
         need = listed(quantity(each, _need(each, component, 1), "free") for each in resources)
-        if not hosts:
+        if not len(hosts):
             best = "there is no host that it may use"
         elif len(resources) > 1:
             best = "no host has all of these"
@@ -167,13 +166,13 @@ class Shortages:
             best = the_best(resources[0], self.free[resources[0]][hosts])
         return f"{component.name} needs a host with {need} for each worker; {best}"
 
-    def _spread_short(self, component: Component, hosts: Sequence[int]) -> Iterator[str]:
+    def _spread_short(self, component: Component, hosts: Numbers) -> Iterator[str]:
         if not (component.spread and (level := component.spread.required)):
             return
         tree, asked = self._tree, [each for each in self.free if _need(each, component, 1)]
         keys, sums = tree.spread_keys(tree.depth_of(level)), Counter[int | None]()
         capacities = self._worker_capacities(component, asked, hosts).tolist()
-        for host in hosts:
+        for host in hosts.tolist():
             sums[keys[host]] += capacities[host]
         rules = _same_domain_rules(component, tree)
         least = max((r.workers for r in rules if tree.depth_of(r.level) >= tree.depth_of(level)), default=1)
