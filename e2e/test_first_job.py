@@ -114,7 +114,7 @@ class Job:
         actor = next(
             each
             for each in ray.rows("actors")
-            if (each["class_name"], each["state"]) == ("WorkerDict", "ALIVE")
+            if each["class_name"].endswith("WorkerDict") and each["state"] == "ALIVE"
         )
         node = ray.workers()[actor["node_id"]]
         pod = next(each for each in self.pods("worker") if each["spec"].get("nodeName") == node)
