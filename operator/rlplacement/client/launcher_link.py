@@ -2,9 +2,7 @@
 
 Any program may call `should_stop`, `report_step` and `busy`. A framework's adapter has the rest too:
 
-- `run` sets the variables of `frameworks.adapters.environment_for(command)` in the command, and through the
-  Ray job's runtime environment in all of its workers. If the job's own `ray.init` sets one of them too, its
-  value wins. `placement_name` says which placement the command runs on.
+- `placement_name` says which placement the command runs on.
 - `refuse` ends the run with a message, and with no restart.
 - `busy` marks a start, a validation or a save, so that a slow one is not taken for a hang.
 - `framework_restarts` names the components whose loss leaves the command running.

@@ -46,7 +46,7 @@ def command_environment(
     config["runtime_env"] = merge_runtime_envs(config.get("runtime_env") or {}, {"env_vars": variables})
     config["metadata"] = (config.get("metadata") or {}) | {JOB_METADATA_KEY: token}
     return {
-        # Without this, `ray.init` fails in a program that sets one of the variables itself.
+        # Without this, `ray.init` fails in a program that sets one of the variables itself, as NeMo-RL does.
         "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",
         **{name: value for name, value in inherited.items() if name != processes.RAYLET_VARIABLE},
         **variables,

@@ -21,7 +21,6 @@ from rlplacement.client.launcher_link import LINK_VARIABLE, PLACEMENT_VARIABLE
 from rlplacement.client.placement import Placement
 from rlplacement.client.reporting import publish_progress
 from rlplacement.client.snapshot import Snapshot
-from rlplacement.frameworks.adapters import environment_for
 from rlplacement.launcher.cluster import Cluster
 from rlplacement.launcher.command import Command, command_environment
 from rlplacement.launcher.gcs import Gcs
@@ -64,14 +63,13 @@ def run(command: Sequence[str], placement: str | None, stall_seconds: float | No
     inherited = dict(os.environ)
     try:
         _require_runnable(command)
-        variables = environment_for(command)
         try:
             ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR)
         except ConnectionError as error:
             raise PlacementError(f"`run` must be started inside a Ray cluster: {error}") from None
         inherited.setdefault("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
         record = JobRecord(time.time(), stall_seconds)
-        _Launcher(command, inherited, variables, record, max_restarts).run(placement)
+        _Launcher(command, inherited, record, max_restarts).run(placement)
     except PlacementError as error:
         logger.error("%s", error)
         return EXIT_REFUSED
@@ -96,14 +94,9 @@ class _Launcher:
     _cluster: Cluster
 
     def __init__(
-        self,
-        arguments: Sequence[str],
-        inherited: Mapping[str, str],
-        variables: Mapping[str, str],
-        record: JobRecord,
-        max_restarts: int,
+        self, arguments: Sequence[str], inherited: Mapping[str, str], record: JobRecord, max_restarts: int
     ) -> None:
-        self._arguments, self._inherited, self._variables = arguments, inherited, variables
+        self._arguments, self._inherited = arguments, inherited
         self._record, self._max_restarts = record, max_restarts
         # Probes and messages are timed on a thread of their own, since a call to Ray can block this one.
         self._loop = asyncio.new_event_loop()
@@ -170,7 +163,7 @@ class _Launcher:
 
     def _start(self, listener: Listener) -> Command:
         own = {LINK_VARIABLE: listener.link, PLACEMENT_VARIABLE: self._cluster.placement.name}
-        environment = command_environment(self._inherited, {**self._variables, **own}, listener.token)
+        environment = command_environment(self._inherited, own, listener.token)
         self._record.start(time.time())
         try:
             self._command = Command(

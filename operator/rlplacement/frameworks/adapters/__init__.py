@@ -7,12 +7,3 @@ that loads `import_hooks`, which calls a framework's adapter as soon as the fram
 `verl`, `slime`, `nemo_rl` and `skyrl` are the adapters. `steps` is the reporting that they share, and
 `resuming` refuses a job that could not resume.
 """
-
-from collections.abc import Sequence
-
-
-def environment_for(command: Sequence[str]) -> dict[str, str]:
-    """The variables that the adapters need beside the launcher's own. They are the same for any command."""
-    # NeMo-RL hands its whole environment to `ray.init`, and Ray would refuse the launcher's variables in it
-    # because the job's runtime environment has them too.
-    return {"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}
