@@ -200,9 +200,9 @@ class _Launcher:
             self._read_messages(listener)
             listener.close()
         record.interrupt(time.time(), incident)
-        if incident.spends_a_restart and record.failures > self._max_restarts:
+        if reason := record.reason_to_give_up(self._max_restarts):
             code = EXIT_STALLED if incident.cause == "Stalled" else command.wait(0)
-            raise _Exit(code or 1, f"giving up: --max-restarts is {self._max_restarts}, and none is left")
+            raise _Exit(code or 1, f"giving up: {reason}")
         return incident
 
     def _watch(self, command: Command, listener: Listener) -> Incident | None:

@@ -15,6 +15,11 @@ from rlplacement.client.tracker import DEFAULT_SAVE_SECONDS, STEPS_TIMED, second
 _STALL_FACTOR = 5
 _STEP_FLOOR_SECONDS = 600
 _ACTIVITY_FLOOR_SECONDS = 3600
+# A job that takes its own host down, as by running out of memory, looks like a fault of the cluster. So it is
+# given up at this many losses with no progress between them, which is more than a bad day explains.
+_MAX_LOSSES = 10
+# A program that reports nothing is taken to have made progress once it has run for this long.
+_UNREPORTED_PROGRESS_SECONDS = 3600
 
 
 class Incident(NamedTuple):
@@ -64,8 +69,8 @@ class Attempt:
 class JobRecord:
     def __init__(self, now: float, stall_seconds: float | None) -> None:
         self.attempt = Attempt(now, now)
-        # These count the crashes and stalls, and the stalls alone, since the job last made progress.
-        self.failures = self._stalls = 0
+        # Since the job last made progress: its crashes and stalls, the stalls alone, and its lost hosts.
+        self.failures = self._stalls = self._losses = 0
         self._stall_seconds = stall_seconds
         self._report: dict[str, Any] = {"launched_at": now}
         self._interruptions: deque[Interruption] = deque(maxlen=MAX_INTERRUPTIONS)
@@ -139,6 +144,9 @@ class JobRecord:
         attempt = self.attempt
         self.failures += incident.spends_a_restart
         self._stalls += incident.cause == "Stalled"
+        if not self.has_reported and now > attempt.started_at + _UNREPORTED_PROGRESS_SECONDS:
+            self._losses = 0
+        self._losses += incident.cause in ("NodeLost", "PodLost")
         self.close_interruption(now)
         self._interruptions.append(
             Interruption(
@@ -148,6 +156,16 @@ class JobRecord:
                 steps_lost=0 if attempt.step is None else max(0, attempt.step - attempt.kept_step),
             )
         )
+
+    def reason_to_give_up(self, max_restarts: int) -> str | None:
+        if self.failures > max_restarts:
+            return f"--max-restarts is {max_restarts}, and none is left"
+        if self._losses >= max(_MAX_LOSSES, max_restarts + 1):
+            return (
+                f"the job has lost a host {self._losses} times with no progress in between, and may be the "
+                "cause itself: see whether its pods run out of memory"
+            )
+        return None
 
     def close_interruption(self, now: float, **corrections: int) -> None:
         if self._interruptions and (last := self._interruptions[-1]).end is None:
@@ -205,7 +223,7 @@ class JobRecord:
                 attempt.saved_to_stop_at = attempt.saved_to_stop_at or now
         # Steps that are only done again are no progress, or a job that always fails at one would never end.
         if step > self._furthest_step or (saved and step > self._furthest_checkpoint):
-            self.failures = self._stalls = 0
+            self.failures = self._stalls = self._losses = 0
         self._furthest_step = max(self._furthest_step, step)
         self._furthest_checkpoint = max(self._furthest_checkpoint, step if saved else -1)
 

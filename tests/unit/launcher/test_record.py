@@ -137,6 +137,30 @@ def test_only_the_programs_own_failures_count_and_only_new_ground_refills():
     assert job.record.failures == 0
 
 
+@pytest.mark.parametrize("cause", ["PodLost", "NodeLost"])
+@pytest.mark.parametrize("steps", [range(5, 8), ()], ids=["at one step", "before any report"])
+@pytest.mark.parametrize(("max_restarts", "last_loss"), [(0, 10), (3, 10), (20, 21)])
+def test_a_job_that_always_takes_its_host_down_is_given_up(cause, steps, max_restarts, last_loss):
+    job = Job()
+    for _ in range(last_loss):
+        assert not job.record.reason_to_give_up(max_restarts)
+        job.train(steps)
+        job.restart(cause, after=10 * MINUTE)
+    assert f"lost a host {last_loss} times" in job.record.reason_to_give_up(max_restarts)
+
+
+@pytest.mark.parametrize(
+    ("cause", "reports", "seconds"),
+    [("PodLost", True, 1), ("NodeLost", False, 2 * HOUR), ("Evacuated", False, 1)],
+)
+def test_moves_and_losses_with_progress_between_them_never_end_a_job(cause, reports, seconds):
+    job = Job()
+    for step in range(30):
+        job.train([step] if reports else ())
+        job.restart(cause, after=seconds)
+        assert not job.record.reason_to_give_up(max_restarts=0)
+
+
 def test_the_time_to_stop_covers_a_step_a_validation_and_a_save():
     job = Job()
     assert job.progress.seconds_to_stop is None
