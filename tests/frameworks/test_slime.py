@@ -8,7 +8,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import rlplacement
 from rlplacement import PlacementError
-from rlplacement.frameworks.slime import create_placement_groups
+from rlplacement.frameworks.slime import create_placement_groups, follows_rebuilds
 from tests.frameworks.places import here, planned, run_with
 
 
@@ -38,6 +38,7 @@ def test_colocated_engines_get_the_trainers_bundles(reserve):
     groups = create_placement_groups(arguments(rollout_num_gpus=4), placement)
     assert groups["rollout"] == groups["actor"]
     assert groups["critic"] is None
+    assert not follows_rebuilds(groups["rollout"])
 
 
 def test_arguments_that_outgrow_the_placement_are_refused(reserve):
@@ -83,7 +84,9 @@ def test_an_engine_restarts_on_its_new_host_and_the_others_run_on(lab, reserve):
             rollout = reserve("restart", spec)["rollout"]
             lost = [worker.host for worker in rollout].index("d")
             kept = (lost + 2) % 6
-            manager = RolloutManager.remote(create_placement_groups(args, "restart")["rollout"])
+            bundles = create_placement_groups(args, "restart")["rollout"]
+            assert follows_rebuilds(bundles)
+            manager = RolloutManager.remote(bundles)
             assert ray.get([manager.start.remote(kept), manager.start.remote(lost)], timeout=240) == [0, 0]
             before = ray.get([manager.place.remote(kept), manager.place.remote(lost)], timeout=240)
             assert before == planned([rollout[kept], rollout[lost]])

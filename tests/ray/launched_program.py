@@ -74,7 +74,7 @@ if host := options.get("outside"):
     engines.append(Rank.options(name="store", lifetime="detached", scheduling_strategy=on_host).remote())
     ray.util.placement_group([{"CPU": 0.5}], name=folder.name, lifetime="detached")
 pids = [start_children(), *ray.get([actor.call.remote(start_children) for actor in (*actors, *engines)])]
-launcher_link.framework_restarts(options.get("restarts", ()))
+launcher_link.framework_restarts(options.get("restarts", ()), follows_rebuilds="follows" in options)
 if message := options.get("refuse"):
     actors[0].call.remote(launcher_link.refuse, message)
 note("start", pids=pids, hosts=[worker.host for worker in placement["train"]])

@@ -352,6 +352,20 @@ def test_the_trainer_runs_on_while_the_framework_gets_an_engines_host_back(lab, 
 
 
 @pytest.mark.long
+def test_a_framework_that_follows_a_rebuilt_group_runs_on_unless_it_was_edited(lab, run, operator):
+    operator.publish(rollout={0: "c"})
+    run.start("--max-restarts=0", restarts=["rollout"], follows=True)
+    run.trains(1)
+    lab.kill(node_of(lab, "c"), wait=False)
+    run.wait(lambda: "the framework restarts rollout itself" in run.output(), "the loss to be seen")
+    operator.publish(rollout={0: "a"})
+    run.trains(1, steps=10)
+    operator.publish({"observed_generation": 2}, rollout={0: "b"})
+    run.trains(2)
+    assert run.finish() == [("Edited",)]
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("version", [None, OLDEST_RAY])
 def test_a_submitted_job_repairs_its_own_placement_on_plain_ray(version, tmp_path):
     python, token = (python_with_ray(version), None) if version else (sys.executable, "secret")

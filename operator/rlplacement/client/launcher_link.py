@@ -87,13 +87,13 @@ def refuse(message: str) -> None:
         raise SystemExit(2)
 
 
-def framework_restarts(components: Iterable[str]) -> None:
+def framework_restarts(components: Iterable[str], *, follows_rebuilds: bool = False) -> None:
     """Names the components whose workers the framework starts again by itself, once their bundles are back.
 
-    The command then runs on after the loss of a host that has only such workers. It is still started again
-    if their group is rebuilt and not healed, since the framework holds the old one.
+    The command then runs on after the loss of a host that has only such workers. If their group is rebuilt and
+    not healed, the framework holds the old one, and the command is started again unless it `follows_rebuilds`.
     """
-    _link.send("restarts", list(components))
+    _link.send("restarts", list(components), follows_rebuilds)
 
 
 class _Link:

@@ -56,6 +56,11 @@ def create_placement_groups(args: Any, placement: Placement | str) -> dict[str, 
     return groups
 
 
+def follows_rebuilds(bundles: Bundles) -> bool:
+    """Whether an engine that is started again in these bundles finds the group that has replaced its own."""
+    return isinstance(bundles[0], _RepairedGroup)
+
+
 def _load(path: str) -> Any:
     """A file that an argument names may be only on the nodes that read it."""
     return yaml.safe_load(Path(path).read_bytes()) if Path(path).is_file() else None

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import ray
 
@@ -75,8 +75,13 @@ class Cluster:
             and not (raylets[node_id].answered_at >= since and raylets[node_id].is_answering)
         ]
 
-    def loss(self, command: Command, self_healing: Collection[str], *, has_failed: bool) -> Incident | None:
-        """Returns what the command cannot run on after. `self_healing` are components that it can lose."""
+    def loss(
+        self, command: Command, self_healing: Mapping[str, bool], *, has_failed: bool
+    ) -> Incident | None:
+        """Returns what the command cannot run on after.
+
+        `self_healing` has the components that it can lose, each with whether their groups may be rebuilt.
+        """
         if lost := self._lost_nodes():
             actors = command.actors_on(lost)
             used = lost.keys() & (self.node_ids | {actor.node_id.hex() for actor in actors})
@@ -88,17 +93,16 @@ class Cluster:
                 outside = any(not actor.placement_group_id.strip(b"\xff") for actor in actors)
                 if outside or not workers or any(each.component not in self_healing for each in workers):
                     return incident
-                if not self.awaited_repair:
-                    logger.warning(
-                        "%s; the framework restarts %s itself", incident.description, _components(workers)
-                    )
-                    self.awaited_repair = incident
+                self._await_repair(incident, workers)
             for node_id in lost.keys() - self._probes.raylets.keys():
                 del self._raylets[node_id]
         if removed := self._in_removed_groups(ask_ray=has_failed):
-            is_edit = self._is_edited() and not self.awaited_repair
+            is_edit = self._is_edited()
             description = f"the groups of {_components(removed)} were removed"
-            return self.awaited_repair or Incident("Edited" if is_edit else "PodLost", description)
+            incident = self.awaited_repair or Incident("Edited" if is_edit else "PodLost", description)
+            if is_edit or not all(self_healing.get(worker.component) for worker in removed):
+                return incident
+            self._await_repair(incident, removed)
         if self.awaited_repair and not self._why_not_ready():
             self.placement, self.awaited_repair = self._tracker.placement, None
         return None
@@ -132,6 +136,11 @@ class Cluster:
         return any(
             move.due and move.deadline <= time.time() for move in self._tracker.placement._snapshot.moves
         )
+
+    def _await_repair(self, incident: Incident, workers: Iterable[Worker]) -> None:
+        if not self.awaited_repair:
+            logger.warning("%s; the framework restarts %s itself", incident.description, _components(workers))
+            self.awaited_repair = incident
 
     def _lost_nodes(self) -> dict[str, Raylet]:
         live = self._probes.raylets

@@ -302,7 +302,7 @@ class _Launcher:
         for _ in waiting.attempts(2 * SILENCE_SECONDS, _POLL_SECONDS):
             all_answer = time.time() > since and not self._cluster.silent_since(since, node_ids)
             self._cluster.refresh()
-            if loss := self._cluster.loss(command, (), has_failed=has_failed):
+            if loss := self._cluster.loss(command, {}, has_failed=has_failed):
                 return loss
             if all_answer:
                 break

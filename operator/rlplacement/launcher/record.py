@@ -60,7 +60,8 @@ class Attempt:
     is_stopping: bool = False
     saved_to_stop_at: float | None = None
     refusal: str | None = None
-    restarted_by_framework: set[str] = field(default_factory=set)
+    # For each component that the framework restarts, whether it can do so in a group that was rebuilt.
+    restarted_by_framework: dict[str, bool] = field(default_factory=dict)
 
     def is_in(self, activity: str) -> bool:
         return any(each == activity for _, each in self.activities)
@@ -123,8 +124,8 @@ class JobRecord:
                     attempt.activities -= begun
             case ["refuse", str(text)]:
                 attempt.refusal = attempt.refusal or text
-            case ["restarts", list(components)]:
-                attempt.restarted_by_framework.update(map(str, components))
+            case ["restarts", list(components), bool(follows_rebuilds)]:
+                attempt.restarted_by_framework |= dict.fromkeys(map(str, components), follows_rebuilds)
 
     def stall(self, now: float) -> Stall | None:
         activity, quiet = self._activity(), now - self.attempt.active_at

@@ -55,13 +55,14 @@ def adapt_setup(module: Any) -> None:
 
     @replaces(module, "create_rollout_manager")
     @busy("start")
-    def check_and_start_engines(original: Function, args: Any, *others: Any, **kwargs: Any) -> Any:
+    def check_and_start_engines(original: Function, args: Any, pg: Any, *others: Any, **kwargs: Any) -> Any:
         if args.num_rollout != 0 and not args.debug_rollout_only:
             refuse_settings(resume_problems(args, _given[0] if _given else args))
         has_own_engines = not (args.colocate or args.debug_train_only or args.rollout_external)
         if args.use_fault_tolerance and has_own_engines:
-            framework_restarts([component_for(connect(placement_name()), "Rollout", "rollout").name])
-        return original(args, *others, **kwargs)
+            rollout = component_for(connect(placement_name()), "Rollout", "rollout")
+            framework_restarts([rollout.name], follows_rebuilds=slime.follows_rebuilds(pg))
+        return original(args, pg, *others, **kwargs)
 
     @replaces(module, "create_training_models")
     @busy("start")
