@@ -32,8 +32,10 @@ MAX_STEP = 2**53
 
 Activity = Literal["start", "validation", "save"]
 
-_TIMEOUT_SECONDS = 10
-_RECONNECT_SECONDS = 60
+# Only a process's first call may wait for long, which is long enough for Linux to send a lost SYN again.
+_FIRST_WAIT_SECONDS = 1.5
+_LATER_WAIT_SECONDS = 0.05
+_RECONNECT_SECONDS = 30
 _MAX_REFUSAL_CHARACTERS = 4000
 
 
@@ -97,32 +99,47 @@ def framework_restarts(components: Iterable[str], *, follows_rebuilds: bool = Fa
 
 
 class _Link:
-    """A launcher that can't be reached must not fail the training, so no call raises for that."""
+    """A launcher that is gone, frozen or cut off must neither fail the training nor hold it up."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._socket: socket.socket | None = None
+        # This is 0 until a connection has failed.
         self._connect_at = 0.0
+        # This is what the socket has not yet taken of the last line.
+        self._unsent = b""
         self._wish = GO_ON
-        self._has_said_stop = False
+        self._has_asked = self._has_said_stop = False
 
     def should_stop(self) -> bool:
         with self._connection() as connection:
             if connection:
                 readable = select.poll()
                 readable.register(connection, select.POLLIN)
-                if readable.poll(0):
+                # The launcher greets a new connection with its wish, and a process may ask only once.
+                if readable.poll(0 if self._has_asked else 1000 * _FIRST_WAIT_SECONDS):
                     self._read_wish(connection)
-        self._has_said_stop |= self._wish == STOP
-        # From the answer, the launcher knows whether the exit that follows is a stop or the job's end.
-        self.send("asked", self._has_said_stop)
+            self._has_asked = True
+        # A launcher that has not heard the answer would take the exit that follows for the job's end.
+        stop = self._has_said_stop or self._wish == STOP
+        self._has_said_stop |= self.send("asked", stop) and stop
         return self._has_said_stop
 
-    def send(self, *message: object) -> None:
+    def send(self, *message: object) -> bool:
+        """Returns whether the message is on its way. It is dropped if the socket's buffer is full."""
         if under_launcher():
             with self._connection() as connection:
-                if connection:
-                    connection.sendall(json.dumps(message).encode() + b"\n")
+                if connection and self._flush(connection):
+                    self._unsent = json.dumps(message).encode() + b"\n"
+                    return self._flush(connection)
+        return False
+
+    def _flush(self, connection: socket.socket) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            while self._unsent:
+                # Without the flag, a closed connection would kill a program that does not ignore SIGPIPE.
+                self._unsent = self._unsent[connection.send(self._unsent, socket.MSG_NOSIGNAL) :]
+        return not self._unsent
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[socket.socket | None]:
@@ -139,10 +156,12 @@ class _Link:
 
     def _connect(self) -> None:
         host, port, token = os.environ[LINK_VARIABLE].split()
-        self._socket = socket.create_connection((host, int(port)), _TIMEOUT_SECONDS)
+        wait = _LATER_WAIT_SECONDS if self._connect_at else _FIRST_WAIT_SECONDS
+        self._socket = socket.create_connection((host, int(port)), wait)
+        self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket.sendall(token.encode() + b"\n")
-        self._read_wish(self._socket)
+        self._unsent = token.encode() + b"\n"
+        self._flush(self._socket)
 
     def _read_wish(self, connection: socket.socket) -> None:
         if not (wishes := connection.recv(4096)):
@@ -150,9 +169,11 @@ class _Link:
         self._wish = wishes[-1:]
 
     def _give_up(self, error: Exception) -> None:
-        logging.getLogger("rlplacement").warning("`rlplacement run` cannot be reached: %s", error)
+        if not self._connect_at:
+            logging.getLogger("rlplacement").warning("`rlplacement run` cannot be reached: %s", error)
         if self._socket:
-            self._socket.close()
+            with contextlib.suppress(OSError):
+                self._socket.close()
         self._socket, self._connect_at = None, time.monotonic() + _RECONNECT_SECONDS
 
 

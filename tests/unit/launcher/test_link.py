@@ -3,9 +3,11 @@
 import asyncio
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -78,6 +80,7 @@ def test_a_process_of_an_earlier_start_is_not_heard(listener, monkeypatch, caplo
     monkeypatch.setenv(launcher_link.LINK_VARIABLE, listener.link.replace(listener.token, "earlier"))
     rlplacement.report_step(1)
     assert received(listener) == []
+    assert not rlplacement.should_stop()
     assert "cannot be reached" in caplog.text
 
 
@@ -87,6 +90,48 @@ def test_training_goes_on_without_its_launcher(listener, caplog):
     wait_until(lambda: not rlplacement.should_stop() and caplog.records, "the warning")
     rlplacement.report_step(2)
     assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize("is_cut_off", [False, True], ids=["frozen", "cut off"])
+def test_a_launcher_that_does_not_answer_holds_up_only_the_first_call(listener, monkeypatch, is_cut_off):
+    """Nothing accepts from this socket. Once its backlog is full, Linux drops further attempts in silence."""
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as server, socket.socket() as other:
+        if is_cut_off:
+            other.connect(server.getsockname())
+        monkeypatch.setenv(launcher_link.LINK_VARIABLE, f"127.0.0.1 {server.getsockname()[1]} token")
+        monkeypatch.setattr(launcher_link, "_RECONNECT_SECONDS", 0)
+        began = time.monotonic()
+        assert not rlplacement.should_stop()
+        assert 1 < time.monotonic() - began < 3
+        began = time.monotonic()
+        # This is more than the socket's buffers hold.
+        assert not all([launcher_link._link.send("x" * 2**22) for _ in range(5)])
+        rlplacement.report_step(1)
+        assert not rlplacement.should_stop()
+        assert time.monotonic() - began < 1.5
+
+
+def test_a_line_that_the_socket_takes_in_parts_arrives_whole(listener):
+    rlplacement.should_stop()
+    listener._loop.call_soon_threadsafe(time.sleep, 1)
+    while launcher_link._link.send("x" * 50_000):
+        pass
+    wait_until(lambda: launcher_link._link.send("last"), "room in the socket")
+    kinds = []
+    wait_until(lambda: kinds.extend(each[0] for each in received(listener)) or "last" in kinds, "the last")
+    assert set(kinds) == {"asked", "x" * 50_000, "last"}
+
+
+def test_a_program_that_would_die_of_sigpipe_outlives_its_launcher():
+    script = """import os, signal, socket, time, rlplacement
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+server = socket.create_server(("127.0.0.1", 0))
+os.environ["RLPLACEMENT_RUN"] = f"127.0.0.1 {server.getsockname()[1]} token"
+rlplacement.report_step(0)
+with server, server.accept()[0] as connection: time.sleep(0.1); connection.recv(4096)
+for step in range(1, 4): time.sleep(0.05); rlplacement.report_step(step)"""
+    done = python("-c", script)
+    assert (done.returncode, "cannot be reached" in done.stderr) == (0, True)
 
 
 @pytest.mark.parametrize(("step", "error"), [(-1, ValueError), (2**60, ValueError), (1.5, TypeError)])
