@@ -15,6 +15,8 @@ from rlplacement.client.tracker import DEFAULT_SAVE_SECONDS, STEPS_TIMED, second
 _STALL_FACTOR = 5
 _STEP_FLOOR_SECONDS = 600
 _ACTIVITY_FLOOR_SECONDS = 3600
+# A program that asks this soon after its last report has not trained in between.
+_AT_ONCE_SECONDS = 0.02
 # A job that takes its own host down, as by running out of memory, looks like a fault of the cluster. So it is
 # given up at this many losses with no progress between them, which is more than a bad day explains.
 _MAX_LOSSES = 10
@@ -137,6 +139,10 @@ class JobRecord:
         patient_limit = max(
             limit, _ACTIVITY_FLOOR_SECONDS * 2**self._stalls, _STALL_FACTOR * self._longest[activity]
         )
+        # A job that has just stalled may hang again before its first report, which looks like a slow start.
+        is_unmarked_start = activity == "start" and not self._marks_activities
+        if self._stall_seconds and self._stalls and is_unmarked_start:
+            patient_limit = _STALL_FACTOR * max(limit, self._longest["start"]) * 2**self._stalls
         if not self.has_reported or quiet <= (limit if activity == "step" else patient_limit):
             return None
         return Stall(quiet, quiet <= patient_limit and not (self._stall_seconds or self._marks_activities))
@@ -210,9 +216,10 @@ class JobRecord:
                 if len(self._step_seconds) == 1 and self._report["first_step"] == attempt.step:
                     began = max(attempt.started_at, attempt.step_at - self._step_seconds[0])
                     self._report["training_since"] = began
-            if not saved:
-                halfway = (now + (attempt.step_at or attempt.started_at)) / 2
-                self._asks_before_saving = attempt.asked_at is not None and attempt.asked_at > halfway
+            # Did it ask after it had trained? A save may take any share of the time, and may be in every step.
+            before = attempt.step_at or attempt.started_at
+            trained_by = before + _AT_ONCE_SECONDS if saved else (before + now) / 2
+            self._asks_before_saving = attempt.asked_at is not None and attempt.asked_at > trained_by
             attempt.step, attempt.step_at = step, now
             self._report |= {"step": step, "step_at": now}
         if step == attempt.step:

@@ -94,11 +94,31 @@ def test_an_activity_ends_with_the_process_that_began_it():
     assert job.has_limit(30)
 
 
-def test_a_program_that_asks_before_it_trains_is_not_taken_to_be_saving():
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_slow_save_is_no_hang_even_if_every_step_so_far_has_saved(steps):
+    job = Job(30)
+    for step in range(steps):
+        job.send("asked", False, after=1)
+        job.send("step", step, True, after=20)
+    assert job.has_limit(30)
+    job.send("asked", False, after=1)
+    assert job.has_limit(HOUR)
+
+
+@pytest.mark.parametrize(("start", "limit"), [(10, 5 * MINUTE), (20 * MINUTE, 200 * MINUTE)])
+def test_a_given_limit_shortens_the_wait_for_a_job_that_hangs_again_as_it_resumes(start, limit):
+    job = Job(30)
+    job.train([0], seconds=start, save_at=[0])
+    job.restart("Stalled")
+    assert job.has_limit(limit)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_program_that_asks_before_it_trains_is_not_taken_to_be_saving(saved):
     job = Job(30)
     for step in range(3):
         job.send("asked", False)
-        job.send("step", step, False, after=10)
+        job.send("step", step, saved, after=10)
     job.send("asked", False)
     assert job.has_limit(30)
 
