@@ -190,7 +190,12 @@ def test_a_silent_node_ends_everything_long_before_ray_notices_and_a_slow_one_no
 def test_a_hang_is_restarted_with_its_stacks_and_slow_phases_are_not(run):
     slow = {"start_seconds": 4, "save_at": 3, "save_seconds": 4, "validate_at": 2, "validation_seconds": 4}
     run.start("--stall-seconds=2.5", **slow)
-    first = run.trains(1, steps=6)
+    run.trains(1, steps=6)
+    # The job trains on while the launcher is paused.
+    run.process.send_signal(signal.SIGSTOP)
+    time.sleep(3)
+    run.process.send_signal(signal.SIGCONT)
+    first = run.trains(1, steps=5)
     (run.folder / "hang").touch()
     run.trains(2)
     assert not running(first["pids"])

@@ -226,7 +226,7 @@ class _Launcher:
             asked = self._ask_to_stop(command, listener, asked)
             if asked and self._is_done_with_stop():
                 return asked
-            if stall := self._stall(command):
+            if stall := self._stall(command, listener):
                 return excuse or stall
             self._report("Stopping" if asked else "Starting" if attempt.step is None else "Training")
             # A large cluster takes long to list, and is looked at less often.
@@ -279,7 +279,7 @@ class _Launcher:
             or self._cluster.is_past_deadline()
         )
 
-    def _stall(self, command: Command) -> Incident | None:
+    def _stall(self, command: Command, listener: Listener) -> Incident | None:
         now = time.time()
         if not (stall := self._record.stall(now)) or self._ending_signal:
             return None
@@ -292,6 +292,11 @@ class _Launcher:
             if command.is_computing():
                 self._computing_at = now
                 return None
+        # A step may have ended while the launcher itself was paused, or waited for Ray.
+        listener.catch_up()
+        self._read_messages(listener)
+        if not self._record.stall(now):
+            return None
         return Incident("Stalled", f"the job has made no progress for {stall.seconds:.0f} s")
 
     def _loss_behind_exit(self, command: Command, *, has_failed: bool) -> Incident | None:
