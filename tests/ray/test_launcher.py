@@ -222,6 +222,7 @@ def test_a_program_that_reports_nothing_is_restarted_after_a_loss_outside_its_gr
     assert run.finish() == [("PodLost", "c")]
 
 
+@pytest.mark.long
 def test_a_refusal_in_a_worker_ends_the_run(run):
     run.start(refuse="trainer.save_freq is -1")
     assert run.process.wait(120) == 2

@@ -92,8 +92,8 @@ def refuse(message: str) -> None:
 def framework_restarts(components: Iterable[str], *, follows_rebuilds: bool = False) -> None:
     """Names the components whose workers the framework starts again by itself, once their bundles are back.
 
-    The command then runs on after the loss of a host that has only such workers. If their group is rebuilt and
-    not healed, the framework holds the old one, and the command is started again unless it `follows_rebuilds`.
+    The command then runs on after the loss of a host that has only such workers. If their group is rebuilt
+    and not healed, the command is started again, unless the framework `follows_rebuilds` to the new group.
     """
     _link.send("restarts", list(components), follows_rebuilds)
 
@@ -109,17 +109,12 @@ class _Link:
         # This is what the socket has not yet taken of the last line.
         self._unsent = b""
         self._wish = GO_ON
-        self._has_asked = self._has_said_stop = False
+        self._has_said_stop = False
 
     def should_stop(self) -> bool:
         with self._connection() as connection:
             if connection:
-                readable = select.poll()
-                readable.register(connection, select.POLLIN)
-                # The launcher greets a new connection with its wish, and a process may ask only once.
-                if readable.poll(0 if self._has_asked else 1000 * _FIRST_WAIT_SECONDS):
-                    self._read_wish(connection)
-            self._has_asked = True
+                self._read_wish(connection, wait=0)
         # A launcher that has not heard the answer would take the exit that follows for the job's end.
         stop = self._has_said_stop or self._wish == STOP
         self._has_said_stop |= self.send("asked", stop) and stop
@@ -162,11 +157,16 @@ class _Link:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._unsent = token.encode() + b"\n"
         self._flush(self._socket)
+        # The launcher answers a new connection with its wish, and a process may ask only once.
+        self._read_wish(self._socket, wait)
 
-    def _read_wish(self, connection: socket.socket) -> None:
-        if not (wishes := connection.recv(4096)):
-            raise ConnectionError("it has closed the connection")
-        self._wish = wishes[-1:]
+    def _read_wish(self, connection: socket.socket, wait: float) -> None:
+        readable = select.poll()
+        readable.register(connection, select.POLLIN)
+        if readable.poll(1000 * wait):
+            if not (wishes := connection.recv(4096)):
+                raise ConnectionError("it has closed the connection")
+            self._wish = wishes[-1:]
 
     def _give_up(self, error: Exception) -> None:
         if not self._connect_at:

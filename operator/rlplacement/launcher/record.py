@@ -216,7 +216,7 @@ class JobRecord:
                 if len(self._step_seconds) == 1 and self._report["first_step"] == attempt.step:
                     began = max(attempt.started_at, attempt.step_at - self._step_seconds[0])
                     self._report["training_since"] = began
-            # Did it ask after it had trained? A save may take any share of the time, and may be in every step.
+            # The documented loop asks once it has trained. A save may take any share of the step's time.
             before = attempt.step_at or attempt.started_at
             trained_by = before + _AT_ONCE_SECONDS if saved else (before + now) / 2
             self._asks_before_saving = attempt.asked_at is not None and attempt.asked_at > trained_by

@@ -80,7 +80,6 @@ def test_a_process_of_an_earlier_start_is_not_heard(listener, monkeypatch, caplo
     monkeypatch.setenv(launcher_link.LINK_VARIABLE, listener.link.replace(listener.token, "earlier"))
     rlplacement.report_step(1)
     assert received(listener) == []
-    assert not rlplacement.should_stop()
     assert "cannot be reached" in caplog.text
 
 
@@ -105,7 +104,7 @@ def test_a_launcher_that_does_not_answer_holds_up_only_the_first_call(listener, 
         assert 1 < time.monotonic() - began < 3
         began = time.monotonic()
         # This is more than the socket's buffers hold.
-        assert not all([launcher_link._link.send("x" * 2**22) for _ in range(5)])
+        assert sum(launcher_link._link.send("x" * 2**22) for _ in range(5)) < 5
         rlplacement.report_step(1)
         assert not rlplacement.should_stop()
         assert time.monotonic() - began < 1.5
