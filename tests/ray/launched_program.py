@@ -70,8 +70,10 @@ engines = [Rank.options(**worker.options()).remote() for worker in placement.get
 if host := options.get("outside"):
     node_id = next(node.node_id for node in placement.nodes if node.host == host)
     on_host = NodeAffinitySchedulingStrategy(node_id, soft=True)
+    # Ray ignores a soft affinity of an actor that takes no resources, and chooses a node at random.
+    outside = {"num_cpus": 0.1, "scheduling_strategy": on_host}
     # These names are free for the next start only if the launcher removes them.
-    engines.append(Rank.options(name="store", lifetime="detached", scheduling_strategy=on_host).remote())
+    engines.append(Rank.options(name="store", lifetime="detached", **outside).remote())
     ray.util.placement_group([{"CPU": 0.5}], name=folder.name, lifetime="detached")
 pids = [start_children(), *ray.get([actor.call.remote(start_children) for actor in (*actors, *engines)])]
 launcher_link.framework_restarts(options.get("restarts", ()), follows_rebuilds="follows" in options)
