@@ -79,6 +79,7 @@ def start_nemo_rl(run, *overrides, source=None):
     )
 
 
+@pytest.mark.long
 def test_nemo_rl_saves_on_request_and_resumes(launch):
     run = launch("nemo-rl-run", TOGETHER)
     start_nemo_rl(run)
@@ -121,10 +122,8 @@ def start_nemo_rl_with_fleet_health(run):
     )
 
 
-@pytest.mark.parametrize(
-    "start",
-    [start_slime_with_fault_tolerance, pytest.param(start_nemo_rl_with_fleet_health, marks=pytest.mark.long)],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("start", [start_slime_with_fault_tolerance, start_nemo_rl_with_fleet_health])
 def test_the_trainer_runs_on_if_the_framework_restarts_a_lost_engine(lab, launch, start):
     # The engine takes this host's only CPU, so no other actor goes there.
     doomed = lab.add_node(gpus=1, cpus=1, resources={"engine": 1}, labels={"host-id": "e", "rack-id": "r3"})
@@ -161,6 +160,7 @@ def start_skyrl(run, *overrides, gpus=1):
     )
 
 
+@pytest.mark.long
 def test_skyrl_saves_on_request_and_resumes(launch):
     # With two GPUs to a node, SkyRL looks for two free ones on which to test peer access, and there are none.
     rest = {"name": "rest", "workers": 4, **ONE_GPU}

@@ -357,7 +357,6 @@ def test_the_trainer_runs_on_while_the_framework_gets_an_engines_host_back(lab, 
     assert run.finish() == [("PodLost",)]
 
 
-@pytest.mark.long
 def test_a_framework_that_follows_a_rebuilt_group_runs_on_unless_it_was_edited(lab, run, operator):
     operator.publish(rollout={0: "c"})
     run.start("--max-restarts=0", restarts=["rollout"], follows=True)
