@@ -220,7 +220,7 @@ class _Launcher:
             if loss := cluster.loss(command, attempt.restarted_by_framework, has_failed=False):
                 return _first_cause(asked, loss)
             if cluster.awaited_repair:
-                excuse, repaired_at, attempt.active_at = cluster.awaited_repair, began, began
+                excuse, repaired_at, attempt.active_at = cluster.awaited_repair, began, time.time()
             elif (attempt.step_at or 0) > repaired_at:
                 excuse = None
             asked = self._ask_to_stop(command, listener, asked)
@@ -304,10 +304,12 @@ class _Launcher:
         since = time.time() + _SETTLE_SECONDS
         actors = command.actors_on(self._probes.raylets)
         node_ids = self._cluster.node_ids | {actor.node_id.hex() for actor in actors}
+        # A loss that the job was left to run on through is not held against it now that it has finished.
+        self_healing = self._record.attempt.restarted_by_framework if self._cluster.awaited_repair else {}
         for _ in waiting.attempts(2 * SILENCE_SECONDS, _POLL_SECONDS):
             all_answer = time.time() > since and not self._cluster.silent_since(since, node_ids)
             self._cluster.refresh()
-            if loss := self._cluster.loss(command, {}, has_failed=has_failed):
+            if loss := self._cluster.loss(command, self_healing, has_failed=has_failed):
                 return loss
             if all_answer:
                 break
