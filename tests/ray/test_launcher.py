@@ -190,7 +190,12 @@ def test_a_silent_node_ends_everything_long_before_ray_notices_and_a_slow_one_no
 def test_a_hang_is_restarted_with_its_stacks_and_slow_phases_are_not(run):
     slow = {"start_seconds": 4, "save_at": 3, "save_seconds": 4, "validate_at": 2, "validation_seconds": 4}
     run.start("--stall-seconds=2.5", **slow)
-    first = run.trains(1, steps=6)
+    run.trains(1, steps=6)
+    # The job trains on while the launcher is paused.
+    run.process.send_signal(signal.SIGSTOP)
+    time.sleep(3)
+    run.process.send_signal(signal.SIGCONT)
+    first = run.trains(1, steps=5)
     (run.folder / "hang").touch()
     run.trains(2)
     assert not running(first["pids"])
@@ -217,6 +222,7 @@ def test_a_program_that_reports_nothing_is_restarted_after_a_loss_outside_its_gr
     assert run.finish() == [("PodLost", "c")]
 
 
+@pytest.mark.long
 def test_a_refusal_in_a_worker_ends_the_run(run):
     run.start(refuse="trainer.save_freq is -1")
     assert run.process.wait(120) == 2
@@ -349,6 +355,19 @@ def test_the_trainer_runs_on_while_the_framework_gets_an_engines_host_back(lab, 
     operator.publish(rollout={0: "a"})
     run.trains(2)
     assert run.finish() == [("PodLost",)]
+
+
+def test_a_framework_that_follows_a_rebuilt_group_runs_on_unless_it_was_edited(lab, run, operator):
+    operator.publish(rollout={0: "c"})
+    run.start("--max-restarts=0", restarts=["rollout"], follows=True)
+    run.trains(1)
+    lab.kill(node_of(lab, "c"), wait=False)
+    run.wait(lambda: "the framework restarts rollout itself" in run.output(), "the loss to be seen")
+    operator.publish(rollout={0: "a"})
+    run.trains(1, steps=10)
+    operator.publish({"observed_generation": 2}, rollout={0: "b"})
+    run.trains(2)
+    assert run.finish() == [("Edited",)]
 
 
 @pytest.mark.long

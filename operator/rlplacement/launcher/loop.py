@@ -21,7 +21,6 @@ from rlplacement.client.launcher_link import LINK_VARIABLE, PLACEMENT_VARIABLE
 from rlplacement.client.placement import Placement
 from rlplacement.client.reporting import publish_progress
 from rlplacement.client.snapshot import Snapshot
-from rlplacement.frameworks.adapters import environment_for
 from rlplacement.launcher.cluster import Cluster
 from rlplacement.launcher.command import Command, command_environment
 from rlplacement.launcher.gcs import Gcs
@@ -64,14 +63,13 @@ def run(command: Sequence[str], placement: str | None, stall_seconds: float | No
     inherited = dict(os.environ)
     try:
         _require_runnable(command)
-        variables = environment_for(command)
         try:
             ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR)
         except ConnectionError as error:
             raise PlacementError(f"`run` must be started inside a Ray cluster: {error}") from None
         inherited.setdefault("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
         record = JobRecord(time.time(), stall_seconds)
-        _Launcher(command, inherited, variables, record, max_restarts).run(placement)
+        _Launcher(command, inherited, record, max_restarts).run(placement)
     except PlacementError as error:
         logger.error("%s", error)
         return EXIT_REFUSED
@@ -96,14 +94,9 @@ class _Launcher:
     _cluster: Cluster
 
     def __init__(
-        self,
-        arguments: Sequence[str],
-        inherited: Mapping[str, str],
-        variables: Mapping[str, str],
-        record: JobRecord,
-        max_restarts: int,
+        self, arguments: Sequence[str], inherited: Mapping[str, str], record: JobRecord, max_restarts: int
     ) -> None:
-        self._arguments, self._inherited, self._variables = arguments, inherited, variables
+        self._arguments, self._inherited = arguments, inherited
         self._record, self._max_restarts = record, max_restarts
         # Probes and messages are timed on a thread of their own, since a call to Ray can block this one.
         self._loop = asyncio.new_event_loop()
@@ -170,7 +163,7 @@ class _Launcher:
 
     def _start(self, listener: Listener) -> Command:
         own = {LINK_VARIABLE: listener.link, PLACEMENT_VARIABLE: self._cluster.placement.name}
-        environment = command_environment(self._inherited, {**self._variables, **own}, listener.token)
+        environment = command_environment(self._inherited, own, listener.token)
         self._record.start(time.time())
         try:
             self._command = Command(
@@ -207,9 +200,9 @@ class _Launcher:
             self._read_messages(listener)
             listener.close()
         record.interrupt(time.time(), incident)
-        if incident.spends_a_restart and record.failures > self._max_restarts:
+        if reason := record.reason_to_give_up(self._max_restarts):
             code = EXIT_STALLED if incident.cause == "Stalled" else command.wait(0)
-            raise _Exit(code or 1, f"giving up: --max-restarts is {self._max_restarts}, and none is left")
+            raise _Exit(code or 1, f"giving up: {reason}")
         return incident
 
     def _watch(self, command: Command, listener: Listener) -> Incident | None:
@@ -227,13 +220,13 @@ class _Launcher:
             if loss := cluster.loss(command, attempt.restarted_by_framework, has_failed=False):
                 return _first_cause(asked, loss)
             if cluster.awaited_repair:
-                excuse, repaired_at, attempt.active_at = cluster.awaited_repair, began, began
+                excuse, repaired_at, attempt.active_at = cluster.awaited_repair, began, time.time()
             elif (attempt.step_at or 0) > repaired_at:
                 excuse = None
             asked = self._ask_to_stop(command, listener, asked)
             if asked and self._is_done_with_stop():
                 return asked
-            if stall := self._stall(command):
+            if stall := self._stall(command, listener):
                 return excuse or stall
             self._report("Stopping" if asked else "Starting" if attempt.step is None else "Training")
             # A large cluster takes long to list, and is looked at less often.
@@ -286,7 +279,7 @@ class _Launcher:
             or self._cluster.is_past_deadline()
         )
 
-    def _stall(self, command: Command) -> Incident | None:
+    def _stall(self, command: Command, listener: Listener) -> Incident | None:
         now = time.time()
         if not (stall := self._record.stall(now)) or self._ending_signal:
             return None
@@ -299,6 +292,11 @@ class _Launcher:
             if command.is_computing():
                 self._computing_at = now
                 return None
+        # A step may have ended while the launcher itself was paused, or waited for Ray.
+        listener.catch_up()
+        self._read_messages(listener)
+        if not self._record.stall(now):
+            return None
         return Incident("Stalled", f"the job has made no progress for {stall.seconds:.0f} s")
 
     def _loss_behind_exit(self, command: Command, *, has_failed: bool) -> Incident | None:
@@ -306,10 +304,12 @@ class _Launcher:
         since = time.time() + _SETTLE_SECONDS
         actors = command.actors_on(self._probes.raylets)
         node_ids = self._cluster.node_ids | {actor.node_id.hex() for actor in actors}
+        # A loss that the job was left to run on through is not held against it now that it has finished.
+        self_healing = self._record.attempt.restarted_by_framework if self._cluster.awaited_repair else {}
         for _ in waiting.attempts(2 * SILENCE_SECONDS, _POLL_SECONDS):
             all_answer = time.time() > since and not self._cluster.silent_since(since, node_ids)
             self._cluster.refresh()
-            if loss := self._cluster.loss(command, (), has_failed=has_failed):
+            if loss := self._cluster.loss(command, self_healing, has_failed=has_failed):
                 return loss
             if all_answer:
                 break

@@ -15,6 +15,13 @@ from rlplacement.client.tracker import DEFAULT_SAVE_SECONDS, STEPS_TIMED, second
 _STALL_FACTOR = 5
 _STEP_FLOOR_SECONDS = 600
 _ACTIVITY_FLOOR_SECONDS = 3600
+# A program that asks this soon after its last report has not trained in between.
+_AT_ONCE_SECONDS = 0.02
+# A job that takes its own host down, as by running out of memory, looks like a fault of the cluster. So it is
+# given up at this many losses with no progress between them, which is more than a bad day explains.
+_MAX_LOSSES = 10
+# A program that reports nothing is taken to have made progress once it has run for this long.
+_UNREPORTED_PROGRESS_SECONDS = 3600
 
 
 class Incident(NamedTuple):
@@ -55,7 +62,8 @@ class Attempt:
     is_stopping: bool = False
     saved_to_stop_at: float | None = None
     refusal: str | None = None
-    restarted_by_framework: set[str] = field(default_factory=set)
+    # For each component that the framework restarts, whether it can do so in a group that was rebuilt.
+    restarted_by_framework: dict[str, bool] = field(default_factory=dict)
 
     def is_in(self, activity: str) -> bool:
         return any(each == activity for _, each in self.activities)
@@ -64,8 +72,8 @@ class Attempt:
 class JobRecord:
     def __init__(self, now: float, stall_seconds: float | None) -> None:
         self.attempt = Attempt(now, now)
-        # These count the crashes and stalls, and the stalls alone, since the job last made progress.
-        self.failures = self._stalls = 0
+        # Since the job last made progress: its crashes and stalls, the stalls alone, and its lost hosts.
+        self.failures = self._stalls = self._losses = 0
         self._stall_seconds = stall_seconds
         self._report: dict[str, Any] = {"launched_at": now}
         self._interruptions: deque[Interruption] = deque(maxlen=MAX_INTERRUPTIONS)
@@ -118,8 +126,8 @@ class JobRecord:
                     attempt.activities -= begun
             case ["refuse", str(text)]:
                 attempt.refusal = attempt.refusal or text
-            case ["restarts", list(components)]:
-                attempt.restarted_by_framework.update(map(str, components))
+            case ["restarts", list(components), bool(follows_rebuilds)]:
+                attempt.restarted_by_framework |= dict.fromkeys(map(str, components), follows_rebuilds)
 
     def stall(self, now: float) -> Stall | None:
         activity, quiet = self._activity(), now - self.attempt.active_at
@@ -131,6 +139,10 @@ class JobRecord:
         patient_limit = max(
             limit, _ACTIVITY_FLOOR_SECONDS * 2**self._stalls, _STALL_FACTOR * self._longest[activity]
         )
+        # A job that has just stalled may hang again before its first report, which looks like a slow start.
+        is_unmarked_start = activity == "start" and not self._marks_activities
+        if self._stall_seconds and self._stalls and is_unmarked_start:
+            patient_limit = _STALL_FACTOR * max(limit, self._longest["start"]) * 2**self._stalls
         if not self.has_reported or quiet <= (limit if activity == "step" else patient_limit):
             return None
         return Stall(quiet, quiet <= patient_limit and not (self._stall_seconds or self._marks_activities))
@@ -139,6 +151,9 @@ class JobRecord:
         attempt = self.attempt
         self.failures += incident.spends_a_restart
         self._stalls += incident.cause == "Stalled"
+        if not self.has_reported and now > attempt.started_at + _UNREPORTED_PROGRESS_SECONDS:
+            self._losses = 0
+        self._losses += incident.cause in ("NodeLost", "PodLost")
         self.close_interruption(now)
         self._interruptions.append(
             Interruption(
@@ -148,6 +163,16 @@ class JobRecord:
                 steps_lost=0 if attempt.step is None else max(0, attempt.step - attempt.kept_step),
             )
         )
+
+    def reason_to_give_up(self, max_restarts: int) -> str | None:
+        if self.failures > max_restarts:
+            return f"--max-restarts is {max_restarts}, and none is left"
+        if self._losses >= max(_MAX_LOSSES, max_restarts + 1):
+            return (
+                f"the job has lost a host {self._losses} times with no progress in between, and may be the "
+                "cause itself: see whether its pods run out of memory"
+            )
+        return None
 
     def close_interruption(self, now: float, **corrections: int) -> None:
         if self._interruptions and (last := self._interruptions[-1]).end is None:
@@ -191,9 +216,10 @@ class JobRecord:
                 if len(self._step_seconds) == 1 and self._report["first_step"] == attempt.step:
                     began = max(attempt.started_at, attempt.step_at - self._step_seconds[0])
                     self._report["training_since"] = began
-            if not saved:
-                halfway = (now + (attempt.step_at or attempt.started_at)) / 2
-                self._asks_before_saving = attempt.asked_at is not None and attempt.asked_at > halfway
+            # The documented loop asks once it has trained. A save may take any share of the step's time.
+            before = attempt.step_at or attempt.started_at
+            trained_by = before + _AT_ONCE_SECONDS if saved else (before + now) / 2
+            self._asks_before_saving = attempt.asked_at is not None and attempt.asked_at > trained_by
             attempt.step, attempt.step_at = step, now
             self._report |= {"step": step, "step_at": now}
         if step == attempt.step:
@@ -205,7 +231,7 @@ class JobRecord:
                 attempt.saved_to_stop_at = attempt.saved_to_stop_at or now
         # Steps that are only done again are no progress, or a job that always fails at one would never end.
         if step > self._furthest_step or (saved and step > self._furthest_checkpoint):
-            self.failures = self._stalls = 0
+            self.failures = self._stalls = self._losses = 0
         self._furthest_step = max(self._furthest_step, step)
         self._furthest_checkpoint = max(self._furthest_checkpoint, step if saved else -1)
 

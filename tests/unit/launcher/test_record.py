@@ -94,11 +94,31 @@ def test_an_activity_ends_with_the_process_that_began_it():
     assert job.has_limit(30)
 
 
-def test_a_program_that_asks_before_it_trains_is_not_taken_to_be_saving():
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_slow_save_is_no_hang_even_if_every_step_so_far_has_saved(steps):
+    job = Job(30)
+    for step in range(steps):
+        job.send("asked", False, after=1)
+        job.send("step", step, True, after=20)
+    assert job.has_limit(30)
+    job.send("asked", False, after=1)
+    assert job.has_limit(HOUR)
+
+
+@pytest.mark.parametrize(("start", "limit"), [(10, 5 * MINUTE), (20 * MINUTE, 200 * MINUTE)])
+def test_a_given_limit_shortens_the_wait_for_a_job_that_hangs_again_as_it_resumes(start, limit):
+    job = Job(30)
+    job.train([0], seconds=start, save_at=[0])
+    job.restart("Stalled")
+    assert job.has_limit(limit)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_program_that_asks_before_it_trains_is_not_taken_to_be_saving(saved):
     job = Job(30)
     for step in range(3):
         job.send("asked", False)
-        job.send("step", step, False, after=10)
+        job.send("step", step, saved, after=10)
     job.send("asked", False)
     assert job.has_limit(30)
 
@@ -135,6 +155,30 @@ def test_only_the_programs_own_failures_count_and_only_new_ground_refills():
     job.restart("Crashed")
     job.train([5, 6], save_at=[6])
     assert job.record.failures == 0
+
+
+@pytest.mark.parametrize("cause", ["PodLost", "NodeLost"])
+@pytest.mark.parametrize("steps", [range(5, 8), ()], ids=["at one step", "before any report"])
+@pytest.mark.parametrize(("max_restarts", "last_loss"), [(0, 10), (3, 10), (20, 21)])
+def test_a_job_that_always_takes_its_host_down_is_given_up(cause, steps, max_restarts, last_loss):
+    job = Job()
+    for _ in range(last_loss):
+        assert not job.record.reason_to_give_up(max_restarts)
+        job.train(steps)
+        job.restart(cause, after=10 * MINUTE)
+    assert f"lost a host {last_loss} times" in job.record.reason_to_give_up(max_restarts)
+
+
+@pytest.mark.parametrize(
+    ("cause", "reports", "seconds"),
+    [("PodLost", True, 1), ("NodeLost", False, 2 * HOUR), ("Evacuated", False, 1)],
+)
+def test_moves_and_losses_with_progress_between_them_never_end_a_job(cause, reports, seconds):
+    job = Job()
+    for step in range(30):
+        job.train([step] if reports else ())
+        job.restart(cause, after=seconds)
+        assert not job.record.reason_to_give_up(max_restarts=0)
 
 
 def test_the_time_to_stop_covers_a_step_a_validation_and_a_save():
