@@ -11,6 +11,7 @@ from functools import partial
 from e2e.chaos.checks import State, assert_undisturbed
 from rlplacement.api.record import decode_record
 from rlplacement.api.status import condition_of
+from rlplacement.controller.history.update import SETTLE_SECONDS
 from tests.simulation.chaos.world import WORKER_PODS
 from tests.simulation.manifests import RACK_KEY
 from tests.simulation.ray_jobs import FINISHED
@@ -68,10 +69,10 @@ def assert_required_holds(world):
 
 
 def assert_comes_to_rest(world):
-    """A new leader deletes the Ray jobs that are left, and then writes nothing."""
+    """A new leader deletes the Ray jobs that are left, settles the last incident, and then writes nothing."""
     sim = world.sim
     world.restart_controller()
-    sim.run(20).run_until(lambda: not world.cluster.ray.jobs)
+    sim.run(SETTLE_SECONDS + 20).run_until(lambda: not world.cluster.ray.jobs)
     since = sim.now
     assert sim.run(60).network.calls(since, write=True) == []
 
