@@ -181,16 +181,18 @@ def main(program, words):
         fcntl.flock(file, fcntl.LOCK_EX)
         machine = json.load(file)
         machine["calls"].append(line)
+        fails = machine["fails"] and machine["fails"] in line
         try:
-            if machine["fails"] and machine["fails"] in line:
-                if machine["signal"]:
-                    os.kill(os.getppid(), machine["signal"])
-                sys.exit("the injected fault")
-            output = answer(machine, program, words)
+            output = None if fails else answer(machine, program, words)
         finally:
             file.seek(0)
             file.truncate()
             json.dump(machine, file)
+    if fails:
+        # The parent kills this process when it gets the signal, so the file must be whole by then.
+        if machine["signal"]:
+            os.kill(os.getppid(), machine["signal"])
+        sys.exit("the injected fault")
     sys.stdout.write(output if isinstance(output, str) else json.dumps(output))
 
 
