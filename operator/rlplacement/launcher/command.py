@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, TaskUnschedulableError
 
 from rlplacement.api.spelling import some
 from rlplacement.client import probes, ray_state, waiting
@@ -155,6 +155,9 @@ class Command:
                 node_id = tasks.pop(task)
                 try:
                     results[node_id] = ray.get(task)
+                except TaskUnschedulableError:
+                    # The node has begun to shut down since it was chosen, and takes its processes along.
+                    continue
                 except RayError as error:
                     if is_answering(node_id):
                         logger.warning(
