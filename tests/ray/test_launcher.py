@@ -306,6 +306,8 @@ def test_a_node_that_ray_drains_is_left_with_no_step_lost(lab, run, operator):
     gcs = ray._private.worker.global_worker.gcs_client
     assert gcs.drain_node(node.id, 2, "the pod is being deleted", deadline)[0]
     run.waits_to_start()
+    # Its pod ends with its raylet, and only then does KubeRay make another.
+    wait_until(lambda: node.id not in ray_state.live_nodes(), "the end of the idle node", timeout=20)
     lab.kill(node)
     operator.publish(train={0: "ac"})
     run.trains(2)

@@ -22,6 +22,8 @@ from rlplacement.launcher.record import Incident
 logger = logging.getLogger("rlplacement")
 
 _LOCAL_REPAIR_SECONDS = 5
+# Within this time, the operator has found a running host for a group that must move, if there is one.
+_ROOM_SEARCH_SECONDS = 5
 
 
 class Cluster:
@@ -56,6 +58,8 @@ class Cluster:
         self.placement, self.awaited_repair = self._tracker.placement, None
         self._raylets = dict(self._probes.raylets)
         self._declare_dead(self._lost_nodes(), self._held_node_ids())
+        if time.time() > answered_since + _ROOM_SEARCH_SECONDS:
+            self._let_drained_nodes_go(margin)
         if problem := self._why_not_ready():
             return problem
         name, workers = self.placement.name, self.placement.workers
@@ -163,6 +167,18 @@ class Cluster:
                 self._gcs.declare_dead(node_id, "rlplacement run: its raylet refuses connections")
             elif not is_cut_off:
                 self._gcs.declare_dead(node_id, f"rlplacement run: it was silent for {SILENCE_SECONDS} s")
+
+    def _let_drained_nodes_go(self, margin: float) -> None:
+        """Ray ends a node that is shutting down once it is idle, which our empty bundles keep it from being.
+
+        KubeRay makes no new pod until the old one has gone. A group that is due to move needs none.
+        """
+        ending = self._tracker.departures(margin).node_ids & self.node_ids & self._probes.raylets.keys()
+        if ending and not any(move.due for move in self.placement._snapshot.moves):
+            for node_id in ending - self._gcs.nodes_with_actors() - {ray.get_runtime_context().get_node_id()}:
+                self._gcs.declare_dead(
+                    node_id, "rlplacement run: it was shutting down, and the job has left it"
+                )
 
     def _describe_loss(self, lost: dict[str, Raylet]) -> Incident:
         names = self._node_names(lost)

@@ -44,6 +44,11 @@ class Gcs:
         )
         return [actor for reply in replies for actor in reply.actor_table_data]
 
+    def nodes_with_actors(self) -> set[str]:
+        """The ids of the nodes on which an actor of any job is alive."""
+        actors = self._call("ActorInfo", "GetAllActorInfo", filters={"state": "ALIVE"}).actor_table_data
+        return {actor.node_id.hex() for actor in actors}
+
     def kill_actor(self, actor_id: bytes) -> None:
         self._call("ActorInfo", "KillActorViaGcs", actor_id=actor_id, force_kill=True, no_restart=True)
 
