@@ -27,6 +27,8 @@ SCHEDULE = {
 }
 # A fault at a random time finds this many steps unsaved, on average.
 UNSAVED_STEPS = CHECKPOINT_STEPS // 2
+# A pod that is deleted or evicted works on for 30 s, and so ends with that many if it is struck this early.
+UNSAVED_STEPS_BEFORE_GRACE = 1
 # These are enough to show whether steps are lost, where the time is not compared.
 FEW_UNSAVED_STEPS = 5
 # The launcher's default limit is ten minutes.
@@ -35,7 +37,8 @@ HANG_TIMEOUT_SECONDS = 900
 
 def strike(job, kind):
     job.wait_for_pods()
-    before = job.next_step(lambda step: step["unsaved"] == UNSAVED_STEPS, "the step at which a fault is due")
+    unsaved = UNSAVED_STEPS if kind == SILENT else UNSAVED_STEPS_BEFORE_GRACE
+    before = job.next_step(lambda step: step["unsaved"] == unsaved, "the step at which a fault is due")
     last = job.steps[before]
     victim, struck = last["workers"][-1], time.time()
 
