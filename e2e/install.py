@@ -30,6 +30,11 @@ def _image():
     return {"repository": images.OPERATOR_REPOSITORY, "tag": tag, "pullPolicy": "Never"}
 
 
+def give_image_to_workers():
+    """The pods of an imported job take the client from the operator's image."""
+    lifecycle.backend().load_operator_image_for_workers("{repository}:{tag}".format(**_image()), ROOT)
+
+
 def cluster_values(values=None):
     """The values that run this checkout's image here, with `values` laid over them."""
     return {"image": _image(), "nodeSelector": ON_SYSTEM_NODE, **(values or {})}

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from e2e import kube, kuberay
+from e2e import install, kube, kuberay
 from e2e.cluster import layout
 from tests.command_line import run
 
@@ -27,6 +27,7 @@ assert paths == ["/opt/rlplacement/rlplacement/__init__.py"] * 2, paths
 
 @pytest.mark.long
 def test_an_imported_script_runs_to_its_end(operator, namespace, tmp_path):
+    install.give_image_to_workers()
     (tmp_path / "small.sh").write_text(SCRIPT)
     (tmp_path / "main.py").write_text(MAIN)
     flags = "--image", layout.ray_image(), "--kubeconfig", layout.KUBECONFIG, "-n", namespace

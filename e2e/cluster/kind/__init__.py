@@ -98,6 +98,12 @@ def load_operator_image(image, source):
             _load(image, Path(folder, "image.tar"), [SYSTEM_NODE])
 
 
+def load_operator_image_for_workers(image, source):
+    with tempfile.TemporaryDirectory() as folder:
+        docker.build_archive(image, source, Path(folder, "image.tar"))
+        _load(image, Path(folder, "image.tar"), NODES)
+
+
 def image_of(program):
     return f"{program.published_image}:{program.version}"
 

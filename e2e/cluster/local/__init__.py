@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from e2e.cluster import kuberay_operator, programs
-from e2e.cluster.layout import NODES, STATE
+from e2e.cluster.layout import GPU_NODES, NODES, STATE
 from e2e.cluster.local import buildah, controlplane, nodes, pki
 from e2e.cluster.local.controlplane import enter, set_api_server, set_node_monitoring
 from e2e.cluster.local.nodes import kill_node, start_node
@@ -88,6 +88,12 @@ def load_operator_image(image, source):
     if image not in nodes.ctr("images", "list", "-q").split():
         with buildah.operator_archive(image, source) as archive:
             nodes.ctr("images", "import", archive)
+
+
+def load_operator_image_for_workers(image, source):
+    with buildah.operator_archive(image, source) as archive:
+        for node in GPU_NODES:
+            nodes.ctr("images", "import", archive, node=node)
 
 
 def image_of(program):

@@ -76,8 +76,8 @@ def kill_node(node):
         wait_until(lambda group=group: _remove_cgroup(group), f"{group} to empty", retry=OSError)
 
 
-def ctr(*arguments):
-    return call("nsenter", "-t", _init(SYSTEM_NODE), "--mount", "--pid", "ctr", "-n", "k8s.io", *arguments)
+def ctr(*arguments, node=SYSTEM_NODE):
+    return call("nsenter", "-t", _init(node), "--mount", "--pid", "ctr", "-n", "k8s.io", *arguments)
 
 
 def _init(node):
