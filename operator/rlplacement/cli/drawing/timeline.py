@@ -1,7 +1,7 @@
 """Draws a history as SVG: the job's whole time in one lane, and under it a lane for each cause."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from html import escape
 
 from rlplacement.api.history import History, Incident
@@ -56,7 +56,9 @@ def timeline_svg(title: str, history: History, now: float, remarks: Sequence[str
     for tick in range(_TICKS + 1):
         x, at = _LEFT + (_RIGHT - _LEFT) * tick / _TICKS, first + (last - first) * tick / _TICKS
         canvas.rect(x, y - 4, 1, bottom - y, BORDER)
-        label = datetime.fromtimestamp(at, UTC).strftime("%H:%M:%S" if last - first < 3600 else "%b %d %H:%M")
+        label = datetime.fromtimestamp(at, timezone.utc).strftime(
+            "%H:%M:%S" if last - first < 3600 else "%b %d %H:%M"
+        )
         canvas.text(x, bottom + 12, label, f' fill="{FAINT}" font-size="12" text-anchor="middle"')
     canvas.text(_RIGHT + 56, bottom + 12, "UTC", f' fill="{FAINT}" font-size="12"')
     canvas.text(MARGIN, y + 13, "The job")
