@@ -75,6 +75,7 @@ class Kubelets:
     def crash_container(self, pod):
         """The container is started again in the same pod, as a new Ray node."""
         self._end_process(pod["metadata"]["uid"], gracefully=False)
+        self._set_status(pod, "Running", ready=False)
 
     def _on_change(self, kind, change, body):
         if kind == "pods":

@@ -339,12 +339,14 @@ def _why_not_repair_yet(
         return ReadyCondition("Repairing", message), None
     # Broken groups are replanned together. A later loss extends the wait, but at most to twice the period.
     grace = policy.grace_period_seconds
-    if observed.now < (end := min(max(healing) + grace, min(healing) + 2 * grace)):
+    awaited = {health.reservation.pins[host] for host in health.lost_hosts}
+    if awaited and observed.assigned_pins and awaited.isdisjoint(observed.assigned_pins):
+        # No pod will come to the lost hosts' slots, as an evacuation has asked for others.
+        awaited = set(observed.assigned_pins) - {host.pin for host in observed.view.hosts.all}
+    elif observed.now < (end := min(max(healing) + grace, min(healing) + 2 * grace)):
         message = f"giving the broken groups {grace} s to heal before they are replanned"
         return ReadyCondition("Repairing", message), end
-    starting = [
-        observed.view.starting_pods.get(health.reservation.pins[host], 0) for host in health.lost_hosts
-    ]
+    starting = [observed.view.starting_pods.get(pin, 0) for pin in awaited]
     if grace and observed.now < (end := min(starting, default=0) + _LONGEST_POD_START_SECONDS):
         return ReadyCondition(
             "Repairing", "waiting for the pods that are starting in place of the lost ones"

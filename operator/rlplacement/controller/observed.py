@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rlplacement.api.errors import UnreadableFormat
-from rlplacement.api.record import Record, Reservation
+from rlplacement.api.record import Pin, Record, Reservation
 from rlplacement.controller.health import Health
 from rlplacement.controller.moves import Moves
 from rlplacement.controller.objects import Placement, RLPlan
@@ -92,6 +92,8 @@ class ObservedPlacement:
     moves: Moves = field(default_factory=Moves)
     # The nodes that the placement has just lost, which are its last choice.
     just_failed: frozenset[str] = frozenset()
+    # The pins of all hosts of its next plan, if a complete assignment is stored.
+    assigned_pins: frozenset[Pin] = frozenset()
     # The cluster's placements by UID, for a refusal to name those that hold GPUs.
     placement_names: Mapping[str, str] = field(default_factory=dict)
 

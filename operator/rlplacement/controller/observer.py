@@ -7,7 +7,7 @@ from dataclasses import replace
 from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.incidents import with_notice_for
-from rlplacement.api.record import Record, Reservation
+from rlplacement.api.record import Pin, Record, Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.apply.groups import RetryState
 from rlplacement.controller.apply.pods import ClusterPods
@@ -25,6 +25,7 @@ from rlplacement.steering.sizing.resizing import has_added_pods
 from rlplacement.steering.slot_lifecycle import BIND_SECONDS, overdue_pods
 from rlplacement.steering.slots import SlotTable
 from rlplacement.topology.kuberay import WorkerGroup
+from rlplacement.topology.levels import label_value
 from rlplacement.topology.objects import Pod, RayCluster
 from rlplacement.topology.ray_resources import use_in_ray
 
@@ -34,14 +35,18 @@ class Observer:
 
     def __init__(self, clients: Clients) -> None:
         self._clients, self._cache = clients, clients.cache
-        # These two are by pod UID.
+        # These four are by pod UID. The second has the session of Ray in which a ready pod was seen.
         self.lost_pods: dict[str, PodLoss] = {}
+        self._seen_in_ray: dict[str, str] = {}
+        self._missing_from_ray: dict[str, float] = {}
         self._unschedulable: dict[str, str] = {}
         self._ask_scheduler_at = 0.0
         # By placement UID, each health with the values that it was made from.
         self.healths: dict[str, tuple[Sequence[object], Health]] = {}
 
     def note_change(self, pod: Pod) -> None:
+        if not pod.ready:
+            self._seen_in_ray.pop(pod.uid, None)
         is_gone = pod.ended or not self._cache.pods.get(pod.namespace, pod.name)
         if is_gone and names.SLOT_ANNOTATION in pod.annotations:
             # A kubelet reports a pod's end before it lets the pod go, so one that was Running was forced out.
@@ -67,14 +72,30 @@ class Observer:
             self._ask_scheduler_at = time.time() + BIND_SECONDS / 2
         placements = placements_on(cluster, self._cache)
         failed = (self._cache.failed_nodes_of(each).last_choice for each in placements)
+        poll = _summarise(ray, {each.uid for each in placements}) if isinstance(ray, RayView) else None
+        if poll and isinstance(ray, RayView):
+            self._note_pods_in_ray(observed, ray.session, poll.live_slots)
         return replace(
             observed,
+            missing_from_ray=self._missing_from_ray if poll else {},
             nodes={name: node.body for name, node in self._cache.nodes_seen_by(cluster).items()},
-            ray=_summarise(ray, {each.uid for each in placements}) if isinstance(ray, RayView) else None,
+            ray=poll,
             just_failed=frozenset().union(*failed),
             lost_pods=lost_pods,
             unschedulable=self._unschedulable,
         )
+
+    def _note_pods_in_ray(self, observed: Observed, session: str, live_slots: Collection[str]) -> None:
+        """A pod that is still starting was never in Ray, and one whose head has restarted not in this Ray."""
+        seen, missing = {}, {}
+        for uid, slot in observed.table.by_pod.items():
+            if not ((pod := observed.pods.get(uid)) and pod.ready):
+                continue
+            if label_value(slot.id) in live_slots:
+                seen[uid] = session
+            elif self._seen_in_ray.get(uid) == session:
+                seen[uid], missing[uid] = session, self._missing_from_ray.get(uid, observed.now)
+        self._seen_in_ray, self._missing_from_ray = seen, missing
 
     async def placement(
         self,
@@ -120,6 +141,9 @@ class Observer:
             health=health,
             moves=moves,
             just_failed=frozenset(cache.failed_nodes_of(placement).last_choice),
+            assigned_pins=_assigned_pins(cache, cluster, placement)
+            if cluster and steering.assigned_plan
+            else frozenset(),
             failed_attempts=dict(retries.failed_attempts),
             job_failure=retries.job_failure,
             steering=self._about_latest_spec(steering, placement, target),
@@ -158,6 +182,12 @@ class Observer:
         pods = [pod for pod in self._cache.pods_of(cluster) if not (pod.head or pod.terminating)]
         refused = max(0, cluster.desired_workers - len(pods)) if cluster.cannot_create_workers else 0
         return refused + sum(pod.node is None for pod in pods)
+
+
+def _assigned_pins(cache: Cache, cluster: RayCluster, placement: Placement) -> frozenset[Pin]:
+    stored = cache.slots_of(cluster)
+    assignment = stored.slots.assignments.get(placement.name) if stored else None
+    return frozenset((names.SLOT_ID, label_value(host)) for host in (assignment.hosts if assignment else ()))
 
 
 def is_steered(cluster: RayCluster, clients: Clients) -> bool:

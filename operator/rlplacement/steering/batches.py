@@ -108,7 +108,8 @@ def why_not_plan_yet(observed: Observed, name: str) -> _Obstacle | None:
     if not makes_do and (incomplete := sorted(filter(observed.pods_to_come, groups))):
         return "WaitingForPods", f"KubeRay has not created all pods of {', '.join(incomplete)} yet"
     slots = observed.table.by_pod
-    if any(pod.terminating or (pod.uid in slots and slots[pod.uid].leaving) for pod in own):
+    ending = (pod for pod in own if pod.terminating or (pod.uid in slots and slots[pod.uid].leaving))
+    if not all(map(observed.is_replaced_early, ending)):
         return "WaitingForPods", "pods that are being replaced have not ended yet"
     if placement.spec.use_head and not any(pod.head and pod.node for pod in observed.pods.values()):
         return "WaitingForPods", "the placement uses the head, which has no node yet"

@@ -23,6 +23,8 @@ from rlplacement.topology.ray_resources import ResourceUse
 
 # No pod is deleted on the word of a poll that is older than this.
 _MAX_POLL_AGE_SECONDS = 15
+# A kubelet reports the end of a container within this time.
+_KUBELET_REPORT_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,8 @@ class Observed:
     # This is None while Ray cannot be asked.
     ray: RayPoll | None = None
     lost_pods: Mapping[str, PodLoss] = field(default_factory=dict)
+    # By pod UID, since when Ray has lost each pod that Kubernetes still calls ready.
+    missing_from_ray: Mapping[str, float] = field(default_factory=dict)
     # By pod UID, what the scheduler said about a pod that it could not bind.
     unschedulable: Mapping[str, str] = field(default_factory=dict)
     # The UIDs of the pods whose eviction was last refused.
@@ -256,7 +260,69 @@ class Observed:
 
     def _must_move(self, placement: str) -> bool:
         slots = (self.table.by_pod.get(pod.uid) for pod in self.pods_to_evacuate(placement))
-        return any(slot and self.has_bundles(slot) for slot in slots)
+        is_at_risk = any(slot and self.has_bundles(slot) for slot in slots)
+        return is_at_risk or any(
+            self.groups[self.table.slots[each].group].sized_by == placement for each in self.given_up_slots
+        )
+
+    def _sizer_of(self, group_name: str) -> str | None:
+        """The placement that can have a pod of this group replaced before the pod has ended, if any.
+
+        KubeRay makes no pod at all while a replica of several hosts is terminating.
+        """
+        group = self.groups.get(group_name)
+        state = self.placements.get(group.sized_by or "") if group else None
+        is_single_host = group is not None and group.shape.hosts_per_replica == 1
+        return group.sized_by if group and state and state.is_sized and is_single_host else None
+
+    @cached_property
+    def silent_pods(self) -> set[str]:
+        """The UIDs of the pods that Ray has lost, and whose kubelets have said nothing of it.
+
+        Kubernetes needs most of a minute to find such a node NotReady, so sizing replaces them first.
+        """
+        overdue = (
+            self.pods[uid]
+            for uid, since in self.missing_from_ray.items()
+            if self.ray and self.ray.began_at > since and self.now >= since + _KUBELET_REPORT_SECONDS
+        )
+        return {pod.uid for pod in overdue if self._sizer_of(pod.group)}
+
+    @cached_property
+    def given_up_slots(self) -> set[str]:
+        """The ids of the slots whose groups go to new pods in other slots, and do not wait to heal.
+
+        A deleted pod keeps its slot for as long as it works on, so its evacuation cannot use that slot.
+        """
+
+        def is_given_up(slot: Slot, placement: str) -> bool:
+            assignment, pod = self.table.assignments.get(placement), self.pods.get(slot.pod)
+            if assignment and assignment.is_complete:
+                return slot.id not in assignment.hosts
+            spec, live = self.placements[placement].spec, self.ray.live_slots if self.ray else ()
+            works_on = pod is not None and not pod.ended and label_value(slot.id) in live
+            return (
+                works_on and isinstance(spec, PlacementSpec) and spec.repair.evacuate and spec.repair.replan
+            )
+
+        return {
+            slot.id
+            for slot in self.empty_slots
+            if self.has_bundles(slot) and not slot.leaving
+            if (placement := self._sizer_of(slot.group)) and is_given_up(slot, placement)
+        }
+
+    def terminating_pods(self, group: str) -> list[Pod]:
+        """Those that KubeRay still counts among a group's replicas, so that it makes no pod in their place."""
+        named = self.groups[group].workers_to_delete
+        return [p for p in self.pods.values() if p.terminating and p.group == group and p.name not in named]
+
+    def is_replaced_early(self, pod: Pod) -> bool:
+        """Whether this terminating pod's groups can have another pod before this one has ended."""
+        slot = self.table.by_pod.get(pod.uid)
+        has_left_its_slot = slot is None and names.SLOT_ANNOTATION in pod.annotations
+        is_given_up = slot is not None and slot.id in self.given_up_slots
+        return has_left_its_slot or is_given_up or pod.uid in self.silent_pods
 
     @cached_property
     def empty_slots(self) -> list[Slot]:
@@ -264,7 +330,7 @@ class Observed:
 
     def vacant_slots(self, group: str) -> list[Slot]:
         """The slots that have no pod, of the replicas in which bundles are waiting for one."""
-        vacant = [slot for slot in self.empty_slots if slot.group == group]
+        vacant = [s for s in self.empty_slots if s.group == group and s.id not in self.given_up_slots]
         awaited = {slot.replica_id for slot in vacant if self.has_bundles(slot)}
         return [slot for slot in vacant if slot.replica_id in awaited]
 
@@ -323,8 +389,13 @@ class Observed:
         return pod if pod and not pod.terminating and not slot.leaving else None
 
     def pods_to_come(self, group: str) -> int:
-        """How many pods of a worker group KubeRay has yet to create."""
-        return max(0, self.groups[group].shape.count - self.pod_counts[group]) if group in self.groups else 0
+        """How many pods of a worker group KubeRay has yet to create, of those that anything waits for."""
+        if (
+            group not in self.groups
+            or (missing := self.groups[group].shape.count - self.pod_counts[group]) <= 0
+        ):
+            return 0
+        return max(0, missing - sum(map(self.is_replaced_early, self.terminating_pods(group))))
 
     def retry_key(self, slot: Slot, pod: Pod) -> str:
         """A retry counts against the pod's placement until that is reserved, and then against its replica."""

@@ -31,7 +31,9 @@ def with_whole_replicas(observed: Observed, slots: Iterable[Slot]) -> list[Slot]
 
 
 def leaving_pods(observed: Observed) -> list[Pod]:
-    pods = (observed.pods.get(slot.pod) for slot in observed.table.slots.values() if slot.leaving)
+    """A silent pod's move is not stored, so that it stays if it comes back before it could be evicted."""
+    uids = {slot.pod for slot in observed.table.slots.values() if slot.leaving} | observed.silent_pods
+    pods = map(observed.pods.get, sorted(uids))
     return [pod for pod in pods if pod and not pod.terminating]
 
 

@@ -47,6 +47,13 @@ def reconcile_slots(observed: Observed) -> SlotUpdate:
             dead.append(pod)
             message = f"node {pod.node} is not Ready and Ray has lost slot {slot.id}; deleting {pod.name}"
             events.append(ClusterEvent("ReplacingPod", message))
+    # These gave up their slots when Ray had lost them.
+    slotless = (observed.pods[uid] for uid in observed.on_unready_nodes if uid not in table.by_pod)
+    dead += [pod for pod in slotless if pod.terminating and observed.is_replaced_early(pod)]
+    for pod in (observed.pods[uid] for uid in sorted(observed.silent_pods)):
+        if not pod.terminating:
+            message = f"Ray has lost {pod.name}, and node {pod.node} has said nothing of it; evicting the pod"
+            events.append(ClusterEvent("ReplacingPod", message))
     # A pod that the scheduler has refused has an Event of its own.
     ignored = [
         each for each in overdue_pods(observed, PROMISE_SECONDS) if each.pod.uid not in observed.unschedulable
@@ -59,6 +66,8 @@ def reconcile_slots(observed: Observed) -> SlotUpdate:
 
 def why_slot_is_taken(observed: Observed, slot: Slot) -> str | None:
     """Why the slot cannot go to a new pod yet. Two Ray nodes with one `slot-id` would share its bundles."""
+    if slot.pod in observed.silent_pods:
+        return None
     loss = observed.lost_pods.get(slot.pod) if slot.pod else PodLoss(0, may_be_running=False)
     if loss is None:
         return f"the last pod of slot {slot.id} has not ended yet"
@@ -80,7 +89,7 @@ def promised_room(observed: Observed) -> dict[str, NodeUse]:
         if slot.id in observed.table.assigned:
             return True
         coming = slot.group in gated_groups or observed.pods_to_come(slot.group) or slot.pod in observed.pods
-        return bool(coming) and observed.has_bundles(slot)
+        return bool(coming) and observed.has_bundles(slot) and slot.id not in observed.given_up_slots
 
     templates = {name: group.shape.requests for name, group in observed.groups.items()}
     return {
@@ -104,7 +113,8 @@ def room_kept_from_others(observed: Observed) -> Iterator[NodeUse]:
 def is_at_rest(observed: Observed) -> bool:
     """Whether only a change in Kubernetes can bring more work, so that there is no need to check again."""
     pods = (pod for uid in observed.table.by_pod if (pod := observed.pods.get(uid)))
-    return not any(pod.node is None or pod.uid in observed.on_unready_nodes for pod in pods)
+    in_doubt = observed.on_unready_nodes | observed.missing_from_ray.keys()
+    return not any(pod.node is None or pod.uid in in_doubt for pod in pods)
 
 
 def overdue_pods(observed: Observed, seconds: float = BIND_SECONDS) -> list[PodInSlot]:

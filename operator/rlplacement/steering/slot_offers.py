@@ -27,9 +27,10 @@ def offer_slots(observed: Observed, gated: Sequence[Pod]) -> tuple[list[PodInSlo
 def _offer_in_group(observed: Observed, group: str, pods: Sequence[Pod]) -> list[PodInSlot]:
     size = observed.groups[group].shape.hosts_per_replica if group in observed.groups else 1
     known = {slots[0].replica: slots for slots in observed.table.replicas.values() if slots[0].group == group}
+    empty = {slot.id for slot in observed.empty_slots} - observed.given_up_slots
     # The vacant slots that bundles are waiting for are filled first, starting with a trainer's.
     vacancies = sorted(
-        (vacant for slots in known.values() if (vacant := [s for s in slots if not observed.occupant(s)])),
+        (vacant for slots in known.values() if (vacant := [slot for slot in slots if slot.id in empty])),
         key=lambda slots: (observed.urgency(slots), slots[0].replica),
     )
     if any(pod.replica_name for pod in pods):

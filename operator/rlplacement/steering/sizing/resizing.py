@@ -136,7 +136,9 @@ def resize_group(observed: Observed, cluster: RayCluster, group: WorkerGroup, *,
     in_use = observed.pod_counts[name] - len(gated) - sum(map(len, unplanned))
     needed = max(floor, math.ceil((in_use + to_start) / size))
     # A running pod that no plan uses is in the wrong place, so it cannot stand in for a new one.
-    total = in_use + to_start + (sum(map(len, unplanned)) if to_start else 0)
+    terminating = observed.terminating_pods(name)
+    replaced = sum(map(observed.is_replaced_early, terminating))
+    total = in_use + to_start + (sum(map(len, unplanned)) + replaced if to_start else 0)
     added = max(0, min(math.ceil(total / size), group.max_replicas) - have)
 
     removable: list[Sequence[Pod]] = []
@@ -145,7 +147,8 @@ def resize_group(observed: Observed, cluster: RayCluster, group: WorkerGroup, *,
     # An edit or a repair that is still to be planned on Ray's nodes may choose any of the running pods.
     settled = placement is None or placement.has_ended or (placement.up_to_date and not placement.broken)
     if may_remove:
-        never_created = [()] * (observed.pods_to_come(name) // size)
+        # KubeRay would delete some other pod if a terminating one were left without a replica.
+        never_created = [()] * ((group.shape.count - observed.pod_counts[name] - len(terminating)) // size)
         removable += [*_gated_replicas(gated, size), *never_created][math.ceil(to_start / size) :]
         removable += [pods for pods in unplanned if settled and len(pods) == size and is_idle(observed, pods)]
     removed = removable[:may_remove]
