@@ -55,7 +55,7 @@ class Scheduler:
             spec, requests = pod["spec"], _requests(pod["spec"])
             forced = pod["metadata"].get("labels", {}).get("ray.io/node-type") != "head" and self.refusal
             refusals = {
-                name: forced or _breaks_rule(spec, node) or _lacks_room(requests, node, used[name])
+                name: forced or breaks_rule(spec, node) or _lacks_room(requests, node, used[name])
                 for name, node in nodes.items()
             }
             if feasible := [name for name, refusal in refusals.items() if not refusal]:
@@ -93,7 +93,7 @@ def _lacks_room(requests, node, used):
     return None
 
 
-def _breaks_rule(spec, node):
+def breaks_rule(spec, node):
     affinity = spec.get("affinity", {}).get("nodeAffinity", {})
     terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms")
     selected = spec.get("nodeSelector", {}).items() <= node["metadata"].get("labels", {}).items()

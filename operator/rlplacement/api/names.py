@@ -42,6 +42,8 @@ OVERRIDE_LABELS_ANNOTATION = f"{GROUP}/override-labels"
 USER_LABELS_ANNOTATION = f"{GROUP}/user-labels"
 SLOT_ANNOTATION = f"{GROUP}/slot-id"
 NODE_ANNOTATION = f"{GROUP}/node"
+# This is its value on a pod that only asks a node autoscaler for a node. No node can have such a name.
+NEW_NODE = "(new)"
 NODE_RANK_ANNOTATION = f"{GROUP}/node-rank"
 STEERING_GATE = f"{GROUP}/steering"
 

@@ -141,7 +141,7 @@ def read_node(
     ready = [{"type": "Ready", "status": "True"}] if _is_ready(status) else []
     slim = {
         "metadata": {"name": body["metadata"]["name"], "labels": _interned(body["metadata"].get("labels"))},
-        "spec": {key: spec[key] for key in ("unschedulable", "taints") if spec.get(key)},
+        "spec": {key: spec[key] for key in ("unschedulable", "taints", "providerID") if spec.get(key)},
         "status": {"allocatable": _interned(status.get("allocatable")), "conditions": ready},
     }
     signals = find_signals(body, patterns, gpu_resources, time.time())

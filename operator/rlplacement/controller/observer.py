@@ -239,6 +239,8 @@ def observe_pods(
     def as_it_will_be(pod: Pod) -> Pod:
         if only and pod.steered_for == names.ONLY_PLACEMENT:
             pod = replace(pod, annotations={**pod.annotations, names.STEER: only})
+        if pod.asks_for_node and not pod.terminating:
+            pod = replace(pod, gates=(names.STEERING_GATE,), node=None)
         # KubeRay is about to delete such a pod.
         return replace(pod, deleted=now) if pod.name in doomed and not pod.terminating else pod
 
@@ -270,6 +272,7 @@ def observe_pods(
         groups={each.shape.group: each for each in groups},
         placements={each.name: state_of(each) for each in placements},
         pods={pod.uid: as_it_will_be(pod) for pod in cache.pods_of(cluster)},
+        held_nodes={pod.uid: pod.node for pod in cache.pods_of(cluster) if pod.node and pod.asks_for_node},
         table=table,
         cannot_create_workers=cluster.cannot_create_workers,
     )

@@ -1,30 +1,45 @@
 """The one patch that gives a pod its slot, confines it to its node and lifts our gate."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlplacement.api import names
+from rlplacement.steering.node_requests import HOSTNAME_LABEL
 from rlplacement.steering.slots import Slot, slot_named, whole_number
 from rlplacement.topology.node_rules import REQUIRED
 
+# Every node passes this test. It is added so that the last test of each term is always ours to take off.
+_ON_ANY_NODE = {"key": "kubernetes.io/os", "operator": "Exists"}
+
 
 def lift_gate_patch(pod: Mapping[str, Any], slot: Slot) -> list[dict[str, Any]]:
-    """A JSON patch that fails on another pod of the same name, and unless ours is the last gate."""
-    affinity = pod["spec"].get("affinity") or {}
-    node_affinity = affinity.get("nodeAffinity") or {}
-    on_node = _on_node(slot.node)
-    # Any one term may match, and the API server only lets us add to each, so our node goes into all of them.
-    terms = [
-        {**term, "matchFields": [*(term.get("matchFields") or ()), on_node]} if any(term.values()) else term
-        for term in (node_affinity.get(REQUIRED) or {}).get("nodeSelectorTerms") or ()
-    ] or [{"matchFields": [on_node]}]
     ours = {
         names.SLOT_ANNOTATION: slot.id,
         names.NODE_RANK_ANNOTATION: str(slot.rank),
         names.NODE_ANNOTATION: slot.node,
     }
+    return _patch(pod, slot.pod, ours, "matchFields", _on_node(slot.node))
+
+
+def ask_for_node_patch(pod: Mapping[str, Any], uid: str, keep_off: Sequence[str]) -> list[dict[str, Any]]:
+    """Lets the pod go to any node that has none of these hostnames."""
+    test = {"key": HOSTNAME_LABEL, "operator": "NotIn", "values": keep_off} if keep_off else _ON_ANY_NODE
+    return _patch(pod, uid, {names.NODE_ANNOTATION: names.NEW_NODE}, "matchExpressions", test)
+
+
+def _patch(
+    pod: Mapping[str, Any], uid: str, ours: Mapping[str, str], kind: str, test: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """A JSON patch that fails on another pod of the same name, and unless ours is the last gate."""
+    affinity = pod["spec"].get("affinity") or {}
+    node_affinity = affinity.get("nodeAffinity") or {}
+    # Any one term may match, and the API server only lets us add to each, so our test goes into all of them.
+    terms = [
+        {**term, kind: [*(term.get(kind) or ()), test]} if any(term.values()) else term
+        for term in (node_affinity.get(REQUIRED) or {}).get("nodeSelectorTerms") or ()
+    ] or [{kind: [test]}]
     return [
-        {"op": "test", "path": "/metadata/uid", "value": slot.pod},
+        {"op": "test", "path": "/metadata/uid", "value": uid},
         {"op": "test", "path": "/spec/schedulingGates", "value": [{"name": names.STEERING_GATE}]},
         {"op": "remove", "path": "/spec/schedulingGates"},
         _add(
@@ -45,10 +60,11 @@ def spec_before_steering(pod: Mapping[str, Any]) -> Mapping[str, Any]:
     node_affinity = dict(affinity.get("nodeAffinity") or {})
     terms = []
     for term in (node_affinity.pop(REQUIRED, None) or {}).get("nodeSelectorTerms") or ():
-        fields = list(term.get("matchFields") or ())
-        if _on_node(node) in fields:
-            fields.remove(_on_node(node))
-        terms.append({key: tests for key, tests in {**term, "matchFields": fields}.items() if tests})
+        if node == names.NEW_NODE:
+            own = {"matchExpressions": (term.get("matchExpressions") or ())[:-1]}
+        else:
+            own = {"matchFields": [each for each in term.get("matchFields") or () if each != _on_node(node)]}
+        terms.append({key: tests for key, tests in {**term, **own}.items() if tests})
     if any(terms):
         node_affinity[REQUIRED] = {"nodeSelectorTerms": terms}
     return {**spec, "nodeName": None, "affinity": {**affinity, "nodeAffinity": node_affinity}}

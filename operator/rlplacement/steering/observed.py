@@ -101,6 +101,7 @@ class ClusterEvent(NamedTuple):
         "ReplacingPod",
         "TakingOverSlot",
         "Resized",
+        "GaveNodesBack",
     ]
     message: str
 
@@ -137,6 +138,8 @@ class Observed:
     lost_pods: Mapping[str, PodLoss] = field(default_factory=dict)
     # By pod UID, since when Ray has lost each pod that Kubernetes still calls ready.
     missing_from_ray: Mapping[str, float] = field(default_factory=dict)
+    # By UID, the node of each pod that has asked for one and got it. Among `pods`, it still counts as gated.
+    held_nodes: Mapping[str, str] = field(default_factory=dict)
     # By pod UID, what the scheduler said about a pod that it could not bind.
     unschedulable: Mapping[str, str] = field(default_factory=dict)
     # The UIDs of the pods whose eviction was last refused.
@@ -313,7 +316,7 @@ class Observed:
         }
 
     def terminating_pods(self, group: str) -> list[Pod]:
-        """Those that KubeRay still counts among a group's replicas, so that it makes no pod in their place."""
+        """Those that KubeRay still counts among a group's replicas, so that it does not replace them."""
         named = self.groups[group].workers_to_delete
         return [p for p in self.pods.values() if p.terminating and p.group == group and p.name not in named]
 

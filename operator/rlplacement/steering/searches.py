@@ -1,5 +1,6 @@
 """Lists the searches for nodes that a cluster needs, and runs one. Its result is stored before it is used."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -7,9 +8,11 @@ from typing import Literal, NamedTuple
 from rlplacement.steering.assignment import assign
 from rlplacement.steering.batches import Batch, batches_without_plan, classify_gated_pods
 from rlplacement.steering.decision import Decision, DecisionBuilder
+from rlplacement.steering.node_requests import may_have_autoscaler, update_request
 from rlplacement.steering.observed import Observed, WaitingPods
 from rlplacement.steering.pod_shapes import PodDetails, read_shapes
 from rlplacement.steering.relocation import find_relocations, may_leave, pods_to_relocate
+from rlplacement.steering.sizing.on_new_nodes import pods_on_new_nodes
 from rlplacement.steering.slot_lifecycle import promised_room
 from rlplacement.steering.slots import SlotTable
 from rlplacement.steering.with_plan import send_for_pending_edits
@@ -72,7 +75,48 @@ def _pods_in(batches: Iterable[Batch]) -> list[Hashable]:
 
 
 def run_search(search: Search, observed: Observed, details: PodDetails, used: Sequence[NodeUse]) -> Decision:
-    """`used` is all that other pods hold or have been promised. A node that just failed is chosen last."""
+    """`used` is all that other pods hold or have been promised."""
+    decision = _run_sparing_failed_nodes(search, observed, details, used)
+    if search.kind in ("plan", "replace") and may_have_autoscaler(observed):
+        return _ask_for_nodes(search, replace(observed, table=decision.table), details, decision)
+    return decision
+
+
+def _ask_for_nodes(search: Search, observed: Observed, details: PodDetails, decision: Decision) -> Decision:
+    refused = [pod for each in decision.waiting if each.reason == "DoesNotFit" for pod in each.pods]
+    sized = dict.fromkeys(observed.groups_sized_by(search.placement), 0)
+    lacks_room = decision.sizing is not None and decision.sizing.reason == "DoesNotFit"
+    if search.kind == "plan" and (refused or lacks_room):
+        # A deleted pod is about to leave its node to its replacement.
+        needed = None if observed.given_up_slots else pods_on_new_nodes(observed, search.placement, details)
+        if needed is None:
+            refused = []
+        elif lacks_room and observed.may_add_pods(search.placement):
+            leaving = Counter(pod.group for pod in observed.pods_to_evacuate(search.placement))
+            assigned = Counter(slot.group for slot in observed.unfilled_slots(search.placement))
+            for name in sized:
+                with_nodes = observed.pod_counts[name] - len(observed.pods_without_slots(name))
+                sized[name] = needed[name] + leaving[name] - with_nodes - assigned[name]
+    searched = (pod for batch in search.batches for _, pod in batch.members)
+    request = update_request(observed, searched, refused, sized)
+    decision = replace(decision, table=replace(decision.table, node_request=request))
+    if request is None or not (request.is_open or request.given_up_because):
+        return decision
+    given_up = f"no more nodes are asked for, as {request.given_up_because}"
+    note = "a node autoscaler is being asked for more nodes" if request.is_open else given_up
+    waiting = tuple(
+        each._replace(message=f"{each.message}; {note}") if each.reason == "DoesNotFit" else each
+        for each in decision.waiting
+    )
+    if (sizing := decision.sizing) and lacks_room:
+        sizing = replace(sizing, message=f"{sizing.message}; {note}")
+    return replace(decision, waiting=waiting, sizing=sizing)
+
+
+def _run_sparing_failed_nodes(
+    search: Search, observed: Observed, details: PodDetails, used: Sequence[NodeUse]
+) -> Decision:
+    """A node that just failed is chosen last."""
     anywhere = _run(search, replace(observed, just_failed=frozenset()), details, used)
     changed = (slot for key, slot in anywhere.table.slots.items() if slot != observed.table.slots.get(key))
     chosen = {slot.node for slot in changed}.union(*(each.values() for each in anywhere.relocations))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from rlplacement.api import names
 from rlplacement.steering.gate_patch import slot_in_annotations
+from rlplacement.steering.node_requests import review_request
 from rlplacement.steering.observed import ClusterEvent, Observed, PodInSlot, PodLoss
 from rlplacement.steering.pod_moves import start_move
 from rlplacement.steering.slots import Slot, SlotTable, placement_retry_key
@@ -41,6 +42,8 @@ def reconcile_slots(observed: Observed) -> SlotUpdate:
     table, events = _retry_unschedulable_pods(observed)
     if (abandoned := abandoned_slots(observed)) and not events:
         table, events = take_over_slots(observed, abandoned)
+    table, given_back = review_request(observed, table)
+    events += given_back
     dead = []
     for slot in table.slots.values():
         if (pod := observed.pods.get(slot.pod)) and _is_on_dead_node(observed, slot, pod):

@@ -64,6 +64,28 @@ class Assignment(NamedTuple):
     plan: str = ""
 
 
+class NodeRequest(NamedTuple):
+    """What a cluster asks of a node autoscaler. The order of the fields is stored."""
+
+    # The state of the cluster's placements for which it was made, and when it was last opened or given up.
+    cause: str
+    since: float
+    # The UIDs of the pods that ask for nodes.
+    pods: tuple[str, ...] = ()
+    # By sized worker group, how many pods it is to have for that purpose.
+    sized: Mapping[str, int] = {}
+    # How often it has been opened for this cause.
+    rounds: int = 0
+    # How many of the pods have nodes, and since when.
+    came: int = 0
+    came_at: float = 0
+    given_up_because: str = ""
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.pods or self.sized)
+
+
 @dataclass(frozen=True)
 class SlotTable:
     # The key is the slot's id.
@@ -74,6 +96,7 @@ class SlotTable:
     avoided_nodes: Mapping[str, float] = field(default_factory=dict)
     # By placement name.
     assignments: Mapping[str, Assignment] = field(default_factory=dict)
+    node_request: NodeRequest | None = None
 
     @cached_property
     def assigned(self) -> set[str]:
@@ -121,8 +144,8 @@ def encode_table(table: SlotTable) -> dict[str, Any]:
         "retries": dict(table.retries),
         "shunned": dict(table.avoided_nodes),
     }
-    assignments = {"assignments": dict(table.assignments)} if table.assignments else {}
-    return {"format": FORMAT, "data": pack(data | assignments)}
+    optional = {"assignments": dict(table.assignments), "nodeRequest": table.node_request}
+    return {"format": FORMAT, "data": pack(data | {key: value for key, value in optional.items() if value})}
 
 
 def decode_table(spec: Mapping[str, Any]) -> SlotTable:
@@ -135,6 +158,8 @@ def decode_table(spec: Mapping[str, Any]) -> SlotTable:
             name: Assignment(*row)._replace(hosts=tuple(row[1]))
             for name, row in dict(data.get("assignments", {})).items()
         }
+        if row := data.get("nodeRequest"):
+            table = replace(table, node_request=NodeRequest(*row)._replace(pods=tuple(row[2])))
         return replace(table, assignments=assignments).with_slots(Slot(*row) for row in data["slots"])
     except (LookupError, TypeError, ValueError) as error:
         raise UnreadableFormat(f"the stored slots are damaged: {error}") from None

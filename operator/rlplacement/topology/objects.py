@@ -115,6 +115,11 @@ class Pod(Object):
         return names.STEERING_GATE in self.gates
 
     @property
+    def asks_for_node(self) -> bool:
+        """Whether the pod was let through its gate only so that a node autoscaler adds a node."""
+        return self.annotations.get(names.NODE_ANNOTATION) == names.NEW_NODE
+
+    @property
     def ended(self) -> bool:
         return self.phase in ENDED_PHASES
 

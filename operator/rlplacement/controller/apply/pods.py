@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import TypeVar
 
 from rlplacement.api import names
@@ -11,8 +12,9 @@ from rlplacement.controller.clients import Clients
 from rlplacement.controller.objects import read_pod
 from rlplacement.controller.quota import MAX_POD_LIST_MIB
 from rlplacement.runtime.kube import PODS, Json, KubeError
-from rlplacement.steering.gate_patch import lift_gate_patch
-from rlplacement.steering.observed import Observed, PodInSlot, WaitingPods
+from rlplacement.steering.gate_patch import ask_for_node_patch, lift_gate_patch
+from rlplacement.steering.node_requests import hostnames_to_keep_off, pods_to_let_through
+from rlplacement.steering.observed import Observed, WaitingPods
 from rlplacement.topology.objects import Pod, RayCluster
 from rlplacement.topology.pod_affinity import FixedPod
 from rlplacement.topology.pods import BOUND_AND_UNFINISHED
@@ -53,7 +55,8 @@ class ClusterPods:
     async def bodies(self, *, unbound_only: bool = False) -> dict[str, Json]:
         """Fetches the pods by UID, because the cache does not keep their specs."""
         params = {"labelSelector": f"{names.KUBERAY_CLUSTER}={self._cluster.name}"}
-        if unbound_only:
+        # A pod that asks for a node counts as gated, even once it has one.
+        if unbound_only and not any(pod.asks_for_node for pod in self._cache.pods_of(self._cluster)):
             params["fieldSelector"] = "spec.nodeName="
         listed = self._list(params)
         return {pod["metadata"]["uid"]: scheduling_fields(pod) async for pod in listed}
@@ -78,30 +81,38 @@ class ClusterPods:
 
     async def lift_gates(self, observed: Observed) -> list[WaitingPods]:
         """Lets the pods go that have been sent. Returns those whose patch was refused, as by a policy."""
-        slots = observed.table.slots.values()
-        members = [PodInSlot(slot, pod) for slot in slots if (pod := observed.occupant(slot)) and pod.gated]
-        bodies, refused = await self.bodies(unbound_only=True) if members else {}, []
+        patches: dict[str, Callable[[Json], list[Json]]] = {
+            pod.uid: partial(lift_gate_patch, slot=slot)
+            for slot in observed.table.slots.values()
+            if (pod := observed.occupant(slot)) and pod.gated and not pod.asks_for_node
+        }
+        if asking := pods_to_let_through(observed):
+            keep_off = hostnames_to_keep_off(observed)
+            patches |= {
+                pod.uid: partial(ask_for_node_patch, uid=pod.uid, keep_off=keep_off) for pod in asking
+            }
+        bodies, refused = await self.bodies(unbound_only=True) if patches else {}, []
 
-        async def lift_gate(member: PodInSlot) -> None:
-            body = bodies.get(member.pod.uid)
+        async def lift_gate(pod: Pod) -> None:
+            body = bodies.get(pod.uid)
             if body is None or {"name": names.STEERING_GATE} not in body["spec"].get("schedulingGates", ()):
                 return
             try:
-                answer = await self._kube.patch(self._path(member.pod), lift_gate_patch(body, member.slot))
+                answer = await self._kube.patch(self._path(pod), patches[pod.uid](body))
             except KubeError as error:
                 if error.status != 404:
                     log.warning("could not lift a gate: %s", error)
-                    cause = str(error).replace(member.pod.name, "POD")
+                    cause = str(error).replace(pod.name, "POD")
                     refused.append(
-                        WaitingPods("WaitingForPods", f"the gate could not be lifted: {cause}", (member.pod,))
+                        WaitingPods("WaitingForPods", f"the gate could not be lifted: {cause}", (pod,))
                     )
                 return
             metrics.SENT_PODS.inc()
-            cached = self._cache.pods.get(self._cluster.namespace, member.pod.name)
-            if cached and cached.uid == member.pod.uid:
+            cached = self._cache.pods.get(self._cluster.namespace, pod.name)
+            if cached and cached.uid == pod.uid:
                 self._cache.pods.put(read_pod(answer))
 
-        await for_each(members, lift_gate)
+        await for_each((observed.pods[uid] for uid in patches), lift_gate)
         return refused
 
     async def evict(self, pods: Iterable[Pod], *, dry_run: bool = False) -> dict[str, str]:

@@ -132,6 +132,8 @@ def resize_group(observed: Observed, cluster: RayCluster, group: WorkerGroup, *,
 
     gated, vacant = observed.pods_without_slots(name), observed.vacant_slots(name)
     to_start = len(vacant) + sum(slot.group == name for slot in observed.unfilled_slots(group.sized_by or ""))
+    if (request := observed.table.node_request) and not vacant:
+        to_start += request.sized.get(name, 0)
     unplanned = unplanned_replicas(observed, name)
     in_use = observed.pod_counts[name] - len(gated) - sum(map(len, unplanned))
     needed = max(floor, math.ceil((in_use + to_start) / size))
@@ -142,10 +144,12 @@ def resize_group(observed: Observed, cluster: RayCluster, group: WorkerGroup, *,
     added = max(0, min(math.ceil(total / size), group.max_replicas) - have)
 
     removable: list[Sequence[Pod]] = []
-    may_remove = max(0, ours + added - needed) if may_shrink and not vacant else 0
+    # KubeRay replaces a pod that was replaced early a second time, which must not wait for a node too.
+    may_remove = max(0, ours + added - needed) if (size == 1 if vacant else may_shrink) else 0
     placement = observed.placements.get(group.sized_by or "")
     # An edit or a repair that is still to be planned on Ray's nodes may choose any of the running pods.
     settled = placement is None or placement.has_ended or (placement.up_to_date and not placement.broken)
+    settled = settled and not vacant
     if may_remove:
         # KubeRay would delete some other pod if a terminating one were left without a replica.
         never_created = [()] * ((group.shape.count - observed.pod_counts[name] - len(terminating)) // size)
