@@ -1,6 +1,7 @@
-"""Runs the commands of docs/tasks/first-job.md as they are written, with real verl on CPUs.
+"""Runs the commands of docs/tasks/first-job.md, with real verl on CPUs.
 
-The pods mount the framework tests' environment, so no image with verl is built or loaded.
+The pods mount the framework tests' environment, so no image with verl is built or loaded. With
+RLPLACEMENT_TIMELINE set to a path, the test draws the job's history there, for the README.
 """
 
 import os
@@ -15,16 +16,17 @@ from statistics import mean
 import pytest
 import yaml
 
-from e2e import faults, kube, kuberay
-from e2e.cluster.layout import GPU_NODES, KUBECONFIG
+from e2e import faults, install, kube, kuberay
+from e2e.cluster import lifecycle
+from e2e.cluster.layout import GPU, GPU_NODES, KUBECONFIG, ray_image
 from e2e.cluster.programs import call
 from e2e.placements import Ray
 from tests.frameworks import verl_on_cpu
 from tests.frameworks.__main__ import environment
 from tests.paths import CACHE, ROOT
-from tests.raylab import FRUGAL
+from tests.raylab import FRUGAL, OBJECT_STORE_BYTES
 
-JOB = "grpo"
+JOB = "run-grpo"
 # The job must outlast all the faults, and learn slowly enough for its reward to rise through them.
 STEPS, LEARNING_RATE = 150, 0.003
 SAVE_FREQ = 10
@@ -35,6 +37,9 @@ SIZES = ["trainer.n_gpus_per_node=1", "actor_rollout_ref.rollout.tensor_model_pa
 VARIABLES = {
     **verl_on_cpu.ENVIRONMENT,
     **{name: value for name, value in FRUGAL.items() if "prestart" in name or "register_timeout" in name},
+    "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(OBJECT_STORE_BYTES),
+    # The checkout gives the pods the stand-ins for CUDA and vLLM. The client comes from the operator's image.
+    "PYTHONPATH": f"{kuberay.CHECKOUT}/e2e/in_pods:{kuberay.CHECKOUT}",
     "PYTHONUNBUFFERED": "1",
 }
 
@@ -48,6 +53,40 @@ def data():
         yield Path(folder)
 
 
+@pytest.fixture
+def gpu_pool():
+    """With one GPU on each node, the ranks have a node each. A taint keeps the head off, as in a cloud."""
+    gpus = {GPU: "1"}
+    try:
+        for node in GPU_NODES:
+            kube.patch("node", node, {"spec": {"taints": [{"key": GPU, "effect": "NoSchedule"}]}})
+            kube.patch(
+                "node", node, {"status": {"capacity": gpus, "allocatable": gpus}}, subresource="status"
+            )
+        yield
+    finally:
+        for node in GPU_NODES:
+            lifecycle.equip(node)
+
+
+def claim_volume(namespace, folder):
+    access = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    size = {"storage": "1Gi"}
+    volume = {
+        "metadata": {"name": namespace},
+        "spec": {"capacity": size, "hostPath": {"path": str(folder)}, **access},
+    }
+    kube.create_for(namespace, {"apiVersion": "v1", "kind": "PersistentVolume", **volume})
+    claim = {
+        "metadata": {"name": "checkpoints"},
+        "spec": {"resources": {"requests": size}, "volumeName": namespace, **access},
+    }
+    kube.create({"apiVersion": "v1", "kind": "PersistentVolumeClaim", **claim}, namespace=namespace)
+    kube.kubectl(
+        "wait", "--for=jsonpath={.status.phase}=Bound", "pvc/checkpoints", "--timeout=2m", namespace=namespace
+    )
+
+
 def shrink_script(path):
     """The log goes to the shared volume too, since a head takes its own along."""
     steps = f"trainer.total_training_steps={STEPS}"
@@ -57,22 +96,30 @@ def shrink_script(path):
     path.write_text(script.replace('"$@"', f"{overrides} 2>&1 | tee -a /data/log"))
 
 
-def adapt_job(path, data):
-    job = kuberay.with_frameworks(kuberay.adapt(yaml.safe_load(path.read_text())))
-    job["spec"]["entrypoint"] = job["spec"]["entrypoint"].replace(
-        " -- ", f" --stall-seconds {STALL_SECONDS} -- "
-    )
-    cluster = job["spec"]["rayClusterSpec"]
-    (workers,) = cluster["workerGroupSpecs"]
-    workers["rayStartParams"]["num-gpus"] = "1"
-    for group in (cluster["headGroupSpec"], workers):
-        volume = next(each for each in group["template"]["spec"]["volumes"] if each["name"] == "data")
-        del volume["persistentVolumeClaim"]
-        volume["hostPath"] = {"path": str(data)}
-        variables = kuberay.ray_container(group)["env"]
-        next(each for each in variables if each["name"] == "PYTHONPATH")["value"] += f":{kuberay.CHECKOUT}"
-        variables += [{"name": name, "value": value} for name, value in VARIABLES.items()]
-    path.write_text(yaml.safe_dump(job))
+def pod_template():
+    home = str(environment().parents[1])
+    variables = {**VARIABLES, "PATH": f"{home}/bin:/usr/bin:/bin"}
+    mounts = {"checkout": (str(ROOT), kuberay.CHECKOUT), "frameworks": (home, home)}
+    container = {
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        # All nodes share this machine's few cores, so a worker must not outweigh the operator.
+        "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}},
+        "volumeMounts": [
+            {"name": name, "mountPath": path, "readOnly": True} for name, (_, path) in mounts.items()
+        ],
+    }
+    volumes = [{"name": name, "hostPath": {"path": path}} for name, (path, _) in mounts.items()]
+    return {"containers": [container], "volumes": volumes, "terminationGracePeriodSeconds": 1}
+
+
+def prepare_tutorial(folder):
+    """Writes the files that the page's commands need, and returns those with the test's options added."""
+    example = shutil.copytree(ROOT / "examples/verl", folder / "examples/verl")
+    shrink_script(example / "run_grpo.sh")
+    (folder / "pod.yaml").write_text(yaml.safe_dump(pod_template()))
+    options = f"--image {ray_image()} --pod-template pod.yaml --stall-seconds {STALL_SECONDS}"
+    page = (ROOT / "docs/tasks/first-job.md").read_text()
+    return re.findall(r"```sh\n(.*?)```", page.replace("--image IMAGE", options), re.S)
 
 
 def shell_in(folder, namespace):
@@ -82,7 +129,9 @@ def shell_in(folder, namespace):
     (folder / "kubeconfig").write_text(yaml.safe_dump(config))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     env = os.environ | {"KUBECONFIG": str(folder / "kubeconfig"), "PATH": path}
-    return lambda commands: call("bash", "-euc", commands, cwd=folder, env=env, timeout=RECOVERY_SECONDS)
+    return lambda commands: call(
+        "bash", "-euo", "pipefail", "-c", commands, cwd=folder, env=env, timeout=RECOVERY_SECONDS
+    )
 
 
 class Job:
@@ -125,20 +174,18 @@ class Job:
 @pytest.mark.long
 @pytest.mark.timeout(5400)
 def test_verl_learns_through_a_drain_a_lost_pod_a_dead_node_a_hang_and_a_dead_head(
-    operator, data, namespace, tmp_path
+    operator, data, gpu_pool, namespace, tmp_path
 ):
-    example = shutil.copytree(ROOT / "examples/verl", tmp_path / "examples/verl")
-    shrink_script(example / "run_grpo.sh")
-    adapt_job(example / "rayjob.yaml", data)
+    install.give_image_to_workers()
+    claim_volume(namespace, data)
+    # The job brings its own grant.
+    kube.kubectl("delete", "rolebindings", "--all", namespace=namespace)
+    starting, waiting, draining, deleting, looking, ending, planning = prepare_tutorial(tmp_path)
     run, job = shell_in(tmp_path, namespace), Job(namespace, data / "log")
-    page = (ROOT / "docs/tasks/first-job.md").read_text()
-    importing, planning, starting, draining, deleting, looking, ending = re.findall(
-        r"```sh\n(.*?)```", page, re.S
-    )
 
-    run(importing)
     assert "which makes 2 pods" in " ".join(run(f"exec 2>&1\n{planning}").split())
     run(starting)
+    run(waiting)
     job.wait_for_start(1, steps=SAVE_FREQ + 1)
     assert kuberay.token_of(job.pods("head")[0])
 
@@ -162,6 +209,8 @@ def test_verl_learns_through_a_drain_a_lost_pod_a_dead_node_a_hang_and_a_dead_he
         job.wait_for_start(6)
 
     kube.wait_until(lambda: job.status().get("jobStatus") == "SUCCEEDED", "the job to end", timeout=1800)
+    if timeline := os.environ.get("RLPLACEMENT_TIMELINE"):
+        Path(timeline).write_text(run(f"rlplacement history {JOB} -o svg"))
     assert_nothing_but_unsaved_steps_was_lost(job.starts())
     assert_the_reward_rose(job.starts())
     assert "Stalled" in run(looking)

@@ -1,4 +1,4 @@
-# Runs run_grpo.sh on the placement `grpo`. docs/tasks/first-job.md explains each part.
+# A RayJob that runs run_grpo.sh on a placement named `grpo`, with the client installed in its image.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

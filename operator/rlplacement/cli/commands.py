@@ -237,6 +237,22 @@ class _KeepsRest(click.Command):
         return left
 
 
+def _positive_seconds(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    # click's own ranges let "nan" through.
+    if value is not None and not value > 0:
+        raise click.BadParameter("must be a number of seconds above 0")
+    return value
+
+
+_stall_seconds = click.option(
+    "--stall-seconds",
+    type=float,
+    metavar="N",
+    callback=_positive_seconds,
+    help="Restart a job that finishes no step for this long; by default from the job's own history.",
+)
+
+
 @rlplacement.command("import", cls=_KeepsRest)
 @click.argument(
     "paths",
@@ -269,6 +285,7 @@ class _KeepsRest(click.Command):
 @click.option(
     "--spares", type=click.IntRange(0, 1000), help="Hosts to keep empty in each of the job's racks."
 )
+@_stall_seconds
 @click.option("--priority-class", metavar="NAME", help="The PriorityClass of the pods.")
 @click.option("--queue", metavar="NAME", help="The Kueue queue. The job then has a fixed size.")
 @click.option("--pod-template", type=click.Path(readable=False), help="A file with a pod to start from.")
@@ -303,22 +320,9 @@ def import_config(
     run(kubectl, paths + files, **options)
 
 
-def _positive_seconds(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
-    # click's own ranges let "nan" through.
-    if value is not None and not value > 0:
-        raise click.BadParameter("must be a number of seconds above 0")
-    return value
-
-
 @rlplacement.command("run", context_settings={"allow_interspersed_args": False})
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option(
-    "--stall-seconds",
-    type=float,
-    metavar="N",
-    callback=_positive_seconds,
-    help="Restart a job that finishes no step for this long; by default from the job's own history.",
-)
+@_stall_seconds
 @click.option(
     "--max-restarts",
     type=click.IntRange(0),

@@ -194,6 +194,7 @@ def test_the_job_runs_at_the_size_that_was_read(folder):
         (SCRIPT, ["--volume", "other:/data/"], "two claims can't both be at /data"),
         (SCRIPT, ["--name", "a.b"], "can't name a RayJob"),
         (SCRIPT, ["--queue", "A B"], "--queue 'A B': expected"),
+        (SCRIPT, ["--stall-seconds", "nan"], "must be a number of seconds above 0"),
         (SCRIPT, ["--image", "a b"], "is not the name of an image"),
     ],
     ids=lambda value: str(value)[-20:],
@@ -201,6 +202,16 @@ def test_the_job_runs_at_the_size_that_was_read(folder):
 def test_what_would_not_run_as_it_was_read_is_refused(folder, text, arguments, message):
     (folder / "run.sh").write_text(text)
     assert message in refused(*arguments)
+
+
+def test_the_stall_limit_goes_to_the_launcher(folder):
+    result = Imported("--stall-seconds", 90)
+    assert (
+        result.job["spec"]["entrypoint"]
+        == "python3 -m rlplacement run --stall-seconds 90 -- bash /job/run.sh"
+    )
+    (folder / "job.yaml").write_text(result.text)
+    assert "write it there" in refused("--stall-seconds", 60, file="job.yaml")
 
 
 def test_options_of_a_job_need_an_image():

@@ -18,7 +18,7 @@ from rlplacement.topology.ray_start import ray_container
 _CLIENT_FOLDER = "/opt/rlplacement"
 _CLIENT = "rlplacement-client"
 _CHANNEL = "compute-domain-channel"
-_LAUNCHER = "python3 -m rlplacement run --"
+_LAUNCHER = "python3 -m rlplacement run"
 _RETRIES = 3
 _FIRST_RAY_WITH_TOKENS = "2.52.0"
 
@@ -41,6 +41,7 @@ class Additions:
     pods: int | None
     # Whether the entrypoint starts Ray or submits a job to it.
     manages_ray: bool
+    stall_seconds: float | None
 
 
 def with_additions(plain: Mapping[str, Any], additions: Additions) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def with_additions(plain: Mapping[str, Any], additions: Additions) -> dict[str, 
     if additions.queue:
         _part(job["metadata"], "labels", {})[KUEUE.queue_label] = additions.queue
     is_queued = is_managed_by_kueue(job)
-    spec["entrypoint"] = _under_launcher(spec["entrypoint"], additions.manages_ray)
+    spec["entrypoint"] = _under_launcher(spec["entrypoint"], additions)
     cluster = spec.pop("rayClusterSpec")
     version = str(cluster.get("rayVersion") or _FIRST_RAY_WITH_TOKENS)
     if _numbers(version) >= _numbers(_FIRST_RAY_WITH_TOKENS):
@@ -108,10 +109,15 @@ def _part(parent: dict[str, Any], key: str, empty: Any) -> Any:
     return parent[key]
 
 
-def _under_launcher(entrypoint: str, manages_ray: bool) -> str:
+def _under_launcher(entrypoint: str, additions: Additions) -> str:
+    flags = f" --stall-seconds {additions.stall_seconds:.15g}" if additions.stall_seconds else ""
     if re.search(r"\brlplacement run\s", entrypoint):
+        if flags:
+            raise BadInput("--stall-seconds: the entrypoint has `rlplacement run` already, so write it there")
         return entrypoint
-    launcher = f"{_LAUNCHER} bash {_CLIENT_FOLDER}/{IN_RAY_JOB}" if manages_ray else _LAUNCHER
+    launcher = f"{_LAUNCHER}{flags} --"
+    if additions.manages_ray:
+        launcher += f" bash {_CLIENT_FOLDER}/{IN_RAY_JOB}"
     statements = parse(entrypoint).parts
     is_program = [each.type for each in statements] == ["command"] and statements[0].parts[
         0

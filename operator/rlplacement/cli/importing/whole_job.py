@@ -53,6 +53,7 @@ class JobOptions:
     image: str
     volumes: Sequence[str]
     spares: int | None
+    stall_seconds: float | None
     priority_class: str | None
     queue: str | None
     pod_template: str | None
@@ -123,6 +124,7 @@ def write_job(
         tuple(_gpu_groups(plain.job, site)),
         plain.pods,
         plain.manages_ray,
+        options.stall_seconds,
     )
 
     def objects(spares: int) -> list[Object]:
