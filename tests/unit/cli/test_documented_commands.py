@@ -45,6 +45,17 @@ def test_samples_are_found():
     ) == 2
 
 
+@pytest.mark.parametrize("page", ["README.md", "docs/tasks/first-job.md"])
+def test_the_one_line_writes_a_job_that_fits(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.delenv("NNODES", raising=False)
+    (command,) = re.findall(
+        r"^rlplacement (import .*) \| kubectl apply -f -$", (ROOT / page).read_text(), re.M
+    )
+    job = run(*shlex.split(command), "--nodes", "3x2x4", "--operator-image", "operator:1").stdout
+    assert "run-grpo: 16 workers on 8 GPUs" in run("plan", "-f", "-", "--nodes", "3x2x4", stdin=job).stdout
+
+
 @pytest.mark.parametrize(("page", "command"), SHOWN)
 def test_a_documented_command_works(page, command, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -59,8 +70,6 @@ def test_a_documented_command_works(page, command, tmp_path, monkeypatch):
     write(tmp_path / "nodes.json", nodes)
     monkeypatch.chdir(tmp_path)
 
-    if imported := re.search(r"rlplacement (import examples/.*) > placement.yaml", (ROOT / page).read_text()):
-        (tmp_path / "placement.yaml").write_text(run(*shlex.split(imported[1])).stdout)
     words = shlex.split(re.split(r" [>|] ", command)[0], comments=True)
     exit_code = re.search(r"# exit (\d)", command)
     result = run(
