@@ -48,7 +48,9 @@ class Kubectl:
         return done.stdout
 
     def json(self, *arguments: str, stdin: str | None = None) -> Any:
-        output = self.run(*arguments, "-o", "json", stdin=stdin)
+        # kubectl takes no output format with `--raw`.
+        is_raw = any(each.startswith("--raw") for each in arguments)
+        output = self.run(*arguments, *([] if is_raw else ["-o", "json"]), stdin=stdin)
         try:
             return json.loads(output) if output.strip() else None
         except ValueError:

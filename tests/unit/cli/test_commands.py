@@ -25,6 +25,21 @@ def test_help_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
 
 
+@pytest.mark.parametrize("command", ["status", "history"])
+def test_a_command_that_only_reads_does_not_load_the_planner(command):
+    script = f"import sys, rlplacement.cli.{command}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"rlplacement.planner", "numpy"} & set(loaded)
+
+
+@pytest.mark.parametrize("command", [["doctor"], ["status", "job"]])
+def test_an_answer_that_is_not_json_is_named(command, tmp_path):
+    kubectl = tmp_path / "kubectl"
+    kubectl.write_text("#!/bin/sh\necho '<html>Log in</html>'\n")
+    kubectl.chmod(0o755)
+    assert "did not print JSON" in run(*command, code=2, env={"PATH": str(tmp_path)}).stderr
+
+
 def test_every_flag_is_in_the_reference():
     page = (ROOT / "docs/reference/cli.md").read_text()
     for name, command in rlplacement.commands.items():

@@ -55,7 +55,7 @@ def run(kubectl: Kubectl, all_namespaces: bool, output: str) -> int:
 
 def _read_cluster(kubectl: Kubectl, all_namespaces: bool) -> ClusterObjects:
     # This call runs alone, so that the user is asked to log in once, and a missing cluster is one error.
-    groups = json.loads(kubectl.run("get", "--raw=/apis")).get("groups") or ()
+    groups = (kubectl.json("get", "--raw=/apis") or {}).get("groups") or ()
     scope = ["--all-namespaces"] if all_namespaces else []
     trial = json.dumps(_TRIAL_POD)
     with ThreadPoolExecutor() as pool:

@@ -5,7 +5,7 @@ import string
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import Plan, PlannedComponent
@@ -15,8 +15,11 @@ from rlplacement.api.replicas import replicas_of
 from rlplacement.api.spelling import counted, extent, natural_order
 from rlplacement.api.summary import closest_domain, domains_spanned
 from rlplacement.cli.messages import printable
-from rlplacement.planner.replicas.spares import SpareHost
 from rlplacement.topology.inventory import Host, Inventory
+
+if TYPE_CHECKING:
+    # Loading the planner would take a third of the time of `status` and `history`.
+    from rlplacement.planner.replicas.spares import SpareHost
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and then some more.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8E6BBF", "#999933")
@@ -105,7 +108,7 @@ def picture_of(
     plan: Plan,
     inventory: Inventory | None = None,
     broken: Collection[str] = (),
-    spares: Sequence[Spare | SpareHost] = (),
+    spares: "Sequence[Spare | SpareHost]" = (),
 ) -> Picture:
     """Without an inventory, only the plan's own hosts and GPUs are shown, and its spares."""
     all_hosts = inventory.hosts if inventory else ()
