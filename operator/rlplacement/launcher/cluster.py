@@ -12,7 +12,7 @@ from rlplacement.client import ray_state, waiting
 from rlplacement.client.errors import NotReady
 from rlplacement.client.placement import Placement
 from rlplacement.client.snapshot import owned_by_operator
-from rlplacement.client.tracker import PlacementTracker
+from rlplacement.client.tracker import DEFAULT_SAVE_SECONDS, Departures, PlacementTracker
 from rlplacement.client.worker import Worker
 from rlplacement.launcher.command import Command
 from rlplacement.launcher.gcs import Gcs
@@ -63,7 +63,7 @@ class Cluster:
         if problem := self._why_not_ready():
             return problem
         name, workers = self.placement.name, self.placement.workers
-        if leaving := list(filter(self._tracker.departures(margin).include, workers)):
+        if leaving := list(filter(self._departures(margin).include, workers)):
             return NotReady(name, "Moving", _must_leave(leaving))
         if silent := self.silent_since(answered_since, self.node_ids):
             return NotReady(name, "Repairing", f"{some(self._node_names(silent))} did not answer")
@@ -115,7 +115,7 @@ class Cluster:
         self, command: Command, self_healing: Collection[str], margin: float
     ) -> Incident | None:
         """Returns why the job should save and stop, if it should."""
-        departures, latest = self._tracker.departures(margin), self._tracker.placement
+        departures, latest = self._departures(margin), self._tracker.placement
         if departures.node_ids:
             with_actors = {actor.node_id.hex() for actor in command.actors_on(departures.node_ids)}
             if draining := self._node_names(departures.node_ids & (self.node_ids | with_actors)):
@@ -140,6 +140,11 @@ class Cluster:
         return any(
             move.due and move.deadline <= time.time() for move in self._tracker.placement._snapshot.moves
         )
+
+    def _departures(self, margin: float) -> Departures:
+        """A pod's grace period may end before Ray's own deadline, and only an evacuation's notice says when."""
+        is_told = self._tracker.placement.spec.repair.evacuate
+        return self._tracker.departures(margin if is_told else max(margin, DEFAULT_SAVE_SECONDS))
 
     def _await_repair(self, incident: Incident, workers: Iterable[Worker]) -> None:
         if not self.awaited_repair:
@@ -173,7 +178,7 @@ class Cluster:
 
         KubeRay makes no new pod until the old one has gone. A group that is due to move needs none.
         """
-        ending = self._tracker.departures(margin).node_ids & self.node_ids & self._probes.raylets.keys()
+        ending = self._departures(margin).node_ids & self.node_ids & self._probes.raylets.keys()
         if ending and not any(move.due for move in self.placement._snapshot.moves):
             for node_id in ending - self._gcs.nodes_with_actors() - {ray.get_runtime_context().get_node_id()}:
                 self._gcs.declare_dead(

@@ -6,6 +6,7 @@ There is no I/O and no clock here. Every time is given, in seconds since the epo
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any, NamedTuple
 
 from rlplacement.api.progress import MAX_INTERRUPTIONS, MAX_NODES, Cause, Interruption, Progress, State
@@ -15,6 +16,9 @@ from rlplacement.client.tracker import DEFAULT_SAVE_SECONDS, STEPS_TIMED, second
 _STALL_FACTOR = 5
 _STEP_FLOOR_SECONDS = 600
 _ACTIVITY_FLOOR_SECONDS = 3600
+# A job whose saves are quick works on through most of a deleted pod's grace period. Its last save may take
+# this many times as long as the longest step with a save, and a few seconds more.
+_SAVE_FACTOR, _SAVE_SLACK_SECONDS = 3, 3
 # A program that asks this soon after its last report has not trained in between.
 _AT_ONCE_SECONDS = 0.02
 # A job that takes its own host down, as by running out of memory, looks like a fault of the cluster. So it is
@@ -80,6 +84,7 @@ class JobRecord:
         self._step_seconds: deque[float] = deque(maxlen=STEPS_TIMED)
         # The longest that a "step", and each kind of activity, has taken.
         self._longest: dict[str, float] = defaultdict(float)
+        self._longest_step_with_save: float | None = None
         self._furthest_step = self._furthest_checkpoint = -1
         # The difference between the numbers of two reports, since a program need not report every step.
         self._stride = 1
@@ -94,7 +99,9 @@ class JobRecord:
         # Until a step has been timed, all that is known is that the first one fitted into the start.
         steps = self._step_seconds or [self._longest["start"]]
         pauses = self._longest["save"] + self._longest["validation"]
-        return seconds_to_stop(steps, max(DEFAULT_SAVE_SECONDS, pauses))
+        timed = inf if self._longest_step_with_save is None else self._longest_step_with_save
+        to_save = min(DEFAULT_SAVE_SECONDS, _SAVE_FACTOR * timed + _SAVE_SLACK_SECONDS + pauses)
+        return seconds_to_stop(steps, max(to_save, pauses))
 
     def start(self, now: float) -> None:
         self.attempt = Attempt(now, now)
@@ -204,6 +211,8 @@ class JobRecord:
     def _take_step(self, now: float, step: int, saved: bool) -> None:
         attempt = self.attempt
         self._time_activity(now)
+        if saved:
+            self._time_save(now, step)
         # Several ranks may report one step, and a save in the background is reported after later steps.
         is_repeated = attempt.step is not None and (step == attempt.step or (saved and step < attempt.step))
         if not is_repeated:
@@ -234,6 +243,18 @@ class JobRecord:
             self.failures = self._stalls = self._losses = 0
         self._furthest_step = max(self._furthest_step, step)
         self._furthest_checkpoint = max(self._furthest_checkpoint, step if saved else -1)
+
+    def _time_save(self, now: float, step: int) -> None:
+        attempt = self.attempt
+        if attempt.step is None or attempt.step_at is None:
+            return
+        if step < attempt.step:
+            # How long a save in the background took is not known.
+            took = inf
+        else:
+            reported_before = self._step_seconds[-1] if step == attempt.step and self._step_seconds else 0
+            took = reported_before + now - attempt.step_at
+        self._longest_step_with_save = max(self._longest_step_with_save or 0, took)
 
     def _resume(self, now: float, step: int) -> None:
         """The first step of an attempt shows where the job has really resumed."""

@@ -192,6 +192,24 @@ def test_the_time_to_stop_covers_a_step_a_validation_and_a_save():
     assert job.progress.seconds_to_stop == 2 * 600 + 300
 
 
+@pytest.mark.parametrize(
+    ("reports", "to_save"),
+    [
+        pytest.param([(1, 3, False)], 30, id="no save yet"),
+        pytest.param([(2, 3, True)], 9, id="with its step"),
+        pytest.param([(1, 3, False), (1, 3, True)], 9, id="after its step"),
+        pytest.param([(2, 3, False), (0, 3, True)], 9, id="by another rank"),
+        pytest.param([(1, 3, False), (20, 3, True)], 30, id="slow"),
+        pytest.param([(1, 3, True), (1, 4, False), (1, 5, False), (0, 4, True)], 30, id="in the background"),
+    ],
+)
+def test_only_a_save_that_was_seen_to_be_quick_shortens_the_time_to_stop(reports, to_save):
+    job = Job()
+    for after, step, saved in [(2, 1, False), (2, 2, False), *reports]:
+        job.send("step", step, saved, after=after)
+    assert job.progress.seconds_to_stop == 2 * 2 + to_save
+
+
 def test_an_interruption_runs_from_the_checkpoint_until_training_resumes():
     job = Job()
     job.now += 100
