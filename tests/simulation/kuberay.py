@@ -47,6 +47,11 @@ class KubeRay:
         self._quota = math.inf
         self._reconcile_soon()
 
+    def catch_up(self):
+        """Resumes, and acts before anybody else can."""
+        self.resume()
+        self._reconcile()
+
     def _reconcile(self):
         for cluster in self._api.items("rayclusters") if self._quota else ():
             metadata, spec = cluster["metadata"], cluster["spec"]

@@ -1,18 +1,17 @@
 """A node autoscaler. Like the real ones, it sees only pods that the scheduler has refused."""
 
-from tests.simulation.manifests import SYSTEM_NODE, node
+from tests.simulation.manifests import node
 from tests.simulation.scheduler import breaks_rule
 
 BOOT_SECONDS, IDLE_SECONDS = 60, 300
 _HOSTNAME = "kubernetes.io/hostname"
 
 
-def put_in_cloud(sim, labels=None):
+def put_in_cloud(sim):
     """Gives the nodes that exist what a cloud provider and a kubelet would."""
     for each in sim.items("nodes"):
         name = each["metadata"]["name"]
         sim.patch("nodes", name, _of_cloud(name))
-    sim.label_node(SYSTEM_NODE, labels or {})
 
 
 class NodeAutoscaler:
@@ -21,7 +20,7 @@ class NodeAutoscaler:
     def __init__(self, sim, racks, *, is_karpenter=False):
         self._sim, self._racks, self._is_karpenter = sim, iter(racks), is_karpenter
         self.added, self._booting, self._last_used = [], 0, {}
-        put_in_cloud(sim, {"karpenter.sh/nodepool": "system"} if is_karpenter else None)
+        put_in_cloud(sim)
         sim.clock.call_soon(self._scan)
 
     def _scan(self):
@@ -51,6 +50,8 @@ class NodeAutoscaler:
         self._booting -= 1
         self._last_used[name] = self._sim.now
         self._sim.apply(_new_node(name, rack))
+        if self._is_karpenter:
+            self._sim.label_node(name, {"karpenter.sh/nodepool": "gpu"})
 
 
 def _new_node(name, rack):

@@ -142,7 +142,7 @@ class Cluster:
         )
 
     def _departures(self, margin: float) -> Departures:
-        """A pod's grace period may end before Ray's own deadline, and only an evacuation's notice says when."""
+        """A pod's grace period may end before Ray's deadline, and only an evacuation's notice says when."""
         is_told = self._tracker.placement.spec.repair.evacuate
         return self._tracker.departures(margin if is_told else max(margin, DEFAULT_SAVE_SECONDS))
 

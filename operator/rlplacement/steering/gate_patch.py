@@ -58,13 +58,10 @@ def spec_before_steering(pod: Mapping[str, Any]) -> Mapping[str, Any]:
         return spec
     affinity = spec.get("affinity") or {}
     node_affinity = dict(affinity.get("nodeAffinity") or {})
-    terms = []
+    terms, kind = [], "matchExpressions" if node == names.NEW_NODE else "matchFields"
     for term in (node_affinity.pop(REQUIRED, None) or {}).get("nodeSelectorTerms") or ():
-        if node == names.NEW_NODE:
-            own = {"matchExpressions": (term.get("matchExpressions") or ())[:-1]}
-        else:
-            own = {"matchFields": [each for each in term.get("matchFields") or () if each != _on_node(node)]}
-        terms.append({key: tests for key, tests in {**term, **own}.items() if tests})
+        without_ours = {**term, kind: (term.get(kind) or ())[:-1]}
+        terms.append({key: tests for key, tests in without_ours.items() if tests})
     if any(terms):
         node_affinity[REQUIRED] = {"nodeSelectorTerms": terms}
     return {**spec, "nodeName": None, "affinity": {**affinity, "nodeAffinity": node_affinity}}

@@ -14,6 +14,7 @@ from rlplacement.steering.observed import ClusterEvent, Observed
 from rlplacement.steering.slots import NodeRequest, SlotTable
 from rlplacement.topology.levels import domains_of
 from rlplacement.topology.objects import Pod
+from rlplacement.topology.pods import amounts_of, short_of
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 _KARPENTER_LABEL = "karpenter.sh/nodepool"
@@ -83,15 +84,22 @@ def pods_to_let_through(observed: Observed) -> list[Pod]:
     request = observed.table.node_request
     is_due = request is not None and observed.now >= request.since + _WAIT_SECONDS
     pods = (observed.pods[uid] for uid in request.pods) if request and is_due else ()
-    return [pod for pod in pods if not pod.asks_for_node]
+    return [pod for pod in pods if not pod.asks_for_node and pod.group in observed.groups]
 
 
-def hostnames_to_keep_off(observed: Observed) -> list[str]:
+def hostnames_to_keep_off(observed: Observed, pod: Pod) -> list[str]:
     """Off the nodes that exist, a pod can neither take nor preempt what others use.
 
-    Karpenter ignores a pod that names hosts. Where it runs, the pods are as free as unsteered ones.
+    Karpenter ignores a pod that names hosts. So only the nodes that could ever hold the pod are named, and
+    a pool at zero has none. If Karpenter made any of them, the pod is as free as an unsteered one.
     """
-    labels = [node["metadata"]["labels"] for node in observed.nodes.values()]
+    rules = observed.groups[pod.group].shape.rules
+    labels = [
+        node["metadata"]["labels"]
+        for node in observed.nodes.values()
+        if not rules.why_not_selected(node)
+        and not short_of(pod.requests, amounts_of(node["status"].get("allocatable")))
+    ]
     if any(_KARPENTER_LABEL in each for each in labels):
         return []
     return sorted(each[HOSTNAME_LABEL] for each in labels if HOSTNAME_LABEL in each)

@@ -63,20 +63,23 @@ class NodeRules:
         # A pod that is being evicted must not be replaced on the same node.
         if evicting := next((each for each in notices_of(node) if each.pod), None):
             return evicting.cause
-        name = node["metadata"]["name"]
+        if cause := self.why_not_selected(node) or self._untolerated_taint(node):
+            return cause
         labels = node["metadata"].get("labels") or {}
+        # The scheduler does not know this rule. It would bind the pod, which then could never start.
+        if self.compute_domain and labels.get(COMPUTE_DOMAIN_LABEL) not in (None, "", self.compute_domain):
+            return "in another compute domain"
+        return min((rule.cause for rule in self.label_rules if not passes(rule.test, labels)), default=None)
+
+    def why_not_selected(self, node: Mapping[str, Any]) -> str | None:
+        name, labels = node["metadata"]["name"], node["metadata"].get("labels") or {}
         if self.node_name and self.node_name != name:
             return "not the pod's nodeName"
         if any(labels.get(key) != value for key, value in self.selector.items()):
             return "not matching the pod's nodeSelector"
         if self.terms is not None and not any(_term_matches(term, name, labels) for term in self.terms):
             return "not matching the pod's node affinity"
-        if cause := self._untolerated_taint(node):
-            return cause
-        # The scheduler does not know this rule. It would bind the pod, which then could never start.
-        if self.compute_domain and labels.get(COMPUTE_DOMAIN_LABEL) not in (None, "", self.compute_domain):
-            return "in another compute domain"
-        return min((rule.cause for rule in self.label_rules if not passes(rule.test, labels)), default=None)
+        return None
 
     def why_no_new_groups(self, node: Mapping[str, Any], pod_name: str | None) -> str | None:
         """Why a pod that is on this node already should be given no more work."""

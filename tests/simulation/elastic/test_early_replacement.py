@@ -124,6 +124,28 @@ def test_workers_that_a_new_head_has_not_met_yet_keep_their_pods(simulate):
     assert (world.sim.run(120).is_ready(), world.pod_names()) == (True, world.old_pods)
 
 
+@pytest.mark.parametrize("cause", ["a deleted pod", "a scale that is taken back"])
+def test_no_running_pod_is_lost_if_kuberay_creates_one_just_as_sizing_lowers_the_replicas(simulate, cause):
+    world = World(simulate)
+    sim, kuberay = world.sim, world.sim.kuberay
+    kuberay.prefers_to_delete = world.old_pods
+    if cause == "a deleted pod":
+        sim.kubelets.termination_seconds, sim.kubelets.pull_seconds = 30, 40
+        kuberay.stall_after(1)
+        world.cluster.delete_pod(world.pod)
+        sim.run(10)
+    else:
+        kuberay.stall_after(0)
+        sim.scale(3)
+        sim.run(10).scale(2)
+    sim.network.before(lambda _: kuberay.catch_up(), write=True, path="rayclusters")
+    sim.run(60)
+    kuberay.resume()
+    sim.run(120)
+    assert world.old_pods - world.pod_names() <= {world.pod["metadata"]["name"]}
+    assert (sim.is_ready(), len(world.pod_names())) == (True, PODS)
+
+
 def test_sizing_takes_no_replica_from_a_terminating_pod(simulate):
     """KubeRay still counts that pod, and would delete any other to make up for it."""
     world = World(simulate)

@@ -61,6 +61,8 @@ def test_a_silent_driver_gets_the_notice_and_no_more(simulate, way):
 def test_a_group_leaves_a_deleted_pod_before_its_grace_period_ends(simulate, evacuate):
     sim, cluster, before = start(simulate, (6,), sized(), job(2, repair={"evacuate": evacuate} | SPARES))
     sim.kubelets.termination_seconds, (spare,) = 30, spares(cluster)
+    # A new pod that was up at once would serve as well as the spare.
+    sim.kubelets.pull_seconds = 20
     cluster.delete_pod(cluster.pod_on(before["train-0"]["hosts"][0]))
     assert moves(sim.run(5).cluster()) == ({"train-0": True} if evacuate else {})
     assert cluster.groups()["train-0"] == before["train-0"]

@@ -51,6 +51,15 @@ def test_a_job_starts_on_a_pool_that_is_at_zero(simulate, group, is_karpenter):
     assert len(autoscaler.added) == 4
 
 
+def test_karpenter_adds_to_the_nodes_that_it_has_made(simulate):
+    sim = simulate()
+    autoscaler = NodeAutoscaler(sim, repeat("r0"), is_karpenter=True)
+    sim.apply(ray_cluster(sized()), job(1)).wait_for()
+    sim.scale(2)
+    sim.wait_for_replicas(2)
+    assert len(autoscaler.added) == 4
+
+
 def test_workers_that_share_gpus_get_no_more_nodes_than_they_use(simulate):
     sim = simulate()
     autoscaler = NodeAutoscaler(sim, repeat("r0"))
@@ -108,7 +117,7 @@ def test_a_drain_with_no_room_gets_a_node_to_move_to(simulate):
         (["r0"] * 3, "only 3 of 4 pods got new nodes"),
     ],
 )
-@pytest.mark.parametrize("group", ["sized", "steered"])
+@pytest.mark.parametrize("group", ["sized", pytest.param("steered", marks=pytest.mark.long)])
 def test_nodes_that_do_not_help_are_given_back_and_no_more_are_asked_for(simulate, group, racks, why):
     sim = simulate()
     autoscaler = NodeAutoscaler(sim, racks)
@@ -161,6 +170,7 @@ def test_a_request_stays_within_the_quota(simulate):
     assert (len(autoscaler.added) <= 2, summary(sim, "Sized")) == (True, ("False", "CannotSize"))
 
 
+@pytest.mark.long
 def test_the_next_leader_goes_on_with_a_request_that_is_cut_short_at_any_time(simulate):
     for seconds in count(3, 9):
         sim = simulate()

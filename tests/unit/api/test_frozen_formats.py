@@ -15,7 +15,7 @@ from rlplacement.api.published import decode_nodes, read_published
 from rlplacement.api.record import Move, decode_record, encode_record
 from rlplacement.reservation.groups import group_names, spare_name
 from rlplacement.steering.sizing.resizing import Asked, read_asked
-from rlplacement.steering.slots import Slot, decode_table
+from rlplacement.steering.slots import NodeRequest, Slot, decode_table
 from rlplacement.topology.objects import RayCluster
 
 HERE = Path(__file__).parent
@@ -74,6 +74,20 @@ def test_slots_of_format_1_with_an_assignment_open_whole():
     assert (made_for, hosts, is_complete) == ("uid-1/1/0 gpu=9", ("gpu-0-0", "other-pod"), True)
     assert decode_plan(plan) == decode_record(RECORD).reservation.plan
     assert table.slots == {"gpu-0-0": Slot("gpu", 0, 0, rank=1, node="a1", since=5)}
+
+
+def test_slots_of_format_1_with_a_request_for_nodes_open_whole():
+    table = decode_table(json.loads((HERE / "slots-format-1-node-request.json").read_text()))
+    assert table.node_request == NodeRequest(
+        cause="uid-1/1/0 gpu=9 0 0",
+        since=5,
+        pods=("pod-1", "pod-2"),
+        sized={"gpu": 2},
+        rounds=3,
+        came=1,
+        came_at=65,
+        given_up_because="only 1 of 2 pods got new nodes (a1)",
+    )
 
 
 def test_what_sizing_asked_for_in_format_1_opens_whole():

@@ -86,11 +86,11 @@ class ClusterPods:
             for slot in observed.table.slots.values()
             if (pod := observed.occupant(slot)) and pod.gated and not pod.asks_for_node
         }
-        if asking := pods_to_let_through(observed):
-            keep_off = hostnames_to_keep_off(observed)
-            patches |= {
-                pod.uid: partial(ask_for_node_patch, uid=pod.uid, keep_off=keep_off) for pod in asking
-            }
+        asking = pods_to_let_through(observed)
+        samples = {pod.group: pod for pod in asking}
+        keep_off = {group: hostnames_to_keep_off(observed, pod) for group, pod in samples.items()}
+        for pod in asking:
+            patches[pod.uid] = partial(ask_for_node_patch, uid=pod.uid, keep_off=keep_off[pod.group])
         bodies, refused = await self.bodies(unbound_only=True) if patches else {}, []
 
         async def lift_gate(pod: Pod) -> None:

@@ -151,8 +151,10 @@ def resize_group(observed: Observed, cluster: RayCluster, group: WorkerGroup, *,
     settled = placement is None or placement.has_ended or (placement.up_to_date and not placement.broken)
     settled = settled and not vacant
     if may_remove:
-        # KubeRay would delete some other pod if a terminating one were left without a replica.
-        never_created = [()] * ((group.shape.count - observed.pod_counts[name] - len(terminating)) // size)
+        # KubeRay deletes any pods when it has too many, and it counts terminating ones. It may be creating a
+        # missing pod this moment, so that pod is awaited and then named, unless it is being refused.
+        missing = group.shape.count - observed.pod_counts[name] - len(terminating)
+        never_created = [()] * (missing // size) if observed.cannot_create_workers else []
         removable += [*_gated_replicas(gated, size), *never_created][math.ceil(to_start / size) :]
         removable += [pods for pods in unplanned if settled and len(pods) == size and is_idle(observed, pods)]
     removed = removable[:may_remove]
