@@ -141,6 +141,7 @@ def main() -> int:
         return rerun_on_cluster(__spec__.name)
     lifecycle.mend()
     install.install_operator()
+    install.give_image_to_workers()
     with default_node_monitoring(), ThreadPoolExecutor(len(SCHEDULE)) as threads:
         rows = [
             threads.submit(measure_in_turn, label, nodes, [name for name in names if name in options.only])

@@ -30,9 +30,13 @@ def _image():
     return {"repository": images.OPERATOR_REPOSITORY, "tag": tag, "pullPolicy": "Never"}
 
 
+def operator_image():
+    return "{repository}:{tag}".format(**_image())
+
+
 def give_image_to_workers():
     """The pods of an imported job take the client from the operator's image."""
-    lifecycle.backend().load_operator_image_for_workers("{repository}:{tag}".format(**_image()), ROOT)
+    lifecycle.backend().load_operator_image_for_workers(operator_image(), ROOT)
 
 
 def cluster_values(values=None):

@@ -7,7 +7,7 @@ import time
 
 from benchmarks.training.job import STEPS, heartbeat_file
 from benchmarks.training.setups import NAME, SETUPS, manifests
-from e2e import kube
+from e2e import install, kube
 from rlplacement.api import names
 from tests.paths import CACHE
 
@@ -75,7 +75,9 @@ def running_job(name, nodes_label):
     folder.mkdir(parents=True)
     (folder / STEPS).touch()
     with kube.temporary_namespace(f"{NAME}-{name}") as namespace:
-        kube.apply(*manifests(SETUPS[name], folder, nodes_label), namespace=namespace)
+        kube.apply(
+            *manifests(SETUPS[name], folder, nodes_label, install.operator_image()), namespace=namespace
+        )
         job = RunningJob(name, namespace, folder)
         try:
             yield job

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from benchmarks.goodput import SCHEDULE, report
 from benchmarks.training.faults import DRAINED, POD_DELETED, SILENT, STRIKE
@@ -68,7 +69,7 @@ def test_each_target_can_be_missed(name, worse, missed):
 
 @pytest.mark.parametrize("name", [name for _, names in SCHEDULE.values() for name in names])
 def test_only_a_job_under_run_has_a_placement_and_that_is_valid(name):
-    *placements, job = manifests(SETUPS[name], Path("/folder"), "first")
-    assert [parse_spec(each["spec"]).repair.evacuate for each in placements] == [True] * (
-        "rlplacement run" in job["spec"]["entrypoint"]
-    )
+    *_, job = manifests(SETUPS[name], Path("/folder"), "first", "operator")
+    text = job["metadata"].get("annotations", {}).get("rlplacement.io/placement")
+    evacuates = text and parse_spec(yaml.safe_load(text) | {"clusterRef": {"name": "ray"}}).repair.evacuate
+    assert bool(evacuates) == ("rlplacement run" in job["spec"]["entrypoint"]) == SETUPS[name].is_under_run
