@@ -14,7 +14,7 @@ from e2e import install, kube
 from rlplacement.api import names
 from tests.unit.webhook.pods import ray_pod
 
-pytestmark = pytest.mark.usefixtures("webhook")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("webhook")]
 
 NAME = f"{install.RELEASE}-webhook"
 CONFIGURATIONS = ("mutatingwebhookconfiguration", "validatingwebhookconfiguration")

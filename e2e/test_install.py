@@ -210,6 +210,7 @@ def test_an_upgrade_under_load_disturbs_no_pod_and_no_group(ns, reserve):
     assert kuberay.run_driver("running", ns, ACTOR.format(name="upgraded")) == actor
 
 
+@pytest.mark.long
 def test_an_uninstall_leaves_no_webhook_and_nothing_stuck(ns, reserve):
     install_operator({"podAnnotations": {"upgraded": "yes"}})
     actor = reserve("orphan")

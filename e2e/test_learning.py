@@ -1,5 +1,6 @@
 """examples/learning, as a RayJob with an RLPlacement."""
 
+import pytest
 import yaml
 
 from e2e import kube, kuberay
@@ -10,6 +11,7 @@ from tests.raylab import last_json
 EXAMPLE = ROOT / "examples" / "learning"
 
 
+@pytest.mark.long
 def test_the_reward_rises_on_the_planned_hosts(operator, namespace):
     kube.kubectl(
         "create", "configmap", "learning", f"--from-file={EXAMPLE / 'learn.py'}", namespace=namespace

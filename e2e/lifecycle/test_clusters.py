@@ -27,6 +27,7 @@ def restart_ray_and_expect_a_new_group(ray, found):
     wait_for("job", ray.namespace)
 
 
+@pytest.mark.long
 def test_groups_come_back_after_the_head_restarts(namespace):
     cluster = kuberay.ray_cluster("ray", kuberay.worker_group())
     kube.apply(cluster, placement("job", "ray", TRAIN), namespace=namespace)

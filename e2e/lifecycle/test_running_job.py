@@ -99,6 +99,7 @@ def test_a_pod_that_returns_heals_its_group_and_nothing_is_rebuilt(ray):
     assert ray.change_since("heal") == {"healed": [["train", 1, lost]]}
 
 
+@pytest.mark.long
 def test_a_lost_rack_is_replanned_and_other_actors_keep_their_processes(ray):
     found, groups, actors = start(ray, "rack", repair={"gracePeriodSeconds": 10})
     ray.remember("rack")
@@ -117,6 +118,7 @@ def test_a_lost_rack_is_replanned_and_other_actors_keep_their_processes(ray):
         assert ray.change_since("rack") == {"rebuilt": rebuilt}
 
 
+@pytest.mark.long
 def test_blips_failover_and_a_deleted_stored_plan_change_nothing(ray):
     found, groups, actors = start(ray, "calm", repair={"gracePeriodSeconds": 0})
     node = groups["train-0"]["hosts"][0]
@@ -138,6 +140,7 @@ def test_blips_failover_and_a_deleted_stored_plan_change_nothing(ray):
     install.wait_for_rollout("controller")
 
 
+@pytest.mark.long
 def test_ready_is_withdrawn_when_a_required_constraint_stops_holding(ray):
     with reserved(placement("moved", "ray", TRAIN), ray.namespace) as found:
         groups = ray.groups(found)
@@ -147,6 +150,7 @@ def test_ready_is_withdrawn_when_a_required_constraint_stops_holding(ray):
         assert ray.groups(found) == groups
 
 
+@pytest.mark.long
 def test_a_rack_label_that_vanishes_rebuilds_nothing_though_a_later_key_answers(ray):
     found, groups, actors = start(ray, "unlabelled", repair={"gracePeriodSeconds": 0})
     vanished = {RACK_KEY: None, "cloud.google.com/gce-topology-subblock": "elsewhere"}
@@ -158,6 +162,7 @@ def test_a_rack_label_that_vanishes_rebuilds_nothing_though_a_later_key_answers(
         assert ray.actors("unlabelled") == actors
 
 
+@pytest.mark.long
 def test_edits_keep_the_other_replicas_and_one_that_does_not_fit_changes_nothing(ray):
     found, groups, actors = start(ray, "edit")
     edit(ray, "edit", TRAIN, {**ROLLOUT, "replicas": 4})
@@ -187,6 +192,7 @@ def test_edits_keep_the_other_replicas_and_one_that_does_not_fit_changes_nothing
     assert ray.actors("edit").items() >= {name: actors[name] for name in ("train/0/0", "rollout/0/0")}.items()
 
 
+@pytest.mark.long
 def test_placements_take_turns_and_leave_alone_what_is_not_theirs(ray):
     ray.drive("""
             @ray.remote(num_gpus=0.5, num_cpus=0)

@@ -159,6 +159,7 @@ def test_a_placement_is_planned_within_the_pods_own_rules(namespace):
     assert gates(kuberay.pods("ray", namespace, "head")[0]) == []
 
 
+@pytest.mark.long
 def test_clusters_that_are_steered_at_once_do_not_share_nodes(namespace):
     clusters = ("a", "b", "c")
     train = placements.component("train", workers=2, topology={"required": "rack"})
@@ -265,6 +266,7 @@ def test_the_placement_says_why_its_pods_are_gated_and_a_gate_can_be_lifted_by_h
     placements.wait_for("job", namespace, "WaitingForWorkers")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("pool", ["taken", "lost"])
 def test_a_chosen_node_that_goes_before_binding_is_planned_around(namespace, pool):
     group = with_volume(kuberay.worker_group(replicas=2, annotations=STEERED))
@@ -301,12 +303,14 @@ def test_other_gates_and_other_pods_are_left_alone(namespace):
     assert len(set(nodes_in(bound_slots("ray", namespace, 2)))) == 2
 
 
+@pytest.mark.long
 def test_retries_are_bounded(never_bound):
     assert '"data" not found' in wait_for_event(never_bound, "SteeringGaveUp")
     assert len(events(never_bound, "SteeringAgain")) == MAX_RETRIES
     assert gates(workers(never_bound, 1)[0]) == []
 
 
+@pytest.mark.long
 def test_slots_outlive_the_controller_and_the_loss_of_their_table(namespace):
     group = kuberay.worker_group(hosts=2, annotations=WITHIN_RACK)
     kube.apply(idle_cluster("ray", "restart", group), namespace=namespace)

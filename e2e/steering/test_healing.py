@@ -7,6 +7,8 @@ from e2e.cluster.layout import RACK_OF
 from e2e.steering.clusters import bound_slots, events
 from rlplacement.api import names
 
+pytestmark = pytest.mark.long
+
 ASKS = {names.STEER: "job", names.NODE_RANK_VARIABLE: "RLINF_NODE_RANK"}
 
 
