@@ -189,6 +189,20 @@ def test_the_launcher_says_what_was_lost_and_the_controller_why(simulate, cause,
     assert training_share(history(sim), launcher.now) == pytest.approx(trained / (20 + trained + lasted))
 
 
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_a_scale_does_not_change_what_an_earlier_incident_cost(simulate, replicas):
+    sim, cluster = running(simulate)
+    launcher = Launcher(sim, cluster)
+    launcher.train(5, save=True)
+    launcher.interrupt("Crashed")
+    sim.run(10)
+    launcher.resume()
+    sim.run(5).scale(replicas)
+    for seconds in (30, SETTLED):
+        crash = incidents(sim.run(seconds))[0]
+        assert (crash.cause, crash.gpu_seconds_lost) == ("Crashed", pytest.approx(10 * GPUS))
+
+
 def test_steps_are_stored_seldom_and_a_stall_at_once(simulate):
     sim, cluster = running(simulate)
     launcher = Launcher(sim, cluster)

@@ -72,6 +72,8 @@ class History(BaseModel, frozen=True):
     gpu_seconds: float = 0
     counted_at: float
     is_counting: bool = True
+    # The job's last few sizes before the present one, oldest first: until when it had them, and the GPUs.
+    earlier_sizes: tuple[tuple[float, int], ...] = ()
     # The part of the GPU time that passed before a first step, with no incident to blame.
     startup_gpu_seconds: float = 0
 
@@ -103,6 +105,14 @@ class History(BaseModel, frozen=True):
 
     def gpu_seconds_at(self, now: float) -> float:
         return self.gpu_seconds + self.is_counting * self.gpus * max(0, now - self.counted_at)
+
+    def gpu_seconds_between(self, start: float, end: float) -> float:
+        """The job's GPUs over that time, at the sizes that it had then."""
+        total = 0.0
+        for until, gpus in (*self.earlier_sizes, (end, self.gpus)):
+            seconds = max(0, min(until, end) - start)
+            total, start = total + gpus * seconds, start + seconds
+        return total
 
 
 def encode_history(history: History) -> dict[str, Any]:

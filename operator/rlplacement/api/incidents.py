@@ -128,14 +128,19 @@ def incident_from(evidence: Evidence, history: History, now: float) -> Incident 
     if (timed := interruption or blamed) is None:
         return None
     nodes = (blamed.dead_nodes or blamed.nodes) if blamed else ()
-    seconds = max(0, (now if timed.end is None else timed.end) - timed.start)
+    start, end = timed.start, max(timed.start, now if timed.end is None else timed.end)
+    lost = (
+        timed.gpus * (end - start)
+        if isinstance(timed, Disruption)
+        else history.gpu_seconds_between(start, end)
+    )
     return Incident(
         start=timed.start,
         end=timed.end,
         cause=(blamed or timed).cause,
         nodes=nodes or timed.nodes,
         steps_lost=interruption.steps_lost if interruption and history.knows_steps else None,
-        gpu_seconds_lost=seconds * (timed.gpus if isinstance(timed, Disruption) else history.gpus),
+        gpu_seconds_lost=lost,
     )
 
 

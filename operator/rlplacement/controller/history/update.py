@@ -11,6 +11,8 @@ from rlplacement.controller.history.sample import Sample
 
 # An incident settles this long after its end, by when Kubernetes has noticed if a node was lost.
 SETTLE_SECONDS = 120
+# An incident is priced at the sizes that the job had during it, of which this many are remembered.
+_MOST_SIZES = 20
 # Beyond this many, the oldest settle at once. A launcher reports twice as many, so none is missed.
 _MOST_UNSETTLED = 10
 # A report about a time further ahead than this is not believed.
@@ -142,6 +144,9 @@ def _with_gpu_time(history: History, sample: Sample) -> History:
     if (is_counting, gpus) == (history.is_counting, history.gpus):
         return history
     held = history.gpu_seconds_at(sample.time)
+    if history.gpus not in (0, gpus):
+        sizes = (*history.earlier_sizes, (sample.time, history.gpus))
+        history = _changed(history, earlier_sizes=sizes[-_MOST_SIZES:])
     return _changed(history, gpus=gpus, gpu_seconds=held, counted_at=sample.time, is_counting=is_counting)
 
 
