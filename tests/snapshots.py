@@ -86,7 +86,7 @@ def survey_of(seen, published=None):
         pairs = (pair for group in seen.ray.groups for pair in zip(group.nodes, group.bundles, strict=True))
         bundles = [bundle for node, bundle in pairs if node == host.ray.id]
         free = {name: total - sum(b.get(name, 0) for b in bundles) for name, total in host.ray.total.items()}
-        nodes.append(host.ray.model_copy(update={"available": free}))
+        nodes.append(replace(host.ray, available=free))
     return Survey(nodes=nodes, groups=seen.ray.groups, published=published, sequence=0)
 
 

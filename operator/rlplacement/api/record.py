@@ -3,10 +3,11 @@
 It is the spec of the RLPlan that has the placement's name and is owned by it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from itertools import islice
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec, UnreadableFormat
@@ -22,6 +23,24 @@ FORMAT = 1
 
 # A Ray label, with its value, that selects one Ray node.
 Pin = tuple[str, str]
+
+T = TypeVar("T")
+
+
+def by_group(plan: Plan, of_each_bundle: Iterable[T]) -> dict[str, list[T]]:
+    """Splits a column of the plan's bundles by group key. Making an object of each bundle would be slow."""
+    cells = iter(of_each_bundle)
+    return {key: list(islice(cells, len(bundles))) for key, bundles in plan.groups}
+
+
+def hosts_by_group(plan: Plan) -> dict[str, list[int]]:
+    """By group key, the position of each bundle's host."""
+    return by_group(plan, plan.bundles.column("host").numbers)
+
+
+def groups_on(plan: Plan, hosts: set[int] | frozenset[int]) -> set[str]:
+    """The keys of the groups that have a bundle on a host at one of these positions."""
+    return {key for key, own in hosts_by_group(plan).items() if not hosts.isdisjoint(own)} if hosts else set()
 
 
 class Spare(NamedTuple):
@@ -61,7 +80,7 @@ class Reservation:
     @property
     def slots_by_group(self) -> dict[str, tuple[str, ...]]:
         """By group key, the `slot-id` labels of the steered pods that hold the group's bundles."""
-        pins = {group.key: {self.pins[each.host] for each in group.bundles} for group in self.plan.groups}
+        pins = {key: {self.pins[host] for host in own} for key, own in hosts_by_group(self.plan).items()}
         return {
             key: tuple(sorted(value for label, value in own if label == names.SLOT_ID))
             for key, own in pins.items()

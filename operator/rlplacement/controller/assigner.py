@@ -6,7 +6,7 @@ another cluster. If another has taken the chosen room meanwhile, the search is m
 
 import contextlib
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from rlplacement.controller.apply.pods import ClusterPods
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.objects import RLPlan
 from rlplacement.controller.observed import SteeringReport
+from rlplacement.controller.racks import Racks
 from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
 from rlplacement.controller.targets import placements_on
 from rlplacement.controller.turns import Turns
@@ -49,8 +50,9 @@ class _LastSearch:
 
 
 class Assigner:
-    def __init__(self, clients: Clients, usage: Usage, turns: Turns) -> None:
-        self._clients, self._cache, self._usage, self._turns = clients, clients.cache, usage, turns
+    def __init__(self, clients: Clients, usage: Usage, racks: Racks, turns: Turns) -> None:
+        self._clients, self._cache = clients, clients.cache
+        self._usage, self._racks, self._turns = usage, racks, turns
         # By the search's kind and placement.
         self._last: dict[tuple[str, str], _LastSearch] = {}
         # By pod UID. A pod's spec is read only until it has a node, as it cannot change after that.
@@ -63,9 +65,12 @@ class Assigner:
         """Whether the search has inputs that the last of its kind had not."""
         return search[:2] not in self._last or not search.inputs <= self._last[search[:2]].inputs
 
-    def needs_actors(self, needed: NeededSearches) -> bool:
+    def needs_actors(self, needed: NeededSearches, *, is_planning: bool) -> bool:
         """Only pods on which nothing runs are counted on, or moved."""
-        return any(s.kind == "relocate" or (s.kind == "plan" and self._has_news(s)) for s in needed.searches)
+        new_plans = (each for each in needed.searches if each.kind == "plan" and self._has_news(each))
+        return any(each.kind == "relocate" for each in needed.searches) or (
+            not is_planning and any(new_plans)
+        )
 
     def due(self, needed: NeededSearches, *, knows_ray: bool) -> list[Search]:
         """A first plan waits until Ray has shown which of the running pods are in use."""
@@ -166,13 +171,17 @@ class Assigner:
             raise WorkOutdated
         details = await self._details(cluster, observed, pods)
         await self._usage.refresh()
-        used = list(self._usage.of_others(cluster, details.devices))
-        counted = observed.with_devices(details.devices, cluster.namespace)
-        work = partial(run_search, search, counted, details, used)
-        if search.kind == "fill":
-            decision = await subprocesses.in_thread(cluster.namespace, work)
-        else:
-            decision = await subprocesses.plan(cluster.namespace, work, is_outdated)
+        used_on = partial(self._usage.on_nodes, devices=details.devices, except_cluster=cluster.uid)
+        for nodes in await self._nodes_to_search(search, cluster, observed, details):
+            used, few = list(used_on(nodes)), {name: observed.nodes[name] for name in nodes}
+            counted = replace(observed, nodes=few).with_devices(details.devices, cluster.namespace)
+            work = partial(run_search, search, counted, details, used)
+            if search.kind == "fill":
+                decision = await subprocesses.in_thread(cluster.namespace, work)
+            else:
+                decision = await subprocesses.plan(cluster.namespace, work, is_outdated)
+            if (found := decision.table.assignments.get(search.placement)) and found.is_complete:
+                break
         if search.kind == "relocate":
             uids = {observed.table.slots[each].pod for nodes in decision.relocations for each in nodes}
             refusals = await pods.evict(filter(None, map(observed.pods.get, uids)), dry_run=True)
@@ -181,8 +190,10 @@ class Assigner:
             decision = decision.naming(held_by(self._usage.gpus_held_by_others(cluster)))
         if decision.table == observed.table:
             return decision
-        used_now = self._usage.of_others(cluster, details.devices)
-        self._lost_room = lost_its_room(counted, decision.table, used, used_now)
+        old = observed.table.slots
+        chosen = {slot.node for key, slot in decision.table.slots.items() if slot != old.get(key)}
+        then, now = [use for use in used if use[0] in chosen], list(used_on(chosen))
+        self._lost_room = now != then and lost_its_room(counted, decision.table, then, now)
         if self._lost_room or is_outdated():
             raise WorkOutdated
         # The clock for binding starts now, however long the search took.
@@ -191,7 +202,22 @@ class Assigner:
         with self._usage.storing(cluster, table):
             await write_slots(self._clients.kube, self._cache, cluster, table, stored)
         self._usage.expire()
+        self._racks.note_change(chosen)
         return decision
+
+    async def _nodes_to_search(
+        self, search: Search, cluster: RayCluster, observed: Observed, details: PodDetails
+    ) -> list[Collection[str]]:
+        """Each set of nodes is searched only if the one before has left the placement short of pods."""
+        everywhere = observed.nodes.keys()
+        if search.kind == "fill" and not details.labels:
+            # With no affinity to other pods, no other node matters.
+            return [everywhere & {each.slot.node for each in search.batches[0].members}]
+        if search.kind == "plan" and (
+            rack := await self._racks.tightest(cluster.namespace, observed, search.placement)
+        ):
+            return [everywhere & rack, everywhere]
+        return [everywhere]
 
     async def _details(self, cluster: RayCluster, observed: Observed, pods: ClusterPods) -> PodDetails:
         in_thread = partial(self._clients.subprocesses.in_thread, cluster.namespace)

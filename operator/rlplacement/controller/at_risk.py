@@ -28,10 +28,7 @@ def hosts_at_risk(reservation: Reservation | None, hosts: Sequence[LiveHost]) ->
     found = {host.name: (host.node, host.risk.cause) for host in hosts if host.risk}
     if not found or reservation is None:
         return ()
-    plan = reservation.plan
-    used = {bundle.host for group in plan.groups for bundle in group.bundles}
-    used |= {worker.host for each in plan.components for worker in each.workers if worker.host is not None}
-    needed = {plan.hosts[position].name for position in used} | {host.name for host in hosts if host.ray.head}
+    needed = {host.name for host in reservation.plan.hosts} | {host.name for host in hosts if host.ray.head}
     names = sorted(needed & found.keys(), key=natural_order)
     return tuple(HostAtRisk(host=name, node=found[name][0], cause=found[name][1]) for name in names)
 

@@ -28,8 +28,12 @@ class ClusterKey(NamedTuple):
     uid: str
 
     @classmethod
-    def of_pod(cls, pod: Pod) -> "ClusterKey":
-        return cls(pod.namespace, pod.owner_uid or "")
+    def of(cls, cluster: RayCluster) -> "ClusterKey":
+        return cls(cluster.namespace, cluster.uid)
+
+    @classmethod
+    def owning(cls, owned: Pod | RLPlan) -> "ClusterKey":
+        return cls(owned.namespace, owned.owner_uid or "")
 
 
 class Store(Generic[T]):
@@ -39,8 +43,8 @@ class Store(Generic[T]):
         """`keys_of` gives the keys by which `find` returns an object."""
         self._notify, self._keys_of = notify, keys_of
         self._namespaces: dict[str, dict[str, T]] = {}
-        # By namespace and key, the objects' names. Without it, each cluster's pass would read all others'.
-        self._index: dict[tuple[str, Hashable], dict[str, None]] = {}
+        # Without this, each cluster's pass would read the objects of all others.
+        self._index: dict[Hashable, dict[tuple[str, str], T]] = {}
 
     def __iter__(self) -> Iterator[T]:
         return (each for namespace in self._namespaces.values() for each in namespace.values())
@@ -52,9 +56,8 @@ class Store(Generic[T]):
     def get(self, namespace: str, name: str) -> T | None:
         return self.within(namespace).get(name)
 
-    def find(self, namespace: str, key: Hashable) -> list[T]:
-        objects = self.within(namespace)
-        return [objects[name] for name in self._index.get((namespace, key), ())]
+    def find(self, key: Hashable) -> list[T]:
+        return list(self._index.get(key, {}).values())
 
     def put(self, new: T) -> None:
         """Keeps the later version, since our own writes are put here ahead of their events."""
@@ -66,7 +69,7 @@ class Store(Generic[T]):
         """Replaces an object whatever its version, as when more has become known about it."""
         old = self.get(new.namespace, new.name)
         self._namespaces.setdefault(new.namespace, {})[new.name] = new
-        self._reindex(new, set(self._keys_of(old) if old else ()), set(self._keys_of(new)))
+        self._reindex(new, set(self._keys_of(new)), before=old)
         if new != old:
             self._notify(new)
 
@@ -77,16 +80,16 @@ class Store(Generic[T]):
         del self._namespaces[gone.namespace][gone.name]
         if not self._namespaces[gone.namespace]:
             del self._namespaces[gone.namespace]
-        self._reindex(old, set(self._keys_of(old)), set())
+        self._reindex(old, set(), before=old)
         self._notify(old)
 
-    def _reindex(self, of: Object, old_keys: set[Hashable], new_keys: set[Hashable]) -> None:
-        for key in new_keys - old_keys:
-            self._index.setdefault((of.namespace, key), {})[of.name] = None
-        for key in old_keys - new_keys:
-            del self._index[of.namespace, key][of.name]
-            if not self._index[of.namespace, key]:
-                del self._index[of.namespace, key]
+    def _reindex(self, of: T, keys: set[Hashable], *, before: T | None) -> None:
+        for key in keys:
+            self._index.setdefault(key, {})[of.namespace, of.name] = of
+        for key in set(self._keys_of(before) if before else ()) - keys:
+            del self._index[key][of.namespace, of.name]
+            if not self._index[key]:
+                del self._index[key]
 
 
 class Cache:
@@ -94,28 +97,37 @@ class Cache:
         self._listeners: list[Listener] = []
         self.nodes = Store[Node](self._notify)
         # Only KubeRay's pods are watched.
-        self.pods = Store[Pod](self._notify, lambda pod: [pod.owner_uid or ""])
-        self.clusters = Store[RayCluster](self._notify, lambda cluster: [cluster.uid])
-        self.jobs = Store[RayJob](self._notify, lambda job: [job.cluster])
+        self.pods = Store[Pod](self._notify, lambda pod: [ClusterKey.owning(pod), pod.node])
+        self.clusters = Store[RayCluster](self._notify, lambda cluster: [ClusterKey.of(cluster)])
+        self.jobs = Store[RayJob](self._notify, lambda job: [(job.namespace, job.cluster)])
         self.placements = Store[Placement](
-            self._notify, lambda each: [each.cluster_ref, ("RayCluster", each.status.get("cluster"))]
+            self._notify,
+            lambda p: [(p.namespace, *p.cluster_ref), (p.namespace, "RayCluster", p.status.get("cluster"))],
         )
-        self.plans = Store[RLPlan](self._notify, lambda plan: [plan.owner_uid])
+        self.plans = Store[RLPlan](
+            self._notify, lambda p: [ClusterKey.owning(p), p.holds_notices and "notices"]
+        )
 
     def cluster(self, key: ClusterKey) -> RayCluster | None:
-        return next(iter(self.clusters.find(*key)), None)
+        return next(iter(self.clusters.find(key)), None)
 
     def pods_of(self, cluster: RayCluster | ClusterKey) -> list[Pod]:
         """Pods are matched by their owner, because anyone can put a cluster's label on a pod."""
-        return self.pods.find(cluster.namespace, cluster.uid)
+        return self.pods.find((cluster.namespace, cluster.uid))
+
+    def pods_on(self, node: str) -> list[Pod]:
+        return self.pods.find(node)
+
+    def all_notices(self) -> list[RLPlan]:
+        return self.plans.find("notices")
 
     def placements_about(self, subject: RayCluster | RayJob) -> list[Placement]:
         """Those that name it in their spec or their status, or that name a RayJob which runs on it."""
         references = [("RayJob", subject.name)]
         if isinstance(subject, RayCluster):
-            jobs = self.jobs.find(subject.namespace, subject.name)
+            jobs = self.jobs.find((subject.namespace, subject.name))
             references = [("RayCluster", subject.name), *(("RayJob", job.name) for job in jobs)]
-        found = (each for key in references for each in self.placements.find(subject.namespace, key))
+        found = (each for key in references for each in self.placements.find((subject.namespace, *key)))
         return list({each.name: each for each in found}.values())
 
     def record_of(self, placement: Placement) -> Record | UnreadableFormat:
@@ -146,21 +158,22 @@ class Cache:
 
     def plans_left_to(self, cluster: RayCluster | ClusterKey) -> list[RLPlan]:
         """The plans of placements that were deleted while the cluster's Ray could not be reached."""
-        owned = self.plans.find(cluster.namespace, cluster.uid)
+        owned = self.plans.find((cluster.namespace, cluster.uid))
         return [each for each in owned if not each.name.endswith(cluster.uid)]
 
-    def nodes_seen_by(self, cluster: RayCluster) -> dict[str, Node]:
-        """All nodes by name, with the cluster's notices about those that are at risk.
+    def nodes_seen_by(self, cluster: RayCluster, only: Iterable[str] | None = None) -> dict[str, Node]:
+        """All nodes by name, or `only` these, with the cluster's notices about those that are at risk.
 
         Nodes in the cluster's plans keep any topology label that has vanished. GPU Feature Discovery takes
         its labels away while it restarts. The next key of the level would then put the node in another rack,
         and healthy groups would be rebuilt.
         """
-        nodes = dict(self.nodes.within(""))
+        known = self.nodes.within("")
+        nodes = dict(known) if only is None else {name: known[name] for name in only if name in known}
         for reservation in self._reservations_on(cluster):
             for name, labels in reservation.node_labels.items():
-                if name in nodes:
-                    nodes[name] = nodes[name].with_default_labels(labels)
+                if (node := nodes.get(name)) and not labels.items() <= node.labels.items():
+                    nodes[name] = node.with_default_labels(labels)
         stored = self.notices_of(cluster)
         if stored and isinstance(stored.notices, NoticeTable):
             for notice in stored.notices.notices:

@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 from rlplacement.api import names
 from rlplacement.api.errors import InvalidSpec
-from rlplacement.api.plan import Group, Plan, PlannedHost
+from rlplacement.api.plan import Plan, PlannedHost
 from rlplacement.api.ranges import format_ranges
-from rlplacement.api.record import Reservation
+from rlplacement.api.record import Pin, Reservation, groups_on, hosts_by_group
 from rlplacement.api.replicas import ReplicaCount, broken_replicas, count_replicas
 from rlplacement.api.spelling import some
 from rlplacement.planner import validate
@@ -18,7 +19,8 @@ from rlplacement.planner.inputs.pools import final_targets
 from rlplacement.planner.replicas.shortfall import Shortfall, shortfall_of
 from rlplacement.reservation.groups import group_names, spare_name
 from rlplacement.reservation.script import is_placeholder
-from rlplacement.topology.levels import PARENT_KEYS, Level, domain_labels, domains_of
+from rlplacement.topology.inventory import Host
+from rlplacement.topology.levels import PARENT_KEYS, Level, domain_labels, domains_of, once_for_each_rack
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.ray_state import RayGroup
 
@@ -76,13 +78,13 @@ class Health:
             return "Ray holds none of the groups"
         plan = self.reservation.plan
         ranks: dict[tuple[str, str, int], list[int]] = defaultdict(list)
-        hit = {group.key for group in plan.groups if any(b.host in self.lost_hosts for b in group.bundles)}
+        hit = groups_on(plan, self.lost_hosts)
         for component in plan.components:
-            for worker in component.workers:
-                key = component.name if worker.group is None else plan.groups[worker.group].key
-                whole_group = worker.group is not None and key not in hit
-                if key in self.broken and (whole_group or worker.host in self.lost_hosts):
-                    ranks[key, component.name, worker.replica].append(worker.rank)
+            columns = (component.rows.column(field).cells() for field in ("replica", "rank", "host", "group"))
+            for replica, rank, host, group in zip(*columns, strict=True):
+                key = component.name if group is None else plan.groups[group].key
+                if key in self.broken and (host in self.lost_hosts or (group is not None and key not in hit)):
+                    ranks[key, component.name, replica].append(rank)
         return some(
             [
                 f"{name} replica {replica} ranks {format_ranges(found)} (group {key}: {self.broken[key]})"
@@ -103,13 +105,16 @@ def assess_health(
     plan, levels = reservation.plan, tuple(level.name for level in installed_levels)
     by_name = {group.name: group for group in groups}
     in_ray = {key: by_name.pop(name, None) for key, name in group_names(uid, reservation).items()}
-    located = _locate_hosts(reservation, in_ray, hosts)
+    planned = hosts_by_group(plan)
+    located = _locate_hosts(reservation.pins, planned, in_ray, hosts)
 
-    problems = {group.key: _why_broken(group, in_ray[group.key], located, plan) for group in plan.groups}
+    node_ids = {position: host.ray.id for position, host in located.items()}
+    problems = {key: _why_broken(own, in_ray[key], node_ids, plan) for key, own in planned.items()}
     broken = {key: problem for key, problem in problems.items() if problem}
     missing = frozenset(key for key, problem in broken.items() if problem == _MISSING)
-    for component in plan.components:
-        if any(w.group is None and w.host is not None and w.host not in located for w in component.workers):
+    lost = frozenset(range(len(plan.hosts))).difference(located)
+    for component in plan.components if lost and not plan.groups else ():
+        if not lost.isdisjoint(component.rows.column("host").numbers):
             broken[component.name] = "a host is lost"
 
     # The check blames the groups whose hosts have changed nodes or domains, so it needs the old ones.
@@ -118,7 +123,7 @@ def assess_health(
     if misplaced and (as_planned := _without_parent_labels(plan, located, installed_levels)):
         located, misplaced = as_planned, _misplaced_groups(reservation, renamed, as_planned)
     current = renamed if misplaced else _with_current_hosts(plan, located, levels, keep_places=False)
-    if current.hosts != plan.hosts or levels != plan.levels:
+    if current is not plan:
         reservation = replace(reservation, plan=current)
     if reservation.spares:
         reservation = _with_live_spares(reservation, uid, by_name, hosts)
@@ -126,7 +131,7 @@ def assess_health(
         reservation=with_domain_labels(reservation, hosts, installed_levels),
         broken=misplaced | broken,
         missing=missing,
-        lost_hosts=frozenset(range(len(plan.hosts))).difference(located),
+        lost_hosts=lost,
         has_other_groups=any(
             group.owner == uid and not is_placeholder(group.name) for group in by_name.values()
         ),
@@ -152,27 +157,24 @@ def with_domain_labels(
     """Records the labels by which the plan's nodes were chosen. A lost host keeps its last ones."""
     selectors = filter(None, (each.node_selector for each in reservation.spec.components))
     keys = sorted({key for each in selectors for key in each.required_keys})
-    live = {
-        host.node: domain_labels(host.labels, levels)
-        | {key: host.labels[key] for key in keys if key in host.labels}
-        for host in hosts
-    }
+    live = once_for_each_rack(domain_labels, {host.node: host.labels for host in hosts}, levels)
+    for host in hosts if keys else ():
+        live[host.node] = live[host.node] | {key: host.labels[key] for key in keys if key in host.labels}
     nodes = dict.fromkeys(host.node for host in reservation.plan.hosts)
     labels = {node: found for node in nodes if (found := live.get(node) or reservation.node_labels.get(node))}
     return reservation if labels == reservation.node_labels else replace(reservation, node_labels=labels)
 
 
 def _locate_hosts(
-    reservation: Reservation, in_ray: Mapping[str, RayGroup | None], hosts: Sequence[LiveHost]
+    pins: Sequence[Pin],
+    planned: Mapping[str, Sequence[int]],
+    in_ray: Mapping[str, RayGroup | None],
+    hosts: Sequence[LiveHost],
 ) -> dict[int, LiveHost]:
     """Finds the live host behind each planned one: where its bundles are, or else what its pin selects."""
     unclaimed = {host.ray.id: host for host in hosts}
-    votes = Counter(
-        (bundle.host, node)
-        for group in reservation.plan.groups
-        if (found := in_ray[group.key])
-        for bundle, node in zip(group.bundles, found.nodes, strict=False)
-    )
+    pairs = (zip(own, found.nodes, strict=False) for key, own in planned.items() if (found := in_ray[key]))
+    votes = Counter(chain.from_iterable(pairs))
     located: dict[int, LiveHost] = {}
     for (position, node), _ in votes.most_common():
         if position not in located and node in unclaimed:
@@ -182,26 +184,23 @@ def _locate_hosts(
         for node, host in unclaimed.items()
         for label in (names.SLOT_ID, names.HOST_ID, names.RAY_NODE_ID)
     }
-    for position, pin in enumerate(reservation.pins):
+    for position, pin in enumerate(pins):
         if position not in located and selected.get(pin) in unclaimed:
             located[position] = unclaimed.pop(selected[pin])
     return located
 
 
 def _why_broken(
-    group: Group, found: RayGroup | None, located: Mapping[int, LiveHost], plan: Plan
+    hosts: Sequence[int], found: RayGroup | None, node_ids: Mapping[int, str], plan: Plan
 ) -> str | None:
     if found is None or (found.state in ("PENDING", "PREPARED") and not any(found.nodes)):
         return _MISSING
-    if lost := sorted(
-        {plan.hosts[bundle.host].name for bundle in group.bundles if bundle.host not in located}
-    ):
-        return f"lost {some(lost, _MOST_LISTED)}"
+    if None in (nodes := tuple(map(node_ids.get, hosts))):
+        lost = {plan.hosts[host].name for host in hosts if host not in node_ids}
+        return f"lost {some(sorted(lost), _MOST_LISTED)}"
     if found.state != "CREATED":
         return "Ray is rescheduling it"
-    if found.nodes != tuple(located[bundle.host].ray.id for bundle in group.bundles):
-        return "its bundles are not on the planned hosts"
-    return None
+    return None if found.nodes == nodes else "its bundles are not on the planned hosts"
 
 
 def _with_current_hosts(
@@ -212,13 +211,18 @@ def _with_current_hosts(
     for position, old in enumerate(plan.hosts):
         if live := located.get(position):
             place = old if keep_places else live
-            hosts.append(PlannedHost(live.name, place.node, place.domains))
+            new = live.name, place.node, place.domains
+            hosts.append(old if new == old else PlannedHost(*new))
         else:
             name = f"{old.name}~{position}" if old.name in taken else old.name
             hosts.append(
                 PlannedHost(name, old.node, old.domains if plan.levels == levels else (None,) * len(levels))
             )
-    return replace(plan, levels=levels, hosts=tuple(hosts))
+    return (
+        plan
+        if (levels, tuple(hosts)) == (plan.levels, plan.hosts)
+        else replace(plan, levels=levels, hosts=tuple(hosts))
+    )
 
 
 def _without_parent_labels(
@@ -245,5 +249,8 @@ def _misplaced_groups(
     except InvalidSpec:
         # The installation has lost a level that the spec names. Ready says so; no group is rebuilt for it.
         return {}
-    hosts = {host.name: host.with_resources({}) for host in located.values()}
+    hosts = {
+        each.name: Host(each.name, each.node, each.domains, 0, 0, 0, labels=each.labels)
+        for each in located.values()
+    }
     return dict(misplaced_groups(reservation.spec, hosts, plan))

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from rlplacement.api.plan import Group, Plan
-from rlplacement.api.record import Move, Reservation, Spare
+from rlplacement.api.plan import Plan
+from rlplacement.api.record import Move, Reservation, Spare, by_group, groups_on, hosts_by_group
 from rlplacement.api.replicas import count_replicas
 from rlplacement.controller.health import Health, with_domain_labels
 from rlplacement.controller.observed import ObservedPlacement
@@ -37,9 +37,9 @@ class Proposal:
     @property
     def nodes_of_new_groups(self) -> set[str]:
         plan = self.reservation.plan
-        new = (group for group in plan.groups if group.key in self.create)
+        hosts = {host for key, own in hosts_by_group(plan).items() if key in self.create for host in own}
         spares = (each.host.node for each in self.reservation.spares if spare_key(each) in self.create)
-        return {*spares, *(plan.hosts[each.host].node for group in new for each in group.bundles)}
+        return {*spares, *(plan.hosts[host].node for host in hosts)}
 
     def changed_groups(self, old: Reservation) -> set[str]:
         """The keys of the groups that are added, rebuilt or removed. Those of spares are left out."""
@@ -76,18 +76,22 @@ def proposal_for(
     usable = {host.name for host in inventory.hosts}
     pins |= {host.name: host.pin for host in live.all if host.name in usable}
     lost = {position for position, host in enumerate(new.hosts) if host.name not in usable}
-    still_broken = frozenset(
-        group.key
-        for group in (new.groups if lost else ())
-        if any(each.host in lost for each in group.bundles)
-    )
+    still_broken = frozenset(groups_on(new, lost))
     old_spares = {each.host.name: each for each in (old.spares if old else ())}
     spares = tuple(
         old_spares.get(host.name) or Spare(host, pins[host.name], resources)
         for host, resources in choose_spares(unpinned.spec, new, inventory, old_spares)
     )
     reservation = replace(unpinned, pins=tuple(pins[host.name] for host in new.hosts), spares=spares)
-    kept = _names_of_unchanged_groups(health, new, uid, still_broken) if health else {}
+    kept = {}
+    if health:
+        # A group that stays exactly as it is keeps its name in Ray.
+        rebuilt, old_names = health.broken.keys() - still_broken, group_names(uid, health.reservation)
+        kept = {
+            key: old_names[key]
+            for key in unchanged_groups(health.reservation.plan, new)
+            if key not in rebuilt
+        }
     reservation = with_domain_labels(
         with_group_names(reservation, kept, uid), live.all, observed.settings.levels
     )
@@ -98,30 +102,16 @@ def proposal_for(
     return Proposal(reservation, frozenset(create), None, still_broken)
 
 
-def _names_of_unchanged_groups(
-    health: Health, new: Plan, uid: str, still_broken: frozenset[str]
-) -> dict[str, str]:
-    """By key, the names in Ray of the groups that the new plan leaves exactly as they are."""
-    old, old_names = health.reservation.plan, group_names(uid, health.reservation)
-    rebuilt = health.broken.keys() - still_broken
-    staying = {group.key: _content(group, old) for group in old.groups if group.key not in rebuilt}
-    return {
-        group.key: old_names[group.key]
-        for group in new.groups
-        if staying.get(group.key) == _content(group, new)
-    }
+def unchanged_groups(old: Plan, new: Plan) -> list[str]:
+    """The keys of the groups that have the same bundles on the same hosts in both plans."""
 
+    def contents(plan: Plan) -> dict[str, list[tuple[object, ...]]]:
+        hosts, gpus, *rest = (each.cells() for each in plan.bundles.columns)
+        names = [host.name for host in plan.hosts]
+        return by_group(plan, zip(map(names.__getitem__, hosts), map(len, gpus), *rest, strict=True))
 
-def rebuilds_a_group(old: Plan, new: Plan) -> bool:
-    before = {group.key: _content(group, old) for group in old.groups}
-    return any(before[group.key] != _content(group, new) for group in new.groups if group.key in before)
-
-
-def _content(group: Group, of: Plan) -> list[tuple[object, ...]]:
-    return [
-        (of.hosts[each.host].name, len(each.gpus), each.cpu, each.memory, each.custom)
-        for each in group.bundles
-    ]
+    before = contents(old)
+    return [key for key, content in contents(new).items() if before.get(key) == content]
 
 
 def with_group_names(reservation: Reservation, actual: dict[str, str], uid: str) -> Reservation:

@@ -88,11 +88,10 @@ class Pollers:
 
     def on_change(self, changed: Object) -> None:
         if isinstance(changed, RayCluster):
-            self.refresh(ClusterKey(changed.namespace, changed.uid))
-        elif isinstance(changed, Pod) and ClusterKey.of_pod(changed) in self._pollers:
-            self.queue.add(ClusterKey.of_pod(changed))
-        elif isinstance(changed, RLPlan) and changed.holds_notices:
-            self.queue.add(ClusterKey(changed.namespace, changed.owner_uid or ""))
+            self.refresh(ClusterKey.of(changed))
+        elif isinstance(changed, Pod) or (isinstance(changed, RLPlan) and changed.holds_notices):
+            if ClusterKey.owning(changed) in self._pollers:
+                self.queue.add(ClusterKey.owning(changed))
         elif isinstance(changed, Node):
             for key, poller in self._pollers.items():
                 if isinstance(poller.view, RayView) and changed.name in poller.view.hosts.nodes:
@@ -149,11 +148,12 @@ class Poller:
         self._connected_to: object = None
         self._jobs_running = 0
         self._pod_names: dict[str, str] = {}
-        self._joined: tuple[JoinedNode, ...] = ()
-        # These two are made again only when the values beside them change.
-        self._hosts, self._hosts_made_from = Hosts(()), object()
+        # The hosts are made again only when the values beside them change, and the groups when theirs do.
+        self._hosts, self._joined, self._hosts_made_from = Hosts(()), tuple[JoinedNode, ...](), object()
         self._groups, self._groups_made_from = tuple[RayGroup, ...](), object()
         self._brief_groups = Listing[RayGroup]((), complete=True)
+        # The ids of the Ray nodes on which the groups have their bundles.
+        self._holders: set[str] = set()
         self._nodes, self._list_groups_at = Listing[RayNode]((), complete=True), 0.0
         self._worker_counts, self._workers_changed_at = (-1, -1), 0.0
 
@@ -267,7 +267,7 @@ class Poller:
             raise _UnsupportedRay(f"the cluster has {MAX_ROWS:,} Ray nodes or more; Ray's API lists no more")
         if not nodes.complete:
             raise RayError("Ray's list of nodes is incomplete")
-        groups = await self._groups_with_bundles(cluster.namespace, nodes.rows)
+        groups = await self._groups_with_bundles(cluster.namespace)
         hosts = await self._live_hosts(cluster, nodes.rows)
         actors = await self.dashboard.actors() if with_actors else Listing[RayActor]((), complete=True)
         self._keep("actors", actors)
@@ -309,7 +309,7 @@ class Poller:
         """
         if time.monotonic() < self._list_groups_at:
             self._nodes = self._keep("nodes", await self.dashboard.nodes(self._nodes))
-            if _states(self._brief_groups.rows, self._nodes.rows) == self._groups_made_from:
+            if self._states(self._brief_groups.rows) == self._groups_made_from:
                 return self._nodes
         began = time.monotonic()
         self._brief_groups = self._keep(
@@ -322,9 +322,8 @@ class Poller:
         self._nodes = self._keep("nodes", await self.dashboard.nodes(self._nodes))
         return self._nodes
 
-    async def _groups_with_bundles(self, namespace: str, nodes: Sequence[RayNode]) -> tuple[RayGroup, ...]:
-        """Bundles move only when a node or a group's state changes, so only then are they fetched."""
-        if _states(self._brief_groups.rows, nodes) != self._groups_made_from:
+    async def _groups_with_bundles(self, namespace: str) -> tuple[RayGroup, ...]:
+        if self._states(self._brief_groups.rows) != self._groups_made_from:
             listed = self._keep("bundles", await self.dashboard.groups(detail=True))
             groups = listed.rows
             if not listed.complete:
@@ -332,28 +331,33 @@ class Poller:
                 groups = (await self._run_survey("bundles", namespace, order)).groups
             # A group may have changed its state between the two lists.
             listed_last = groups if listed.complete else self._brief_groups.rows
-            self._groups, self._groups_made_from = groups, _states(listed_last, nodes)
+            self._groups, self._holders = groups, {node for group in groups for node in group.nodes}
+            self._groups_made_from = self._states(listed_last)
         return self._groups
+
+    def _states(self, groups: Sequence[RayGroup]) -> object:
+        """Bundles move only when this changes. A new node matters only to those that have no live one."""
+        live = {node.id for node in self._nodes.rows}
+        is_whole = self._brief_groups.complete and self._holders <= live
+        return {group.id: group.state for group in groups}, None if is_whole else live
 
     async def _live_hosts(self, cluster: RayCluster, nodes: Sequence[RayNode]) -> Hosts:
         cache = self._clients.cache
         if any(node.id not in self._pod_names for node in nodes):
             known = self._pod_names | await self.dashboard.pod_names()
             self._pod_names = {node.id: known[node.id] for node in nodes if node.id in known}
-        self._joined = join_with_pods(
-            nodes, self._pod_names, cache.pods_of(cluster), cache.nodes_seen_by(cluster), self._joined
-        )
-        inputs = self._joined, cluster, self._clients.settings.levels
-        if inputs != self._hosts_made_from:
-            found = await self._clients.subprocesses.in_thread(cluster.namespace, live_hosts, *inputs)
-            hosts = Hosts(found)
-            self._hosts = self._hosts if hosts == self._hosts else hosts
-            self._hosts_made_from = inputs
+        pods = cache.pods_of(cluster)
+        pods_nodes = cache.nodes_seen_by(cluster, [pod.node for pod in pods if pod.node])
+        # Objects that are still the same ones compare at once.
+        if (inputs := (nodes, self._pod_names, pods, pods_nodes, cluster)) != self._hosts_made_from:
+            joined = join_with_pods(nodes, self._pod_names, pods, pods_nodes, self._joined)
+            earlier = zip(self._joined, self._hosts.all, strict=True)
+            found = await self._clients.subprocesses.in_thread(
+                cluster.namespace, live_hosts, joined, cluster, self._clients.settings.levels, earlier
+            )
+            self._hosts = self._hosts if found == self._hosts.all else Hosts(found)
+            self._joined, self._hosts_made_from = joined, inputs
         return self._hosts
-
-
-def _states(groups: Sequence[RayGroup], nodes: Sequence[RayNode]) -> object:
-    return {group.id: group.state for group in groups}, [node.id for node in nodes]
 
 
 def _check_version(version: str) -> None:

@@ -22,7 +22,7 @@ from rlplacement.controller.pinning import (
     NoProposal,
     Proposal,
     proposal_for,
-    rebuilds_a_group,
+    unchanged_groups,
     with_group_names,
 )
 from rlplacement.controller.status import ReadyCondition
@@ -43,7 +43,7 @@ def propose(
     """A node that has just failed is used only if the job would otherwise lack more."""
     attempt = partial(_propose, observed, purpose, survey, take_from_broken=take_from_broken)
     anywhere = attempt(frozenset())
-    if not isinstance(anywhere, Proposal) or observed.just_failed.isdisjoint(anywhere.nodes_of_new_groups):
+    if not (isinstance(anywhere, Proposal) and observed.just_failed & anywhere.nodes_of_new_groups):
         return anywhere
     elsewhere = attempt(observed.just_failed)
     return elsewhere if isinstance(elsewhere, Proposal) and elsewhere.lacks <= anywhere.lacks else anywhere
@@ -173,7 +173,10 @@ def _assigned_plan(
     assigned = replace(assigned, hosts=hosts)
     if len(hosts) < len(found) or violations(at_wanted_size(spec), inventory, assigned, previous):
         return None
-    return None if previous and previous.repair and rebuilds_a_group(previous.plan, assigned) else assigned
+    if previous and previous.repair:
+        in_both = {each.key for each in previous.plan.groups} & {each.key for each in assigned.groups}
+        return assigned if in_both.issubset(unchanged_groups(previous.plan, assigned)) else None
+    return assigned
 
 
 def _explain(

@@ -34,6 +34,7 @@ from rlplacement.controller.observed import ObservedPlacement, SteeringReport
 from rlplacement.controller.observer import Observer, has_leftovers, is_steered, record_in, spec_to_follow
 from rlplacement.controller.poller import EVACUATION, REFUSAL, STEERING, Poller, Pollers
 from rlplacement.controller.queue import Tasks, WorkQueue, log_failure
+from rlplacement.controller.racks import Racks
 from rlplacement.controller.ray_view import Outage, RayView
 from rlplacement.controller.targets import clusters_affected_by, placements_of
 from rlplacement.controller.turns import Turns
@@ -45,7 +46,7 @@ from rlplacement.steering.pod_moves import cannot_evict, leaving_pods
 from rlplacement.steering.searches import needed_searches
 from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.steering.slot_lifecycle import is_at_rest, reconcile_slots
-from rlplacement.topology.objects import Object, Pod, RayCluster
+from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 
 # No event tells us of Ray's nodes or of the passing of time, so whatever waits for them checks again.
 _CHECK_SECONDS = 1
@@ -63,6 +64,7 @@ class Reconciler:
         self.tasks = Tasks[tuple[ClusterKey, str]]()
         self.pollers = Pollers(clients, after_poll=self._after_poll)
         self.usage, self.turns = Usage(clients, lambda key: self._of(key).observer.lost_pods), Turns()
+        self.racks = Racks(clients, self.usage)
         self._clusters: dict[ClusterKey, _ClusterReconciler] = {}
 
     def close(self) -> None:
@@ -71,6 +73,8 @@ class Reconciler:
 
     def on_change(self, changed: Object) -> None:
         self.pollers.on_change(changed)
+        if node := changed.node if isinstance(changed, Pod) else isinstance(changed, Node) and changed.name:
+            self.racks.note_change([node])
         for key in clusters_affected_by(changed, self.clients.cache):
             if isinstance(changed, Pod):
                 self._of(key).observer.note_change(changed)
@@ -100,7 +104,7 @@ class _ClusterReconciler:
         self._key, self._cache = key, clients.cache
         self._queue, self._tasks, self._pollers = shared.queue, shared.tasks, shared.pollers
         self.observer, self.reporter = Observer(clients), Reporter(clients, key)
-        self._assigner = Assigner(clients, shared.usage, shared.turns)
+        self._assigner = Assigner(clients, shared.usage, shared.racks, shared.turns)
         self._sizer, self._sweeper = Sizer(clients), Sweeper(clients)
         # The pods are looked at only after a change in Kubernetes, or from this time on. In a large
         # cluster the changes of a moment are taken together, as each look costs time for every pod.
@@ -196,7 +200,8 @@ class _ClusterReconciler:
             sizing = sizer.report(cluster, observed, placement, found.sizing)
             self._reports[placement] = found._replace(sizing=sizing, why_gated=why_gated.get(placement))
 
-        needs_actors = resized.waits_for_idle_pods or assigner.needs_actors(needed) or update.awaits_idle_pod
+        needs_actors = assigner.needs_actors(needed, is_planning=(self._key, "plan") in self._tasks)
+        needs_actors |= resized.waits_for_idle_pods or update.awaits_idle_pod
         self._pollers.want_actors(self._key, STEERING, needs_actors)
         if waiting or needs_actors or self._unevictable or not is_at_rest(observed):
             return _CHECK_SECONDS

@@ -42,7 +42,7 @@ def placements_of(key: ClusterKey, cache: Cache) -> list[tuple[Placement, Target
 
 
 def placements_on(cluster: RayCluster, cache: Cache) -> list[Placement]:
-    everyone = placements_of(ClusterKey(cluster.namespace, cluster.uid), cache)
+    everyone = placements_of(ClusterKey.of(cluster), cache)
     return [each for each, _ in everyone if each.deleted is None]
 
 
@@ -58,15 +58,15 @@ def placements_affected_by(changed: Object, cache: Cache) -> list[Placement]:
 def clusters_affected_by(changed: Object, cache: Cache) -> set[ClusterKey]:
     """The RayClusters that have to be looked at again after this change."""
     if isinstance(changed, Pod):
-        return {ClusterKey.of_pod(changed)}
+        return {ClusterKey.owning(changed)}
     if isinstance(changed, Node):
         # A notice outlasts the pods on its node.
-        found = {
-            ClusterKey(each.namespace, each.owner_uid or "") for each in cache.plans if each.holds_notices
+        return {
+            *map(ClusterKey.owning, cache.all_notices()),
+            *map(ClusterKey.owning, cache.pods_on(changed.name)),
         }
-        return found | {ClusterKey.of_pod(pod) for pod in cache.pods if pod.node == changed.name}
     uids = {changed.uid} if isinstance(changed, RayCluster) else set()
-    if isinstance(changed, RLPlan) and cache.cluster(ClusterKey(changed.namespace, changed.owner_uid or "")):
+    if isinstance(changed, RLPlan) and cache.cluster(ClusterKey.owning(changed)):
         uids.add(changed.owner_uid or "")
     for placement in placements_affected_by(changed, cache):
         uids.add(target_of(placement, cache).cluster_uid)

@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.observer import observe_pods
 from rlplacement.runtime.kube import PODS, Kind, KubeError
+from rlplacement.runtime.settings import Settings
 from rlplacement.steering.observed import PodLoss
 from rlplacement.steering.slot_lifecycle import room_kept_from_others
 from rlplacement.steering.slots import SlotTable
@@ -21,14 +23,15 @@ from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.device_catalog import DeviceCatalog
 from rlplacement.topology.devices import DeviceCounter
 from rlplacement.topology.holders import Holder, gpus_by_holder, holder_of
-from rlplacement.topology.kuberay import is_ray_pod
+from rlplacement.topology.kuberay import RAY_PODS
 from rlplacement.topology.nodes import is_gpu_resource
 from rlplacement.topology.objects import RayCluster
 from rlplacement.topology.pods import Amounts, pod_requests
 
 T = TypeVar("T")
 
-_UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+_NO_DEVICES = DeviceCounter(DeviceCatalog(), "", ())
 # Clusters that wait for room share one list, so that listing takes at most this share of the time.
 _LISTING_SHARE = 0.2
 _WHY_NO_CATALOG = {
@@ -59,7 +62,7 @@ class Usage:
         self._being_stored: dict[str, SlotTable] = {}
         # The owners of the unwatched pods that have GPUs, as of the latest list.
         self._holders: list[tuple[Holder, Amounts]] = []
-        self._unwatched = _SharedListing[list[NodeUse]](self._list_unwatched_pods, [])
+        self._unwatched = _SharedListing[dict[str, list[Amounts]]](self._list_unwatched_pods, {})
         self._catalog = _SharedListing(self._list_devices, DeviceCatalog())
 
     async def refresh(self) -> None:
@@ -80,22 +83,25 @@ class Usage:
         finally:
             self._being_stored.pop(cluster.uid, None)
 
-    def of_others(self, asking: RayCluster, devices: DeviceCounter) -> Iterator[NodeUse]:
-        """What all pods outside one RayCluster hold, and what has been promised to other clusters.
+    def on_nodes(
+        self, nodes: Collection[str], devices: DeviceCounter = _NO_DEVICES, *, except_cluster: str = ""
+    ) -> Iterator[NodeUse]:
+        """What pods hold on these nodes, and what has been promised there. A cluster is named by its UID.
 
         Ray pods come from the same cache as the slots, so that each counts once: as bound or as promised.
         """
-        yield from self._unwatched.latest
-        watched = [pod for pod in self._clients.cache.pods if not pod.ended]
-        yield from devices.allocated(except_pods={pod.uid for pod in watched})
-        for pod in watched:
-            if pod.node and pod.owner_uid != asking.uid:
-                yield pod.node, devices.pod_with_devices(pod).requests
-        for cluster in self._clients.cache.clusters:
-            # A table that cannot be read is reported by its own cluster's pass.
-            with contextlib.suppress(UnreadableFormat):
-                if cluster.uid != asking.uid and not cluster.stopped_because:
-                    yield from self._promised_to(cluster, devices)
+        cache = self._clients.cache
+        for node in nodes:
+            for amounts in self._unwatched.latest.get(node, ()):
+                yield node, amounts
+            for pod in cache.pods_on(node):
+                if pod.owner_uid != except_cluster and not pod.ended:
+                    yield node, devices.pod_with_devices(pod).requests
+        claimed = devices.allocated(except_pods=(pod.uid for pod in cache.pods if not pod.ended))
+        yield from (use for use in claimed if use[0] in nodes)
+        for cluster in cache.clusters:
+            if cluster.uid != except_cluster and not cluster.stopped_because:
+                yield from self._promised_to(cluster, nodes, devices)
 
     def gpus_held_by_others(self, asking: RayCluster) -> Counter[str]:
         """By owner in the cluster's own namespace, and as one sum for the rest."""
@@ -109,27 +115,35 @@ class Usage:
             [*self._holders, *watched], self._clients.settings.gpu_resources, tenant=asking.namespace
         )
 
-    def _promised_to(self, cluster: RayCluster, devices: DeviceCounter) -> Iterator[NodeUse]:
+    def _promised_to(
+        self, cluster: RayCluster, nodes: Collection[str], devices: DeviceCounter
+    ) -> list[NodeUse]:
         stored = self._clients.cache.slots_of(cluster)
-        table = self._being_stored.get(cluster.uid) or (stored.slots if stored else SlotTable())
+        try:
+            table = self._being_stored.get(cluster.uid) or (stored.slots if stored else SlotTable())
+        except UnreadableFormat:
+            # The cluster's own pass reports that.
+            return []
+        if not (slots := [slot for slot in table.slots.values() if slot.node in nodes]):
+            return []
         running = {
             pod.uid for pod in self._clients.cache.pods_of(cluster) if pod.node and not pod.terminating
         }
-        if any(slot.leaving or slot.pod not in running for slot in table.slots.values()):
-            observed = observe_pods(self._clients, cluster, table).with_devices(devices, cluster.namespace)
-            lost_pods = self._lost_pods_of(ClusterKey(cluster.namespace, cluster.uid))
-            yield from room_kept_from_others(replace(observed, lost_pods=lost_pods))
+        if not any(slot.leaving or slot.pod not in running for slot in slots):
+            return []
+        observed = observe_pods(self._clients, cluster, table).with_devices(devices, cluster.namespace)
+        observed = replace(observed, lost_pods=self._lost_pods_of(ClusterKey.of(cluster)))
+        return [use for use in room_kept_from_others(observed) if use[0] in nodes]
 
-    async def _list_unwatched_pods(self) -> list[NodeUse]:
-        found, holders, distinct = [], [], dict[object, Amounts]()
-        async for pod in self._clients.kube.items(PODS.path(), _UNFINISHED):
-            metadata = pod["metadata"]
-            node = pod["spec"].get("nodeName") or (pod.get("status") or {}).get("nominatedNodeName")
-            if node and not (is_ray_pod(metadata) and self._clients.settings.serves(metadata["namespace"])):
-                requests = pod_requests(pod["spec"])
-                found.append((node, distinct.setdefault(tuple(requests.items()), requests)))
-                if any(is_gpu_resource(name, self._clients.settings.gpu_resources) for name in requests):
-                    holders.append((holder_of(metadata), found[-1][1]))
+    async def _list_unwatched_pods(self) -> dict[str, list[Amounts]]:
+        found, holders, distinct = dict[str, list[Amounts]](), [], dict[object, Amounts]()
+        for namespace, params in _lists_of_unwatched_pods(self._clients.settings):
+            async for pod in self._clients.kube.items(PODS.path(namespace), params):
+                if node := pod["spec"].get("nodeName") or (pod.get("status") or {}).get("nominatedNodeName"):
+                    requests = pod_requests(pod["spec"])
+                    found.setdefault(node, []).append(distinct.setdefault(tuple(requests.items()), requests))
+                    if any(is_gpu_resource(name, self._clients.settings.gpu_resources) for name in requests):
+                        holders.append((holder_of(pod["metadata"]), found[node][-1]))
         self._holders = holders
         return found
 
@@ -144,3 +158,18 @@ class Usage:
                 raise
             return DeviceCatalog(unavailable=_WHY_NO_CATALOG[error.status])
         return catalog
+
+
+def _lists_of_unwatched_pods(settings: Settings) -> Iterator[tuple[str | None, dict[str, str]]]:
+    """The namespace and query of each list. Together they have each pod once that the cache has not."""
+
+    def query(labels: str, *fields: str) -> dict[str, str]:
+        return {"labelSelector": labels, "fieldSelector": ",".join([_UNFINISHED, *fields])}
+
+    yield None, query(f"{names.KUBERAY_NODE_TYPE} notin (head,worker)")
+    yield None, query(f"{names.KUBERAY_NODE_TYPE} in (head,worker),!{names.KUBERAY_CLUSTER}")
+    if settings.namespaces:
+        served = filter(settings.serves, settings.namespaces)
+        yield None, query(RAY_PODS, *(f"metadata.namespace!={each}" for each in served))
+    else:
+        yield from ((each, query(RAY_PODS)) for each in sorted(set(settings.excluded_namespaces)))

@@ -16,12 +16,12 @@ from typing import Any, cast
 
 import kopf
 
-from rlplacement.api import names
 from rlplacement.controller import objects
 from rlplacement.controller.cache import Cache, Store
 from rlplacement.runtime import kube as api
 from rlplacement.runtime.kube import Json, Kind, Kube, KubeError
 from rlplacement.runtime.settings import Settings
+from rlplacement.topology.kuberay import RAY_PODS
 from rlplacement.topology.objects import Object
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,6 @@ class _Watch:
 class Watches:
     def __init__(self, cache: Cache, kube: Kube, settings: Settings) -> None:
         self._kube, self._settings = kube, settings
-        ray_pods = {"labelSelector": f"{names.KUBERAY_CLUSTER},{names.KUBERAY_NODE_TYPE} in (head,worker)"}
         self._watches = (
             _Watch(
                 api.NODES,
@@ -68,7 +67,7 @@ class Watches:
                     objects.read_node, patterns=settings.risk_signals, gpu_resources=settings.gpu_resources
                 ),
             ),
-            _Watch(api.PODS, cache.pods, objects.read_pod, ray_pods),
+            _Watch(api.PODS, cache.pods, objects.read_pod, {"labelSelector": RAY_PODS}),
             _Watch(
                 api.RAY_CLUSTERS,
                 cache.clusters,

@@ -50,8 +50,9 @@ async def write_plan(
             if error.status == 404:
                 cache.plans.drop(over)
             raise
-    # The next pass must see this, however late its event comes.
-    cache.plans.put(stored := read_rlplan(answer, written))
+    # The next pass must see this, however late its event comes. If that came first, it lacks `written`.
+    stored, cached = read_rlplan(answer, written), cache.plans.get(owner.namespace, name)
+    (cache.plans.amend if cached and cached.version == stored.version else cache.plans.put)(stored)
     return stored
 
 

@@ -9,8 +9,8 @@ import json
 from functools import cache
 from typing import Any
 
-from rlplacement.api.plan import Bundle, Group
-from rlplacement.api.record import Reservation, Spare
+from rlplacement.api.plan import Bundle
+from rlplacement.api.record import Reservation, Spare, by_group
 from rlplacement.reservation.script import GROUP_PREFIX, PLACEHOLDER_PREFIX, SPARE_PREFIX
 from rlplacement.topology.ray_resources import bundle_resources
 
@@ -33,16 +33,19 @@ def placeholder_name(uid: str, ray_node_id: str) -> str:
 def group_names(uid: str, reservation: Reservation) -> dict[str, str]:
     """The name in Ray of each of the plan's groups, by the group's key."""
 
+    plan, pins = reservation.plan, [f"[{_json(label)}, {_json(value)}]" for label, value in reservation.pins]
+
     @cache
-    def content(host: int, gpus: int, *amounts: Any) -> str:
-        return _json([reservation.pins[host], bundle_resources(Bundle(host, (0,) * gpus, *amounts))])
+    def resources(gpus: tuple[int, ...], *amounts: Any) -> str:
+        return _json(bundle_resources(Bundle(0, gpus, *amounts)))
 
-    def name(group: Group) -> str:
-        bundles = ", ".join(content(each.host, len(each.gpus), *each[2:]) for each in group.bundles)
-        return f"{GROUP_PREFIX}{uid}/{group.key}/{_hash(f'[{bundles}]')}"
-
+    # This is the JSON of each bundle's pin and resources, put together from parts that many bundles share.
+    hosts, *contents = (each.cells() for each in plan.bundles.columns)
+    bundles = map("[{}, {}]".format, map(pins.__getitem__, hosts), map(resources, *contents))
     return {
-        each.key: reservation.inherited_names.get(each.key) or name(each) for each in reservation.plan.groups
+        key: reservation.inherited_names.get(key) or f"{GROUP_PREFIX}{uid}/{key}/{_hash(f'[{text}]')}"
+        for key, own in by_group(plan, bundles).items()
+        for text in [", ".join(own)]
     }
 
 

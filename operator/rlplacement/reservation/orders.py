@@ -10,12 +10,12 @@ from rlplacement.api import names
 from rlplacement.api.parsing import dump_spec
 from rlplacement.api.plan import Plan
 from rlplacement.api.published import Published, PublishedNode, encode_nodes
-from rlplacement.api.record import Reservation
+from rlplacement.api.record import Reservation, by_group, hosts_by_group
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import some
 from rlplacement.reservation.groups import group_names, placeholder_name, spare_key, spare_name
 from rlplacement.topology.live_hosts import LiveHost
-from rlplacement.topology.ray_resources import bundle_resources
+from rlplacement.topology.ray_resources import resources_of_bundles
 
 Order = dict[str, Any]
 
@@ -115,16 +115,10 @@ def apply_order(
         {"id": node_ids.get(host.name), "pin": pin}
         for host, pin in zip(plan.hosts, reservation.pins, strict=True)
     ]
+    resources = by_group(plan, resources_of_bundles(plan))
     order["groups"] = [
-        {
-            "key": group.key,
-            "name": name_of[group.key],
-            "hosts": [bundle.host for bundle in group.bundles],
-            "bundles": [bundle_resources(bundle) for bundle in group.bundles]
-            if group.key in create
-            else None,
-        }
-        for group in plan.groups
+        {"key": key, "name": name_of[key], "hosts": own, "bundles": resources[key] if key in create else None}
+        for key, own in hosts_by_group(plan).items()
     ]
     for spare in reservation.spares:
         key = spare_key(spare)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rlplacement.api.record import Reservation
+from rlplacement.api.record import Reservation, groups_on
 from rlplacement.api.replicas import count_replicas
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import Previous, Refusal
@@ -104,7 +104,7 @@ def _plan_in_force(state: PlacementState, running: Sequence[Host]) -> Previous |
         return None
     plan, live = state.reservation.plan, {host.name for host in running}
     lost = {position for position, host in enumerate(plan.hosts) if host.name not in live}
-    broken = frozenset(group.key for group in plan.groups if any(each.host in lost for each in group.bundles))
+    broken = frozenset(groups_on(plan, lost))
     return Previous(plan, broken, repair=keeps_healthy_groups(state.reservation.spec, state.spec))
 
 

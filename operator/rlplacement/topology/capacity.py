@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rlplacement.api.spelling import natural_order
 from rlplacement.api.summary import closest_domain
 from rlplacement.topology.kuberay import PodShape
-from rlplacement.topology.levels import RACK_LEVEL, Level, domains_by_node
+from rlplacement.topology.levels import RACK_LEVEL, Level, domains_of, once_for_each_rack
 from rlplacement.topology.pods import ONE_PER_NODE, Amounts, amounts_of, pods_that_fit, short_of
 
 _ZERO, _ONE = Decimal(0), Decimal(1)
@@ -59,7 +59,9 @@ class NodeCapacity:
         self.nodes = {node["metadata"]["name"]: node for node in nodes}
         self.levels, self.node_depth, self._avoided = levels, len(levels), avoided
         self.level_names = tuple(level.name for level in levels)
-        self.domains = domains_by_node({name: self.labels(name) for name in self.nodes}, levels)
+        self.domains = once_for_each_rack(
+            domains_of, {name: self.labels(name) for name in self.nodes}, levels
+        )
         self._domain_order = {each: list(map(natural_order, each)) for each in set(self.domains.values())}
         # Amounts may go below zero here, so that whatever was taken can be given back exactly.
         self._free = {name: self.allocatable(name) for name in self.nodes}

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
+from itertools import takewhile
 from typing import Any
 
 from rlplacement.topology.capacity import NodeUse
@@ -33,7 +34,9 @@ def needs_catalog(
 ) -> bool:
     """Whether the pods have claims, or ask for GPUs that no device plugin offers."""
     gpus = {name for pod in pods for name in pod.requests if is_gpu_resource(name, gpu_resources)}
-    return any(pod.claims for pod in pods) or bool(gpus.difference(*map(_allocatable, nodes)))
+    for node in takewhile(lambda _: gpus, nodes):
+        gpus.difference_update(_allocatable(node))
+    return bool(gpus) or any(pod.claims for pod in pods)
 
 
 class DeviceCounter:
@@ -134,9 +137,10 @@ class DeviceCounter:
                 )
         return {name: Decimal(count) for name, count in asked.items()}
 
-    def allocated(self, *, except_pods: Collection[str]) -> list[NodeUse]:
+    def allocated(self, *, except_pods: Iterable[str]) -> list[NodeUse]:
         """What all claims hold, but for those that were made for the pods with these UIDs."""
-        return [use for owner, uses in self._held.items() if owner not in except_pods for use in uses]
+        excepted = set(except_pods if self._held else ())
+        return [use for owner, uses in self._held.items() if owner not in excepted for use in uses]
 
     def _requests(self, namespace: str, claim: PodClaim) -> Iterator[tuple[DeviceRequest, Properties]]:
         """The claim's requests whose class can be read, each with all that it selects."""

@@ -22,7 +22,7 @@ from rlplacement.topology.pods import HOST_PORT
 from rlplacement.topology.ray_resources import (
     SIZED_BY_ANOTHER,
     ResourceUse,
-    bundle_resources,
+    resources_of_bundles,
     total_by_host,
     unusable_gpu_fractions,
     usable_part,
@@ -122,15 +122,15 @@ def running_hosts(
 def use_by_plan(reservation: Reservation, pods: Sequence[PlacedPod]) -> list[ResourceUse]:
     """The bundles and spares that a stored plan has on these pods, by pod name."""
     pod_names, plan = _pods_of(reservation, pods), reservation.plan
-    bundles = (bundle for group in plan.groups for bundle in group.bundles)
-    uses: list[ResourceUse] = [(plan.hosts[each.host].name, bundle_resources(each)) for each in bundles]
+    hosts = (plan.hosts[at].name for at in plan.bundles.column("host").numbers)
+    uses: list[ResourceUse] = list(zip(hosts, resources_of_bundles(plan), strict=True))
     uses += [(each.host.name, each.resources) for each in reservation.spares]
     return [(pod_names[host], amounts) for host, amounts in uses if host in pod_names]
 
 
 def bundle_holders(reservation: Reservation) -> BundleHolders:
     plan = reservation.plan
-    holders = {plan.hosts[bundle.host].name for group in plan.groups for bundle in group.bundles}
+    holders = {plan.hosts[at].name for at in plan.bundles.column("host").numbers}
     by_slot, unsteered = _pinned_hosts(reservation)
     return BundleHolders(
         frozenset(slot for slot, host in by_slot.items() if host in holders), frozenset(unsteered & holders)

@@ -19,6 +19,8 @@ from rlplacement.topology.pods import Amounts, pod_requests
 from rlplacement.topology.ray_start import RayResources, ray_container, resources_at_start
 
 HEAD_GROUP = "headgroup"
+# A label selector for the pods of which `is_ray_pod` is true.
+RAY_PODS = f"{names.KUBERAY_CLUSTER},{names.KUBERAY_NODE_TYPE} in (head,worker)"
 
 _NO_MAX_REPLICAS = 2**31 - 1
 

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from rlplacement.api import names
 
@@ -34,6 +35,7 @@ _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 _MAX_LEVELS = 7
 
 Domains = tuple[str | None, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -133,13 +135,18 @@ def domains_of(labels: Mapping[str, str], levels: Sequence[Level], *, replica: s
     return tuple(domains)
 
 
-def domains_by_node(nodes: Mapping[str, Mapping[str, str]], levels: Sequence[Level]) -> dict[str, Domains]:
-    """Gives `domains_of` each node's labels, and works it out only once for each rack."""
-    keys = [*(key for level in levels for key in level.node_labels), *PARENT_KEYS.values()]
-    values = {name: tuple(map(labels.get, keys)) for name, labels in nodes.items()}
-    examples = {each: nodes[name] for name, each in values.items()}
-    domains = {each: domains_of(labels, levels) for each, labels in examples.items()}
-    return {name: domains[each] for name, each in values.items()}
+def once_for_each_rack(
+    read: Callable[[Mapping[str, str], Sequence[Level]], T],
+    nodes: Mapping[str, Mapping[str, str]],
+    levels: Sequence[Level],
+) -> dict[str, T]:
+    """By node, what `domains_of` or `domain_labels` reads in its labels. A rack's nodes share one value."""
+    keys = {*(key for level in levels for key in level.node_labels), *PARENT_KEYS.values()}
+    values = {
+        name: tuple([each for each in labels.items() if each[0] in keys]) for name, labels in nodes.items()
+    }
+    found = {each: read(dict(each), levels) for each in set(values.values())}
+    return {name: found[each] for name, each in values.items()}
 
 
 def domain_labels(labels: Mapping[str, str], levels: Sequence[Level]) -> dict[str, str]:

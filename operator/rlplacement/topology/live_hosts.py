@@ -1,8 +1,9 @@
 """Joins Ray's nodes with their pods and Kubernetes nodes, and chooses the label that pins each."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.record import Pin
@@ -66,8 +67,7 @@ class LiveHost:
         return replace(host, takes_new_groups=False) if self.unusable_because else host
 
 
-@dataclass(frozen=True)
-class JoinedNode:
+class JoinedNode(NamedTuple):
     """A Ray node with its pod and its Kubernetes node, as they are or as they were last seen."""
 
     ray: RayNode
@@ -92,7 +92,7 @@ def join_with_pods(
     earlier = {each.ray.id: each for each in before}
     joined = []
     for ray in ray_nodes:
-        last = earlier.get(ray.id, JoinedNode(ray, None, None))
+        last = earlier.get(ray.id) or JoinedNode(ray, None, None)
         # An address is a last resort: it is reused, and shared under hostNetwork.
         name = pod_names.get(ray.id) or (last.pod.name if last.pod else None)
         pod = by_name.get(name) if name else by_address.get(ray.address)
@@ -108,30 +108,46 @@ def join_with_pods(
 
 
 def live_hosts(
-    joined: Sequence[JoinedNode], cluster: RayCluster, levels: Sequence[Level]
+    joined: Sequence[JoinedNode],
+    cluster: RayCluster,
+    levels: Sequence[Level],
+    earlier: Iterable[tuple[JoinedNode, LiveHost]] = (),
 ) -> tuple[LiveHost, ...]:
+    """`earlier` has the last hosts with what they were made from. Those that are the same are used again."""
     labels_in_ray = Counter(
-        (label, each.ray.labels.get(label)) for each in joined for label in (names.SLOT_ID, names.HOST_ID)
+        [(label, each.ray.labels.get(label)) for each in joined for label in (names.SLOT_ID, names.HOST_ID)]
     )
-    return tuple(
-        LiveHost(
-            ray=each.ray,
-            name=name,
-            node=each.node.name if each.node else name,
-            labels=each.node.labels if each.node else {},
-            domains=_domains(each, levels),
-            pin=next(pin for pin in _possible_pins(each, cluster) if labels_in_ray[pin] <= 1),
-            unusable_because=each.leaving_because or _why_no_new_groups(each),
-            pod_name=(pod_name := each.pod.name if each.pod else None),
-            notices=(notices := notices_of(each.node.body) if each.node else ()),
-            risk=risk_in(notices, pod=pod_name, placement=None),
-            pod_is_gone=each.pod_is_gone,
-            pod_ends_at=each.pod.deleted if each.pod and not each.ray.head else None,
-            replica_name=each.pod.replica_name if each.pod else None,
-            sized_by=each.pod.sized_by if each.pod else None,
-            gpu_kind=gpu_kind_of_node(each.node.body) if each.node else UNKNOWN_KIND,
-        )
-        for each, name in zip(joined, _host_names(joined), strict=True)
+    known, hosts = {each.ray.id: (each, host) for each, host in earlier}, []
+    for each, name in zip(joined, _host_names(joined), strict=True):
+        pin = next(pin for pin in _possible_pins(each, cluster) if labels_in_ray[pin] <= 1)
+        made_from, host = known.get(each.ray.id, (None, None))
+        is_same = host and (made_from, host.name, host.pin) == (each, name, pin)
+        hosts.append(host if host and is_same else _live_host(each, name, pin, levels))
+    return tuple(hosts)
+
+
+def _live_host(each: JoinedNode, name: str, pin: Pin, levels: Sequence[Level]) -> LiveHost:
+    ray, pod, node = each.ray, each.pod, each.node
+    pod_name, notices = pod.name if pod else None, notices_of(node.body) if node else ()
+    unusable = each.leaving_because
+    if pod and node and not unusable:
+        unusable = NodeRules(tolerations=pod.tolerations).why_no_new_groups(node.body, pod.name)
+    return LiveHost(
+        ray=ray,
+        name=name,
+        node=node.name if node else name,
+        labels=node.labels if node else {},
+        domains=_domains(each, levels),
+        pin=pin,
+        unusable_because=unusable,
+        pod_name=pod_name,
+        notices=notices,
+        risk=risk_in(notices, pod=pod_name, placement=None),
+        pod_is_gone=each.pod_is_gone,
+        pod_ends_at=pod.deleted if pod and not ray.head else None,
+        replica_name=pod.replica_name if pod else None,
+        sized_by=pod.sized_by if pod else None,
+        gpu_kind=gpu_kind_of_node(node.body) if node else UNKNOWN_KIND,
     )
 
 
@@ -172,29 +188,23 @@ def with_whole_replicas_at_risk(hosts: Sequence[LiveHost]) -> tuple[LiveHost, ..
     )
 
 
-def _why_no_new_groups(each: JoinedNode) -> str | None:
-    if each.pod is None or each.node is None:
-        return None
-    return NodeRules(tolerations=each.pod.tolerations).why_no_new_groups(each.node.body, each.pod.name)
-
-
 def _host_names(joined: Sequence[JoinedNode]) -> list[str]:
     """A host has its node's name if no other has as good a right to it, and otherwise its pod's name."""
 
     def priority(each: JoinedNode) -> tuple[bool, bool]:
         return each.leaving_because is None, not each.ray.head
 
-    rivals: dict[str, Counter[tuple[bool, bool]]] = defaultdict(Counter)
-    for each in joined:
-        if each.node:
-            rivals[each.node.name][priority(each)] += 1
+    rivals = Counter([(each.node.name, priority(each)) for each in joined if each.node])
+    best = dict(sorted(rivals))
     found: dict[str, None] = {}
     for each in joined:
-        # A restarted container is a second Ray node of the same pod, until Ray notices.
-        choices = [*([each.pod.name] if each.pod else []), f"ray-{each.ray.id}"]
-        if each.node and sum(n for rank, n in rivals[each.node.name].items() if rank >= priority(each)) == 1:
-            choices.insert(0, each.node.name)
-        found[next(name for name in choices if name not in found)] = None
+        node = each.node.name if each.node else ""
+        if node and priority(each) == best[node] and rivals[node, best[node]] == 1 and node not in found:
+            found[node] = None
+        else:
+            # A restarted container is a second Ray node of the same pod, until Ray notices.
+            is_free = each.pod and each.pod.name not in found
+            found[each.pod.name if each.pod and is_free else f"ray-{each.ray.id}"] = None
     return list(found)
 
 

@@ -61,13 +61,14 @@ class NodeRules:
         if cause := unusable_because(node) or self._risk_on(node, signals_of(node)):
             return cause
         # A pod that is being evicted must not be replaced on the same node.
-        if evicting := next((each for each in notices_of(node) if each.pod), None):
-            return evicting.cause
+        for notice in notices_of(node):
+            if notice.pod:
+                return notice.cause
         name = node["metadata"]["name"]
         labels = node["metadata"].get("labels") or {}
         if self.node_name and self.node_name != name:
             return "not the pod's nodeName"
-        if any(labels.get(key) != value for key, value in self.selector.items()):
+        if not self.selector.items() <= labels.items():
             return "not matching the pod's nodeSelector"
         if self.terms is not None and not any(_term_matches(term, name, labels) for term in self.terms):
             return "not matching the pod's node affinity"
@@ -76,14 +77,15 @@ class NodeRules:
         # The scheduler does not know this rule. It would bind the pod, which then could never start.
         if self.compute_domain and labels.get(COMPUTE_DOMAIN_LABEL) not in (None, "", self.compute_domain):
             return "in another compute domain"
-        return min((rule.cause for rule in self.label_rules if not passes(rule.test, labels)), default=None)
+        failed = [rule.cause for rule in self.label_rules if not passes(rule.test, labels)]
+        return min(failed) if failed else None
 
     def why_no_new_groups(self, node: Mapping[str, Any], pod_name: str | None) -> str | None:
         """Why a pod that is on this node already should be given no more work."""
         risk = risk_of(node, pod=pod_name, placement=None)
         return (
             unusable_because(node)
-            or self._risk_on(node, (each for each in signals_of(node) if not each.like_plugin_restart))
+            or self._risk_on(node, [each for each in signals_of(node) if not each.like_plugin_restart])
             or (risk.cause if risk else self._untolerated_taint(node))
         )
 
@@ -100,7 +102,9 @@ class NodeRules:
     def _risk_on(self, node: Mapping[str, Any], signals: Iterable[Signal]) -> str | None:
         if node["metadata"]["name"] in self.avoided_nodes:
             return AVOIDED_BY_PLACEMENT
-        return next((each.cause for each in signals if self.is_threatened_by(each)), None)
+        for signal in filter(self.is_threatened_by, signals):
+            return signal.cause
+        return None
 
     def _untolerated_taint(self, node: Mapping[str, Any]) -> str | None:
         for taint in (node.get("spec") or {}).get("taints") or ():

@@ -16,12 +16,10 @@ _ASCEND_NPU = re.compile(r"huawei\.com/(npu|ascend.*(?<!-memory)(?<!-core))", re
 
 def unusable_because(node: Mapping[str, Any]) -> str | None:
     """Why the node takes no pod at all, if that is so. `node_rules` has the other reasons to stay away."""
-    conditions = (node.get("status") or {}).get("conditions") or ()
-    if not any(each.get("type") == "Ready" and each.get("status") == "True" for each in conditions):
-        return NOT_READY
-    if (node.get("spec") or {}).get("unschedulable"):
-        return CORDONED
-    return None
+    for each in (node.get("status") or {}).get("conditions") or ():
+        if each.get("type") == "Ready" and each.get("status") == "True":
+            return CORDONED if (node.get("spec") or {}).get("unschedulable") else None
+    return NOT_READY
 
 
 def is_gpu_resource(name: str, gpu_resources: Sequence[str] = DEFAULT_GPU_RESOURCES) -> bool:

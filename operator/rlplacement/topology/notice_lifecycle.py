@@ -52,15 +52,15 @@ class ClusterOnNodes:
         return [signal for signal in signals if any(each.is_threatened_by(signal) for each in rules)]
 
     @cached_property
-    def _requested_gpus(self) -> set[str]:
-        requested = {name for pod in self.pods for name in pod.requests}
-        return {name for name in requested if is_gpu_resource(name, self.gpu_resources)}
+    def _requested_gpus(self) -> list[str]:
+        requested = set[str]().union(*(pod.requests for pod in self.pods))
+        return sorted(name for name in requested if is_gpu_resource(name, self.gpu_resources))
 
     def _vanished_gpus(self, node: Mapping[str, Any], pods: Sequence[Pod]) -> list[Signal]:
         """A device plugin that restarts without a GPU lowers `capacity` too. Only the pods then show it."""
         found = []
-        for name, amount in node["status"]["allocatable"].items():
-            if name in self._requested_gpus:
+        for name in self._requested_gpus:
+            if amount := node["status"]["allocatable"].get(name):
                 left = parse_quantity(amount)
                 given = sum(pod.requests.get(name, 0) for pod in pods if not pod.ended)
                 # With none left, the pods may have theirs from a DRA driver.

@@ -67,12 +67,9 @@ def risk_of(node: Mapping[str, Any], *, pod: str | None, placement: str | None) 
 
 def risk_in(notices: Iterable[Notice], *, pod: str | None, placement: str | None) -> Risk | None:
     """A pod's eviction counts before its node's signals, and those before the placement's own annotation."""
-    found = sorted(
-        (each for each in notices if each.concerns(pod, placement)),
-        key=lambda each: (not each.pod, bool(each.placement)),
-    )
-    if not found:
+    if not (found := [each for each in notices if each.concerns(pod, placement)]):
         return None
+    found.sort(key=lambda each: (not each.pod, bool(each.placement)))
     # A node that has outlived the end that was expected may last for any time.
     ends = (each.ends_at for each in found if each.ends_at > found[0].since)
     return Risk(found[0].cause, found[0].since, min(ends, default=math.inf))

@@ -1,9 +1,10 @@
 """What a placement may use of live Ray nodes, given the groups and actors that are on them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
-from rlplacement.api.plan import Bundle
+from rlplacement.api.plan import Bundle, Plan
 from rlplacement.topology.inventory import ROUNDING_ERROR, Inventory, RayAmounts
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.ray_state import RayActor, RayGroup, Survey
@@ -17,6 +18,12 @@ def bundle_resources(bundle: Bundle) -> dict[str, float]:
     """The bundle as Ray is asked for it. Groups' names hold a hash of this, so it must never change."""
     amounts = {"GPU": len(bundle.gpus), "CPU": bundle.cpu, "memory": bundle.memory, **dict(bundle.custom)}
     return {name: round(float(amount), 4) for name, amount in amounts.items() if amount}
+
+
+def resources_of_bundles(plan: Plan) -> Iterator[RayAmounts]:
+    """Gives `bundle_resources` of each of the plan's bundles. Equal ones are one object."""
+    of_content = cache(lambda *content: bundle_resources(Bundle(0, *content)))
+    return map(of_content, *(each.cells() for each in plan.bundles.columns[1:]))
 
 
 def usable_part(

@@ -1,8 +1,10 @@
 """What Ray says about its nodes and groups. Any user of the cluster can shape it, so it is validated."""
 
+from dataclasses import field
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, FiniteFloat
+from pydantic import BaseModel, FiniteFloat
+from pydantic.dataclasses import dataclass
 
 # Only the head has this resource.
 HEAD_RESOURCE = "node:__internal_head__"
@@ -10,25 +12,24 @@ HEAD_RESOURCE = "node:__internal_head__"
 Amounts = dict[str, FiniteFloat]
 
 
-class _Reply(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class RayNode(_Reply):
+# There are thousands of each of these three, and a dataclass is far quicker to pickle than a model.
+@dataclass(frozen=True, kw_only=True)
+class RayNode:
     id: str
     address: str
     hostname: str = ""
     labels: dict[str, str]
     total: Amounts
     # Only a survey knows this.
-    available: Amounts = {}
+    available: Amounts = field(default_factory=dict)
 
     @property
     def head(self) -> bool:
         return HEAD_RESOURCE in self.total
 
 
-class RayGroup(_Reply):
+@dataclass(frozen=True, kw_only=True)
+class RayGroup:
     id: str
     name: str
     # PENDING, PREPARED, CREATED or RESCHEDULING.
@@ -40,7 +41,8 @@ class RayGroup(_Reply):
     nodes: tuple[str, ...] = ()
 
 
-class RayActor(_Reply):
+@dataclass(frozen=True, kw_only=True)
+class RayActor:
     """An actor that is alive, or on its way to that."""
 
     id: str
@@ -52,7 +54,7 @@ class RayActor(_Reply):
     group: str = ""
 
 
-class Survey(_Reply):
+class Survey(BaseModel, frozen=True):
     """The state of a Ray cluster as a Ray job reads it. Unlike Ray's HTTP API, it shows what is free."""
 
     nodes: tuple[RayNode, ...]

@@ -109,7 +109,7 @@ def test_after_a_head_restart_the_workers_are_awaited_again(record):
 
 def test_a_refusal_stands_until_something_could_make_a_difference():
     setbacks = refused(snapshot(groups=[THEIRS]), retry_at=NOW + 60)
-    another = THEIRS.model_copy(update={"id": "another"})
+    another = replace(THEIRS, id="another")
     for same in ({"groups": [THEIRS]}, {"groups": [THEIRS, another]}):
         assert isinstance(decide(snapshot(failed_attempts=setbacks, **same)), Publish)
     for changed in (

@@ -1,5 +1,7 @@
 """What a poll costs a dashboard that is slow to list groups."""
 
+from dataclasses import replace
+
 import pytest
 
 from rlplacement.controller import poller as module
@@ -12,7 +14,7 @@ from rlplacement.topology.objects import Pod
 from rlplacement.topology.ray_state import RayGroup, RayNode
 from tests.snapshots import cluster
 
-OURS = RayGroup(id="1", name="rlplacement/uid/train-0/hash", owner="uid", state="CREATED")
+OURS = RayGroup(id="1", name="rlplacement/uid/train-0/hash", owner="uid", state="CREATED", nodes=("b",))
 THEIRS = RayGroup(id="2", name="theirs", state="PENDING")
 
 
@@ -74,7 +76,7 @@ async def test_at_rest_the_groups_are_listed_once_until_the_pause_is_over(ray, m
 
 async def test_a_lost_node_and_the_healing_that_follows_are_seen_at_once(ray):
     await ray.look()
-    ray.node_ids, ray.held = ["a", "c"], [OURS.model_copy(update={"state": "RESCHEDULING"})]
+    ray.node_ids, ray.held = ["a", "c"], [replace(OURS, state="RESCHEDULING")]
     assert await ray.look() == ["RESCHEDULING"]
     ray.held = [OURS]
     assert await ray.look() == ["CREATED"]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from rlplacement.topology.ray_resources import free_inventory, has_unexplained_use
@@ -20,7 +22,7 @@ def survey(available, **gpus_by_group):
         )
         for name, gpus in gpus_by_group.items()
     ]
-    node = HOST.ray.model_copy(update={"available": {"GPU": available, "CPU": 8}})
+    node = replace(HOST.ray, available={"GPU": available, "CPU": 8})
     return Survey(nodes=[node], groups=groups, published=None, sequence=0)
 
 

@@ -184,9 +184,9 @@ class StepRunner:
         self.observed = replace(self.observed, record=record, ray=ray)
         try:
             with metrics.PLANNING_SECONDS.time():
-                work = partial(
-                    propose, self.observed, step.purpose, survey, take_from_broken=not step.grace_ends_at
-                )
+                # The survey has the groups too, so the poller's need not travel to the child process.
+                lean = replace(self.observed, ray=replace(ray, groups=survey.groups), stored_plan=None)
+                work = partial(propose, lean, step.purpose, survey, take_from_broken=not step.grace_ends_at)
                 outcome = await self._clients.subprocesses.plan(
                     placement.namespace, work, self._plan_is_outdated
                 )

@@ -81,7 +81,8 @@ def _new_disruptions(history: History, memory: Memory, sample: Sample) -> Iterat
     elif holdings is None or any(each in _CLUSTER_LOSSES for each in lasting):
         return
     elif before and before.holdings:
-        yield from _changes(memory, before, before.holdings, sample, holdings, lasting)
+        if before.holdings is not holdings:
+            yield from _changes(memory, before, before.holdings, sample, holdings, lasting)
     elif holdings.missing_nodes and not lasting:
         yield Disruption(
             start=sample.time, cause="PodLost", gpus=holdings.missing_gpus, nodes=holdings.missing_nodes
@@ -131,10 +132,12 @@ def _what_happened(
 
 def _moves(memory: Memory, sample: Sample, groups: Mapping[str, HeldGroup]) -> dict[str, _Move]:
     """A move's nodes are noted when it becomes due, as what put them at risk may be gone once it is made."""
+    is_edited = memory.sample is not None and memory.sample.generation != sample.generation
+    if not (sample.moves or memory.moves or is_edited):
+        return {}
     hosts = [host for group in groups.values() if group.key in sample.moves for host in group.hosts]
     at_risk = _first_few(host.node for host in hosts if host.risk or host.node in sample.avoided_nodes)
     deleted = _first_few(host.node for host in hosts if host.pod_ends_at)
-    is_edited = memory.sample is not None and memory.sample.generation != sample.generation
     planned_keys = sample.holdings.planned_keys if sample.holdings else frozenset()
     moves, now = {}, sample.time
     for group_id, group in groups.items():

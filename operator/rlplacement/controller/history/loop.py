@@ -66,7 +66,7 @@ class HistoryController:
     def on_change(self, changed: Object) -> None:
         subject = changed
         if isinstance(changed, Pod) and changed.head:
-            subject = self._cache.cluster(ClusterKey.of_pod(changed)) or changed
+            subject = self._cache.cluster(ClusterKey.owning(changed)) or changed
         for placement in placements_affected_by(subject, self._cache):
             self.queue.add((placement.namespace, placement.name))
 
@@ -107,7 +107,7 @@ class HistoryController:
 
     async def _fetch_report(self, state: _State, placement: Placement) -> Progress | None:
         cluster = target_of(placement, self._cache).cluster
-        poller = cluster and self._poller_of(ClusterKey(cluster.namespace, cluster.uid))
+        poller = cluster and self._poller_of(ClusterKey.of(cluster))
         if not (poller and isinstance(poller.view, RayView) and state.history and state.history.head):
             return None
         # The last report of a job that has just ended is fetched at once, as its cluster may be about to go.
@@ -137,7 +137,7 @@ class HistoryController:
         record = cache.record_of(placement)
         if not isinstance(record, Record) or record.cluster_uid != cluster.uid:
             record = Record()
-        poller, head = self._poller_of(ClusterKey(cluster.namespace, cluster.uid)), self._head_of(cluster)
+        poller, head = self._poller_of(ClusterKey.of(cluster)), self._head_of(cluster)
         view, reservation = poller.view if poller else None, record.reservation
         sample = Sample(
             time.time(),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rlplacement.api.progress import Cause
-from rlplacement.api.record import Reservation
+from rlplacement.api.record import Reservation, groups_on
 from rlplacement.controller.ray_view import RayView
 from rlplacement.reservation.script import SPARE_PREFIX, is_placeholder
 from rlplacement.topology.live_hosts import LiveHost
@@ -66,13 +66,13 @@ def holdings_in(view: RayView, uid: str, reservation: Reservation | None) -> Hol
     owned = [each for each in view.groups if each.owner == uid and not is_placeholder(each.name)]
     groups = {
         each.id: HeldGroup(
-            key=(key := each.name.split("/")[2]),
-            gpus=sum(bundle.get("GPU", 0) for bundle in each.bundles),
-            hosts=tuple(hosts[node] for node in dict.fromkeys(each.nodes)),
-            is_spare=key.startswith(SPARE_PREFIX),
+            key := each.name.split("/")[2],
+            sum([bundle.get("GPU", 0) for bundle in each.bundles]),
+            tuple(map(hosts.__getitem__, nodes)),
+            key.startswith(SPARE_PREFIX),
         )
         for each in owned
-        if each.state == "CREATED" and all(node in hosts for node in each.nodes)
+        if each.state == "CREATED" and (nodes := dict.fromkeys(each.nodes)).keys() <= hosts.keys()
     }
     if reservation is None:
         return Holdings(groups, hosts, frozenset(), False, (), 0)
@@ -83,12 +83,12 @@ def holdings_in(view: RayView, uid: str, reservation: Reservation | None) -> Hol
     missing = set[int]()
     if any(each.state == "RESCHEDULING" for each in owned):
         missing = {at for at, host in enumerate(plan.hosts) if host.name not in names}
-    hit = (each for each in plan.groups if missing and any(bundle.host in missing for bundle in each.bundles))
+    hit = groups_on(plan, missing)
     return Holdings(
         groups,
         hosts,
         planned_keys=keys,
         is_whole=keys <= sound,
         missing_nodes=tuple(dict.fromkeys(plan.hosts[at].node[:253] for at in sorted(missing))),
-        missing_gpus=sum(len(bundle.gpus) for each in hit for bundle in each.bundles),
+        missing_gpus=sum(len(bundle.gpus) for key, own in plan.groups if key in hit for bundle in own),
     )
