@@ -3,10 +3,10 @@
 No reordering here raises the cost.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from rlplacement.planner.inputs.bulk import as_array, assign, select
+from rlplacement.planner.inputs.bulk import Numbers, as_array, assign, select
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.problem.cluster_state import ClusterState
 from rlplacement.planner.problem.constraint_tree import ConstraintNode, ConstraintTree, SegmentRule
@@ -17,13 +17,10 @@ from rlplacement.planner.problem.units import Units
 _WORK = 20_000
 
 
-def in_rank_order(tree: DomainTree, counts: Mapping[int, int], segments: Sequence[SegmentRule]) -> list[int]:
-    """Turns a uniform node's count on each host into a host for each unit, splitting the fewest segments."""
-    along_tree: list[int] = []
-    for host in sorted(counts):
-        along_tree += [host] * counts[host]
+def in_rank_order(tree: DomainTree, hosts: Numbers, segments: Sequence[SegmentRule]) -> Numbers:
+    """Reorders the ascending hosts of a uniform node's units, so as to split the fewest segments."""
     if not any(each.preferred for each in segments):
-        return along_tree
+        return hosts
 
     def split_segments(hosts: Sequence[int]) -> int:
         return sum(
@@ -33,8 +30,8 @@ def in_rank_order(tree: DomainTree, counts: Mapping[int, int], segments: Sequenc
             for start in range(0, len(hosts), each.size)
         )
 
-    whole_first = _whole_segments_first(tree, along_tree, segments)
-    return min(along_tree, _gather_domains(tree, whole_first, min), whole_first, key=split_segments)
+    whole_first = _whole_segments_first(tree, along_tree := hosts.tolist(), segments)
+    return as_array(min(along_tree, _gather_domains(tree, whole_first, min), whole_first, key=split_segments))
 
 
 def _gather_domains(tree: DomainTree, hosts: Sequence[int], place: Callable[[list[int]], float]) -> list[int]:
@@ -112,7 +109,7 @@ def sort_mixed_replicas(constraints: ConstraintTree, assignment: Assignment) -> 
     all_uniform = all(shape.unit_type for shape in constraints.root.children) and not constraints.crossing
     if all_uniform or units.has_old_hosts:
         return assignment
-    hosts = units.hosts_of_units(assignment.hosts)
+    hosts = units.hosts_of_units(assignment.hosts).tolist()
     trials = max(2, _WORK // (units.count + len(tree.hosts)))
     # The smallest replicas go first, so that the order of a larger one that overlaps them wins.
     for replica in sorted((c.units for c in units.optional if c.is_replica and len(c.units) > 2), key=len):
@@ -125,7 +122,7 @@ def sort_mixed_replicas(constraints: ConstraintTree, assignment: Assignment) -> 
             trial = list(hosts)
             for unit, host in zip(replica, new, strict=True):
                 trial[unit] = host
-            if _is_valid(units, trial):
+            if _is_valid(units, as_array(trial)):
                 result = evaluate(units.request, units.hosts_of_workers(trial))
                 if result.cost <= assignment.cost:
                     hosts, assignment = trial, result
@@ -137,16 +134,9 @@ def _follows_tree(tree: DomainTree, hosts: Sequence[int]) -> bool:
     return all(len(set(domains)) == len(domains) for domains in visits)
 
 
-def _is_valid(units: Units, hosts: Sequence[int]) -> bool:
+def _is_valid(units: Units, hosts: Numbers) -> bool:
     for depth, unit_sets in units.required.items():
-        domains = units.request.tree.domain_array[depth][as_array(hosts)]
+        domains = units.request.tree.domain_array[depth][hosts]
         if any((domains[rows] != domains[rows[:, :1]]).any() for rows in unit_sets):
             return False
-    state, done = ClusterState(units), 0
-    for (host, _, _), same in groupby(zip(hosts, units.types, units.replica_ids, strict=True)):
-        count = len(list(same))
-        if state.capacities(done, (host,))[0] < count:
-            return False
-        state.put(range(done, done + count), host)
-        done += count
-    return True
+    return ClusterState(units).put_fitting(as_array(range(units.count)), hosts)

@@ -10,7 +10,7 @@ import numpy as np
 from rlplacement.api.plan import Bundle
 from rlplacement.api.rows import Column, Rows
 from rlplacement.api.spec import Component, Resources
-from rlplacement.planner.inputs.bulk import Numbers, count_earlier
+from rlplacement.planner.inputs.bulk import Numbers, count_earlier, distinct
 from rlplacement.planner.inputs.history import ABSENT, History
 from rlplacement.planner.inputs.pools import STEPS, PoolUsage, in_steps
 
@@ -32,7 +32,8 @@ class PlacedComponent(NamedTuple):
 
 
 def column(numbers: Numbers, values: Sequence[object] | None = None) -> Column:
-    return Column(array("q", numbers.astype(np.int64).tobytes()), values)
+    (cells := array("q")).frombytes(np.ascontiguousarray(numbers, np.int64).view(np.uint8).data)
+    return Column(cells, values)
 
 
 class Bundles:
@@ -45,8 +46,7 @@ class Bundles:
             self.host_of[each.bundles] = each.hosts[:, None]
             users[each.bundles] += 1
         gpus = self._gpu_numbers(history)
-        numbers, self._gpus = np.unique(gpus, return_inverse=True)
-        self._gpu_sets: list[tuple[int, ...]] = [() if gpu == ABSENT else (gpu,) for gpu in numbers.tolist()]
+        self._gpus, self._gpu_sets = gpus - ABSENT, [tuple[int, ...](), *zip(range(gpus.max() + 1))]
         # A worker with several GPUs has only its first bundle, unless another component shares one of them.
         self.exists = np.ones(count, bool)
         self.worker_gpus = [column(self._gpus[each.bundles[:, 0]], self._gpu_sets) for each in components]
@@ -65,9 +65,9 @@ class Bundles:
         for each in self._components:
             workers = np.bincount(each.bundles[:, 0])
             own = np.flatnonzero(workers)
-            pairs, at = np.unique(load_of[own] * _PAIR + workers[own], return_inverse=True)
-            load_of[own] = len(loads) + at
-            loads += [(*loads[pair // _PAIR], (each.spec.resources, pair % _PAIR)) for pair in pairs.tolist()]
+            pairs = distinct(codes := load_of[own] * _PAIR + workers[own])
+            load_of[own] = len(loads) + np.searchsorted(pairs, codes)
+            loads += [(*loads[pair // _PAIR], (each.spec.resources, pair % _PAIR)) for pair in pairs]
         positions = column(load_of[ids]).numbers
         amounts = (Column(positions, values) for values in zip(*map(_total, loads), strict=True))
         return Rows(
@@ -87,8 +87,10 @@ class Bundles:
         # This counts, for each number that is taken, the unused ones below it.
         taken -= count_earlier(taken // _PAIR)
         new = has_gpu & (gpus == ABSENT)
-        first, earlier = self.host_of[new] * _PAIR, count_earlier(self.host_of[new])
-        gpus[new] = earlier + np.searchsorted(taken, first + earlier, "right") - np.searchsorted(taken, first)
+        gpus[new] = earlier = count_earlier(self.host_of[new])
+        if len(taken):
+            first = self.host_of[new] * _PAIR
+            gpus[new] += np.searchsorted(taken, first + earlier, "right") - np.searchsorted(taken, first)
         return gpus
 
 

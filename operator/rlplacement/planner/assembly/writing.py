@@ -1,8 +1,7 @@
 """Writes an assignment out as a plan, and adds the `perHostOf` replicas that the search left out."""
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
-from operator import attrgetter
+from itertools import compress, repeat
 
 import numpy as np
 
@@ -50,26 +49,23 @@ class PlanWriter:
             self._placed[ready.spec.name] = self._per_host(ready, self._placed[ready.spec.per_host_of or ""])
 
     def write(self, *, optimal: bool, fewest_domains: Sequence[int]) -> Plan:
-        tree, used, first_bundles = (
-            self._request.tree,
-            self._assignment.used_hosts(),
-            self._keys.first_bundles,
-        )
+        tree, first_bundles = self._request.tree, self._keys.first_bundles
         bundles = Bundles(list(self._placed.values()), self._request.history)
         # These give the position in the plan of each host, and of each bundle id's group.
-        hosts = np.cumsum(np.bincount(bundles.host_of) > 0) - 1
+        hosts = np.cumsum(is_used := np.bincount(bundles.host_of) > 0) - 1
         groups = (np.cumsum(np.bincount(self._group_of) > 0) - 1)[self._group_of]
         ids, indices, done = np.flatnonzero(bundles.exists), np.zeros_like(groups), {}
         indices[ids] = count_earlier(groups[ids])
         for (name, each), gpus in zip(self._placed.items(), bundles.worker_gpus, strict=True):
-            replicas, ranks = np.divmod(np.arange(len(each.hosts)), each.spec.workers)
-            where = map(column, (as_array(each.replicas)[replicas], ranks, hosts[each.hosts]))
+            ranks = np.tile(np.arange(each.spec.workers), len(each.replicas))
+            where = map(column, (as_array(each.replicas).repeat(each.spec.workers), ranks, hosts[each.hosts]))
             own = (column(of[each.bundles[:, 0]]) for of in (groups, indices))
             workers = Rows(PlannedWorker, [*where, gpus, *own, each.peers])
             done[name] = planned_component(each.spec, each.usage, workers)
         in_order = bundles.rows(ids[np.argsort(groups[ids], kind="stable")], hosts)
         keys = sorted(first_bundles, key=first_bundles.__getitem__)
-        fields = map(attrgetter(*PlannedHost._fields), map(tree.hosts.__getitem__, used.tolist()))
+        used, paths = list(compress(tree.hosts, mask := is_used.tolist())), compress(tree.paths, mask)
+        fields = zip([host.name for host in used], [host.node for host in used], paths, strict=True)
         return Plan(
             levels=tree.levels[:-1],
             # This takes a third of the time that calling the class does.

@@ -6,6 +6,7 @@ plan before anything is reserved, so each check is linear and works on whole col
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from operator import itemgetter
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
@@ -28,7 +29,7 @@ def violations(
     """
     components = columns_of(spec, plan)
     known = {host.name: host for host in inventory.hosts}
-    found = [known.get(host.name) for host in plan.hosts]
+    found = list(map(known.get, map(itemgetter(0), plan.hosts)))
     numbers = previous.replicas if previous else {}
     # The other checks index into the plan's lists, so its structure must be sound first.
     unsound = structure.problems(spec, inventory.levels, plan, found, components, numbers)
@@ -40,7 +41,7 @@ def violations(
         checks.append(hosts.unreserved_problems(used, components))
     else:
         checks += [
-            (each.message for each in constraints.required_violations(spec, plan, used, components)),
+            (each.message for each in constraints.required_violations(spec, plan, plan.hosts, components)),
             peers.problems(components),
             pools.problems(spec, plan, components),
             bundles.problems(plan, components),

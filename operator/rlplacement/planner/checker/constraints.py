@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,17 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.summary import closest_domain
 from rlplacement.planner.checker.columns import Columns, Numbers, numbered, uneven_runs, where
 from rlplacement.topology.inventory import Host
+from rlplacement.topology.levels import Domains
 
 LOST, _UNLABELLED = 0, 1
+# Where each of a plan's hosts is, or None if it is lost.
+_Hosts = Sequence[Host | PlannedHost | None]
 
 
 class LevelView:
     """Maps the plan's hosts to their domains at one level, for keeping workers together or `apart`."""
 
-    def __init__(self, plan: Plan, now: Sequence[Host | None], name: str, apart: bool) -> None:
+    def __init__(self, plan: Plan, now: _Hosts, name: str, apart: bool) -> None:
         self.name = name
         self._planned, self._apart = plan.hosts, apart
         self._depth = (*plan.levels, HOST_LEVEL).index(name)
@@ -32,21 +36,24 @@ class LevelView:
     def moved(self) -> Sequence[bool]:
         return list(self.domain != self._domains(self._planned))
 
-    def _domains(self, hosts: Sequence[Host | PlannedHost | None]) -> Numbers:
+    def _domains(self, hosts: _Hosts) -> Numbers:
         if self.name == HOST_LEVEL and self._apart:
             return numbered([host and host.node for host in hosts], self._numbers)
         # A host that is a domain of its own has a negative number.
         own = -1 - np.arange(len(hosts))
         if self.name == HOST_LEVEL:
-            return np.where([host is None for host in hosts], LOST, own)
-        paths: dict[Hashable, int] = {}
-        positions = numbered([host and host.domains for host in hosts], paths)
-        domains = numbered(list(map(self._domain_of_path, paths)), self._numbers)[positions]
+            own[[at for at, host in enumerate(hosts) if host is None]] = LOST
+            return own
+        # Hosts with the same labels most often follow each other.
+        runs = [(path, len(list(same))) for path, same in groupby([host and host.domains for host in hosts])]
+        domains = numbered([self._domain_of_path(path) for path, _ in runs], self._numbers).repeat(
+            [n for _, n in runs]
+        )
         return np.where(domains == self._numbers.get(""), own, domains)
 
-    def _domain_of_path(self, path: Hashable) -> Hashable:
+    def _domain_of_path(self, path: Domains | None) -> Hashable:
         """Returns an empty name if a host with these labels is a domain of its own."""
-        if not isinstance(path, tuple):
+        if path is None:
             return None
         if self._apart:
             return () if path[self._depth] is None else path[: self._depth + 1]
@@ -61,7 +68,7 @@ class Violation(NamedTuple):
 
 
 def required_violations(
-    spec: PlacementSpec, plan: Plan, now: Sequence[Host | None], components: Mapping[str, Columns]
+    spec: PlacementSpec, plan: Plan, now: _Hosts, components: Mapping[str, Columns]
 ) -> Iterator[Violation]:
     together: Callable[[str], LevelView] = cache(lambda level: LevelView(plan, now, level, apart=False))
     apart: Callable[[str], LevelView] = cache(lambda level: LevelView(plan, now, level, apart=True))

@@ -22,7 +22,7 @@ def problems(spec: PlacementSpec, hosts: Sequence[Host], components: Mapping[str
     workers = np.sum(list(loads.values()), axis=0)
     for at in where(workers == 0):
         yield f"host {hosts[at].name} is listed, and runs no worker"
-    for head in () if spec.use_head else filter(attrgetter("head"), hosts):
+    for head in () if spec.use_head else [host for host in hosts if host.head]:
         yield f"host {head.name} is the head, and useHead is not set"
     if (most := spec.max_workers_per_host) and spec.strategy != "RayDefault":
         for at in where(workers > most):
@@ -74,7 +74,7 @@ def unreserved_problems(hosts: Sequence[Host], components: Mapping[str, Columns]
 
 def _free(hosts: Sequence[Host], name: str) -> np.ndarray:
     if name in _FIELDS:
-        return np.fromiter(map(attrgetter(_FIELDS[name]), hosts), float)
+        return np.array(list(map(attrgetter(_FIELDS[name]), hosts)), float)
     return np.array([host.custom.get(name, 0) for host in hosts], float)
 
 

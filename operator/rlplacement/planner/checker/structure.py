@@ -50,11 +50,14 @@ def problems(
 def _host_problems(plan: Plan, hosts: Sequence[Host | None]) -> Iterator[str]:
     for name in _repeated([host.name for host in plan.hosts]):
         yield f"host {name} is listed twice"
-    for host, real in zip(plan.hosts, hosts, strict=True):
-        if real is None:
-            yield f"host {host.name} is not in the inventory"
-        elif real.node != host.node or real.domains != host.domains:
-            yield f"host {host.name} is on another node or in other domains than the plan says"
+    # Whole columns compare far more quickly than one host after another.
+    nodes, domains = ([host and host.node for host in hosts], [host and host.domains for host in hosts])
+    if nodes != [host.node for host in plan.hosts] or domains != [host.domains for host in plan.hosts]:
+        for host, node, path in zip(plan.hosts, nodes, domains, strict=True):
+            if node is None:
+                yield f"host {host.name} is not in the inventory"
+            elif (node, path) != (host.node, host.domains):
+                yield f"host {host.name} is on another node or in other domains than the plan says"
 
 
 def _description_problems(component: Columns) -> Iterator[str]:

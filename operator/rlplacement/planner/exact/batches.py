@@ -8,12 +8,16 @@ copies to search, and the number of domains spanned is just the number of pieces
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import groupby
 
 from rlplacement.planner.exact.program import Program, Terms, times, value_of
-from rlplacement.planner.inputs.domains import Counts, DomainTree
+from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.problem.constraint_tree import ConstraintNode
 from rlplacement.planner.problem.rules import UnitType
+
+# An amount for each host number.
+Counts = dict[int, int]
 
 
 class NodeBatch:
@@ -31,10 +35,20 @@ class NodeBatch:
         self.unit_type, self.nodes, self.shape = unit_type, nodes, nodes[0].shape
         self.total = len(nodes) * self.shape.size
         self._multiples = self.shape.multiples(tree)
-        usable = {host: min(self.total, count) for host, count in on_host.items() if count}
-        sums, self._children = tree.roll_up(usable, self._multiples)
+        size = self._multiples[-1]
         # For each domain, the most units that it could take, and the expression for the units in it.
-        self.capacity = {domain: min(self.total, count) for domain, count in sums.items()}
+        self.capacity = {host: min(self.total, n) // size * size for host, n in on_host.items() if n >= size}
+        # The children of each domain that could take any unit.
+        self._children: dict[int, list[int]] = {}
+        layer = sorted(self.capacity)
+        for depth in reversed(range(tree.host_depth)):
+            size, below, layer = self._multiples[depth], layer, []
+            for parent, same in groupby(below, partial(tree.domain_around, depth)):
+                own = self._children[parent] = list(same)
+                self.capacity[parent] = min(
+                    self.total, sum(self.capacity[each] for each in own) // size * size
+                )
+                layer += [parent] if self.capacity[parent] else []
         self.amount: dict[int, Terms] = {}
         # The expression for the number of preferred constraints that the batch breaks.
         self.broken: Terms = []

@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from rlplacement.planner.exact.batches import CountedBatch, NodeBatch, PieceBatch
 from rlplacement.planner.exact.program import Program, Terms, times
-from rlplacement.planner.inputs.domains import nonzero
+from rlplacement.planner.inputs.bulk import as_array, assign
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.bounds import Problem, fewest
 from rlplacement.planner.problem.constraint_tree import ConstraintNode, NodeShape
@@ -50,17 +51,18 @@ class Formulation:
         hosts = [ABSENT] * self._units.count
         for batch in self._batches:
             for node, counts in zip(batch.nodes, batch.counts(values), strict=True):
-                order = in_rank_order(self._tree, counts, batch.shape.segments)
-                for unit, host in zip(node.units, order, strict=True):
-                    hosts[unit] = host
+                order = in_rank_order(
+                    self._tree, as_array(sorted(Counter(counts).elements())), batch.shape.segments
+                )
+                assign(hosts, node.units, order.tolist())
         return hosts
 
     def slack(self) -> Terms:
         """Returns the expression for what is free in the domains used. A wider level weighs more."""
-        tree, free = self._tree, self._request.free.amounts[0]
+        tree, free = self._tree, self._request.free.arrays[0].tolist()
         step = max(1, math.gcd(*free), max(free) // _SLACK_STEPS)
         return [
-            (self._used[domain], sum(free[host] for host in tree.hosts_in[domain]) // step * 4**narrowness)
+            (self._used[domain], int(self._request.free.main_by_domain[domain]) // step * 4**narrowness)
             for narrowness, depth in enumerate(range(tree.host_depth, 0, -1))
             for domain in tree.domains_at(depth)
             if domain in self._used
@@ -101,7 +103,7 @@ class Formulation:
         if pins:
             capacity = {host: on_host[host] for host in pins if len(pins) == 1}
         else:
-            capacity = nonzero(tree.all_hosts, on_host)
+            capacity = dict(enumerate(on_host))
         if shape.size == 1:
             return [CountedBatch(program, tree, unit_type, nodes, capacity)]
         if self._suits_pieces(nodes):
@@ -151,7 +153,7 @@ class Formulation:
                 flags[domain] = below[0] if len(below) == 1 else self._used_flag(batches, [domain])
                 for child in below if len(below) > 1 else ():
                     program.at_most([(child, 1), (flags[domain], -1)], 0)
-                parent = tree.domain_of[depth - 1][tree.hosts_in[domain].start]
+                parent = tree.domain_around(depth - 1, domain)
                 children.setdefault(parent, []).append(flags[domain])
             for batch in batches:
                 least = fewest([batch.capacity[each] for each in batch.domains(depth)], batch.total)
@@ -213,7 +215,7 @@ class Formulation:
             targets = [batch for batch in self._batches if index in batch.unit_type.per_host]
             for host in self._hosts_of(targets):
                 loads[host].append(([(self._used_flag(targets, [host]), 1)], demand))
-        for resource, free in enumerate(self._request.free.amounts):
+        for resource, free in enumerate(each.tolist() for each in self._request.free.arrays):
             for host, load in loads.items():
                 terms = [term for count, demand in load for term in times(count, demand[resource]) if term[1]]
                 step = math.gcd(*(coefficient for _, coefficient in terms))
@@ -249,7 +251,7 @@ class Formulation:
                     continue
                 for domain in batch.domains(spread.depth):
                     count = batch.present(domain) if isinstance(batch, PieceBatch) else batch.amount[domain]
-                    present.setdefault(spread.keys[tree.hosts_in[domain].start], []).extend(count)
+                    present.setdefault(spread.keys[tree.hosts_in(domain).start], []).extend(count)
         for batches in named.values():
             for key, domains in self._by_key(batches, spread.depth, spread.keys).items():
                 present.setdefault(key, []).append((self._used_flag(batches, domains), 1))
@@ -260,7 +262,7 @@ class Formulation:
     ) -> dict[int | None, list[int]]:
         by_key: dict[int | None, list[int]] = {}
         for domain in sorted({domain for batch in batches for domain in batch.domains(depth)}):
-            by_key.setdefault(keys[self._tree.hosts_in[domain].start], []).append(domain)
+            by_key.setdefault(keys[self._tree.hosts_in(domain).start], []).append(domain)
         return by_key
 
     def _add_exclusions(self) -> None:
@@ -273,12 +275,14 @@ class Formulation:
     def _add_host_limits(self) -> None:
         for index, limit in enumerate(self._units.rules.host_limits):
             batches = [batch for batch in self._batches if index in batch.unit_type.host_limits]
-            for hosts in self._tree.split(self._hosts_of(batches), limit.depth):
+            for domain, hosts in groupby(
+                self._hosts_of(batches), self._tree.domain_of[limit.depth].__getitem__
+            ):
                 flags = [
                     self._used_flag(batches, [host]) if limit.pool else self._used[host] for host in hosts
                 ]
-                domain = self._used.get(self._tree.domain_of[limit.depth][hosts[0]], self._program.one)
-                self._program.at_most([*((flag, 1) for flag in flags), (domain, -limit.hosts)], 0)
+                is_used = self._used.get(domain, self._program.one)
+                self._program.at_most([*((flag, 1) for flag in flags), (is_used, -limit.hosts)], 0)
 
     def _add_moves(self) -> None:
         program, history = self._program, self._request.history

@@ -9,8 +9,7 @@ import numpy as np
 from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.greedy.placer import Placer
 from rlplacement.planner.greedy.scoring import DomainPicker, DomainScorer
-from rlplacement.planner.inputs.bulk import as_array
-from rlplacement.planner.inputs.domains import HostIds, nonzero
+from rlplacement.planner.inputs.bulk import Numbers, as_array
 from rlplacement.planner.problem.bounds import Problem
 from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
 from rlplacement.planner.problem.constraint_tree import NodeShape
@@ -28,7 +27,7 @@ _SCOPES_PER_LEVEL = 4
 
 class _Attempt(NamedTuple):
     # The hosts to which the whole job is confined.
-    scope: HostIds
+    scope: range
     # Whether it favours the fewest domains that could hold the job.
     has_shortlist: bool
     order: Sequence[NodeShape]
@@ -72,12 +71,12 @@ class Attempts:
                 break
         return self._best
 
-    def with_healthy_groups(self, budget: Budget) -> tuple[ClusterState, HostIds] | None:
+    def with_healthy_groups(self, budget: Budget) -> tuple[ClusterState, range] | None:
         """Returns a state that has the healthy groups and what is tied to them, and hosts for the rest."""
         scope = self._scopes_of_old_hosts()[0] if self._request.required else self._tree.all_hosts
         placer = Placer(self._units, self._order, budget, UNLIMITED)
         placer.restore(scope, only_healthy=True, pins=True)
-        return None if placer.complete_started(self._root, scope) is None else (placer.state, scope)
+        return None if placer.complete_started(self._root, as_array(scope)) is None else (placer.state, scope)
 
     def _will_do(self, work: int) -> bool:
         if self._best is None or not self._problem.at_bound(self._best.cost, BROKEN + 1):
@@ -91,7 +90,7 @@ class Attempts:
         def ease(shape: NodeShape) -> tuple[object, ...]:
             own = shape.unit_type
             largest = max((each.size for each in shape.segments if each.required), default=1)
-            hosts = np.count_nonzero(self._problem.capacity[own]) if own and own.allowed else 0
+            hosts = np.count_nonzero(self._problem.capacity[own]) if own and own.allowed is not None else 0
             return (
                 own in near_types,
                 not shape.amount,
@@ -121,7 +120,7 @@ class Attempts:
         for has_shortlist, order in islice(product((True, False), self._orders()), 1, None):
             yield from (_Attempt(scope, has_shortlist, order) for scope in self._promising())
 
-    def _promising(self) -> Sequence[HostIds]:
+    def _promising(self) -> Sequence[range]:
         """Once there is an assignment, further attempts stay in the scope that holds it."""
         if self._best is None:
             return self.scopes
@@ -129,49 +128,47 @@ class Attempts:
         first, last = int(hosts[0]), int(hosts[-1])
         return [each for each in self.scopes if first in each and last in each][:1] or self.scopes[-1:]
 
-    def _scopes_of_old_hosts(self) -> list[HostIds]:
+    def _scopes_of_old_hosts(self) -> list[range]:
         """Returns the few scopes that hold most of the previous plan."""
         ranks = np.bincount(self._units.old_ranks[1], minlength=len(self._tree.hosts))
         scopes = self._domains_that_fit(self._request.required) if self._request.required else self.scopes
         return sorted(scopes, key=lambda scope: (-ranks[scope[0] : scope[-1] + 1].sum(), len(scope)))[:3]
 
     def _replans(self) -> Iterator[_Attempt]:
-        likely, first = self._scopes_of_old_hosts(), _Attempt((), False, (), "all", pins=True)
+        likely, first = self._scopes_of_old_hosts(), _Attempt(range(0), False, (), "all", pins=True)
         starts = [first, first._replace(restores="healthy"), first._replace(pins=False)]
         starts = starts[:2] if self._request.repair else starts
         for start, order, scope in product(starts, self._orders()[:2], likely):
             yield start._replace(scope=scope, order=order)
 
-    def _domains_that_fit(self, depth: int) -> list[HostIds]:
+    def _domains_that_fit(self, depth: int) -> list[range]:
         """Returns the domains that could hold the whole job, the tightest first."""
         tree = self._tree
         sizes = tree.sums_at(depth, self._problem.usable).tolist()
         ranked = sorted(zip(sizes, tree.domains_at(depth), strict=True))
-        return [tree.hosts_in[domain] for size, domain in ranked if size >= self._problem.total]
+        return [tree.hosts_in(domain) for size, domain in ranked if size >= self._problem.total]
 
-    def _scopes(self) -> list[HostIds]:
+    def _scopes(self) -> list[range]:
         """Lists where to confine the job: the shortlist's domain, then others, then the whole cluster."""
         required, preferred = self._request.required, self._request.preferred
-        scopes: list[HostIds] = []
+        scopes: list[range] = []
         for depth in dict.fromkeys((max(required, preferred), required)):
             if self._problem.job_domains[depth] == 1:
                 domains = self._domains_that_fit(depth)
                 if len(domains) > 1:
-                    shortlist = self._shortlist(ClusterState(self._units), self._tree.all_hosts)
-                    domains.sort(key=lambda hosts: not all(host in hosts for host in shortlist))
+                    shortlist = self._shortlist(ClusterState(self._units), self._tree.all_hosts).tolist()
+                    ends = shortlist[:1] + shortlist[-1:]
+                    domains.sort(key=lambda hosts: not all(host in hosts for host in ends))
                 few = domains[:_SCOPES_PER_LEVEL] + domains[::-1][:_SCOPES_PER_LEVEL]
                 scopes += few + (domains if depth == required else [])
         return list(dict.fromkeys(scopes))
 
-    def _shortlist(self, state: ClusterState, scope: HostIds) -> list[int]:
+    def _shortlist(self, state: ClusterState, scope: range) -> Numbers:
         """Returns the hosts in the fewest domains that hold the job."""
-        problem, size = self._problem, self._problem.multiples[0]
-        usable = nonzero(scope, problem.usable[as_array(scope)].tolist())
-        picker = DomainPicker(
-            DomainScorer(self._tree, state, looks_ahead=False), usable, problem.multiples, 0
-        )
-        need = min(picker.total, -(-problem.total // size) * size)
-        return list(picker.take(need)) if need else []
+        problem, size, hosts = self._problem, self._problem.multiples[0], as_array(scope)
+        scorer = DomainScorer(self._tree, state, looks_ahead=False)
+        picker = DomainPicker(scorer, hosts, problem.usable[hosts], problem.multiples, 0)
+        return hosts[picker.take(min(picker.total, -(-problem.total // size) * size)) > 0]
 
     def _run(self, attempt: _Attempt, budget: Budget, *, finishes: bool = False) -> Assignment | None:
         overdraft = UNLIMITED if finishes else _WORK_TO_KEEP + 2 * self._easy_plan
@@ -180,10 +177,10 @@ class Attempts:
             placer.scorer.favour(self._shortlist(placer.state, attempt.scope))
         if attempt.restores != "nothing":
             placer.restore(attempt.scope, only_healthy=attempt.restores == "healthy", pins=attempt.pins)
-        placed = placer.place_children(self._root, attempt.scope)
+        placed = placer.place_children(self._root, as_array(attempt.scope))
         budget.charge(self._easy_plan // 3)
         if not placed:
             self._failed_shape = placer.failed_shape
             return None
-        found = sort_and_evaluate(self._problem.constraints, placer.state.host_of)
+        found = sort_and_evaluate(self._problem.constraints, placer.state.host_of.tolist())
         return None if self._request.repair and found.cost[REBUILT] else found

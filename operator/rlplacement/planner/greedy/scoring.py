@@ -1,13 +1,21 @@
 """Scores domains, and picks the fewest and best of them that hold a given amount."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from itertools import chain
 
-from rlplacement.planner.inputs.domains import Counts, DomainTree, HostIds
-from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
+import numpy as np
+from numpy.typing import NDArray
+
+from rlplacement.planner.inputs.bulk import Numbers, as_array, is_first, runs
+from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.problem.cluster_state import ClusterState
 
 # A chunk of a large domain has capacity for at least this many nodes, and has at least this many hosts.
 NODES_PER_CHUNK = 4
 _HOSTS_PER_CHUNK = 48
+
+# Some racks, and the amount to take from their hosts.
+_Share = tuple[Sequence[int], int]
 
 
 class DomainScorer:
@@ -18,89 +26,113 @@ class DomainScorer:
 
     def __init__(self, tree: DomainTree, state: ClusterState, *, looks_ahead: bool = True) -> None:
         self.tree, self.state, self._looks_ahead = tree, state, looks_ahead
-        # This is 0 for each domain that the job is expected to use, and 1 for the others.
-        self._unfavoured = [1] * len(tree.hosts_in)
+        # This is 1 for each domain that the job is expected to use, and 2 for the others.
+        self._ranks = np.full(tree.domain_count, 2, np.int8)
+        self._more_than_all = 2.0 * state.left[len(tree.hosts)] + 1
 
-    def favour(self, hosts: Collection[int]) -> None:
-        for domains in self.tree.domains_of(hosts):
-            for domain in domains:
-                self._unfavoured[domain] = 0
+    def favour(self, hosts: Numbers) -> None:
+        self._ranks[self.tree.domain_array.take(hosts, axis=1)] = 1
 
-    def score(self, domain: int) -> tuple[int, int, int]:
-        """Prefers a favoured domain, then one that the job already uses, then the tightest fit."""
-        left = self.state.left[domain]
-        if self.state.placed[domain]:
-            return 0, 0, left
-        # If a new domain cannot hold the rest of the job, a larger one saves opening yet another.
-        if self._unfavoured[domain] and self._looks_ahead and left < self.state.unplaced:
-            return 1, 1, UNLIMITED - left
-        return self._unfavoured[domain], 1, left
+    def _score(self, domains: Numbers, unplaced: int = 0) -> tuple[Numbers, NDArray[np.float64]]:
+        """Ranks a domain that the job uses 0, a favoured one 1 and any other 2. Then it gives the slack."""
+        ranks, left = (
+            self._ranks[domains] * (self.state.placed[domains] == 0),
+            self.state.left[domains].astype(float),
+        )
+        if self._looks_ahead:
+            # If a new domain cannot hold the rest of the job, a larger one saves opening yet another.
+            left = np.where(
+                (ranks == 2) & (left < (unplaced or self.state.unplaced)), self._more_than_all - left, left
+            )
+        return ranks, left
 
-    def score_hosts(self, hosts: Collection[int]) -> list[int]:
-        """Prefers the fewest domains at each level, then the lowest sum of each part of their scores."""
-        return self._score_levels(self.tree.domains_of(hosts))
+    def score(self, domains: Numbers, sets: Numbers | int = 0) -> NDArray[np.float64]:
+        """Puts each domain's score in one number, which is lower in a set with a lower number."""
+        ranks, left = self._score(domains)
+        return (sets * 8.0 + ranks * 2.0) * self._more_than_all + left
 
-    def best(self, options: Sequence[Counts]) -> Counts:
-        """Returns the first of the options that `score_hosts` prefers."""
-        if len(options) == 1:
-            return options[0]
-        levels = [self.tree.domains_of(each) for each in options]
-        # Large options have most of their hosts in common, and those add the same to every score.
-        common = set(options[0]).intersection(*options[1:])
-        scores = [self._score_levels([*wider, set(hosts) - common]) for *wider, hosts in levels]
-        return options[scores.index(min(scores))]
+    def score_sets(
+        self, hosts: Numbers, starts: Numbers | list[int], unplaced: int = 0
+    ) -> NDArray[np.float64]:
+        """Scores sets of ascending hosts that lie end to end. Each set has a column, whose first row decides.
 
-    def _score_levels(self, levels: Sequence[Collection[int]]) -> list[int]:
-        spans, unfavoured, unused, slack = [], [], [], []
-        for domains in levels:
-            first = second = third = 0
-            for score in map(self.score, domains):
-                first, second, third = first + score[0], second + score[1], third + score[2]
-            spans.append(len(domains))
-            unfavoured.append(first)
-            unused.append(second)
-            slack.append(third)
-        return spans + unfavoured + unused + slack
+        Level by level, the rows have the domains, those not favoured, those not used, and their slack.
+        The rest of the job is taken to be `unplaced`, if that is given.
+        """
+        is_new = is_first(domains := self.tree.domain_array[1:].take(hosts, axis=1))
+        is_new[:, starts] = True
+        at = is_new.ravel().nonzero()[0]
+        ranks, left = self._score(domains.take(at), unplaced)
+        cuts = at.searchsorted(np.add.outer(np.arange(0, is_new.size, len(hosts)), starts).ravel())
+        return np.add.reduceat([ranks >= 0, ranks > 1, ranks > 0, left], cuts, axis=1).reshape(
+            -1, len(starts)
+        )
 
-    def best_first(self, hosts: Iterable[int], depth: int) -> list[int]:
-        """Sorts hosts that each stand for their domain at `depth`, by its score and those of wider ones."""
-        wider = self.tree.domain_of[1:depth]
-        own, parent = self.tree.domain_of[depth], self.tree.domain_of[max(0, depth - 1)]
-        known: dict[int, tuple[list[int], list[int], list[tuple[int, ...]]]] = {}
+    def best_first(self, hosts: Numbers, depth: int) -> Numbers:
+        """Orders hosts that each stand for their domain at `depth`, by its score and those of wider ones."""
+        if len(hosts) == 1:
+            return np.zeros(1, np.int64)
+        ranks, left = self._score(
+            domains := self.tree.domain_array[min(1, depth) : depth + 1].take(hosts, axis=1)
+        )
+        fits = chain.from_iterable(zip(left, domains, strict=True))
+        return np.lexsort([*(ranks > 1), *(ranks > 0), *fits][::-1])
 
-        def key(host: int) -> tuple[object, ...]:
-            if parent[host] not in known:
-                scores = [(*self.score(domain_of[host]), domain_of[host]) for domain_of in wider]
-                known[parent[host]] = [s[0] for s in scores], [s[1] for s in scores], [s[2:] for s in scores]
-            (unfavoured, unused, slack), score = known[parent[host]], self.score(own[host])
-            return unfavoured, score[0], unused, score[1], slack, score[2]
+    def share_out(self, hosts: Numbers, capacity: Numbers, sets: Numbers, needs: Numbers) -> Numbers:
+        """Takes `needs[n]` from the hosts whose number in `sets` is n, and returns the count on each host.
 
-        return sorted(hosts, key=key)
+        It fills the largest hosts until one could take the rest, and gives that to the best one that can.
+        """
+        starts, counts = is_first(sets).nonzero()[0], np.zeros_like(capacity)
+        best = self.score(hosts, sets).argsort(kind="stable")
+        largest = best[(sets * (2.0 * capacity.max()) - capacity[best]).argsort(kind="stable")]
+        reached = (sizes := capacity[largest]).cumsum()
+        counts[largest] = sizes = sizes * (reached < (needs + reached[starts] - sizes[starts])[sets])
+        rest = needs - np.add.reduceat(sizes, starts)
+        able = ((capacity - counts)[best] >= rest[sets]).nonzero()[0]
+        counts[best[able[able.searchsorted(starts)]]] = rest
+        return counts
 
 
 class DomainPicker:
-    """Picks hosts in the fewest domains, widest level first. All hosts are in one domain at depth `top`."""
+    """Picks hosts in the fewest domains, widest level first. All hosts are in one domain at depth `top`.
 
-    def __init__(self, scorer: DomainScorer, capacity: Counts, multiples: Sequence[int], top: int) -> None:
-        self._tree, self._scorer, self._multiples, self._top = scorer.tree, scorer, multiples, top
-        self._capacity, self._children = self._tree.roll_up(capacity, multiples, top)
-        self._domain = self._tree.domain_of[top][next(iter(capacity))] if capacity else -1
-        # The hosts to take if a domain is filled, which several options for the wider levels have in common.
-        self._whole: dict[int, Counts] = {}
-        self.total = self._capacity.get(self._domain, 0)
+    It numbers the hosts by their positions in `hosts`, and the domains of each depth from 0.
+    """
 
-    def take(self, need: int) -> Counts:
-        """`need` must be at most `total`, and divisible by each of the multiples."""
-        return self._take([self._domain], self._top, need)
-
-    def _take(self, domains: Sequence[int], depth: int, need: int) -> Counts:
-        if depth == self._tree.host_depth:
-            return self._take_hosts(domains, need)
-        capacity, score = self._capacity, self._scorer.score
-        if whole := [domain for domain in domains if capacity[domain] >= need]:
-            return self._scorer.best(
-                [self._take(self._children[domain], depth + 1, need) for domain in whole]
+    def __init__(
+        self, scorer: DomainScorer, hosts: Numbers, capacity: Numbers, multiples: Sequence[int], top: int
+    ) -> None:
+        self._scorer, self._hosts, self._multiples, self._top = scorer, hosts, multiples, top
+        self._on_host = sums = capacity // multiples[-1] * multiples[-1]
+        # For each depth above the hosts: its domains, what each can take, and where its children start.
+        self._layers: dict[int, tuple[Numbers, list[int], list[int]]] = {}
+        for depth in range(scorer.tree.host_depth - 1, top - 1, -1):
+            starts = is_first(domains := scorer.tree.domain_array[depth][hosts]).nonzero()[0]
+            sums = np.add.reduceat(sums, starts) // multiples[depth] * multiples[depth]
+            self._layers[depth], hosts = (
+                (domains[starts], sums.tolist(), [*starts.tolist(), len(hosts)]),
+                hosts[starts],
             )
+        self._racks, self.total = as_array(self._layers[scorer.tree.host_depth - 1][2]), int(sums[0])
+
+    def take(self, need: int) -> Numbers:
+        """Returns a count for each host. `need` must be at most `total`, and divisible by each multiple."""
+        if need == self._on_host.sum():
+            return self._on_host
+        counts = np.zeros_like(self._on_host)
+        if need:
+            _, positions, taken = self._best(self._options([0], self._top, need))
+            counts[positions] = taken
+        return counts
+
+    def _options(self, domains: Sequence[int], depth: int, need: int) -> list[list[_Share]]:
+        numbers, capacity, _ = self._layers[depth]
+        if whole := [each for each in domains if capacity[each] >= need]:
+            return [option for each in whole for option in self._inside([each], depth, need)]
+        score = dict(
+            zip(domains, self._scorer.score(numbers[as_array(domains)]).tolist(), strict=True)
+        ).__getitem__
         largest = sorted(sorted(domains, key=score), key=capacity.__getitem__, reverse=True)
         full, rest = 0, need
         while capacity[largest[full]] < rest:
@@ -108,49 +140,54 @@ class DomainPicker:
             full += 1
         if self._multiples[depth] > self._multiples[depth + 1]:
             # Segments end at this level, so each domain's count has to be decided here.
-            counts = self._take(largest[full:], depth, rest)
-            for domain in largest[:full]:
-                if domain not in self._whole:
-                    self._whole[domain] = self._take(self._children[domain], depth + 1, capacity[domain])
-                counts.update(self._whole[domain])
-            return counts
+            parts = [self._inside([each], depth, capacity[each]) for each in largest[:full]]
+            parts.append(self._options(largest[full:], depth, rest))
+            return [[share for own in parts for share in own[self._best(own)[0] if len(own) > 1 else 0]]]
         tightest = min((each for each in largest[full:] if capacity[each] >= rest), key=score)
-        pooled = [child for domain in largest[:full] for child in self._children[domain]]
         lasts = dict.fromkeys((tightest, largest[full]))
-        return self._scorer.best(
-            [self._take(pooled + self._children[last], depth + 1, need) for last in lasts]
+        return [option for last in lasts for option in self._inside([*largest[:full], last], depth, need)]
+
+    def _inside(self, domains: Sequence[int], depth: int, need: int) -> list[list[_Share]]:
+        if depth + 1 not in self._layers:
+            return [[(domains, need)]]
+        starts = self._layers[depth][2]
+        return self._options(
+            [at for each in domains for at in range(starts[each], starts[each + 1])], depth + 1, need
         )
 
-    def _take_hosts(self, hosts: Sequence[int], need: int) -> Counts:
-        """Fills the largest hosts until one could take the rest, and gives that to the best one that can."""
-        capacity, best_first, counts = self._capacity, sorted(hosts, key=self._scorer.score), {}
-        for host in sorted(best_first, key=capacity.__getitem__, reverse=True):
-            if capacity[host] >= need:
-                break
-            counts[host] = capacity[host]
-            need -= capacity[host]
-        for host in best_first:
-            if capacity[host] >= need and host not in counts:
-                break
-        counts[host] = need
-        return counts
+    def _best(self, options: Sequence[list[_Share]]) -> tuple[int, Numbers, Numbers]:
+        """Returns the first of the options with the best score, its hosts, and the count on each."""
+        shares, needs = zip(*chain.from_iterable(options), strict=True)
+        racks = np.fromiter(chain.from_iterable(shares), np.int64)
+        sizes = (stops := self._racks[racks + 1]) - self._racks[racks]
+        positions = (stops - (ends := sizes.cumsum())).repeat(sizes) + np.arange(ends[-1])
+        sets = np.arange(len(shares)).repeat(list(map(len, shares))).repeat(sizes)
+        capacity = self._on_host[positions]
+        counts = self._scorer.share_out(
+            self._hosts[positions], capacity, sets, np.array(needs, capacity.dtype)
+        )
+        if len(options) == 1:
+            return 0, positions, counts
+        option_of = np.arange(len(options)).repeat(list(map(len, options)))[sets]
+        used, at = np.divmod(
+            np.sort((option_of * len(self._hosts) + positions)[counts > 0], kind="stable"), len(self._hosts)
+        )
+        best = int(np.lexsort(self._scorer.score_sets(self._hosts[at], is_first(used).nonzero()[0])[::-1])[0])
+        return best, positions[option_of == best], counts[option_of == best]
 
 
-def split_large_domain(
-    tree: DomainTree, hosts: HostIds, capacity: Mapping[int, int] | Sequence[int], need: int, depth: int
-) -> list[HostIds]:
+def split_large_domain(tree: DomainTree, hosts: Numbers, capacity: Numbers, need: int) -> list[Numbers]:
     """Cuts a large domain into chunks, because scanning all of it for each replica takes quadratic time."""
     if len(hosts) < 4 * _HOSTS_PER_CHUNK:
         return [hosts]
-    splits = (tree.split(hosts, narrower) for narrower in range(depth + 1, tree.host_depth + 1))
-    children = next(split for split in splits if len(split) > 1)
-    sized = [(sum([capacity[host] for host in child]), child) for child in children]
+    children = runs(next(of for of in tree.domain_array if of[hosts[0]] != of[hosts[-1]])[hosts])
+    sizes = np.add.reduceat(capacity, [each.start for each in children]).tolist()
     chunks: list[list[int]] = [[]]
     held = 0
-    for size, child in sorted(sized, key=lambda each: -each[0]):
+    for size, child in sorted(zip(sizes, children, strict=True), key=lambda each: -each[0]):
         if held >= NODES_PER_CHUNK * need and len(chunks[-1]) >= _HOSTS_PER_CHUNK:
             chunks.append([])
             held = 0
-        chunks[-1] += child
+        chunks[-1] += hosts[child].tolist()
         held += size
-    return [sorted(chunk) for chunk in chunks]
+    return [np.sort(chunk) for chunk in chunks]

@@ -1,12 +1,15 @@
 """Places identical constraint nodes whose units all have one type, by choosing a count for each host."""
 
 import heapq
-from collections import Counter, deque
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from rlplacement.planner.greedy.scoring import NODES_PER_CHUNK, DomainPicker, DomainScorer, split_large_domain
-from rlplacement.planner.inputs.domains import Counts, HostIds, nonzero
+from rlplacement.planner.inputs.bulk import Numbers, count_earlier, is_first, runs
 from rlplacement.planner.problem.constraint_tree import ConstraintNode, units_of
 from rlplacement.planner.problem.units import Units
 from rlplacement.planner.rank_order import in_rank_order
@@ -18,12 +21,11 @@ _Fallbacks = Sequence[Sequence[int]]
 class _Offer(NamedTuple):
     """The hosts that one set of hosts would give the next node. The best offer sorts first."""
 
-    score: Sequence[int]
+    score: Sequence[float]
     host_set: int
     # An offer is stale once another node has been placed.
     nodes_waiting: int
-    counts: Counts
-    capacity: Counts
+    hosts: Numbers
 
 
 class UniformPlacer:
@@ -35,61 +37,107 @@ class UniformPlacer:
         self._units, self._scorer, self._state, self._tree = units, scorer, scorer.state, scorer.tree
         self._queue, self._shape, self._max_replicas = queue, queue[0].shape, max_replicas
         self._type = units.types[queue[0].units[0]]
-        self._has_spread = bool(units.replica_ids[queue[0].units[0]])
+        self._spreads = [units.rules.spreads[each.spread] for each in units.replica_ids[queue[0].units[0]]]
 
-    def place(self, hosts: HostIds) -> None:
+    def place(self, hosts: Numbers) -> None:
         """Puts each node on one host if it can, and otherwise in one domain of the narrowest level."""
-        shape = self._shape
+        shape, racks, limits = self._shape, self._tree.host_depth - 1, self._units.rules.host_limits
         self._place_on_single_hosts(hosts)
         if shape.size == 1 or not self._queue:
             return
         # The first fallback keeps every preferred segment, and each later one gives up the largest left.
         preferred = sum(len(each.preferred) for each in shape.segments)
         fallbacks = [shape.multiples(self._tree, kept) for kept in range(preferred, -1, -1)]
-        for depth in range(self._tree.host_depth - 1, shape.required - 1, -1):
-            self._place_at(depth, hosts, fallbacks[:1])
+        for depth in range(racks, shape.required - 1, -1):
+            if depth == racks and all(limits[at].depth >= racks for at in self._type.host_limits):
+                self._place_in_racks(hosts, fallbacks[0][-1])
+            else:
+                self._place_at(depth, hosts, fallbacks[:1])
         if preferred:
             self._place_at(shape.required, hosts, fallbacks)
 
-    def _capacities(self, hosts: HostIds) -> list[int]:
+    def _capacities(self, hosts: Numbers) -> Numbers:
         return self._state.capacities(self._queue[0].units[0], hosts, self._max_replicas)
 
-    def _with_room(self, hosts: HostIds, depth: int) -> HostIds:
+    def _with_room(self, hosts: Numbers, depth: int) -> Numbers:
         """Quickly leaves out the domains that have too little of the main resource for a node."""
-        left, domain_of, amount = self._state.left, self._tree.domain_of[depth], self._shape.amount
-        if not hosts or max(left[domain_of[hosts[0]] : domain_of[hosts[-1]] + 1]) < amount:
-            return []
-        return [host for host in hosts if left[domain_of[host]] >= amount]
+        return hosts[self._state.left[self._tree.domain_array[depth][hosts]] >= self._shape.amount]
 
-    def _place_on_single_hosts(self, hosts: HostIds) -> None:
-        size, queue = self._shape.size, self._queue
-        # A host limit chooses among all the hosts of a domain, so it must see them all.
-        hosts = hosts if self._type.host_limits else self._with_room(hosts, self._tree.host_depth)
-        fits = nonzero(hosts, [count // size for count in self._capacities(hosts)])
-        for host in self._scorer.best_first(fits, self._tree.host_depth):
-            if self._has_spread:
-                while queue and self._capacities((host,))[0] >= size:
-                    self._state.put(queue.popleft().units, host)
-            else:
-                nodes = [queue.popleft() for _ in range(min(fits[host], len(queue)))]
-                self._state.put(units_of(nodes), host)
-            if not queue:
-                return
+    def _put(self, offers: Numbers, times: Numbers | None = None) -> None:
+        """Each row has a host for each unit of a node. It serves one node, or this many `times`."""
+        queue, times = self._queue, np.ones(len(offers), np.int64) if times is None else times
+        if self._spreads:
+            nodes, taken = [], 0 * times
+            for at, (hosts, most) in enumerate(zip(offers.tolist(), times.tolist(), strict=True)):
+                while (
+                    queue
+                    and taken[at] < most
+                    and self._state.claim(queue[0].units[0], hosts, self._max_replicas)
+                ):
+                    nodes.append(queue.popleft())
+                    taken[at] += 1
+        else:
+            taken = np.minimum(times, np.maximum(len(queue) - times.cumsum() + times, 0))
+            nodes = [queue.popleft() for _ in range(taken.sum())]
+        self._state.put(units_of(nodes), offers.repeat(taken, axis=0).ravel())
 
-    def _place_at(self, depth: int, hosts: HostIds, fallbacks: _Fallbacks) -> None:
+    def _place_on_single_hosts(self, hosts: Numbers) -> None:
+        if len(at := (fits := self._capacities(hosts) // self._shape.size).nonzero()[0]):
+            at = at[self._scorer.best_first(hosts[at], self._tree.host_depth)]
+            self._put(hosts[at, None].repeat(self._shape.size, axis=1), fits[at])
+
+    def _place_in_racks(self, hosts: Numbers, multiple: int) -> None:
+        """Does what `_place_at` does, for many racks at once.
+
+        The racks with the best offers are filled side by side, for as long as their offers stay that good.
+        A rack is to be filled before another is opened, so they are only as many as the nodes could fill.
+        """
+        size, racks, unplaced = self._shape.size, self._tree.host_depth - 1, self._state.unplaced
+        # Racks that a spread ties together take turns.
+        tied = self._tree.domain_array[min([racks, *(each.depth for each in self._spreads)])]
+        filling, bar = hosts[:0], list[float]()
+        while self._queue:
+            is_fresh = not len(filling)
+            some = (hosts := self._with_room(hosts, racks)) if is_fresh else filling
+            capacity, filling = self._capacities(some) // multiple * multiple, hosts[:0]
+            is_new = is_first(self._tree.domain_array[racks][some])
+            nodes = np.add.reduceat(capacity, is_new.nonzero()[0]) // size
+            if not len(at := (nodes[is_new.cumsum() - 1] * capacity).nonzero()[0]):
+                if is_fresh:
+                    return
+                continue
+            some, nodes = some[at], nodes[nodes > 0].clip(max=self._most_in_a_rack())
+            rack_of = (is_new := is_first(self._tree.domain_array[racks][some])).cumsum() - 1
+            counts = self._scorer.share_out(some, capacity[at], rack_of, np.full(len(nodes), size))
+            used = counts.nonzero()[0]
+            scores = self._scorer.score_sets(some[used], is_first(rack_of[used]).nonzero()[0], unplaced)
+            # Offers that differ only in how tightly they fit count as equally good.
+            order = np.lexsort(scores[::-1])
+            grades = scores[: 3 * (racks + 1), order].T.tolist()
+            best = order[: bisect_right(grades, bar := grades[0] if is_fresh else bar)]
+            best = best[count_earlier(tied[some[is_new][best]]) == 0] if self._spreads else best
+            if len(best := best[: max(1, nodes[best].cumsum().searchsorted(len(self._queue), "right"))]):
+                self._put(some.repeat(counts).reshape(-1, size)[best])
+                filling = some[np.bincount(best, minlength=len(nodes))[rack_of] > 0]
+
+    def _most_in_a_rack(self) -> int:
+        spreads = (
+            each for each in self._spreads if self._shape.replicas and each.depth < self._tree.host_depth
+        )
+        return min((1 if each.required else self._max_replicas for each in spreads), default=len(self._queue))
+
+    def _place_at(self, depth: int, hosts: Numbers, fallbacks: _Fallbacks) -> None:
         """Places nodes so that each stays in one domain at this depth."""
         tree, size = self._tree, self._shape.size
-        while before := len(self._queue):
+        while (before := len(self._queue)) and len(hosts := self._with_room(hosts, depth)):
             # Host limits are applied later, within one domain. Here they would drop hosts of any domain.
-            hosts = self._with_room(hosts, depth)
-            capacity = nonzero(hosts, self._state.resource_capacities(self._type, hosts))
-            domains = [
-                each for each in tree.split(list(capacity), depth) if sum([capacity[h] for h in each]) >= size
-            ]
-            chunks = domains
+            capacity = self._state.allowed_capacities(self._type, hosts)
+            hosts, capacity = hosts[capacity > 0], capacity[capacity > 0]
+            roomy = [each for each in runs(tree.domain_array[depth][hosts]) if capacity[each].sum() >= size]
+            chunks = domains = [hosts[each] for each in roomy]
             if before >= NODES_PER_CHUNK:
                 chunks = [
-                    c for each in domains for c in split_large_domain(tree, each, capacity, size, depth)
+                    c for each in roomy for c in split_large_domain(tree, hosts[each], capacity[each], size)
                 ]
             self._fill(chunks, depth, fallbacks)
             if len(chunks) == len(domains):
@@ -98,67 +146,38 @@ class UniformPlacer:
                 self._fill(domains, depth, fallbacks)
                 return
 
-    def _fill(self, host_sets: Sequence[HostIds], depth: int, fallbacks: _Fallbacks) -> None:
+    def _fill(self, host_sets: Sequence[Numbers], depth: int, fallbacks: _Fallbacks) -> None:
         """Gives each node in turn the best offer that any one of these sets of hosts makes."""
         queue, offers = self._queue, list[_Offer]()
 
-        def offer(index: int, counts: Counts, capacity: Counts) -> None:
-            heapq.heappush(
-                offers, _Offer(self._scorer.score_hosts(counts), index, len(queue), counts, capacity)
-            )
-
         def make_offer(index: int) -> None:
-            hosts = host_sets[index]
-            if self._state.left[self._tree.domain_of[depth][hosts[0]]] < self._shape.amount:
-                return
-            capacity = nonzero(hosts, self._capacities(hosts))
-            if counts := self._choose_hosts(capacity, self._shape.size, depth, fallbacks):
-                offer(index, counts, capacity)
+            capacity = self._capacities(hosts := host_sets[index])
+            if (
+                counts := self._choose_hosts(hosts, capacity, self._shape.size, depth, fallbacks)
+            ) is not None:
+                scores = self._scorer.score_sets(hosts[counts > 0], [0]) if len(host_sets) > 1 else counts[:0]
+                heapq.heappush(
+                    offers, _Offer(scores.ravel().tolist(), index, len(queue), hosts.repeat(counts))
+                )
 
         for index in range(len(host_sets)):
             make_offer(index)
         while offers and queue:
-            _, index, nodes_waiting, counts, capacity = heapq.heappop(offers)
+            _, index, nodes_waiting, hosts = heapq.heappop(offers)
             if nodes_waiting == len(queue):
-                self._put(counts, capacity)
-            elif self._would_choose_again(counts, depth):
-                offer(index, counts, capacity)
-                continue
+                self._put(in_rank_order(self._tree, hosts, self._shape.segments)[None])
             if queue:
                 make_offer(index)
 
-    def _would_choose_again(self, counts: Counts, depth: int) -> bool:
-        """Whether the nodes that went to other racks can have changed only the score of this choice."""
-        if depth < self._tree.host_depth - 1 or self._has_spread or self._type.host_limits:
-            return False
-        # Near the end of the job, the scorer stops favouring large hosts.
-        return self._state.unplaced > self._state.left[self._tree.parent_of[next(iter(counts))]]
-
-    def _choose_hosts(self, capacity: Counts, need: int, depth: int, fallbacks: _Fallbacks) -> Counts | None:
+    def _choose_hosts(
+        self, hosts: Numbers, capacity: Numbers, need: int, depth: int, fallbacks: _Fallbacks
+    ) -> Numbers | None:
         """Chooses hosts for this many units, placing as many as possible under each fallback in turn."""
-        if not fallbacks or sum(capacity.values()) < need:
+        if not fallbacks or capacity.sum() < need:
             return None
-        picker = DomainPicker(self._scorer, capacity, fallbacks[0], depth)
+        picker = DomainPicker(self._scorer, hosts, capacity, fallbacks[0], depth)
         if picker.total >= need:
             return picker.take(need)
-        counts = picker.take(picker.total) if picker.total else {}
-        left = {host: n for host, most in capacity.items() if (n := most - counts.get(host, 0))}
-        rest = self._choose_hosts(left, need - picker.total, depth, fallbacks[1:])
-        return rest and dict(Counter(counts) + Counter(rest))
-
-    def _put(self, counts: Counts, capacity: Counts) -> None:
-        """Places the next node on these hosts, and further nodes on hosts that are just like them."""
-        twins = self._twins(counts, capacity)
-        nodes = [self._queue.popleft() for _ in range(min(len(self._queue), 1 + len(twins) // len(counts)))]
-        counts = counts | {host: capacity[host] for host in twins[: (len(nodes) - 1) * len(counts)]}
-        self._state.put_each(units_of(nodes), in_rank_order(self._tree, counts, self._shape.segments))
-
-    def _twins(self, counts: Counts, capacity: Counts) -> list[int]:
-        """If a node fills identical hosts of one rack, returns the other such hosts, which would win next."""
-        if self._has_spread or len(self._queue) == 1 or any(each.preferred for each in self._shape.segments):
-            return []
-        (first, count), score = next(iter(counts.items())), self._scorer.score
-        rack, model = self._tree.children[self._tree.parent_of[first]], score(first)
-        alike = [h for h, most in capacity.items() if most == count and h in rack and score(h) == model]
-        are_filled = counts.items() <= dict.fromkeys(alike, count).items()
-        return [host for host in alike if host not in counts] if are_filled else []
+        counts = picker.take(picker.total)
+        rest = self._choose_hosts(hosts, capacity - counts, need - picker.total, depth, fallbacks[1:])
+        return None if rest is None else counts + rest

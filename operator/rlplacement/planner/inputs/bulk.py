@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 Numbers = NDArray[np.int64]
 _T = TypeVar("_T")
 
+LARGEST = 2**44
+
 
 def select(values: list[_T], positions: Sequence[int]) -> list[_T]:
     if isinstance(positions, range):
@@ -28,7 +30,9 @@ def assign(values: list[_T], positions: Sequence[int], new: Sequence[_T]) -> Non
             values[at] = value
 
 
-def as_array(numbers: Sequence[int]) -> Numbers:
+def as_array(numbers: Sequence[int] | Numbers) -> Numbers:
+    if isinstance(numbers, np.ndarray):
+        return numbers
     if isinstance(numbers, range):
         return np.arange(numbers.start, numbers.stop, numbers.step)
     return np.fromiter(numbers, np.int64, len(numbers))
@@ -36,18 +40,29 @@ def as_array(numbers: Sequence[int]) -> Numbers:
 
 def as_amounts(amounts: Sequence[int]) -> Numbers:
     """A host may claim any amount. Those whose sums could overflow stay Python's own integers."""
-    return as_array(amounts) if max(amounts, default=0) < 2**44 else np.array(amounts, object)
+    return as_array(amounts) if max(amounts, default=0) < LARGEST else np.array(amounts, object)
+
+
+def is_first(values: Numbers) -> NDArray[np.bool_]:
+    """Marks the first of each run of equal values, in each row if there are several."""
+    marks = np.empty(values.shape, bool)
+    marks[..., :1], marks[..., 1:] = True, values[..., 1:] != values[..., :-1]
+    return marks
+
+
+def runs(values: Numbers) -> list[slice]:
+    starts = is_first(values).nonzero()[0].tolist()
+    return list(map(slice, starts, [*starts[1:], len(values)]))
 
 
 def distinct(values: Numbers) -> list[int]:
     """Lists the different values in ascending order. Most come in runs, which it cuts short first."""
-    return sorted({*values[:1].tolist(), *values[1:][values[1:] != values[:-1]].tolist()})
+    return sorted(set(values[is_first(values)].tolist()))
 
 
 def count_earlier(values: Numbers) -> Numbers:
     """For each item, counts the items before it that have the same value."""
     order, counts = values.argsort(kind="stable"), np.empty(len(values), np.int64)
-    positions, ordered = np.arange(len(values)), values[order]
-    positions[1:][ordered[1:] == ordered[:-1]] = 0
-    counts[order] = np.arange(len(values)) - np.maximum.accumulate(positions)
+    positions = np.arange(len(values))
+    counts[order] = positions - np.maximum.accumulate(positions * is_first(values[order]))
     return counts

@@ -4,11 +4,12 @@ Ids run in rank order, trainers first, and workers that time-share a GPU share i
 on the cluster. `assembly` later merges the bundles of a worker with several GPUs where it can.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
 from typing import NamedTuple, get_args
+
+import numpy as np
 
 from rlplacement.api.spec import Component, Levels, PlacementSpec, Role
 from rlplacement.planner.inputs import pools
@@ -25,19 +26,19 @@ class FixedComponent:
     spec: Component
     usage: pools.PoolUsage
     # The bundle ids of each worker in turn, `width` of them for each.
-    bundles: Sequence[int]
+    bundles: Numbers
     width: int
     # Whether another component uses some of its GPUs.
     overlaps: bool
 
     @property
-    def first_bundles(self) -> Sequence[int]:
+    def first_bundles(self) -> Numbers:
         """The first bundle id of each worker."""
         return self.bundles[:: self.width]
 
     def rows(self, workers: int) -> Numbers:
         """Has the bundle ids of this many consecutive workers in each row."""
-        return as_array(self.bundles).reshape(-1, workers * self.width)
+        return self.bundles.reshape(-1, workers * self.width)
 
 
 class PerHostComponent(NamedTuple):
@@ -52,7 +53,7 @@ class PerHostComponent(NamedTuple):
 class BundleTable:
     def __init__(self, spec: PlacementSpec) -> None:
         # For each bundle id, whether the bundle has a GPU.
-        self.is_gpu: list[bool] = []
+        self.is_gpu = np.zeros(0, bool)
         # For each pool, the bundle id of each GPU of the components that overlap.
         self._overlapped: dict[str | None, dict[int, int]] = {}
         usages, targets = pools.pool_usages(spec), pools.final_targets(spec)
@@ -68,18 +69,18 @@ class BundleTable:
     def _add(self, component: Component, usage: pools.PoolUsage, overlaps: bool) -> FixedComponent:
         start = len(self.is_gpu)
         if not usage.ranges:
-            self.is_gpu += [False] * pools.worker_count(component)
-            return FixedComponent(component, usage, range(start, len(self.is_gpu)), 1, overlaps=False)
+            self.is_gpu = np.append(self.is_gpu, np.zeros(pools.worker_count(component), bool))
+            return FixedComponent(component, usage, np.arange(start, len(self.is_gpu)), 1, overlaps=False)
         new = sum(map(len, usage.ranges))
-        bundles: Sequence[int] = range(start, start + new)
+        bundles = np.arange(start, start + new)
         if overlaps:
             known, gpus = self._overlapped.setdefault(usage.pool, {}), list(chain.from_iterable(usage.ranges))
             unknown = [gpu for gpu in gpus if gpu not in known]
             known.update(zip(unknown, count(start)))
-            new, bundles = len(unknown), [known[gpu] for gpu in gpus]
-        self.is_gpu += [True] * new
+            new, bundles = len(unknown), as_array([known[gpu] for gpu in gpus])
+        self.is_gpu = np.append(self.is_gpu, np.ones(new, bool))
         if component.resources.gpu < 1:
-            bundles = [bundles[position] for position in pools.positions_in_range(component)]
+            bundles = bundles[as_array(pools.positions_in_range(component))]
         return FixedComponent(component, usage, bundles, pools.gpus_per_worker(component), overlaps)
 
     def gpus_of(self, pool: str) -> dict[int, int]:
@@ -88,7 +89,11 @@ class BundleTable:
         for each in self.components.values():
             if each.usage.pool == pool and each.usage.ranges:
                 found.update(
-                    zip(chain.from_iterable(each.usage.ranges), dict.fromkeys(each.bundles), strict=False)
+                    zip(
+                        chain.from_iterable(each.usage.ranges),
+                        dict.fromkeys(each.bundles.tolist()),
+                        strict=False,
+                    )
                 )
         return found
 

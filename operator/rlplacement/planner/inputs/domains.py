@@ -4,29 +4,26 @@ A level is named by its depth in the tree: depth 0 is the whole cluster, and the
 Hosts and domains share one numbering, in which hosts come first and those of one domain are consecutive.
 """
 
-import re
-from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import accumulate, chain, groupby, repeat
+from itertools import chain, groupby, repeat
 from operator import attrgetter
+from os.path import commonprefix
+from string import digits
 
 import numpy as np
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import PlannedHost
 from rlplacement.api.selector import Selector
-from rlplacement.planner.inputs.bulk import Numbers, as_array, count_earlier, select
+from rlplacement.api.spelling import natural_order
+from rlplacement.planner.inputs.bulk import Numbers, as_array, count_earlier, is_first, select
 from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
 
-# Host numbers in ascending order.
-HostIds = Sequence[int]
-# An amount for each host number.
-Counts = dict[int, int]
-
-_LEADING_ZEROS = re.compile(rb"0(?<![0-9]0)0*(?=[0-9])")
+# Below this, numpy takes longer to start than Python does to finish.
+_MANY_NAMES = 32
 
 
 class DomainTree:
@@ -38,46 +35,36 @@ class DomainTree:
             by_path.setdefault(path, []).extend(same)
         names = list(set(chain.from_iterable(by_path)))
         name_order = dict(zip(names, _natural_keys([name or "" for name in names]), strict=True))
-        self._paths = paths = sorted(by_path, key=lambda path: list(map(name_order.__getitem__, path)))
-        listed = [host for path in paths for host in by_path[path]]
+        paths = sorted(by_path, key=lambda path: list(map(name_order.__getitem__, path)))
+        listed, sizes = list(chain(*map(by_path.__getitem__, paths))), [len(by_path[path]) for path in paths]
         keys, order = _natural_keys([host.name for host in listed]), list[int]()
-        for path in paths:
-            order += sorted(range(len(order), len(order) + len(by_path[path])), key=keys.__getitem__)
-        self.hosts = select(listed, order)
-        self.all_hosts = range(len(self.hosts))
-        # `hosts_in[domain]` is the hosts of a domain, and `domain_of[depth][host]` the domain of a host.
-        self.hosts_in = list(map(range, self.all_hosts, range(1, len(order) + 1)))
-        sizes = [(path, len(by_path[path])) for path in paths]
-        self.domain_of: list[Sequence[int]] = []
-        # These have the same as `domain_of`, for many hosts at once, and the first host of each domain.
-        self.domain_array, self._first_hosts = list[Numbers](), list[Numbers]()
-        for depth in range(self.host_depth):
-            self._add_domains(sizes, depth)
-        self.domain_of.append(self.all_hosts)
-        self.domain_array.append(as_array(self.all_hosts))
-        self._first_hosts.append(self.domain_array[-1])
-        # The whole cluster has the parent -1, and a host has no children.
-        self.parent_of = [-1] * len(self.hosts_in)
-        self.children = [range(0)] * len(self.hosts_in)
-        for depth in range(self.host_depth):
-            for domain in self.domains_at(depth):
-                inside, below = self.hosts_in[domain], self.domain_of[depth + 1]
-                own = self.children[domain] = range(below[inside[0]], below[inside[-1]] + 1)
-                self.parent_of[own.start : own.stop] = [domain] * len(own)
+        for size in sizes:
+            order += sorted(range(len(order), len(order) + size), key=keys.__getitem__)
+        self.hosts, self.all_hosts = select(listed, order), range(len(order))
+        # For each depth, the first host of each domain.
+        self._first_hosts = [_first_hosts(paths, sizes, depth) for depth in range(self.host_depth)]
+        self._first_hosts.append(as_array(self.all_hosts))
+        self.domain_count = len(order)
+        # The hosts with equal labels share one tuple here, which a plan's readers compare quickly.
+        self.paths: list[Domains] = list(chain.from_iterable(map(repeat, paths, sizes)))
+        # `domain_array[depth, host]` is the domain of a host. `domain_of` has the same, to read one by one.
+        self.domain_array = np.tile(self._first_hosts[-1], (self.host_depth + 1, 1))
+        self._hosts_in: list[range] = []
+        for row, firsts in zip(self.domain_array[:-1], self._first_hosts, strict=False):
+            row[:] = np.bincount(firsts, minlength=len(row)).cumsum() + (self.domain_count - 1)
+            self._hosts_in += map(range, firsts.tolist(), [*firsts[1:].tolist(), len(row)])
+            self.domain_count += len(firsts)
+        self.domain_of: list[Sequence[int]] = list(map(memoryview, self.domain_array))
         # `resources.free_in` keeps here what each host has free, for all the searches on this tree.
         self.free: dict[object, Numbers] = {}
         self._spread_keys: dict[int, list[int | None]] = {}
 
-    def _add_domains(self, paths: Sequence[tuple[Domains, int]], depth: int) -> None:
-        sizes: list[int] = []
-        for known, same in groupby(paths, key=lambda each: known_path(each[0], depth)):
-            count = sum(size for _, size in same)
-            sizes += [1] * count if known is None else [count]
-        domains, ends = range(len(self.hosts_in), len(self.hosts_in) + len(sizes)), [0, *accumulate(sizes)]
-        self.hosts_in += map(range, ends, ends[1:])
-        self.domain_of.append(list(chain.from_iterable(map(repeat, domains, sizes))))
-        self.domain_array.append(as_array(domains).repeat(sizes))
-        self._first_hosts.append(as_array(ends[:-1]))
+    def hosts_in(self, domain: int) -> range:
+        hosts = len(self.hosts)
+        return range(domain, domain + 1) if domain < hosts else self._hosts_in[domain - hosts]
+
+    def domain_around(self, depth: int, domain: int) -> int:
+        return self.domain_of[depth][self.hosts_in(domain).start]
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -89,7 +76,10 @@ class DomainTree:
 
     @cached_property
     def gpu_kinds(self) -> list[GpuKind]:
-        return sorted({host.gpu_kind for host in self.hosts if host.gpus} - {UNKNOWN_KIND})
+        return sorted(
+            {kind for kind, _ in groupby([host.gpu_kind for host in self.hosts if host.gpus])}
+            - {UNKNOWN_KIND}
+        )
 
     def depth_of(self, level: str | None) -> int:
         """With no level this is 0, the whole cluster, so a constraint at depth 0 asks for nothing."""
@@ -97,7 +87,7 @@ class DomainTree:
 
     def is_labelled(self, depth: int) -> bool:
         """Whether any host has a label for the level at this depth."""
-        return depth == self.host_depth or any(path[depth - 1] for path in self._paths)
+        return depth == self.host_depth or any(path[depth - 1] for path in self.paths)
 
     def domains_at(self, depth: int) -> range:
         column = self.domain_of[depth]
@@ -114,20 +104,9 @@ class DomainTree:
         kept[order[count_earlier(self.domain_array[depth][order]) >= hosts]] = 0
         return kept
 
-    def domains_of(self, hosts: Collection[int]) -> list[Collection[int]]:
-        """Returns the domains of these different hosts at each level, from the widest down to the hosts."""
-        layers = [hosts]
-        for _ in range(self.host_depth - 1):
-            layers.append({self.parent_of[each] for each in layers[-1]})
-        return layers[::-1]
-
-    def split(self, hosts: HostIds, depth: int) -> list[HostIds]:
-        """Groups these hosts by their domain at this depth."""
-        return [list(same) for _, same in groupby(hosts, key=self.domain_of[depth].__getitem__)]
-
-    def within(self, hosts: HostIds, domain: int) -> HostIds:
-        inside = self.hosts_in[domain]
-        return hosts[bisect_left(hosts, inside.start) : bisect_left(hosts, inside.stop)]
+    def within(self, hosts: Numbers, domain: int) -> Numbers:
+        inside = self.hosts_in(domain)
+        return hosts[hosts.searchsorted(inside.start) : hosts.searchsorted(inside.stop)]
 
     def matching(self, selector: Selector) -> list[bool]:
         """Tests each host. A selector can be long, so hosts that agree on its labels share one test."""
@@ -149,40 +128,37 @@ class DomainTree:
                 self._spread_keys[depth] = [at if host.domains[depth - 1] else None for host, at in pairs]
         return self._spread_keys[depth]
 
-    def roll_up(
-        self, counts: Mapping[int, int], multiples: Sequence[int], top: int = 0
-    ) -> tuple[dict[int, int], dict[int, list[int]]]:
-        """Sums the counts of these hosts, which are all in one domain at depth `top`, over their domains.
 
-        Each sum is rounded down to the multiple for its depth before it is passed up. It also returns the
-        children of each domain whose sums are not zero.
-        """
-        size = multiples[-1]
-        sums = dict(counts) if size == 1 else {at: n // size * size for at, n in counts.items() if n >= size}
-        children: dict[int, list[int]] = {}
-        layer = sorted(sums)
-        for depth in range(self.host_depth - 1, top - 1, -1):
-            parents = []
-            for parent, same in groupby(layer, self.parent_of.__getitem__):
-                own = children[parent] = list(same)
-                sums[parent] = sum(map(sums.__getitem__, own)) // multiples[depth] * multiples[depth]
-                parents += [parent] if sums[parent] else []
-            layer = parents
-        return sums, children
+def _first_hosts(paths: Sequence[Domains], sizes: Sequence[int], depth: int) -> Numbers:
+    """`sizes` counts the hosts with each path. A host with no known domain is a domain of its own."""
+    firsts, start, before = list[int](), 0, None
+    for path, size in zip(paths, sizes, strict=True):
+        if (known := known_path(path, depth)) is None:
+            firsts += range(start, start + size)
+        elif known != before:
+            firsts.append(start)
+        start, before = start + size, known
+    return as_array(firsts)
 
 
-def _natural_keys(names: Sequence[str]) -> list[bytes]:
+def _natural_keys(names: Sequence[str]) -> Sequence[str]:
     """These sort as those of `natural_order` do, and are made for all names at once."""
-    joined = "\0".join([name.replace("\0", " ") for name in names]).encode(errors="replace")
-    text = np.frombuffer(_LEADING_ZEROS.sub(b"", joined), np.uint8)
-    starts, stops = np.flatnonzero(np.diff(text - 48 < 10, prepend=False, append=False)).reshape(-1, 2).T
-    lengths = np.column_stack([np.full(len(starts), ord("0")), np.minimum(stops - starts, 255)])
-    keys = np.insert(text, np.repeat(starts, 2), lengths.ravel()).tobytes().split(b"\0")
-    return list(map(b"\0".join, zip(keys, joined.split(b"\0"), strict=True)))[: len(names)]
-
-
-def nonzero(hosts: HostIds, counts: Sequence[int]) -> Counts:
-    return {host: count for host, count in zip(hosts, counts, strict=True) if count}
+    if len(names) < _MANY_NAMES or (joined := "\0".join(names)).count("\0") >= len(names):
+        return list(map(natural_order, names))
+    # Most of a name is often what all of them begin with.
+    prefix = commonprefix([min(names), max(names)]).rstrip(digits)
+    text = np.frombuffer(f"\0{joined}\0".replace(f"\0{prefix}", "\0").encode(errors="replace"), np.uint8)
+    starts, stops = is_first(text - 48 < 10).nonzero()[0][1:].reshape(-1, 2).T.copy()
+    is_kept, padded = np.ones(len(text), bool), (text[starts] == 48).nonzero()[0]
+    while len(padded := padded[(text[starts[padded]] == 48) & (stops[padded] - starts[padded] > 1)]):
+        is_kept[starts[padded]] = False
+        starts[padded] += 1
+    # Each character becomes a wider one, so that the first digit of a number can also hold its length.
+    wide = text.astype("<u2") << 7
+    wide[starts] = (48 << 7) + 10 * np.minimum(stops - starts, 127) + (text[starts] - 48)
+    keys = wide[is_kept][1:-1].tobytes().decode("utf-16-le").split("\0")
+    # Names that differ only in leading zeros have the same key so far.
+    return keys if is_kept.all() or len(set(keys)) == len(keys) else list(map(natural_order, names))
 
 
 def known_path(path: Domains, depth: int) -> Domains | None:

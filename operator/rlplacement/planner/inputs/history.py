@@ -6,7 +6,7 @@ import numpy as np
 
 from rlplacement.api.rows import NONE
 from rlplacement.api.spec import Component, Layout
-from rlplacement.planner.inputs.bulk import Numbers, as_array, distinct
+from rlplacement.planner.inputs.bulk import Numbers, distinct
 from rlplacement.planner.inputs.bundle_table import BundleTable
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.outcome import Previous
@@ -69,7 +69,7 @@ class History:
         ids = len(self._table.is_gpu)
         now = self._table.replica_groups if layout == "PerReplica" else np.zeros(ids, np.int64)
         pairs = [
-            (self.groups[name] + 1) * ids + now[as_array(component.first_bundles)]
+            (self.groups[name] + 1) * ids + now[component.first_bundles]
             for name, component in self._table.components.items()
         ]
         olds, news = np.divmod(distinct(np.concatenate(pairs)), ids)

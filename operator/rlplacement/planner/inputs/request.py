@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import filterfalse
-from operator import attrgetter
 
 from rlplacement.api.spec import Levels, PlacementSpec
 from rlplacement.planner.inputs.bundle_table import BundleTable
@@ -87,7 +85,7 @@ class InventoryWithTrees(Inventory):
 def usable_tree(spec: PlacementSpec, inventory: Inventory) -> DomainTree:
     trees = inventory.trees if isinstance(inventory, InventoryWithTrees) else {}
     if spec.use_head not in trees:
-        hosts = inventory.hosts if spec.use_head else filterfalse(attrgetter("head"), inventory.hosts)
+        hosts = inventory.hosts if spec.use_head else [host for host in inventory.hosts if not host.head]
         trees[spec.use_head] = DomainTree(inventory.levels, hosts)
     return trees[spec.use_head]
 

@@ -7,14 +7,13 @@ also has one of the resource "pool" for each pool with `gpusPerHost`, as it can 
 import math
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
-from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import Component, PlacementSpec
-from rlplacement.planner.inputs.bulk import Numbers, as_amounts
+from rlplacement.planner.inputs.bulk import LARGEST, Numbers, as_amounts
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import (
     STEPS,
@@ -71,11 +70,17 @@ def free_on(hosts: Sequence[Host], resource: Resource, spec: PlacementSpec) -> N
     if resource.kind in ("workers", "pool"):
         return np.full(len(hosts), (spec.max_workers_per_host or 0) if resource.kind == "workers" else 1)
     if resource.kind in ("gpu", "memory"):
-        return as_amounts(list(map(attrgetter("gpus" if resource == GPU else "memory"), hosts))).clip(0)
-    amounts = [host.custom.get(resource.name, 0) if resource.name else host.cpu for host in hosts]
+        return as_amounts(
+            [host.gpus for host in hosts] if resource == GPU else [host.memory for host in hosts]
+        ).clip(0)
+    amounts = (
+        [host.custom.get(resource.name, 0) for host in hosts]
+        if resource.name
+        else [host.cpu for host in hosts]
+    )
     # The margin keeps 0.3 from becoming 2,999 steps.
-    steps = {amount: max(0, math.floor(amount * STEPS + 1e-4)) for amount in set(amounts)}
-    return as_amounts([steps[amount] for amount in amounts])
+    steps = np.maximum(np.array(amounts, float) * STEPS + 1e-4, 0)
+    return steps.astype(np.int64) if steps.max(initial=0) < LARGEST else as_amounts(list(map(int, steps)))
 
 
 def free_in(tree: DomainTree, resource: Resource, spec: PlacementSpec) -> Numbers:
@@ -124,9 +129,8 @@ def total_need(spec: PlacementSpec, resource: Resource) -> int:
 class FreeResources:
     def __init__(self, spec: PlacementSpec, tree: DomainTree) -> None:
         self.resources = resources_of(spec)
-        # `amounts[resource][host]` is what a host has free.
+        # `arrays[resource][host]` is what a host has free.
         self.arrays = [free_in(tree, each, spec) for each in self.resources]
-        self.amounts: list[list[int]] = [each.tolist() for each in self.arrays]
         # For each depth, what each of its domains has of the main resource.
         self.main = [tree.sums_at(depth, self.arrays[0]) for depth in range(tree.host_depth + 1)]
         self.main_by_domain = np.concatenate([self.main[-1], *self.main[:-1]])

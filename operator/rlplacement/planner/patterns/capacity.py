@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
-from rlplacement.planner.inputs.bulk import Numbers, as_amounts
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.patterns.knapsack import best_patterns
 from rlplacement.planner.patterns.packing import Packing, SetCount, alike, most_weight
 from rlplacement.planner.patterns.pieces import Part
@@ -47,9 +47,7 @@ class HostCapacity:
         capacity = [problem.capacity[each] for each in counts]
         if len(units) < len(types):
             # This applies `maxHostsPer` by choosing hosts, so a bound that follows from it is no proof.
-            capacity = [
-                as_amounts(state.capacities(examples[each], problem.tree.all_hosts)) for each in counts
-            ]
+            capacity = [state.capacities(examples[each], problem.tree.all_hosts) for each in counts]
         most = np.minimum(np.array(capacity).T, list(counts.values())).astype(np.int64)
         self._demands, free = self._resources(most)
         self._kinds, self._budget = alike(most, free), budget
@@ -105,9 +103,8 @@ class HostCapacity:
                 for each in self.types
             ]
             step = max(1, math.gcd(*demand), max(demand) // _LARGEST_DEMAND)
-            steps = {amount: min(amount // step, _LARGEST_DEMAND**2) for amount in set(free)}
             demands.append([each // step for each in demand])
-            frees.append([steps[amount] for amount in free])
+            frees.append(np.minimum(free // step, _LARGEST_DEMAND**2).tolist())
         for spread in rules.spreads:
             if spread.required and spread.depth == tree.host_depth:
                 demands.append([each.workers.get(spread.component, 0) for each in self.types])
@@ -148,7 +145,7 @@ class PackingBuilder:
 
     def __init__(self, problem: Problem, hosts: HostCapacity, job: Part, depth: int) -> None:
         self._problem, self._tree, self._hosts, self._depth = problem, problem.tree, hosts, depth
-        self.bins = [self._tree.hosts_in[domain] for domain in self._tree.domains_at(depth)]
+        self.bins = [self._tree.hosts_in(domain) for domain in self._tree.domains_at(depth)]
         self._starts = np.array([each.start for each in self.bins])
         self.pieces: dict[Path, Part] = {}
         self._totals: list[int] = []

@@ -54,8 +54,7 @@ def _narrower_than(depth: int, parts: Sequence[Part]) -> Iterator[Part]:
 
 def _parts_below(node: ConstraintNode, depth: int) -> Iterator[Part]:
     for shape, nodes in node.children.items():
-        rules = [(shape.size, shape.required), *((s.size, s.required) for s in reversed(shape.segments))]
-        required = [(size, at) for size, at in rules if at]
+        required = shape.required_runs()
         for child in nodes:
             if shape.unit_type:
                 yield from _segments(shape, child.units, required, depth)

@@ -5,6 +5,7 @@ from itertools import groupby, islice
 
 import numpy as np
 
+from rlplacement.planner.inputs.bulk import Numbers, as_array
 from rlplacement.planner.patterns.capacity import PackingBuilder, Path
 from rlplacement.planner.patterns.packing import Solution
 from rlplacement.planner.patterns.pieces import Part
@@ -15,7 +16,7 @@ from rlplacement.planner.problem.rules import UnitType
 # For each unit type, its units in the order in which they should fill the hosts.
 UnitsByType = dict[UnitType, list[int]]
 # Given the units of a bin and its hosts, this returns how many units of each type go on each host.
-HostPacker = Callable[[UnitsByType, range], dict[UnitType, list[int]] | None]
+HostPacker = Callable[[UnitsByType, range], dict[UnitType, Numbers] | None]
 
 
 def units_in_bins(
@@ -69,23 +70,18 @@ class HostFiller:
         self._state.roll_back(checkpoint)
         return False
 
-    def _put(self, units: Sequence[int], hosts: range, most: list[int] | None) -> bool:
-        state = self._state
+    def _put(self, units: Sequence[int], hosts: range, most: Numbers | None) -> bool:
+        state, numbers = self._state, as_array(hosts)
         for _, same in groupby(units, self._problem.units.replica_ids.__getitem__):
             waiting = list(same)
-            room = state.capacities(waiting[0], hosts)
-            room = list(map(min, room, most)) if most else room
-            # Hosts that are in use go first, and then the largest, so that the job takes few.
-            chosen, need = {}, len(waiting)
-            for at in sorted(range(len(hosts)), key=lambda at: (not state.placed[hosts[at]], -room[at])):
-                if count := min(need, room[at]):
-                    chosen[at], need = count, need - count
-            if need:
+            room = state.capacities(waiting[0], numbers)
+            if (room := room if most is None else np.minimum(room, most)).sum() < len(waiting):
                 return False
-            done = 0
-            for at, count in sorted(chosen.items()):
-                state.put(waiting[done : done + count], hosts[at])
-                done += count
-                if most:
-                    most[at] -= count
+            # Hosts that are in use go first, and then the largest, so that the job takes few.
+            order = np.lexsort([-room, state.placed[numbers] == 0])
+            chosen = np.sort(order[room[order].cumsum().searchsorted(np.arange(len(waiting)), "right")])
+            state.claim(waiting[0], numbers[chosen].tolist())
+            state.put(waiting, numbers[chosen])
+            if most is not None:
+                most = most - np.bincount(chosen, minlength=len(hosts))
         return True

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
-from rlplacement.planner.inputs.domains import HostIds
+from rlplacement.planner.inputs.bulk import Numbers, as_array, select
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.patterns.blocks import pack_blocks
 from rlplacement.planner.patterns.capacity import HostCapacity, PackingBuilder
@@ -27,7 +27,7 @@ _WORK_FOR_A_BIN = 25_000
 _WORK_FOR_A_QUICK_REPACK = 60_000
 
 
-def pack_job(problem: Problem, scopes: Sequence[HostIds], budget: Budget) -> tuple[Assignment | None, bool]:
+def pack_job(problem: Problem, scopes: Sequence[range], budget: Budget) -> tuple[Assignment | None, bool]:
     """Tries each of `scopes`, then all hosts. If it finds no assignment, the flag says that none exists."""
     with suppress(GaveUp):
         search = _PatternSearch(problem, ClusterState(problem.units), budget)
@@ -40,7 +40,9 @@ def pack_job(problem: Problem, scopes: Sequence[HostIds], budget: Budget) -> tup
     return None, False
 
 
-def pack_rest(problem: Problem, state: ClusterState, scope: HostIds, budget: Budget) -> Assignment | None:
+def pack_rest(
+    problem: Problem, state: ClusterState, scope: Sequence[int], budget: Budget
+) -> Assignment | None:
     """Each child of the constraint tree's root must have all of its units in `state`, or none."""
     with suppress(GaveUp):
         return _PatternSearch(problem, state, budget).find(scope, budget)[0]
@@ -53,7 +55,11 @@ def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignmen
     A replica that spans several bins stays, since keeping it close counts for more than the job's bins.
     """
     tree, units, depth = problem.tree, problem.units, bin_depth(problem)
-    hosts, bin_of, state = units.hosts_of_units(best.hosts), tree.domain_of[depth], ClusterState(units)
+    hosts, bin_of, state = (
+        units.hosts_of_units(best.hosts).tolist(),
+        tree.domain_of[depth],
+        ClusterState(units),
+    )
     with suppress(GaveUp):
         search, bins = _PatternSearch(problem, state, budget), {bin_of[host] for host in hosts}
         problem.raise_bound(depth, bound(search.packing, budget).fewest_bins)
@@ -61,12 +67,11 @@ def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignmen
             return None
         for nodes in problem.constraints.root.children.values():
             for node in (each for each in nodes if len({bin_of[hosts[unit]] for unit in each.units}) > 1):
-                for unit in node.units:
-                    state.put((unit,), hosts[unit])
+                state.put_fitting(as_array(node.units), as_array(select(hosts, node.units)))
         if state.checkpoint():
             search = _PatternSearch(problem, state, budget)
         wider = sorted({tree.domain_of[depth - 1][host] for host in hosts})
-        scope = [host for domain in wider for host in tree.hosts_in[domain]]
+        scope = [host for domain in wider for host in tree.hosts_in(domain)]
         return search.find(scope, budget, fewer_than=sum(not state.placed[each] for each in bins))[0]
     return None
 
@@ -94,7 +99,7 @@ class _PatternSearch:
         self._build()
 
     def find(
-        self, scope: HostIds, budget: Budget, fewer_than: int | None = None
+        self, scope: Sequence[int], budget: Budget, fewer_than: int | None = None
     ) -> tuple[Assignment | None, Packed]:
         """Returns an assignment, and what is proved about any assignment in this scope."""
         inside = set(scope)
@@ -105,7 +110,7 @@ class _PatternSearch:
         while solution:
             checkpoint, limits = self._state.checkpoint(), len(self._hosts.weights)
             if not (overfull := self._follow(solution)):
-                return sort_and_evaluate(self._problem.constraints, self._state.host_of), proved
+                return sort_and_evaluate(self._problem.constraints, self._state.host_of.tolist()), proved
             self._state.roll_back(checkpoint)
             # The bins whose hosts could not take their pattern get a smaller one, and the others keep theirs.
             has_learned = len(self._hosts.weights) > limits
@@ -134,7 +139,7 @@ class _PatternSearch:
         )
         return [at for at, (units, hosts) in enumerate(contents) if not filler.fill(units, hosts)]
 
-    def _pack_hosts(self, units: UnitsByType, hosts: range) -> dict[UnitType, list[int]] | None:
+    def _pack_hosts(self, units: UnitsByType, hosts: range) -> dict[UnitType, Numbers] | None:
         """The same problem once more, with the bin's hosts as bins and its units as pieces.
 
         Prices that prove it impossible are a limit that the packing of the bins did not know.
@@ -160,5 +165,4 @@ class _PatternSearch:
                 capacity.add_limit(prices)
         if (solution := self._host_packings[key]) is None:
             return None
-        counts = solution.patterns.T.tolist()
-        return {capacity.types[at]: own for at, own in zip(present, counts, strict=True)}
+        return {capacity.types[at]: own for at, own in zip(present, solution.patterns.T, strict=True)}

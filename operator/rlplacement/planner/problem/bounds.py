@@ -10,7 +10,7 @@ from itertools import accumulate, compress
 
 import numpy as np
 
-from rlplacement.planner.inputs.bulk import Numbers, as_amounts
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.inputs.pools import gpus_reserved, worker_count
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.inputs.resources import GPU
@@ -42,9 +42,7 @@ class Problem:
         self._types = self.units.type_counts
         self._job_limits = [limit for limit in self.units.rules.host_limits if limit.pool is None]
         # How many units of each type each host could take if it held nothing else.
-        self.capacity = {
-            each: as_amounts(empty.allowed_capacities(each, tree.all_hosts)) for each in self._types
-        }
+        self.capacity = {each: empty.allowed_capacities(each, tree.domain_array[-1]) for each in self._types}
         self.eligible_hosts = np.count_nonzero(sum(each > 0 for each in self.capacity.values()))
         # For each depth, the job takes a multiple of this much of the main resource from every domain.
         self.multiples = [max(1, _common_amount(root, depth)) for depth in range(tree.host_depth)]

@@ -2,16 +2,20 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from operator import or_
 
-from rlplacement.planner.inputs.bulk import assign, select
-from rlplacement.planner.inputs.domains import HostIds
+import numpy as np
+
+from rlplacement.planner.inputs.bulk import Numbers, as_array, count_earlier, distinct, runs
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.rules import UnitType
 from rlplacement.planner.problem.units import ReplicaId, Units
 
 UNLIMITED = sys.maxsize
+# This is more units than any job has, and few enough that the sum over all hosts cannot overflow.
+_PLENTY = 2**31
 
 
 class ClusterState:
@@ -20,32 +24,39 @@ class ClusterState:
         self._rules = rules = units.rules
         self._tree = tree = units.request.tree
         # `free[resource][host]` is what a host has left.
-        self.free = [list(amounts) for amounts in units.request.free.amounts]
-        self.host_of = [ABSENT] * units.count
+        self.free = [amounts.copy() for amounts in units.request.free.arrays]
+        self.host_of = np.full(units.count, ABSENT)
         # For each domain, the units placed in it, and what it has left of the job's main resource.
-        self.placed = [0] * len(tree.hosts_in)
-        self.left: list[int] = units.request.free.main_by_domain.tolist()
+        self.placed, self.left = (
+            np.zeros(tree.domain_count, np.int64),
+            units.request.free.main_by_domain.copy(),
+        )
         # How much of the main resource the units without a host still need.
         self.unplaced = sum(each.demand[0] * count for each, count in units.type_counts.items())
         # For each `perHostOf` component and host, the units of its target there.
-        self._target_units = [[0] * len(tree.hosts) for _ in rules.per_host_demands]
+        self._target_units = np.zeros((len(rules.per_host_demands), len(tree.hosts)), np.int64)
         # For each spread and domain, the units of each replica there.
-        self._replicas: list[dict[int | None, Counter[int]]] = [{} for _ in rules.spreads]
+        self._replicas: list[dict[int | None, dict[int, int]]] = [{} for _ in rules.spreads]
         # For each exclusive pool and domain, the units there that are (True) or are not (False) of the pool.
         self._pool_units: Counter[tuple[int, int | None, bool]] = Counter()
         # For each depth and domain, a bit for each of those counts that is not 0, to test all pools at once.
         self._pool_bits: dict[int, dict[int | None, int]] = {each.depth: {} for each in rules.exclusions}
         # For each host limit, the units that it counts on each host, and the hosts in use in each domain.
-        self._limited_units = [[0] * len(tree.hosts) for _ in rules.host_limits]
-        self._limited_hosts: Counter[tuple[int, int]] = Counter()
-        self._log: list[tuple[Sequence[int], Sequence[int], int]] = []
+        self._limited = np.zeros((len(rules.host_limits), tree.domain_count), np.int64)
+        self._log: list[tuple[Numbers, Numbers, int]] = []
 
-    def capacities(self, unit: int, hosts: HostIds, max_replicas: int = UNLIMITED) -> list[int]:
+    def capacities(self, unit: int, hosts: Sequence[int] | Numbers, max_replicas: int = UNLIMITED) -> Numbers:
         """Returns how many more units like this one each host can take under every rule, all at once.
 
         Under a preferred spread, a domain that holds `max_replicas` other replicas counts as full.
         """
-        unit_type, replica_ids = self._units.types[unit], self._units.replica_ids[unit]
+        return self._capacities(
+            self._units.types[unit], as_array(hosts), self._units.replica_ids[unit], max_replicas
+        )
+
+    def _capacities(
+        self, unit_type: UnitType, hosts: Numbers, ids: Sequence[ReplicaId] = (), most: int = UNLIMITED
+    ) -> Numbers:
         counts = self.allowed_capacities(unit_type, hosts)
         conflicts: dict[int, int] = {}
         for index, in_pool in unit_type.exclusions:
@@ -53,80 +64,100 @@ class ClusterState:
             conflicts[depth] = conflicts.get(depth, 0) | _pool_bit(index, not in_pool)
         for depth, bits in conflicts.items():
             keys, present = self._tree.spread_keys(depth), self._pool_bits[depth]
-            counts = [0 if present.get(keys[h], 0) & bits else n for h, n in zip(hosts, counts, strict=True)]
-        for replica_id in replica_ids:
-            spread = self._rules.spreads[replica_id.spread]
-            if spread.required and sum(each.spread == replica_id.spread for each in replica_ids) > 1:
-                return [0] * len(hosts)
-            if spread.required or max_replicas != UNLIMITED:
-                full = self._full_domains(replica_id, hosts, 1 if spread.required else max_replicas)
-                counts = [0 if spread.keys[h] in full else n for h, n in zip(hosts, counts, strict=True)]
+            counts[[present.get(keys[host], 0) & bits > 0 for host in hosts.tolist()]] = 0
+        if ids:
+            counts[self._are_barred(ids, hosts.tolist(), most)] = 0
         for index in unit_type.host_limits:
             self._apply_host_limit(index, hosts, counts)
         return counts
 
-    def allowed_capacities(self, unit_type: UnitType, hosts: HostIds) -> list[int]:
-        """Like `resource_capacities`, but gives 0 for the hosts that this type may never use."""
-        counts = self.resource_capacities(unit_type, hosts)
-        if allowed := unit_type.allowed:
-            return [count if allowed[host] else 0 for host, count in zip(hosts, counts, strict=True)]
-        return counts
-
-    def resource_capacities(self, unit_type: UnitType, hosts: HostIds) -> list[int]:
-        """Returns how many more units each host has resources for, beside their `perHostOf` replicas."""
-        counts: list[int] | None = None
+    def allowed_capacities(self, unit_type: UnitType, hosts: Numbers) -> Numbers:
+        """Counts only resources, beside the `perHostOf` replicas, on the hosts that this type may use."""
+        counts = (
+            np.full(len(hosts), _PLENTY) if unit_type.allowed is None else unit_type.allowed[hosts] * _PLENTY
+        )
         for resource, (need, free) in enumerate(zip(unit_type.demand, self.free, strict=True)):
-            extras = self._per_host_extras(unit_type, resource) if unit_type.per_host else ()
-            amounts = select(free, hosts) if need or extras else []
+            extras = [
+                (at, n) for at in unit_type.per_host if (n := self._rules.per_host_demands[at][resource])
+            ]
+            amounts = free[hosts] if need or extras else free
             for per_host, extra in extras:
-                there = self._target_units[per_host]
-                amounts = [n if there[h] else n - extra for h, n in zip(hosts, amounts, strict=True)]
-            if extras:
-                column = [0 if n < 0 else n // need if need else UNLIMITED for n in amounts]
-                counts = column if counts is None else list(map(min, counts, column))
-            elif need and counts is None:
-                counts = [n // need for n in amounts]
-            # Most often the first resource is the only one that sets a limit.
-            elif counts and need and min(amounts) < need * max(counts):
-                counts = list(map(min, counts, [n // need for n in amounts]))
-        return counts or []
+                amounts[self._target_units[per_host, hosts] == 0] -= extra
+                counts[amounts < 0] = 0
+            if need:
+                counts = np.minimum(counts, (np.maximum(amounts, 0) if extras else amounts) // need)
+        return counts.astype(np.int64, copy=False)
 
-    def _per_host_extras(self, unit_type: UnitType, resource: int) -> list[tuple[int, int]]:
-        """Lists each `perHostOf` component that follows this type, with what it takes of a resource."""
-        return [(at, n) for at in unit_type.per_host if (n := self._rules.per_host_demands[at][resource])]
+    def _are_barred(self, ids: Sequence[ReplicaId], hosts: Sequence[int], max_replicas: int) -> list[bool]:
+        """Says for each host whether a spread keeps a unit of these replicas off it."""
+        barred = [False] * len(hosts)
+        for index, replica in ids:
+            spread, present = self._rules.spreads[index], self._replicas[index]
+            if spread.required and len(ids) > 1 and sum(each.spread == index for each in ids) > 1:
+                return [True] * len(hosts)
+            keys, most = list(map(spread.keys.__getitem__, hosts)), 1 if spread.required else max_replicas
+            if full := {
+                k for k in present.keys() & keys if len(present[k]) >= most and replica not in present[k]
+            }:
+                barred = list(map(or_, barred, map(full.__contains__, keys)))
+        return barred
 
-    def _full_domains(self, own: ReplicaId, hosts: HostIds, max_replicas: int) -> set[int | None]:
-        keys, replicas = self._rules.spreads[own.spread].keys, self._replicas[own.spread]
-        in_use = {keys[host] for host in hosts} & replicas.keys()
-        return {
-            key for key in in_use if len(replicas[key]) >= max_replicas and own.replica not in replicas[key]
-        }
-
-    def _apply_host_limit(self, index: int, hosts: HostIds, counts: list[int]) -> None:
+    def _apply_host_limit(self, index: int, hosts: Numbers, counts: Numbers) -> None:
         """Of each domain's unused hosts, keeps the largest that the limit allows, and zeroes the rest."""
-        limit, in_use = self._rules.host_limits[index], self._limited_units[index]
-        domain_of = self._tree.domain_of[limit.depth]
-        unused = [at for at, host in enumerate(hosts) if counts[at] and not in_use[host]]
-        for domain, positions in groupby(unused, key=lambda at: domain_of[hosts[at]]):
-            allowance = limit.hosts - self._limited_hosts[index, domain]
-            for at in sorted(positions, key=lambda at: -counts[at])[allowance:]:
-                counts[at] = 0
+        limit, in_use = self._rules.host_limits[index], self._limited[index]
+        unused = (in_use[hosts] == 0).nonzero()[0]
+        largest_first = unused[(-counts[unused]).argsort(kind="stable")]
+        domains = self._tree.domain_array[limit.depth, hosts[largest_first]]
+        counts[largest_first[in_use[domains] + count_earlier(domains) >= limit.hosts]] = 0
 
     def replica_counts(self, spread: int, keys: Iterable[int | None]) -> list[int]:
         """Returns how many replicas of this spread each of these domains holds."""
         return [len(self._replicas[spread].get(key, ())) for key in keys]
 
-    def put(self, units: Sequence[int], host: int) -> None:
-        self.put_each(units, [host] * len(units))
+    def claim(self, unit: int, hosts: Sequence[int], max_replicas: int = UNLIMITED) -> bool:
+        """Counts units of this one's replicas on these hosts, if their spreads allow it. `put` must follow.
 
-    def put_each(self, units: Sequence[int], hosts: Sequence[int]) -> None:
-        """Takes a host for each unit. The units must have the same type and the same replica ids."""
-        self._change(units, hosts, 1)
-        self._log.append((units, hosts, 1))
+        Each replica changes where the next may go, but all of them can then take their resources at once.
+        """
+        ids = self._units.replica_ids[unit]
+        if is_allowed := not any(self._are_barred(ids, hosts, max_replicas)):
+            self._count_replicas(ids, hosts, 1)
+        return is_allowed
 
-    def remove(self, unit: int) -> None:
-        self._log.append(((unit,), (self.host_of[unit],), -1))
-        self._change(*self._log[-1])
+    def put(self, units: Sequence[int] | Numbers, hosts: Numbers) -> None:
+        """Takes a host for each of these units of one type. Those with a spread must have been claimed."""
+        self._log.append((as_array(units), hosts, 1))
+        self._change(*self._log[-1], is_claimed=True)
+
+    def put_fitting(self, units: Numbers, hosts: Numbers) -> bool:
+        """Takes units of any types, and leaves out those that do not fit. It says whether all did."""
+        for run in runs(self._units.run_of[units]):
+            own, wanted = units[run], hosts[run]
+            used = as_array(distinct(wanted))
+            room = self._capacities(self._units.types[own[0]], used)[used.searchsorted(wanted)]
+            at = (count_earlier(wanted) < room).nonzero()[0]
+            if self._units.replica_ids[own[0]]:
+                pairs = zip(own[at].tolist(), wanted[at].tolist(), strict=True)
+                at = at[[fits for same in self._by_replicas(pairs) for fits in self._claim_each(*same)]]
+            if len(at):
+                self.put(own[at], wanted[at])
+        return bool((self.host_of[units] != ABSENT).all())
+
+    def _by_replicas(self, pairs: Iterable[tuple[int, int]]) -> Iterator[tuple[int, Sequence[int]]]:
+        """Takes (unit, host) pairs, and yields one unit and all hosts of each run with the same replicas."""
+        for _, same in groupby(pairs, lambda pair: self._units.replica_ids[pair[0]]):
+            units, hosts = zip(*same, strict=True)
+            yield units[0], hosts
+
+    def _claim_each(self, unit: int, hosts: Sequence[int]) -> list[bool]:
+        return (
+            [True] * len(hosts) if self.claim(unit, hosts) else [self.claim(unit, [host]) for host in hosts]
+        )
+
+    def remove(self, units: Numbers) -> None:
+        for run in runs(self._units.run_of[units]):
+            self._log.append((units[run], self.host_of[units[run]], -1))
+            self._change(*self._log[-1])
 
     def checkpoint(self) -> int:
         return len(self._log)
@@ -136,59 +167,58 @@ class ClusterState:
             units, hosts, sign = self._log.pop()
             self._change(units, hosts, -sign)
 
-    def _change(self, units: Sequence[int], hosts: Sequence[int], sign: int) -> None:
-        unit_type, parent_of = self._units.types[units[0]], self._tree.parent_of
-        assign(self.host_of, units, hosts if sign > 0 else [ABSENT] * len(units))
-        counts = {hosts[0]: 1} if len(hosts) == 1 else Counter(hosts)
-        for free, need in zip(self.free, unit_type.demand, strict=True):
-            need *= sign
-            for host, count in counts.items() if need else ():
-                free[host] -= need * count
-        placed, left, need, layer = self.placed, self.left, unit_type.demand[0] * sign, counts
-        self.unplaced -= need * len(units)
-        for _ in self._tree.domain_of:
-            above: dict[int, int] = {}
-            for domain, count in layer.items():
-                placed[domain] += count * sign
-                left[domain] -= count * need
-                parent = parent_of[domain]
-                above[parent] = above.get(parent, 0) + count
-            layer = above
-        replica_ids = self._units.replica_ids[units[0]]
-        if unit_type.per_host or unit_type.exclusions or unit_type.host_limits or replica_ids:
-            for host, count in counts.items():
-                self._count_for_rules(unit_type, replica_ids, host, count * sign)
-
-    def _count_for_rules(
-        self, unit_type: UnitType, replica_ids: Sequence[ReplicaId], host: int, count: int
-    ) -> None:
-        rules, sign = self._rules, 1 if count > 0 else -1
+    def _change(self, units: Numbers, hosts: Numbers, sign: int, *, is_claimed: bool = False) -> None:
+        unit_type, rules = self._units.types[units[0]], self._rules
+        self.host_of[units] = hosts if sign > 0 else ABSENT
+        self.unplaced -= unit_type.demand[0] * sign * len(units)
+        np.add.at(self.placed, self._take(hosts, unit_type.demand, sign), sign)
         for per_host in unit_type.per_host:
-            if _crosses_zero(self._target_units[per_host], host, count):
-                for free, need in zip(self.free, rules.per_host_demands[per_host], strict=True):
-                    free[host] -= need * sign
-                for domain_of in self._tree.domain_of:
-                    self.left[domain_of[host]] -= rules.per_host_demands[per_host][0] * sign
+            self._take(
+                _crossing_zero(self._target_units[per_host], hosts, sign),
+                rules.per_host_demands[per_host],
+                sign,
+            )
+        for index in unit_type.host_limits:
+            if (depth := rules.host_limits[index].depth) < self._tree.host_depth:
+                changed = _crossing_zero(self._limited[index], hosts, sign)
+                np.add.at(self._limited[index], self._tree.domain_array[depth, changed], sign)
+        for host, count in Counter(hosts.tolist()).items() if unit_type.exclusions else ():
+            self._count_pools(unit_type, host, count * sign)
+        if not is_claimed and self._units.replica_ids[units[0]]:
+            for unit, own in self._by_replicas(zip(units.tolist(), hosts.tolist(), strict=True)):
+                self._count_replicas(self._units.replica_ids[unit], own, sign)
+
+    def _take(self, hosts: Numbers, demand: Sequence[int], sign: int) -> Numbers:
+        """Takes the demand once for each time that a host is listed, and returns all of their domains."""
+        for free, need in zip(self.free, demand, strict=True):
+            if need:
+                np.subtract.at(free, hosts, need * sign)
+        domains = self._tree.domain_array.take(hosts, axis=1).ravel()
+        np.subtract.at(self.left, domains, demand[0] * sign)
+        return domains
+
+    def _count_pools(self, unit_type: UnitType, host: int, count: int) -> None:
+        rules = self._rules
         for index, in_pool in unit_type.exclusions:
             key, bits = rules.exclusions[index].keys[host], self._pool_bits[rules.exclusions[index].depth]
             self._pool_units[index, key, in_pool] += count
             if self._pool_units[index, key, in_pool] in (0, count):
                 bits[key] = bits.get(key, 0) ^ _pool_bit(index, in_pool)
-        for index in unit_type.host_limits:
-            if _crosses_zero(self._limited_units[index], host, count):
-                self._limited_hosts[index, self._tree.domain_of[rules.host_limits[index].depth][host]] += sign
-        for spread, replica in replica_ids:
-            replicas = self._replicas[spread].setdefault(rules.spreads[spread].keys[host], Counter())
-            replicas[replica] += count
-            if not replicas[replica]:
-                del replicas[replica]
+
+    def _count_replicas(self, ids: Sequence[ReplicaId], hosts: Sequence[int], sign: int) -> None:
+        for spread, replica in ids:
+            for key in map(self._rules.spreads[spread].keys.__getitem__, hosts):
+                present = self._replicas[spread].setdefault(key, {})
+                if count := present.pop(replica, 0) + sign:
+                    present[replica] = count
 
 
 def _pool_bit(exclusion: int, in_pool: bool) -> int:
     return 1 << 2 * exclusion + in_pool
 
 
-def _crosses_zero(counts: list[int], at: int, change: int) -> bool:
-    """Adds to a count, and says whether it was or has become zero."""
-    counts[at] += change
-    return counts[at] in (0, change)
+def _crossing_zero(counts: Numbers, hosts: Numbers, change: int) -> Numbers:
+    """Adds to the count of each listed host, and returns those whose count was or has become zero."""
+    was_zero = counts[hosts] == 0
+    np.add.at(counts, hosts, change)
+    return np.unique(hosts[was_zero | (counts[hosts] == 0)])

@@ -12,7 +12,7 @@ of units on each host matters, which is what keeps the search small.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,14 @@ class NodeShape:
     child: "NodeShape | None" = None
     # Whether the node should span as few domains as it can, which a segment of a uniform node cannot say.
     compact: bool = False
+
+    def required_runs(self) -> list[tuple[int, int]]:
+        """Lists how many consecutive units must share a domain, and at which depth, from large to small."""
+        rules = [
+            (self.size, self.required),
+            *((each.size, each.required) for each in reversed(self.segments)),
+        ]
+        return [(size, depth) for size, depth in rules if depth]
 
     def multiples(self, tree: DomainTree, kept: int = 0) -> list[int]:
         """For each depth, gives the number of which a domain must hold a multiple to split no segment.
@@ -99,9 +107,9 @@ class ConstraintNode(NamedTuple):
 def units_of(nodes: Iterable[ConstraintNode]) -> Sequence[int]:
     """Lists the units of one node after another, as a range if they are consecutive."""
     parts = [node.units for node in nodes]
-    are_runs = all(isinstance(each, range) or len(each) == 1 for each in parts)
-    if parts and are_runs and [each[0] - 1 for each in parts[1:]] == [each[-1] for each in parts[:-1]]:
-        return range(parts[0][0], parts[-1][-1] + 1)
+    starts = [each[0] for each in parts if type(each) is range or len(each) == 1]
+    if parts and starts == list(accumulate(map(len, parts[:-1]), initial=parts[0][0])):
+        return range(starts[0], parts[-1][-1] + 1)
     return list(chain.from_iterable(parts))
 
 
@@ -118,7 +126,7 @@ class ConstraintTree:
     def __init__(self, units: Units) -> None:
         self.units = units
         # Units and draft nodes share one numbering: the units, then the root, then the other nodes.
-        self._root = units.count
+        self._root, self._run_of = units.count, memoryview(units.run_of)
         self._drafts = {self._root: _DraftNode(units.count)}
         self._shapes: dict[object, NodeShape] = {}
         self._order: dict[NodeShape, int] = {}
@@ -148,13 +156,13 @@ class ConstraintTree:
             parents[tops[joined]] = numbers[lowest[joined]]
             tops = np.where(is_new[lowest], numbers[lowest], tops)
             np.maximum.at(lasts, lowest, units)
-            nodes = np.array([numbers, units, lasts + 1, np.bincount(lowest, minlength=len(units))])[
-                :, firsts
-            ]
-            for number, first, stop, size in nodes.T.tolist():
-                self._drafts[number] = _DraftNode(size, depth)
-                if stop - first == size:
-                    self._required_nodes[range(first, stop)] = number
+            sizes, numbers = np.bincount(lowest)[firsts].tolist(), numbers[firsts].tolist()
+            self._drafts.update(zip(numbers, map(_DraftNode, sizes, repeat(depth)), strict=True))
+            for number, first, last, size in zip(
+                numbers, firsts.tolist(), lasts[firsts].tolist(), sizes, strict=True
+            ):
+                if last - first < size:
+                    self._required_nodes[range(first, last + 1)] = number
             parents = np.append(parents, np.full(len(firsts), self._root))
         return list(parents.tolist())
 
@@ -188,7 +196,7 @@ class ConstraintTree:
         (node, children), preferred = self._common_ancestor(constraint.units), constraint.preferred
         if preferred and any(self._drafts[each].required >= preferred for each in self._path_to_root(node)):
             return
-        size = self._size(children)
+        size = self._drafts[node].size if node in children else self._size(children)
         nests_exactly = size == len(constraint.units)
         if not nests_exactly:
             self.crossing.append(constraint)
@@ -226,7 +234,9 @@ class ConstraintTree:
     def _build(self, number: int, numbers_below: Sequence[Sequence[int]]) -> ConstraintNode:
         below, types = numbers_below[number - self._root], self.units.types
         # Most nodes have only units of one type, and no node is made for each of those.
-        if below[-1] < self._root and len(set(select(types, below))) == 1:
+        if below[-1] < self._root and (
+            self._run_of[below[0]] == self._run_of[below[-1]] or len(set(select(types, below))) == 1
+        ):
             shape = self._shape_of(number, ((self._shapes[types[below[0]]], len(below)),), below)
             if shape.unit_type:
                 return ConstraintNode(shape, below)

@@ -1,9 +1,11 @@
 """The rules other than same-domain constraints: selectors, spreads, exclusive pools and limits on hosts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rlplacement.planner.inputs.pools import exclusive_pools
 from rlplacement.planner.inputs.request import PlanRequest
@@ -45,7 +47,7 @@ class UnitType:
     workers: Mapping[str, int]
     demand: Demand
     # For each host, whether the unit may go there; None if it may go anywhere.
-    allowed: Sequence[bool] | None
+    allowed: NDArray[np.bool_] | None
     # These are positions in the lists of `Rules`. Each exclusion comes with whether the unit is of its pool.
     per_host: tuple[int, ...]
     exclusions: tuple[tuple[int, bool], ...]
@@ -92,20 +94,23 @@ class Rules:
         exclusions = sorted(
             {(at, pool == each.pool) for at, each in enumerate(self.exclusions) for pool in pools if pool}
         )
-        allowed = self._allowed([*workers, *(each.spec.name for each in per_host.values())], exclusions)
+        tests = list(
+            self._host_tests([*workers, *(each.spec.name for each in per_host.values())], exclusions)
+        )
         for kinds in (key for key, count in counts.items() if count and isinstance(key, frozenset)):
-            pairs = zip(self._request.tree.hosts, allowed or repeat(True), strict=False)
-            allowed = [is_allowed and host.gpu_kind.is_among(kinds) for host, is_allowed in pairs]
+            tests.append([host.gpu_kind.is_among(kinds) for host in self._request.tree.hosts])
         limits = tuple(at for at, each in enumerate(self.host_limits) if each.pool in limited)
+        allowed = np.all(tests, axis=0) if tests else None
         return UnitType(workers, demand, allowed, tuple(per_host), tuple(exclusions), limits)
 
-    def _allowed(self, names: Sequence[str], exclusions: Sequence[tuple[int, bool]]) -> list[bool] | None:
+    def _host_tests(
+        self, names: Sequence[str], exclusions: Sequence[tuple[int, bool]]
+    ) -> Iterator[list[bool]]:
         positions = {at for at, _ in exclusions}
         # A unit that is both inside and outside an exclusive pool can go nowhere.
         if len(positions) < len(exclusions):
-            return [False] * len(self._request.tree.hosts)
+            yield [False] * len(self._request.tree.hosts)
         labelled = list({self.exclusions[at].depth: self.exclusions[at].keys for at in positions}.values())
         labelled += [each.keys for each in self.spreads if each.required and each.component in names]
-        tests = [[key is not None for key in keys] for keys in labelled]
-        tests += [self._selected[name] for name in names if name in self._selected]
-        return list(map(all, zip(*tests, strict=True))) if tests else None
+        yield from ([key is not None for key in keys] for keys in labelled)
+        yield from (self._selected[name] for name in names if name in self._selected)

@@ -6,12 +6,14 @@ constraint is a set of units that must, or should, share a domain at some wider 
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import sub
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rlplacement.planner.inputs.bulk import Numbers, as_array
+from rlplacement.planner.inputs.bulk import Numbers, as_array, is_first
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.history import ABSENT, WorkerHosts
 from rlplacement.planner.inputs.overlaps import as_pairs, lowest_connected
@@ -75,10 +77,12 @@ class Units:
         # These give the unit of each bundle id, and of each worker by component name.
         self.of_bundle = np.cumsum(lowest == np.arange(len(lowest)))[lowest] - 1
         self.of_worker = {
-            name: self.of_bundle[each.rows(1)[:, 0]] for name, each in request.components.items()
+            name: self.of_bundle[each.first_bundles] for name, each in request.components.items()
         }
         self.count = int(self.of_bundle.max()) + 1
-        self.types, self.type_counts = self._types()
+        self.types, self.type_counts, changes = self._types()
+        # Numbers the runs of consecutive units that have the same type.
+        self.run_of = changes.cumsum()
         # For each depth, rows of units that must share a domain there.
         self.required: dict[int, list[Numbers]] = {}
         self.optional: list[SameDomain] = []
@@ -100,15 +104,15 @@ class Units:
             values.setdefault(unit, []).append(value)
         return [tuple(values.get(unit, ())) for unit in range(self.count)] if values else [()] * self.count
 
-    def hosts_of_workers(self, unit_hosts: Sequence[int]) -> WorkerHosts:
+    def hosts_of_workers(self, unit_hosts: Sequence[int] | Numbers) -> WorkerHosts:
         hosts = as_array(unit_hosts)
         return {name: hosts[units] for name, units in self.of_worker.items()}
 
-    def hosts_of_units(self, worker_hosts: WorkerHosts) -> list[int]:
+    def hosts_of_units(self, worker_hosts: WorkerHosts) -> Numbers:
         hosts = np.full(self.count, ABSENT)
         for name, units in self.of_worker.items():
             hosts[units] = worker_hosts[name]
-        return list(hosts.tolist())
+        return hosts
 
     def _spec_constraints(self) -> Iterator[_SpecConstraint]:
         components, depth = self.request.components, self.request.tree.depth_of
@@ -145,12 +149,12 @@ class Units:
             len(request.table.is_gpu), [*joins, as_pairs(ids for _, ids in self._pool_hosts())]
         )
 
-    def _types(self) -> tuple[list[UnitType], dict[UnitType, int]]:
-        """Returns the type of each unit, and the number of units of each type."""
+    def _types(self) -> tuple[list[UnitType], dict[UnitType, int], NDArray[np.bool_]]:
+        """Returns the type of each unit, the number of units of each type, and where the type changes."""
         columns: dict[str | Resource | GpuKinds, list[Numbers]] = {
             n: [at] for n, at in self.of_worker.items()
         }
-        columns[GPU] = [self.of_bundle[np.array(self.request.table.is_gpu)]]
+        columns[GPU] = [self.of_bundle[self.request.table.is_gpu]]
         for pool, bundles in self._pool_hosts():
             columns.setdefault(Resource("pool", pool), []).append(self.of_bundle[bundles[:1]])
         for name, kinds in self.request.kinds.items():
@@ -161,7 +165,8 @@ class Units:
         columns.pop(GpuKinds(), None)
         # Most units are like the one before them, so only the first of each run is looked at.
         counts = {key: np.bincount(np.concatenate(own), minlength=self.count) for key, own in columns.items()}
-        starts = np.flatnonzero(np.any([np.diff(each, prepend=-1) != 0 for each in counts.values()], axis=0))
+        changes = reduce(np.logical_or, map(is_first, counts.values()))
+        starts = changes.nonzero()[0].tolist()
         runs = list(zip(*(each[starts].tolist() for each in counts.values()), strict=True))
         if len(set(runs)) > MAX_UNIT_TYPES:
             raise TooManyUnitTypes(len(set(runs)))
@@ -169,10 +174,10 @@ class Units:
             run: self.rules.unit_type(dict(zip(counts, run, strict=True))) for run in dict.fromkeys(runs)
         }
         types, totals = [], dict.fromkeys(known.values(), 0)
-        for run, length in zip(runs, np.diff(starts, append=self.count).tolist(), strict=True):
+        for run, length in zip(runs, map(sub, [*starts[1:], self.count], starts), strict=True):
             types += [known[run]] * length
             totals[known[run]] += length
-        return types, totals
+        return types, totals, changes
 
     def _unit_rows(self, bundle_sets: Numbers) -> Numbers:
         """Maps rows of bundles to rows of units. A row of one unit is dropped, as it cannot be split."""

@@ -156,7 +156,7 @@ class Counting:
     def _positions_at(self, depth: int) -> dict[Domains | None, int]:
         if depth not in self._positions:
             firsts = (
-                self._tree.hosts[self._tree.hosts_in[each].start] for each in self._tree.domains_at(depth)
+                self._tree.hosts[self._tree.hosts_in(each).start] for each in self._tree.domains_at(depth)
             )
             self._positions[depth] = {known_path(host.domains, depth): at for at, host in enumerate(firsts)}
         return self._positions[depth]
