@@ -130,6 +130,22 @@ def test_a_loss_is_one_incident_of_a_job_with_no_launcher(simulate, cause, repai
     assert (node in failed_nodes(history(sim), repaired).last_choice) == (cause == "NodeLost")
 
 
+@pytest.mark.parametrize("group", [sized(), workers(replicas=4, steer="job")], ids=["evicted early", "kept"])
+@pytest.mark.parametrize(("silence", "cause"), [(2, "PodLost"), (20, "NodeLost"), (None, "NodeLost")])
+def test_a_node_that_was_silent_for_a_while_is_blamed_even_if_it_comes_back(simulate, group, silence, cause):
+    sim, cluster, _ = start(simulate, [6], group, job(2))
+    node, pod = trainer_node(cluster), cluster.pod_on(trainer_node(cluster))
+    ray_node = next(each for each in cluster.ray_workers() if each.machine == node)
+    sim.run(10).fail_node(node)
+    # The launcher ends a silent Ray node like this.
+    cluster.ray.stop_node(ray_node, gracefully=True)
+    if silence:
+        sim.run(silence).restore_node(node)
+    assert told(sim.run(SETTLED + 60)) == [(cause, (node,), None)]
+    if silence == 20:
+        assert (pod["metadata"]["name"] in str(sim.deleted_pods)) == ("maxReplicas" in group)
+
+
 @pytest.mark.parametrize("group", [sized(), workers(replicas=4, steer="job")], ids=["new pod", "eviction"])
 def test_a_drain_is_one_incident_once_the_move_is_made(simulate, group):
     sim, cluster, _ = start(simulate, [6], group, job(2, repair={"evacuate": True}))

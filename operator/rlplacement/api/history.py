@@ -51,7 +51,7 @@ class Disruption(BaseModel, frozen=True):
     # The GPUs of those groups.
     gpus: float = 0
     nodes: tuple[str, ...] = ()
-    # Those of the nodes that Kubernetes has since given up on.
+    # Those of the nodes that Kubernetes has since given up on, or that were silent for a while.
     dead_nodes: tuple[str, ...] = ()
     # The pods that Ray lost although nobody had deleted them.
     silent_pods: tuple[str, ...] = ()

@@ -181,7 +181,7 @@ class Observer:
     def _unbound_workers(self, cluster: RayCluster) -> int:
         pods = [pod for pod in self._cache.pods_of(cluster) if not (pod.head or pod.terminating)]
         refused = max(0, cluster.desired_workers - len(pods)) if cluster.cannot_create_workers else 0
-        return refused + sum(pod.node is None for pod in pods)
+        return refused + sum(pod.node is None or pod.asks_for_node for pod in pods)
 
 
 def _assigned_pins(cache: Cache, cluster: RayCluster, placement: Placement) -> frozenset[Pin]:

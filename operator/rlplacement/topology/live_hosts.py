@@ -19,6 +19,7 @@ from rlplacement.topology.ray_state import RayNode
 from rlplacement.topology.risk import AVOIDED_BY_PLACEMENT, signals_of
 
 _NO_POD, _SHUTTING_DOWN = "with no pod or node in Kubernetes", "shutting down"
+_ASKS_FOR_NODE = "only holding a new node"
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class LiveHost:
     @property
     def is_up(self) -> bool:
         """Whether the host works, as one that is cordoned or at risk still does."""
-        return self.unusable_because not in (NOT_READY, _NO_POD, _SHUTTING_DOWN)
+        return self.unusable_because not in (NOT_READY, _NO_POD, _SHUTTING_DOWN, _ASKS_FOR_NODE)
 
     def avoided_by(self, placement: str) -> "LiveHost":
         """The host as it looks to a placement whose annotation names its node."""
@@ -102,6 +103,9 @@ def join_with_pods(
             leaving = _NO_POD
         elif pod.terminating:
             leaving = _SHUTTING_DOWN
+        elif pod.asks_for_node:
+            # It has no slot, and is evicted as soon as steering wants its node.
+            leaving = _ASKS_FOR_NODE
         is_gone = pod is None and last.pod is not None
         joined.append(JoinedNode(ray, pod or last.pod, node or last.node, leaving, is_gone))
     return tuple(joined)

@@ -9,8 +9,9 @@ from rlplacement.topology.levels import DEFAULT_LEVELS
 from rlplacement.topology.live_hosts import join_with_pods, live_hosts
 from rlplacement.topology.node_rules import NodeRules
 from rlplacement.topology.objects import Node, Pod
+from rlplacement.topology.ray_resources import free_inventory
 from rlplacement.topology.ray_start import RayResources
-from rlplacement.topology.ray_state import RayNode
+from rlplacement.topology.ray_state import RayNode, Survey
 from tests import clusters
 from tests.snapshots import cluster
 
@@ -82,3 +83,12 @@ def test_topology_comes_from_kubernetes_then_the_replica_then_ray():
     assert found([started], [pod(labels=multi_host)])[0].domains[2] == "z0__r1"
     assert found([started], [pod(labels=multi_host)], node=bare)[0].domains[2] == "g-3"
     assert found([started], [pod()], node=bare)[0].domains[2] == "mine"
+
+
+def test_the_host_of_a_pod_that_only_asks_for_a_node_is_in_no_plan_and_counts_as_no_worker():
+    ray_node = replace(ray(), total={"GPU": 4}, available={"GPU": 4})
+    survey = Survey(nodes=[ray_node], groups=(), published=None, sequence=0)
+    for node, usable in ((names.NEW_NODE, 0), ("n1", 1)):
+        hosts = found([ray_node], [pod(annotations={names.NODE_ANNOTATION: node})])
+        inventory = free_inventory(hosts, ("zone", "block", "rack"), survey, "uid", ())
+        assert (len(inventory.hosts), hosts[0].is_up) == (usable, usable)

@@ -17,6 +17,8 @@ _CLUSTER_LOSSES = ("HeadLost", "Crashed")
 _MOVE_MEMORY_SECONDS = 30
 # Kubernetes gives up on a silent node after 50 s. If it has not by this time, only the pod was lost.
 _SILENT_NODE_SECONDS = 90
+# A kubelet that works reports a pod's end well within this time, so a longer silence was the node's.
+_KUBELET_REPORT_SECONDS = 10
 # The pods of a RayCluster that is deleted or suspended can be seen to go just before the cluster is.
 _SHUTDOWN_SECONDS = 10
 
@@ -36,14 +38,22 @@ class Memory:
     was_answering: bool = False
     # By group id.
     moves: Mapping[str, _Move] = field(default_factory=dict)
+    # By name, the node of each pod that was silent in that sample, and when it was first seen so.
+    silent_pods: Mapping[str, tuple[str, float]] = field(default_factory=dict)
 
 
-def remember(memory: Memory, sample: Sample) -> Memory:
+def remember(memory: Memory, sample: Sample, history: History | None) -> Memory:
     if sample.phase != "Running":
         return Memory()
     if sample.holdings is None:
         return Memory(memory.sample, False, memory.moves)
-    return Memory(sample, True, _moves(memory, sample, sample.holdings.groups))
+    silent = {
+        name: memory.silent_pods.get(name, (pod.node, sample.time))
+        for each in (history.disruptions if history else ())
+        for name in each.silent_pods
+        if (pod := sample.pod_named(name)) and pod.node
+    }
+    return Memory(sample, True, _moves(memory, sample, sample.holdings.groups), silent)
 
 
 def next_disruptions(history: History, memory: Memory, sample: Sample) -> tuple[Disruption, ...]:
@@ -58,7 +68,7 @@ def next_disruptions(history: History, memory: Memory, sample: Sample) -> tuple[
         found = _with(found, new, 0 if history.has_finished else history.gpus)
     if sample.holdings and sample.holdings.is_whole:
         found = [_ended(each, now) for each in found]
-    return tuple(_with_current_cause(each, sample) for each in found)
+    return tuple(_with_current_cause(each, memory, sample) for each in found)
 
 
 def _new_disruptions(history: History, memory: Memory, sample: Sample) -> Iterator[Disruption]:
@@ -172,16 +182,23 @@ def _with(disruptions: list[Disruption], new: Disruption, most_gpus: int) -> lis
     return [*(each for each in disruptions if each is not old), old.model_copy(update=joined)]
 
 
-def _with_current_cause(disruption: Disruption, sample: Sample) -> Disruption:
+def _with_current_cause(disruption: Disruption, memory: Memory, sample: Sample) -> Disruption:
     """Ray may lose a host, and the job be repaired, well before Kubernetes says that the node is down."""
     if disruption.cause not in _HOST_LOSSES:
         return disruption
-    dead = _first_few([*disruption.dead_nodes, *filter(sample.is_node_down, disruption.nodes)])
     silent = [name for name in disruption.silent_pods if (pod := sample.pod_named(name)) and pod.ready]
     if silent and sample.holdings:
         # A container that has crashed comes back in the same pod.
         running = {host.pod_name for host in sample.holdings.hosts.values()}
         silent = [name for name in silent if name not in running]
+    # A node may come back before Kubernetes has given up on it.
+    came_back = (
+        node
+        for name, (node, since) in memory.silent_pods.items()
+        if name in disruption.silent_pods and name not in silent
+        if memory.sample and memory.sample.time >= since + _KUBELET_REPORT_SECONDS
+    )
+    dead = _first_few([*disruption.dead_nodes, *filter(sample.is_node_down, disruption.nodes), *came_back])
     if sample.time > disruption.start + _SILENT_NODE_SECONDS:
         silent = []
     cause = "NodeLost" if dead or silent else "PodLost"

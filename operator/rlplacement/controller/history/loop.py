@@ -91,7 +91,7 @@ class HistoryController:
             state.history = begin_history(sample, _ready_since(placement, sample.time))
         if state.history:
             state.history = next_history(state.history, state.memory, sample, report)
-        state.memory = remember(state.memory, sample)
+        state.memory = remember(state.memory, sample, state.history)
 
         pause = self._clients.settings.poll_interval_seconds
         if state.history and state.history != saved:
