@@ -103,9 +103,7 @@ class Assigner:
     def report(self, needed: NeededSearches, placement: str) -> SteeringReport:
         observed, state = needed.observed, needed.observed.placements[placement]
         own = {each.kind: each for each in needed.searches if each.placement == placement}
-        report = SteeringReport(state.generation)
-        if assignment := observed.table.assignments.get(placement):
-            report = report._replace(assigned_plan=assignment.plan)
+        report = SteeringReport(state.generation, assignment=observed.table.assignments.get(placement))
         if "plan" in own:
             last = self._last.get(("plan", placement))
             is_judged = last is not None and (state.uid, state.generation) in last.inputs
@@ -187,11 +185,10 @@ class Assigner:
             refusals = await pods.evict(filter(None, map(observed.pods.get, uids)), dry_run=True)
             decision = relocate(observed, search.placement, decision, refusals)
         if decision.sizing and decision.sizing.refused:
-            decision = decision.naming(held_by(self._usage.gpus_held_by_others(cluster)))
+            decision = decision.noting(held_by(self._usage.gpus_held_by_others(cluster)))
         if decision.table == observed.table:
             return decision
-        old = observed.table.slots
-        chosen = {slot.node for key, slot in decision.table.slots.items() if slot != old.get(key)}
+        chosen = decision.table.nodes_chosen_since(observed.table)
         then, now = [use for use in used if use[0] in chosen], list(used_on(chosen))
         self._lost_room = now != then and lost_its_room(counted, decision.table, then, now)
         if self._lost_room or is_outdated():

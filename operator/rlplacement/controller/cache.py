@@ -12,10 +12,14 @@ from rlplacement.api.history import History
 from rlplacement.api.incidents import FailedNodes, failed_nodes
 from rlplacement.api.record import Record, Reservation
 from rlplacement.controller.objects import Placement, RayJob, RLPlan
+from rlplacement.runtime.kube import Json
 from rlplacement.topology.notices import NoticeTable, with_notices
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 
 T = TypeVar("T", bound=Object)
+
+# No node can have this name.
+_NOTICES = "Notices"
 
 # A listener is called with the object as it now is or, once it is deleted, as it last was.
 Listener = Callable[[Object], None]
@@ -105,8 +109,10 @@ class Cache:
             lambda p: [(p.namespace, *p.cluster_ref), (p.namespace, "RayCluster", p.status.get("cluster"))],
         )
         self.plans = Store[RLPlan](
-            self._notify, lambda p: [ClusterKey.owning(p), p.holds_notices and "notices"]
+            self._notify, lambda p: [ClusterKey.owning(p), p.holds_notices and _NOTICES, *p.steered_nodes]
         )
+        # All clusters share this until a node changes. It is then replaced, and never changed in place.
+        self._node_bodies: dict[str, Json] | None = None
 
     def cluster(self, key: ClusterKey) -> RayCluster | None:
         return next(iter(self.clusters.find(key)), None)
@@ -119,7 +125,10 @@ class Cache:
         return self.pods.find(node)
 
     def all_notices(self) -> list[RLPlan]:
-        return self.plans.find("notices")
+        return self.plans.find(_NOTICES)
+
+    def clusters_with_slots_on(self, nodes: Iterable[str]) -> set[ClusterKey]:
+        return {ClusterKey.owning(table) for node in nodes for table in self.plans.find(node)}
 
     def placements_about(self, subject: RayCluster | RayJob) -> list[Placement]:
         """Those that name it in their spec or their status, or that name a RayJob which runs on it."""
@@ -161,23 +170,29 @@ class Cache:
         owned = self.plans.find((cluster.namespace, cluster.uid))
         return [each for each in owned if not each.name.endswith(cluster.uid)]
 
-    def nodes_seen_by(self, cluster: RayCluster, only: Iterable[str] | None = None) -> dict[str, Node]:
-        """All nodes by name, or `only` these, with the cluster's notices about those that are at risk.
+    def nodes_seen_by(self, cluster: RayCluster) -> Mapping[str, Json]:
+        """The bodies of all nodes, by name."""
+        if self._node_bodies is None:
+            self._node_bodies = {node.name: node.body for node in self.nodes}
+        own = {name: node.body for name, node in self.nodes_amended_for(cluster).items()}
+        return self._node_bodies | own if own else self._node_bodies
+
+    def nodes_amended_for(self, cluster: RayCluster) -> dict[str, Node]:
+        """The nodes that look different to this cluster. Those that are at risk have its notices.
 
         Nodes in the cluster's plans keep any topology label that has vanished. GPU Feature Discovery takes
         its labels away while it restarts. The next key of the level would then put the node in another rack,
         and healthy groups would be rebuilt.
         """
-        known = self.nodes.within("")
-        nodes = dict(known) if only is None else {name: known[name] for name in only if name in known}
+        known, nodes = self.nodes.within(""), dict[str, Node]()
         for reservation in self._reservations_on(cluster):
             for name, labels in reservation.node_labels.items():
-                if (node := nodes.get(name)) and not labels.items() <= node.labels.items():
-                    nodes[name] = node.with_default_labels(labels)
+                if (node := known.get(name)) and not labels.items() <= node.labels.items():
+                    nodes[name] = nodes.get(name, node).with_default_labels(labels)
         stored = self.notices_of(cluster)
         if stored and isinstance(stored.notices, NoticeTable):
             for notice in stored.notices.notices:
-                if node := nodes.get(notice.node):
+                if node := nodes.get(notice.node) or known.get(notice.node):
                     nodes[node.name] = replace(node, body=with_notices(node.body, [notice]))
         return nodes
 
@@ -195,5 +210,7 @@ class Cache:
             self._listeners.remove(listener)
 
     def _notify(self, changed: Object) -> None:
+        if isinstance(changed, Node):
+            self._node_bodies = None
         for listener in self._listeners:
             listener(changed)

@@ -18,6 +18,7 @@ from rlplacement.controller.observed import MENDING, ObservedPlacement, Purpose
 from rlplacement.controller.ray_view import Outage, RayView, digest
 from rlplacement.controller.status import RESERVED, ReadyCondition
 from rlplacement.steering.sizing.report import NOT_JUDGED_YET
+from rlplacement.topology.levels import label_value
 
 # Ray may miss this many polls before the status stops saying Ready.
 _TOLERATED_MISSED_POLLS = 3
@@ -340,9 +341,15 @@ def _why_not_repair_yet(
     # Broken groups are replanned together. A later loss extends the wait, but at most to twice the period.
     grace = policy.grace_period_seconds
     awaited = {health.reservation.pins[host] for host in health.lost_hosts}
-    if awaited and observed.assigned_pins and awaited.isdisjoint(observed.assigned_pins):
+    assignment = observed.steering.assignment
+    assigned = (
+        {(names.SLOT_ID, label_value(h)) for h in assignment.hosts}
+        if assignment and assignment.plan
+        else set()
+    )
+    if awaited and assigned and awaited.isdisjoint(assigned):
         # No pod will come to the lost hosts' slots, as an evacuation has asked for others.
-        awaited = set(observed.assigned_pins) - {host.pin for host in observed.view.hosts.all}
+        awaited = assigned - {host.pin for host in observed.view.hosts.all}
     elif observed.now < (end := min(max(healing) + grace, min(healing) + 2 * grace)):
         message = f"giving the broken groups {grace} s to heal before they are replanned"
         return ReadyCondition("Repairing", message), end

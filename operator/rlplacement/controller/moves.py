@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from rlplacement.api import published
-from rlplacement.api.record import Move
+from rlplacement.api.record import Move, hosts_by_group
 from rlplacement.api.spec import Repair
 from rlplacement.controller.health import Health
 from rlplacement.controller.ray_view import RayView
@@ -141,11 +141,9 @@ def _groups_at_risk(
     """By the key of each healthy group at risk, when its notice is up, and when its first host goes."""
     plan, deadlines, ends = health.reservation.plan, {}, {}
     at_risk = {host.name: host.risk for host in ray.hosts.all if host.risk} if policy.evacuate else {}
-    for group in (each for each in plan.groups if at_risk and each.key not in health.broken):
-        hosts = {plan.hosts[bundle.host].name for bundle in group.bundles}
-        if risks := [at_risk[name] for name in hosts & at_risk.keys()]:
-            deadlines[group.key] = min(
-                settings.notice_deadline(each, policy.notice_seconds) for each in risks
-            )
-            ends[group.key] = min((each.ends_at for each in risks if each.ends_at > now), default=math.inf)
+    for key, hosts in (hosts_by_group(plan) if at_risk else {}).items():
+        risks = [at_risk[name] for host in set(hosts) if (name := plan.hosts[host].name) in at_risk]
+        if risks and key not in health.broken:
+            deadlines[key] = min(settings.notice_deadline(each, policy.notice_seconds) for each in risks)
+            ends[key] = min((each.ends_at for each in risks if each.ends_at > now), default=math.inf)
     return deadlines, ends

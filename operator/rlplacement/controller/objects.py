@@ -1,12 +1,13 @@
 """Reads the objects that the API server sends into the small values that the cache keeps."""
 
+import contextlib
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from rlplacement.api import names
 from rlplacement.api.annotation import annotated_owner_uid, placement_annotation
@@ -38,6 +39,8 @@ from rlplacement.topology.risk import (
     avoided_nodes,
     find_signals,
 )
+
+T = TypeVar("T")
 
 _OUR_KEYS = ("ray.io/", f"{names.GROUP}/")
 _MAX_FAILURE = 300
@@ -98,15 +101,20 @@ class RLPlan(Object):
 
     @cached_property
     def record(self) -> Record | UnreadableFormat:
-        try:
-            return self.written if isinstance(self.written, Record) else decode_record(self.raw_spec)
-        except UnreadableFormat as error:
-            return error.with_traceback(None)
+        return self.written if isinstance(self.written, Record) else self._decoded(decode_record)
 
     @cached_property
     def slots(self) -> SlotTable:
         """Raises UnreadableFormat."""
         return self.written if isinstance(self.written, SlotTable) else decode_table(self.raw_spec)
+
+    @cached_property
+    def steered_nodes(self) -> set[str]:
+        """The nodes of its slots. If those cannot be read, the cluster's own pass reports that."""
+        with contextlib.suppress(UnreadableFormat):
+            if self.name == names.slot_table_name(self.owner_uid or ""):
+                return {slot.node for slot in self.slots.slots.values()}
+        return set()
 
     @cached_property
     def size(self) -> int:
@@ -115,10 +123,7 @@ class RLPlan(Object):
 
     @cached_property
     def history(self) -> History | UnreadableFormat:
-        try:
-            return decode_history(self.raw_spec)
-        except UnreadableFormat as error:
-            return error.with_traceback(None)
+        return self._decoded(decode_history)
 
     @property
     def holds_notices(self) -> bool:
@@ -126,8 +131,11 @@ class RLPlan(Object):
 
     @cached_property
     def notices(self) -> NoticeTable | UnreadableFormat:
+        return self._decoded(decode_notices)
+
+    def _decoded(self, decode: Callable[[Json], T]) -> T | UnreadableFormat:
         try:
-            return decode_notices(self.raw_spec)
+            return decode(self.raw_spec)
         except UnreadableFormat as error:
             return error.with_traceback(None)
 

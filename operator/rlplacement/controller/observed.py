@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rlplacement.api.errors import UnreadableFormat
-from rlplacement.api.record import Pin, Record, Reservation
+from rlplacement.api.record import Record, Reservation
 from rlplacement.controller.health import Health
 from rlplacement.controller.moves import Moves
 from rlplacement.controller.objects import Placement, RLPlan
@@ -14,6 +14,7 @@ from rlplacement.controller.status import ReadyCondition
 from rlplacement.controller.targets import Target
 from rlplacement.runtime.settings import Settings
 from rlplacement.steering.sizing.report import SizingReport
+from rlplacement.steering.slots import Assignment
 from rlplacement.topology.live_hosts import LiveHost
 from rlplacement.topology.objects import RayCluster
 
@@ -31,8 +32,7 @@ class SteeringReport(NamedTuple):
     # This is set if a worker group asks to be sized by the placement.
     sizing: SizingReport | None = None
     why_gated: ReadyCondition | None = None
-    # The encoded plan of its stored assignment, if it has one.
-    assigned_plan: str = ""
+    assignment: Assignment | None = None
     # Whether it is being worked out which pods to add.
     is_planning: bool = False
     # The `slot-id` labels of the pods at risk for which other nodes were found, or None during the search.
@@ -92,8 +92,6 @@ class ObservedPlacement:
     moves: Moves = field(default_factory=Moves)
     # The nodes that the placement has just lost, which are its last choice.
     just_failed: frozenset[str] = frozenset()
-    # The pins of all hosts of its next plan, if a complete assignment is stored.
-    assigned_pins: frozenset[Pin] = frozenset()
     # The cluster's placements by UID, for a refusal to name those that hold GPUs.
     placement_names: Mapping[str, str] = field(default_factory=dict)
 
@@ -133,9 +131,7 @@ class ObservedPlacement:
             return []
         plan, spares = reservation.plan, {spare.host.name for spare in reservation.spares}
         used = spares | {host.name for host in plan.hosts}
-        with_bundles = spares | {
-            plan.hosts[each.host].name for group in plan.groups for each in group.bundles
-        }
+        with_bundles = spares | {plan.hosts[at].name for at in plan.bundles.column("host").numbers}
         replicas = {host.replica_name for host in self.view.hosts.all if host.name in used} - {None}
         return [
             host

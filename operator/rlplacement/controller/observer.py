@@ -7,7 +7,7 @@ from dataclasses import replace
 from rlplacement.api import names
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.incidents import with_notice_for
-from rlplacement.api.record import Pin, Record, Reservation
+from rlplacement.api.record import Record, Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.apply.groups import RetryState
 from rlplacement.controller.apply.pods import ClusterPods
@@ -25,7 +25,6 @@ from rlplacement.steering.sizing.resizing import has_added_pods
 from rlplacement.steering.slot_lifecycle import BIND_SECONDS, overdue_pods
 from rlplacement.steering.slots import SlotTable
 from rlplacement.topology.kuberay import WorkerGroup
-from rlplacement.topology.levels import label_value
 from rlplacement.topology.objects import Pod, RayCluster
 from rlplacement.topology.ray_resources import use_in_ray
 
@@ -78,7 +77,7 @@ class Observer:
         return replace(
             observed,
             missing_from_ray=self._missing_from_ray if poll else {},
-            nodes={name: node.body for name, node in self._cache.nodes_seen_by(cluster).items()},
+            nodes=self._cache.nodes_seen_by(cluster),
             ray=poll,
             just_failed=frozenset().union(*failed),
             lost_pods=lost_pods,
@@ -88,10 +87,10 @@ class Observer:
     def _note_pods_in_ray(self, observed: Observed, session: str, live_slots: Collection[str]) -> None:
         """A pod that is still starting was never in Ray, and one whose head has restarted not in this Ray."""
         seen, missing = {}, {}
-        for uid, slot in observed.table.by_pod.items():
-            if not ((pod := observed.pods.get(uid)) and pod.ready):
+        for label, slot in observed.table.by_label.items():
+            if not ((pod := observed.pods.get(uid := slot.pod)) and pod.ready):
                 continue
-            if label_value(slot.id) in live_slots:
+            if label in live_slots:
                 seen[uid] = session
             elif self._seen_in_ray.get(uid) == session:
                 seen[uid], missing[uid] = session, self._missing_from_ray.get(uid, observed.now)
@@ -141,9 +140,6 @@ class Observer:
             health=health,
             moves=moves,
             just_failed=frozenset(cache.failed_nodes_of(placement).last_choice),
-            assigned_pins=_assigned_pins(cache, cluster, placement)
-            if cluster and steering.assigned_plan
-            else frozenset(),
             failed_attempts=dict(retries.failed_attempts),
             job_failure=retries.job_failure,
             steering=self._about_latest_spec(steering, placement, target),
@@ -158,7 +154,7 @@ class Observer:
     ) -> SteeringReport:
         """The placement may have been edited since its pods were looked at."""
         if report.generation != placement.generation:
-            report = report._replace(sizing=NOT_JUDGED_YET, assigned_plan="")
+            report = report._replace(sizing=NOT_JUDGED_YET, assignment=None)
         cluster = None if target.inactive else target.cluster
         asked = {group.sized_by for group in cluster.groups or ()} if cluster else set()
         is_only = (
@@ -182,12 +178,6 @@ class Observer:
         pods = [pod for pod in self._cache.pods_of(cluster) if not (pod.head or pod.terminating)]
         refused = max(0, cluster.desired_workers - len(pods)) if cluster.cannot_create_workers else 0
         return refused + sum(pod.node is None or pod.asks_for_node for pod in pods)
-
-
-def _assigned_pins(cache: Cache, cluster: RayCluster, placement: Placement) -> frozenset[Pin]:
-    stored = cache.slots_of(cluster)
-    assignment = stored.slots.assignments.get(placement.name) if stored else None
-    return frozenset((names.SLOT_ID, label_value(host)) for host in (assignment.hosts if assignment else ()))
 
 
 def is_steered(cluster: RayCluster, clients: Clients) -> bool:
@@ -223,6 +213,23 @@ def spec_to_follow(cache: Cache, placement: Placement, target: Target) -> Placem
     return reservation.spec if reservation else None
 
 
+def placement_state(cache: Cache, placement: Placement) -> PlacementState:
+    """All that steering reads of a placement and its record. Whether it is sized depends on the cluster."""
+    target, spec = target_of(placement, cache), placement.spec
+    record = record_in(cache, placement, target)
+    return PlacementState(
+        spec=spec if isinstance(spec, PlacementSpec) else str(spec),
+        reservation=record.reservation,
+        up_to_date=record.reservation is not None and record.reservation.generation == placement.generation,
+        avoided_nodes=cache.nodes_avoided_by(placement),
+        broken=frozenset(record.broken_since),
+        has_ended=target.inactive is not None,
+        uid=placement.uid,
+        generation=placement.generation,
+        vacated_slots=frozenset(slot for m in record.moves if m.phase == "Ready" for slot in m.slots),
+    )
+
+
 def observe_pods(
     clients: Clients,
     cluster: RayCluster,
@@ -245,24 +252,8 @@ def observe_pods(
         return replace(pod, deleted=now) if pod.name in doomed and not pod.terminating else pod
 
     def state_of(placement: Placement) -> PlacementState:
-        target, spec = target_of(placement, cache), placement.spec
-        record, sized = (
-            record_in(cache, placement, target),
-            [g for g in groups if g.sized_by == placement.name],
-        )
-        return PlacementState(
-            spec=spec if isinstance(spec, PlacementSpec) else str(spec),
-            reservation=record.reservation,
-            up_to_date=record.reservation is not None
-            and record.reservation.generation == placement.generation,
-            avoided_nodes=cache.nodes_avoided_by(placement),
-            broken=frozenset(record.broken_since),
-            has_ended=target.inactive is not None,
-            uid=placement.uid,
-            generation=placement.generation,
-            is_sized=bool(sized) and not target.inactive and may_size(sized),
-            vacated_slots=frozenset(slot for m in record.moves if m.phase == "Ready" for slot in m.slots),
-        )
+        state, sized = placement_state(cache, placement), [g for g in groups if g.sized_by == placement.name]
+        return replace(state, is_sized=bool(sized) and not state.has_ended and may_size(sized))
 
     return Observed(
         now=now,

@@ -344,10 +344,12 @@ class Poller:
     async def _live_hosts(self, cluster: RayCluster, nodes: Sequence[RayNode]) -> Hosts:
         cache = self._clients.cache
         if any(node.id not in self._pod_names for node in nodes):
-            known = self._pod_names | await self.dashboard.pod_names()
-            self._pod_names = {node.id: known[node.id] for node in nodes if node.id in known}
+            named = self._pod_names | await self.dashboard.pod_names()
+            self._pod_names = {node.id: named[node.id] for node in nodes if node.id in named}
         pods = cache.pods_of(cluster)
-        pods_nodes = cache.nodes_seen_by(cluster, [pod.node for pod in pods if pod.node])
+        known = cache.nodes.within("")
+        pods_nodes = {pod.node: known[pod.node] for pod in pods if pod.node in known}
+        pods_nodes |= cache.nodes_amended_for(cluster)
         # Objects that are still the same ones compare at once.
         if (inputs := (nodes, self._pod_names, pods, pods_nodes, cluster)) != self._hosts_made_from:
             joined = join_with_pods(nodes, self._pod_names, pods, pods_nodes, self._joined)

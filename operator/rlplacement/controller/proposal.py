@@ -159,13 +159,14 @@ def _assigned_plan(
     observed: ObservedPlacement, spec: PlacementSpec, inventory: Inventory, previous: Previous | None
 ) -> Plan | None:
     """The plan that the pods were chosen for, unless Ray's nodes have turned out to differ from it."""
+    assignment = observed.steering.assignment
     if (
-        not observed.steering.assigned_plan
+        not (assignment and assignment.plan)
         or spec != observed.placement.spec
         or (previous and previous.broken)
     ):
         return None
-    assigned, live = decode_plan(observed.steering.assigned_plan), observed.view.hosts.all
+    assigned, live = decode_plan(assignment.plan), observed.view.hosts.all
     by_pod = {host.pod_name: host for host in live}
     by_slot = {host.ray.labels.get(names.SLOT_ID): host for host in live}
     found = [by_slot.get(label_value(each.name)) or by_pod.get(each.name) for each in assigned.hosts]

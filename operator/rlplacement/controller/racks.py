@@ -8,7 +8,7 @@ it falls short. So a count that is out of date here costs at most a tighter fit.
 import math
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,7 +49,7 @@ class Racks:
         # By what the pods ask of a node.
         self._counts: dict[str, _Count] = {}
 
-    def note_change(self, nodes: Iterable[str]) -> None:
+    def note_change(self, nodes: Collection[str]) -> None:
         self._counts = {key: each for key, each in self._counts.items() if time.time() < each.expires}
         for count in self._counts.values():
             count.changed_nodes.update(nodes)

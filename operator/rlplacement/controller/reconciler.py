@@ -30,18 +30,26 @@ from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.decide import JobStep, decide, may_start, urgency
 from rlplacement.controller.notices import update_notices
+from rlplacement.controller.objects import Placement, RLPlan
 from rlplacement.controller.observed import ObservedPlacement, SteeringReport
-from rlplacement.controller.observer import Observer, has_leftovers, is_steered, record_in, spec_to_follow
+from rlplacement.controller.observer import (
+    Observer,
+    has_leftovers,
+    is_steered,
+    placement_state,
+    record_in,
+    spec_to_follow,
+)
 from rlplacement.controller.poller import EVACUATION, REFUSAL, STEERING, Poller, Pollers
 from rlplacement.controller.queue import Tasks, WorkQueue, log_failure
 from rlplacement.controller.racks import Racks
 from rlplacement.controller.ray_view import Outage, RayView
-from rlplacement.controller.targets import clusters_affected_by, placements_of
+from rlplacement.controller.targets import Target, clusters_affected_by, placements_of
 from rlplacement.controller.turns import Turns
 from rlplacement.controller.usage import Usage
 from rlplacement.controller.writer import write_slots
 from rlplacement.runtime.kube import KubeError
-from rlplacement.steering.observed import WaitingPods, WaitReason
+from rlplacement.steering.observed import PlacementState, WaitingPods, WaitReason
 from rlplacement.steering.pod_moves import cannot_evict, leaving_pods
 from rlplacement.steering.searches import needed_searches
 from rlplacement.steering.sizing.report import SizingReport
@@ -62,7 +70,7 @@ class Reconciler:
         self.clients = clients
         self.queue = WorkQueue[ClusterKey](self._reconcile)
         self.tasks = Tasks[tuple[ClusterKey, str]]()
-        self.pollers = Pollers(clients, after_poll=self._after_poll)
+        self.pollers = Pollers(clients, after_poll=self._start_pass)
         self.usage, self.turns = Usage(clients, lambda key: self._of(key).observer.lost_pods), Turns()
         self.racks = Racks(clients, self.usage)
         self._clusters: dict[ClusterKey, _ClusterReconciler] = {}
@@ -78,10 +86,12 @@ class Reconciler:
         for key in clusters_affected_by(changed, self.clients.cache):
             if isinstance(changed, Pod):
                 self._of(key).observer.note_change(changed)
-            self._of(key).steer_again()
+            # The pass sees for itself whether a placement or its record has changed for steering.
+            is_record = isinstance(changed, RLPlan) and changed.owner_uid != key.uid
+            self._start_pass(key, not (is_record or isinstance(changed, Placement)))
 
-    def _after_poll(self, key: ClusterKey, has_news: bool) -> None:
-        self._of(key).steer_again() if has_news else self.queue.add(key)
+    def _start_pass(self, key: ClusterKey, concerns_pods: bool) -> None:
+        self._of(key).steer_again() if concerns_pods else self.queue.add(key)
 
     def _of(self, key: ClusterKey) -> "_ClusterReconciler":
         if key not in self._clusters:
@@ -109,6 +119,7 @@ class _ClusterReconciler:
         # The pods are looked at only after a change in Kubernetes, or from this time on. In a large
         # cluster the changes of a moment are taken together, as each look costs time for every pod.
         self._steer_at = self._rested_at = 0.0
+        self._placement_states: list[PlacementState] = []
         # By pod UID, why each pod that is to leave could not be evicted.
         self._unevictable: dict[str, str] = {}
         # By placement name.
@@ -123,7 +134,12 @@ class _ClusterReconciler:
 
     async def reconcile(self) -> float:
         """Returns the seconds until the next pass."""
-        poller = self._poller_if_needed()
+        placements = placements_of(self._key, self._cache)
+        poller = self._poller_if_needed(placements)
+        states = [placement_state(self._cache, each) for each, _ in placements if each.deleted is None]
+        if states != self._placement_states:
+            self._steer_at = min(self._steer_at, self._rested_at)
+        self._placement_states = states
         if (began := time.time()) >= self._steer_at:
             pods = len(self._cache.pods_of(self._key))
             self._steer_at, self._rested_at = math.inf, began + pods / _PODS_PER_SECOND
@@ -166,13 +182,14 @@ class _ClusterReconciler:
 
         # 1. Observe the pods, their slots and their nodes.
         observed = await self.observer.cluster(cluster, stored, ray, partial(sizer.why_not_size, cluster))
+        observed = replace(observed, unevictable=frozenset(self._unevictable))
 
         # 2. Store what follows from that with no planning, and clear the slots that are on dead nodes.
         update = reconcile_slots(observed)
         await pods.force_out(update.pods_on_dead_nodes)
         if update.table != observed.table:
             stored = await write_slots(clients.kube, self._cache, cluster, update.table, stored)
-        observed = replace(observed, table=update.table, unevictable=frozenset(self._unevictable))
+            observed = replace(observed, table=update.table)
 
         # 3. Apply what is stored: the groups' sizes, the gates and the evictions.
         resized = await sizer.resize(cluster, observed)
@@ -274,9 +291,9 @@ class _ClusterReconciler:
         """The end of an actor may make room for a plan that was refused."""
         self._pollers.want_actors(self._key, REFUSAL, any(r.failed_attempts for r in self._retries.values()))
 
-    def _poller_if_needed(self) -> Poller | None:
+    def _poller_if_needed(self, placements: list[tuple[Placement, Target]]) -> Poller | None:
         cache, key, poller = self._cache, self._key, self._pollers.get(self._key)
-        cluster, placements = cache.cluster(key), placements_of(key, cache)
+        cluster = cache.cluster(key)
         for uid in self._retries.keys() - {each.uid for each, _ in placements} - self._running.keys():
             self.observer.healths.pop(uid, None)
             self._sweeper.unreleased |= set() if self._retries.pop(uid).released else {uid}

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from rlplacement.api import names
-from rlplacement.api.errors import UnreadableFormat
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.observer import observe_pods
@@ -58,8 +57,7 @@ class _SharedListing(Generic[T]):
 class Usage:
     def __init__(self, clients: Clients, lost_pods_of: Callable[[ClusterKey], Mapping[str, PodLoss]]) -> None:
         self._clients, self._lost_pods_of = clients, lost_pods_of
-        # By cluster UID.
-        self._being_stored: dict[str, SlotTable] = {}
+        self._being_stored: dict[ClusterKey, SlotTable] = {}
         # The owners of the unwatched pods that have GPUs, as of the latest list.
         self._holders: list[tuple[Holder, Amounts]] = []
         self._unwatched = _SharedListing[dict[str, list[Amounts]]](self._list_unwatched_pods, {})
@@ -77,11 +75,11 @@ class Usage:
     @contextlib.contextmanager
     def storing(self, cluster: RayCluster, table: SlotTable) -> Iterator[None]:
         """Other clusters keep off the table's nodes from now on, and not only once it is stored."""
-        self._being_stored[cluster.uid] = table
+        self._being_stored[ClusterKey.of(cluster)] = table
         try:
             yield
         finally:
-            self._being_stored.pop(cluster.uid, None)
+            self._being_stored.pop(ClusterKey.of(cluster), None)
 
     def on_nodes(
         self, nodes: Collection[str], devices: DeviceCounter = _NO_DEVICES, *, except_cluster: str = ""
@@ -99,9 +97,9 @@ class Usage:
                     yield node, devices.pod_with_devices(pod).requests
         claimed = devices.allocated(except_pods=(pod.uid for pod in cache.pods if not pod.ended))
         yield from (use for use in claimed if use[0] in nodes)
-        for cluster in cache.clusters:
-            if cluster.uid != except_cluster and not cluster.stopped_because:
-                yield from self._promised_to(cluster, nodes, devices)
+        for key in sorted({*cache.clusters_with_slots_on(nodes), *self._being_stored}):
+            if key.uid != except_cluster and (cluster := cache.cluster(key)) and not cluster.stopped_because:
+                yield from (use for use in self._promised_to(cluster, devices) if use[0] in nodes)
 
     def gpus_held_by_others(self, asking: RayCluster) -> Counter[str]:
         """By owner in the cluster's own namespace, and as one sum for the rest."""
@@ -115,25 +113,14 @@ class Usage:
             [*self._holders, *watched], self._clients.settings.gpu_resources, tenant=asking.namespace
         )
 
-    def _promised_to(
-        self, cluster: RayCluster, nodes: Collection[str], devices: DeviceCounter
-    ) -> list[NodeUse]:
-        stored = self._clients.cache.slots_of(cluster)
-        try:
-            table = self._being_stored.get(cluster.uid) or (stored.slots if stored else SlotTable())
-        except UnreadableFormat:
-            # The cluster's own pass reports that.
-            return []
-        if not (slots := [slot for slot in table.slots.values() if slot.node in nodes]):
-            return []
-        running = {
-            pod.uid for pod in self._clients.cache.pods_of(cluster) if pod.node and not pod.terminating
-        }
-        if not any(slot.leaving or slot.pod not in running for slot in slots):
-            return []
-        observed = observe_pods(self._clients, cluster, table).with_devices(devices, cluster.namespace)
-        observed = replace(observed, lost_pods=self._lost_pods_of(ClusterKey.of(cluster)))
-        return [use for use in room_kept_from_others(observed) if use[0] in nodes]
+    def _promised_to(self, cluster: RayCluster, devices: DeviceCounter) -> Iterator[NodeUse]:
+        cache, key = self._clients.cache, ClusterKey.of(cluster)
+        stored = cache.slots_of(cluster)
+        table = self._being_stored.get(key) or (stored.slots if stored else SlotTable())
+        running = {pod.uid for pod in cache.pods_of(cluster) if pod.node and not pod.terminating}
+        if any(slot.leaving or slot.pod not in running for slot in table.slots.values()):
+            observed = observe_pods(self._clients, cluster, table).with_devices(devices, cluster.namespace)
+            yield from room_kept_from_others(replace(observed, lost_pods=self._lost_pods_of(key)))
 
     async def _list_unwatched_pods(self) -> dict[str, list[Amounts]]:
         found, holders, distinct = dict[str, list[Amounts]](), [], dict[object, Amounts]()

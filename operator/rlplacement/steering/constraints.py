@@ -15,7 +15,6 @@ from rlplacement.api.spec import Component, Levels, PlacementSpec
 from rlplacement.api.summary import closest_domain
 from rlplacement.planner.pods.constraints import DomainLimit, PodConstraints, SameDomain, constrained_hosts
 from rlplacement.steering.observed import Observed, PodInSlot
-from rlplacement.topology.levels import label_value
 from rlplacement.topology.objects import Pod
 
 # How much of a stored plan's quality to keep. "job" keeps everything as close together as it was planned,
@@ -56,8 +55,11 @@ def slots_by_replica(observed: Observed, members: Iterable[PodInSlot]) -> list[t
 
 def host_keys(observed: Observed, reservation: Reservation) -> list[str]:
     """For each of the plan's hosts, its slot's id. A host without a slot gets a key that no slot can have."""
-    ids = {(names.SLOT_ID, label_value(slot_id)): slot_id for slot_id in observed.table.slots}
-    return [ids.get(pin) or "=".join(pin) for pin in reservation.pins]
+    slots = observed.table.by_label
+    return [
+        slots[value].id if label == names.SLOT_ID and value in slots else f"{label}={value}"
+        for label, value in reservation.pins
+    ]
 
 
 def nodes_of_unsteered_hosts(observed: Observed) -> dict[str, str]:
@@ -125,8 +127,15 @@ def _selectors_by_host(
     selectors = {component.name: component.node_selector for component in spec.components}
     for component in plan.components:
         if selector := selectors.get(component.name):
-            hosts = {worker.host for worker in component.workers if worker.host is not None}
-            yield from ((keys[host], selector) for host in hosts)
+            yield from (
+                (keys[host], selector) for host in {host for host, _ in _replicas_on_hosts(component)}
+            )
+
+
+def _replicas_on_hosts(component: PlannedComponent) -> set[tuple[int, int]]:
+    """Pairs each host's position with the number of each replica that has a worker there."""
+    pairs = set(zip(*(component.rows.column(each).cells() for each in ("host", "replica")), strict=True))
+    return {(host, replica) for host, replica in pairs if host is not None}
 
 
 class _PlanReader:
@@ -169,7 +178,7 @@ class _PlanReader:
             for key in self._keys if level != names.HOST_LEVEL else ():
                 yield key, DomainLimit(level, self._depths[level], key, most, needs_label=False)
         for asked, planned in self._components:
-            placed = {(self._keys[w.host], w.replica) for w in planned.workers if w.host is not None}
+            placed = [(self._keys[host], replica) for host, replica in sorted(_replicas_on_hosts(planned))]
             for depth in self._spread_depths(asked, planned):
                 yield from (
                     (key, DomainLimit(("spread", asked.name), depth, replica)) for key, replica in placed
@@ -188,7 +197,7 @@ class _PlanReader:
         depths = [self._depths[asked.spread.required]] if asked.spread.required else []
         if asked.spread.preferred and self._strictness != "required":
             depth = self._depths[asked.spread.preferred]
-            hosts = [(self._plan.hosts[w.host], w.replica) for w in planned.workers if w.host is not None]
+            hosts = [(self._plan.hosts[host], replica) for host, replica in _replicas_on_hosts(planned)]
             pairs = {((*host.domains, host.node)[depth], replica) for host, replica in hosts}
             domains = {domain for domain, _ in pairs}
             if None not in domains and len(domains) == len(pairs):

@@ -44,12 +44,14 @@ class Decision:
     # Each has the new nodes, by slot id, of pods at risk that must be replaced together.
     relocations: tuple[Mapping[str, str], ...] = ()
 
-    def naming(self, holders: str) -> "Decision":
-        """Ends the messages of a refused plan with who holds the GPUs."""
-        if not (holders and self.sizing):
-            return self
-        waiting = (each._replace(message=f"{each.message}; {holders}") for each in self.waiting)
-        sizing = replace(self.sizing, message=f"{self.sizing.message}; {holders}")
+    def noting(self, note: str) -> "Decision":
+        """Adds to the end of each message about a lack of room."""
+        sizing, end = self.sizing, f"; {note}" if note else ""
+        waiting = (
+            w._replace(message=w.message + end) if w.reason == "DoesNotFit" else w for w in self.waiting
+        )
+        if sizing and sizing.reason == "DoesNotFit":
+            sizing = replace(sizing, message=sizing.message + end)
         return replace(self, waiting=tuple(waiting), sizing=sizing)
 
 

@@ -103,14 +103,7 @@ def _ask_for_nodes(search: Search, observed: Observed, details: PodDetails, deci
     if request is None or not (request.is_open or request.given_up_because):
         return decision
     given_up = f"no more nodes are asked for, as {request.given_up_because}"
-    note = "a node autoscaler is being asked for more nodes" if request.is_open else given_up
-    waiting = tuple(
-        each._replace(message=f"{each.message}; {note}") if each.reason == "DoesNotFit" else each
-        for each in decision.waiting
-    )
-    if (sizing := decision.sizing) and lacks_room:
-        sizing = replace(sizing, message=f"{sizing.message}; {note}")
-    return replace(decision, waiting=waiting, sizing=sizing)
+    return decision.noting("a node autoscaler is being asked for more nodes" if request.is_open else given_up)
 
 
 def _run_sparing_failed_nodes(
@@ -118,8 +111,8 @@ def _run_sparing_failed_nodes(
 ) -> Decision:
     """A node that just failed is chosen last."""
     anywhere = _run(search, replace(observed, just_failed=frozenset()), details, used)
-    changed = (slot for key, slot in anywhere.table.slots.items() if slot != observed.table.slots.get(key))
-    chosen = {slot.node for slot in changed}.union(*(each.values() for each in anywhere.relocations))
+    chosen = anywhere.table.nodes_chosen_since(observed.table)
+    chosen.update(*(each.values() for each in anywhere.relocations))
     if search.kind == "fill" or chosen.isdisjoint(observed.just_failed):
         return anywhere
 
@@ -135,10 +128,6 @@ def _run(search: Search, observed: Observed, details: PodDetails, used: Sequence
     members = search.batches[0].members
     if search.kind == "plan":
         return assign(observed, search.placement, members, details, used)
-    if search.kind == "fill" and not details.labels:
-        # With no affinity to other pods, no other node matters.
-        nodes = observed.nodes.keys() & {each.slot.node for each in members}
-        observed = replace(observed, nodes={name: observed.nodes[name] for name in nodes})
     builder = DecisionBuilder(search.batches, read_shapes(observed, search.batches, details), used)
     if search.kind == "relocate":
         return find_relocations(builder, search.placement, search.batches)
@@ -155,8 +144,9 @@ def lost_its_room(
     observed: Observed, chosen: SlotTable, used_then: Iterable[NodeUse], used_now: Iterable[NodeUse]
 ) -> bool:
     """Whether others have taken so much of a newly chosen node meanwhile that the pods no longer fit."""
-    changed = {slot.node for slot in chosen.slots.values() if slot != observed.table.slots.get(slot.id)}
-    nodes = [observed.nodes[name] for name in changed & observed.nodes.keys()]
+    nodes = [
+        observed.nodes[name] for name in chosen.nodes_chosen_since(observed.table) & observed.nodes.keys()
+    ]
     own = [*observed.use_of_bound_pods(), *promised_room(replace(observed, table=chosen)).values()]
     then, now = (NodeCapacity(nodes, (), [*own, *used]).overdrawn() for used in (used_then, used_now))
     return any(amount > then.get(key, 0) for key, amount in now.items())

@@ -45,14 +45,14 @@ def reconcile_slots(observed: Observed) -> SlotUpdate:
     table, given_back = review_request(observed, table)
     events += given_back
     dead = []
-    for slot in table.slots.values():
-        if (pod := observed.pods.get(slot.pod)) and _is_on_dead_node(observed, slot, pod):
+    for pod in (observed.pods[uid] for uid in sorted(observed.on_unready_nodes)):
+        if (slot := table.by_pod.get(pod.uid)) is None:
+            # Such a pod gave up its slot when Ray had lost it.
+            dead += [pod] if pod.terminating and observed.is_replaced_early(pod) else []
+        elif _is_lost_to_ray(observed, slot, pod):
             dead.append(pod)
             message = f"node {pod.node} is not Ready and Ray has lost slot {slot.id}; deleting {pod.name}"
             events.append(ClusterEvent("ReplacingPod", message))
-    # These gave up their slots when Ray had lost them.
-    slotless = (observed.pods[uid] for uid in observed.on_unready_nodes if uid not in table.by_pod)
-    dead += [pod for pod in slotless if pod.terminating and observed.is_replaced_early(pod)]
     for pod in (observed.pods[uid] for uid in sorted(observed.silent_pods)):
         if not pod.terminating:
             message = f"Ray has lost {pod.name}, and node {pod.node} has said nothing of it; evicting the pod"
@@ -200,11 +200,10 @@ def _retry_unschedulable_pods(observed: Observed) -> tuple[SlotTable, list[Clust
     return table, events
 
 
-def _is_on_dead_node(observed: Observed, slot: Slot, pod: Pod) -> bool:
-    """Ray must have lost the slot too, because a node can be NotReady for a while as its pods run on."""
+def _is_lost_to_ray(observed: Observed, slot: Slot, pod: Pod) -> bool:
+    """A node can be NotReady for a while as its pods run on, so it is dead only if this holds too."""
     return (
-        pod.uid in observed.on_unready_nodes
-        and observed.ray is not None
+        observed.ray is not None
         and observed.has_recent_poll
         # If Ray was never told the pod's slot, the slot's absence there proves nothing.
         and f"{names.SLOT_ID}=" in pod.annotations.get(names.RAY_LABELS_ANNOTATION, "")

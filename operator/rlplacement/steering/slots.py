@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rlplacement.api.errors import UnreadableFormat
 from rlplacement.api.packing import pack, unpack
+from rlplacement.topology.levels import label_value
 
 FORMAT = 1
 
@@ -29,7 +30,7 @@ class Slot(NamedTuple):
 
     @property
     def id(self) -> str:
-        return f"{self.replica_id}-{self.host}"
+        return f"{self.group}-{self.replica}-{self.host}"
 
     @property
     def replica_id(self) -> str:
@@ -107,6 +108,11 @@ class SlotTable:
         return {slot.pod: slot for slot in self.slots.values()}
 
     @cached_property
+    def by_label(self) -> dict[str, Slot]:
+        """By the value of the `slot-id` label that the slot's Ray node has."""
+        return {label_value(key): slot for key, slot in self.slots.items()}
+
+    @cached_property
     def replicas(self) -> dict[str, list[Slot]]:
         found: dict[str, list[Slot]] = {}
         for slot in sorted(self.slots.values()):
@@ -127,6 +133,9 @@ class SlotTable:
             slots={key: slot for key, slot in self.slots.items() if key not in unused},
             assignments={name: each for name, each in self.assignments.items() if name != placement},
         )
+
+    def nodes_chosen_since(self, old: "SlotTable") -> set[str]:
+        return {slot.node for key, slot in self.slots.items() if slot != old.slots.get(key)}
 
     def with_chosen_at(self, old: float, new: float) -> "SlotTable":
         """Dates the slots whose nodes were chosen at the `old` time to the `new` one."""

@@ -5,6 +5,7 @@ Two values are equal when nothing that matters to us has changed, whatever their
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from rlplacement.api import names
@@ -54,7 +55,7 @@ class TokenSource:
 
 @dataclass(frozen=True, kw_only=True)
 class Pod(Object):
-    """A head or worker pod of KubeRay's."""
+    """A head or worker pod of KubeRay's. The properties that each pass reads of every pod are cached."""
 
     # Only KubeRay's keys and ours are kept.
     labels: Mapping[str, str]
@@ -76,15 +77,15 @@ class Pod(Object):
     def metadata(self) -> dict[str, Any]:
         return {"annotations": self.annotations, "labels": self.labels}
 
-    @property
+    @cached_property
     def head(self) -> bool:
         return self.labels.get(names.KUBERAY_NODE_TYPE) == "head"
 
-    @property
+    @cached_property
     def group(self) -> str:
         return self.labels.get(names.KUBERAY_GROUP, "")
 
-    @property
+    @cached_property
     def replica_name(self) -> str | None:
         """KubeRay deletes all pods with this name when one is lost. It needs RayMultiHostIndexing."""
         return self.labels.get(names.KUBERAY_REPLICA_NAME)
@@ -94,7 +95,7 @@ class Pod(Object):
         """This is equal for the pods that KubeRay deletes together, and for no others."""
         return self.replica_name or self.uid
 
-    @property
+    @cached_property
     def steered_for(self) -> str | None:
         """The name of the placement that the pod asks to be steered for."""
         return names.steered_for(self.metadata)
@@ -110,20 +111,20 @@ class Pod(Object):
         """The level at which the pod asks to share a domain with the rest of its replica."""
         return names.requested(self.metadata, names.REPLICA_WITHIN)
 
-    @property
+    @cached_property
     def gated(self) -> bool:
         return names.STEERING_GATE in self.gates
 
-    @property
+    @cached_property
     def asks_for_node(self) -> bool:
         """Whether the pod was let through its gate only so that a node autoscaler adds a node."""
         return self.annotations.get(names.NODE_ANNOTATION) == names.NEW_NODE
 
-    @property
+    @cached_property
     def ended(self) -> bool:
         return self.phase in ENDED_PHASES
 
-    @property
+    @cached_property
     def terminating(self) -> bool:
         """Whether the pod is being deleted, or has ended and will be."""
         return self.deleted is not None or self.ended
