@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from unittest.mock import patch
 
+from rlplacement.controller.app import collect_garbage_less_often
 from tests.simulation.manifests import SYSTEM_NODE, component, nodes, placement, ray_cluster, sized
 from tests.simulation.network import Network
 from tests.simulation.simulation import Simulation
@@ -148,6 +149,8 @@ def seconds_to_heal(*, beside_a_plan):
 
 
 def _measure(scenario, size):
+    # The controller's process does the same as it starts.
+    collect_garbage_less_often()
     with ControllerTime().counting() as cpu:
         return scenario(cpu, size), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 

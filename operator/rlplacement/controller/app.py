@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import uuid
 from collections.abc import Iterable
@@ -126,8 +127,14 @@ def why_not_live(
     return None
 
 
+def collect_garbage_less_often() -> None:
+    """A full collection reads the whole cache, and by default one pass over a large job can bring one on."""
+    gc.set_threshold(10_000)
+
+
 async def serve(settings: Settings, port: int) -> None:
     """Runs until SIGTERM or SIGINT."""
+    collect_garbage_less_often()
     # Each namespace uses one thread at a time, and none should have to wait for another's.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(max_workers=64))
     async with Kube() as kube, open_session() as session:

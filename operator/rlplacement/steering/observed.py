@@ -16,7 +16,7 @@ from rlplacement.topology.devices import DeviceCounter
 from rlplacement.topology.kuberay import WorkerGroup
 from rlplacement.topology.levels import Level, label_value
 from rlplacement.topology.nodes import NOT_READY, unusable_because
-from rlplacement.topology.notices import risk_of
+from rlplacement.topology.notices import notices_of, risk_of
 from rlplacement.topology.objects import Pod
 from rlplacement.topology.pods import add_amounts
 from rlplacement.topology.ray_resources import ResourceUse
@@ -182,7 +182,7 @@ class Observed:
             for each in self.reservations
             for component in each.plan.components
             if component.role == "Train"
-            for host in {worker.host for worker in component.workers}
+            for host in set(component.rows.column("host").cells())
             if host is not None
         }
 
@@ -241,13 +241,19 @@ class Observed:
         spec = self.placements[placement].spec
         if not (isinstance(spec, PlacementSpec) and spec.repair.evacuate):
             return []
-        pods = [p for p in self.pods.values() if p.node in self.nodes and not (p.head or p.terminating)]
         at_risk = {
             pod.replica_key
-            for pod in pods
-            if risk_of(self.nodes[pod.node or ""], pod=pod.name, placement=placement)
+            for pod in self._bound_workers
+            if notices_of(node := self.nodes[pod.node or ""])
+            and risk_of(node, pod=pod.name, placement=placement)
         }
-        return [pod for pod in pods if pod.replica_key in at_risk]
+        return [pod for pod in self._bound_workers if pod.replica_key in at_risk] if at_risk else []
+
+    @cached_property
+    def _bound_workers(self) -> list[Pod]:
+        return [
+            pod for pod in self.pods.values() if pod.node in self.nodes and not (pod.head or pod.terminating)
+        ]
 
     @cached_property
     def placements_lacking_pods(self) -> set[str]:

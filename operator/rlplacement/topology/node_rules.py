@@ -75,7 +75,7 @@ class NodeRules:
         name, labels = node["metadata"]["name"], node["metadata"].get("labels") or {}
         if self.node_name and self.node_name != name:
             return "not the pod's nodeName"
-        if any(labels.get(key) != value for key, value in self.selector.items()):
+        if not self.selector.items() <= labels.items():
             return "not matching the pod's nodeSelector"
         if self.terms is not None and not any(_term_matches(term, name, labels) for term in self.terms):
             return "not matching the pod's node affinity"
