@@ -7,6 +7,7 @@ reading      watches fills the cache with Kubernetes objects, and poller keeps a
 reconciler   takes each Ray cluster through these stages:
              observe  observer gathers its targets, their health in Ray and the notices about their nodes
              assign   assigner chooses nodes for pods, in turns with other clusters and given their usage
+                      racks narrows a small job's search to one rack
                       decide chooses a placement's next step; proposal and pinning tie its ranks to Ray nodes
              move     moves gives drivers notice before a healthy group ends; evacuation_proposal finds room
              apply    apply/ changes sizes, gates and groups, and the writer stores statuses and Events

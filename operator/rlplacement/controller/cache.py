@@ -18,9 +18,6 @@ from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 
 T = TypeVar("T", bound=Object)
 
-# No node can have this name.
-_NOTICES = "Notices"
-
 # A listener is called with the object as it now is or, once it is deleted, as it last was.
 Listener = Callable[[Object], None]
 
@@ -108,9 +105,7 @@ class Cache:
             self._notify,
             lambda p: [(p.namespace, *p.cluster_ref), (p.namespace, "RayCluster", p.status.get("cluster"))],
         )
-        self.plans = Store[RLPlan](
-            self._notify, lambda p: [ClusterKey.owning(p), p.holds_notices and _NOTICES, *p.steered_nodes]
-        )
+        self.plans = Store[RLPlan](self._notify, lambda plan: [ClusterKey.owning(plan), *plan.nodes])
         # All clusters share this until a node changes. It is then replaced, and never changed in place.
         self._node_bodies: dict[str, Json] | None = None
 
@@ -124,11 +119,9 @@ class Cache:
     def pods_on(self, node: str) -> list[Pod]:
         return self.pods.find(node)
 
-    def all_notices(self) -> list[RLPlan]:
-        return self.plans.find(_NOTICES)
-
-    def clusters_with_slots_on(self, nodes: Iterable[str]) -> set[ClusterKey]:
-        return {ClusterKey.owning(table) for node in nodes for table in self.plans.find(node)}
+    def clusters_on(self, node: str) -> set[ClusterKey]:
+        """Those that have a pod on the node, or a slot or a notice, either of which can outlast the pod."""
+        return set(map(ClusterKey.owning, [*self.pods.find(node), *self.plans.find(node)]))
 
     def placements_about(self, subject: RayCluster | RayJob) -> list[Placement]:
         """Those that name it in their spec or their status, or that name a RayJob which runs on it."""

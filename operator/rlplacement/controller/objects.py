@@ -109,8 +109,10 @@ class RLPlan(Object):
         return self.written if isinstance(self.written, SlotTable) else decode_table(self.raw_spec)
 
     @cached_property
-    def steered_nodes(self) -> set[str]:
-        """The nodes of its slots. If those cannot be read, the cluster's own pass reports that."""
+    def nodes(self) -> set[str]:
+        """The nodes that its slots or notices name. If it cannot be read, its cluster's pass reports that."""
+        if self.holds_notices and isinstance(self.notices, NoticeTable):
+            return {notice.node for notice in self.notices.notices}
         with contextlib.suppress(UnreadableFormat):
             if self.name == names.slot_table_name(self.owner_uid or ""):
                 return {slot.node for slot in self.slots.slots.values()}

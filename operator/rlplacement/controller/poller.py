@@ -86,16 +86,13 @@ class Pollers:
                 self.queue.add(key)
             poller.actors_wanted_by[purpose] = wanted
 
-    def on_change(self, changed: Object) -> None:
+    def on_change(self, key: ClusterKey, changed: Object) -> None:
+        """Hosts are made from pods, nodes and notices, so a change to one of those brings a poll."""
         if isinstance(changed, RayCluster):
-            self.refresh(ClusterKey.of(changed))
-        elif isinstance(changed, Pod) or (isinstance(changed, RLPlan) and changed.holds_notices):
-            if ClusterKey.owning(changed) in self._pollers:
-                self.queue.add(ClusterKey.owning(changed))
-        elif isinstance(changed, Node):
-            for key, poller in self._pollers.items():
-                if isinstance(poller.view, RayView) and changed.name in poller.view.hosts.nodes:
-                    self.queue.add(key)
+            self.refresh(key)
+        is_notice = isinstance(changed, RLPlan) and changed.holds_notices
+        if key in self._pollers and (is_notice or isinstance(changed, Pod | Node)):
+            self.queue.add(key)
 
     async def _poll(self, key: ClusterKey) -> float | None:
         poller, cluster, settings = (

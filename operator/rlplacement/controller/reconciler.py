@@ -4,8 +4,10 @@ To follow a lost node, read `_steer` and then `_place`:
 
 1. The poller sees that Ray has lost a host. The placement's groups count as broken, so `decide` has the
    status and the drivers told, and gives the groups time to heal.
-2. Once Kubernetes too finds the node NotReady, `reconcile_slots` has its pod forced out.
+2. Once Kubernetes too finds the node NotReady, `reconcile_slots` has its pod forced out. A sized group does
+   not wait for that: its silent pod is among the `leaving_pods`, and `resize` asks for another at once.
 3. KubeRay makes a new pod, which waits at its gate. A search stores a node for it in the lost pod's slot.
+   If no node has room, the pod is let through to ask a node autoscaler for one.
 4. The next pass lifts the gate. Ray restores the groups, as they are pinned to the slot.
 5. If that takes too long, or a spare is at hand, `decide` has the broken groups planned again instead.
 
@@ -80,10 +82,10 @@ class Reconciler:
             each.reporter.close()
 
     def on_change(self, changed: Object) -> None:
-        self.pollers.on_change(changed)
         if node := changed.node if isinstance(changed, Pod) else isinstance(changed, Node) and changed.name:
             self.racks.note_change([node])
         for key in clusters_affected_by(changed, self.clients.cache):
+            self.pollers.on_change(key, changed)
             if isinstance(changed, Pod):
                 self._of(key).observer.note_change(changed)
             # The pass sees for itself whether a placement or its record has changed for steering.

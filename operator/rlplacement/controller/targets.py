@@ -60,11 +60,7 @@ def clusters_affected_by(changed: Object, cache: Cache) -> set[ClusterKey]:
     if isinstance(changed, Pod):
         return {ClusterKey.owning(changed)}
     if isinstance(changed, Node):
-        # A notice outlasts the pods on its node.
-        return {
-            *map(ClusterKey.owning, cache.all_notices()),
-            *map(ClusterKey.owning, cache.pods_on(changed.name)),
-        }
+        return cache.clusters_on(changed.name)
     uids = {changed.uid} if isinstance(changed, RayCluster) else set()
     if isinstance(changed, RLPlan) and cache.cluster(ClusterKey.owning(changed)):
         uids.add(changed.owner_uid or "")

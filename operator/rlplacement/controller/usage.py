@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from rlplacement.api import names
+from rlplacement.api.errors import UnreadableFormat
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.observer import observe_pods
@@ -97,9 +98,11 @@ class Usage:
                     yield node, devices.pod_with_devices(pod).requests
         claimed = devices.allocated(except_pods=(pod.uid for pod in cache.pods if not pod.ended))
         yield from (use for use in claimed if use[0] in nodes)
-        for key in sorted({*cache.clusters_with_slots_on(nodes), *self._being_stored}):
+        for key in sorted(set(self._being_stored).union(*map(cache.clusters_on, nodes))):
             if key.uid != except_cluster and (cluster := cache.cluster(key)) and not cluster.stopped_because:
-                yield from (use for use in self._promised_to(cluster, devices) if use[0] in nodes)
+                # A table that cannot be read is reported by its own cluster's pass.
+                with contextlib.suppress(UnreadableFormat):
+                    yield from (use for use in self._promised_to(cluster, devices) if use[0] in nodes)
 
     def gpus_held_by_others(self, asking: RayCluster) -> Counter[str]:
         """By owner in the cluster's own namespace, and as one sum for the rest."""
