@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import json
+import re
 from functools import partial
 from types import SimpleNamespace
-from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -14,6 +14,8 @@ from tests.simulation.network import Call, Disturbed
 from tests.simulation.ray_jobs import FINISHED, Job
 
 _DEFAULT_LIMIT = 100
+# `urlsplit` caches 128 results, which would make each call dearer in a benchmark of many clusters.
+_URL = re.compile(r"http://(.+):\d+(/.*)")
 
 
 class Session:
@@ -30,11 +32,11 @@ class Session:
 
     @contextlib.asynccontextmanager
     async def request(self, method, url, *, params=None, headers=None, json=None, data=None, **_):
-        address = urlsplit(url)
-        ray = self._ray_at(address.hostname)
+        address, path = _URL.fullmatch(url).groups()
+        ray = self._ray_at(address)
         body = json if data is None else data
-        deliver = partial(_serve, ray, method, address.path, params or {}, headers or {}, body)
-        call = Call(self._caller, "dashboard", method, address.path, body, deliver, ray and ray.name)
+        deliver = partial(_serve, ray, method, path, params or {}, headers or {}, body)
+        call = Call(self._caller, "dashboard", method, path, body, deliver, ray and ray.name)
         try:
             status, reply = await self._network.carry(call)
         except Disturbed as problem:

@@ -121,7 +121,7 @@ class Cache:
 
     def clusters_on(self, node: str) -> set[ClusterKey]:
         """Those that have a pod on the node, or a slot or a notice, either of which can outlast the pod."""
-        return set(map(ClusterKey.owning, [*self.pods.find(node), *self.plans.find(node)]))
+        return {*map(ClusterKey.owning, self.pods.find(node)), *map(ClusterKey.owning, self.plans.find(node))}
 
     def placements_about(self, subject: RayCluster | RayJob) -> list[Placement]:
         """Those that name it in their spec or their status, or that name a RayJob which runs on it."""

@@ -345,7 +345,7 @@ class Poller:
             self._pod_names = {node.id: named[node.id] for node in nodes if node.id in named}
         pods = cache.pods_of(cluster)
         known = cache.nodes.within("")
-        pods_nodes = {pod.node: known[pod.node] for pod in pods if pod.node in known}
+        pods_nodes = {pod.node: node for pod in pods if pod.node and (node := known.get(pod.node))}
         pods_nodes |= cache.nodes_amended_for(cluster)
         # Objects that are still the same ones compare at once.
         if (inputs := (nodes, self._pod_names, pods, pods_nodes, cluster)) != self._hosts_made_from:
