@@ -6,10 +6,12 @@ No reordering here raises the cost.
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from rlplacement.planner.inputs.bulk import Numbers, as_array, assign, select
+import numpy as np
+
+from rlplacement.planner.inputs.bulk import Numbers, as_array
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.problem.cluster_state import ClusterState
-from rlplacement.planner.problem.constraint_tree import ConstraintNode, ConstraintTree, SegmentRule
+from rlplacement.planner.problem.constraint_tree import ConstraintTree, Nodes, NodeShape
 from rlplacement.planner.problem.cost import Assignment, evaluate
 from rlplacement.planner.problem.units import Units
 
@@ -17,7 +19,7 @@ from rlplacement.planner.problem.units import Units
 _WORK = 20_000
 
 
-def in_rank_order(tree: DomainTree, hosts: Numbers, segments: Sequence[SegmentRule]) -> Numbers:
+def in_rank_order(tree: DomainTree, hosts: Numbers, segments: Sequence[NodeShape]) -> Numbers:
     """Reorders the ascending hosts of a uniform node's units, so as to split the fewest segments."""
     if not any(each.preferred for each in segments):
         return hosts
@@ -44,9 +46,7 @@ def _gather_domains(tree: DomainTree, hosts: Sequence[int], place: Callable[[lis
     return sorted(hosts, key=lambda host: [places[domain_of[host]] for domain_of in tree.domain_of[1:]])
 
 
-def _whole_segments_first(
-    tree: DomainTree, hosts: Sequence[int], segments: Sequence[SegmentRule]
-) -> list[int]:
+def _whole_segments_first(tree: DomainTree, hosts: Sequence[int], segments: Sequence[NodeShape]) -> list[int]:
     """From the hosts up, each domain makes all the segments that it can, and passes on what is left."""
     pieces = [[host] for host in hosts]
     for depth in range(tree.host_depth, -1, -1):
@@ -73,31 +73,28 @@ def _merge(pieces: Sequence[list[int]], size: int) -> list[list[int]]:
     return done + pending
 
 
-def sort_and_evaluate(constraints: ConstraintTree, unit_hosts: Sequence[int]) -> Assignment:
+def sort_and_evaluate(constraints: ConstraintTree, unit_hosts: Numbers) -> Assignment:
     """Swaps identical nodes so that replicas and segments are numbered in host order, except in a replan."""
-    units, hosts = constraints.units, list(unit_hosts)
+    units, hosts = constraints.units, unit_hosts.copy()
     if not units.has_old_hosts:
-        _sort_children(
-            constraints.root, constraints.crossing_by_unit() if constraints.crossing else None, hosts
-        )
+        _sort_children(constraints.top, 1, constraints.crossings, hosts)
     return evaluate(units.request, units.hosts_of_workers(hosts))
 
 
-def _sort_children(
-    node: ConstraintNode, crossing: Sequence[tuple[int, ...]] | None, hosts: list[int]
-) -> None:
-    for shape, children in node.children.items():
-        identical: dict[object, list[ConstraintNode]] = {}
-        for child in children:
-            if shape.unit_type is None:
-                _sort_children(child, crossing, hosts)
-            identical.setdefault(crossing and tuple([crossing[unit] for unit in child.units]), []).append(
-                child
-            )
-        for same in identical.values():
-            places = sorted([select(hosts, child.units) for child in same])
-            for child, place in zip(sorted(same, key=lambda child: child.units[0]), places, strict=True):
-                assign(hosts, child.units, place)
+def _sort_children(children: Nodes, parents: int, crossings: Numbers, hosts: Numbers) -> None:
+    for shape, nodes in children.items():
+        if shape.unit_type is None:
+            _sort_children(shape.split(nodes), len(nodes), crossings, hosts)
+        if len(nodes) > parents:
+            parent = np.arange(parents).repeat(len(nodes) // parents)
+            same = [parent, crossings[nodes]] if crossings.any() else [parent]
+            hosts[nodes[_row_order(*same, nodes[:, 0])]] = (own := hosts[nodes])[_row_order(*same, own)]
+
+
+def _row_order(*columns: Numbers) -> Numbers:
+    """Rows of big-endian numbers sort as their bytes do, which is quick however long they are."""
+    rows = np.column_stack(columns).astype(">u4", order="C")
+    return rows.view(f"S{rows[0].nbytes}").ravel().argsort(kind="stable")
 
 
 def sort_mixed_replicas(constraints: ConstraintTree, assignment: Assignment) -> Assignment:
@@ -106,23 +103,26 @@ def sort_mixed_replicas(constraints: ConstraintTree, assignment: Assignment) -> 
     The search places such a replica piece by piece, so its ranks can come back to a rack that they left.
     """
     units, tree = constraints.units, constraints.units.request.tree
-    all_uniform = all(shape.unit_type for shape in constraints.root.children) and not constraints.crossing
+    all_uniform = all(shape.unit_type for shape in constraints.top) and not constraints.crossing
     if all_uniform or units.has_old_hosts:
         return assignment
-    hosts = units.hosts_of_units(assignment.hosts).tolist()
+    hosts = units.hosts_of_units(assignment.hosts)
     trials = max(2, _WORK // (units.count + len(tree.hosts)))
+    mixed = (
+        c.units
+        for c in units.optional
+        if c.is_replica and len(c.units) > 2 and c.units[0] not in units.copies
+    )
     # The smallest replicas go first, so that the order of a larger one that overlaps them wins.
-    for replica in sorted((c.units for c in units.optional if c.is_replica and len(c.units) > 2), key=len):
+    for replica in sorted(mixed, key=len):
         for plain_sort in (True, False):
-            if not trials or _follows_tree(tree, old := [hosts[unit] for unit in replica]):
+            if not trials or _follows_tree(tree, old := hosts[as_array(replica)].tolist()):
                 break
             trials -= 1
             # If a plain sort fails, each domain's ranks gather at their mean position, which moves few.
             new = sorted(old) if plain_sort else _gather_domains(tree, old, lambda at: sum(at) / len(at))
-            trial = list(hosts)
-            for unit, host in zip(replica, new, strict=True):
-                trial[unit] = host
-            if _is_valid(units, as_array(trial)):
+            (trial := hosts.copy())[as_array(replica)] = new
+            if _is_valid(units, trial):
                 result = evaluate(units.request, units.hosts_of_workers(trial))
                 if result.cost <= assignment.cost:
                     hosts, assignment = trial, result
@@ -139,4 +139,4 @@ def _is_valid(units: Units, hosts: Numbers) -> bool:
         domains = units.request.tree.domain_array[depth][hosts]
         if any((domains[rows] != domains[rows[:, :1]]).any() for rows in unit_sets):
             return False
-    return ClusterState(units).put_fitting(as_array(range(units.count)), hosts)
+    return ClusterState(units).put_fitting(np.arange(units.count), hosts)

@@ -132,7 +132,7 @@ def _pack(
 
 def _may_pack_closer(problem: Problem, best: Assignment) -> bool:
     """Patterns save racks by mixing replicas of unlike sizes. The greedy search is good with one size."""
-    depth, children = bin_depth(problem), problem.constraints.root.children
+    depth, children = bin_depth(problem), problem.constraints.top
     sizes = {shape.amount for shape in children if shape.required >= depth}
     if len(sizes) < 2 or depth == problem.tree.host_depth or problem.units.has_old_hosts:
         return False

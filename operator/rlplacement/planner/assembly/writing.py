@@ -1,7 +1,7 @@
 """Writes an assignment out as a plan, and adds the `perHostOf` replicas that the search left out."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress, repeat
+from itertools import compress
 
 import numpy as np
 
@@ -64,12 +64,11 @@ class PlanWriter:
             done[name] = planned_component(each.spec, each.usage, workers)
         in_order = bundles.rows(ids[np.argsort(groups[ids], kind="stable")], hosts)
         keys = sorted(first_bundles, key=first_bundles.__getitem__)
-        used, paths = list(compress(tree.hosts, mask := is_used.tolist())), compress(tree.paths, mask)
-        fields = zip([host.name for host in used], [host.node for host in used], paths, strict=True)
+        used = compress(zip(tree.hosts, tree.paths, strict=True), is_used.tolist())
         return Plan(
             levels=tree.levels[:-1],
             # This takes a third of the time that calling the class does.
-            hosts=tuple(map(tuple.__new__, repeat(PlannedHost), fields)),
+            hosts=tuple([tuple.__new__(PlannedHost, (host.name, host.node, path)) for host, path in used]),
             groups=split_into_groups(in_order, keys, np.bincount(groups[ids]).tolist()),
             components=tuple(done[each.name] for each in self._request.spec.components),
             optimal=optimal,

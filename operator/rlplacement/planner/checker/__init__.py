@@ -6,7 +6,7 @@ plan before anything is reserved, so each check is linear and works on whole col
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from operator import itemgetter
+from typing import cast
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
@@ -29,13 +29,14 @@ def violations(
     """
     components = columns_of(spec, plan)
     known = {host.name: host for host in inventory.hosts}
-    found = list(map(known.get, map(itemgetter(0), plan.hosts)))
+    # A host that is listed twice is found only the first time.
+    found = [known.pop(host.name, None) for host in plan.hosts]
     numbers = previous.replicas if previous else {}
     # The other checks index into the plan's lists, so its structure must be sound first.
     unsound = structure.problems(spec, inventory.levels, plan, found, components, numbers)
     if problems := list(islice(unsound, _MOST_PER_CHECK)):
         return problems
-    used = list(filter(None, found))
+    used = cast("list[Host]", found)
     checks = [hosts.problems(spec, used, components)]
     if spec.strategy == "RayDefault":
         checks.append(hosts.unreserved_problems(used, components))

@@ -42,13 +42,11 @@ class LevelView:
         # A host that is a domain of its own has a negative number.
         own = -1 - np.arange(len(hosts))
         if self.name == HOST_LEVEL:
-            own[[at for at, host in enumerate(hosts) if host is None]] = LOST
-            return own
+            return own if all(hosts) else np.where(list(map(bool, hosts)), own, LOST)
         # Hosts with the same labels most often follow each other.
         runs = [(path, len(list(same))) for path, same in groupby([host and host.domains for host in hosts])]
-        domains = numbered([self._domain_of_path(path) for path, _ in runs], self._numbers).repeat(
-            [n for _, n in runs]
-        )
+        domains = numbered([self._domain_of_path(path) for path, _ in runs], self._numbers)
+        domains = domains.repeat([length for _, length in runs])
         return np.where(domains == self._numbers.get(""), own, domains)
 
     def _domain_of_path(self, path: Domains | None) -> Hashable:

@@ -1,7 +1,6 @@
 """Checks that each host may be used, and has the resources for what the plan puts on it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from rlplacement.planner.checker.bundles import reserved
 from rlplacement.planner.checker.columns import STEPS, Columns, flattened, repeated, where
 from rlplacement.planner.outcome import Previous
 from rlplacement.topology.inventory import Host
-
-_FIELDS = {"GPU": "gpus", "CPU": "cpu", "memory": "memory"}
 
 
 def problems(spec: PlacementSpec, hosts: Sequence[Host], components: Mapping[str, Columns]) -> Iterator[str]:
@@ -61,21 +58,19 @@ def unreserved_problems(hosts: Sequence[Host], components: Mapping[str, Columns]
         if sum(len(set(own)) for own in replicas) > np.count_nonzero(workers):
             yield f"the replicas of {component.name} do not have a host each"
         asked = component.spec.resources
-        for name, amount in {
-            "GPU": asked.gpu,
-            "CPU": asked.cpu,
-            "memory": asked.memory,
-            **asked.custom,
-        }.items():
+        built_in = {"GPU": asked.gpu, "CPU": asked.cpu, "memory": asked.memory}
+        for name, amount in {**built_in, **asked.custom}.items():
             needs[name] = needs.get(name, 0) + workers * float(amount)
     for name, amounts in needs.items():
         yield from _shortages(hosts, name, amounts)
 
 
 def _free(hosts: Sequence[Host], name: str) -> np.ndarray:
-    if name in _FIELDS:
-        return np.array(list(map(attrgetter(_FIELDS[name]), hosts)), float)
-    return np.array([host.custom.get(name, 0) for host in hosts], float)
+    if name in ("GPU", "CPU"):
+        return np.array(
+            [host.gpus for host in hosts] if name == "GPU" else [host.cpu for host in hosts], float
+        )
+    return np.array([host.memory if name == "memory" else host.custom.get(name, 0) for host in hosts], float)
 
 
 def _shortages(hosts: Sequence[Host], name: str, taken: np.ndarray) -> Iterator[str]:

@@ -38,9 +38,11 @@ def problems(spec: PlacementSpec, plan: Plan, components: Mapping[str, Columns])
         if own.spec.gpu_range and not np.array_equal(numbers, _numbers(own.spec.gpu_range, len(devices))):
             yield f"{own.name} fills GPUs {own.planned.gpu_range}, not {own.spec.gpu_range}"
         uses = np.hstack([pools[own.planned.pool], [numbers, devices]])
-        pool = pools[own.planned.pool] = uses[:, np.unique(uses[0], return_index=True)[1]]
-        for at in where(pool[1, np.searchsorted(pool[0], numbers)] != devices):
-            yield f"{own.name} has GPU {numbers[at]} of pool {own.planned.pool} elsewhere than others do"
+        used, on = uses = uses.take(uses[0].argsort(kind="stable"), axis=1)
+        is_new = np.append(True, used[1:] != used[:-1])
+        pools[own.planned.pool] = uses.compress(is_new, axis=1)
+        for at in where(~is_new[1:] & (on[1:] != on[:-1])):
+            yield f"{own.name} has GPU {used[at]} of pool {own.planned.pool} elsewhere than others do"
     for device in repeated(np.concatenate([pool[1] for pool in pools.values()])):
         gpu, host = divmod(device, len(plan.hosts))
         yield f"GPU {gpu} of host {plan.hosts[host].name} is shared by ranges that do not overlap"

@@ -28,8 +28,8 @@ def problems(
         yield f"the plan has the components {found}, not {asked}"
         return
     yield from _host_problems(plan, hosts)
-    for key in _repeated([group.key for group in plan.groups]):
-        yield f"two groups have the key {key}"
+    keys = Counter([group.key for group in plan.groups])
+    yield from (f"two groups have the key {key}" for key, count in keys.items() if count > 1)
     if not _within(np.asarray(plan.bundles.column("host").numbers), len(plan.hosts)):
         yield "a bundle is on a host that the plan does not list"
     if spec.strategy == "RayDefault" and plan.groups:
@@ -48,16 +48,12 @@ def problems(
 
 
 def _host_problems(plan: Plan, hosts: Sequence[Host | None]) -> Iterator[str]:
-    for name in _repeated([host.name for host in plan.hosts]):
-        yield f"host {name} is listed twice"
-    # Whole columns compare far more quickly than one host after another.
-    nodes, domains = ([host and host.node for host in hosts], [host and host.domains for host in hosts])
-    if nodes != [host.node for host in plan.hosts] or domains != [host.domains for host in plan.hosts]:
-        for host, node, path in zip(plan.hosts, nodes, domains, strict=True):
-            if node is None:
-                yield f"host {host.name} is not in the inventory"
-            elif (node, path) != (host.node, host.domains):
-                yield f"host {host.name} is on another node or in other domains than the plan says"
+    for planned, host in zip(plan.hosts, hosts, strict=True):
+        if host is None:
+            is_twice = sum(each.name == planned.name for each in plan.hosts) > 1
+            yield f"host {planned.name} is {'listed twice' if is_twice else 'not in the inventory'}"
+        elif host.node != planned.node or host.domains != planned.domains:
+            yield f"host {host.name} is on another node or in other domains than the plan says"
 
 
 def _description_problems(component: Columns) -> Iterator[str]:
@@ -107,9 +103,3 @@ def _unreserved_problems(component: Columns, hosts: int) -> Iterator[str]:
 
 def _within(positions: Numbers, length: int | Numbers) -> bool:
     return bool(((positions >= 0) & (positions < length)).all())
-
-
-def _repeated(names: Sequence[str]) -> list[str]:
-    return (
-        [name for name, count in Counter(names).items() if count > 1] if len(set(names)) < len(names) else []
-    )

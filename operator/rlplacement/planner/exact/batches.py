@@ -13,8 +13,7 @@ from itertools import groupby
 
 from rlplacement.planner.exact.program import Program, Terms, times, value_of
 from rlplacement.planner.inputs.domains import DomainTree
-from rlplacement.planner.problem.constraint_tree import ConstraintNode
-from rlplacement.planner.problem.rules import UnitType
+from rlplacement.planner.problem.constraint_tree import NodeShape
 
 # An amount for each host number.
 Counts = dict[int, int]
@@ -27,12 +26,13 @@ class NodeBatch:
         self,
         program: Program,
         tree: DomainTree,
-        unit_type: UnitType,
-        nodes: Sequence[ConstraintNode],
+        shape: NodeShape,
+        nodes: Sequence[list[int]],
         on_host: Counts,
     ) -> None:
         self._program, self._tree = program, tree
-        self.unit_type, self.nodes, self.shape = unit_type, nodes, nodes[0].shape
+        assert shape.unit_type
+        self.unit_type, self.nodes, self.shape = shape.unit_type, nodes, shape
         self.total = len(nodes) * self.shape.size
         self._multiples = self.shape.multiples(tree)
         size = self._multiples[-1]

@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+import numpy as np
+
 from rlplacement.planner.exact.batches import CountedBatch, NodeBatch, PieceBatch
 from rlplacement.planner.exact.program import Program, Terms, times
-from rlplacement.planner.inputs.bulk import as_array, assign
+from rlplacement.planner.inputs.bulk import Numbers, as_array
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.bounds import Problem, fewest
-from rlplacement.planner.problem.constraint_tree import ConstraintNode, NodeShape
+from rlplacement.planner.problem.constraint_tree import Nodes, NodeShape
 from rlplacement.planner.problem.cost import BROKEN, MOVED, REBUILT, SPANS, UNEVEN
 from rlplacement.planner.problem.units import ReplicaId
 from rlplacement.planner.rank_order import in_rank_order
@@ -31,10 +33,10 @@ class Formulation:
         replicas = sum(each.spec.replicas for each in self._request.components.values())
         for level in range(self._tree.host_depth):
             self.objectives[SPANS + level] += program.constant(replicas)
-        self._crossing = problem.constraints.crossing_by_unit()
+        self._crossing = problem.constraints.crossings.tolist()
         self._replica_sizes = Counter(each for own in self._units.replica_ids for each in own)
-        self._batches = self._visit(problem.constraints.root)
-        batch_of = {unit: batch for batch in self._batches for node in batch.nodes for unit in node.units}
+        self._batches = self._visit(problem.constraints.top)
+        batch_of = {unit: batch for batch in self._batches for node in batch.nodes for unit in node}
         for units, preferred, is_replica in problem.constraints.crossing:
             batches = list(dict.fromkeys(batch_of[unit] for unit in units))
             self._add_same_domain(batches, 0, (preferred,) if preferred else (), int(is_replica))
@@ -47,14 +49,12 @@ class Formulation:
         if not self._request.counts_replica_hosts:
             self.objectives[SPANS + self._tree.host_depth - 1] = []
 
-    def unit_hosts(self, values: Sequence[int]) -> list[int]:
-        hosts = [ABSENT] * self._units.count
+    def unit_hosts(self, values: Sequence[int]) -> Numbers:
+        hosts = np.full(self._units.count, ABSENT)
         for batch in self._batches:
             for node, counts in zip(batch.nodes, batch.counts(values), strict=True):
-                order = in_rank_order(
-                    self._tree, as_array(sorted(Counter(counts).elements())), batch.shape.segments
-                )
-                assign(hosts, node.units, order.tolist())
+                ascending = as_array(sorted(Counter(counts).elements()))
+                hosts[node] = in_rank_order(self._tree, ascending, batch.shape.segments)
         return hosts
 
     def slack(self) -> Terms:
@@ -68,23 +68,21 @@ class Formulation:
             if domain in self._used
         ]
 
-    def _visit(self, node: ConstraintNode) -> list[NodeBatch]:
-        """Adds the batches and the same-domain constraints below this node, and returns those batches."""
+    def _visit(self, children: Nodes) -> list[NodeBatch]:
+        """Adds the batches and the same-domain constraints of these nodes, and returns those batches."""
         batches: list[NodeBatch] = []
-        for shape, children in node.children.items():
-            identical: dict[object, list[ConstraintNode]] = {}
-            for child in children:
-                identities = (
-                    {self._identity(unit, shape) for unit in child.units} if shape.unit_type else set()
-                )
+        for shape, nodes in children.items():
+            identical: dict[object, list[list[int]]] = {}
+            for node in nodes.tolist():
+                identities = {self._identity(unit, shape) for unit in node if shape.unit_type}
                 if len(identities) == 1:
-                    identical.setdefault(identities.pop(), []).append(child)
+                    identical.setdefault(identities.pop(), []).append(node)
                 else:
-                    inside = self._visit(child)
+                    inside = self._visit(shape.split(as_array(node)))
                     self._add_same_domain(inside, shape.required, shape.preferred, shape.replicas)
                     batches += inside
             for same in identical.values():
-                batches += self._batches_of(same)
+                batches += self._batches_of(shape, same)
         return batches
 
     def _identity(self, unit: int, shape: NodeShape) -> object:
@@ -93,8 +91,8 @@ class Formulation:
         replicas = tuple(each.spread if self._replica_sizes[each] == shape.size else each for each in own)
         return self._crossing[unit], self._units.old_hosts[unit], replicas
 
-    def _batches_of(self, nodes: Sequence[ConstraintNode]) -> list[NodeBatch]:
-        program, tree, shape, unit = self._program, self._tree, nodes[0].shape, nodes[0].units[0]
+    def _batches_of(self, shape: NodeShape, nodes: Sequence[list[int]]) -> list[NodeBatch]:
+        program, tree, unit = self._program, self._tree, nodes[0][0]
         unit_type, old_hosts = self._units.types[unit], self._units.old_hosts[unit]
         on_host = self._problem.capacity[unit_type].tolist()
         pins = {
@@ -105,9 +103,9 @@ class Formulation:
         else:
             capacity = dict(enumerate(on_host))
         if shape.size == 1:
-            return [CountedBatch(program, tree, unit_type, nodes, capacity)]
-        if self._suits_pieces(nodes):
-            in_pieces = PieceBatch(program, tree, unit_type, nodes, capacity)
+            return [CountedBatch(program, tree, shape, nodes, capacity)]
+        if self._suits_pieces(shape, nodes):
+            in_pieces = PieceBatch(program, tree, shape, nodes, capacity)
             self.objectives[BROKEN] += in_pieces.broken
             for depth in range(1, tree.host_depth + 1):
                 pieces = [term for domain in in_pieces.domains(depth) for term in in_pieces.present(domain)]
@@ -115,21 +113,18 @@ class Formulation:
                     pieces + program.constant(-len(nodes)), shape.replicas
                 )
             return [in_pieces]
-        batches: list[NodeBatch] = [
-            CountedBatch(program, tree, unit_type, [node], capacity) for node in nodes
-        ]
+        batches: list[NodeBatch] = [CountedBatch(program, tree, shape, [node], capacity) for node in nodes]
         for batch in batches:
             self.objectives[BROKEN] += batch.broken
             self._add_same_domain([batch], shape.required, shape.preferred, shape.replicas)
         return batches
 
-    def _suits_pieces(self, nodes: Sequence[ConstraintNode]) -> bool:
-        shape, tree = nodes[0].shape, self._tree
-        length = shape.size // shape.multiples(tree)[-1]
+    def _suits_pieces(self, shape: NodeShape, nodes: Sequence[list[int]]) -> bool:
+        length = shape.size // shape.multiples(self._tree)[-1]
         # Pieces are counted by domain, so two pieces of one replica must not be able to count as one.
-        for replica_id in self._units.replica_ids[nodes[0].units[0]]:
+        for replica_id in self._units.replica_ids[nodes[0][0]]:
             spread = self._units.rules.spreads[replica_id.spread]
-            if len(set(spread.keys)) != len(tree.domains_at(spread.depth)):
+            if len(set(spread.keys)) != len(self._tree.domains_at(spread.depth)):
                 return False
         return len(nodes) > 1 and length**2 <= _PIECES_PAY * len(nodes)
 
@@ -243,7 +238,7 @@ class Formulation:
         present: dict[int | None, Terms] = {}
         named: dict[ReplicaId, list[NodeBatch]] = {}
         for batch in self._batches:
-            for replica_id in self._units.replica_ids[batch.nodes[0].units[0]]:
+            for replica_id in self._units.replica_ids[batch.nodes[0][0]]:
                 if replica_id.spread != index:
                     continue
                 if self._replica_sizes[replica_id] != batch.shape.size or batch.total == batch.shape.size > 1:
@@ -288,7 +283,7 @@ class Formulation:
         program, history = self._program, self._request.history
         rebuilt: dict[int, int] = {}
         for batch in self._batches:
-            for old in self._units.old_hosts[batch.nodes[0].units[0]]:
+            for old in self._units.old_hosts[batch.nodes[0][0]]:
                 away = program.constant(batch.total) + times(batch.amount.get(old.host, ()), -1)
                 self.objectives[MOVED] += times(away, old.ranks)
                 if history and old.group != ABSENT:

@@ -41,7 +41,7 @@ class Attempts:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._units = problem, problem.units
-        self._request, self._tree, self._root = problem.request, problem.tree, problem.constraints.root
+        self._request, self._tree, self._top = problem.request, problem.tree, problem.constraints.top
         self._order = self._hardest_first()
         self._easy_plan = easy_plan(self._request.spec, len(self._tree.hosts))
         self._best: Assignment | None = None
@@ -76,7 +76,7 @@ class Attempts:
         scope = self._scopes_of_old_hosts()[0] if self._request.required else self._tree.all_hosts
         placer = Placer(self._units, self._order, budget, UNLIMITED)
         placer.restore(scope, only_healthy=True, pins=True)
-        return None if placer.complete_started(self._root, as_array(scope)) is None else (placer.state, scope)
+        return None if placer.complete_started(self._top, as_array(scope)) is None else (placer.state, scope)
 
     def _will_do(self, work: int) -> bool:
         if self._best is None or not self._problem.at_bound(self._best.cost, BROKEN + 1):
@@ -103,8 +103,8 @@ class Attempts:
         return sorted(self._problem.shapes, key=ease)
 
     def _orders(self) -> list[Sequence[NodeShape]]:
-        top = [shape for shape in self._order if shape in self._root.children]
-        inner = [shape for shape in self._order if shape not in self._root.children]
+        top = [shape for shape in self._order if shape in self._top]
+        inner = [shape for shape in self._order if shape not in self._top]
         others = [[*inner, *first, *top[3:]] for first in islice(permutations(top[:3]), 1, _ORDERS)]
         return [self._order, *others, *([self._order[::-1]] if len(inner) > 1 or len(top) > 2 else [])]
 
@@ -177,10 +177,10 @@ class Attempts:
             placer.scorer.favour(self._shortlist(placer.state, attempt.scope))
         if attempt.restores != "nothing":
             placer.restore(attempt.scope, only_healthy=attempt.restores == "healthy", pins=attempt.pins)
-        placed = placer.place_children(self._root, as_array(attempt.scope))
+        placed = placer.place_children(self._top, as_array(attempt.scope))
         budget.charge(self._easy_plan // 3)
         if not placed:
             self._failed_shape = placer.failed_shape
             return None
-        found = sort_and_evaluate(self._problem.constraints, placer.state.host_of.tolist())
+        found = sort_and_evaluate(self._problem.constraints, placer.state.host_of)
         return None if self._request.repair and found.cost[REBUILT] else found

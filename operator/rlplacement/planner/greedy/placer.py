@@ -1,8 +1,8 @@
 """Builds one assignment by walking the constraint tree, in time that grows with the job plus the cluster."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import product, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.greedy.scoring import NODES_PER_CHUNK, DomainPicker, DomainScorer, split_large_domain
 from rlplacement.planner.greedy.uniform import UniformPlacer
-from rlplacement.planner.inputs.bulk import Numbers, as_array, distinct, runs
+from rlplacement.planner.inputs.bulk import Numbers, distinct, runs
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
-from rlplacement.planner.problem.constraint_tree import ConstraintNode, NodeShape, units_of
+from rlplacement.planner.problem.constraint_tree import Nodes, NodeShape
 from rlplacement.planner.problem.units import Units
 
 # A node that needs several domains is tried in the fewest that could hold these multiples of it.
@@ -51,23 +51,19 @@ class Placer:
         for chosen in [is_healthy] if only_healthy else [is_healthy, ~is_healthy]:
             self.state.put_fitting(waiting := np.flatnonzero(chosen & is_inside), host_of[waiting])
 
-    def place_children(self, node: ConstraintNode, hosts: Numbers) -> bool:
+    def place_children(self, children: Nodes, hosts: Numbers) -> bool:
         """On failure the state is left half changed, and the caller must roll it back."""
-        new = self.complete_started(node, hosts)
-        return new is not None and all(self._place(self._place_near_peers(own, hosts), hosts) for own in new)
+        new = self.complete_started(children, hosts)
+        return new is not None and all(self._place(shape, nodes, hosts) for shape, nodes in new.items())
 
-    def complete_started(self, node: ConstraintNode, hosts: Numbers) -> list[list[ConstraintNode]] | None:
-        """Completes the children that have units on their old hosts, and returns the others by shape."""
-        new: list[list[ConstraintNode]] = []
-        for shape, nodes in sorted(node.children.items(), key=lambda each: self._order.get(each[0], -1)):
-            if self._replanning:
-                old = self.state.host_of[as_array(units_of(nodes))].reshape(len(nodes), -1)
-                is_started = old.max(axis=1) != ABSENT
-                unfinished = (is_started & ~self._are_done(shape, old)).nonzero()[0].tolist()
-                if not all(self._complete(nodes[at], hosts) for at in unfinished):
-                    return None
-                nodes = [nodes[at] for at in (~is_started).nonzero()[0].tolist()]
-            new.append(nodes)
+    def complete_started(self, children: Nodes, hosts: Numbers) -> Nodes | None:
+        """Completes the children that have units on their old hosts, and returns the others."""
+        new = dict(sorted(children.items(), key=lambda each: self._order.get(each[0], -1)))
+        for shape, nodes in new.items() if self._replanning else ():
+            is_started = (old := self.state.host_of[nodes]).max(axis=1) != ABSENT
+            unfinished, new[shape] = nodes[is_started & ~self._are_done(shape, old)], nodes[~is_started]
+            if not all(self._complete(shape, node, hosts) for node in unfinished):
+                return None
         return new
 
     def _are_done(self, shape: NodeShape, hosts: Numbers) -> NDArray[np.bool_]:
@@ -78,65 +74,54 @@ class Placer:
             are_done &= (domains == domains[..., :1]).all(axis=(1, 2))
         return are_done
 
-    def _place_near_peers(self, nodes: Sequence[ConstraintNode], hosts: Numbers) -> Sequence[ConstraintNode]:
-        """Places the nodes that fit near a peer that already has a host, and returns the others."""
-        if not self._near:
-            return nodes
-        others = []
-        by_domain: dict[int, deque[ConstraintNode]] = {}
-        for node in nodes:
-            near = self._near.get(node.units[0])
-            if near and (host := self.state.host_of[near.units[1]]) != ABSENT:
-                by_domain.setdefault(self._tree.domain_of[near.preferred][host], deque()).append(node)
-            else:
-                others.append(node)
-        for domain, queue in by_domain.items():
-            self._place_some(queue, self._tree.within(hosts, domain), UNLIMITED)
-            others += queue
-        return others
+    def _place(self, shape: NodeShape, nodes: Numbers, hosts: Numbers) -> bool:
+        """Says whether all of these nodes fitted. The methods that it calls return those that did not."""
+        nodes = self._place_near_peers(shape, nodes, hosts) if self._near else nodes
+        own = self._units.replica_ids[nodes[0, 0]] if len(nodes) else ()
+        if preferred := [each.spread for each in own if not self._units.rules.spreads[each.spread].required]:
+            nodes = self._place_evenly(shape, nodes, hosts, preferred[0])
+        if len(nodes := self._place_some(shape, nodes, hosts, UNLIMITED)):
+            self.failed_shape = shape
+        return not len(nodes)
 
-    def _place(self, nodes: Sequence[ConstraintNode], hosts: Numbers) -> bool:
-        """Places nodes of one shape, and says whether all of them fitted."""
-        if not nodes:
-            return True
-        queue, spreads = deque(nodes), self._units.rules.spreads
-        own = self._units.replica_ids[nodes[0].units[0]]
-        if (
-            spread := next((each.spread for each in own if not spreads[each.spread].required), None)
-        ) is not None:
-            self._place_evenly(queue, hosts, spread)
-        self._place_some(queue, hosts, UNLIMITED)
-        if queue:
-            self.failed_shape = nodes[0].shape
-        return not queue
+    def _place_near_peers(self, shape: NodeShape, nodes: Numbers, hosts: Numbers) -> Numbers:
+        """Places the nodes that fit near a peer that already has a host."""
+        by_domain: dict[int, list[int]] = {ABSENT: []}
+        for at, near in enumerate(map(self._near.get, nodes[:, 0].tolist())):
+            host = self.state.host_of[near.units[1]] if near else ABSENT
+            domain = self._tree.domain_of[near.preferred][host] if near and host != ABSENT else ABSENT
+            by_domain.setdefault(domain, []).append(at)
+        left = [nodes[by_domain.pop(ABSENT)]]
+        for domain, own in by_domain.items():
+            left.append(self._place_some(shape, nodes[own], self._tree.within(hosts, domain), UNLIMITED))
+        return np.concatenate(left)
 
-    def _place_evenly(self, queue: deque[ConstraintNode], hosts: Numbers, spread: int) -> None:
+    def _place_evenly(self, shape: NodeShape, nodes: Numbers, hosts: Numbers, spread: int) -> Numbers:
         """Raises the replicas allowed in a domain step by step, for as long as some domain reaches that."""
         keys = {self._units.rules.spreads[spread].keys[host] for host in hosts.tolist()}
         domains, max_replicas = len(keys), min(self.state.replica_counts(spread, keys), default=0)
-        while queue and domains:
-            max_replicas += max(1, len(queue) // domains)
-            self._place_some(queue, hosts, max_replicas)
+        while len(nodes) and domains:
+            max_replicas += max(1, len(nodes) // domains)
+            nodes = self._place_some(shape, nodes, hosts, max_replicas)
             domains = sum(count >= max_replicas for count in self.state.replica_counts(spread, keys))
+        return nodes
 
-    def _place_some(self, queue: deque[ConstraintNode], hosts: Numbers, max_replicas: int) -> None:
-        """Takes off the queue the nodes that fit, and places each in the narrowest domain that holds it."""
-        if not queue or not len(hosts) or self._budget.left < -self._overdraft:
-            return
+    def _place_some(self, shape: NodeShape, nodes: Numbers, hosts: Numbers, max_replicas: int) -> Numbers:
+        """Places each node that fits in the narrowest domain that holds it."""
+        if not len(nodes) or not len(hosts) or self._budget.left < -self._overdraft:
+            return nodes
         self._budget.charge(40 + 3 * len(hosts))
-        shape = queue[0].shape
         if shape.unit_type is not None:
-            UniformPlacer(self._units, self.scorer, queue, max_replicas).place(hosts)
-            return
+            return UniformPlacer(self._units, self.scorer, shape, nodes, max_replicas).place(hosts)
         # Nodes that fit on the fewest hosts possible go first, wherever that is.
         fewest = -(-shape.amount // max(1, self.state.left[hosts].max()))
-        limits = (fewest, UNLIMITED) if fewest > 1 and len(queue) > 1 else (UNLIMITED,)
+        limits = (fewest, UNLIMITED) if fewest > 1 and len(nodes) > 1 else (UNLIMITED,)
         for depth, max_hosts in product(range(self._tree.host_depth, shape.required - 1, -1), limits):
-            for domain in self._domains_that_fit(shape, len(queue), hosts, depth):
-                while queue and self._try_within(queue[0], domain, depth, max_replicas, max_hosts):
-                    queue.popleft()
-                if not queue:
-                    return
+            for domain in self._domains_that_fit(shape, len(nodes), hosts, depth):
+                while self._try_within(shape, nodes[0], domain, depth, max_replicas, max_hosts):
+                    if not len(nodes := nodes[1:]):
+                        return nodes
+        return nodes
 
     def _domains_that_fit(
         self, shape: NodeShape, nodes: int, hosts: Numbers, depth: int
@@ -152,22 +137,18 @@ class Placer:
             yield own
 
     def _try_within(
-        self, node: ConstraintNode, hosts: Numbers, depth: int, max_replicas: int, max_hosts: int
+        self, shape: NodeShape, node: Numbers, hosts: Numbers, depth: int, max_replicas: int, max_hosts: int
     ) -> bool:
-        if max_replicas != UNLIMITED and self._units.replica_ids[node.units[0]]:
-            hosts = hosts[self.state.capacities(node.units[0], hosts, max_replicas) > 0]
+        if max_replicas != UNLIMITED and self._units.replica_ids[node[0]]:
+            hosts = hosts[self.state.capacities(node[0], hosts, max_replicas) > 0]
         self._budget.charge(10 + len(hosts))
-        for subset in self._growing_subsets(node.shape, hosts, depth):
-            if len(subset) > max_hosts:
-                break
-            if self._try_on(node, subset):
-                return True
-        return False
+        subsets = takewhile(lambda each: len(each) <= max_hosts, self._growing_subsets(shape, hosts, depth))
+        return any(self._try_on(shape, node, subset) for subset in subsets)
 
-    def _try_on(self, node: ConstraintNode, hosts: Numbers, moving: Numbers | None = None) -> bool:
+    def _try_on(self, shape: NodeShape, node: Numbers, hosts: Numbers, moving: Numbers | None = None) -> bool:
         """Takes the `moving` units off their hosts and places the node, or changes nothing if that fails."""
         checkpoint = self.state.checkpoint()
-        if (moving is None or self._remove(moving)) and self.place_children(node, hosts):
+        if (moving is None or self._remove(moving)) and self.place_children(shape.split(node), hosts):
             return True
         self.state.roll_back(checkpoint)
         return False
@@ -190,24 +171,22 @@ class Placer:
         if tried < len(hosts):
             yield hosts
 
-    def _complete(self, node: ConstraintNode, hosts: Numbers) -> bool:
+    def _complete(self, shape: NodeShape, node: Numbers, hosts: Numbers) -> bool:
         """Completes a node that has some units on their old hosts, moving as few of those as it can."""
-        placed = (units := as_array(node.units))[self.state.host_of[units] != ABSENT]
-        used = self.state.host_of[placed]
-        for subset in self._hosts_around(node, used, hosts):
-            if self._try_on(
-                node, subset, placed[subset.searchsorted(used) == subset.searchsorted(used, "right")]
-            ):
+        used = self.state.host_of[placed := node[self.state.host_of[node] != ABSENT]]
+        for subset in self._hosts_around(shape, used, hosts):
+            is_outside = subset.searchsorted(used) == subset.searchsorted(used, "right")
+            if self._try_on(shape, node, subset, placed[is_outside]):
                 return True
-        self.failed_shape = node.shape
-        return self._remove(placed) and self._place([node], hosts)
+        self.failed_shape = shape
+        return self._remove(placed) and self._place(shape, node[None], hosts)
 
-    def _hosts_around(self, node: ConstraintNode, used: Numbers, hosts: Numbers) -> Iterator[Numbers]:
+    def _hosts_around(self, shape: NodeShape, used: Numbers, hosts: Numbers) -> Iterator[Numbers]:
         """Yields the hosts of ever wider domains around the `used` ones, so that the rest go close by."""
-        tree, required = self._tree, node.shape.required
+        tree, required = self._tree, shape.required
         domains = tree.domain_array[required][used]
         for domain, count in Counter(domains.tolist()).most_common(_OLD_DOMAINS):
-            for depth in range(tree.host_depth - 1, required, -1) if count < len(node.units) else ():
+            for depth in range(tree.host_depth - 1, required, -1) if count < shape.size else ():
                 narrower = distinct(tree.domain_array[depth][used[domains == domain]])
                 yield np.concatenate([tree.within(hosts, each) for each in narrower])
             yield tree.within(hosts, domain)

@@ -35,15 +35,12 @@ class DomainScorer:
 
     def _score(self, domains: Numbers, unplaced: int = 0) -> tuple[Numbers, NDArray[np.float64]]:
         """Ranks a domain that the job uses 0, a favoured one 1 and any other 2. Then it gives the slack."""
-        ranks, left = (
-            self._ranks[domains] * (self.state.placed[domains] == 0),
-            self.state.left[domains].astype(float),
-        )
+        ranks = self._ranks.take(domains) * (self.state.placed.take(domains) == 0)
+        left = self.state.left.take(domains).astype(float)
         if self._looks_ahead:
             # If a new domain cannot hold the rest of the job, a larger one saves opening yet another.
-            left = np.where(
-                (ranks == 2) & (left < (unplaced or self.state.unplaced)), self._more_than_all - left, left
-            )
+            is_small = (ranks == 2) & (left < (unplaced or self.state.unplaced))
+            np.subtract(self._more_than_all, left, out=left, where=is_small)
         return ranks, left
 
     def score(self, domains: Numbers, sets: Numbers | int = 0) -> NDArray[np.float64]:
@@ -64,17 +61,16 @@ class DomainScorer:
         at = is_new.ravel().nonzero()[0]
         ranks, left = self._score(domains.take(at), unplaced)
         cuts = at.searchsorted(np.add.outer(np.arange(0, is_new.size, len(hosts)), starts).ravel())
-        return np.add.reduceat([ranks >= 0, ranks > 1, ranks > 0, left], cuts, axis=1).reshape(
-            -1, len(starts)
-        )
+        sums = np.add.reduceat([ranks > 1, ranks > 0], cuts, axis=1, dtype=np.int32).ravel()
+        spans = np.concatenate([cuts[1:], [len(at)]]) - cuts
+        return np.concatenate([spans, sums, np.add.reduceat(left, cuts)]).reshape(-1, len(starts))
 
     def best_first(self, hosts: Numbers, depth: int) -> Numbers:
         """Orders hosts that each stand for their domain at `depth`, by its score and those of wider ones."""
         if len(hosts) == 1:
             return np.zeros(1, np.int64)
-        ranks, left = self._score(
-            domains := self.tree.domain_array[min(1, depth) : depth + 1].take(hosts, axis=1)
-        )
+        domains = self.tree.domain_array[min(1, depth) : depth + 1].take(hosts, axis=1)
+        ranks, left = self._score(domains)
         fits = chain.from_iterable(zip(left, domains, strict=True))
         return np.lexsort([*(ranks > 1), *(ranks > 0), *fits][::-1])
 
@@ -110,10 +106,8 @@ class DomainPicker:
         for depth in range(scorer.tree.host_depth - 1, top - 1, -1):
             starts = is_first(domains := scorer.tree.domain_array[depth][hosts]).nonzero()[0]
             sums = np.add.reduceat(sums, starts) // multiples[depth] * multiples[depth]
-            self._layers[depth], hosts = (
-                (domains[starts], sums.tolist(), [*starts.tolist(), len(hosts)]),
-                hosts[starts],
-            )
+            self._layers[depth] = domains[starts], sums.tolist(), [*starts.tolist(), len(hosts)]
+            hosts = hosts[starts]
         self._racks, self.total = as_array(self._layers[scorer.tree.host_depth - 1][2]), int(sums[0])
 
     def take(self, need: int) -> Numbers:
@@ -130,9 +124,8 @@ class DomainPicker:
         numbers, capacity, _ = self._layers[depth]
         if whole := [each for each in domains if capacity[each] >= need]:
             return [option for each in whole for option in self._inside([each], depth, need)]
-        score = dict(
-            zip(domains, self._scorer.score(numbers[as_array(domains)]).tolist(), strict=True)
-        ).__getitem__
+        scores = self._scorer.score(numbers[as_array(domains)]).tolist()
+        score = dict(zip(domains, scores, strict=True)).__getitem__
         largest = sorted(sorted(domains, key=score), key=capacity.__getitem__, reverse=True)
         full, rest = 0, need
         while capacity[largest[full]] < rest:
@@ -151,9 +144,8 @@ class DomainPicker:
         if depth + 1 not in self._layers:
             return [[(domains, need)]]
         starts = self._layers[depth][2]
-        return self._options(
-            [at for each in domains for at in range(starts[each], starts[each + 1])], depth + 1, need
-        )
+        children = [at for each in domains for at in range(starts[each], starts[each + 1])]
+        return self._options(children, depth + 1, need)
 
     def _best(self, options: Sequence[list[_Share]]) -> tuple[int, Numbers, Numbers]:
         """Returns the first of the options with the best score, its hosts, and the count on each."""
@@ -162,17 +154,15 @@ class DomainPicker:
         sizes = (stops := self._racks[racks + 1]) - self._racks[racks]
         positions = (stops - (ends := sizes.cumsum())).repeat(sizes) + np.arange(ends[-1])
         sets = np.arange(len(shares)).repeat(list(map(len, shares))).repeat(sizes)
-        capacity = self._on_host[positions]
-        counts = self._scorer.share_out(
-            self._hosts[positions], capacity, sets, np.array(needs, capacity.dtype)
-        )
+        amounts = np.array(needs, self._on_host.dtype)
+        counts = self._scorer.share_out(self._hosts[positions], self._on_host[positions], sets, amounts)
         if len(options) == 1:
             return 0, positions, counts
         option_of = np.arange(len(options)).repeat(list(map(len, options)))[sets]
-        used, at = np.divmod(
-            np.sort((option_of * len(self._hosts) + positions)[counts > 0], kind="stable"), len(self._hosts)
-        )
-        best = int(np.lexsort(self._scorer.score_sets(self._hosts[at], is_first(used).nonzero()[0])[::-1])[0])
+        used = np.sort((option_of * len(self._hosts) + positions)[counts > 0], kind="stable")
+        starts = used.searchsorted(np.arange(len(options)) * len(self._hosts))
+        hosts = self._hosts[used - option_of[counts > 0] * len(self._hosts)]
+        best = int(np.lexsort(self._scorer.score_sets(hosts, starts)[::-1])[0])
         return best, positions[option_of == best], counts[option_of == best]
 
 

@@ -2,7 +2,6 @@
 
 import heapq
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from rlplacement.planner.greedy.scoring import NODES_PER_CHUNK, DomainPicker, DomainScorer, split_large_domain
 from rlplacement.planner.inputs.bulk import Numbers, count_earlier, is_first, runs
-from rlplacement.planner.problem.constraint_tree import ConstraintNode, units_of
+from rlplacement.planner.problem.constraint_tree import NodeShape
 from rlplacement.planner.problem.units import Units
 from rlplacement.planner.rank_order import in_rank_order
 
@@ -29,35 +28,44 @@ class _Offer(NamedTuple):
 
 
 class UniformPlacer:
-    """Takes nodes off `queue` as it places them. `max_replicas` is that of `ClusterState.capacities`."""
+    """`max_replicas` is that of `ClusterState.capacities`."""
 
     def __init__(
-        self, units: Units, scorer: DomainScorer, queue: deque[ConstraintNode], max_replicas: int
+        self, units: Units, scorer: DomainScorer, shape: NodeShape, nodes: Numbers, max_replicas: int
     ) -> None:
         self._units, self._scorer, self._state, self._tree = units, scorer, scorer.state, scorer.tree
-        self._queue, self._shape, self._max_replicas = queue, queue[0].shape, max_replicas
-        self._type = units.types[queue[0].units[0]]
-        self._spreads = [units.rules.spreads[each.spread] for each in units.replica_ids[queue[0].units[0]]]
+        self._queue, self._shape, self._max_replicas = nodes, shape, max_replicas
+        self._type = units.types[nodes[0, 0]]
+        self._spreads = [units.rules.spreads[each.spread] for each in units.replica_ids[nodes[0, 0]]]
 
-    def place(self, hosts: Numbers) -> None:
-        """Puts each node on one host if it can, and otherwise in one domain of the narrowest level."""
+    def place(self, hosts: Numbers) -> Numbers:
+        """Puts each node on one host, or else in one domain of the narrowest level. Returns those left."""
         shape, racks, limits = self._shape, self._tree.host_depth - 1, self._units.rules.host_limits
         self._place_on_single_hosts(hosts)
-        if shape.size == 1 or not self._queue:
-            return
+        if shape.size == 1 or not len(nodes := self._queue):
+            return self._queue
         # The first fallback keeps every preferred segment, and each later one gives up the largest left.
         preferred = sum(len(each.preferred) for each in shape.segments)
         fallbacks = [shape.multiples(self._tree, kept) for kept in range(preferred, -1, -1)]
         for depth in range(racks, shape.required - 1, -1):
             if depth == racks and all(limits[at].depth >= racks for at in self._type.host_limits):
                 self._place_in_racks(hosts, fallbacks[0][-1])
+                self._gather_by_rack(nodes[: len(nodes) - len(self._queue)])
             else:
                 self._place_at(depth, hosts, fallbacks[:1])
         if preferred:
             self._place_at(shape.required, hosts, fallbacks)
+        return self._queue
+
+    def _gather_by_rack(self, nodes: Numbers) -> None:
+        """Makes each rack's nodes consecutive, as a replica that shares their GPUs may cross their ends."""
+        if len(nodes) > 2 and not self._spreads and nodes[0, 0] not in self._units.copies:
+            racks = self._tree.domain_array[-2][(hosts := self._state.host_of[nodes])[:, 0]]
+            _, first, rack = np.unique(racks, return_index=True, return_inverse=True)
+            self._state.host_of[nodes] = hosts[first[rack].argsort(kind="stable")]
 
     def _capacities(self, hosts: Numbers) -> Numbers:
-        return self._state.capacities(self._queue[0].units[0], hosts, self._max_replicas)
+        return self._state.capacities(self._queue[0, 0], hosts, self._max_replicas)
 
     def _with_room(self, hosts: Numbers, depth: int) -> Numbers:
         """Quickly leaves out the domains that have too little of the main resource for a node."""
@@ -67,19 +75,19 @@ class UniformPlacer:
         """Each row has a host for each unit of a node. It serves one node, or this many `times`."""
         queue, times = self._queue, np.ones(len(offers), np.int64) if times is None else times
         if self._spreads:
-            nodes, taken = [], 0 * times
+            taken: list[int] = []
             for at, (hosts, most) in enumerate(zip(offers.tolist(), times.tolist(), strict=True)):
-                while (
-                    queue
-                    and taken[at] < most
-                    and self._state.claim(queue[0].units[0], hosts, self._max_replicas)
-                ):
-                    nodes.append(queue.popleft())
-                    taken[at] += 1
+                for unit in queue[len(taken) : len(taken) + most, 0]:
+                    if not self._state.claim(unit, hosts, self._max_replicas):
+                        break
+                    taken.append(at)
+            offers = offers[taken]
         else:
-            taken = np.minimum(times, np.maximum(len(queue) - times.cumsum() + times, 0))
-            nodes = [queue.popleft() for _ in range(taken.sum())]
-        self._state.put(units_of(nodes), offers.repeat(taken, axis=0).ravel())
+            offers = offers.repeat(
+                np.minimum(times, np.maximum(len(queue) - times.cumsum() + times, 0)), axis=0
+            )
+        self._state.put(queue[: len(offers)].ravel(), offers.ravel())
+        self._queue = queue[len(offers) :]
 
     def _place_on_single_hosts(self, hosts: Numbers) -> None:
         if len(at := (fits := self._capacities(hosts) // self._shape.size).nonzero()[0]):
@@ -96,7 +104,7 @@ class UniformPlacer:
         # Racks that a spread ties together take turns.
         tied = self._tree.domain_array[min([racks, *(each.depth for each in self._spreads)])]
         filling, bar = hosts[:0], list[float]()
-        while self._queue:
+        while len(self._queue):
             is_fresh = not len(filling)
             some = (hosts := self._with_room(hosts, racks)) if is_fresh else filling
             capacity, filling = self._capacities(some) // multiple * multiple, hosts[:0]
@@ -113,8 +121,9 @@ class UniformPlacer:
             scores = self._scorer.score_sets(some[used], is_first(rack_of[used]).nonzero()[0], unplaced)
             # Offers that differ only in how tightly they fit count as equally good.
             order = np.lexsort(scores[::-1])
-            grades = scores[: 3 * (racks + 1), order].T.tolist()
-            best = order[: bisect_right(grades, bar := grades[0] if is_fresh else bar)]
+            grades = scores[: 3 * (racks + 1), order].T
+            bar = grades[0].tolist() if is_fresh else bar
+            best = order[: bisect_right(grades, bar, key=np.ndarray.tolist)]
             best = best[count_earlier(tied[some[is_new][best]]) == 0] if self._spreads else best
             if len(best := best[: max(1, nodes[best].cumsum().searchsorted(len(self._queue), "right"))]):
                 self._put(some.repeat(counts).reshape(-1, size)[best])
@@ -148,7 +157,7 @@ class UniformPlacer:
 
     def _fill(self, host_sets: Sequence[Numbers], depth: int, fallbacks: _Fallbacks) -> None:
         """Gives each node in turn the best offer that any one of these sets of hosts makes."""
-        queue, offers = self._queue, list[_Offer]()
+        offers: list[_Offer] = []
 
         def make_offer(index: int) -> None:
             capacity = self._capacities(hosts := host_sets[index])
@@ -157,16 +166,16 @@ class UniformPlacer:
             ) is not None:
                 scores = self._scorer.score_sets(hosts[counts > 0], [0]) if len(host_sets) > 1 else counts[:0]
                 heapq.heappush(
-                    offers, _Offer(scores.ravel().tolist(), index, len(queue), hosts.repeat(counts))
+                    offers, _Offer(scores.ravel().tolist(), index, len(self._queue), hosts.repeat(counts))
                 )
 
         for index in range(len(host_sets)):
             make_offer(index)
-        while offers and queue:
+        while offers and len(self._queue):
             _, index, nodes_waiting, hosts = heapq.heappop(offers)
-            if nodes_waiting == len(queue):
+            if nodes_waiting == len(self._queue):
                 self._put(in_rank_order(self._tree, hosts, self._shape.segments)[None])
-            if queue:
+            if len(self._queue):
                 make_offer(index)
 
     def _choose_hosts(

@@ -1,33 +1,14 @@
-"""Works on many items at once, as a loop in Python over each worker of a large job is slow.
-
-The bundles or units of a component are most often a range, and then one slice does the work.
-"""
+"""Works on many items at once, as a loop in Python over each worker of a large job is slow."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Numbers = NDArray[np.int64]
-_T = TypeVar("_T")
 
+# Sums of amounts below this cannot overflow.
 LARGEST = 2**44
-
-
-def select(values: list[_T], positions: Sequence[int]) -> list[_T]:
-    if isinstance(positions, range):
-        return values[positions.start : positions.stop : positions.step]
-    return [values[at] for at in positions]
-
-
-def assign(values: list[_T], positions: Sequence[int], new: Sequence[_T]) -> None:
-    """`new` has a value for each of the positions."""
-    if isinstance(positions, range):
-        values[positions.start : positions.stop : positions.step] = new
-    else:
-        for at, value in zip(positions, new, strict=True):
-            values[at] = value
 
 
 def as_array(numbers: Sequence[int] | Numbers) -> Numbers:

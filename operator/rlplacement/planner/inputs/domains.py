@@ -5,11 +5,9 @@ Hosts and domains share one numbering, in which hosts come first and those of on
 """
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, groupby, repeat
 from operator import attrgetter
-from os.path import commonprefix
-from string import digits
 
 import numpy as np
 
@@ -17,7 +15,7 @@ from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.plan import PlannedHost
 from rlplacement.api.selector import Selector
 from rlplacement.api.spelling import natural_order
-from rlplacement.planner.inputs.bulk import Numbers, as_array, count_earlier, is_first, select
+from rlplacement.planner.inputs.bulk import Numbers, as_array, count_earlier, is_first
 from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
@@ -36,15 +34,16 @@ class DomainTree:
         names = list(set(chain.from_iterable(by_path)))
         name_order = dict(zip(names, _natural_keys([name or "" for name in names]), strict=True))
         paths = sorted(by_path, key=lambda path: list(map(name_order.__getitem__, path)))
-        listed, sizes = list(chain(*map(by_path.__getitem__, paths))), [len(by_path[path]) for path in paths]
-        keys, order = _natural_keys([host.name for host in listed]), list[int]()
-        for size in sizes:
-            order += sorted(range(len(order), len(order) + size), key=keys.__getitem__)
-        self.hosts, self.all_hosts = select(listed, order), range(len(order))
+        # `sort` asks for the key of each host once and in order, so the keys can be made in one go.
+        keys = iter(_natural_keys([host.name for own in by_path.values() for host in own]))
+        for own in by_path.values():
+            own.sort(key=partial(next, keys))
+        self.hosts = list(chain(*map(by_path.__getitem__, paths)))
+        sizes = [len(by_path[path]) for path in paths]
+        self.all_hosts, self.domain_count = range(len(self.hosts)), len(self.hosts)
         # For each depth, the first host of each domain.
         self._first_hosts = [_first_hosts(paths, sizes, depth) for depth in range(self.host_depth)]
         self._first_hosts.append(as_array(self.all_hosts))
-        self.domain_count = len(order)
         # The hosts with equal labels share one tuple here, which a plan's readers compare quickly.
         self.paths: list[Domains] = list(chain.from_iterable(map(repeat, paths, sizes)))
         # `domain_array[depth, host]` is the domain of a host. `domain_of` has the same, to read one by one.
@@ -76,10 +75,8 @@ class DomainTree:
 
     @cached_property
     def gpu_kinds(self) -> list[GpuKind]:
-        return sorted(
-            {kind for kind, _ in groupby([host.gpu_kind for host in self.hosts if host.gpus])}
-            - {UNKNOWN_KIND}
-        )
+        kinds = groupby([host.gpu_kind for host in self.hosts if host.gpus])
+        return sorted({kind for kind, _ in kinds} - {UNKNOWN_KIND})
 
     def depth_of(self, level: str | None) -> int:
         """With no level this is 0, the whole cluster, so a constraint at depth 0 asks for nothing."""
@@ -145,9 +142,7 @@ def _natural_keys(names: Sequence[str]) -> Sequence[str]:
     """These sort as those of `natural_order` do, and are made for all names at once."""
     if len(names) < _MANY_NAMES or (joined := "\0".join(names)).count("\0") >= len(names):
         return list(map(natural_order, names))
-    # Most of a name is often what all of them begin with.
-    prefix = commonprefix([min(names), max(names)]).rstrip(digits)
-    text = np.frombuffer(f"\0{joined}\0".replace(f"\0{prefix}", "\0").encode(errors="replace"), np.uint8)
+    text = np.frombuffer(f"\0{joined}\0".encode(errors="replace"), np.uint8)
     starts, stops = is_first(text - 48 < 10).nonzero()[0][1:].reshape(-1, 2).T.copy()
     is_kept, padded = np.ones(len(text), bool), (text[starts] == 48).nonzero()[0]
     while len(padded := padded[(text[starts[padded]] == 48) & (stops[padded] - starts[padded] > 1)]):

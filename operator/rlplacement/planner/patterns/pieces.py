@@ -3,8 +3,9 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from rlplacement.planner.inputs.bulk import as_array
 from rlplacement.planner.problem.bounds import Problem
-from rlplacement.planner.problem.constraint_tree import ConstraintNode, NodeShape
+from rlplacement.planner.problem.constraint_tree import Nodes, NodeShape
 
 
 class Part(NamedTuple):
@@ -28,11 +29,11 @@ def bin_depth(problem: Problem) -> int:
     return max(narrowest, problem.request.required)
 
 
-def cut_job(root: ConstraintNode, required: int, depth: int) -> Part:
-    """Returns the units under `root`, which must share a domain at depth `required`, as a set at depth 0."""
+def cut_job(nodes: Nodes, required: int, depth: int) -> Part:
+    """Returns these nodes, which must share a domain at depth `required`, as a set at depth 0."""
     if required >= depth:
-        return _set_of([Part("job", root.units)], 0)
-    parts = list(_parts_below(root, depth))
+        return _set_of([Part("job", [unit for own in nodes.values() for unit in own.ravel().tolist()])], 0)
+    parts = list(_parts_below(nodes, depth))
     return _set_of([_set_of(parts, required)] if required else parts, 0)
 
 
@@ -52,18 +53,18 @@ def _narrower_than(depth: int, parts: Sequence[Part]) -> Iterator[Part]:
             yield part
 
 
-def _parts_below(node: ConstraintNode, depth: int) -> Iterator[Part]:
-    for shape, nodes in node.children.items():
+def _parts_below(children: Nodes, depth: int) -> Iterator[Part]:
+    for shape, nodes in children.items():
         required = shape.required_runs()
-        for child in nodes:
+        for node in nodes.tolist():
             if shape.unit_type:
-                yield from _segments(shape, child.units, required, depth)
+                yield from _segments(shape, node, required, depth)
             elif shape.required >= depth:
-                yield Part(shape, child.units)
+                yield Part(shape, node)
             elif shape.required:
-                yield _set_of(list(_parts_below(child, depth)), shape.required)
+                yield _set_of(list(_parts_below(shape.split(as_array(node)), depth)), shape.required)
             else:
-                yield from _parts_below(child, depth)
+                yield from _parts_below(shape.split(as_array(node)), depth)
 
 
 def _segments(

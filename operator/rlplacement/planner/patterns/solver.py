@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
-from rlplacement.planner.inputs.bulk import Numbers, as_array, select
+from rlplacement.planner.inputs.bulk import Numbers, distinct
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.patterns.blocks import pack_blocks
 from rlplacement.planner.patterns.capacity import HostCapacity, PackingBuilder
@@ -55,22 +55,19 @@ def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignmen
     A replica that spans several bins stays, since keeping it close counts for more than the job's bins.
     """
     tree, units, depth = problem.tree, problem.units, bin_depth(problem)
-    hosts, bin_of, state = (
-        units.hosts_of_units(best.hosts).tolist(),
-        tree.domain_of[depth],
-        ClusterState(units),
-    )
+    hosts, state = units.hosts_of_units(best.hosts), ClusterState(units)
+    bin_of = tree.domain_array[depth][hosts]
     with suppress(GaveUp):
-        search, bins = _PatternSearch(problem, state, budget), {bin_of[host] for host in hosts}
+        search, bins = _PatternSearch(problem, state, budget), distinct(bin_of)
         problem.raise_bound(depth, bound(search.packing, budget).fewest_bins)
         if len(bins) == problem.job_domains[depth]:
             return None
-        for nodes in problem.constraints.root.children.values():
-            for node in (each for each in nodes if len({bin_of[hosts[unit]] for unit in each.units}) > 1):
-                state.put_fitting(as_array(node.units), as_array(select(hosts, node.units)))
+        for nodes in problem.constraints.top.values():
+            for node in nodes[np.ptp(bin_of[nodes], axis=1) > 0]:
+                state.put_fitting(node, hosts[node])
         if state.checkpoint():
             search = _PatternSearch(problem, state, budget)
-        wider = sorted({tree.domain_of[depth - 1][host] for host in hosts})
+        wider = distinct(tree.domain_array[depth - 1][hosts])
         scope = [host for domain in wider for host in tree.hosts_in(domain)]
         return search.find(scope, budget, fewer_than=sum(not state.placed[each] for each in bins))[0]
     return None
@@ -89,11 +86,13 @@ class _PatternSearch:
 
     def __init__(self, problem: Problem, state: ClusterState, budget: Budget) -> None:
         self._problem, self._state, self._budget, self.depth = problem, state, budget, bin_depth(problem)
-        rest = problem.constraints.root.only(lambda node: state.host_of[node.units[0]] == ABSENT)
-        if not rest.units:
+        rest = {
+            shape: own[state.host_of[own[:, 0]] == ABSENT] for shape, own in problem.constraints.top.items()
+        }
+        if not (units := [unit for own in rest.values() for unit in own.ravel().tolist()]):
             raise GaveUp
-        budget.spend(len(rest.units))
-        self._hosts = HostCapacity(problem, state, rest.units, budget)
+        budget.spend(len(units))
+        self._hosts = HostCapacity(problem, state, units, budget)
         self._job = cut_job(rest, problem.request.required, self.depth)
         self._host_packings: dict[bytes, Solution | None] = {}
         self._build()
@@ -110,7 +109,7 @@ class _PatternSearch:
         while solution:
             checkpoint, limits = self._state.checkpoint(), len(self._hosts.weights)
             if not (overfull := self._follow(solution)):
-                return sort_and_evaluate(self._problem.constraints, self._state.host_of.tolist()), proved
+                return sort_and_evaluate(self._problem.constraints, self._state.host_of), proved
             self._state.roll_back(checkpoint)
             # The bins whose hosts could not take their pattern get a smaller one, and the others keep theirs.
             has_learned = len(self._hosts.weights) > limits

@@ -15,7 +15,7 @@ from rlplacement.planner.inputs.pools import gpus_reserved, worker_count
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.inputs.resources import GPU
 from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
-from rlplacement.planner.problem.constraint_tree import ConstraintNode, ConstraintTree, NodeShape
+from rlplacement.planner.problem.constraint_tree import ConstraintTree, NodeShape
 from rlplacement.planner.problem.cost import SPANS, UNEVEN
 from rlplacement.planner.problem.rules import HostLimit, Spread, UnitType
 from rlplacement.planner.problem.units import Preferences, Units
@@ -49,10 +49,10 @@ class Problem:
         self.multiples.append(max(1, math.gcd(*(each.demand[0] for each in self._types))))
         self.multiples[0] = self.multiples[1]
         # How much of the main resource the job needs, and how much of it the job could use on each host.
-        self.total, self.usable = root.shape.amount, self._usable()
+        self.total, self.usable = root.amount, self._usable()
         self.shapes: Counter[NodeShape] = Counter()
-        for shape, nodes in root.walk():
-            self.shapes[shape] += len(nodes)
+        for shape, copies in root.walk():
+            self.shapes[shape] += copies
         self._main_capacities = self._capacities(self.usable, self.multiples, self._job_limits)
         # For each depth, the fewest domains that the job spans, and that all nodes of a shape span in sum.
         self.job_domains = self._job_domains()
@@ -225,10 +225,10 @@ def _spans_of_copies(capacities: Numbers, need: int, copies: int) -> int:
     return min(UNLIMITED, max(bounds))
 
 
-def _common_amount(node: ConstraintNode, depth: int) -> int:
+def _common_amount(node: NodeShape, depth: int) -> int:
     """Returns the greatest common divisor of the largest nodes that each lie in one domain at this depth."""
     amounts = (
-        shape.amount if shape.size == 1 or shape.required >= max(depth, 1) else _common_amount(same[0], depth)
-        for shape, same in node.children.items()
+        shape.amount if shape.size == 1 or shape.required >= max(depth, 1) else _common_amount(shape, depth)
+        for shape, _ in node.children
     )
     return math.gcd(*amounts)

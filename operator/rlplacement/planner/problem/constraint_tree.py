@@ -1,6 +1,7 @@
 """Nests the same-domain constraints into a tree whose leaves are units, and finds its identical nodes.
 
-In the searches, "node" always means a node of this tree, never a Kubernetes or Ray node.
+In the searches, "node" always means a node of this tree, never a Kubernetes or Ray node. A node is a shape
+and a row of units, which has the units of one child after another.
 
 Required constraints always nest, because two that share a unit lie together in a domain of the wider level.
 An optional one may overlap another only in part. It is then listed as `crossing`, and its node merely keeps
@@ -10,26 +11,20 @@ Most nodes are uniform: they hold units of one type under evenly nested segments
 of units on each host matters, which is what keeps the search small.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, repeat
-from typing import NamedTuple
+from itertools import chain, repeat
 
 import numpy as np
 
-from rlplacement.planner.inputs.bulk import as_array, select
+from rlplacement.planner.inputs.bulk import Numbers, as_array
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.overlaps import lowest_connected
 from rlplacement.planner.problem.rules import UnitType
 from rlplacement.planner.problem.units import SameDomain, Units
 
-
-class SegmentRule(NamedTuple):
-    """Each `size` consecutive units of a uniform node must, or should, share a domain at these depths."""
-
-    size: int
-    required: int
-    preferred: tuple[int, ...]
+# By shape, a row for each node.
+Nodes = dict["NodeShape", Numbers]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,21 +39,32 @@ class NodeShape:
     preferred: tuple[int, ...] = ()
     # The number of replicas that consist of exactly this node's units.
     replicas: int = 0
-    # Only a uniform node has a unit type, and segments, which run from small to large.
+    # Only a uniform node has a unit type, and segments: the shapes inside it, from small to large.
     unit_type: UnitType | None = None
-    segments: tuple[SegmentRule, ...] = ()
-    # The shape of all the children of a uniform node.
-    child: "NodeShape | None" = None
+    segments: "tuple[NodeShape, ...]" = ()
+    # How many children of each shape the node has.
+    children: "tuple[tuple[NodeShape, int], ...]" = ()
     # Whether the node should span as few domains as it can, which a segment of a uniform node cannot say.
     compact: bool = False
 
+    def split(self, nodes: Numbers) -> Nodes:
+        """Returns the children of one or more nodes of this shape."""
+        found, stop = {}, 0
+        for shape, copies in self.children:
+            start, stop = stop, stop + copies * shape.size
+            found[shape] = nodes[..., start:stop].reshape(-1, shape.size)
+        return found
+
+    def walk(self) -> "Iterator[tuple[NodeShape, int]]":
+        """Counts the nodes below this one by shape, without entering uniform nodes."""
+        for shape, copies in self.children:
+            yield shape, copies
+            if shape.unit_type is None:
+                yield from ((inner, copies * count) for inner, count in shape.walk())
+
     def required_runs(self) -> list[tuple[int, int]]:
         """Lists how many consecutive units must share a domain, and at which depth, from large to small."""
-        rules = [
-            (self.size, self.required),
-            *((each.size, each.required) for each in reversed(self.segments)),
-        ]
-        return [(size, depth) for size, depth in rules if depth]
+        return [(each.size, each.required) for each in (self, *self.segments[::-1]) if each.required]
 
     def multiples(self, tree: DomainTree, kept: int = 0) -> list[int]:
         """For each depth, gives the number of which a domain must hold a multiple to split no segment.
@@ -70,47 +76,6 @@ class NodeShape:
         rules = [(size, depth) for size, depth in required + preferred[:kept] if depth]
         depths = range(tree.host_depth + 1)
         return [max((size for size, depth in rules if depth >= wider), default=1) for wider in depths]
-
-
-class ConstraintNode(NamedTuple):
-    """A same-domain constraint with the nodes inside it, grouped by shape, or a single unit."""
-
-    shape: NodeShape
-    # All nodes of one shape list their units in corresponding order.
-    units: Sequence[int]
-    # A uniform node does not list its children, since its shape implies them and few searches need them.
-    listed_children: "dict[NodeShape, list[ConstraintNode]] | None" = None
-
-    @property
-    def children(self) -> "dict[NodeShape, list[ConstraintNode]]":
-        if child := self.shape.child:
-            starts = range(0, len(self.units), child.size)
-            return {child: [ConstraintNode(child, self.units[at : at + child.size]) for at in starts]}
-        return self.listed_children or {}
-
-    def walk(self) -> "Iterator[tuple[NodeShape, list[ConstraintNode]]]":
-        """Yields the nodes below this one by shape, without entering uniform nodes."""
-        for shape, nodes in self.children.items():
-            yield shape, nodes
-            if shape.unit_type is None:
-                for node in nodes:
-                    yield from node.walk()
-
-    def only(self, wanted: "Callable[[ConstraintNode], bool]") -> "ConstraintNode":
-        """Returns this node with only some of its children. Its shape is still that of the whole."""
-        children = {
-            shape: own for shape, nodes in self.children.items() if (own := list(filter(wanted, nodes)))
-        }
-        return ConstraintNode(self.shape, units_of(chain.from_iterable(children.values())), children)
-
-
-def units_of(nodes: Iterable[ConstraintNode]) -> Sequence[int]:
-    """Lists the units of one node after another, as a range if they are consecutive."""
-    parts = [node.units for node in nodes]
-    starts = [each[0] for each in parts if type(each) is range or len(each) == 1]
-    if parts and starts == list(accumulate(map(len, parts[:-1]), initial=parts[0][0])):
-        return range(starts[0], parts[-1][-1] + 1)
-    return list(chain.from_iterable(parts))
 
 
 @dataclass(slots=True)
@@ -125,45 +90,42 @@ class _DraftNode:
 class ConstraintTree:
     def __init__(self, units: Units) -> None:
         self.units = units
-        # Units and draft nodes share one numbering: the units, then the root, then the other nodes.
-        self._root, self._run_of = units.count, memoryview(units.run_of)
-        self._drafts = {self._root: _DraftNode(units.count)}
+        # Units and draft nodes share one numbering: the units but for copies, the root, and the other nodes.
+        self._originals = units.is_original.nonzero()[0].tolist()
+        self._numbers, self._root = units.is_original.cumsum() - 1, len(self._originals)
+        self._drafts = {self._root: _DraftNode(self._root)}
         self._shapes: dict[object, NodeShape] = {}
         self._order: dict[NodeShape, int] = {}
-        # The node of each required constraint on consecutive units, by those units.
-        self._required_nodes: dict[Sequence[int], int] = {}
         self.crossing = list(units.near)
         self._parent = self._add_required()
         for constraint in sorted(units.optional, key=lambda each: len(each.units)):
             self._add_optional(constraint)
-        self.root = self._freeze()
-
-    def crossing_by_unit(self) -> list[tuple[int, ...]]:
-        """Lists each unit's positions in `crossing`. Units that differ in these are not interchangeable."""
-        return self.units.by_unit((unit, at) for at, each in enumerate(self.crossing) for unit in each.units)
+        # `top` has the children of the root.
+        self.top = self._freeze()
+        self.root = self._shape_of(self._root, [(shape, len(own)) for shape, own in self.top.items()], ())
+        # Units that are in different crossing constraints differ in this, and are not interchangeable.
+        self.crossings = np.zeros(units.count, np.int64)
+        known: dict[tuple[int, int], int] = {}
+        for at, each in enumerate(self.crossing):
+            for unit in each.units:
+                self.crossings[unit] = known.setdefault((self.crossings[unit], at), len(known) + 1)
 
     def _add_required(self) -> list[int]:
         """Adds a node for each set of units that must share a domain, and returns each number's parent."""
         # `tops` has the largest node around each unit so far, and `lowest` the first unit of that node.
-        units = lowest = np.arange(self.units.count)
+        units = lowest = np.arange(self._root)
         parents, tops = np.full(len(units) + 1, self._root), units.copy()
         for depth, rows in sorted(self.units.required.items(), reverse=True):
             heads = np.flatnonzero(lowest == units)
-            lowest = lowest_connected(len(units), [lowest[each] for each in rows])[lowest]
+            lowest = lowest_connected(len(units), [lowest[self._numbers[each]] for each in rows])[lowest]
             is_new = np.bincount(lowest[heads], minlength=len(units)) > 1
-            firsts, numbers, lasts = np.flatnonzero(is_new), len(parents) - 1 + is_new.cumsum(), units.copy()
+            numbers = len(parents) - 1 + is_new.cumsum()
             joined = heads[is_new[lowest[heads]]]
             parents[tops[joined]] = numbers[lowest[joined]]
             tops = np.where(is_new[lowest], numbers[lowest], tops)
-            np.maximum.at(lasts, lowest, units)
-            sizes, numbers = np.bincount(lowest)[firsts].tolist(), numbers[firsts].tolist()
-            self._drafts.update(zip(numbers, map(_DraftNode, sizes, repeat(depth)), strict=True))
-            for number, first, last, size in zip(
-                numbers, firsts.tolist(), lasts[firsts].tolist(), sizes, strict=True
-            ):
-                if last - first < size:
-                    self._required_nodes[range(first, last + 1)] = number
-            parents = np.append(parents, np.full(len(firsts), self._root))
+            sizes = np.bincount(lowest, minlength=len(units))[is_new].tolist()
+            self._drafts.update(enumerate(map(_DraftNode, sizes, repeat(depth)), len(parents)))
+            parents = np.append(parents, np.full(len(sizes), self._root))
         return list(parents.tolist())
 
     def _size(self, numbers: Collection[int]) -> int:
@@ -177,8 +139,6 @@ class ConstraintTree:
 
     def _common_ancestor(self, units: Sequence[int]) -> tuple[int, set[int]]:
         """Returns the smallest node that holds all these units, and the parts of it that hold some."""
-        if same := self._required_nodes.get(units):
-            return same, {same}
         parent, path = self._parent, self._path_to_root(units[0])
         heights = {number: height for height, number in enumerate(path)}
         arrivals: dict[int, set[int]] = {}
@@ -193,10 +153,11 @@ class ConstraintTree:
         return path[height], arrivals[height] | {path[height - 1]}
 
     def _add_optional(self, constraint: SameDomain) -> None:
-        (node, children), preferred = self._common_ancestor(constraint.units), constraint.preferred
+        node, children = self._common_ancestor(self._numbers[as_array(constraint.units)].tolist())
+        preferred = constraint.preferred
         if preferred and any(self._drafts[each].required >= preferred for each in self._path_to_root(node)):
             return
-        size = self._drafts[node].size if node in children else self._size(children)
+        size = self._size(children)
         nests_exactly = size == len(constraint.units)
         if not nests_exactly:
             self.crossing.append(constraint)
@@ -218,41 +179,31 @@ class ConstraintTree:
             draft.replicas += constraint.is_replica
             draft.preferred = tuple(sorted((*draft.preferred, preferred))) if preferred else draft.preferred
 
-    def _freeze(self) -> ConstraintNode:
-        parents = as_array(self._parent)
-        parents[self._root] = -1
-        order = np.argsort(parents, kind="stable")
-        ends = np.searchsorted(parents[order], np.arange(self._root, len(parents) + 1))
-        rows = np.array([ends[:-1], ends[1:], order[ends[:-1]], order[ends[1:] - 1] + 1]).T.tolist()
-        children = [
-            range(low, high) if high - low == j - i else order[i:j].tolist() for i, j, low, high in rows
-        ]
+    def _freeze(self) -> Nodes:
+        below: list[list[int]] = [[] for _ in self._drafts]
+        for number, parent in enumerate(self._parent):
+            below[parent - self._root].append(number)
+        below[0].remove(self._root)
         for unit_type in self.units.type_counts:
             self._register(unit_type, NodeShape(1, unit_type.demand[0], unit_type=unit_type))
-        return self._build(self._root, children)
+        top = {}
+        for shape, nodes in self._children(self._root, below).items():
+            copies = as_array([self.units.copies.get(node[0], 1) for node in nodes])
+            offsets = np.arange(copies.sum()) - (copies.cumsum() - copies).repeat(copies)
+            top[shape] = np.array(nodes).repeat(copies, axis=0) + shape.size * offsets[:, None]
+        return top
 
-    def _build(self, number: int, numbers_below: Sequence[Sequence[int]]) -> ConstraintNode:
-        below, types = numbers_below[number - self._root], self.units.types
-        # Most nodes have only units of one type, and no node is made for each of those.
-        if below[-1] < self._root and (
-            self._run_of[below[0]] == self._run_of[below[-1]] or len(set(select(types, below))) == 1
-        ):
-            shape = self._shape_of(number, ((self._shapes[types[below[0]]], len(below)),), below)
-            if shape.unit_type:
-                return ConstraintNode(shape, below)
-        children: dict[NodeShape, list[ConstraintNode]] = {}
-        for child in below:
+    def _children(self, number: int, below: Sequence[list[int]]) -> dict[NodeShape, list[list[int]]]:
+        children: dict[NodeShape, list[list[int]]] = {}
+        for child in below[number - self._root]:
             if child < self._root:
-                node = ConstraintNode(self._shapes[types[child]], (child,))
+                shape = self._shapes[self.units.types[(units := [self._originals[child]])[0]]]
             else:
-                node = self._build(child, numbers_below)
-            children.setdefault(node.shape, []).append(node)
-        if len(children) > 1:
-            children = {shape: children[shape] for shape in sorted(children, key=self._order.__getitem__)}
-        units = units_of(chain.from_iterable(children.values()))
-        counts = tuple([(shape, len(nodes)) for shape, nodes in children.items()])
-        shape = self._shape_of(number, counts, units)
-        return ConstraintNode(shape, units, None if shape.unit_type else children)
+                inner = self._children(child, below)
+                units = list(chain.from_iterable(chain.from_iterable(inner.values())))
+                shape = self._shape_of(child, [(each, len(own)) for each, own in inner.items()], units)
+            children.setdefault(shape, []).append(units)
+        return {shape: children[shape] for shape in sorted(children, key=self._order.__getitem__)}
 
     def _register(self, key: object, shape: NodeShape) -> NodeShape:
         self._shapes[key] = shape
@@ -270,19 +221,18 @@ class ConstraintTree:
             and not first.compact
             and (not self.units.rules.spreads or len({replica_ids[unit] for unit in units}) == 1)
         )
-        key = (draft.required, draft.preferred, draft.replicas, draft.compact, uniform, counts)
+        key = (draft.required, draft.preferred, draft.replicas, draft.compact, uniform, *counts)
         if key in self._shapes:
             return self._shapes[key]
-        inner = (SegmentRule(first.size, first.required, first.preferred),) if first.size > 1 else ()
         shape = NodeShape(
-            size=len(units),
+            size=sum(shape.size * copies for shape, copies in counts),
             amount=sum(shape.amount * copies for shape, copies in counts),
             required=draft.required,
             preferred=draft.preferred,
             replicas=draft.replicas,
             unit_type=first.unit_type if uniform else None,
-            segments=first.segments + inner if uniform else (),
-            child=first if uniform else None,
+            segments=(*first.segments, first) if uniform and first.size > 1 else (),
+            children=tuple(counts),
             compact=draft.compact,
         )
         return self._register(key, shape)

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from rlplacement.planner.inputs.bulk import Numbers, as_array, is_first
+from rlplacement.planner.inputs.bulk import Numbers, is_first
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.history import ABSENT, WorkerHosts
 from rlplacement.planner.inputs.overlaps import as_pairs, lowest_connected
@@ -83,6 +83,13 @@ class Units:
         self.types, self.type_counts, changes = self._types()
         # Numbers the runs of consecutive units that have the same type.
         self.run_of = changes.cumsum()
+        # The replicas of most components are copies of the first, whose constraints then stand for all.
+        # `copies` counts them, by the first unit of the first.
+        self.is_original, self.copies = np.ones(self.count, bool), dict[int, int]()
+        for name in filter(self._has_copies, request.components):
+            replicas = self.of_worker[name].reshape(request.components[name].spec.replicas, -1)
+            self.is_original[replicas[0, -1] + 1 : replicas[-1, -1] + 1] = False
+            self.copies[int(replicas[0, 0])] = len(replicas)
         # For each depth, rows of units that must share a domain there.
         self.required: dict[int, list[Numbers]] = {}
         self.optional: list[SameDomain] = []
@@ -104,8 +111,7 @@ class Units:
             values.setdefault(unit, []).append(value)
         return [tuple(values.get(unit, ())) for unit in range(self.count)] if values else [()] * self.count
 
-    def hosts_of_workers(self, unit_hosts: Sequence[int] | Numbers) -> WorkerHosts:
-        hosts = as_array(unit_hosts)
+    def hosts_of_workers(self, hosts: Numbers) -> WorkerHosts:
         return {name: hosts[units] for name, units in self.of_worker.items()}
 
     def hosts_of_units(self, worker_hosts: WorkerHosts) -> Numbers:
@@ -179,9 +185,21 @@ class Units:
             totals[known[run]] += length
         return types, totals, changes
 
+    def _has_copies(self, name: str) -> bool:
+        """Whether the component has its units to itself, and all of its replicas are cut into them alike."""
+        request, units, spec = self.request, self.of_worker[name], self.request.components[name].spec
+        is_peer = any(
+            each.near and name in (each.name, each.near.component) for each in request.spec.components
+        )
+        size, *others = self.types[units[0]].workers.values()
+        if request.ties or is_peer or others or self.run_of[units[0]] != self.run_of[units[-1]]:
+            return False
+        nests = not spec.workers % size and not any(n.size % size and size % n.size for n in spec.segments)
+        return nests and np.array_equal(units, np.arange(units[0], units[-1] + 1).repeat(size))
+
     def _unit_rows(self, bundle_sets: Numbers) -> Numbers:
         """Maps rows of bundles to rows of units. A row of one unit is dropped, as it cannot be split."""
-        rows = self.of_bundle[bundle_sets]
+        rows = self.of_bundle[bundle_sets[self.is_original[self.of_bundle[bundle_sets[:, 0]]]]]
         return rows[(rows != rows[:, :1]).any(axis=1)]  # type: ignore[no-any-return]
 
     def _add_constraint(self, constraint: _SpecConstraint) -> None:
