@@ -17,9 +17,20 @@ The same input must give the same plan. So a search is limited by a `budget` of 
 choice may depend on the order of the inventory or of a set of strings.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.replicas.mending import mend
-from rlplacement.planner.replicas.surplus import plan
 from rlplacement.planner.validation import validate
 
 __all__ = ["Previous", "Refusal", "mend", "plan", "validate"]
+
+if TYPE_CHECKING:
+    from rlplacement.planner.replicas.mending import mend
+    from rlplacement.planner.replicas.surplus import plan
+else:
+    # The search loads numpy, which a process that only validates, as the webhook does, can do without.
+    def __getattr__(name: str) -> object:
+        if module := {"mend": "mending", "plan": "surplus"}.get(name):
+            return getattr(importlib.import_module(f"{__name__}.replicas.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -150,18 +150,16 @@ def _changed_healthy_group(
 
     def contents(of: Plan, numbers: Numbers) -> dict[str, bytes]:
         (hosts, _), (at, gpus), *amounts = of.bundles.columns
-        columns = [
-            numbered(own or (), known)[codes] for codes, own in [(at, list(map(len, gpus or ()))), *amounts]
-        ]
-        rows = np.column_stack([numbers[hosts], *columns])
-        ends = pairwise(accumulate((len(group.bundles) for group in of.groups), initial=0))
-        return {
-            key: rows[start:stop].tobytes() for (key, _), (start, stop) in zip(of.groups, ends, strict=True)
-        }
+        fields = [(at, list(map(len, gpus or ()))), *amounts]
+        columns = [numbered(own or (), known).astype(np.int32).take(codes) for codes, own in fields]
+        rows = np.column_stack([numbers.astype(np.int32).take(hosts), *columns])
+        data, size = rows.tobytes(), rows.strides[0]
+        ends = pairwise(accumulate([size * len(group.bundles) for group in of.groups], initial=0))
+        return {key: data[start:stop] for (key, _), (start, stop) in zip(of.groups, ends, strict=True)}
 
     old, new = contents(previous.plan, request.history.host_numbers), contents(result, used)
     needed = distinct(np.concatenate(list(request.history.groups.values())))
-    keys = (previous.plan.groups[at].key for at in needed if at != ABSENT)
+    keys = (previous.plan.groups[at].key for at in needed.tolist() if at != ABSENT)
     return next((key for key in keys if key not in previous.broken and old[key] != new.get(key)), None)
 
 

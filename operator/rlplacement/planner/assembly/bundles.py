@@ -67,7 +67,7 @@ class Bundles:
             own = np.flatnonzero(workers)
             pairs = distinct(codes := load_of[own] * _PAIR + workers[own])
             load_of[own] = len(loads) + np.searchsorted(pairs, codes)
-            loads += [(*loads[pair // _PAIR], (each.spec.resources, pair % _PAIR)) for pair in pairs]
+            loads += [(*loads[pair // _PAIR], (each.spec.resources, pair % _PAIR)) for pair in pairs.tolist()]
         positions = column(load_of[ids]).numbers
         amounts = (Column(positions, values) for values in zip(*map(_total, loads), strict=True))
         return Rows(
@@ -83,14 +83,19 @@ class Bundles:
                 positions, gpu_sets = history.components[each.spec.name].rows.column("gpus")
                 table = np.array([own if len(own) == width else (ABSENT,) * width for own in gpu_sets or ()])
                 gpus[each.bundles[stays]] = table[np.asarray(positions)[each.kept[stays]]]
-        taken = np.sort((self.host_of * _PAIR + gpus)[gpus != ABSENT])
+        new = has_gpu & (gpus == ABSENT)
+        hosts = self.host_of[new]
+        is_beside = (gpus != ABSENT) & (np.bincount(hosts, minlength=self.host_of.max() + 1) > 0)[
+            self.host_of
+        ]
+        taken = np.sort(self.host_of[is_beside] * _PAIR + gpus[is_beside])
         # This counts, for each number that is taken, the unused ones below it.
         taken -= count_earlier(taken // _PAIR)
-        new = has_gpu & (gpus == ABSENT)
-        gpus[new] = earlier = count_earlier(self.host_of[new])
+        gpus[new] = earlier = count_earlier(hosts)
         if len(taken):
-            first = self.host_of[new] * _PAIR
-            gpus[new] += np.searchsorted(taken, first + earlier, "right") - np.searchsorted(taken, first)
+            gpus[new] += taken.searchsorted(hosts * _PAIR + earlier, "right") - taken.searchsorted(
+                hosts * _PAIR
+            )
         return gpus
 
 

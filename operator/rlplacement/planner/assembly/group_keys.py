@@ -50,11 +50,8 @@ class GroupKeys:
         return request.table.replica_groups
 
     def _by_host(self, hosts: WorkerHosts) -> list[str]:
-        host_of, before, history = (
-            [0] * len(self._request.table.is_gpu),
-            dict[int, int](),
-            self._request.history,
-        )
+        host_of, history = [0] * len(self._request.table.is_gpu), self._request.history
+        before: dict[int, int] = {}
         for name, component in self._request.components.items():
             groups = history.groups[name].tolist() if history else repeat(ABSENT)
             for ids, host, group in zip(

@@ -36,9 +36,10 @@ def runs(values: Numbers) -> list[slice]:
     return list(map(slice, starts, [*starts[1:], len(values)]))
 
 
-def distinct(values: Numbers) -> list[int]:
+def distinct(values: Numbers) -> Numbers:
     """Lists the different values in ascending order. Most come in runs, which it cuts short first."""
-    return sorted(set(values[is_first(values)].tolist()))
+    values = np.sort(values[is_first(values)])
+    return values[is_first(values)]
 
 
 def count_earlier(values: Numbers) -> Numbers:

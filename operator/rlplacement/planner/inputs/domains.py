@@ -67,7 +67,7 @@ class DomainTree:
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
-        return dict(zip(map(attrgetter("name"), self.hosts), self.all_hosts, strict=True))
+        return {host.name: at for at, host in enumerate(self.hosts)}
 
     def numbers_of(self, hosts: Iterable[PlannedHost]) -> Numbers:
         """Looks up a plan's hosts by name. A lost one gets -1, and so does the position -1 in the result."""

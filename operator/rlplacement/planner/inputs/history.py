@@ -49,18 +49,19 @@ class History:
         return np.where((firsts != ABSENT) & (ranks < size), firsts + ranks, ABSENT).ravel()
 
     def _keepable(self, broken: frozenset[str], layout: Layout) -> Numbers:
-        # The last count is that of ABSENT.
+        # The first count is that of ABSENT, which goes last in the result.
         ranks, present = np.zeros((2, len(self.plan.groups) + 1), np.int64)
         per_host = {each.spec.name: each.spec.resources for each in self._table.per_host}
         for name, old in self.components.items():
             if per_host.get(name) != old.resources:
-                ranks += np.bincount(self.read(name, "group") % len(ranks), minlength=len(ranks))
+                ranks += np.bincount(self.read(name, "group") + 1, minlength=len(ranks))
             if (now := self._table.components.get(name)) and now.spec.resources == old.resources:
                 live = self.groups[name][self.hosts[name] != ABSENT]
-                present += np.bincount(live % len(ranks), minlength=len(ranks))
+                present += np.bincount(live + 1, minlength=len(ranks))
         lost = [at for at, group in enumerate(self.plan.groups) if group.key in broken]
-        ranks[[*lost, *self._regrouped(layout), ABSENT]] = 0
-        return np.where(present == ranks, ranks, 0)
+        keepable = np.append(np.where(present == ranks, ranks, 0)[1:], 0)
+        keepable[[*lost, *self._regrouped(layout)]] = 0
+        return keepable
 
     def _regrouped(self, layout: Layout) -> list[int]:
         """Returns the old groups that today's layout would split, join or add to."""

@@ -58,7 +58,7 @@ def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignmen
     hosts, state = units.hosts_of_units(best.hosts), ClusterState(units)
     bin_of = tree.domain_array[depth][hosts]
     with suppress(GaveUp):
-        search, bins = _PatternSearch(problem, state, budget), distinct(bin_of)
+        search, bins = _PatternSearch(problem, state, budget), distinct(bin_of).tolist()
         problem.raise_bound(depth, bound(search.packing, budget).fewest_bins)
         if len(bins) == problem.job_domains[depth]:
             return None

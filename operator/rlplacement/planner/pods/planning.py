@@ -20,6 +20,7 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.summary import closest_domain, domains_spanned
 from rlplacement.planner.budget import Budget, easy_plan, first_passing
 from rlplacement.planner.inputs.replica_counts import at_wanted_size
+from rlplacement.planner.inputs.resources import GPU, total_need
 from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.planning import explained
 from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain
@@ -34,7 +35,7 @@ from rlplacement.planner.replicas.surplus import needed_part, plan
 from rlplacement.topology.candidates import Candidates, candidate_hosts
 from rlplacement.topology.capacity import NodeCapacity
 from rlplacement.topology.hosts import PlacedPod, host_of_pod
-from rlplacement.topology.inventory import ROUNDING_ERROR, Host, Inventory
+from rlplacement.topology.inventory import Host, Inventory
 from rlplacement.topology.kuberay import PodShape
 
 # The name of each pod's node, by the pod's id.
@@ -241,7 +242,7 @@ class _PodPlanner:
         if isinstance(outcome, Refusal):
             gpus = sum(host.gpus for host in hosts) + sum(each.count * each.ray.gpus for each in shapes)
             needed, previous = needed_part(self._spec, on_offer, self._previous)
-            proved = (outcome.proved and candidates.complete) or _needs_more_gpus(needed, gpus)
+            proved = (outcome.proved and candidates.complete) or total_need(needed, GPU) > gpus
 
             def explain(refusal: Refusal = outcome) -> Refusal:
                 left_out = capacity.nodes_without_room(*offered.shapes) if offered.shapes else {}
@@ -398,10 +399,3 @@ def _by_replica(pods: Iterable[PendingPod]) -> list[list[PendingPod]]:
     for pod in pods:
         replicas[pod.replica].append(pod)
     return list(replicas.values())
-
-
-def _needs_more_gpus(spec: PlacementSpec, gpus: int) -> bool:
-    """Whether the job needs more GPUs than this, even with all the sharing that its strategy allows."""
-    needs = [each.replicas * each.workers * each.resources.gpu for each in spec.components]
-    apart = spec.strategy == "Disaggregate" and spec.env_strategy == "Default"
-    return (sum(needs) if apart else max(needs)) > gpus + ROUNDING_ERROR

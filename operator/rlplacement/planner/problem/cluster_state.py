@@ -27,10 +27,8 @@ class ClusterState:
         self.free = [amounts.copy() for amounts in units.request.free.arrays]
         self.host_of = np.full(units.count, ABSENT)
         # For each domain, the units placed in it, and what it has left of the job's main resource.
-        self.placed, self.left = (
-            np.zeros(tree.domain_count, np.int64),
-            units.request.free.main_by_domain.copy(),
-        )
+        self.placed = np.zeros(tree.domain_count, np.int64)
+        self.left = units.request.free.main_by_domain.copy()
         # How much of the main resource the units without a host still need.
         self.unplaced = sum(each.demand[0] * count for each, count in units.type_counts.items())
         # For each `perHostOf` component and host, the units of its target there.
@@ -73,13 +71,10 @@ class ClusterState:
 
     def allowed_capacities(self, unit_type: UnitType, hosts: Numbers) -> Numbers:
         """Counts only resources, beside the `perHostOf` replicas, on the hosts that this type may use."""
-        counts = (
-            np.full(len(hosts), _PLENTY) if unit_type.allowed is None else unit_type.allowed[hosts] * _PLENTY
-        )
+        allowed, demands = unit_type.allowed, self._rules.per_host_demands
+        counts = np.full(len(hosts), _PLENTY) if allowed is None else allowed[hosts] * _PLENTY
         for resource, (need, free) in enumerate(zip(unit_type.demand, self.free, strict=True)):
-            extras = [
-                (at, n) for at in unit_type.per_host if (n := self._rules.per_host_demands[at][resource])
-            ]
+            extras = [(at, demands[at][resource]) for at in unit_type.per_host if demands[at][resource]]
             amounts = free[hosts] if need or extras else free
             for per_host, extra in extras:
                 amounts[self._target_units[per_host, hosts] == 0] -= extra
@@ -133,9 +128,10 @@ class ClusterState:
         """Takes units of any types, and leaves out those that do not fit. It says whether all did."""
         for run in runs(self._units.run_of[units]):
             own, wanted = units[run], hosts[run]
-            used = as_array(distinct(wanted))
-            room = self._capacities(self._units.types[own[0]], used)[used.searchsorted(wanted)]
-            at = (count_earlier(wanted) < room).nonzero()[0]
+            room = (asked := np.bincount(wanted)).copy()
+            room[asked > 0] = self._capacities(self._units.types[own[0]], asked.nonzero()[0])
+            at = np.arange(len(own))
+            at = at[count_earlier(wanted) < room[wanted]] if (asked > room).any() else at
             if self._units.replica_ids[own[0]]:
                 pairs = zip(own[at].tolist(), wanted[at].tolist(), strict=True)
                 at = at[[fits for same in self._by_replicas(pairs) for fits in self._claim_each(*same)]]
@@ -173,11 +169,8 @@ class ClusterState:
         self.unplaced -= unit_type.demand[0] * sign * len(units)
         np.add.at(self.placed, self._take(hosts, unit_type.demand, sign), sign)
         for per_host in unit_type.per_host:
-            self._take(
-                _crossing_zero(self._target_units[per_host], hosts, sign),
-                rules.per_host_demands[per_host],
-                sign,
-            )
+            changed = _crossing_zero(self._target_units[per_host], hosts, sign)
+            self._take(changed, rules.per_host_demands[per_host], sign)
         for index in unit_type.host_limits:
             if (depth := rules.host_limits[index].depth) < self._tree.host_depth:
                 changed = _crossing_zero(self._limited[index], hosts, sign)
@@ -221,4 +214,4 @@ def _crossing_zero(counts: Numbers, hosts: Numbers, change: int) -> Numbers:
     """Adds to the count of each listed host, and returns those whose count was or has become zero."""
     was_zero = counts[hosts] == 0
     np.add.at(counts, hosts, change)
-    return np.unique(hosts[was_zero | (counts[hosts] == 0)])
+    return distinct(hosts[was_zero | (counts[hosts] == 0)])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlplacement.api.spec import Component
-from rlplacement.planner.inputs.bulk import Numbers, as_array, distinct
+from rlplacement.planner.inputs.bulk import Numbers, distinct
 from rlplacement.planner.inputs.bundle_table import rank_constraints
 from rlplacement.planner.inputs.history import WorkerHosts
 from rlplacement.planner.inputs.request import PlanRequest
@@ -61,9 +61,8 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
         spans += [len(replicas) + np.count_nonzero(each[:, 1:] != each[:, :-1]) for each in levels]
         broken += _broken_preferences(request, component.spec, hosts)
         if component.spec.spread and (apart := component.spec.spread.preferred):
-            keys = np.sort(
-                np.array([-1 if k is None else k for k in tree.spread_keys(tree.depth_of(apart))])[replicas]
-            )
+            of_host = np.array([-1 if key is None else key for key in tree.spread_keys(tree.depth_of(apart))])
+            keys = np.sort(of_host[replicas])
             counts = np.unique(keys[np.diff(keys, prepend=-2) != 0], return_counts=True)[1]
             extra = int(counts.sum()) - len(counts)
             text = f"{name}: {extra} of {len(replicas)} replicas join another in a {apart}"
@@ -71,19 +70,13 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
             uneven += int(counts @ (counts - 1)) // 2
     spans[-1] *= request.counts_replica_hosts
     used = _used(hosts)
-    domains = [*(as_array(distinct(of[used])) for of in tree.domain_array[1:-1]), used]
+    domains = [*(distinct(of[used]) for of in tree.domain_array[1:-1]), used]
     if request.preferred and (count := len(domains[request.preferred - 1])) > 1:
         widest = tree.levels[request.preferred - 1]
         broken.append(_Preference(widest, 1, f"the job prefers one {widest} and spans {count}"))
+    times_broken = sum(each.times_broken for each in broken)
     return Assignment(
-        cost=(
-            rebuilt,
-            moved,
-            sum(each.times_broken for each in broken),
-            uneven,
-            *spans.tolist(),
-            *map(len, domains),
-        ),
+        cost=(rebuilt, moved, times_broken, uneven, *spans.tolist(), *map(len, domains)),
         slack=tuple(int(request.free.main_by_domain[each].sum()) for each in domains),
         hosts=hosts,
         # Where no host has the level's label, nothing shows that a preference is broken.

@@ -164,9 +164,7 @@ class Units:
         for pool, bundles in self._pool_hosts():
             columns.setdefault(Resource("pool", pool), []).append(self.of_bundle[bundles[:1]])
         for name, kinds in self.request.kinds.items():
-            for kind, units in zip(
-                kinds, self.of_worker[name].reshape(len(kinds), -1) if kinds else (), strict=True
-            ):
+            for kind, units in zip(kinds, self.of_worker[name].reshape(len(kinds) or 1, -1), strict=False):
                 columns.setdefault(kind, []).append(units)
         columns.pop(GpuKinds(), None)
         # Most units are like the one before them, so only the first of each run is looked at.
@@ -216,18 +214,18 @@ class Units:
                 yield unit, ReplicaId(index, position // workers)
 
     @cached_property
-    def old_ranks(self) -> Numbers:
-        """Has a column for each rank on a live host: its unit, that host, and its group if healthy."""
-        ranks = np.zeros((3, 0), np.int64)
-        if history := self.request.history:
-            columns = self.of_worker, history.hosts, history.groups
-            ranks = np.array([np.concatenate(list(each.values())) for each in columns])
-            ranks[2, history.keepable[ranks[2]] == 0] = ABSENT
-        return ranks[:, ranks[1] != ABSENT]
+    def old_ranks(self) -> list[Numbers]:
+        """For each rank on a live host, these have its unit, that host, and its group if healthy."""
+        if not (history := self.request.history):
+            return [np.arange(0)] * 3
+        columns = self.of_worker, history.hosts, history.groups
+        units, hosts, groups = (np.concatenate(list(each.values())) for each in columns)
+        groups[history.keepable.take(groups) == 0], is_live = ABSENT, hosts != ABSENT
+        return [each[is_live] for each in (units, hosts, groups)]
 
     @cached_property
     def old_hosts(self) -> list[tuple[OldHost, ...]]:
-        ranks = Counter(zip(*self.old_ranks.tolist(), strict=True))
+        ranks = Counter(zip(*(each.tolist() for each in self.old_ranks), strict=True))
         return self.by_unit(
             (unit, OldHost(host, group, count)) for (unit, host, group), count in ranks.items()
         )

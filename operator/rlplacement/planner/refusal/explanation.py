@@ -8,7 +8,7 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.domains import DomainTree
-from rlplacement.planner.inputs.resources import HeldResources
+from rlplacement.planner.inputs.resources import HeldResources, total_need
 from rlplacement.planner.outcome import Previous, Refusal, groups_of_replicas
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.edits import changed
@@ -92,7 +92,7 @@ def _competing_requirements(spec: PlacementSpec, tree: DomainTree, shortages: Sh
     """Describes a job that does not fit though no one sum is short, as its parts need the same domains."""
     names = listed([each.name for each in spec.components], most=6)
     needs = listed(
-        f"{quantity(resource, shortages.total(resource))} of the {number(resource, free.sum())} free"
+        f"{quantity(resource, total_need(spec, resource))} of the {number(resource, free.sum())} free"
         for resource, free in shortages.free.items()
         if resource.kind != "workers"
     )

@@ -45,7 +45,7 @@ class Shortages:
 
     def _of_totals(self) -> Shortage | None:
         for resource, free in self.free.items():
-            if (need := self.total(resource)) > free.sum():
+            if (need := total_need(self._spec, resource)) > free.sum():
                 return Shortage(
                     f"the job needs {quantity(resource, need)} ({self._breakdown(resource)}); "
                     f"its {counted(len(free), 'usable host')} {'has' if len(free) == 1 else 'have'} "
@@ -88,9 +88,6 @@ class Shortages:
                 keep(f"with no {level} label for {asker}", [host for host in hosts if keys[host] is not None])
         return hosts, left_out
 
-    def total(self, resource: Resource) -> int:
-        return total_need(self._spec, resource)
-
     def _breakdown(self, resource: Resource) -> str:
         needs = {
             each.name: gpus_filled(each) if resource == GPU else _need(resource, each, worker_count(each))
@@ -99,7 +96,9 @@ class Shortages:
         largest = sorted((name for name in needs if needs[name]), key=lambda name: -needs[name])
         parts = [f"{name} {number(resource, needs[name])}" for name in largest[:6]]
         parts += ["..."] if len(largest) > 6 else []
-        parts += ["with overlaps counted once"] if sum(needs.values()) > self.total(resource) else []
+        parts += (
+            ["with overlaps counted once"] if sum(needs.values()) > total_need(self._spec, resource) else []
+        )
         return ", ".join(parts)
 
     def _worker_capacities(
@@ -214,7 +213,7 @@ class Shortages:
         for level, cap in [(None, len(tree.hosts)), *topology.max_hosts_per.items()]:
             for resource, free in self.free.items():
                 amounts = tree.sums_at(depth, tree.only_largest(max(depth, tree.depth_of(level)), free, cap))
-                if amounts.max(initial=0) < (need := self.total(resource)):
+                if amounts.max(initial=0) < (need := total_need(self._spec, resource)):
                     where = [f"in one {topology.required} (spec.topology)"] if depth else []
                     where += [f"on at most {counted(cap, 'host')} per {level} (maxHostsPer)"] if level else []
                     offer = (

@@ -4,15 +4,17 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property
-from itertools import accumulate, count, islice
-from operator import attrgetter
+from itertools import chain, count, islice, repeat
+
+import numpy as np
 
 from rlplacement.api.plan import Plan, PlannedHost
-from rlplacement.api.replicas import broken_replicas, in_repair_order
+from rlplacement.api.replicas import in_repair_order
 from rlplacement.api.rows import NONE
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import natural_order
 from rlplacement.planner.budget import Budget, first_passing
+from rlplacement.planner.inputs.bulk import distinct
 from rlplacement.planner.inputs.pools import overlapping, pool_usages
 from rlplacement.planner.inputs.replica_counts import tied_replicas
 from rlplacement.planner.inputs.request import usable_tree
@@ -36,20 +38,14 @@ class ReplicaStates:
         self.new_surplus: list[Replica] = []
         self._healthy_surplus: dict[str, int] = {}
         self._old = {each.name: each for each in previous.plan.components} if previous else {}
-        live = set(map(attrgetter("name"), inventory.hosts)) if previous and previous.broken else set()
+        live = cache(lambda: {host.name for host in inventory.hosts})
         for component in in_repair_order(spec):
-            name, wanted, needed = (
-                component.name,
-                spec.wanted_replicas(component),
-                spec.needed_replicas(component),
-            )
-            numbers, lost = self._old[name].replica_numbers if name in self._old else (), {}
-            for number in (
-                broken_replicas(previous.plan, self._old[name], previous.broken)
-                if previous and numbers
-                else ()
-            ):
-                lost[number] = sum(host.name not in live for host in self.hosts_of((name, number)))
+            name = component.name
+            wanted, needed = spec.wanted_replicas(component), spec.needed_replicas(component)
+            numbers = self._old[name].replica_numbers if name in self._old else ()
+            lost = dict.fromkeys(self._broken_numbers(name) if numbers else (), 0)
+            for number in lost if len(lost) > 1 else ():
+                lost[number] = sum(host.name not in live() for host in self.hosts_of((name, number)))
             # Only a driver that has asked for surplus replicas is prepared for gaps in their numbers.
             may_have_gaps = component.min_replicas is not None and name not in tied_replicas(spec)
             kept = [number for number in numbers if number < wanted or may_have_gaps]
@@ -62,6 +58,14 @@ class ReplicaStates:
             self.broken_surplus += replicas[max(healthy, needed) : len(kept)]
             self.new_surplus += replicas[max(len(kept), needed) :]
             self._healthy_surplus[name] = max(0, healthy - needed)
+
+    def _broken_numbers(self, name: str) -> list[int]:
+        assert self._previous
+        is_broken = np.array(
+            [*(key in self._previous.broken for key, _ in self._previous.plan.groups), False]
+        )
+        replicas, groups = (np.asarray(self._old[name].rows.column(f).numbers) for f in ("replica", "group"))
+        return distinct(replicas[is_broken[groups]]).tolist()
 
     @property
     def needed(self) -> set[Replica]:
@@ -137,16 +141,9 @@ class ReplicaStates:
 
     def _hosts_with_new_groups(self, plan: Plan) -> set[str]:
         def places(of: Plan) -> set[tuple[str, str]]:
-            hosts, ends = (
-                of.bundles.column("host").numbers,
-                accumulate(len(each.bundles) for each in of.groups),
-            )
-            own = (
-                set(hosts[end - len(each.bundles) : end]) for each, end in zip(of.groups, ends, strict=True)
-            )
-            return {
-                (key, of.hosts[at].name) for (key, _), used in zip(of.groups, own, strict=True) for at in used
-            }
+            hosts, sizes = of.bundles.column("host").numbers, [len(group.bundles) for group in of.groups]
+            keys = chain.from_iterable(map(repeat, (group.key for group in of.groups), sizes))
+            return {(key, of.hosts[at].name) for key, at in set(zip(keys, hosts, strict=True))}
 
         return {host for _, host in places(plan) - (places(self._previous.plan) if self._previous else set())}
 
