@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from itertools import accumulate, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import PlacementSpec
@@ -15,12 +16,14 @@ from rlplacement.planner.checker.columns import numbered
 from rlplacement.planner.inputs.bulk import Numbers, distinct
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.history import ABSENT
+from rlplacement.planner.inputs.replica_counts import tied_replicas
 from rlplacement.planner.inputs.request import PlanRequest, usable_tree
 from rlplacement.planner.inputs.spacing import range_choices
 from rlplacement.planner.like_gpus import across_makers, search_on_like_gpus
 from rlplacement.planner.limits import TooManyUnitTypes, exceeded_limit
 from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.problem.bounds import fewest_by_capacity
+from rlplacement.planner.problem.cost import Assignment
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.explanation import refuse
 from rlplacement.planner.refusal.remedies import fits
@@ -109,8 +112,8 @@ def _plan(
     # No `perHostOf` worker has been created yet, and only now is their number known.
     if excess := exceeded_limit(original, assignment.host_counts()):
         return Refusal(f"{excess}.", proved=bool(exceeded_limit(original, fewest_target_hosts(request))))
-    result = PlanWriter(request, assignment).write(optimal=proved, fewest_domains=fewest)
-    if changed := _changed_healthy_group(request, previous, result, assignment.used_hosts()):
+    result = (writer := PlanWriter(request, assignment)).write(optimal=proved, fewest_domains=fewest)
+    if changed := _changed_healthy_group(request, previous, result, assignment, writer.is_intact):
         return Refusal(
             f"the healthy group {changed} cannot stay as it is, because one of its hosts is gone or the spec "
             "has changed, and a repair rebuilds only broken groups.",
@@ -141,25 +144,36 @@ def _search_ranges(
 
 
 def _changed_healthy_group(
-    request: PlanRequest, previous: Previous | None, result: Plan, used: Numbers
+    request: PlanRequest,
+    previous: Previous | None,
+    result: Plan,
+    assignment: Assignment,
+    is_intact: NDArray[np.bool_],
 ) -> str | None:
     """A group of only `perHostOf` workers does not count, because it must go when its target moves."""
     if not (previous and previous.repair and request.history):
+        return None
+    needed = distinct(np.concatenate(list(request.history.groups.values())))
+    # Only ties between replicas can change a group whose own workers stay as they are.
+    suspects = needed if tied_replicas(request.spec) else needed[~is_intact[needed]]
+    keys = [previous.plan.groups[at].key for at in suspects.tolist() if at != ABSENT]
+    if previous.broken.issuperset(keys):
         return None
     known: dict[Hashable, int] = {}
 
     def contents(of: Plan, numbers: Numbers) -> dict[str, bytes]:
         (hosts, _), (at, gpus), *amounts = of.bundles.columns
         fields = [(at, list(map(len, gpus or ()))), *amounts]
-        columns = [numbered(own or (), known).astype(np.int32).take(codes) for codes, own in fields]
-        rows = np.column_stack([numbers.astype(np.int32).take(hosts), *columns])
-        data, size = rows.tobytes(), rows.strides[0]
-        ends = pairwise(accumulate([size * len(group.bundles) for group in of.groups], initial=0))
-        return {key: data[start:stop] for (key, _), (start, stop) in zip(of.groups, ends, strict=True)}
+        rows = np.column_stack(
+            [numbers[hosts], *(numbered(own or (), known)[codes] for codes, own in fields)]
+        )
+        ends = pairwise(accumulate((len(group.bundles) for group in of.groups), initial=0))
+        return {key: rows[slice(*own)].tobytes() for (key, _), own in zip(of.groups, ends, strict=True)}
 
-    old, new = contents(previous.plan, request.history.host_numbers), contents(result, used)
-    needed = distinct(np.concatenate(list(request.history.groups.values())))
-    keys = (previous.plan.groups[at].key for at in needed.tolist() if at != ABSENT)
+    old, new = (
+        contents(previous.plan, request.history.host_numbers),
+        contents(result, assignment.used_hosts()),
+    )
     return next((key for key in keys if key not in previous.broken and old[key] != new.get(key)), None)
 
 

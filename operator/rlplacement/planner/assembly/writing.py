@@ -37,9 +37,10 @@ def planned_component(
 class PlanWriter:
     def __init__(self, request: PlanRequest, assignment: Assignment) -> None:
         self._request, self._assignment, history = request, assignment, request.history
-        self._is_intact = history.keepable > 0 if history else np.zeros(0, bool)
-        self._is_intact[history.moved_ranks(assignment.hosts) if history else []] = False
-        self._keys = GroupKeys(request, set(np.flatnonzero(self._is_intact).tolist()))
+        # For each group of the previous plan, whether all of its workers stay as they are.
+        self.is_intact = history.keepable > 0 if history else np.zeros(0, bool)
+        self.is_intact[history.moved_ranks(assignment.hosts) if history else []] = False
+        self._keys = GroupKeys(request, set(np.flatnonzero(self.is_intact).tolist()))
         # The group of each bundle id. Those of `perHostOf` replicas are added after the others.
         self._group_of = self._keys.of_fixed_bundles(assignment.hosts)
         self._placed = {name: self._fixed(each) for name, each in request.components.items()}
@@ -81,7 +82,7 @@ class PlanWriter:
         hosts = self._assignment.hosts[name]
         kept = np.full_like(hosts, ABSENT)
         if history := request.history:
-            kept = np.where(self._is_intact[history.groups[name]], history.positions[name], ABSENT)
+            kept = np.where(self.is_intact[history.groups[name]], history.positions[name], ABSENT)
         peers = Column.of(zip(request.peers[name])) if component.spec.near else column(0 * hosts, [()])
         return PlacedComponent(
             component.spec, component.usage, request.replicas[name], hosts, component.rows(1), peers, kept

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.greedy.scoring import NODES_PER_CHUNK, DomainPicker, DomainScorer, split_large_domain
 from rlplacement.planner.greedy.uniform import UniformPlacer
-from rlplacement.planner.inputs.bulk import Numbers, distinct, runs
+from rlplacement.planner.inputs.bulk import Numbers, runs
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.problem.cluster_state import UNLIMITED, ClusterState
 from rlplacement.planner.problem.constraint_tree import Nodes, NodeShape
@@ -184,12 +184,11 @@ class Placer:
     def _hosts_around(self, shape: NodeShape, used: Numbers, hosts: Numbers) -> Iterator[Numbers]:
         """Yields the hosts of ever wider domains around the `used` ones, so that the rest go close by."""
         tree, required = self._tree, shape.required
-        domains = tree.domain_array[required][used]
-        for domain, count in Counter(domains.tolist()).most_common(_OLD_DOMAINS):
-            for depth in range(tree.host_depth - 1, required, -1) if count < shape.size else ():
-                narrower = distinct(tree.domain_array[depth][used[domains == domain]])
-                yield np.concatenate([tree.within(hosts, each) for each in narrower])
-            yield tree.within(hosts, domain)
+        for domain, count in Counter(tree.domain_array[required][used].tolist()).most_common(_OLD_DOMAINS):
+            inside = tree.within(hosts, domain)
+            for of in tree.domain_array[-2:required:-1] if count < shape.size else ():
+                yield inside[np.bincount(of[used], minlength=tree.domain_count)[of[inside]] > 0]
+            yield inside
 
     def _remove(self, units: Numbers) -> bool:
         if is_free := not self._is_pinned[units].any():

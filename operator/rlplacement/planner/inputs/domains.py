@@ -6,7 +6,7 @@ Hosts and domains share one numbering, in which hosts come first and those of on
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from itertools import chain, groupby, repeat
+from itertools import chain, count, groupby
 from operator import attrgetter
 
 import numpy as np
@@ -25,27 +25,28 @@ _MANY_NAMES = 32
 
 
 class DomainTree:
-    def __init__(self, levels: Sequence[str], hosts: Iterable[Host]) -> None:
-        self.levels = (*levels, HOST_LEVEL)
-        self.host_depth = len(self.levels)
-        by_path: dict[Domains, list[Host]] = {}
-        for path, same in groupby(hosts, attrgetter("domains")):
-            by_path.setdefault(path, []).extend(same)
-        names = list(set(chain.from_iterable(by_path)))
-        name_order = dict(zip(names, _natural_keys([name or "" for name in names]), strict=True))
-        paths = sorted(by_path, key=lambda path: list(map(name_order.__getitem__, path)))
-        # `sort` asks for the key of each host once and in order, so the keys can be made in one go.
-        keys = iter(_natural_keys([host.name for own in by_path.values() for host in own]))
-        for own in by_path.values():
-            own.sort(key=partial(next, keys))
-        self.hosts = list(chain(*map(by_path.__getitem__, paths)))
-        sizes = [len(by_path[path]) for path in paths]
+    """A rack's hosts are in the order of their names, but for the `planned` ones, which stay in front."""
+
+    def __init__(
+        self, levels: Sequence[str], hosts: Iterable[Host], planned: Sequence[PlannedHost] = ()
+    ) -> None:
+        self.levels, self.host_depth = (*levels, HOST_LEVEL), len(levels) + 1
+        others = {host.name: host for host in hosts} if planned else {}
+        found = [others.pop(host.name, None) for host in planned]
+        runs = [*_by_path(filter(None, found)), *_by_path_and_name(others.values() if planned else hosts)]
+        ranks = _label_ranks([path for path, _ in runs], len(levels))
+        order, sizes = np.lexsort(ranks[::-1]), as_array([len(own) for _, own in runs])
+        # This keeps the last question and answer of `numbers_of`.
+        self._planned = planned, np.full(len(planned) + 1, -1)
+        if len(at := np.flatnonzero(list(map(bool, found)))):
+            self._planned[1][at] = order.argsort().repeat(sizes).argsort(kind="stable").argsort()[: len(at)]
+        runs = [runs[at] for at in order.tolist()]
+        self.hosts = list(chain(*(own for _, own in runs)))
+        # The hosts with equal labels share one tuple here, which a plan's readers compare quickly.
+        self.paths: list[Domains] = list(chain(*([path] * len(own) for path, own in runs)))
         self.all_hosts, self.domain_count = range(len(self.hosts)), len(self.hosts)
         # For each depth, the first host of each domain.
-        self._first_hosts = [_first_hosts(paths, sizes, depth) for depth in range(self.host_depth)]
-        self._first_hosts.append(as_array(self.all_hosts))
-        # The hosts with equal labels share one tuple here, which a plan's readers compare quickly.
-        self.paths: list[Domains] = list(chain.from_iterable(map(repeat, paths, sizes)))
+        self._first_hosts = _first_hosts(ranks[:, order], sizes[order])
         # `domain_array[depth, host]` is the domain of a host. `domain_of` has the same, to read one by one.
         self.domain_array = np.tile(self._first_hosts[-1], (self.host_depth + 1, 1))
         self._hosts_in: list[range] = []
@@ -65,13 +66,12 @@ class DomainTree:
     def domain_around(self, depth: int, domain: int) -> int:
         return self.domain_of[depth][self.hosts_in(domain).start]
 
-    @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {host.name: at for at, host in enumerate(self.hosts)}
-
-    def numbers_of(self, hosts: Iterable[PlannedHost]) -> Numbers:
+    def numbers_of(self, hosts: Sequence[PlannedHost]) -> Numbers:
         """Looks up a plan's hosts by name. A lost one gets -1, and so does the position -1 in the result."""
-        return as_array([*map(self._numbers.get, map(attrgetter("name"), hosts), repeat(-1)), -1])
+        if hosts is not self._planned[0]:
+            numbers = {host.name: at for at, host in enumerate(self.hosts)}
+            self._planned = hosts, as_array([*(numbers.get(host.name, -1) for host in hosts), -1])
+        return self._planned[1]
 
     @cached_property
     def gpu_kinds(self) -> list[GpuKind]:
@@ -126,16 +126,40 @@ class DomainTree:
         return self._spread_keys[depth]
 
 
-def _first_hosts(paths: Sequence[Domains], sizes: Sequence[int], depth: int) -> Numbers:
-    """`sizes` counts the hosts with each path. A host with no known domain is a domain of its own."""
-    firsts, start, before = list[int](), 0, None
-    for path, size in zip(paths, sizes, strict=True):
-        if (known := known_path(path, depth)) is None:
-            firsts += range(start, start + size)
-        elif known != before:
-            firsts.append(start)
-        start, before = start + size, known
-    return as_array(firsts)
+def _by_path(hosts: Iterable[Host]) -> list[tuple[Domains, list[Host]]]:
+    return [(path, list(same)) for path, same in groupby(hosts, attrgetter("domains"))]
+
+
+def _by_path_and_name(hosts: Iterable[Host]) -> Iterable[tuple[Domains, list[Host]]]:
+    by_path: dict[Domains, list[Host]] = {}
+    for path, same in _by_path(hosts):
+        by_path.setdefault(path, []).extend(same)
+    # `sort` asks for the key of each host once and in order, so the keys can be made in one go.
+    keys = iter(_natural_keys([host.name for own in by_path.values() for host in own]))
+    for own in by_path.values():
+        own.sort(key=partial(next, keys))
+    return by_path.items()
+
+
+def _label_ranks(paths: Sequence[Domains], levels: int) -> Numbers:
+    """Has a row for each depth above the hosts, with numbers that sort as the labels do. No label is 0."""
+    labels = list(chain.from_iterable(paths))
+    names = list(set(filter(None, labels)))
+    names.sort(key=partial(next, iter(_natural_keys(names))))
+    ranks: dict[str | None, int] = dict(zip(names, count(1)))
+    rows = as_array([ranks.get(label, 0) for label in labels]).reshape(len(paths), levels).T
+    return np.concatenate([np.ones((1, len(paths)), np.int64), rows])
+
+
+def _first_hosts(ranks: Numbers, sizes: Numbers) -> list[Numbers]:
+    """`sizes` counts the hosts of each column. Those with no label take their next narrower domains."""
+    is_new, starts = np.ones(sizes.sum(), bool), sizes.cumsum() - sizes
+    firsts = [is_new.nonzero()[0]]
+    for own, differs in zip(ranks[::-1], np.logical_or.accumulate(is_first(ranks))[::-1], strict=True):
+        is_new &= (own == 0).repeat(sizes)
+        is_new[starts[differs & (own > 0)]] = True
+        firsts.append(is_new.nonzero()[0])
+    return firsts[::-1]
 
 
 def _natural_keys(names: Sequence[str]) -> Sequence[str]:

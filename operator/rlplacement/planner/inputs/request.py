@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
+from rlplacement.api.plan import PlannedHost
 from rlplacement.api.spec import Levels, PlacementSpec
 from rlplacement.planner.inputs.bundle_table import BundleTable
 from rlplacement.planner.inputs.domains import DomainTree
@@ -75,18 +76,18 @@ class PlanRequest:
 class InventoryWithTrees(Inventory):
     """Keeps its tree, with the head and without, for a caller that plans on it several times."""
 
+    # The hosts of a plan that is being repaired, whose order saves the tree from sorting them again.
+    planned: Sequence[PlannedHost] = ()
     trees: dict[bool, DomainTree] = field(default_factory=dict, init=False, compare=False)
-
-    @staticmethod
-    def of(inventory: Inventory) -> "InventoryWithTrees":
-        return InventoryWithTrees(inventory.levels, inventory.hosts, inventory.left_out)
 
 
 def usable_tree(spec: PlacementSpec, inventory: Inventory) -> DomainTree:
-    trees = inventory.trees if isinstance(inventory, InventoryWithTrees) else {}
+    trees, planned = (
+        (inventory.trees, inventory.planned) if isinstance(inventory, InventoryWithTrees) else ({}, ())
+    )
     if spec.use_head not in trees:
         hosts = inventory.hosts if spec.use_head else [host for host in inventory.hosts if not host.head]
-        trees[spec.use_head] = DomainTree(inventory.levels, hosts)
+        trees[spec.use_head] = DomainTree(inventory.levels, hosts, planned)
     return trees[spec.use_head]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from rlplacement.api.plan import Plan
 from rlplacement.api.spec import Component, PlacementSpec
-from rlplacement.planner.inputs.bulk import LARGEST, Numbers, as_amounts
+from rlplacement.planner.inputs.bulk import LARGEST, Numbers, as_amounts, as_array
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import (
     STEPS,
@@ -69,15 +69,12 @@ def resources_of(spec: PlacementSpec) -> list[Resource]:
 def free_on(hosts: Sequence[Host], resource: Resource, spec: PlacementSpec) -> Numbers:
     if resource.kind in ("workers", "pool"):
         return np.full(len(hosts), (spec.max_workers_per_host or 0) if resource.kind == "workers" else 1)
-    if resource.kind in ("gpu", "memory"):
-        return as_amounts(
-            [host.gpus for host in hosts] if resource == GPU else [host.memory for host in hosts]
-        ).clip(0)
-    amounts = (
-        [host.custom.get(resource.name, 0) for host in hosts]
-        if resource.name
-        else [host.cpu for host in hosts]
-    )
+    if resource == GPU:
+        return as_amounts([host.gpus for host in hosts]).clip(0)
+    if resource.kind == "memory":
+        return as_amounts([host.memory for host in hosts]).clip(0)
+    name = resource.name
+    amounts = [host.custom.get(name, 0) for host in hosts] if name else [host.cpu for host in hosts]
     # The margin keeps 0.3 from becoming 2,999 steps.
     steps = np.maximum(np.array(amounts, float) * STEPS + 1e-4, 0)
     return steps.astype(np.int64) if steps.max(initial=0) < LARGEST else as_amounts(list(map(int, steps)))
@@ -102,16 +99,16 @@ class HeldResources:
 
     def tree_beside(self, groups: Collection[int]) -> DomainTree:
         """A copy of the tree in which `free_in` gives what these groups leave, whatever the hosts say."""
-        chosen, left = np.isin(self._groups, list(groups)) & (self._hosts >= 0), copy(self._tree)
+        is_chosen = np.bincount(as_array(list(groups)), minlength=len(self._plan.groups)) > 0
+        chosen, left = (is_chosen[self._groups] & (self._hosts >= 0)).nonzero()[0], copy(self._tree)
         left.free = {}
         for resource in (each for each in resources_of(self._spec) if each.kind in _BUNDLE_FIELDS):
             field, amount_of = _BUNDLE_FIELDS[resource.kind]
             numbers, values = self._plan.bundles.column(field)
-            amounts = as_amounts([amount_of(each, resource.name) for each in values or ()])[numbers]
+            amounts = as_amounts([amount_of(each, resource.name) for each in values or ()])
             free = free_in(self._tree, resource, self._spec)
-            np.subtract.at(
-                free := free.astype(np.result_type(free, amounts)), self._hosts[chosen], amounts[chosen]
-            )
+            free = free.astype(np.result_type(free, amounts))
+            np.subtract.at(free, self._hosts.take(chosen), amounts.take(np.take(numbers, chosen)))
             left.free[resource, False] = free.clip(0)
         return left
 

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property
-from itertools import chain, count, islice, repeat
+from itertools import accumulate, count, islice
 
 import numpy as np
 
@@ -140,12 +140,19 @@ class ReplicaStates:
         return plan
 
     def _hosts_with_new_groups(self, plan: Plan) -> set[str]:
-        def places(of: Plan) -> set[tuple[str, str]]:
-            hosts, sizes = of.bundles.column("host").numbers, [len(group.bundles) for group in of.groups]
-            keys = chain.from_iterable(map(repeat, (group.key for group in of.groups), sizes))
-            return {(key, of.hosts[at].name) for key, at in set(zip(keys, hosts, strict=True))}
+        old = self._previous
+        staying = {key for key, _ in old.plan.groups} - old.broken if old and old.repair else set()
 
-        return {host for _, host in places(plan) - (places(self._previous.plan) if self._previous else set())}
+        def places(of: Plan) -> set[tuple[str, str]]:
+            hosts, ends = of.bundles.column("host").numbers, accumulate(len(own) for _, own in of.groups)
+            groups = (each for each in zip(of.groups, ends, strict=True) if each[0].key not in staying)
+            return {
+                (key, of.hosts[at].name)
+                for (key, own), end in groups
+                for at in set(hosts[end - len(own) : end])
+            }
+
+        return {host for _, host in places(plan) - (places(old.plan) if old else set())}
 
 
 class RoomCount:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
-from rlplacement.api.plan import Plan
+from rlplacement.api.plan import Plan, PlannedHost
 from rlplacement.api.replicas import in_repair_order
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner import planning
@@ -42,9 +42,10 @@ def plan(
         return planning.plan(spec, inventory, explain=explain, budget=budget)
     validate(spec, inventory.levels)
     budget = budget or Budget.for_job(at_wanted_size(spec), len(inventory.hosts))
-    inventory = InventoryWithTrees.of(
-        in_domains_of(previous.plan, inventory) if previous and previous.repair else inventory
-    )
+    planned: Sequence[PlannedHost] = ()
+    if previous and previous.repair:
+        inventory, planned = in_domains_of(previous.plan, inventory), previous.plan.hosts
+    inventory = InventoryWithTrees(inventory.levels, inventory.hosts, inventory.left_out, planned)
     states = ReplicaStates(spec, inventory, previous)
     if not spec.can_start_smaller:
         everyone = [*states.healthy, *states.to_mend]

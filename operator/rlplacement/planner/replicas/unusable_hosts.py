@@ -14,7 +14,7 @@ def inventories_to_try(inventory: Inventory, previous: Previous | None) -> list[
 
     A broken group leaves its room there only if it fits elsewhere, as that is better than staying broken.
     """
-    if previous is None or all(host.takes_new_groups for host in inventory.hosts):
+    if previous is None or not [host for host in inventory.hosts if not host.takes_new_groups]:
         return [inventory]
     plan = previous.plan
     staying = [plan.groups[at] for at in sorted(previous.groups_in_use())]
