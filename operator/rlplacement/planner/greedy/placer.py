@@ -1,7 +1,7 @@
 """Builds one assignment by walking the constraint tree, in time that grows with the job plus the cluster."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import product, takewhile
 
 import numpy as np
@@ -36,6 +36,8 @@ class Placer:
         self.failed_shape: NodeShape | None = None
         self._near = {each.units[0]: each for each in units.near}
         self._replanning = False
+        # By a shape and the state of some hosts of one rack, which of them each unit of such a node took.
+        self._fillings: dict[Hashable, Numbers] = {}
 
     def restore(self, scope: range, *, only_healthy: bool, pins: bool) -> None:
         """Puts units back on their old hosts where they still fit. With `pins`, no healthy group may move."""
@@ -143,7 +145,24 @@ class Placer:
             hosts = hosts[self.state.capacities(node[0], hosts, max_replicas) > 0]
         self._budget.charge(10 + len(hosts))
         subsets = takewhile(lambda each: len(each) <= max_hosts, self._growing_subsets(shape, hosts, depth))
-        return any(self._try_on(shape, node, subset) for subset in subsets)
+        return any(self._try_as_before(shape, node, subset) for subset in subsets)
+
+    def _try_as_before(self, shape: NodeShape, node: Numbers, hosts: Numbers) -> bool:
+        """Like `_try_on`. A large job finds hosts in the same state again and again, and fills them alike."""
+        state, racks, checkpoint = self.state, self._tree.domain_of[-2], self.state.checkpoint()
+        if self._near or self._units.rules.spreads or racks[hosts[0]] != racks[hosts[-1]]:
+            return self._try_on(shape, node, hosts)
+        key = (
+            shape,
+            *self.scorer.score(hosts).tolist(),
+            *(n for free in state.free for n in free[hosts].tolist()),
+        )
+        if key in self._fillings and state.put_fitting(node, hosts[self._fillings[key]]):
+            return True
+        state.roll_back(checkpoint)
+        if fits := self._try_on(shape, node, hosts):
+            self._fillings[key] = hosts.searchsorted(state.host_of[node])
+        return fits
 
     def _try_on(self, shape: NodeShape, node: Numbers, hosts: Numbers, moving: Numbers | None = None) -> bool:
         """Takes the `moving` units off their hosts and places the node, or changes nothing if that fails."""

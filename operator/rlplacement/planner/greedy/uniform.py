@@ -119,9 +119,12 @@ class UniformPlacer:
             counts = self._scorer.share_out(some, capacity[at], rack_of, np.full(len(nodes), size))
             used = counts.nonzero()[0]
             scores = self._scorer.score_sets(some[used], is_first(rack_of[used]).nonzero()[0], unplaced)
+            # What is left in a wider domain that the job already uses says nothing for or against a rack.
+            _, _, unused, slack = scores.reshape(4, racks + 1, -1)
+            slack[:-2] *= unused[:-2]
             # Offers that differ only in how tightly they fit count as equally good.
             order = np.lexsort(scores[::-1])
-            grades = scores[: 3 * (racks + 1), order].T
+            grades = scores[: -len(slack), order].T
             bar = grades[0].tolist() if is_fresh else bar
             best = order[: bisect_right(grades, bar, key=np.ndarray.tolist)]
             best = best[count_earlier(tied[some[is_new][best]]) == 0] if self._spreads else best

@@ -128,10 +128,10 @@ class ClusterState:
         """Takes units of any types, and leaves out those that do not fit. It says whether all did."""
         for run in runs(self._units.run_of[units]):
             own, wanted = units[run], hosts[run]
-            room = (asked := np.bincount(wanted)).copy()
-            room[asked > 0] = self._capacities(self._units.types[own[0]], asked.nonzero()[0])
-            at = np.arange(len(own))
-            at = at[count_earlier(wanted) < room[wanted]] if (asked > room).any() else at
+            asked = np.bincount(offsets := wanted - (first := wanted.min()))
+            room, used, at = asked.copy(), asked.nonzero()[0], np.arange(len(own))
+            room[used] = self._capacities(self._units.types[own[0]], used + first)
+            at = at[count_earlier(offsets) < room[offsets]] if (asked > room).any() else at
             if self._units.replica_ids[own[0]]:
                 pairs = zip(own[at].tolist(), wanted[at].tolist(), strict=True)
                 at = at[[fits for same in self._by_replicas(pairs) for fits in self._claim_each(*same)]]
