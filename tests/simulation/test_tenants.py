@@ -278,17 +278,17 @@ def test_a_namespace_with_too_large_plans_gets_no_more_but_is_still_repaired(sim
     def envs(workers):
         return component("env", workers=workers, gpu=0, cpu=0.001)
 
-    # A plan of 400 workers takes about 70 KiB.
+    # A plan of 600 workers takes about 70 KiB.
     monkeypatch.setattr(quota, "MAX_PLANS_MIB", 0.125)
     sim = simulate(nodes(4))
     cluster = running(sim, replicas=3)
-    sim.apply(placement(envs(400))).wait_for()
-    sim.apply(placement(envs(400), name="second"))
+    sim.apply(placement(envs(600))).wait_for()
+    sim.apply(placement(envs(600), name="second"))
     assert "the plans of this namespace would take more than 0.125 MiB" in sim.wait_for(
         "second", "DoesNotFit"
     )
     assert cluster.groups("second") == {}
-    sim.apply(ray_cluster(workers()), placement(envs(400)), namespace="other").wait_for(namespace="other")
+    sim.apply(ray_cluster(workers()), placement(envs(600)), namespace="other").wait_for(namespace="other")
 
     groups = cluster.groups()
     sim.apply(placement(envs(1600)))

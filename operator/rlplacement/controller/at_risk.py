@@ -49,9 +49,10 @@ def _describe(reservation: Reservation, at_risk: Sequence[HostAtRisk], heads: It
     plan, subjects = reservation.plan, {each.host: f"{each.node} is {each.cause}" for each in at_risk}
     ranks: dict[str, dict[str, list[int]]] = {subject: defaultdict(list) for subject in subjects.values()}
     for component in plan.components:
-        for worker in component.workers:
-            if worker.host is not None and (subject := subjects.get(plan.hosts[worker.host].name)):
-                ranks[subject][f"{component.name} replica {worker.replica}"].append(worker.rank)
+        columns = (component.rows.column(field).cells() for field in ("replica", "rank", "host"))
+        for replica, rank, host in zip(*columns, strict=True):
+            if host is not None and (subject := subjects.get(plan.hosts[host].name)):
+                ranks[subject][f"{component.name} replica {replica}"].append(rank)
     lines, with_head = [], {subjects.get(head) for head in heads}
     for subject, replicas in ranks.items():
         listed = ["the Ray head"] if subject in with_head else []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rlplacement.api.progress import Cause
-from rlplacement.api.record import Reservation, groups_on
+from rlplacement.api.record import Reservation, by_group, groups_on
 from rlplacement.controller.ray_view import RayView
 from rlplacement.reservation.script import SPARE_PREFIX, is_placeholder
 from rlplacement.topology.live_hosts import LiveHost
@@ -83,12 +83,12 @@ def holdings_in(view: RayView, uid: str, reservation: Reservation | None) -> Hol
     missing = set[int]()
     if any(each.state == "RESCHEDULING" for each in owned):
         missing = {at for at, host in enumerate(plan.hosts) if host.name not in names}
-    hit = groups_on(plan, missing)
+    gpus = by_group(plan, map(len, plan.bundles.column("gpus").cells())) if missing else {}
     return Holdings(
         groups,
         hosts,
         planned_keys=keys,
         is_whole=keys <= sound,
         missing_nodes=tuple(dict.fromkeys(plan.hosts[at].node[:253] for at in sorted(missing))),
-        missing_gpus=sum(len(bundle.gpus) for key, own in plan.groups if key in hit for bundle in own),
+        missing_gpus=sum(sum(gpus[key]) for key in groups_on(plan, missing)),
     )
