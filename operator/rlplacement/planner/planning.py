@@ -170,10 +170,8 @@ def _changed_healthy_group(
         ends = pairwise(accumulate((len(group.bundles) for group in of.groups), initial=0))
         return {key: rows[slice(*own)].tobytes() for (key, _), own in zip(of.groups, ends, strict=True)}
 
-    old, new = (
-        contents(previous.plan, request.history.host_numbers),
-        contents(result, assignment.used_hosts()),
-    )
+    old = contents(previous.plan, request.history.host_numbers)
+    new = contents(result, assignment.used_hosts())
     return next((key for key in keys if key not in previous.broken and old[key] != new.get(key)), None)
 
 

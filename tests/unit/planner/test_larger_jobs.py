@@ -3,14 +3,16 @@
 import random
 import time
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 
 from rlplacement.api.errors import InvalidSpec
 from rlplacement.planner import Previous, Refusal, plan
 from rlplacement.planner.exact import stages
-from tests.clusters import component, host, inventory, job, without
-from tests.unit.planner.reading import HOST, RACK, groups_of, planned
+from rlplacement.planner.problem.units import Units
+from tests.clusters import component, grid, host, inventory, job, without
+from tests.unit.planner.reading import HOST, RACK, groups_of, hosts_of, planned
 
 pytestmark = pytest.mark.slow
 
@@ -124,6 +126,26 @@ def test_the_greedy_search_plans_and_replans(first):
             per_host = tuple(each.name for each in spec.components if each.per_host_of)
             healthy = [key for key in old.keys() - broken if not key.startswith(per_host)]
             assert {key: groups_of(after).get(key) for key in healthy} == {key: old[key] for key in healthy}
+
+
+@pytest.mark.usefixtures("_no_exact_stage")
+def test_copying_the_first_replicas_constraints_changes_no_plan(monkeypatch):
+    cases = list(planned_cases(range(60, 90)))
+    answers, has_copies = [], Units._has_copies
+    monkeypatch.setattr(Units, "_has_copies", lambda *own: answers.append(has_copies(*own)) or False)
+    for _, spec, cluster, made in cases:
+        assert plan(spec, cluster) == made
+    assert set(answers) == {True, False}
+
+
+@pytest.mark.usefixtures("_no_exact_stage")
+def test_engines_that_share_a_trainers_gpus_fill_one_rack_after_another():
+    """A trainer lies over three engines, and would span more racks if the racks took turns."""
+    train = component("train", replicas=2, workers=32, gpu=1)
+    spec = job(train, component("rollout", replicas=8, workers=12, gpu=1), strategy="Colocate")
+    made = planned(spec, grid(racks=8, hosts=4, gpus=8))
+    visits = [rack for rack, _ in groupby(name.rpartition("-")[0] for name in hosts_of(made, "train"))]
+    assert len(visits) == len(set(visits))
 
 
 def test_a_program_with_long_rows_keeps_to_the_budget():

@@ -2,6 +2,8 @@
 
 import gc
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -171,8 +173,18 @@ def test_vast_amounts_are_counted_without_overflow(resource, free, asked):
         assert sum(getattr(each, resource) for each in planned(spec, cluster).bundles) == 24 * asked
 
 
-def test_hosts_are_in_the_natural_order_of_their_names():
+@pytest.mark.parametrize("tie", [True, False], ids=["some differ only in leading zeros", "none do"])
+def test_hosts_are_in_the_natural_order_of_their_names(tie):
     draw = random.Random(0)
     names = list({"".join(draw.choices("0019a-.é", k=draw.randint(1, 7))) for _ in range(2_000)})
+    if not tie:
+        names = list({natural_order(name).partition("\0")[0]: name for name in sorted(names)}.values())
     tree = DomainTree(LEVELS, map(host, names))
     assert [each.name for each in tree.hosts] == sorted(names, key=natural_order)
+
+
+def test_the_webhook_validates_without_loading_numpy():
+    script = "import sys, rlplacement.webhook.__main__; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "rlplacement.planner.validation" in loaded.split()
+    assert "numpy" not in loaded.split()

@@ -36,6 +36,15 @@ def test_a_spare_in_the_rack_takes_only_the_lost_ranks():
     assert sketch(after) == {"train": "r0-h2*4 r0-h1*4 r1-h0*4 r1-h1*4"}
 
 
+def test_a_repair_keeps_the_order_of_the_hosts_that_stay_however_they_are_listed():
+    spec, cluster = job(component("train", workers=16, gpu=1, segments=SEGMENTS)), racks([4, 4, 4], [4, 4])
+    before = planned(spec, without(cluster, "r0-h0"))
+    left = without(cluster, "r0-h1")
+    after = planned(spec, left, repair(before, "r0-h1"))
+    assert [each.name for each in after.hosts] == ["r0-h2", "r0-h0", "r1-h0", "r1-h1"]
+    assert planned(spec, replace(left, hosts=left.hosts[::-1]), repair(before, "r0-h1")) == after
+
+
 def test_with_no_spare_only_that_segment_moves():
     spec = job(
         component("train", workers=16, gpu=1, segments=SEGMENTS), component("buffer", perHostOf="train")

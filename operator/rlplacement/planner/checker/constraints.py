@@ -44,7 +44,8 @@ class LevelView:
         if self.name == HOST_LEVEL:
             return own if all(hosts) else np.where(list(map(bool, hosts)), own, LOST)
         # Hosts with the same labels most often follow each other.
-        runs = [(path, len(list(same))) for path, same in groupby([host and host.domains for host in hosts])]
+        paths = [None if host is None else host.domains for host in hosts]
+        runs = [(path, len(list(same))) for path, same in groupby(paths)]
         domains = numbered([self._domain_of_path(path) for path, _ in runs], self._numbers)
         domains = domains.repeat([length for _, length in runs])
         return np.where(domains == self._numbers.get(""), own, domains)

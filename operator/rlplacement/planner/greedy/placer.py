@@ -70,7 +70,7 @@ class Placer:
 
     def _are_done(self, shape: NodeShape, hosts: Numbers) -> NDArray[np.bool_]:
         """Says of each uniform node whether all its units have hosts that meet its required constraints."""
-        are_done = (hosts.min(axis=1) != ABSENT) & (shape.unit_type is not None)
+        are_done: NDArray[np.bool_] = (hosts.min(axis=1) != ABSENT) & (shape.unit_type is not None)
         for size, depth in shape.required_runs() if shape.unit_type else ():
             domains = self._tree.domain_array[depth][hosts].reshape(len(hosts), -1, size)
             are_done &= (domains == domains[..., :1]).all(axis=(1, 2))

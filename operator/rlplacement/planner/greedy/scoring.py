@@ -46,7 +46,8 @@ class DomainScorer:
     def score(self, domains: Numbers, sets: Numbers | int = 0) -> NDArray[np.float64]:
         """Puts each domain's score in one number, which is lower in a set with a lower number."""
         ranks, left = self._score(domains)
-        return (sets * 8.0 + ranks * 2.0) * self._more_than_all + left
+        left += (sets * 8.0 + ranks * 2.0) * self._more_than_all
+        return left
 
     def score_sets(
         self, hosts: Numbers, starts: Numbers | list[int], unplaced: int = 0

@@ -59,7 +59,7 @@ class UniformPlacer:
 
     def _gather_by_rack(self, nodes: Numbers) -> None:
         """Makes each rack's nodes consecutive, as a replica that shares their GPUs may cross their ends."""
-        if len(nodes) > 2 and not self._spreads and nodes[0, 0] not in self._units.copies:
+        if len(nodes) > 2 and not self._spreads:
             racks = self._tree.domain_array[-2][(hosts := self._state.host_of[nodes])[:, 0]]
             _, first, rack = np.unique(racks, return_index=True, return_inverse=True)
             self._state.host_of[nodes] = hosts[first[rack].argsort(kind="stable")]
@@ -69,7 +69,7 @@ class UniformPlacer:
 
     def _with_room(self, hosts: Numbers, depth: int) -> Numbers:
         """Quickly leaves out the domains that have too little of the main resource for a node."""
-        return hosts[self._state.left[self._tree.domain_array[depth][hosts]] >= self._shape.amount]
+        return hosts.compress(self._state.left[self._tree.domain_array[depth][hosts]] >= self._shape.amount)
 
     def _put(self, offers: Numbers, times: Numbers | None = None) -> None:
         """Each row has a host for each unit of a node. It serves one node, or this many `times`."""
@@ -83,9 +83,8 @@ class UniformPlacer:
                     taken.append(at)
             offers = offers[taken]
         else:
-            offers = offers.repeat(
-                np.minimum(times, np.maximum(len(queue) - times.cumsum() + times, 0)), axis=0
-            )
+            still_waiting = np.maximum(len(queue) - times.cumsum() + times, 0)
+            offers = offers.repeat(np.minimum(times, still_waiting), axis=0)
         self._state.put(queue[: len(offers)].ravel(), offers.ravel())
         self._queue = queue[len(offers) :]
 
@@ -133,9 +132,9 @@ class UniformPlacer:
                 filling = some[np.bincount(best, minlength=len(nodes))[rack_of] > 0]
 
     def _most_in_a_rack(self) -> int:
-        spreads = (
+        spreads = [
             each for each in self._spreads if self._shape.replicas and each.depth < self._tree.host_depth
-        )
+        ]
         return min((1 if each.required else self._max_replicas for each in spreads), default=len(self._queue))
 
     def _place_at(self, depth: int, hosts: Numbers, fallbacks: _Fallbacks) -> None:
@@ -164,13 +163,11 @@ class UniformPlacer:
 
         def make_offer(index: int) -> None:
             capacity = self._capacities(hosts := host_sets[index])
-            if (
-                counts := self._choose_hosts(hosts, capacity, self._shape.size, depth, fallbacks)
-            ) is not None:
+            counts = self._choose_hosts(hosts, capacity, self._shape.size, depth, fallbacks)
+            if counts is not None:
                 scores = self._scorer.score_sets(hosts[counts > 0], [0]) if len(host_sets) > 1 else counts[:0]
-                heapq.heappush(
-                    offers, _Offer(scores.ravel().tolist(), index, len(self._queue), hosts.repeat(counts))
-                )
+                offer = _Offer(scores.ravel().tolist(), index, len(self._queue), hosts.repeat(counts))
+                heapq.heappush(offers, offer)
 
         for index in range(len(host_sets)):
             make_offer(index)

@@ -24,7 +24,7 @@ def as_amounts(amounts: Sequence[int]) -> Numbers:
     return as_array(amounts) if max(amounts, default=0) < LARGEST else np.array(amounts, object)
 
 
-def is_first(values: Numbers) -> NDArray[np.bool_]:
+def is_first(values: Numbers | NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Marks the first of each run of equal values, in each row if there are several."""
     marks = np.empty(values.shape, bool)
     marks[..., :1], marks[..., 1:] = True, values[..., 1:] != values[..., :-1]

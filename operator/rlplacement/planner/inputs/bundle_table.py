@@ -88,13 +88,8 @@ class BundleTable:
         found: dict[int, int] = {}
         for each in self.components.values():
             if each.usage.pool == pool and each.usage.ranges:
-                found.update(
-                    zip(
-                        chain.from_iterable(each.usage.ranges),
-                        dict.fromkeys(each.bundles.tolist()),
-                        strict=False,
-                    )
-                )
+                gpus = chain.from_iterable(each.usage.ranges)
+                found.update(zip(gpus, dict.fromkeys(each.bundles.tolist()), strict=False))
         return found
 
     @cached_property

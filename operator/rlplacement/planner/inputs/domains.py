@@ -54,7 +54,7 @@ class DomainTree:
             row[:] = np.bincount(firsts, minlength=len(row)).cumsum() + (self.domain_count - 1)
             self._hosts_in += map(range, firsts.tolist(), [*firsts[1:].tolist(), len(row)])
             self.domain_count += len(firsts)
-        self.domain_of: list[Sequence[int]] = list(map(memoryview, self.domain_array))
+        self.domain_of: list[Sequence[int]] = [row.data for row in self.domain_array]
         # `resources.free_in` keeps here what each host has free, for all the searches on this tree.
         self.free: dict[object, Numbers] = {}
         self._spread_keys: dict[int, list[int | None]] = {}

@@ -218,18 +218,16 @@ class PackingBuilder:
         domains, rows = self.domain_of_bins(parent.depth), []
         pieces = np.zeros(len(self.pieces), np.int64)
         for kind, same in (parent.children or {}).items():
-            first, part = len(self._demand), same[0]
-            self._demand += [0 if path else len(same)] * (int(domains[-1]) + 1)
-            self._sizes += [0] * (int(domains[-1]) + 1)
+            first, part, count = len(self._demand), same[0], int(domains[-1]) + 1
+            self._demand += [0 if path else len(same)] * count
+            self._sizes += [0] * count
             if part.children:
                 inner, held = self._add_rows(part, (*path, kind))
                 self._add_set_counts((*path, kind), part.depth, first + domains, inner, held)
             else:
                 held = self._coefficients[len(self._rows_of)]
                 self._rows_of.append(first + domains)
-            self._sizes[first : first + int(domains[-1]) + 1] = [int(held @ self._plain.sizes)] * (
-                int(domains[-1]) + 1
-            )
+            self._sizes[first : first + count] = [int(held @ self._plain.sizes)] * count
             rows.append((first, len(same)))
             pieces += held * len(same)
         return rows, pieces

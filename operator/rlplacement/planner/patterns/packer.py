@@ -27,17 +27,6 @@ class Packed(NamedTuple):
     prices: Numbers | None = None
 
 
-def bound(packing: Packing, budget: Budget) -> Packed:
-    """Solves only the linear program, so it has no solution, and may not notice that there is none."""
-    if not packing.most.any(axis=0).all():
-        return Packed(None, is_impossible=True)
-    try:
-        program = _relax(packing, budget)[0]
-    except GaveUp:
-        return Packed(None)
-    return Packed(None, program.is_impossible, program.fewest_bins)
-
-
 def cannot_hold(bins: Counter[int], pieces: Counter[int], budget: Budget) -> bool:
     """Whether bins and pieces that have only a size, each counted by that size, are proved not to pack."""
     room = np.repeat(list(bins), list(bins.values()))[:, None]
@@ -45,11 +34,14 @@ def cannot_hold(bins: Counter[int], pieces: Counter[int], budget: Budget) -> boo
     packing = Packing.plain(
         np.array(list(pieces.values())), np.array([list(pieces)]), room, np.ones((1, len(pieces)), np.int64)
     )
-    return bound(packing, budget).is_impossible
+    return pack(packing, budget, fewer_than=0).is_impossible
 
 
 def pack(packing: Packing, budget: Budget, fewer_than: int | None = None) -> Packed:
-    """With `fewer_than`, only a solution that costs fewer bins than that is of interest."""
+    """With `fewer_than`, only a solution that costs fewer bins than that is of interest.
+
+    So with 0 it solves only the linear program, and may not notice that there is no solution.
+    """
     if not packing.most.any(axis=0).all():
         return Packed(None, is_impossible=True)
     fewest = 0

@@ -83,11 +83,8 @@ class PatternProgram:
         kinds_of_bin = alike(packing.most, packing.room, packing.rows_of, packing.costs[:, None])
         self.kinds = [same for same in kinds_of_bin if usable[same[0]]]
         first = [same[0] for same in self.kinds]
-        self._most, self._room, self.rows_of = (
-            packing.most[first],
-            packing.room[first],
-            packing.rows_of[first],
-        )
+        self._most, self._room = packing.most[first], packing.room[first]
+        self.rows_of = packing.rows_of[first]
         self.counts = np.array([len(same) for same in self.kinds], np.int64)
         # For each column, its kind of bin and its pattern.
         self.kind_of, self.patterns = np.zeros(0, np.int64), np.zeros((0, len(packing.totals)), np.int64)
@@ -250,8 +247,6 @@ class PatternProgram:
         self._solver.addCols(
             count, costs, *bounds, int(present.sum()), starts, rows[present], entries[present]
         )
-        self.kind_of, self.patterns = (
-            np.concatenate([self.kind_of, kind_of]),
-            np.vstack([self.patterns, patterns]),
-        )
+        self.kind_of = np.concatenate([self.kind_of, kind_of])
+        self.patterns = np.vstack([self.patterns, patterns])
         return True

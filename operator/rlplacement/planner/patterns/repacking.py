@@ -96,15 +96,10 @@ class _Neighbourhoods:
         """Returns what each bin has left of its first limit, in thousandths of the largest bin."""
         packing = self._packing
         if not len(packing.weights):
-            return (packing.most - solution.patterns) @ packing.sizes[
-                packing.rows_of[0, : len(packing.totals)]
-            ]
-        left = (
-            (packing.room - solution.patterns @ packing.weights.T)
-            * 1000
-            // np.maximum(packing.room.max(axis=0), 1)
-        )
-        return left[:, 0]  # type: ignore[no-any-return]
+            sizes = packing.sizes[packing.rows_of[0, : len(packing.totals)]]
+            return (packing.most - solution.patterns) @ sizes
+        left: Numbers = packing.room[:, 0] - solution.patterns @ packing.weights[0]
+        return left * 1000 // max(1, int(packing.room[:, 0].max()))
 
 
 def _round(packing: Packing, budget: Budget) -> Solution:

@@ -63,11 +63,8 @@ class Rounding:
     def _with_columns(self, columns: Sequence[int]) -> Decided:
         """Gives each of these patterns a bin, unless those before it have made it needless or impossible."""
         program, decided = self._program, self._decided
-        patterns, closed, allowance = (
-            decided.patterns.copy(),
-            decided.closed.copy(),
-            program.allowance(decided),
-        )
+        patterns, closed = decided.patterns.copy(), decided.closed.copy()
+        allowance = program.allowance(decided)
         entries = np.abs(program.patterns[columns] @ program.packing.coefficients.T)
         for column, own in zip(columns, entries, strict=True):
             kind = program.kind_of[column]

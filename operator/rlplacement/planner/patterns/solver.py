@@ -11,7 +11,7 @@ from rlplacement.planner.inputs.bulk import Numbers, distinct
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.patterns.blocks import pack_blocks
 from rlplacement.planner.patterns.capacity import HostCapacity, PackingBuilder
-from rlplacement.planner.patterns.packer import Packed, bound, pack
+from rlplacement.planner.patterns.packer import Packed, pack
 from rlplacement.planner.patterns.packing import Packing, Solution
 from rlplacement.planner.patterns.pieces import bin_depth, cut_job
 from rlplacement.planner.patterns.placing import HostFiller, UnitsByType, units_in_bins
@@ -59,7 +59,7 @@ def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignmen
     bin_of = tree.domain_array[depth][hosts]
     with suppress(GaveUp):
         search, bins = _PatternSearch(problem, state, budget), distinct(bin_of).tolist()
-        problem.raise_bound(depth, bound(search.packing, budget).fewest_bins)
+        problem.raise_bound(depth, pack(search.packing, budget, fewer_than=0).fewest_bins)
         if len(bins) == problem.job_domains[depth]:
             return None
         for nodes in problem.constraints.top.values():

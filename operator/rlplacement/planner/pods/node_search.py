@@ -87,10 +87,8 @@ class _NodeSearch:
         self, pods: Sequence[PendingPod], domains: Sequence[Domain], depth: int
     ) -> list[Domain]:
         first, capacity = pods[0], self._capacity
-        room, needed = (
-            capacity.room_in_domains(first.shape, depth),
-            sum(pod.shape is first.shape for pod in pods),
-        )
+        room = capacity.room_in_domains(first.shape, depth)
+        needed = sum(pod.shape is first.shape for pod in pods)
         sized = [
             (size, each) for each in domains if (size := room[capacity.domain(each.node, depth)]) >= needed
         ]
@@ -129,10 +127,8 @@ class _NodeSearch:
                 yield each
 
     def _allows(self, pod_id: str, node: str) -> bool:
-        selectors, limits = (
-            self._constraints.selectors.get(pod_id, ()),
-            self._constraints.limits.get(pod_id, ()),
-        )
+        selectors = self._constraints.selectors.get(pod_id, ())
+        limits = self._constraints.limits.get(pod_id, ())
         return all(each.matches(self._capacity.labels(node)) for each in selectors) and all(
             self._stays_within(limit, node) for limit in limits
         )

@@ -146,10 +146,8 @@ class Remedies:
         hosts = [self._tree.hosts[at] for at in Shortages(self._spec, self._tree).eligible_hosts(neediest)[0]]
         if not hosts:
             return None
-        additions, (gpus, workers) = (
-            new_hosts.Additions(self._spec, self._tree, hosts, neediest),
-            _size(self._spec),
-        )
+        additions = new_hosts.Additions(self._spec, self._tree, hosts, neediest)
+        gpus, workers = _size(self._spec)
         most, best = min(max(workers, gpus // max(1, additions.template.gpus)), _MOST_NEW_HOSTS), None
         for places in additions.places():
             paths = list(islice(places, most))

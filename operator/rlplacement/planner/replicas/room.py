@@ -43,7 +43,8 @@ class ReplicaStates:
             name = component.name
             wanted, needed = spec.wanted_replicas(component), spec.needed_replicas(component)
             numbers = self._old[name].replica_numbers if name in self._old else ()
-            lost = dict.fromkeys(self._broken_numbers(name) if numbers else (), 0)
+            lost = dict.fromkeys(self._broken_numbers(name), 0)
+            # The damage only puts broken replicas in order.
             for number in lost if len(lost) > 1 else ():
                 lost[number] = sum(host.name not in live() for host in self.hosts_of((name, number)))
             # Only a driver that has asked for surplus replicas is prepared for gaps in their numbers.
@@ -60,12 +61,12 @@ class ReplicaStates:
             self._healthy_surplus[name] = max(0, healthy - needed)
 
     def _broken_numbers(self, name: str) -> list[int]:
-        assert self._previous
-        is_broken = np.array(
-            [*(key in self._previous.broken for key, _ in self._previous.plan.groups), False]
-        )
+        if not (previous := self._previous) or not previous.broken or name not in self._old:
+            return []
+        # The last is for a worker with no group.
+        is_broken = np.array([*(key in previous.broken for key, _ in previous.plan.groups), False])
         replicas, groups = (np.asarray(self._old[name].rows.column(f).numbers) for f in ("replica", "group"))
-        return distinct(replicas[is_broken[groups]]).tolist()
+        return list(distinct(replicas[is_broken[groups]]).tolist())
 
     @property
     def needed(self) -> set[Replica]:
