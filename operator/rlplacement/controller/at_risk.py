@@ -28,10 +28,7 @@ def hosts_at_risk(reservation: Reservation | None, hosts: Sequence[LiveHost]) ->
     found = {host.name: (host.node, host.risk.cause) for host in hosts if host.risk}
     if not found or reservation is None:
         return ()
-    plan = reservation.plan
-    used = {bundle.host for group in plan.groups for bundle in group.bundles}
-    used |= {worker.host for each in plan.components for worker in each.workers if worker.host is not None}
-    needed = {plan.hosts[position].name for position in used} | {host.name for host in hosts if host.ray.head}
+    needed = {host.name for host in reservation.plan.hosts} | {host.name for host in hosts if host.ray.head}
     names = sorted(needed & found.keys(), key=natural_order)
     return tuple(HostAtRisk(host=name, node=found[name][0], cause=found[name][1]) for name in names)
 
@@ -52,9 +49,10 @@ def _describe(reservation: Reservation, at_risk: Sequence[HostAtRisk], heads: It
     plan, subjects = reservation.plan, {each.host: f"{each.node} is {each.cause}" for each in at_risk}
     ranks: dict[str, dict[str, list[int]]] = {subject: defaultdict(list) for subject in subjects.values()}
     for component in plan.components:
-        for worker in component.workers:
-            if worker.host is not None and (subject := subjects.get(plan.hosts[worker.host].name)):
-                ranks[subject][f"{component.name} replica {worker.replica}"].append(worker.rank)
+        columns = (component.rows.column(field).cells() for field in ("replica", "rank", "host"))
+        for replica, rank, host in zip(*columns, strict=True):
+            if host is not None and (subject := subjects.get(plan.hosts[host].name)):
+                ranks[subject][f"{component.name} replica {replica}"].append(rank)
     lines, with_head = [], {subjects.get(head) for head in heads}
     for subject, replicas in ranks.items():
         listed = ["the Ray head"] if subject in with_head else []

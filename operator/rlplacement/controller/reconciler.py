@@ -4,8 +4,10 @@ To follow a lost node, read `_steer` and then `_place`:
 
 1. The poller sees that Ray has lost a host. The placement's groups count as broken, so `decide` has the
    status and the drivers told, and gives the groups time to heal.
-2. Once Kubernetes too finds the node NotReady, `reconcile_slots` has its pod forced out.
+2. Once Kubernetes too finds the node NotReady, `reconcile_slots` has its pod forced out. A sized group does
+   not wait for that: its silent pod is among the `leaving_pods`, and `resize` asks for another at once.
 3. KubeRay makes a new pod, which waits at its gate. A search stores a node for it in the lost pod's slot.
+   If no node has room, the pod is let through to ask a node autoscaler for one.
 4. The next pass lifts the gate. Ray restores the groups, as they are pinned to the slot.
 5. If that takes too long, or a spare is at hand, `decide` has the broken groups planned again instead.
 
@@ -30,22 +32,31 @@ from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.decide import JobStep, decide, may_start, urgency
 from rlplacement.controller.notices import update_notices
+from rlplacement.controller.objects import Placement, RLPlan
 from rlplacement.controller.observed import ObservedPlacement, SteeringReport
-from rlplacement.controller.observer import Observer, has_leftovers, is_steered, record_in, spec_to_follow
+from rlplacement.controller.observer import (
+    Observer,
+    has_leftovers,
+    is_steered,
+    placement_state,
+    record_in,
+    spec_to_follow,
+)
 from rlplacement.controller.poller import EVACUATION, REFUSAL, STEERING, Poller, Pollers
 from rlplacement.controller.queue import Tasks, WorkQueue, log_failure
+from rlplacement.controller.racks import Racks
 from rlplacement.controller.ray_view import Outage, RayView
-from rlplacement.controller.targets import clusters_affected_by, placements_of
+from rlplacement.controller.targets import Target, clusters_affected_by, placements_of
 from rlplacement.controller.turns import Turns
 from rlplacement.controller.usage import Usage
 from rlplacement.controller.writer import write_slots
 from rlplacement.runtime.kube import KubeError
-from rlplacement.steering.observed import WaitingPods, WaitReason
+from rlplacement.steering.observed import PlacementState, WaitingPods, WaitReason
 from rlplacement.steering.pod_moves import cannot_evict, leaving_pods
 from rlplacement.steering.searches import needed_searches
 from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.steering.slot_lifecycle import is_at_rest, reconcile_slots
-from rlplacement.topology.objects import Object, Pod, RayCluster
+from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 
 # No event tells us of Ray's nodes or of the passing of time, so whatever waits for them checks again.
 _CHECK_SECONDS = 1
@@ -61,8 +72,9 @@ class Reconciler:
         self.clients = clients
         self.queue = WorkQueue[ClusterKey](self._reconcile)
         self.tasks = Tasks[tuple[ClusterKey, str]]()
-        self.pollers = Pollers(clients, after_poll=self._after_poll)
+        self.pollers = Pollers(clients, after_poll=self._start_pass)
         self.usage, self.turns = Usage(clients, lambda key: self._of(key).observer.lost_pods), Turns()
+        self.racks = Racks(clients, self.usage)
         self._clusters: dict[ClusterKey, _ClusterReconciler] = {}
 
     def close(self) -> None:
@@ -70,14 +82,18 @@ class Reconciler:
             each.reporter.close()
 
     def on_change(self, changed: Object) -> None:
-        self.pollers.on_change(changed)
+        if node := changed.node if isinstance(changed, Pod) else isinstance(changed, Node) and changed.name:
+            self.racks.note_change([node])
         for key in clusters_affected_by(changed, self.clients.cache):
+            self.pollers.on_change(key, changed)
             if isinstance(changed, Pod):
                 self._of(key).observer.note_change(changed)
-            self._of(key).steer_again()
+            # The pass sees for itself whether a placement or its record has changed for steering.
+            is_record = isinstance(changed, RLPlan) and changed.owner_uid != key.uid
+            self._start_pass(key, not (is_record or isinstance(changed, Placement)))
 
-    def _after_poll(self, key: ClusterKey, has_news: bool) -> None:
-        self._of(key).steer_again() if has_news else self.queue.add(key)
+    def _start_pass(self, key: ClusterKey, concerns_pods: bool) -> None:
+        self._of(key).steer_again() if concerns_pods else self.queue.add(key)
 
     def _of(self, key: ClusterKey) -> "_ClusterReconciler":
         if key not in self._clusters:
@@ -100,11 +116,12 @@ class _ClusterReconciler:
         self._key, self._cache = key, clients.cache
         self._queue, self._tasks, self._pollers = shared.queue, shared.tasks, shared.pollers
         self.observer, self.reporter = Observer(clients), Reporter(clients, key)
-        self._assigner = Assigner(clients, shared.usage, shared.turns)
+        self._assigner = Assigner(clients, shared.usage, shared.racks, shared.turns)
         self._sizer, self._sweeper = Sizer(clients), Sweeper(clients)
         # The pods are looked at only after a change in Kubernetes, or from this time on. In a large
         # cluster the changes of a moment are taken together, as each look costs time for every pod.
         self._steer_at = self._rested_at = 0.0
+        self._placement_states: list[PlacementState] = []
         # By pod UID, why each pod that is to leave could not be evicted.
         self._unevictable: dict[str, str] = {}
         # By placement name.
@@ -119,7 +136,12 @@ class _ClusterReconciler:
 
     async def reconcile(self) -> float:
         """Returns the seconds until the next pass."""
-        poller = self._poller_if_needed()
+        placements = placements_of(self._key, self._cache)
+        poller = self._poller_if_needed(placements)
+        states = [placement_state(self._cache, each) for each, _ in placements if each.deleted is None]
+        if states != self._placement_states:
+            self._steer_at = min(self._steer_at, self._rested_at)
+        self._placement_states = states
         if (began := time.time()) >= self._steer_at:
             pods = len(self._cache.pods_of(self._key))
             self._steer_at, self._rested_at = math.inf, began + pods / _PODS_PER_SECOND
@@ -162,13 +184,14 @@ class _ClusterReconciler:
 
         # 1. Observe the pods, their slots and their nodes.
         observed = await self.observer.cluster(cluster, stored, ray, partial(sizer.why_not_size, cluster))
+        observed = replace(observed, unevictable=frozenset(self._unevictable))
 
         # 2. Store what follows from that with no planning, and clear the slots that are on dead nodes.
         update = reconcile_slots(observed)
         await pods.force_out(update.pods_on_dead_nodes)
         if update.table != observed.table:
             stored = await write_slots(clients.kube, self._cache, cluster, update.table, stored)
-        observed = replace(observed, table=update.table, unevictable=frozenset(self._unevictable))
+            observed = replace(observed, table=update.table)
 
         # 3. Apply what is stored: the groups' sizes, the gates and the evictions.
         resized = await sizer.resize(cluster, observed)
@@ -196,7 +219,8 @@ class _ClusterReconciler:
             sizing = sizer.report(cluster, observed, placement, found.sizing)
             self._reports[placement] = found._replace(sizing=sizing, why_gated=why_gated.get(placement))
 
-        needs_actors = resized.waits_for_idle_pods or assigner.needs_actors(needed) or update.awaits_idle_pod
+        needs_actors = assigner.needs_actors(needed, is_planning=(self._key, "plan") in self._tasks)
+        needs_actors |= resized.waits_for_idle_pods or update.awaits_idle_pod
         self._pollers.want_actors(self._key, STEERING, needs_actors)
         if waiting or needs_actors or self._unevictable or not is_at_rest(observed):
             return _CHECK_SECONDS
@@ -269,9 +293,9 @@ class _ClusterReconciler:
         """The end of an actor may make room for a plan that was refused."""
         self._pollers.want_actors(self._key, REFUSAL, any(r.failed_attempts for r in self._retries.values()))
 
-    def _poller_if_needed(self) -> Poller | None:
+    def _poller_if_needed(self, placements: list[tuple[Placement, Target]]) -> Poller | None:
         cache, key, poller = self._cache, self._key, self._pollers.get(self._key)
-        cluster, placements = cache.cluster(key), placements_of(key, cache)
+        cluster = cache.cluster(key)
         for uid in self._retries.keys() - {each.uid for each, _ in placements} - self._running.keys():
             self.observer.healths.pop(uid, None)
             self._sweeper.unreleased |= set() if self._retries.pop(uid).released else {uid}

@@ -1,8 +1,7 @@
 """Writes an assignment out as a plan, and adds the `perHostOf` replicas that the search left out."""
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
-from operator import attrgetter
+from itertools import compress
 
 import numpy as np
 
@@ -38,9 +37,10 @@ def planned_component(
 class PlanWriter:
     def __init__(self, request: PlanRequest, assignment: Assignment) -> None:
         self._request, self._assignment, history = request, assignment, request.history
-        self._is_intact = history.keepable > 0 if history else np.zeros(0, bool)
-        self._is_intact[history.moved_ranks(assignment.hosts) if history else []] = False
-        self._keys = GroupKeys(request, set(np.flatnonzero(self._is_intact).tolist()))
+        # For each group of the previous plan, whether all of its workers stay as they are.
+        self.is_intact = history.keepable > 0 if history else np.zeros(0, bool)
+        self.is_intact[history.moved_ranks(assignment.hosts) if history else []] = False
+        self._keys = GroupKeys(request, set(np.flatnonzero(self.is_intact).tolist()))
         # The group of each bundle id. Those of `perHostOf` replicas are added after the others.
         self._group_of = self._keys.of_fixed_bundles(assignment.hosts)
         self._placed = {name: self._fixed(each) for name, each in request.components.items()}
@@ -50,30 +50,26 @@ class PlanWriter:
             self._placed[ready.spec.name] = self._per_host(ready, self._placed[ready.spec.per_host_of or ""])
 
     def write(self, *, optimal: bool, fewest_domains: Sequence[int]) -> Plan:
-        tree, used, first_bundles = (
-            self._request.tree,
-            self._assignment.used_hosts(),
-            self._keys.first_bundles,
-        )
+        tree, first_bundles = self._request.tree, self._keys.first_bundles
         bundles = Bundles(list(self._placed.values()), self._request.history)
         # These give the position in the plan of each host, and of each bundle id's group.
-        hosts = np.cumsum(np.bincount(bundles.host_of) > 0) - 1
+        hosts = np.cumsum(is_used := np.bincount(bundles.host_of) > 0) - 1
         groups = (np.cumsum(np.bincount(self._group_of) > 0) - 1)[self._group_of]
         ids, indices, done = np.flatnonzero(bundles.exists), np.zeros_like(groups), {}
         indices[ids] = count_earlier(groups[ids])
         for (name, each), gpus in zip(self._placed.items(), bundles.worker_gpus, strict=True):
-            replicas, ranks = np.divmod(np.arange(len(each.hosts)), each.spec.workers)
-            where = map(column, (as_array(each.replicas)[replicas], ranks, hosts[each.hosts]))
+            ranks = np.tile(np.arange(each.spec.workers), len(each.replicas))
+            where = map(column, (as_array(each.replicas).repeat(each.spec.workers), ranks, hosts[each.hosts]))
             own = (column(of[each.bundles[:, 0]]) for of in (groups, indices))
             workers = Rows(PlannedWorker, [*where, gpus, *own, each.peers])
             done[name] = planned_component(each.spec, each.usage, workers)
         in_order = bundles.rows(ids[np.argsort(groups[ids], kind="stable")], hosts)
         keys = sorted(first_bundles, key=first_bundles.__getitem__)
-        fields = map(attrgetter(*PlannedHost._fields), map(tree.hosts.__getitem__, used.tolist()))
+        used = compress(zip(tree.hosts, tree.paths, strict=True), is_used.tolist())
         return Plan(
             levels=tree.levels[:-1],
             # This takes a third of the time that calling the class does.
-            hosts=tuple(map(tuple.__new__, repeat(PlannedHost), fields)),
+            hosts=tuple([tuple.__new__(PlannedHost, (host.name, host.node, path)) for host, path in used]),
             groups=split_into_groups(in_order, keys, np.bincount(groups[ids]).tolist()),
             components=tuple(done[each.name] for each in self._request.spec.components),
             optimal=optimal,
@@ -86,7 +82,7 @@ class PlanWriter:
         hosts = self._assignment.hosts[name]
         kept = np.full_like(hosts, ABSENT)
         if history := request.history:
-            kept = np.where(self._is_intact[history.groups[name]], history.positions[name], ABSENT)
+            kept = np.where(self.is_intact[history.groups[name]], history.positions[name], ABSENT)
         peers = Column.of(zip(request.peers[name])) if component.spec.near else column(0 * hosts, [()])
         return PlacedComponent(
             component.spec, component.usage, request.replicas[name], hosts, component.rows(1), peers, kept

@@ -6,7 +6,7 @@ import numpy as np
 
 from rlplacement.api.rows import NONE
 from rlplacement.api.spec import Component, Layout
-from rlplacement.planner.inputs.bulk import Numbers, as_array, distinct
+from rlplacement.planner.inputs.bulk import Numbers, distinct
 from rlplacement.planner.inputs.bundle_table import BundleTable
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.outcome import Previous
@@ -49,18 +49,19 @@ class History:
         return np.where((firsts != ABSENT) & (ranks < size), firsts + ranks, ABSENT).ravel()
 
     def _keepable(self, broken: frozenset[str], layout: Layout) -> Numbers:
-        # The last count is that of ABSENT.
+        # The first count is that of ABSENT, which goes last in the result.
         ranks, present = np.zeros((2, len(self.plan.groups) + 1), np.int64)
         per_host = {each.spec.name: each.spec.resources for each in self._table.per_host}
         for name, old in self.components.items():
             if per_host.get(name) != old.resources:
-                ranks += np.bincount(self.read(name, "group") % len(ranks), minlength=len(ranks))
+                ranks += np.bincount(self.read(name, "group") + 1, minlength=len(ranks))
             if (now := self._table.components.get(name)) and now.spec.resources == old.resources:
                 live = self.groups[name][self.hosts[name] != ABSENT]
-                present += np.bincount(live % len(ranks), minlength=len(ranks))
+                present += np.bincount(live + 1, minlength=len(ranks))
         lost = [at for at, group in enumerate(self.plan.groups) if group.key in broken]
-        ranks[[*lost, *self._regrouped(layout), ABSENT]] = 0
-        return np.where(present == ranks, ranks, 0)
+        keepable = np.append(np.where(present == ranks, ranks, 0)[1:], 0)
+        keepable[[*lost, *self._regrouped(layout)]] = 0
+        return keepable
 
     def _regrouped(self, layout: Layout) -> list[int]:
         """Returns the old groups that today's layout would split, join or add to."""
@@ -69,7 +70,7 @@ class History:
         ids = len(self._table.is_gpu)
         now = self._table.replica_groups if layout == "PerReplica" else np.zeros(ids, np.int64)
         pairs = [
-            (self.groups[name] + 1) * ids + now[as_array(component.first_bundles)]
+            (self.groups[name] + 1) * ids + now[component.first_bundles]
             for name, component in self._table.components.items()
         ]
         olds, news = np.divmod(distinct(np.concatenate(pairs)), ids)

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from rlplacement.planner.budget import Budget, GaveUp
-from rlplacement.planner.inputs.domains import HostIds
+from rlplacement.planner.inputs.bulk import Numbers, distinct
 from rlplacement.planner.inputs.history import ABSENT
 from rlplacement.planner.patterns.blocks import pack_blocks
 from rlplacement.planner.patterns.capacity import HostCapacity, PackingBuilder
-from rlplacement.planner.patterns.packer import Packed, bound, pack
+from rlplacement.planner.patterns.packer import Packed, pack
 from rlplacement.planner.patterns.packing import Packing, Solution
 from rlplacement.planner.patterns.pieces import bin_depth, cut_job
 from rlplacement.planner.patterns.placing import HostFiller, UnitsByType, units_in_bins
@@ -27,7 +27,7 @@ _WORK_FOR_A_BIN = 25_000
 _WORK_FOR_A_QUICK_REPACK = 60_000
 
 
-def pack_job(problem: Problem, scopes: Sequence[HostIds], budget: Budget) -> tuple[Assignment | None, bool]:
+def pack_job(problem: Problem, scopes: Sequence[range], budget: Budget) -> tuple[Assignment | None, bool]:
     """Tries each of `scopes`, then all hosts. If it finds no assignment, the flag says that none exists."""
     with suppress(GaveUp):
         search = _PatternSearch(problem, ClusterState(problem.units), budget)
@@ -40,7 +40,9 @@ def pack_job(problem: Problem, scopes: Sequence[HostIds], budget: Budget) -> tup
     return None, False
 
 
-def pack_rest(problem: Problem, state: ClusterState, scope: HostIds, budget: Budget) -> Assignment | None:
+def pack_rest(
+    problem: Problem, state: ClusterState, scope: Sequence[int], budget: Budget
+) -> Assignment | None:
     """Each child of the constraint tree's root must have all of its units in `state`, or none."""
     with suppress(GaveUp):
         return _PatternSearch(problem, state, budget).find(scope, budget)[0]
@@ -53,20 +55,20 @@ def pack_closer(problem: Problem, best: Assignment, budget: Budget) -> Assignmen
     A replica that spans several bins stays, since keeping it close counts for more than the job's bins.
     """
     tree, units, depth = problem.tree, problem.units, bin_depth(problem)
-    hosts, bin_of, state = units.hosts_of_units(best.hosts), tree.domain_of[depth], ClusterState(units)
+    hosts, state = units.hosts_of_units(best.hosts), ClusterState(units)
+    bin_of = tree.domain_array[depth][hosts]
     with suppress(GaveUp):
-        search, bins = _PatternSearch(problem, state, budget), {bin_of[host] for host in hosts}
-        problem.raise_bound(depth, bound(search.packing, budget).fewest_bins)
+        search, bins = _PatternSearch(problem, state, budget), distinct(bin_of).tolist()
+        problem.raise_bound(depth, pack(search.packing, budget, fewer_than=0).fewest_bins)
         if len(bins) == problem.job_domains[depth]:
             return None
-        for nodes in problem.constraints.root.children.values():
-            for node in (each for each in nodes if len({bin_of[hosts[unit]] for unit in each.units}) > 1):
-                for unit in node.units:
-                    state.put((unit,), hosts[unit])
+        for nodes in problem.constraints.top.values():
+            for node in nodes[np.ptp(bin_of[nodes], axis=1) > 0]:
+                state.put_fitting(node, hosts[node])
         if state.checkpoint():
             search = _PatternSearch(problem, state, budget)
-        wider = sorted({tree.domain_of[depth - 1][host] for host in hosts})
-        scope = [host for domain in wider for host in tree.hosts_in[domain]]
+        wider = distinct(tree.domain_array[depth - 1][hosts])
+        scope = [host for domain in wider for host in tree.hosts_in(domain)]
         return search.find(scope, budget, fewer_than=sum(not state.placed[each] for each in bins))[0]
     return None
 
@@ -84,17 +86,19 @@ class _PatternSearch:
 
     def __init__(self, problem: Problem, state: ClusterState, budget: Budget) -> None:
         self._problem, self._state, self._budget, self.depth = problem, state, budget, bin_depth(problem)
-        rest = problem.constraints.root.only(lambda node: state.host_of[node.units[0]] == ABSENT)
-        if not rest.units:
+        rest = {
+            shape: own[state.host_of[own[:, 0]] == ABSENT] for shape, own in problem.constraints.top.items()
+        }
+        if not (units := [unit for own in rest.values() for unit in own.ravel().tolist()]):
             raise GaveUp
-        budget.spend(len(rest.units))
-        self._hosts = HostCapacity(problem, state, rest.units, budget)
+        budget.spend(len(units))
+        self._hosts = HostCapacity(problem, state, units, budget)
         self._job = cut_job(rest, problem.request.required, self.depth)
         self._host_packings: dict[bytes, Solution | None] = {}
         self._build()
 
     def find(
-        self, scope: HostIds, budget: Budget, fewer_than: int | None = None
+        self, scope: Sequence[int], budget: Budget, fewer_than: int | None = None
     ) -> tuple[Assignment | None, Packed]:
         """Returns an assignment, and what is proved about any assignment in this scope."""
         inside = set(scope)
@@ -134,7 +138,7 @@ class _PatternSearch:
         )
         return [at for at, (units, hosts) in enumerate(contents) if not filler.fill(units, hosts)]
 
-    def _pack_hosts(self, units: UnitsByType, hosts: range) -> dict[UnitType, list[int]] | None:
+    def _pack_hosts(self, units: UnitsByType, hosts: range) -> dict[UnitType, Numbers] | None:
         """The same problem once more, with the bin's hosts as bins and its units as pieces.
 
         Prices that prove it impossible are a limit that the packing of the bins did not know.
@@ -160,5 +164,4 @@ class _PatternSearch:
                 capacity.add_limit(prices)
         if (solution := self._host_packings[key]) is None:
             return None
-        counts = solution.patterns.T.tolist()
-        return {capacity.types[at]: own for at, own in zip(present, counts, strict=True)}
+        return {capacity.types[at]: own for at, own in zip(present, solution.patterns.T, strict=True)}
