@@ -145,7 +145,10 @@ class Placer:
             hosts = hosts[self.state.capacities(node[0], hosts, max_replicas) > 0]
         self._budget.charge(10 + len(hosts))
         subsets = takewhile(lambda each: len(each) <= max_hosts, self._growing_subsets(shape, hosts, depth))
-        return any(self._try_as_before(shape, node, subset) for subset in subsets)
+        # Subsets are chosen by the main resource, and adding up the others is far quicker than a failed try.
+        needs = list(zip(self.state.free, shape.demand, strict=True))[1:]
+        roomy = (each for each in subsets if all(free[each].sum() >= need for free, need in needs))
+        return any(self._try_as_before(shape, node, subset) for subset in roomy)
 
     def _try_as_before(self, shape: NodeShape, node: Numbers, hosts: Numbers) -> bool:
         """Like `_try_on`. A large job finds hosts in the same state again and again, and fills them alike."""

@@ -20,6 +20,7 @@ import numpy as np
 from rlplacement.planner.inputs.bulk import Numbers, as_array
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.overlaps import lowest_connected
+from rlplacement.planner.inputs.resources import Demand
 from rlplacement.planner.problem.rules import UnitType
 from rlplacement.planner.problem.units import SameDomain, Units
 
@@ -31,9 +32,9 @@ Nodes = dict["NodeShape", Numbers]
 class NodeShape:
     """What identical nodes have in common. Equal shapes are the same object."""
 
-    # The number of units in the node, and how much of the job's main resource they need.
+    # The number of units in the node, and what they need in all.
     size: int
-    amount: int
+    demand: Demand
     # The depths at which the node must, and should, lie in one domain.
     required: int = 0
     preferred: tuple[int, ...] = ()
@@ -46,6 +47,11 @@ class NodeShape:
     children: "tuple[tuple[NodeShape, int], ...]" = ()
     # Whether the node should span as few domains as it can, which a segment of a uniform node cannot say.
     compact: bool = False
+
+    @property
+    def amount(self) -> int:
+        """How much of the job's main resource the node needs."""
+        return self.demand[0]
 
     def split(self, nodes: Numbers) -> Nodes:
         """Returns the children of one or more nodes of this shape."""
@@ -185,7 +191,7 @@ class ConstraintTree:
             below[parent - self._root].append(number)
         below[0].remove(self._root)
         for unit_type in self.units.type_counts:
-            self._register(unit_type, NodeShape(1, unit_type.demand[0], unit_type=unit_type))
+            self._register(unit_type, NodeShape(1, unit_type.demand, unit_type=unit_type))
         top = {}
         for shape, nodes in self._children(self._root, below).items():
             copies = as_array([self.units.copies.get(node[0], 1) for node in nodes])
@@ -226,7 +232,9 @@ class ConstraintTree:
             return self._shapes[key]
         shape = NodeShape(
             size=sum(shape.size * copies for shape, copies in counts),
-            amount=sum(shape.amount * copies for shape, copies in counts),
+            demand=tuple(
+                map(sum, zip(*([n * copies for n in shape.demand] for shape, copies in counts), strict=True))
+            ),
             required=draft.required,
             preferred=draft.preferred,
             replicas=draft.replicas,
