@@ -28,6 +28,11 @@ def add_nodes(lab):
         lab.add_node(gpus=GPUS, cpus=16, labels=labels, env=env, resources={"licence": 2})
 
 
+def add_missing_hosts(lab, hosts, **shape):
+    for host in sorted(set(hosts) - {node.labels["host-id"] for node in lab.nodes}):
+        lab.add_node(labels={"host-id": host, "rack-id": "r1"}, **shape)
+
+
 def whereabouts():
     node_id = ray.get_runtime_context().get_node_id()
     labels = next(node["Labels"] for node in ray.nodes() if node["NodeID"] == node_id)
@@ -125,6 +130,34 @@ def variables_and_the_profiler_reach_the_chosen_workers():
             assert each["env"]["LD_LIBRARY_PATH"] == f"/new:/lib/all:/lib/{worker.host}"
             assert [each["env"][name] for name in ("MODE", "CPATH", "EXTRA")] == ["a b", "/include", "1"]
         assert [each["env"].get("PROFILE") for each in seen] == [None, "it's env; 1"]
+
+
+def each_worker_writes_a_log_of_its_own():
+    def speak(name):
+        print("python", name)
+        os.write(2, f"descriptor {name}\n".encode())
+        subprocess.run(["echo", "child", name], check=True)
+        return os.environ["RANK"]
+
+    def said(name):
+        return [f"{way} {name}" for way in ("python", "descriptor", "child")]
+
+    spec = job({"name": "train", "replicas": 2, "workers": 2, "resources": {"gpu": 1}})
+    with rlplacement.reserve("logs", spec) as placement, tempfile.TemporaryDirectory() as parent:
+        folder = Path(parent, "$HOME's 100%20 logs")
+        train = placement["train"].with_logs(f"{parent}/replaced").with_torch_distributed().with_logs(folder)
+        for worker, name in ((train[1], "first"), (train[2], "other"), (train[1], "restarted")):
+            actor = Actor.options(**worker.options()).remote()
+            assert ray.get(actor.call.remote(speak, name), timeout=240) == str(worker.rank)
+            ray.kill(actor)
+        found = {
+            path: [line for line in path.read_text().splitlines() if not line.startswith(":actor_name:")]
+            for path in Path(parent).rglob("*.log")
+        }
+        assert found == {
+            folder / "train/replica-0-rank-1.log": said("first") + said("restarted"),
+            folder / "train/replica-1-rank-0.log": said("other"),
+        }, found
 
 
 def ray_default_pins_only_the_buffers():
@@ -320,6 +353,7 @@ SCENARIOS = [
     overlapping_workers_share_their_gpus,
     an_actor_can_connect_and_probe_gpus_that_are_in_use,
     variables_and_the_profiler_reach_the_chosen_workers,
+    each_worker_writes_a_log_of_its_own,
     ray_default_pins_only_the_buffers,
     a_process_group_restarts_in_warm_processes,
     local_rank_names_the_workers_first_gpu,

@@ -144,6 +144,15 @@ def test_a_missing_profiler_is_named():
         placement["env"].with_profiler("no-such-nsys profile")
 
 
+def test_a_folder_that_cannot_hold_the_logs_is_named():
+    with rlplacement.reserve("logged", ONE_CPU) as placement:
+        for folder in ("logs", "", "~/logs"):
+            with pytest.raises(ValueError, match=f"an absolute path, not '{folder}'"):
+                placement["env"].with_logs(folder)
+        with pytest.raises(ray.exceptions.RayError, match="Not a directory: '/dev/null/"):
+            start(placement["env"].with_logs("/dev/null/logs"))
+
+
 def test_edits_and_a_repair_are_listed_and_spare_the_other_replicas(lab):
     with rlplacement.reserve("week", engines(1)) as first:
         [actor], _ = start(first["rollout"][:1])

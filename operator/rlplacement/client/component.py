@@ -1,5 +1,6 @@
 """A component's workers, and the settings that they start with."""
 
+import os
 import shlex
 import sys
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
+from pathlib import PurePosixPath
 from typing import Any, Literal, overload
 
 import ray
@@ -14,6 +16,7 @@ import ray
 from rlplacement.api.spec import Role
 from rlplacement.client import probes
 from rlplacement.client.errors import PlacementError, StalePlacement
+from rlplacement.client.log_files import with_log_file
 from rlplacement.client.nodes import Node
 from rlplacement.client.process_group import process_group_variables, with_local_rank_hook
 from rlplacement.client.worker import Worker, displaced, merge_runtime_envs
@@ -145,6 +148,14 @@ class Component(_Workers):
             return {"py_executable": f"{shlex.join(filled)} {interpreter}"}
 
         return self._with(wrapped)
+
+    def with_logs(self, folder: str | os.PathLike[str]) -> "Component":
+        """Appends each worker's output to `folder/COMPONENT/replica-N-rank-N.log`, on the worker's host."""
+        path = PurePosixPath(folder)
+        # Ray starts a worker in a folder of its own choice, which it may delete with the job.
+        if not path.is_absolute():
+            raise ValueError(f"the folder for the logs must be an absolute path, not {os.fspath(folder)!r}")
+        return replace(self, workers=tuple(with_log_file(worker, path) for worker in self))
 
     def _with(self, runtime_env_of: Callable[[Worker], Mapping[str, Any]]) -> "Component":
         return replace(self, workers=tuple(with_runtime_env(each, runtime_env_of(each)) for each in self))
