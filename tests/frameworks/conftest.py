@@ -17,7 +17,7 @@ def lab():
     if has_default_route():
         pytest.exit("These tests start Ray, which must have no route out: run `make test-frameworks`.", 2)
     here = ROOT / "tests" / "frameworks"
-    path = os.pathsep.join(map(str, [here / "fake_gpus", here / "stand_ins", ROOT]))
+    path = os.pathsep.join(map(str, [here / "fake_gpus", here / "stand_ins", ROOT, ROOT / "operator"]))
     env = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
     with RayLab(env=env, fast_failure=True, head={"cpus": 2, "env": {"RLINF_NODE_RANK": "0"}}) as lab:
         for rank, (host, rack) in enumerate([("a", "r1"), ("b", "r1"), ("c", "r2")], start=1):

@@ -37,6 +37,23 @@ def test_a_component_on_nodes_that_are_not_neighbours_gets_one_unbroken_range(la
     assert seen["engines"] == [placement["rollout"][0].node_id]
 
 
+@pytest.mark.long
+def test_the_mlp_policy_learns_on_the_plan(lab, reserve, tmp_path):
+    one = {"resources": {"gpu": 1}}
+    actor = {"name": "actor", "workers": 2, **one}
+    placement = reserve("ppo", {"components": [actor, {"name": "rollout", **one}, {"name": "env", **one}]})
+
+    script = f"from tests.frameworks.rlinf_on_cpu.job import main; main('ppo', '{tmp_path}')"
+    seen = lab.run(script, env={"RLINF_EXT_MODULE": "tests.frameworks.rlinf_on_cpu.device"}, timeout=800)
+
+    rewards = seen.pop("rewards")
+    print(rewards)
+    assert seen == {name: planned(placement[name]) for name in placement}
+    assert len(rewards) == 12
+    assert rewards[0] < 0.5
+    assert rewards[-1] > rewards[0] + 0.15
+
+
 def test_nodes_with_no_rank_are_named(reserve, monkeypatch):
     reserve("rlinf")
     monkeypatch.setattr(rlinf, "NODE_RANK_VARIABLE", "NEVER_SET")
