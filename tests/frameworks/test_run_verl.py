@@ -5,7 +5,9 @@ import pytest
 from tests.frameworks import verl_on_cpu
 from tests.frameworks.verl_on_cpu import task
 
-TRAINERS = {"components": [{"name": "train", "workers": 2, "resources": {"gpu": 1, "cpu": 1}}]}
+ONE_GPU = {"resources": {"gpu": 1, "cpu": 1}}
+TRAINERS = {"components": [{"name": "train", "workers": 2, **ONE_GPU}]}
+APART = {"components": [*TRAINERS["components"], {"name": "rollout", **ONE_GPU}]}
 
 
 @pytest.fixture
@@ -14,10 +16,10 @@ def start(lab, launch, tmp_path):
     task.write(tmp_path)
     no_cpus = lab.add_node(cpus=0, env={"RAY_OVERRIDE_NODE_ID_FOR_TESTING": "0a" * 28})
 
-    def start(*overrides):
-        run = launch("verl-run", TRAINERS)
+    def start(*overrides, entry_point="verl.trainer.main_ppo", spec=TRAINERS):
+        run = launch("verl-run", spec)
         run.start(
-            "verl.trainer.main_ppo",
+            entry_point,
             *verl_on_cpu.overrides(tmp_path, learning_rate=0.04),
             "trainer.nnodes=1",
             "trainer.n_gpus_per_node=2",
@@ -30,6 +32,10 @@ def start(lab, launch, tmp_path):
 
     yield start
     lab.kill(no_cpus)
+
+
+def saved_steps(folder):
+    return sorted(int(each.name.split("_")[-1]) for each in folder.glob("checkpoints/global_step_*"))
 
 
 def test_verl_learns_saves_on_request_and_resumes(start):
@@ -60,9 +66,51 @@ def test_the_legacy_trainer_saves_on_request_and_resumes(start, tmp_path):
 
     assert run.exit_code() == 0
     assert run.interruptions() == [("Edited", 0)]
-    stop, last = sorted(int(each.name.split("_")[-1]) for each in tmp_path.glob("checkpoints/global_step_*"))
+    stop, last = saved_steps(tmp_path)
     assert last == 150
     assert [step for step, _ in verl_on_cpu.rewards(run.log)] == [*range(1, stop), *range(stop + 1, 151)]
+
+
+FULLY_ASYNC = [
+    "data.train_batch_size=0",
+    # A version of the weights takes two batches of eight prompts.
+    "async_training.trigger_parameter_sync_step=2",
+    f"rollout.total_rollout_steps={12 * 2 * 8}",
+]
+ONE_STEP_OFF = ["trainer.total_training_steps=12", "hydra.searchpath=[pkg://verl.trainer.config]"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("module", "overrides", "stop"),
+    [
+        ("fully_async_policy.fully_async_main", FULLY_ASYNC, 3),
+        ("one_step_off_policy.main_ppo", ONE_STEP_OFF, 2),
+    ],
+    ids=["fully async", "one step off"],
+)
+def test_an_asynchronous_trainer_saves_on_request_and_resumes(start, tmp_path, module, overrides, stop):
+    transfer = "actor_rollout_ref.rollout.checkpoint_engine"
+    run = start(
+        "trainer.save_freq=1000",
+        "rollout.n_gpus_per_node=1",
+        "actor_rollout_ref.hybrid_engine=False",
+        "actor_rollout_ref.rollout.tensor_model_parallel_size=1",
+        f"{transfer}.backend={verl_on_cpu.ENGINE}",
+        f"{transfer}.custom_backend_module={verl_on_cpu.__name__}.weight_transfer",
+        *overrides,
+        entry_point=f"verl.experimental.{module}",
+        spec=APART,
+    )
+    run.stop_once_held()
+
+    assert run.exit_code() == 0
+    assert run.interruptions() == [("Edited", 0)]
+    assert saved_steps(tmp_path) == [stop, 12]
+    assert (run.progress.step, run.progress.checkpoint) == (12, 12)
+    steps, rewards = zip(*verl_on_cpu.rewards(run.log), strict=True)
+    assert steps == (*range(1, stop), *range(stop + 1, 13))
+    assert rewards[0] < 0.2 < 0.5 < rewards[-1]
 
 
 @pytest.mark.long

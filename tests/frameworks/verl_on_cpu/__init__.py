@@ -9,6 +9,7 @@ PYTHONPATH. `python -m tests.frameworks.verl_on_cpu.task FOLDER` writes the mode
 | `device` | CUDA |
 | `process_group` | NCCL |
 | `engine` | vLLM |
+| `weight_transfer` | NCCL between the trainers and engines that are apart |
 | `task` | A pretrained model, a data set and a reward |
 """
 

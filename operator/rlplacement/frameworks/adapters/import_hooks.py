@@ -16,6 +16,8 @@ _NEMO_RL_ALGORITHMS = ("grpo", "ppo", "distillation", "xtoken_off_policy_distill
 ADAPTED_BY = {
     "verl.trainer.ppo.v1.trainer_base": "adapt_trainer",
     "verl.trainer.ppo.ray_trainer": "adapt_legacy_trainer",
+    "verl.experimental.one_step_off_policy.ray_trainer": "adapt_one_step_off_trainer",
+    "verl.experimental.fully_async_policy.fully_async_trainer": "adapt_fully_async_trainer",
     "slime.utils.arguments": "adapt_arguments",
     "slime.utils.misc": "adapt_periodic_actions",
     "slime.ray.placement_group": "adapt_setup",

@@ -4,8 +4,8 @@ verl's checkpoint callback hears of no step, and there is room for only one, whi
 this wraps methods of the trainer object, which also covers a subclass that overrides them.
 """
 
-import sys
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rlplacement.client.connection import connect
@@ -15,25 +15,43 @@ from rlplacement.frameworks.adapters.steps import Steps
 from rlplacement.frameworks.patching import Function, replaces
 
 
+class StoppedOnRequest(Exception):
+    """Ends a loop that reads no limit. `SystemExit` would leave an asynchronous actor hanging."""
+
+
 def adapt_trainer(module: Any) -> None:
-    _adapt(module.PPOTrainer, start="init", step="step", exits=False)
+    def follow(trainer: Any) -> None:
+        def end_loop(step: int) -> None:
+            trainer.total_training_steps = step
+
+        _follow_steps(trainer, start="init", step="step", end_loop=end_loop)
+
+    _once_created(module.PPOTrainer, follow)
 
 
 def adapt_legacy_trainer(module: Any) -> None:
-    """The trainer of `trainer.use_v1=False` and of the recipes. Its loop reads no limit that would end it."""
-    _adapt(module.RayPPOTrainer, start="init_workers", step="_update_actor", exits=True)
+    """The trainer of `trainer.use_v1=False` and of the recipes."""
+    _once_created(module.RayPPOTrainer, _follow_legacy_steps)
 
 
-def _adapt(trainer_class: Any, *, start: str, step: str, exits: bool) -> None:
+def adapt_one_step_off_trainer(module: Any) -> None:
+    """It derives from the legacy trainer, and does not call its constructor."""
+    _once_created(module.OneStepOffRayTrainer, _follow_legacy_steps)
+
+
+def adapt_fully_async_trainer(module: Any) -> None:
+    """The trainer is an actor, and Ray ships its class by value, with the constructor that is set here."""
+    _once_created(module.FullyAsyncTrainer.__ray_metadata__.modified_class, _follow_weight_versions)
+
+
+def _once_created(trainer_class: Any, follow: Callable[[Any], None]) -> None:
     @replaces(trainer_class, "__init__")
     def check_and_follow(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
         with busy("start"):
             original(trainer, *args, **kwargs)
             if not trainer.config.trainer.get("val_only"):
                 refuse_settings(resume_problems(trainer.config))
-        setattr(trainer, start, busy("start")(getattr(trainer, start)))
-        trainer._validate = busy("validation")(trainer._validate)
-        _follow(trainer, step, exits)
+        follow(trainer)
 
 
 def resume_problems(config: Any) -> Iterator[str]:
@@ -53,23 +71,68 @@ def resume_problems(config: Any) -> Iterator[str]:
     )
 
 
-def _follow(trainer: Any, step: str, exits: bool) -> None:
-    steps = Steps()
+def _follow_legacy_steps(trainer: Any) -> None:
+    _follow_steps(trainer, start="init_workers", step="_update_actor", end_loop=_raise_stop)
+
+
+def _follow_steps(trainer: Any, *, start: str, step: str, end_loop: Callable[[int], None]) -> None:
+    setattr(trainer, start, busy("start")(getattr(trainer, start)))
+    trainer._validate = busy("validation")(trainer._validate)
+    finish = _follow_saves(trainer, end_loop)
 
     @replaces(trainer, step)
     def report(original: Function, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if steps.finish(trainer.global_steps, is_final=trainer.global_steps >= trainer.total_training_steps):
+        finish(trainer.global_steps, trainer.total_training_steps)
+        return result
+
+
+def _follow_weight_versions(trainer: Any) -> None:
+    """The fully asynchronous trainer saves only as it sends the engines new weights, so that is its step."""
+    finish = _follow_saves(trainer, _raise_stop, counter="current_param_version")
+    # The start is a series of calls from another actor, and those do not pass through this object's methods.
+    starting = contextlib.ExitStack()
+    starting.enter_context(busy("start"))
+
+    @replaces(trainer, "fit_step")
+    def end_start(original: Function, *args: Any, **kwargs: Any) -> Any:
+        starting.close()
+        return original(*args, **kwargs)
+
+    @replaces(trainer, "_fit_validate")
+    async def validate(original: Function, *args: Any, **kwargs: Any) -> Any:
+        with busy("validation"):
+            return await original(*args, **kwargs)
+
+    @replaces(trainer, "_fit_update_local_step")
+    def report(original: Function) -> None:
+        before = trainer.current_param_version
+        original()
+        if trainer.current_param_version != before:
+            finish(trainer.current_param_version, trainer.total_train_steps)
+
+
+def _follow_saves(
+    trainer: Any, end_loop: Callable[[int], None], counter: str = "global_steps"
+) -> Callable[[int, int], None]:
+    """Returns the function to call with the number of each finished step, and that of the last."""
+    steps = Steps()
+
+    def finish(step: int, last: int) -> None:
+        if steps.finish(step, is_final=step >= last):
             # verl then saves at its usual point, before the engines take the GPUs' memory back.
             trainer.config.trainer.save_freq = 1
-        return result
 
     @replaces(trainer, "_save_checkpoint")
     def save(original: Function, *args: Any, **kwargs: Any) -> None:
         with busy("save"):
             original(*args, **kwargs)
-        steps.save(trainer.global_steps)
-        if steps.stopping and exits:
-            sys.exit()
+        steps.save(step := getattr(trainer, counter))
         if steps.stopping:
-            trainer.total_training_steps = trainer.global_steps
+            end_loop(step)
+
+    return finish
+
+
+def _raise_stop(step: int) -> None:
+    raise StoppedOnRequest(f"step {step} is saved, and `rlplacement run` will start the job again")
