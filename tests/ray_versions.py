@@ -4,6 +4,7 @@ import fcntl
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.isolated import online
 from tests.paths import CACHE, ROOT
@@ -19,11 +20,12 @@ def python_with_ray(version):
     Only root can install it from inside `tests.isolated`; others run this module once first.
     """
     home = CACHE / "ray" / f"{version}-py{sys.version_info.major}.{sys.version_info.minor}"
-    python, uv = home / "bin" / "python", str(ROOT / ".venv" / "bin" / "uv")
+    python, uv = home / "bin" / "python", Path(sys.executable).with_name("uv")
     home.parent.mkdir(parents=True, exist_ok=True)
     with (home.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         stamp, wanted = home / "complete", ray_requirements(version)
+        wanted += ["pytest", "pytest-timeout"] if version == OLDEST_RAY else []
         if not (python.exists() and stamp.exists() and stamp.read_text() == repr(wanted)):
             subprocess.run([uv, "venv", "-q", "--clear", "--python", sys.executable, home], check=True)
             install = [uv, "pip", "install", "-q", "--compile-bytecode", "--python", python]

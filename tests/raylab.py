@@ -28,6 +28,8 @@ from tests.waiting import wait_until
 
 START_ATTEMPTS = 3
 OBJECT_STORE_BYTES = 80 * 2**20
+# The nodes share one folder of logs, so the head's monitor passes on the output of them all.
+NO_LOG_MONITOR = "--include-log-monitor=false"
 
 # Many nodes share few cores: no idle workers, no metrics, slow periodic reports.
 FRUGAL = {
@@ -121,7 +123,7 @@ class RayLab:
         ip = ip or next(address for address in ADDRESSES if address not in self._used_ips)
         self._used_ips.add(ip)
         shape = {"labels": labels, "gpus": gpus, "cpus": cpus, "memory": memory, "resources": resources}
-        node = self._start([f"--address={self.address}"], ip, env=env, **shape)
+        node = self._start([f"--address={self.address}", NO_LOG_MONITOR], ip, env=env, **shape)
         self.nodes.append(node)
         return node
 
@@ -172,6 +174,9 @@ class RayLab:
         flags = [
             "--head",
             f"--port={self._port}",
+            # These two leave out the autoscaler and the server of Ray Client.
+            "--no-monitor",
+            "--ray-client-server-port=0",
             "--include-dashboard=true",
             "--dashboard-host=0.0.0.0",
             f"--dashboard-port={self._dashboard_port}",

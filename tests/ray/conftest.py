@@ -12,16 +12,20 @@ def no_route_out():
         pytest.exit("These tests start Ray, which must have no route out: run `make test-ray`.", returncode=2)
 
 
-@pytest.fixture(scope="module")
-def lab(request):
-    """Hosts in one rack, with this process as a driver. A module may set LAB_HOSTS and LAB_RUNTIME_ENV."""
+@pytest.fixture(scope="session")
+def shared_lab():
+    """Ray's timers are at their defaults."""
     with RayLab() as lab:
-        for host in getattr(request.module, "LAB_HOSTS", "ab"):
-            lab.add_node(labels={"host-id": host, "rack-id": "r1"})
-        # The nodes then need nothing from the tests' folder.
-        for module in (request.module, client_scenarios):
-            ray.cloudpickle.register_pickle_by_value(module)
-        runtime_env = getattr(request.module, "LAB_RUNTIME_ENV", None)
-        ray.init(address=lab.address, log_to_driver=False, runtime_env=runtime_env)
         yield lab
-        ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def lab(request, shared_lab):
+    """The hosts a, b and c in one rack, with this process as a driver. A module may set LAB_RUNTIME_ENV."""
+    client_scenarios.add_missing_hosts(shared_lab, "abc")
+    # The nodes then need nothing from the tests' folder.
+    for module in (request.module, client_scenarios):
+        ray.cloudpickle.register_pickle_by_value(module)
+    runtime_env = getattr(request.module, "LAB_RUNTIME_ENV", None)
+    with ray.init(address=shared_lab.address, log_to_driver=False, runtime_env=runtime_env):
+        yield shared_lab

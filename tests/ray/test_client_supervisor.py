@@ -14,6 +14,7 @@ from ray.core.generated.gcs_pb2 import ActorTableData
 import rlplacement
 from e2e.upgrade.release import released_source
 from rlplacement.api.published import HostAtRisk
+from tests.ray.client_scenarios import add_missing_hosts
 from tests.ray.publisher import Publisher
 from tests.raylab import RayLab
 from tests.waiting import wait_until
@@ -36,8 +37,7 @@ def lab():
 @pytest.fixture(autouse=True)
 def hosts(lab):
     """a and b are always there. A test that needs c adds it."""
-    for host in sorted({"a", "b"} - {node.labels["host-id"] for node in lab.nodes}):
-        add(lab, host)
+    add_missing_hosts(lab, "ab", cpus=16)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ DRIVER = """
 """
 
 
+@pytest.mark.long
 def test_a_process_group_restarts_in_warm_processes_under_token_authentication():
     with RayLab(token="5e" * 32) as lab:
         lab.add_node(gpus=4)

@@ -13,7 +13,6 @@ from tests.ray.publisher import Publisher
 
 pytestmark = pytest.mark.usefixtures("lab")
 
-LAB_HOSTS = "abc"
 LAB_RUNTIME_ENV = {"worker_process_setup_hook": lambda: os.environ.update(OF_THE_JOB="ran")}
 
 

@@ -12,6 +12,7 @@ from tests.unit.webhook.forms import forms
 from tests.unit.webhook.pods import NODE_LABELS, admitted, bound, ray_pod
 
 FORMS = forms([])
+COMMON_FORMS = ("default", "exec")
 # Old releases spell it with an underscore.
 RAYS_OWN = (names.RAY_NODE_ID, "ray.io/node_id")
 
@@ -31,26 +32,23 @@ def started_labels(python, cases):
     }
 
 
-@pytest.fixture(scope="module")
-def labels():
-    cases = {name: (name, True) for name in FORMS}
-    missed = {"missed-flag": ("exec", False), "missed-override": ("script", False)}
-    return started_labels(sys.executable, cases | missed)
-
-
-@pytest.mark.parametrize("name", FORMS)
-def test_each_form(labels, name):
-    assert labels[name] == NODE_LABELS | FORMS[name].expected
-
-
-@pytest.mark.parametrize(("name", "form"), [("missed-flag", "exec"), ("missed-override", "script")])
-def test_ray_starts_when_the_binding_call_was_missed(labels, name, form):
-    assert labels[name] == {names.TOPOLOGY_UNKNOWN: "true"} | FORMS[form].expected
+@pytest.mark.parametrize(
+    ("bound_forms", "missed_form"),
+    [
+        pytest.param(COMMON_FORMS, "exec", id="common"),
+        pytest.param(sorted(FORMS.keys() - COMMON_FORMS), "script", id="others", marks=pytest.mark.long),
+    ],
+)
+def test_each_form_gets_its_labels_and_starts_even_if_the_binding_call_was_missed(bound_forms, missed_form):
+    cases = {name: (name, True) for name in bound_forms} | {"missed": (missed_form, False)}
+    expected = {name: NODE_LABELS | FORMS[name].expected for name in bound_forms}
+    expected["missed"] = {names.TOPOLOGY_UNKNOWN: "true"} | FORMS[missed_form].expected
+    assert started_labels(sys.executable, cases) == expected
 
 
 @pytest.mark.long
 def test_the_oldest_ray_takes_both_ways():
-    cases = {name: (name, True) for name in ("exec", "default")}
+    cases = {name: (name, True) for name in COMMON_FORMS}
     expected = {name: NODE_LABELS | FORMS[name].expected for name in cases}
     assert started_labels(python_with_ray(OLDEST_RAY), cases) == expected
 

@@ -18,6 +18,7 @@ from rlplacement.api.progress import METADATA_KEY, Progress, report_id
 from rlplacement.api.published import HostAtRisk, Move
 from rlplacement.client import ray_state
 from rlplacement.launcher.processes import psutil
+from tests.ray.client_scenarios import add_missing_hosts
 from tests.ray.publisher import Publisher
 from tests.ray_versions import OLDEST_RAY, python_with_ray
 from tests.raylab import RayLab
@@ -111,8 +112,7 @@ def signal_node(node, number):
 
 @pytest.fixture
 def operator(lab):
-    for host in sorted({"a", "b", "c"} - {node.labels["host-id"] for node in lab.nodes}):
-        add(lab, host)
+    add_missing_hosts(lab, "abc")
     with Publisher(
         "job", TRAIN, {"name": "rollout", "minReplicas": 0}, repair={"evacuate": True}
     ) as operator:
@@ -162,16 +162,22 @@ def test_it_waits_for_ready_and_a_move_loses_no_step(run, operator):
     assert run.output("out").endswith("finished\n")
 
 
-def test_a_silent_node_ends_everything_long_before_ray_notices_and_a_slow_one_nothing(lab, run, operator):
-    run.start("--max-restarts=0", save_at=0, outside="c")
+@pytest.mark.long
+def test_a_slow_node_ends_nothing(lab, run):
+    run.start("--max-restarts=0")
     run.trains(1)
-    node = node_of(lab, "b")
-    signal_node(node, signal.SIGSTOP)
+    signal_node(node := node_of(lab, "b"), signal.SIGSTOP)
     time.sleep(10)
     signal_node(node, signal.SIGCONT)
-    driver, on_a, _, detached = run.trains(1, steps=10)["pids"]
+    run.trains(1, steps=10)
+    assert run.finish() == []
 
-    signal_node(node, signal.SIGSTOP)
+
+def test_a_silent_node_ends_everything_long_before_ray_notices(lab, run, operator):
+    run.start("--max-restarts=0", save_at=0, outside="c")
+    driver, on_a, _, detached = run.trains(1, steps=5)["pids"]
+
+    signal_node(node := node_of(lab, "b"), signal.SIGSTOP)
     silent_at = time.monotonic()
     run.wait(lambda: not running([driver]), "the command's end")
     print(f"ended after {time.monotonic() - silent_at:.1f} s")
@@ -187,7 +193,8 @@ def test_a_silent_node_ends_everything_long_before_ray_notices_and_a_slow_one_no
     assert run.progress().interruptions[0].steps_lost == last_step
 
 
-def test_a_hang_is_restarted_with_its_stacks_and_slow_phases_are_not(run):
+@pytest.mark.long
+def test_a_slow_start_validation_or_save_is_no_hang_and_nor_is_a_pause_of_the_launcher(run):
     slow = {"start_seconds": 4, "save_at": 3, "save_seconds": 4, "validate_at": 2, "validation_seconds": 4}
     run.start("--stall-seconds=2.5", **slow)
     run.trains(1, steps=6)
@@ -195,7 +202,13 @@ def test_a_hang_is_restarted_with_its_stacks_and_slow_phases_are_not(run):
     run.process.send_signal(signal.SIGSTOP)
     time.sleep(3)
     run.process.send_signal(signal.SIGCONT)
-    first = run.trains(1, steps=5)
+    run.trains(1, steps=5)
+    assert run.finish() == []
+
+
+def test_a_hang_is_restarted_with_its_stacks(run):
+    run.start("--stall-seconds=2.5")
+    first = run.trains(1)
     (run.folder / "hang").touch()
     run.trains(2)
     assert not running(first["pids"])
@@ -213,6 +226,7 @@ def test_a_program_that_keeps_failing_at_one_step_ends_with_its_own_code(run):
     assert run.progress().state == "Failed"
 
 
+@pytest.mark.long
 def test_a_program_that_reports_nothing_is_restarted_after_a_loss_outside_its_groups(lab, run):
     run.start("--max-restarts=0", "--stall-seconds=0.1", silent=True, outside="c")
     first = run.trains(1, steps=5)
@@ -359,6 +373,7 @@ def test_the_trainer_runs_on_while_the_framework_gets_an_engines_host_back(lab, 
     assert run.finish() == [("PodLost",)]
 
 
+@pytest.mark.long
 def test_a_framework_that_follows_a_rebuilt_group_runs_on_unless_it_was_edited(lab, run, operator):
     operator.publish(rollout={0: "c"})
     run.start("--max-restarts=0", restarts=["rollout"], follows=True)
@@ -402,3 +417,11 @@ def test_a_submitted_job_repairs_its_own_placement_on_plain_ray(version, tmp_pat
             wait_until(lambda: not running([third["pids"][0][:1]]), "the command's end", timeout=30)
         finally:
             print(jobs.get_job_logs(job))
+
+
+@pytest.mark.long
+def test_the_main_paths_hold_on_the_oldest_ray():
+    """A driver must have its cluster's Ray, so this module's default tests run again under that."""
+    pytest_there = [python_with_ray(OLDEST_RAY), "-m", "pytest", "-q", "--tb=short", "-m", "not long"]
+    done = subprocess.run([*pytest_there, __file__], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

@@ -16,6 +16,8 @@ from tests.raylab import RayLab
 from tests.unit.webhook.forms import BASH, GENERATED, OVERWRITE, Form
 from tests.unit.webhook.pods import admitted, bound, ray_pod
 
+pytestmark = pytest.mark.long
+
 AMOUNTS = ["--num-cpus=3", "--num-gpus=2", "--memory=1000000000"]
 # Each takes the flags that the node needs, and returns the pod.
 PODS = {

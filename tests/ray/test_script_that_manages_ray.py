@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from rlplacement import client_copy
-from tests.raylab import RayLab
 
 SCRIPT = """
 set -eu
@@ -37,7 +36,7 @@ print(json.dumps(output.splitlines()))
 """
 
 
-def test_ray_stays_and_the_submitted_command_runs_in_place(tmp_path):
+def test_ray_stays_and_the_submitted_command_runs_in_place(lab, tmp_path):
     (tmp_path / "run.sh").write_text(SCRIPT)
     (tmp_path / "code").mkdir()
     (tmp_path / "code/main.py").write_text(MAIN)
@@ -47,8 +46,7 @@ def test_ray_stays_and_the_submitted_command_runs_in_place(tmp_path):
         (tmp_path / "programs" / name).write_text(f'#!/bin/sh\necho {name} "$@" >>{tmp_path}/called\n')
         (tmp_path / "programs" / name).chmod(0o755)
     wrapper = Path(client_copy.__file__).with_name(client_copy.IN_RAY_JOB)
-    with RayLab(head={"cpus": 1}) as lab:
-        *_, printed, code = lab.run(DRIVER, env={"WRAPPER": str(wrapper), "FOLDER": str(tmp_path)})
+    *_, printed, code = lab.run(DRIVER, env={"WRAPPER": str(wrapper), "FOLDER": str(tmp_path)})
     assert json.loads(printed) == ["a $b", ["1", "2", 3], ["1", "2", 3]]
     assert code == "exit 7"
     assert (tmp_path / "called").read_text() == "ray status\npkill -f tool_server\n"
