@@ -59,7 +59,8 @@ def test_verl_learns_saves_on_request_and_resumes(start):
 
 @pytest.mark.long
 def test_the_legacy_trainer_saves_on_request_and_resumes(start, tmp_path):
-    run = start("trainer.use_v1=False", "trainer.save_freq=1000", "trainer.total_training_steps=150")
+    steps = ["trainer.total_training_steps=60", "trainer.critic_warmup=3"]
+    run = start("trainer.use_v1=False", "trainer.save_freq=1000", *steps)
     run.wait_until(lambda: verl_on_cpu.rewards(run.log), "a step")
     run.journal.note("held")
     run.stop_once_held()
@@ -67,8 +68,10 @@ def test_the_legacy_trainer_saves_on_request_and_resumes(start, tmp_path):
     assert run.exit_code() == 0
     assert run.interruptions() == [("Edited", 0)]
     stop, last = saved_steps(tmp_path)
-    assert last == 150
-    assert [step for step, _ in verl_on_cpu.rewards(run.log)] == [*range(1, stop), *range(stop + 1, 151)]
+    assert last == 60
+    # The steps of the warm-up, which leave the actor alone, count too.
+    assert run.progress.first_step == 1
+    assert [step for step, _ in verl_on_cpu.rewards(run.log)] == [*range(1, stop), *range(stop + 1, 61)]
 
 
 FULLY_ASYNC = [

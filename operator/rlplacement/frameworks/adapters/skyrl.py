@@ -3,6 +3,7 @@
 A stop lowers `max_training_steps`. An exit would not do, since Ray runs a task again if its process ends.
 """
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Iterator
@@ -118,12 +119,12 @@ def _follow(trainer: Any) -> None:
         def on_train_end(self, *_: Any) -> None:
             steps.complete_save()
 
-    try:
+    with contextlib.suppress(NotImplementedError):
         trainer.add_callback(Callback())
-    except NotImplementedError:
-        # The fully asynchronous trainer takes no callbacks.
-        @replaces(trainer, "_run_training")
-        async def train(original: Function, *args: Any, **kwargs: Any) -> Any:
-            status = await original(*args, **kwargs)
-            finish_step()
-            return status
+
+    # The fully asynchronous trainer takes no callbacks, and a subclass with a loop of its own may call none.
+    @replaces(trainer, "train_critic_and_policy")
+    def train(original: Function, *args: Any, **kwargs: Any) -> Any:
+        status = original(*args, **kwargs)
+        finish_step()
+        return status

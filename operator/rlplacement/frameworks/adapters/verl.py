@@ -5,6 +5,7 @@ this wraps methods of the trainer object, which also covers a subclass that over
 """
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -85,6 +86,14 @@ def _follow_steps(trainer: Any, *, start: str, step: str, end_loop: Callable[[in
         result = original(*args, **kwargs)
         finish(trainer.global_steps, trainer.total_training_steps)
         return result
+
+    # A critic's warm-up and many recipes never call that method, but every loop logs its steps.
+    @replaces(importlib.import_module("verl.utils.tracking").Tracking, "log")
+    def report_if_missed(original: Function, logger: Any, data: Any, *args: Any, **kwargs: Any) -> None:
+        original(logger, data, *args, **kwargs)
+        if "timing_s/step" in data:
+            # This step's chance to save has passed, so a stop comes after the next.
+            finish(trainer.global_steps, trainer.total_training_steps - 1)
 
 
 def _follow_weight_versions(trainer: Any) -> None:
