@@ -174,9 +174,8 @@ class RayLab:
         flags = [
             "--head",
             f"--port={self._port}",
-            # These two leave out the autoscaler and the server of Ray Client.
+            # This leaves out the autoscaler.
             "--no-monitor",
-            "--ray-client-server-port=0",
             "--include-dashboard=true",
             "--dashboard-host=0.0.0.0",
             f"--dashboard-port={self._dashboard_port}",
