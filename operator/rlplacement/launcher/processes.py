@@ -68,9 +68,9 @@ def abort_for_stacks(mark: Mark) -> list[tuple[str, str]]:
     Unlike a debugger, this needs no privilege. The command's stacks go straight to its standard error. Those
     of the workers are read from their logs, and returned with the names of the processes.
     """
-    pythons = []
+    found, pythons = _find(mark), []
     logs: dict[Path, tuple[str, int]] = {}
-    for process in _find(mark):
+    for process in found:
         with contextlib.suppress(psutil.Error, OSError):
             title = " ".join(process.cmdline()).strip()[:80]
             if "python" in Path(process.exe()).name and title != "ray::IDLE":
@@ -86,7 +86,11 @@ def abort_for_stacks(mark: Mark) -> list[tuple[str, str]]:
         if not to_thread or to_thread(process.pid, process.pid, signal.SIGABRT) != 0:
             _send([process], signal.SIGABRT)
     _send(pythons, signal.SIGCONT)
-    _wait_for_exit(pythons, time.monotonic() + _EXIT_SECONDS)
+    deadline = time.monotonic() + _EXIT_SECONDS
+    _wait_for_exit(pythons, deadline)
+    # A child that is known only by its parent could not be found again, and older Rays leave it running.
+    _send(found, signal.SIGKILL)
+    _wait_for_exit(found, deadline)
     return [(title, _read_stacks(log, offset)) for log, (title, offset) in logs.items()]
 
 
