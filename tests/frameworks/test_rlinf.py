@@ -47,7 +47,6 @@ def test_the_mlp_policy_learns_on_the_plan(lab, reserve, tmp_path):
     seen = lab.run(script, env={"RLINF_EXT_MODULE": "tests.frameworks.rlinf_on_cpu.device"}, timeout=800)
 
     rewards = seen.pop("rewards")
-    print(rewards)
     assert seen == {name: planned(placement[name]) for name in placement}
     assert len(rewards) == 12
     assert rewards[0] < 0.5

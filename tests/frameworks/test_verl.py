@@ -9,6 +9,7 @@ from rlplacement.frameworks.verl_pools import NodeBundles, Pools
 from tests.frameworks.places import planned
 
 
+@pytest.mark.long
 def test_one_variable_puts_trainers_and_engines_on_the_plan(lab, reserve):
     placement = reserve("verl")
     train, rollout = placement["train"], placement["rollout"]

@@ -27,9 +27,9 @@ def main(name, folder):
         )
         for role, worker in {"actor": workers.Actor, "rollout": workers.Rollout, "env": workers.Env}.items()
     }
-    runner, logged = EmbodiedRunner(cfg=config, **groups), []
-    runner.metric_logger.log = lambda metrics, *_, **__: logged.append(metrics)
+    runner, logged = EmbodiedRunner(cfg=config, **groups), {}
+    runner.metric_logger.log = lambda metrics, step: logged.setdefault(step, {}).update(metrics)
     runner.init_workers()
     runner.run()
-    rewards = [float(each["env/reward"]) for each in logged if "env/reward" in each]
+    rewards = [float(each["env/reward"]) for each in logged.values()]
     print(json.dumps({"rewards": rewards, **{role: group.place().wait() for role, group in groups.items()}}))
