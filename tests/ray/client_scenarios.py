@@ -150,8 +150,9 @@ def each_worker_writes_a_log_of_its_own():
             actor = Actor.options(**worker.options()).remote()
             assert ray.get(actor.call.remote(speak, name), timeout=240) == str(worker.rank)
             ray.kill(actor)
+        of_ray = (":job_id:", ":actor_name:")
         found = {
-            path: [line for line in path.read_text().splitlines() if not line.startswith(":actor_name:")]
+            path: [line for line in path.read_text().splitlines() if not line.startswith(of_ray)]
             for path in Path(parent).rglob("*.log")
         }
         assert found == {
