@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import ray
-from ray.core.generated.gcs_pb2 import ActorTableData
+from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 
@@ -69,11 +69,25 @@ def group_states(group_ids: Iterable[str]) -> dict[str, GroupState]:
 
 
 def _group_state(group_id: str) -> GroupState:
-    table = ray.util.placement_group_table(group_handle(group_id))
-    if not table or table["state"] == "REMOVED":
-        return GroupState("REMOVED", ())
-    nodes = table["bundles_to_node_id"]
-    return GroupState(table["state"], tuple(nodes[index] or None for index in range(len(nodes))))
+    handle = group_handle(group_id)
+    state, nodes = _read_group(handle) or ("REMOVED", {})
+    if state == "REMOVED":
+        return GroupState(state, ())
+    return GroupState(state, tuple(nodes[index] or None for index in range(len(nodes))))
+
+
+def _read_group(handle: Any) -> tuple[str, dict[int, str]] | None:
+    """Ray's public call spends most of its time on dictionaries of each bundle's resources."""
+    tables: Any = ray._private.state.state
+    # Older Rays and drivers under Ray Client have no shorter way.
+    if not (hasattr(tables, "_connect_and_get_accessor") and tables.gcs_options):
+        table = ray.util.placement_group_table(handle)
+        return (table["state"], table["bundles_to_node_id"]) if table else None
+    if not (raw := tables._connect_and_get_accessor().get_placement_group_info(handle.id)):
+        return None
+    group = PlacementGroupTableData.FromString(raw)
+    nodes = {bundle.bundle_id.bundle_index: bundle.node_id.hex() for bundle in group.bundles}
+    return group.PlacementGroupState.Name(group.state), nodes
 
 
 def live_nodes() -> dict[str, dict[str, Any]]:
