@@ -150,7 +150,9 @@ class JobRecord:
         is_unmarked_start = activity == "start" and not self._marks_activities
         if self._stall_seconds and self._stalls and is_unmarked_start:
             patient_limit = _STALL_FACTOR * max(limit, self._longest["start"]) * 2**self._stalls
-        if not self.has_reported or quiet <= (limit if activity == "step" else patient_limit):
+        # An adapter marks the start of any loop, but may never hear of a step if the loop is the user's own.
+        is_followed = self._furthest_step >= 0 or self.attempt.activities
+        if not is_followed or quiet <= (limit if activity == "step" else patient_limit):
             return None
         return Stall(quiet, quiet <= patient_limit and not (self._stall_seconds or self._marks_activities))
 

@@ -51,6 +51,15 @@ def test_the_limit_follows_the_steps_unless_it_is_given(step, flag, limit):
     assert job.has_limit(limit)
 
 
+@pytest.mark.parametrize("flag", [None, 30])
+def test_a_loop_that_reports_no_step_can_stall_only_in_what_it_marks(flag):
+    job = Job(flag)
+    job.send("begin", "start")
+    assert job.has_limit(HOUR)
+    job.send("end", "start", after=10)
+    assert not job.record.stall(job.now + 1000 * HOUR)
+
+
 def test_the_second_step_may_be_as_slow_as_the_start():
     job = Job()
     job.train([0], seconds=HOUR)
