@@ -105,7 +105,7 @@ class _Launcher:
         self._command: Command | None = None
         self._ending_signal: int | None = None
         self._reported: Progress | None = None
-        self._reported_at = self._computing_at = 0.0
+        self._reported_at = self._sampled_at = 0.0
 
     def run(self, name: str | None) -> None:
         """Returns if the command has succeeded, and otherwise raises `_Exit`."""
@@ -287,10 +287,10 @@ class _Launcher:
         if any(raylet.is_in_doubt for raylet in self._probes.raylets.values()):
             return None
         if stall.unless_computing:
-            if now < self._computing_at + _COMPUTING_CHECK_SECONDS:
+            if now < self._sampled_at + _COMPUTING_CHECK_SECONDS:
                 return None
-            if command.is_computing():
-                self._computing_at = now
+            self._sampled_at = now
+            if not self._record.is_idle(is_computing=command.is_computing()):
                 return None
         # A step may have ended while the launcher itself was paused, or waited for Ray.
         listener.catch_up()

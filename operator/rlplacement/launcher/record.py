@@ -16,6 +16,8 @@ from rlplacement.client.tracker import DEFAULT_SAVE_SECONDS, STEPS_TIMED, second
 _STALL_FACTOR = 5
 _STEP_FLOOR_SECONDS = 600
 _ACTIVITY_FLOOR_SECONDS = 3600
+# A loop that reports no steps is asked this often whether it computes, since any one moment may be a pause.
+_IDLE_SAMPLES = 10
 # A job whose saves are quick works on through most of a deleted pod's grace period. Its last save may take
 # this many times as long as the longest step with a save, and a few seconds more.
 _SAVE_FACTOR, _SAVE_SLACK_SECONDS = 3, 3
@@ -63,6 +65,7 @@ class Attempt:
     activities: Counter[tuple[Hashable, str]] = field(default_factory=Counter)
     # When `should_stop` was first called in this step.
     asked_at: float | None = None
+    idle_samples: int = 0
     is_stopping: bool = False
     saved_to_stop_at: float | None = None
     refusal: str | None = None
@@ -150,11 +153,20 @@ class JobRecord:
         is_unmarked_start = activity == "start" and not self._marks_activities
         if self._stall_seconds and self._stalls and is_unmarked_start:
             patient_limit = _STALL_FACTOR * max(limit, self._longest["start"]) * 2**self._stalls
-        # An adapter marks the start of any loop, but may never hear of a step if the loop is the user's own.
-        is_followed = self._furthest_step >= 0 or self.attempt.activities
-        if not is_followed or quiet <= (limit if activity == "step" else patient_limit):
+        if not self.has_reported or quiet <= (limit if activity == "step" else patient_limit):
             return None
-        return Stall(quiet, quiet <= patient_limit and not (self._stall_seconds or self._marks_activities))
+        may_be_validating = quiet <= patient_limit and not (self._stall_seconds or self._marks_activities)
+        return Stall(quiet, unless_computing=may_be_validating or self._may_train_unheard)
+
+    def is_idle(self, *, is_computing: bool) -> bool:
+        """Takes a sample of the job's processes, and returns whether enough in a row have shown no work."""
+        self.attempt.idle_samples = 0 if is_computing else self.attempt.idle_samples + 1
+        return self.attempt.idle_samples >= (_IDLE_SAMPLES if self._may_train_unheard else 1)
+
+    @property
+    def _may_train_unheard(self) -> bool:
+        """An adapter marks the start of any loop, but may never hear of a step in a user's own loop."""
+        return self._furthest_step < 0 and not self.attempt.activities
 
     def interrupt(self, now: float, incident: Incident) -> None:
         attempt = self.attempt

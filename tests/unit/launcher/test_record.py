@@ -52,12 +52,15 @@ def test_the_limit_follows_the_steps_unless_it_is_given(step, flag, limit):
 
 
 @pytest.mark.parametrize("flag", [None, 30])
-def test_a_loop_that_reports_no_step_can_stall_only_in_what_it_marks(flag):
+def test_a_loop_that_reports_no_step_is_stalled_only_in_what_it_marks_or_if_it_stays_idle(flag):
     job = Job(flag)
     job.send("begin", "start")
     assert job.has_limit(HOUR)
     job.send("end", "start", after=10)
-    assert not job.record.stall(job.now + 1000 * HOUR)
+    assert job.has_limit(HOUR)
+    assert job.record.stall(job.now + 1000 * HOUR).unless_computing
+    samples = [False] * 9 + [True] + [False] * 10
+    assert [job.record.is_idle(is_computing=each) for each in samples] == [False] * 19 + [True]
 
 
 def test_the_second_step_may_be_as_slow_as_the_start():
