@@ -68,7 +68,7 @@ def abort_for_stacks(mark: Mark) -> list[tuple[str, str]]:
     Unlike a debugger, this needs no privilege. The command's stacks go straight to its standard error. Those
     of the workers are read from their logs, and returned with the names of the processes.
     """
-    found, pythons = _find(mark), []
+    found, pythons, filters = _find(mark), [], []
     logs: dict[Path, tuple[str, int]] = {}
     for process in found:
         with contextlib.suppress(psutil.Error, OSError):
@@ -80,14 +80,18 @@ def abort_for_stacks(mark: Mark) -> list[tuple[str, str]]:
                 # With a limit of exactly 1, Linux writes no core, not even into a pipe.
                 hard_limit = process.rlimit(resource.RLIMIT_CORE)[1]
                 process.rlimit(resource.RLIMIT_CORE, (1, 1) if hard_limit else (0, 0))
+            elif not mark.workers and Path(f"/proc/{process.pid}/fd/0").is_fifo() and not process.children():
+                # The stacks may have to pass through it, as in `2>&1 | tee log`.
+                filters.append(process)
     # A signal to the whole process may go to another thread, while the main one runs on from where it hung.
     to_thread = getattr(ctypes.CDLL(None), "tgkill", None)
     for process in pythons:
         if not to_thread or to_thread(process.pid, process.pid, signal.SIGABRT) != 0:
             _send([process], signal.SIGABRT)
-    _send(pythons, signal.SIGCONT)
+    _send([*pythons, *filters], signal.SIGCONT)
     deadline = time.monotonic() + _EXIT_SECONDS
     _wait_for_exit(pythons, deadline)
+    _wait_for_exit(filters, time.monotonic() + 1)
     # A child that is known only by its parent could not be found again, and older Rays leave it running.
     _send(found, signal.SIGKILL)
     _wait_for_exit(found, deadline)

@@ -94,7 +94,7 @@ def constrained_hosts(
     asked: Component, planned: PlannedComponent, plan: Plan
 ) -> Iterator[tuple[set[int], Levels | None]]:
     """The hosts of each replica, segment and pair of peers, with the levels that the spec asks for them."""
-    hosts = [worker.host or 0 for worker in planned.workers]
+    hosts = [host or 0 for host in planned.rows.column("host").cells()]
     runs: list[tuple[int, Levels | None]] = [(asked.workers, asked.topology)]
     for size, levels in [*runs, *((segment.size, segment) for segment in asked.segments)]:
         yield from ((set(hosts[first : first + size]), levels) for first in range(0, len(hosts), size))
