@@ -10,11 +10,17 @@ TRAINERS = {"components": [{"name": "train", "workers": 2, **ONE_GPU}]}
 APART = {"components": [*TRAINERS["components"], {"name": "rollout", **ONE_GPU}]}
 
 
+@pytest.fixture(scope="module")
+def node_without_cpus(lab):
+    """A head is often like this, and verl's storage would choose it first. Ray takes its id only once."""
+    node = lab.add_node(cpus=0, env={"RAY_OVERRIDE_NODE_ID_FOR_TESTING": "0a" * 28})
+    yield
+    lab.kill(node)
+
+
 @pytest.fixture
-def start(lab, launch, tmp_path):
-    """The cluster has a node with no CPUs, as a head often is. verl's storage would choose it first."""
+def start(node_without_cpus, launch, tmp_path):
     task.write(tmp_path)
-    no_cpus = lab.add_node(cpus=0, env={"RAY_OVERRIDE_NODE_ID_FOR_TESTING": "0a" * 28})
 
     def start(*overrides, entry_point="verl.trainer.main_ppo", spec=TRAINERS):
         run = launch("verl-run", spec)
@@ -30,8 +36,7 @@ def start(lab, launch, tmp_path):
         )
         return run
 
-    yield start
-    lab.kill(no_cpus)
+    return start
 
 
 def saved_steps(folder):
