@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlplacement.api import names
-from rlplacement.steering.node_requests import HOSTNAME_LABEL
 from rlplacement.steering.slots import Slot, slot_named, whole_number
 from rlplacement.topology.node_rules import REQUIRED
+from rlplacement.topology.pod_affinity import HOSTNAME_KEY
 
 # Every node passes this test. It is added so that the last test of each term is always ours to take off.
 _ON_ANY_NODE = {"key": "kubernetes.io/os", "operator": "Exists"}
@@ -23,7 +23,7 @@ def lift_gate_patch(pod: Mapping[str, Any], slot: Slot) -> list[dict[str, Any]]:
 
 def ask_for_node_patch(pod: Mapping[str, Any], uid: str, keep_off: Sequence[str]) -> list[dict[str, Any]]:
     """Lets the pod go to any node that has none of these hostnames."""
-    test = {"key": HOSTNAME_LABEL, "operator": "NotIn", "values": keep_off} if keep_off else _ON_ANY_NODE
+    test = {"key": HOSTNAME_KEY, "operator": "NotIn", "values": keep_off} if keep_off else _ON_ANY_NODE
     return _patch(pod, uid, {names.NODE_ANNOTATION: names.NEW_NODE}, "matchExpressions", test)
 
 

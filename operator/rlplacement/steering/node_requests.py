@@ -14,9 +14,9 @@ from rlplacement.steering.observed import ClusterEvent, Observed
 from rlplacement.steering.slots import NodeRequest, SlotTable
 from rlplacement.topology.levels import domains_of
 from rlplacement.topology.objects import Pod
+from rlplacement.topology.pod_affinity import HOSTNAME_KEY
 from rlplacement.topology.pods import amounts_of, short_of
 
-HOSTNAME_LABEL = "kubernetes.io/hostname"
 _KARPENTER_LABEL = "karpenter.sh/nodepool"
 
 # A lack of room that is over in a moment must buy no node.
@@ -102,7 +102,7 @@ def hostnames_to_keep_off(observed: Observed, pod: Pod) -> list[str]:
     ]
     if any(_KARPENTER_LABEL in each for each in labels):
         return []
-    return sorted(each[HOSTNAME_LABEL] for each in labels if HOSTNAME_LABEL in each)
+    return sorted(each[HOSTNAME_KEY] for each in labels if HOSTNAME_KEY in each)
 
 
 def pods_done_asking(observed: Observed) -> set[str]:

@@ -333,6 +333,9 @@ class Observed:
         is_given_up = slot is not None and slot.id in self.given_up_slots
         return has_left_its_slot or is_given_up or pod.uid in self.silent_pods
 
+    def count_replaced_early(self, group: str) -> int:
+        return sum(map(self.is_replaced_early, self.terminating_pods(group)))
+
     @cached_property
     def empty_slots(self) -> list[Slot]:
         return sorted(slot for slot in self.table.slots.values() if not self.occupant(slot))
@@ -404,7 +407,7 @@ class Observed:
             or (missing := self.groups[group].shape.count - self.pod_counts[group]) <= 0
         ):
             return 0
-        return max(0, missing - sum(map(self.is_replaced_early, self.terminating_pods(group))))
+        return max(0, missing - self.count_replaced_early(group))
 
     def retry_key(self, slot: Slot, pod: Pod) -> str:
         """A retry counts against the pod's placement until that is reserved, and then against its replica."""

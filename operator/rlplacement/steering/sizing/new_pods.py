@@ -58,7 +58,7 @@ class NewPods:
                 # With one pod at least, a refusal can say what keeps it off the nodes.
                 fitting = max(1, (room - len(observed.pods_without_slots(name))) // size)
                 existing = group.replicas - observed.pods_to_come(name) // size
-                ending = sum(map(observed.is_replaced_early, observed.terminating_pods(name)))
+                ending = observed.count_replaced_early(name)
                 useful = -(-(pods[name] + leaving[name] + ending) // size) - existing
                 offer[name] = max(0, min(useful, fitting, group.max_replicas - existing))
             if offer not in offers:

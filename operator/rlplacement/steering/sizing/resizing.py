@@ -138,8 +138,7 @@ def resize_group(observed: Observed, cluster: RayCluster, group: WorkerGroup, *,
     in_use = observed.pod_counts[name] - len(gated) - sum(map(len, unplanned))
     needed = max(floor, math.ceil((in_use + to_start) / size))
     # A running pod that no plan uses is in the wrong place, so it cannot stand in for a new one.
-    terminating = observed.terminating_pods(name)
-    replaced = sum(map(observed.is_replaced_early, terminating))
+    replaced = observed.count_replaced_early(name)
     total = in_use + to_start + (sum(map(len, unplanned)) + replaced if to_start else 0)
     added = max(0, min(math.ceil(total / size), group.max_replicas) - have)
 
@@ -153,7 +152,7 @@ def resize_group(observed: Observed, cluster: RayCluster, group: WorkerGroup, *,
     if may_remove:
         # KubeRay deletes any pods when it has too many, and it counts terminating ones. It may be creating a
         # missing pod this moment, so that pod is awaited and then named, unless it is being refused.
-        missing = group.shape.count - observed.pod_counts[name] - len(terminating)
+        missing = group.shape.count - observed.pod_counts[name] - len(observed.terminating_pods(name))
         never_created = [()] * (missing // size) if observed.cannot_create_workers else []
         removable += [*_gated_replicas(gated, size), *never_created][math.ceil(to_start / size) :]
         removable += [pods for pods in unplanned if settled and len(pods) == size and is_idle(observed, pods)]
