@@ -1,5 +1,6 @@
 """The time of each call that a driver makes, on a small and a large placement, on plain Ray."""
 
+import os
 import pickle
 import statistics
 import subprocess
@@ -11,7 +12,7 @@ import ray
 
 import rlplacement
 from tests.isolated import has_default_route
-from tests.raylab import RayLab
+from tests.raylab import RayLab, last_json
 
 HOSTS, GPUS, CPUS = 4, 8, 600
 ROUNDS = 5
@@ -58,6 +59,30 @@ CALLS = {
 }
 
 
+# This runs under `rlplacement run`. It prints when it began and ended, and the time of each call.
+PROGRAM = """
+import json, time, timeit
+began = time.time()
+import rlplacement
+
+def busy():
+    with rlplacement.busy("save"):
+        pass
+
+calls = dict(should_stop=rlplacement.should_stop, report_step=lambda: rlplacement.report_step(1), busy=busy)
+seconds = {name: timeit.timeit(call, number=200) / 200 for name, call in calls.items()}
+print(json.dumps([began, time.time(), seconds]))
+"""
+
+
+def under_run():
+    command = [sys.executable, "-m", "rlplacement", "run", "--", sys.executable, "-c", PROGRAM]
+    address, called = ray.get_runtime_context().gcs_address, time.time()
+    output = subprocess.check_output(command, env=os.environ | {"RAY_ADDRESS": address}, text=True)
+    began, ended, calls = last_json(output)
+    return {"run, until the command": began - called, "run, after the command": time.time() - ended, **calls}
+
+
 def measure(trainers, replicas):
     seconds = defaultdict(list)
 
@@ -73,6 +98,9 @@ def measure(trainers, replicas):
     for name, call in CALLS.items():
         for _ in range(ROUNDS):
             timed(name, call, rlplacement.connect("job"))
+    for _ in range(ROUNDS):
+        for name, each in under_run().items():
+            seconds[name].append(each)
     with rlplacement.Supervisor(placement) as supervisor:
         timed(
             "Supervisor.keep",
@@ -107,7 +135,7 @@ def main() -> int:
             small, large = measure(*SMALL), measure(*LARGE)
     print(f"{'ms':28}{'small':>10}{'large':>10}")
     for name in small:
-        print(f"{name:28}{1000 * small[name]:10.1f}{1000 * large[name]:10.1f}")
+        print(f"{name:28}{1000 * small[name]:10.2f}{1000 * large[name]:10.2f}")
     return 0
 
 

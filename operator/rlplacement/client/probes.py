@@ -6,6 +6,7 @@ The tasks are nested functions, which Ray ships by value, so nodes need no rlpla
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import ray
@@ -60,13 +61,17 @@ def _probe_devices(bundles: Iterable[BundleLocation], needed: Sequence[BundleLoc
     # Without max_calls=0, Ray starts a new process for each task that asks for a GPU.
     task = ray.remote(num_cpus=0, max_calls=0)(own_devices)
     _require_in_place(needed)
-    waiting = {_start_in(bundle, task): bundle for bundle in bundles}
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    # Tasks that ran at once would each need a process, so the bundles of a node take turns in one.
+    turns, waiting = list(zip_longest(*_by_node(bundles).values())), dict[Any, BundleLocation]()
+    deadline, missing = time.monotonic() + _TIMEOUT_SECONDS, set(needed)
     try:
-        while missing := [bundle for bundle in needed if bundle not in _known_devices]:
-            _require_in_place(missing)
+        while missing or (turns and not waiting):
             if time.monotonic() > deadline:
                 raise PlacementError(f"the GPUs of {len(missing)} bundles could not be probed in time")
+            # No task can start in a bundle that actors fill, and the rest must not wait for that one.
+            count = len(turns) if waiting else 1
+            waiting |= {_start_in(each, task): each for turn in turns[:count] for each in turn if each}
+            del turns[:count]
             done, _ = ray.wait(list(waiting), num_returns=len(waiting), timeout=_POLL_SECONDS)
             for reference in done:
                 bundle = waiting.pop(reference)
@@ -75,10 +80,20 @@ def _probe_devices(bundles: Iterable[BundleLocation], needed: Sequence[BundleLoc
                 except PlacementError:
                     if bundle in missing:
                         raise
-            _read_devices_in_use([bundle for bundle in missing if bundle not in _known_devices])
+            if stuck := list(missing.intersection(waiting.values())):
+                _require_in_place(stuck)
+                _read_devices_in_use(stuck)
+            missing = missing.difference(_known_devices)
     finally:
         for reference in waiting:
             ray.cancel(reference)
+
+
+def _by_node(bundles: Iterable[BundleLocation]) -> dict[str, list[BundleLocation]]:
+    found = defaultdict(list)
+    for bundle in bundles:
+        found[bundle.node_id].append(bundle)
+    return found
 
 
 def _require_in_place(bundles: Sequence[BundleLocation]) -> None:
@@ -114,10 +129,7 @@ def _read_devices_in_use(bundles: Sequence[BundleLocation]) -> None:
             if resource.startswith("GPU_group_")
         }
 
-    on_node = defaultdict(list)
-    for bundle in bundles:
-        on_node[bundle.node_id].append(bundle)
-    nodes = ray_state.live_nodes() if bundles else {}
+    on_node, nodes = _by_node(bundles), ray_state.live_nodes()
     arguments = {
         node_id: (nodes[node_id]["NodeManagerAddress"], nodes[node_id]["NodeManagerPort"])
         for node_id in on_node.keys() & nodes.keys()

@@ -118,7 +118,7 @@ def _usable_hosts(builder: DecisionBuilder, placement: str, planned: Sequence[Po
     for pod in sorted(observed.pods.values(), key=lambda pod: (pod.head, pod.name)):
         slot = slots.get(pod.uid)
         node = pod.node or (slot.node if slot else "")
-        available = pod.head or pod.steered_for in shared
+        available = (pod.head or pod.steered_for in shared) and pod.uid not in observed.silent_pods
         if available and node in observed.nodes and not pod.terminating and pod.uid not in being_planned:
             slot_id, rack = slot.id if slot else None, replica_rack(pod.labels)
             is_taken = pod.sized_by not in (None, placement)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 # If a node has GPUs of several makers, the first counts: Intel's is then most likely part of the processor.
 _MAKERS = {"nvidia.com/": "NVIDIA", "amd.com/gpu": "AMD", "gpu.intel.com/": "Intel"}
+# Ray gives its node this label if it can read the model from the GPUs' driver.
+RAY_MODEL_KEY = "ray.io/accelerator-type"
 # The first of these labels that a node has names its model.
 _MODEL_KEYS = (
     "nvidia.com/gpu.product",
@@ -13,7 +15,7 @@ _MODEL_KEYS = (
     "gpu.intel.com/product",
     "cloud.google.com/gke-accelerator",
     "karpenter.k8s.aws/instance-gpu-name",
-    "ray.io/accelerator-type",
+    RAY_MODEL_KEY,
 )
 _SHARING_KEYS = (
     "nvidia.com/gpu.replicas",

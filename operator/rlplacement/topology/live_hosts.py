@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.record import Pin
-from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind, gpu_kind_of_node
+from rlplacement.topology.gpu_kinds import RAY_MODEL_KEY, UNKNOWN_KIND, GpuKind, gpu_kind_of_node
 from rlplacement.topology.inventory import Host, RayAmounts, build_host
 from rlplacement.topology.levels import Domains, Level, domains_of, label_value, replica_rack
 from rlplacement.topology.node_rules import BUILT_IN_TAINTS, NodeRules
@@ -133,7 +133,7 @@ def live_hosts(
 def _live_host(each: JoinedNode, name: str, pin: Pin, levels: Sequence[Level]) -> LiveHost:
     ray, pod, node = each.ray, each.pod, each.node
     pod_name, notices = pod.name if pod else None, notices_of(node.body) if node else ()
-    unusable = each.leaving_because
+    unusable, kind = each.leaving_because, gpu_kind_of_node(node.body) if node else UNKNOWN_KIND
     if pod and node and not unusable:
         unusable = NodeRules(tolerations=pod.tolerations).why_no_new_groups(node.body, pod.name)
     return LiveHost(
@@ -151,7 +151,8 @@ def _live_host(each: JoinedNode, name: str, pin: Pin, levels: Sequence[Level]) -
         pod_ends_at=pod.deleted if pod and not ray.head else None,
         replica_name=pod.replica_name if pod else None,
         sized_by=pod.sized_by if pod else None,
-        gpu_kind=gpu_kind_of_node(node.body) if node else UNKNOWN_KIND,
+        # A node whose GPUs come by claim may have no label for their model.
+        gpu_kind=kind._replace(model=kind.model or ray.labels.get(RAY_MODEL_KEY, "")),
     )
 
 

@@ -5,7 +5,17 @@ from itertools import count
 import pytest
 
 from tests.simulation.chaos.checks import Invariants
-from tests.simulation.elastic.jobs import cordon, end_actors, job, leave, moves, start, summary
+from tests.simulation.elastic.jobs import (
+    cordon,
+    end_actors,
+    engines,
+    hosts_in_use,
+    job,
+    leave,
+    moves,
+    start,
+    summary,
+)
 from tests.simulation.kubelets import NOT_READY_AFTER_SECONDS
 from tests.simulation.manifests import sized
 
@@ -108,6 +118,18 @@ def test_a_silent_nodes_pod_is_replaced_before_kubernetes_notices_and_its_group_
     world.sim.run_until(world.new_nodes, NOT_READY_AFTER_SECONDS - 8)
     world.assert_settles(15)
     assert world.cluster.groups()["train-0"]["id"] == world.before["train-0"]["id"]
+
+
+@pytest.mark.parametrize("max_unavailable", [None, 0])
+def test_a_silent_pod_is_not_counted_on_for_the_engine_that_gave_way(simulate, max_unavailable):
+    sim, cluster, before = start(simulate, (PODS + 1,), sized(), job(2, least=1))
+    sim.api.max_unavailable, node = max_unavailable, before["train-0"]["hosts"][0]
+    ray_node = next(each for each in cluster.ray_workers() if each.machine == node)
+    sim.fail_node(node)
+    cluster.ray.stop_node(ray_node, gracefully=True)
+    sim.run_until(lambda: len(engines(cluster)) == 1, 10)
+    sim.run_until(lambda: len(engines(cluster)) == 2, NOT_READY_AFTER_SECONDS - 10)
+    assert node not in hosts_in_use(cluster)
 
 
 def test_a_container_that_is_slow_to_restart_keeps_its_pod(simulate):

@@ -61,6 +61,15 @@ def test_the_pin_is_the_most_durable_label_that_can_name_only_one_node(ray_node,
     assert found([ray_node], [its_pod], groups=groups)[0].pin[0] == label
 
 
+@pytest.mark.parametrize(
+    ("node_labels", "model"), [({}, "H100"), ({"nvidia.com/gpu.product": "NVIDIA-H100"}, "NVIDIA-H100")]
+)
+def test_ray_names_the_model_of_gpus_whose_node_does_not(node_labels, model):
+    in_ray = ray(**{"ray.io/accelerator-type": "H100"})
+    (host,) = found([in_ray], [pod()], node=NODE.with_default_labels(node_labels))
+    assert host.with_resources({"GPU": 4}).gpu_kind.model == model
+
+
 def test_twins_on_the_host_network_are_told_apart_by_pod_name():
     twins = found([ray("r1"), ray("r2")], [pod("p1"), pod("p2")], pod_names={"r1": "p2", "r2": "p1"})
     assert [(host.name, host.node, host.pin[1]) for host in twins] == [("p2", "n1", "r1"), ("p1", "n1", "r2")]

@@ -18,7 +18,7 @@ _MOVE_MEMORY_SECONDS = 30
 # Kubernetes gives up on a silent node after 50 s. If it has not by this time, only the pod was lost.
 _SILENT_NODE_SECONDS = 90
 # A kubelet that works reports a pod's end well within this time, so a longer silence was the node's.
-_KUBELET_REPORT_SECONDS = 10
+_LONGEST_KUBELET_SILENCE_SECONDS = 10
 # The pods of a RayCluster that is deleted or suspended can be seen to go just before the cluster is.
 _SHUTDOWN_SECONDS = 10
 
@@ -196,7 +196,7 @@ def _with_current_cause(disruption: Disruption, memory: Memory, sample: Sample) 
         node
         for name, (node, since) in memory.silent_pods.items()
         if name in disruption.silent_pods and name not in silent
-        if memory.sample and memory.sample.time >= since + _KUBELET_REPORT_SECONDS
+        if memory.sample and memory.sample.time >= since + _LONGEST_KUBELET_SILENCE_SECONDS
     )
     dead = _first_few([*disruption.dead_nodes, *filter(sample.is_node_down, disruption.nodes), *came_back])
     if sample.time > disruption.start + _SILENT_NODE_SECONDS:

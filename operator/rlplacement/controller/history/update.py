@@ -96,7 +96,7 @@ def _with_report(history: History, report: Progress, now: float) -> History:
         if old and any(each.end is None for each in earlier):
             earlier = [each if each.end is not None else _resumed(each, old, report) for each in earlier]
         elif history.is_counting:
-            startup += _gpu_seconds_between(history, report.launched_at, report.training_since)
+            startup += _uncounted_gpu_seconds(history, report.launched_at, report.training_since)
     if old:
         last_known = {name: getattr(old, name) for name in _LAST_KNOWN if getattr(report, name) is None}
         report = report.model_copy(update=last_known)
@@ -114,11 +114,11 @@ def _resumed(gap: Interruption, old: Progress, new: Progress) -> Interruption:
     return gap.model_copy(update=update)
 
 
-def _gpu_seconds_between(history: History, start: float, end: float) -> float:
+def _uncounted_gpu_seconds(history: History, start: float, end: float) -> float:
     """Leaves out what the incidents of that time have cost, which is counted already."""
     start = max(start, history.counted_at)
     lost = sum(each.gpu_seconds_lost for each in incidents_of(history, end) if start <= each.start < end)
-    return max(0, history.gpus * (end - start) - lost)
+    return max(0, history.gpu_seconds_between(start, end) - lost)
 
 
 def _with_all_ended(history: History, now: float) -> History:
