@@ -130,6 +130,11 @@ def test_a_history_of_format_1_opens_whole():
     assert unpack(encode_history(history)["data"]).keys() >= unpack(HISTORY["data"]).keys()
 
 
+def test_a_history_of_format_1_with_earlier_sizes_opens_whole():
+    history = decode_history(json.loads((HERE / "history-format-1-resized.json").read_text()))
+    assert history.gpu_seconds_between(history.began, history.began + 400) == 100 * 4 + 200 * 8 + 100 * 16
+
+
 @pytest.mark.parametrize("change", [{"format": 2}, {"data": "!"}, {"data": pack([])}, {"data": pack({})}])
 def test_a_later_or_damaged_stored_plan_is_unreadable(change):
     with pytest.raises(UnreadableFormat):
