@@ -156,6 +156,7 @@ def test_applied_without_helm_it_serves_a_cluster_that_ran_before_it(ns, reserve
     kube.wait_until(lambda: not leftovers(), "everything to be gone")
 
 
+@pytest.mark.long
 def test_the_packaged_chart_works_with_the_fewest_rights(ns, tmp_path):
     call("helm", "package", CHART, "--destination", tmp_path)
     values = {"namespaces": [ns], "steering": {"enabled": False}, "rayTokens": {"enabled": False}}

@@ -118,6 +118,7 @@ def test_a_ray_job_is_planned_afresh_on_retry_and_released_when_it_finishes(name
     assert second.all_groups() == []
 
 
+@pytest.mark.long
 def test_a_head_with_a_token_of_its_own_another_port_another_service_and_the_host_network(namespace):
     token = "0123456789abcdef-s3cret"
     cluster = kuberay.ray_cluster("ray", kuberay.worker_group(), dashboard_port=8300)

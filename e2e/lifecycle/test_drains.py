@@ -58,6 +58,7 @@ def wait_for_risk(pod, status="True"):
     return message(found, "AtRisk")
 
 
+@pytest.mark.long
 def test_the_standby_job_and_warm_processes_work_behind_a_token(cluster_of_two, pod):
     kube.wait_until(lambda: cluster_of_two.running_jobs() == ["standby"], "the standby job")
     preloaded = cluster_of_two.drive("""

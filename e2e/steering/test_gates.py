@@ -218,6 +218,7 @@ def test_gpus_that_come_only_by_claim_are_planned_on(namespace):
     assert events(namespace, "SteeringAgain") == []
 
 
+@pytest.mark.long
 def test_a_claim_that_steering_cannot_judge_is_left_to_the_scheduler(namespace):
     """The first rack is the tighter fit, but one of its nodes has no device."""
     nodes = ["unjudged-r0-h0", "unjudged-r1-h0", "unjudged-r1-h1", "unjudged-r1-h2"]
@@ -236,6 +237,7 @@ def test_a_claim_that_steering_cannot_judge_is_left_to_the_scheduler(namespace):
     assert all(node.startswith("unjudged-r1") for node in nodes_in(bound_slots("ray", namespace, 2)))
 
 
+@pytest.mark.long
 def test_the_scheduler_binds_pods_whose_affinity_steering_has_met(namespace):
     """Only the pods' own rules ask for one rack and a node each: all three would fit on the first node."""
     group = with_affinity(kuberay.worker_group(replicas=3, gpus=1, annotations=STEERED), RACK_KEY)

@@ -85,6 +85,7 @@ def test_three_colocated_worker_groups_share_two_cpus(install):
     assert [places for places, _, _ in started] == [planned(placement["train"])] * 3
 
 
+@pytest.mark.long
 def test_sglang_gets_one_group_for_all_engines(install):
     placement, module = install(config(backend="sglang"))
     (group,) = module.RayVirtualCluster("grpo_inference_cluster", [2], 2)._init_placement_groups("PACK", True)

@@ -73,6 +73,7 @@ class RolloutManager:
         return ray.get(self.engines[position].place.remote())
 
 
+@pytest.mark.long
 def test_an_engine_restarts_on_its_new_host_and_the_others_run_on(lab, reserve):
     engines = {"name": "rollout", "replicas": 3, "workers": 2, "resources": {"gpu": 1, "cpu": 1}}
     spec = {"components": [engines | {"topology": {"required": "host"}}]}

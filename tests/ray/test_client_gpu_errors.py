@@ -83,6 +83,7 @@ def test_the_programs_own_error_is_raised_though_a_peer_hangs(job):
     assert job.step() == actors
 
 
+@pytest.mark.long
 def test_an_error_that_recurs_ends_the_job_though_steps_finish_in_between(job):
     for finished in (3, 1):
         assert all(job.step() for _ in range(finished))

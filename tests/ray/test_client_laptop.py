@@ -2,10 +2,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.paths import ROOT
 from tests.raylab import FRUGAL, last_json
 
 
+@pytest.mark.long
 def test_the_learning_example_learns_with_a_bare_ray_init(tmp_path):
     # With this file in its home, the dashboard does not probe cloud metadata addresses.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")

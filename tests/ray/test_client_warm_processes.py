@@ -34,6 +34,7 @@ def ask(supervisor, actors, function):
         return ray.get([actor.call.remote(function) for actor in actors.values()])
 
 
+@pytest.mark.long
 def test_a_rank_that_moves_to_a_spare_finds_a_process_waiting(operator, supervisor, tmp_path):
     module = Preloaded(tmp_path)
     train = supervisor.keep("train", module.start, torch_distributed=True, preload=[module.NAME])

@@ -36,9 +36,10 @@ def started_labels(python, cases):
     ("bound_forms", "missed_form"),
     [
         pytest.param(COMMON_FORMS, "exec", id="common"),
-        pytest.param(sorted(FORMS.keys() - COMMON_FORMS), "script", id="others", marks=pytest.mark.long),
+        pytest.param(sorted(FORMS.keys() - COMMON_FORMS), "script", id="others"),
     ],
 )
+@pytest.mark.long
 def test_each_form_gets_its_labels_and_starts_even_if_the_binding_call_was_missed(bound_forms, missed_form):
     cases = {name: (name, True) for name in bound_forms} | {"missed": (missed_form, False)}
     expected = {name: NODE_LABELS | FORMS[name].expected for name in bound_forms}

@@ -160,6 +160,7 @@ async def test_a_standby_job_carries_out_the_orders_until_it_is_no_longer_wanted
     await sender.release()
 
 
+@pytest.mark.long
 async def test_an_edit_removes_an_old_group_only_when_that_makes_room_for_the_new_ones(lab, sender):
     async def ours():
         return {group.id for group in await sender.groups() if group.owner == sender.uid}
@@ -186,6 +187,7 @@ async def test_an_edit_removes_an_old_group_only_when_that_makes_room_for_the_ne
     await sender.release()
 
 
+@pytest.mark.long
 async def test_groups_that_stay_pending_are_all_rolled_back_even_after_a_dead_job_held_the_lock(lab, sender):
     lab.run("""
         import os, ray

@@ -19,7 +19,7 @@ def start_actors(world):
     return checks.settle(world)
 
 
-@pytest.mark.parametrize("seed", seeds(SEEDS_PER_LAYOUT, by_default=2))
+@pytest.mark.parametrize("seed", seeds(SEEDS_PER_LAYOUT, by_default=1))
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_job_survives_a_series_of_faults(simulate, layout, seed):
     world = World(simulate, layout, f"{layout}-{seed}")
@@ -40,7 +40,7 @@ def test_the_job_survives_a_series_of_faults(simulate, layout, seed):
     assert (neighbour.groups(), world.sim.is_ready("job", "neighbour")) == (neighbours_groups, True)
 
 
-@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("moment", [pytest.param("before", marks=pytest.mark.long), "after"])
 @pytest.mark.parametrize(
     ("layout", "change"),
     [

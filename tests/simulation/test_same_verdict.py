@@ -26,6 +26,7 @@ from tests.simulation.manifests import (
     system_node,
     workers,
 )
+from tests.simulation.seeds import seeds
 from tests.simulation.test_at_risk import MARKS
 
 SEEDS = range(300)
@@ -125,7 +126,7 @@ def plan_command(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(len(SEEDS), by_default=40))
 def test_the_command_line_steering_and_the_controller_agree(simulate, plan_command, seed):
     case, offline = random_case(seed), plan_command(seed)
     sim = simulate(case.nodes, seed=seed).apply(*case.other_pods, case.cluster, case.job)
@@ -141,6 +142,7 @@ def test_the_command_line_steering_and_the_controller_agree(simulate, plan_comma
         assert cluster.why_gated()[0] == "DoesNotFit"
 
 
+@pytest.mark.long
 def test_both_verdicts_are_common_however_the_nodes_are_labelled(plan_command):
     counts = Counter((random_case(seed).labelled, plan_command(seed)["fits"]) for seed in SEEDS)
     assert len(counts) == 6

@@ -90,7 +90,7 @@ def test_a_deleted_pod_that_cannot_be_replaced_early_heals_in_its_slot(simulate,
     assert world.cluster.groups()["train-0"]["id"] == world.before["train-0"]["id"]
 
 
-@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("moment", [pytest.param("before", marks=pytest.mark.long), "after"])
 def test_the_next_leader_finishes_the_replacement_of_a_deleted_pod(simulate, moment):
     for writes in count():
         world = World(simulate)

@@ -192,7 +192,7 @@ def test_the_job_survives_a_series_of_faults(simulate, layout, seed):
         before = after
 
 
-@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("moment", [pytest.param("before", marks=pytest.mark.long), "after"])
 @pytest.mark.parametrize("wanted", [0, 4])
 def test_the_next_leader_finishes_a_resize_that_is_cut_short_at_any_write(simulate, wanted, moment):
     for writes in count():

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from tests.simulation.manifests import component, node, nodes, placement, ray_cluster, workers
+from tests.simulation.seeds import seeds
 
 IN_RACK = {"required": "rack"}
 TRAIN = component("train", workers=8, gpu=1, topology=IN_RACK)
@@ -241,7 +242,7 @@ def test_a_lost_table_is_recovered_from_the_pods(running):
     assert (slots(), len(before)) == (before, 2)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60, by_default=10))
 def test_any_series_of_losses_heals_while_there_are_empty_racks(running, seed):
     rng = random.Random(seed)
     hosts = rng.choice([1, 2])

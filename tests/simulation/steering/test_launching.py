@@ -17,6 +17,7 @@ from tests.simulation.manifests import (
     ray_cluster,
     workers,
 )
+from tests.simulation.seeds import seeds
 
 IN_RACK = {"required": "rack"}
 MAX_RETRIES = 5
@@ -218,7 +219,7 @@ def test_pods_that_have_run_for_long_are_not_all_deleted_for_one_that_is_lost(si
     assert (cluster.why_gated()[0], len(cluster.deleted_slots())) == ("DoesNotFit", 1)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40, by_default=8))
 def test_the_plan_on_the_steered_pods_is_as_good_as_one_on_the_free_nodes(simulate, seed):
     rng = random.Random(seed)
     sizes = [rng.randint(1, 6) for _ in range(rng.randint(3, 6))]
@@ -236,7 +237,7 @@ def test_the_plan_on_the_steered_pods_is_as_good_as_one_on_the_free_nodes(simula
         assert domains_spanned(cluster.plan(), "train") == domains_spanned(best, "train")
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60, by_default=10))
 def test_groups_of_different_shapes_are_released_whenever_each_has_a_rack(simulate, seed):
     rng = random.Random(seed)
     sizes = [rng.randint(1, 3) for _ in range(rng.randint(2, 3))]

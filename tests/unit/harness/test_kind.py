@@ -59,6 +59,7 @@ def test_the_demo_takes_one_ray_image_no_route_and_no_sudo_and_leaves_nothing(ma
     assert machine.belongings() == before
 
 
+@pytest.mark.long
 def test_the_tests_add_their_images_and_routes_once_and_the_routes_go_with_the_cluster(machine):
     before, own_routes = machine.belongings(), machine["routes"]
     succeeds(machine.python("from e2e.cluster import lifecycle; lifecycle.up(for_tests=False)"))
@@ -79,6 +80,7 @@ def test_the_tests_add_their_images_and_routes_once_and_the_routes_go_with_the_c
     assert machine.belongings() == before
 
 
+@pytest.mark.long
 def test_killed_nodes_come_back_at_their_own_addresses(machine):
     def addresses():
         return {name: node["address"] for name, node in nodes(machine).items()}

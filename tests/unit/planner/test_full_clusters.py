@@ -86,7 +86,7 @@ def test_a_job_that_was_built_to_fit_is_placed_in_any_order_of_the_hosts(feature
     assert planned(spec, cluster) == plan(spec, replace(cluster, hosts=cluster.hosts[::-1]))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("seed", "fill"),
     [

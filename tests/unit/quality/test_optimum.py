@@ -23,6 +23,7 @@ def test_the_oracle_agrees_with_brute_force():
     assert feasible > 50
 
 
+@pytest.mark.long
 def test_on_fragmented_clusters_none_is_refused_and_99_percent_are_optimal():
     def judge(seed):
         spec, cluster = fragmented(seed)

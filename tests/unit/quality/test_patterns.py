@@ -34,6 +34,7 @@ def test_no_proof_or_bound_is_untrue_whatever_the_features():
     assert counts[REFUSED] < len(cases) / 20
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case_of", [fragmented, mixed])
 def test_partly_used_hosts_are_packed(case_of):
     def judge(seed):

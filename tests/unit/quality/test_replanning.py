@@ -131,6 +131,7 @@ def edit_against_brute_force(seed, spec, cluster):
     return best and best[0][0]
 
 
+@pytest.mark.long
 def test_an_edit_rebuilds_the_fewest_ranks():
     rebuilt = [
         edit_against_brute_force(*case) for case in consistent_tiny_cases(range(5000, 5400), plain=True)
