@@ -6,7 +6,6 @@ The tasks are nested functions, which Ray ships by value, so nodes need no rlpla
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import ray
@@ -47,11 +46,11 @@ _known_devices: dict[BundleLocation, Devices] = {}
 def devices(bundles: Sequence[BundleLocation], *, along_with: Iterable[BundleLocation] = ()) -> list[Devices]:
     """The GPUs of each bundle. If a probe is needed at all, it covers `along_with` too."""
     if any(bundle not in _known_devices for bundle in bundles):
-        _probe_devices({*bundles, *along_with} - _known_devices.keys(), needed=bundles)
+        _probe_devices(bundles, along_with)
     return [_known_devices[bundle] for bundle in bundles]
 
 
-def _probe_devices(bundles: Iterable[BundleLocation], needed: Sequence[BundleLocation]) -> None:
+def _probe_devices(needed: Sequence[BundleLocation], others: Iterable[BundleLocation]) -> None:
     def own_devices() -> tuple[str, list[str]]:
         from ray._private.accelerators import get_accelerator_manager_for_resource
 
@@ -61,29 +60,34 @@ def _probe_devices(bundles: Iterable[BundleLocation], needed: Sequence[BundleLoc
     # Without max_calls=0, Ray starts a new process for each task that asks for a GPU.
     task = ray.remote(num_cpus=0, max_calls=0)(own_devices)
     _require_in_place(needed)
-    # Tasks that ran at once would each need a process, so the bundles of a node take turns in one.
-    turns, waiting = list(zip_longest(*_by_node(bundles).values())), dict[Any, BundleLocation]()
-    deadline, missing = time.monotonic() + _TIMEOUT_SECONDS, set(needed)
+    # The bundles that have no task yet. Those that are needed come first.
+    queued = dict.fromkeys(each for each in (*needed, *others) if each not in _known_devices)
+    waiting, missing = dict[Any, BundleLocation](), queued.keys() & needed
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     try:
-        while missing or (turns and not waiting):
+        while missing or (queued and not waiting):
             if time.monotonic() > deadline:
                 raise PlacementError(f"the GPUs of {len(missing)} bundles could not be probed in time")
-            # No task can start in a bundle that actors fill, and the rest must not wait for that one.
-            count = len(turns) if waiting else 1
-            waiting |= {_start_in(each, task): each for turn in turns[:count] for each in turn if each}
-            del turns[:count]
-            done, _ = ray.wait(list(waiting), num_returns=len(waiting), timeout=_POLL_SECONDS)
-            for reference in done:
+            # Tasks that ran at once would each need a process, so the bundles of a node take turns in one.
+            busy = {each.node_id for each in waiting.values() if each not in _known_devices}
+            for node_id, (first, *_) in _by_node(queued).items():
+                if node_id not in busy:
+                    waiting[_start_in(first, task)] = first
+                    del queued[first]
+            running = [reference for reference, each in waiting.items() if each not in _known_devices]
+            for reference in ray.wait(running, num_returns=len(running), timeout=_POLL_SECONDS)[0]:
                 bundle = waiting.pop(reference)
                 try:
                     _cache_devices(bundle, *_results([reference])[0])
                 except PlacementError:
                     if bundle in missing:
                         raise
-            if stuck := list(missing.intersection(waiting.values())):
-                _require_in_place(stuck)
-                _read_devices_in_use(stuck)
+            slow = {each.node_id for each in waiting.values() if each not in _known_devices}
+            if held_up := [each for each in missing if each.node_id in slow]:
+                _require_in_place(held_up)
+                _read_devices_in_use(held_up)
             missing = missing.difference(_known_devices)
+            queued = dict.fromkeys(each for each in queued if each not in _known_devices)
     finally:
         for reference in waiting:
             ray.cancel(reference)
