@@ -102,7 +102,7 @@ class LocalController:
         return [
             line
             for line in self.log.read_text().splitlines()
-            if '"rlplacement.' in line and "Traceback" in line
+            if '"logger": "rlplacement.' in line and "Traceback" in line
         ]
 
     def metric(self, name):
