@@ -14,7 +14,7 @@ def in_domains_of(plan: Plan, inventory: Inventory) -> Inventory:
     By today's ids such a plan breaks its own constraints, so no repair of it could leave its groups in place.
     """
     keys = set(PARENT_KEYS.values())
-    on_fabrics = {host.name: host for host in inventory.hosts if not host.labels.keys().isdisjoint(keys)}
+    on_fabrics = {host.name: host for key in keys for host in inventory.hosts if key in host.labels}
     # For each domain of the plan, by its depth and id, the hosts that are still on their nodes.
     members: dict[tuple[int, str], list[Host]] = defaultdict(list)
     for planned in plan.hosts if on_fabrics and plan.levels == inventory.levels else ():
