@@ -185,9 +185,8 @@ def is_steered(cluster: RayCluster, clients: Clients) -> bool:
         return False
     if clients.cache.slots_of(cluster) or any(group.sized_by for group in cluster.groups or ()):
         return True
-    return any(
-        pod.gated or names.SLOT_ANNOTATION in pod.annotations for pod in clients.cache.pods_of(cluster)
-    )
+    pods = clients.cache.pods_of(cluster)
+    return any(pod.gated or pod.steered_for or names.SLOT_ANNOTATION in pod.annotations for pod in pods)
 
 
 def has_leftovers(cluster: RayCluster, clients: Clients) -> bool:
@@ -222,7 +221,7 @@ def placement_state(cache: Cache, placement: Placement) -> PlacementState:
         reservation=record.reservation,
         up_to_date=record.reservation is not None and record.reservation.generation == placement.generation,
         avoided_nodes=cache.nodes_avoided_by(placement),
-        broken=frozenset(record.broken_since),
+        broken=record.broken_since,
         has_ended=target.inactive is not None,
         uid=placement.uid,
         generation=placement.generation,
@@ -284,4 +283,5 @@ def _summarise(view: RayView, placement_uids: set[str]) -> RayPoll:
         frozenset(slot for host in view.hosts.all if (slot := host.ray.labels.get(names.SLOT_ID))),
         [(pod, amounts) for node, amounts in uses if (pod := pod_names.get(node))],
         busy_pods,
+        frozenset(filter(None, pod_names.values())) if all(pod_names.values()) else None,
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from rlplacement.api import names
 from rlplacement.api.plan import Plan
 from rlplacement.api.record import Move, Reservation, Spare, by_group, groups_on, hosts_by_group
 from rlplacement.api.replicas import count_replicas
@@ -74,7 +75,10 @@ def proposal_for(
     old = health.reservation if health else None
     pins = dict(zip((host.name for host in old.plan.hosts), old.pins, strict=True)) if old else {}
     usable = {host.name for host in inventory.hosts}
-    pins |= {host.name: host.pin for host in live.all if host.name in usable}
+    for host in (each for each in live.all if each.name in usable):
+        # Steering sends a replacement only to a slot that is pinned, so that pin outlasts the host's pod.
+        if pins.get(host.name) != (names.SLOT_ID, host.ray.labels.get(names.SLOT_ID)):
+            pins[host.name] = host.pin
     lost = {position for position, host in enumerate(new.hosts) if host.name not in usable}
     still_broken = frozenset(groups_on(new, lost))
     old_spares = {each.host.name: each for each in (old.spares if old else ())}
@@ -107,8 +111,8 @@ def unchanged_groups(old: Plan, new: Plan) -> list[str]:
 
     def contents(plan: Plan) -> dict[str, list[tuple[object, ...]]]:
         hosts, gpus, *rest = (each.cells() for each in plan.bundles.columns)
-        names = [host.name for host in plan.hosts]
-        return by_group(plan, zip(map(names.__getitem__, hosts), map(len, gpus), *rest, strict=True))
+        name_of = [host.name for host in plan.hosts]
+        return by_group(plan, zip(map(name_of.__getitem__, hosts), map(len, gpus), *rest, strict=True))
 
     before = contents(old)
     return [key for key, content in contents(new).items() if before.get(key) == content]

@@ -66,9 +66,7 @@ def _propose(
     health = assess_health(placement.uid, held, survey.groups, ray.hosts.all, levels) if held else None
     # If an edit was stored but its job never finished, the plan that drivers still use must be the one to
     # fall back on. Otherwise a second failure would remove its healthy groups.
-    unfinished = (
-        health and health.missing and published and published.generation < health.reservation.generation
-    )
+    unfinished = health and health.missing and published and _is_of_later_edit(health.reservation, published)
     if unfinished and published and (in_force := _recover_from_ray(published, survey)):
         return NoProposal(None, in_force)
     if health and purpose != "spec":
@@ -134,6 +132,11 @@ def _propose(
             proposal, reservation=replace(health.reservation, spares=proposal.reservation.spares)
         )
     return replace(proposal, fallback=fallback)
+
+
+def _is_of_later_edit(stored: Reservation, published: Published) -> bool:
+    """An edit that needs no new plan keeps the revision, and so has nothing to leave unfinished."""
+    return published.generation < stored.generation and published.revision < stored.revision
 
 
 def _why_edit_waits(observed: ObservedPlacement, health: Health, proposal: Proposal) -> NoProposal | None:

@@ -224,7 +224,8 @@ class _ClusterReconciler:
         self._pollers.want_actors(self._key, STEERING, needs_actors)
         if waiting or needs_actors or self._unevictable or not is_at_rest(observed):
             return _CHECK_SECONDS
-        return _RETRY_SECONDS if needed.searches or sizer.is_held_up or update.table.assignments else math.inf
+        is_unsettled = update.table.assignments or any(each.broken for each in observed.placements.values())
+        return _RETRY_SECONDS if needed.searches or sizer.is_held_up or is_unsettled else math.inf
 
     async def _give_up(self, reason: WaitReason, message: str) -> float:
         """Says why no pod can be steered. A placement must hear of it, or it would wait to be sized."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from rlplacement.steering.observed import Observed
+from rlplacement.topology.hosts import pinned_hosts
 from rlplacement.topology.objects import Pod
 
 
@@ -19,10 +20,13 @@ def _running_replicas(observed: Observed, group: str) -> list[list[Pod]]:
 
 def unplanned_replicas(observed: Observed, group: str) -> list[list[Pod]]:
     """The running replicas of which no stored plan or assignment uses a pod, newest first."""
+    # A host that is not pinned by a slot is named after its pod or its node.
+    without_slots = set[str]().union(*(pinned_hosts(each)[1] for each in observed.reservations))
 
     def is_planned(pod: Pod) -> bool:
-        slot = observed.table.by_pod.get(pod.uid)
-        if slot is None:
+        if pod.name in without_slots or pod.node in without_slots:
+            return True
+        if (slot := observed.table.by_pod.get(pod.uid)) is None:
             return pod.name in observed.table.assigned
         return observed.has_bundles(slot) or observed.is_spare(slot) or slot.id in observed.table.assigned
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from rlplacement.api import names
-from rlplacement.api.record import Pin, Reservation
+from rlplacement.api.record import Pin, Reservation, groups_on
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.replicas.shortfall import shortfall_of
 from rlplacement.steering.slots import Slot, SlotTable, placement_retry_key
@@ -38,8 +38,8 @@ class PlacementState:
     up_to_date: bool = False
     # The nodes that the placement's annotation names. The pods that are steered for it stay off them.
     avoided_nodes: frozenset[str] = frozenset()
-    # The keys of the reservation's broken groups.
-    broken: frozenset[str] = frozenset()
+    # By key, since when each of the reservation's broken groups has been so.
+    broken: Mapping[str, float] = field(default_factory=dict)
     # Whether its RayJob has finished, so that it wants no pods.
     has_ended: bool = False
     uid: str = ""
@@ -76,6 +76,8 @@ class RayPoll(NamedTuple):
     foreign_use: Sequence[ResourceUse] = ()
     # The names of the pods that have a bundle, an actor or a task, or None unless all of those were listed.
     busy_pods: frozenset[str] | None = None
+    # The names of the pods of the live Ray nodes, or None unless all of those are known.
+    live_pods: frozenset[str] | None = None
 
 
 WaitReason = Literal["WaitingForPods", "WaitingForPlacement", "WaitingForSlot", "CannotSteer", "DoesNotFit"]
@@ -270,9 +272,21 @@ class Observed:
     def _must_move(self, placement: str) -> bool:
         slots = (self.table.by_pod.get(pod.uid) for pod in self.pods_to_evacuate(placement))
         is_at_risk = any(slot and self.has_bundles(slot) for slot in slots)
-        return is_at_risk or any(
-            self.groups[self.table.slots[each].group].sized_by == placement for each in self.given_up_slots
-        )
+        sizers = (self.groups[self.table.slots[each].group].sized_by for each in self.given_up_slots)
+        return is_at_risk or placement in sizers or bool(self.groups_to_rebuild(placement))
+
+    def groups_to_rebuild(self, placement: str) -> set[str]:
+        """The keys of a sized job's broken groups that no replacement in the same slot is going to mend.
+
+        They are on a pod that has no slot, or have not healed in time, as when a node is in another rack now.
+        """
+        state = self.placements[placement]
+        spec, held = state.spec, state.reservation
+        if not (state.broken and held and state.is_sized and isinstance(spec, PlacementSpec)):
+            return set()
+        slotless = groups_on(held.plan, {at for at, pin in enumerate(held.pins) if pin[0] != names.SLOT_ID})
+        overdue = {k for k, at in state.broken.items() if self.now >= at + spec.repair.grace_period_seconds}
+        return overdue | (slotless & state.broken.keys()) if spec.repair.replan else set()
 
     def _sizer_of(self, group_name: str) -> str | None:
         """The placement that can have a pod of this group replaced before the pod has ended, if any.

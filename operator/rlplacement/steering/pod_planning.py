@@ -74,7 +74,7 @@ def plan_on_pods(
             running=running,
             placed=builder.placed_except(members),
             same_domain=builder.asked_by_pods(members),
-            previous=previous or _plan_in_force(state, running),
+            previous=previous or _plan_in_force(state, running, observed.groups_to_rebuild(placement)),
             explain=explain,
         )
 
@@ -99,12 +99,12 @@ def _needing_no_more(reservation: Reservation) -> PlacementSpec | None:
     return spec.model_copy(update={"components": components}) if placed else None
 
 
-def _plan_in_force(state: PlacementState, running: Sequence[Host]) -> Previous | None:
+def _plan_in_force(state: PlacementState, running: Sequence[Host], to_rebuild: set[str]) -> Previous | None:
     if state.reservation is None or not isinstance(state.spec, PlacementSpec):
         return None
     plan, live = state.reservation.plan, {host.name for host in running}
     lost = {position for position, host in enumerate(plan.hosts) if host.name not in live}
-    broken = frozenset(groups_on(plan, lost))
+    broken = frozenset(groups_on(plan, lost) | to_rebuild)
     return Previous(plan, broken, repair=keeps_healthy_groups(state.reservation.spec, state.spec))
 
 

@@ -46,12 +46,17 @@ def reconcile_slots(observed: Observed) -> SlotUpdate:
     events += given_back
     dead = []
     for pod in (observed.pods[uid] for uid in sorted(observed.on_unready_nodes)):
-        if (slot := table.by_pod.get(pod.uid)) is None:
+        if (
+            (slot := table.by_pod.get(pod.uid)) is None
+            and pod.terminating
+            and observed.is_replaced_early(pod)
+        ):
             # Such a pod gave up its slot when Ray had lost it.
-            dead += [pod] if pod.terminating and observed.is_replaced_early(pod) else []
-        elif _is_lost_to_ray(observed, slot, pod):
             dead.append(pod)
-            message = f"node {pod.node} is not Ready and Ray has lost slot {slot.id}; deleting {pod.name}"
+        elif _is_steered(observed, pod) and _is_lost_to_ray(observed, slot, pod):
+            dead.append(pod)
+            lost = f"slot {slot.id}" if slot else "its worker"
+            message = f"node {pod.node} is not Ready and Ray has lost {lost}; deleting {pod.name}"
             events.append(ClusterEvent("ReplacingPod", message))
     for pod in (observed.pods[uid] for uid in sorted(observed.silent_pods)):
         if not pod.terminating:
@@ -115,9 +120,10 @@ def room_kept_from_others(observed: Observed) -> Iterator[NodeUse]:
 
 def is_at_rest(observed: Observed) -> bool:
     """Whether only a change in Kubernetes can bring more work, so that there is no need to check again."""
-    pods = (pod for uid in observed.table.by_pod if (pod := observed.pods.get(uid)))
     in_doubt = observed.on_unready_nodes | observed.missing_from_ray.keys()
-    return not any(pod.node is None or pod.uid in in_doubt for pod in pods)
+    return not any(_is_steered(observed, observed.pods[uid]) for uid in in_doubt) and all(
+        pod.node for uid in observed.table.by_pod if (pod := observed.pods.get(uid))
+    )
 
 
 def overdue_pods(observed: Observed, seconds: float = BIND_SECONDS) -> list[PodInSlot]:
@@ -200,12 +206,16 @@ def _retry_unschedulable_pods(observed: Observed) -> tuple[SlotTable, list[Clust
     return table, events
 
 
-def _is_lost_to_ray(observed: Observed, slot: Slot, pod: Pod) -> bool:
+def _is_steered(observed: Observed, pod: Pod) -> bool:
+    """This includes a worker that has no slot because it was created while the webhook was down."""
+    return pod.uid in observed.table.by_pod or (pod.steered_for is not None and not pod.head)
+
+
+def _is_lost_to_ray(observed: Observed, slot: Slot | None, pod: Pod) -> bool:
     """A node can be NotReady for a while as its pods run on, so it is dead only if this holds too."""
-    return (
-        observed.ray is not None
-        and observed.has_recent_poll
-        # If Ray was never told the pod's slot, the slot's absence there proves nothing.
-        and f"{names.SLOT_ID}=" in pod.annotations.get(names.RAY_LABELS_ANNOTATION, "")
-        and label_value(slot.id) not in observed.ray.live_slots
-    )
+    if observed.ray is None or not observed.has_recent_poll:
+        return False
+    # If Ray was never told the pod's slot, the slot's absence there proves nothing.
+    if slot and f"{names.SLOT_ID}=" in pod.annotations.get(names.RAY_LABELS_ANNOTATION, ""):
+        return label_value(slot.id) not in observed.ray.live_slots
+    return observed.ray.live_pods is not None and pod.name not in observed.ray.live_pods

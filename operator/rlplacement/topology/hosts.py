@@ -131,7 +131,7 @@ def use_by_plan(reservation: Reservation, pods: Sequence[PlacedPod]) -> list[Res
 def bundle_holders(reservation: Reservation) -> BundleHolders:
     plan = reservation.plan
     holders = {plan.hosts[at].name for at in plan.bundles.column("host").numbers}
-    by_slot, unsteered = _pinned_hosts(reservation)
+    by_slot, unsteered = pinned_hosts(reservation)
     return BundleHolders(
         frozenset(slot for slot, host in by_slot.items() if host in holders), frozenset(unsteered & holders)
     )
@@ -159,7 +159,7 @@ def _offered_to_ray(pod: PlacedPod, capacity: NodeCapacity) -> RayAmounts:
     return pod.shape.ray.amounts(float(whole_node.get("cpu", 0)), int(whole_node.get("memory", 0)))
 
 
-def _pinned_hosts(reservation: Reservation) -> tuple[dict[str, str], set[str]]:
+def pinned_hosts(reservation: Reservation) -> tuple[dict[str, str], set[str]]:
     """The names of a reservation's hosts and spares: those with slots by slot label, and the others."""
     by_slot, unsteered = {}, set()
     spares = ((each.host, each.pin) for each in reservation.spares)
@@ -173,7 +173,7 @@ def _pinned_hosts(reservation: Reservation) -> tuple[dict[str, str], set[str]]:
 
 def _pods_of(reservation: Reservation, pods: Sequence[PlacedPod]) -> dict[str, str]:
     """The name of the pod behind each of a reservation's hosts and spares, by the host's name."""
-    by_slot, unsteered = _pinned_hosts(reservation)
+    by_slot, unsteered = pinned_hosts(reservation)
     found = {}
     # A host is named after its pod or its node, and a worker has the first right to the node's name.
     for pod in sorted(pods, key=lambda pod: (pod.shape.head, pod.name)):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.simulation.elastic.jobs import engines, job, ready_reasons, start, summary
-from tests.simulation.manifests import sized, workers
+from rlplacement.api.record import decode_record
+from tests.simulation.elastic.jobs import engines, hosts_in_use, job, ready_reasons, start, summary
+from tests.simulation.manifests import RACK_KEY, sized, workers
 
 
 @pytest.mark.parametrize("edit", [{"scale": {"replicas": 3}}, {"repair": {"gracePeriodSeconds": 5}}])
@@ -65,3 +66,48 @@ def test_a_replacement_that_is_starting_is_waited_for_beyond_the_grace_period(si
         sim.patch("pods", name, {"status": status}, subresource="status")
     sim.wait_for(timeout=300 if trouble else 700)
     assert (cluster.groups() == before) == (not trouble)
+
+
+def _lose_a_pod_between_two_leaders(sim, cluster, node):
+    sim.kubelets.termination_seconds = 30
+    sim.controller.kill()
+    sim.delete("nodes", node)
+    sim.start_controller()
+
+
+def _restart_a_container(sim, cluster, node):
+    sim.kubelets.crash_container(cluster.pod_on(node))
+    sim.run(5)
+
+
+@pytest.mark.parametrize("fault", [_lose_a_pod_between_two_leaders, _restart_a_container])
+def test_a_group_keeps_its_slot_through_an_edit_that_comes_before_ray_notices_a_loss(simulate, fault):
+    sim, cluster, before = start(simulate, (6,), sized(), job(2))
+    slots = decode_record(sim.get("rlplans", "job")["spec"]).reservation.slots_by_group
+    fault(sim, cluster, before["rollout-0"]["hosts"][0])
+    sim.scale(1)
+    sim.run(90).wait_for(timeout=0)
+    del slots["rollout-1"]
+    assert decode_record(sim.get("rlplans", "job")["spec"]).reservation.slots_by_group == slots
+    assert cluster.groups()["rollout-0"]["id"] == before["rollout-0"]["id"]
+
+
+def test_a_sized_job_gets_a_new_pod_for_a_host_that_has_moved_to_another_rack(simulate):
+    sim, cluster, before = start(simulate, (6,), sized(), job(2))
+    sim.label_node(moved := before["train-0"]["hosts"][0], {RACK_KEY: "elsewhere"})
+    sim.wait_for(reason="Repairing")
+    sim.wait_for(timeout=150)
+    assert moved not in cluster.groups()["train-0"]["hosts"]
+    assert len(sim.run(60).cluster().pods()) == len(hosts_in_use(cluster)) == 4
+
+
+@pytest.mark.parametrize("edit", [{"scale": {"replicas": 3}}, {"repair": {"gracePeriodSeconds": 5}}])
+def test_a_group_that_goes_missing_along_with_an_edit_that_needs_no_new_plan_is_made_again(simulate, edit):
+    sim, cluster, before = start(simulate, (4,), workers(replicas=4), job(2, 1))
+    sim.controller.kill()
+    cluster.ray.remove_group(cluster.ray.groups[before["train-0"]["id"]])
+    sim.patch("rlplacements", "job", {"spec": edit})
+    sim.start_controller()
+    sim.wait_for(timeout=40)
+    assert cluster.groups().keys() == before.keys()
+    assert cluster.groups()["rollout-0"] == before["rollout-0"]

@@ -63,7 +63,7 @@ def test_a_pod_on_a_not_ready_node_stays_unless_ray_has_lost_it(simulate, doubt)
     sim.apply(ray_cluster(workers(replicas=2, steer="job")), placement(TRAIN)).wait_for()
     if doubt == "ray is silent":
         sim.network.disturb("silent", target="dashboard")
-    sim.fail_node("r0-h0", pods_survive=doubt == "ray still has it")
+    sim.fail_node("r0-h0", pods_survive=doubt != "ray is silent")
     assert sim.run(SETTLE_SECONDS).cluster().deleted_slots() == []
 
 

@@ -21,8 +21,10 @@ class NewPods:
     def __init__(self, observed: Observed, placement: str, details: PodDetails) -> None:
         self._observed, self._placement, self._details = observed, placement, details
         self._groups = observed.groups_sized_by(placement)
-        # A real pod shows what admission adds to the template, such as a sidecar.
-        real = (pod for pod in observed.pods.values() if pod.uid in details.shapes)
+        # A real pod shows what admission adds to the template, such as a sidecar. One that was never gated
+        # is no model, as its spec names its node.
+        steered = (p for p in observed.pods.values() if p.gated or names.NODE_ANNOTATION in p.annotations)
+        real = (pod for pod in steered if pod.uid in details.shapes)
         self._newest = {pod.group: pod for pod in sorted(real, key=lambda pod: (pod.created, pod.name))}
         self._shapes = {name: self._shape_of_next_pod(name) for name in self._groups}
 

@@ -14,6 +14,7 @@ from rlplacement.api import names
 from rlplacement.api.spelling import some
 from rlplacement.steering.idle_pods import is_idle, unplanned_replicas
 from rlplacement.steering.observed import Observed
+from rlplacement.steering.slot_lifecycle import PROMISE_SECONDS
 from rlplacement.topology.kuberay import WorkerGroup
 from rlplacement.topology.objects import Pod, RayCluster
 
@@ -138,8 +139,8 @@ def resize_group(observed: Observed, cluster: RayCluster, group: WorkerGroup, *,
     in_use = observed.pod_counts[name] - len(gated) - sum(map(len, unplanned))
     needed = max(floor, math.ceil((in_use + to_start) / size))
     # A running pod that no plan uses is in the wrong place, so it cannot stand in for a new one.
-    replaced = observed.count_replaced_early(name)
-    total = in_use + to_start + (sum(map(len, unplanned)) + replaced if to_start else 0)
+    misplaced = sum(map(len, unplanned)) - min(to_start, _count_just_escaped(observed, unplanned))
+    total = in_use + to_start + (misplaced + observed.count_replaced_early(name) if to_start else 0)
     added = max(0, min(math.ceil(total / size), group.max_replicas) - have)
 
     removable: list[Sequence[Pod]] = []
@@ -173,6 +174,15 @@ def resize_group(observed: Observed, cluster: RayCluster, group: WorkerGroup, *,
         asked=Asked(replicas=asked, floor=floor, covered=covered),
         waits_for_idle_pods=bool(unplanned) and settled and len(removed) < may_remove,
     )
+
+
+def _count_just_escaped(observed: Observed, replicas: Sequence[Sequence[Pod]]) -> int:
+    """Pods that are created while the webhook is down have no gate, and so fill no slot.
+
+    More pods would escape too, without end. So these count for a while, in which a plan may use them.
+    """
+    slotless = (pod for pods in replicas for pod in pods if pod.uid not in observed.table.by_pod)
+    return sum(observed.now < pod.created + PROMISE_SECONDS for pod in slotless)
 
 
 def resize_patch(
