@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -33,7 +34,7 @@ from rlplacement.planner.pods.autoscaling import min_replicas_advice
 from rlplacement.planner.refusal.wording import held_by_others
 from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.levels import label_value
-from rlplacement.topology.ray_resources import SIZED_BY_ANOTHER, free_inventory
+from rlplacement.topology.ray_resources import SIZED_BY_ANOTHER, ResourceUse, bundle_resources, free_inventory
 from rlplacement.topology.ray_state import Survey
 
 
@@ -83,7 +84,10 @@ def _propose(
         else host
         for host in ray.hosts.all
     )
-    inventory = free_inventory(hosts, observed.settings.level_names, survey, placement.uid, ray.actors)
+    missing = _missing_bundles(health, {host.name for host in ray.hosts.all if host.is_up}) if health else ()
+    inventory = free_inventory(
+        hosts, observed.settings.level_names, survey, placement.uid, ray.actors, missing
+    )
     if health and purpose == "evacuation":
         # If a group has broken meanwhile, its repair comes first.
         return (
@@ -132,6 +136,12 @@ def _propose(
             proposal, reservation=replace(health.reservation, spares=proposal.reservation.spares)
         )
     return replace(proposal, fallback=fallback)
+
+
+def _missing_bundles(health: Health, live_hosts: Collection[str]) -> list[ResourceUse]:
+    plan = health.reservation.plan
+    bundles = (bundle for key, own in plan.groups if key in health.missing for bundle in own)
+    return [(name, bundle_resources(b)) for b in bundles if (name := plan.hosts[b.host].name) in live_hosts]
 
 
 def _is_of_later_edit(stored: Reservation, published: Published) -> bool:

@@ -23,6 +23,8 @@ class Previous:
     repair: bool = False
     # By component, the rising numbers of the replicas to plan. The plan's other replicas are given up.
     replicas: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # The names of the hosts that are kept as spares, which a plan on pods goes on using if it can.
+    spares: frozenset[str] = frozenset()
 
     def groups_in_use(self) -> set[int]:
         """The positions of the groups that have a worker of a replica that is not given up."""

@@ -118,11 +118,14 @@ class _Planner:
         best = plan(None, None, explain=False) if self._running_pods_could_help(spec) else None
         if best and best.planned.is_complete:
             return best
-        kept = best.planned.outcome if best and isinstance(best.planned.outcome, Plan) else None
+        kept = None
+        if best and isinstance(best.planned.outcome, Plan):
+            spares = frozenset(each.host.name for each in best.planned.spares)
+            kept = Previous(best.planned.outcome, repair=True, spares=spares)
         offers = self.new_pods.offers(spec, self.used, evacuate=evacuate)
         for offer in offers:
             explain = offer is offers[-1] and (best is None or best.is_refused)
-            found = plan(offer, Previous(kept, repair=True) if kept else None, explain=explain)
+            found = plan(offer, kept, explain=explain)
             best = found if best is None or found.planned.is_better_than(best.planned) else best
             if best.planned.is_complete:
                 break

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from rlplacement.steering.observed import Observed
-from rlplacement.topology.hosts import pinned_hosts
 from rlplacement.topology.objects import Pod
 
 
@@ -20,15 +19,11 @@ def _running_replicas(observed: Observed, group: str) -> list[list[Pod]]:
 
 def unplanned_replicas(observed: Observed, group: str) -> list[list[Pod]]:
     """The running replicas of which no stored plan or assignment uses a pod, newest first."""
-    # A host that is not pinned by a slot is named after its pod or its node.
-    without_slots = set[str]().union(*(pinned_hosts(each)[1] for each in observed.reservations))
 
     def is_planned(pod: Pod) -> bool:
-        if pod.name in without_slots or pod.node in without_slots:
-            return True
-        if (slot := observed.table.by_pod.get(pod.uid)) is None:
-            return pod.name in observed.table.assigned
-        return observed.has_bundles(slot) or observed.is_spare(slot) or slot.id in observed.table.assigned
+        slot = observed.table.by_pod.get(pod.uid)
+        is_assigned = (slot.id if slot else pod.name) in observed.table.assigned
+        return is_assigned or observed.is_in_a_plan(pod) or (slot is not None and observed.is_spare(slot))
 
     replicas = (each for each in _running_replicas(observed, group) if not any(map(is_planned, each)))
     return sorted(replicas, key=lambda pods: (pods[0].created, pods[0].name), reverse=True)

@@ -13,6 +13,7 @@ from rlplacement.planner.replicas.shortfall import shortfall_of
 from rlplacement.steering.slots import Slot, SlotTable, placement_retry_key
 from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.devices import DeviceCounter
+from rlplacement.topology.hosts import pinned_hosts
 from rlplacement.topology.kuberay import WorkerGroup
 from rlplacement.topology.levels import Level, label_value
 from rlplacement.topology.nodes import NOT_READY, unusable_because
@@ -170,8 +171,13 @@ class Observed:
         return found
 
     @cached_property
-    def _pinned_slots(self) -> set[str]:
+    def pinned_slots(self) -> set[str]:
+        """The `slot-id` labels of the slots that have bundles."""
         return {value for each in self.reservations for label, value in each.pins if label == names.SLOT_ID}
+
+    @cached_property
+    def _hosts_without_slots(self) -> set[str]:
+        return set[str]().union(*(pinned_hosts(each)[1] for each in self.reservations))
 
     @cached_property
     def _spare_pins(self) -> set[Pin]:
@@ -224,7 +230,14 @@ class Observed:
 
     def has_bundles(self, slot: Slot) -> bool:
         """Whether a placement has pinned bundles to this slot."""
-        return label_value(slot.id) in self._pinned_slots
+        return label_value(slot.id) in self.pinned_slots
+
+    def is_in_a_plan(self, pod: Pod) -> bool:
+        """A pod that escaped the gate has no slot. Its host in a plan is named after it or its node."""
+        slot = self.table.by_pod.get(pod.uid)
+        return bool(slot and self.has_bundles(slot)) or not self._hosts_without_slots.isdisjoint(
+            (pod.name, pod.node)
+        )
 
     def is_spare(self, slot: Slot) -> bool:
         return (names.SLOT_ID, label_value(slot.id)) in self._spare_pins
@@ -270,8 +283,7 @@ class Observed:
         return not state.without_edit().is_complete or self._must_move(placement)
 
     def _must_move(self, placement: str) -> bool:
-        slots = (self.table.by_pod.get(pod.uid) for pod in self.pods_to_evacuate(placement))
-        is_at_risk = any(slot and self.has_bundles(slot) for slot in slots)
+        is_at_risk = any(map(self.is_in_a_plan, self.pods_to_evacuate(placement)))
         sizers = (self.groups[self.table.slots[each].group].sized_by for each in self.given_up_slots)
         return is_at_risk or placement in sizers or bool(self.groups_to_rebuild(placement))
 
@@ -352,7 +364,9 @@ class Observed:
 
     @cached_property
     def empty_slots(self) -> list[Slot]:
-        return sorted(slot for slot in self.table.slots.values() if not self.occupant(slot))
+        """A slot whose pod may not be evicted is left out: a pod that waited for it would use the budget."""
+        empty = (slot for slot in self.table.slots.values() if not self.occupant(slot))
+        return sorted(slot for slot in empty if slot.pod not in self.unevictable)
 
     def vacant_slots(self, group: str) -> list[Slot]:
         """The slots that have no pod, of the replicas in which bundles are waiting for one."""

@@ -22,6 +22,24 @@ def start_move(
     )
 
 
+def withdraw_needless_moves(observed: Observed) -> SlotTable:
+    """While a disruption budget holds a pod, its group may be mended, or its node be safe again.
+
+    So a pod with bundles stays if all groups are whole, and no driver has been asked to leave its replica.
+    """
+    table, states, ray = observed.table, observed.placements.values(), observed.ray
+    staying = [
+        slot._replace(leaving=False, node=pod.node)
+        for slot in table.slots.values()
+        if slot.leaving and (pod := observed.pods.get(slot.pod)) and pod.node and not pod.terminating
+    ]
+    if not (staying and ray and observed.pinned_slots <= ray.live_slots) or any(s.broken for s in states):
+        return table
+    vacated = {slot.replica_id for s in states for slot in map(table.by_label.get, s.vacated_slots) if slot}
+    in_use = {slot.replica_id for slot in staying if observed.has_bundles(slot)} - vacated
+    return table.with_slots(slot for slot in staying if slot.replica_id in in_use)
+
+
 def with_whole_replicas(observed: Observed, slots: Iterable[Slot]) -> list[Slot]:
     """Adds the slots whose pods KubeRay would delete along with these."""
     found = {slot.id: slot for slot in slots}

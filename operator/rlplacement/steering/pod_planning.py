@@ -93,7 +93,9 @@ def _needing_no_more(reservation: Reservation) -> PlacementSpec | None:
     counts = count_replicas(spec, reservation.plan)
     placed = {each.component: each.placed for each in counts if each.placed < each.needed}
     components = tuple(
-        each.model_copy(update={"min_replicas": placed[each.name]}) if each.name in placed else each
+        each.model_copy(update={"replicas": spec.wanted_replicas(each), "min_replicas": placed[each.name]})
+        if each.name in placed
+        else each
         for each in spec.components
     )
     return spec.model_copy(update={"components": components}) if placed else None
@@ -105,7 +107,8 @@ def _plan_in_force(state: PlacementState, running: Sequence[Host], to_rebuild: s
     plan, live = state.reservation.plan, {host.name for host in running}
     lost = {position for position, host in enumerate(plan.hosts) if host.name not in live}
     broken = frozenset(groups_on(plan, lost) | to_rebuild)
-    return Previous(plan, broken, repair=keeps_healthy_groups(state.reservation.spec, state.spec))
+    spares = frozenset(each.host.name for each in state.reservation.spares)
+    return Previous(plan, broken, keeps_healthy_groups(state.reservation.spec, state.spec), spares=spares)
 
 
 def _usable_hosts(builder: DecisionBuilder, placement: str, planned: Sequence[PodInSlot]) -> dict[str, Host]:

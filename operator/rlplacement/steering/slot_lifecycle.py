@@ -7,7 +7,7 @@ from rlplacement.api import names
 from rlplacement.steering.gate_patch import slot_in_annotations
 from rlplacement.steering.node_requests import review_request
 from rlplacement.steering.observed import ClusterEvent, Observed, PodInSlot, PodLoss
-from rlplacement.steering.pod_moves import start_move
+from rlplacement.steering.pod_moves import start_move, withdraw_needless_moves
 from rlplacement.steering.slots import Slot, SlotTable, placement_retry_key
 from rlplacement.steering.takeover import abandoned_slots, take_over_slots
 from rlplacement.topology.capacity import NodeUse
@@ -36,7 +36,8 @@ class SlotUpdate:
 
 
 def reconcile_slots(observed: Observed) -> SlotUpdate:
-    for step in (_adopt_slots_from_pods, _forget_finished_retries, _forget_outdated_assignments):
+    steps = _adopt_slots_from_pods, _forget_finished_retries, _forget_outdated_assignments
+    for step in (*steps, withdraw_needless_moves):
         if (table := step(observed)) is not observed.table:
             observed = replace(observed, table=table)
     table, events = _retry_unschedulable_pods(observed)

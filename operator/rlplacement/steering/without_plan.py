@@ -20,6 +20,8 @@ from rlplacement.topology.objects import Pod
 
 _MAX_SLOTS_LISTED = 6
 _MAX_DOMAINS_LISTED = 3
+# A repair that needs no new pod is awaited for at most this long.
+_REPAIR_SECONDS = 30
 
 
 def send_back_to_old_nodes(builder: DecisionBuilder, batches: Sequence[Batch]) -> list[Batch]:
@@ -64,7 +66,10 @@ def send_without_plan(builder: DecisionBuilder, batch: Batch) -> None:
     own = batch.members
     with builder.with_room_freed(own):
         running, nodes = find_nodes_with_moves(builder, batch)
-        if nodes and running:
+        if nodes and running and _may_be_repaired_at_once(builder, batch):
+            message = "spares or surplus replicas may make it needless to move running pods"
+            builder.waiting.append(WaitingPods("WaitingForPods", message, pods_of(own)))
+        elif nodes and running:
             _move(builder, batch, running, nodes)
         elif nodes:
             builder.send(own, nodes)
@@ -133,6 +138,16 @@ def _misplaced(builder: DecisionBuilder, nodes: Mapping[str, str]) -> set[tuple[
                 hosts[planned.name] = build_host(planned.name, node, tuple(a or b for a, b in pairs), {}, {})
         found |= {(number, key) for key in misplaced_groups(reservation.spec, hosts, reservation.plan)}
     return found
+
+
+def _may_be_repaired_at_once(builder: DecisionBuilder, batch: Batch) -> bool:
+    """A job with room at hand tries that first. Its groups are stored as broken only if that has failed."""
+    observed = builder.observed
+    related = (name for name, own in builder.planned_slots.items() if not own.isdisjoint(batch.related_slots))
+    return all(observed.now < pod.created + _REPAIR_SECONDS for _, pod in batch.members) and any(
+        (held := state.reservation) and (held.spares or held.spec.allows_surplus) and not state.broken
+        for state in map(observed.placements.__getitem__, related)
+    )
 
 
 def _why_not_move_running_pods(builder: DecisionBuilder, batch: Batch) -> str | None:

@@ -41,9 +41,13 @@ def free_inventory(
     survey: Survey,
     uid: str,
     actors: Sequence[RayActor] = (),
+    missing: Iterable[ResourceUse] = (),
 ) -> Inventory:
-    """What the placement with this UID may use: all that is free, and what Ray says it holds."""
-    nodes = {node.id: node for node in survey.nodes}
+    """What the placement with this UID may use: all that is free, and what Ray says it holds.
+
+    `missing` has bundles that it had and Ray has lost, by host name. They may return to an unusable host.
+    """
+    nodes, had = {node.id: node for node in survey.nodes}, total_by_host(missing)
     ours = total_by_host(use_in_ray(group for group in survey.groups if group.owner == uid))
     uses = use_in_ray((group for group in survey.groups if group.owner != uid), actors)
     theirs, fractions = total_by_host(uses), unusable_gpu_fractions(uses)
@@ -59,6 +63,10 @@ def free_inventory(
             for name, total in node.total.items()
         }
         used["GPU"] = used.get("GPU", 0) + fractions.get(node.id, 0)
+        for name, amount in had[host.name].items() if host.unusable_because else ():
+            held[name] = max(
+                held[name], min(held[name] + amount, node.total.get(name, 0) - used.get(name, 0))
+            )
         free = usable_part(node.total, held, used, host.unusable_because)
         if free is None:
             left_out[str(host.unusable_because)] += 1

@@ -3,8 +3,17 @@
 import pytest
 
 from rlplacement.api.record import decode_record
-from tests.simulation.elastic.jobs import engines, hosts_in_use, job, ready_reasons, start, summary
-from tests.simulation.manifests import RACK_KEY, sized, workers
+from tests.simulation.elastic.jobs import (
+    SPARES,
+    cordon,
+    engines,
+    hosts_in_use,
+    job,
+    ready_reasons,
+    start,
+    summary,
+)
+from tests.simulation.manifests import RACK_KEY, node, sized, workers
 
 
 @pytest.mark.parametrize("edit", [{"scale": {"replicas": 3}}, {"repair": {"gracePeriodSeconds": 5}}])
@@ -111,3 +120,59 @@ def test_a_group_that_goes_missing_along_with_an_edit_that_needs_no_new_plan_is_
     sim.wait_for(timeout=40)
     assert cluster.groups().keys() == before.keys()
     assert cluster.groups()["rollout-0"] == before["rollout-0"]
+
+
+@pytest.mark.parametrize("group", [workers(replicas=4), sized()], ids=["fixed", "sized"])
+def test_after_the_head_restarts_a_group_that_fits_nowhere_else_returns_to_its_cordoned_node(simulate, group):
+    sim, cluster, before = start(simulate, (4,), group, job(2))
+    cordon(sim, *before["rollout-0"]["hosts"])
+    cluster.delete_pod(cluster.pods("head")[0])
+    sim.wait_for(reason="WaitingForWorkers")
+    sim.wait_for(timeout=60)
+    assert cluster.groups()["rollout-0"]["hosts"] == before["rollout-0"]["hosts"]
+
+
+def test_a_replica_that_gave_its_room_returns_to_a_job_that_was_scaled_past_its_replicas(simulate):
+    sim, cluster, _ = start(simulate, (8,), sized(), job(1, hosts=2))
+    sim.scale(3)
+    sim.wait_for_replicas(3)
+    # The trainer takes the host that is left of the broken engine.
+    for key in ("rollout-2", "train-0"):
+        sim.delete("nodes", cluster.groups()[key]["hosts"][0])
+    sim.run_until(lambda: "rollout-2" not in cluster.groups() and sim.reason() == "DoesNotFit")
+    sim.run(60).apply(node("r0-new0", rack="r0"), node("r0-new1", rack="r0"))
+    sim.wait_for_replicas(3)
+
+
+def lose_a_trainers_node_in_a_full_rack(simulate, group, repair, budget=None):
+    sim, cluster, before = start(simulate, (5, 3), group, job(2, repair=repair))
+    sim.api.max_unavailable, sim.kubelets.termination_seconds = budget, 0
+    lost, left = sorted(set(before["train-0"]["hosts"]))
+    survivor = cluster.pod_on(left)["metadata"]["name"]
+    sim.occupy(*{f"r0-h{index}" for index in range(5)} - set(cluster.nodes_of().values()))
+    sim.delete("nodes", lost)
+    return sim, cluster, survivor
+
+
+@pytest.mark.parametrize("group", [workers(replicas=5, steer="job"), sized()], ids=["fixed", "sized"])
+@pytest.mark.parametrize("planning_seconds", [25, 60])
+def test_no_running_pod_is_moved_for_a_loss_that_a_spare_makes_good(simulate, group, planning_seconds):
+    """After the longer time a move has begun, which the disruption budget holds up until it is needless."""
+    sim, cluster, survivor = lose_a_trainers_node_in_a_full_rack(
+        simulate, group, SPARES, budget=1 if planning_seconds == 60 else None
+    )
+    sim.kubelets.pull_seconds = 100
+    sim.planning_seconds["default", "job"] = planning_seconds
+    sim.wait_for(reason="Repairing")
+    sim.wait_for(timeout=90)
+    mended = cluster.groups()["train-0"]
+    assert sim.run(300).get("pods", survivor)
+    assert cluster.groups()["train-0"] == mended
+
+
+@pytest.mark.parametrize("group", [workers(replicas=4, steer="job"), sized()], ids=["fixed", "sized"])
+def test_a_trainer_moves_to_another_rack_one_pod_at_a_time_if_its_budget_says_so(simulate, group):
+    sim, cluster, _ = lose_a_trainers_node_in_a_full_rack(simulate, group, {}, budget=1)
+    sim.wait_for(reason="Repairing")
+    sim.wait_for(timeout=60)
+    assert {host.split("-")[0] for host in cluster.groups()["train-0"]["hosts"]} == {"r1"}

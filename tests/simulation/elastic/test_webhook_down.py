@@ -2,14 +2,14 @@
 
 import pytest
 
-from tests.simulation.elastic.jobs import hosts_in_use, job, start
+from tests.simulation.elastic.jobs import cordon, hosts_in_use, job, leave, start
 from tests.simulation.manifests import nodes, ray_cluster, sized, workers
 
 
-def start_with_the_webhook_down(simulate, group):
+def start_with_the_webhook_down(simulate, group, **fields):
     sim = simulate(nodes(8))
     sim.webhook.up = False
-    sim.apply(ray_cluster(group), job(2)).wait_for(timeout=30)
+    sim.apply(ray_cluster(group), job(2, **fields)).wait_for(timeout=30)
     sim.webhook.up, cluster = True, sim.cluster()
     assert cluster.nodes_of() == {}
     return sim, cluster
@@ -71,6 +71,13 @@ def test_a_lost_pod_that_had_no_slot_is_replaced(simulate, group, lost):
     sim.fail_node(node) if lost == "node" else cluster.delete_pod(cluster.pod_on(node))
     sim.wait_for(reason="Repairing")
     sim.wait_for(timeout=150)
+    assert_has_only_the_pods_it_uses(sim, 4)
+
+
+def test_a_sized_job_gets_a_new_pod_to_evacuate_one_that_has_no_slot(simulate):
+    sim, cluster = start_with_the_webhook_down(simulate, sized(), repair={"evacuate": True})
+    cordon(sim, node := cluster.groups()["train-0"]["hosts"][0])
+    leave(sim, cluster, node)
     assert_has_only_the_pods_it_uses(sim, 4)
 
 

@@ -230,7 +230,11 @@ class _PodPlanner:
             on_offer = replace(inventory, hosts=(*hosts, *candidates.hosts))
             budget.charge(easy_plan(at_wanted_size(self._spec), 4 * len(on_offer.hosts)) // 2)
             outcome = plan(self._spec, on_offer, self._previous, explain=False, budget=budget.part(0.6))
-            used = _hosts_by_importance(self._spec, outcome, on_offer) if isinstance(outcome, Plan) else {}
+            spares, used = list[SpareHost](), dict[str, int]()
+            if isinstance(outcome, Plan):
+                current = self._previous.spares if self._previous else ()
+                spares = choose_spares(self._spec, outcome, on_offer, current)
+                used = _hosts_by_importance(self._spec, outcome, spares)
             if not (overdrawn := candidates.overdrawn_by(used)):
                 break
             too_few_pods += [
@@ -264,7 +268,6 @@ class _PodPlanner:
         nodes = self._assign(outcome, used, candidates, alike_pods, placed)
         if nodes is not None:
             outcome = replace(outcome, optimal=outcome.optimal and candidates.complete)
-            spares = choose_spares(self._spec, outcome, on_offer)
             lacking = shortfall(self._spec, outcome, (each.host for each in spares))
             planned = PodPlan(outcome, inventory, nodes, shortages, frozenset(used), lacking)
             return replace(planned, is_final=candidates.complete, spares=spares)
@@ -377,7 +380,7 @@ def _is_at_bound(planned: PodPlan) -> bool:
     return not plan.broken_preferences and all(spanned[at] == plan.fewest_domains[at] for at in plan.levels)
 
 
-def _hosts_by_importance(spec: PlacementSpec, found: Plan, inventory: Inventory) -> dict[str, int]:
+def _hosts_by_importance(spec: PlacementSpec, found: Plan, spares: Sequence[SpareHost]) -> dict[str, int]:
     """Ranks the hosts in use, for when there are too few pods for all of them.
 
     Needed replicas with GPUs have rank 0, those without have 1, spares have 2, and surplus replicas follow.
@@ -391,7 +394,7 @@ def _hosts_by_importance(spec: PlacementSpec, found: Plan, inventory: Inventory)
             for host in set(hosts[position * size : (position + 1) * size]) - {NONE}:
                 name = found.hosts[host].name
                 ranks[name] = min(rank, ranks.get(name, rank))
-    return ranks | {each.host.name: 2 for each in choose_spares(spec, found, inventory)}
+    return ranks | {each.host.name: 2 for each in spares}
 
 
 def _by_replica(pods: Iterable[PendingPod]) -> list[list[PendingPod]]:
