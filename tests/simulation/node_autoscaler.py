@@ -31,7 +31,9 @@ class NodeAutoscaler:
                 self._booting += 1
                 self._sim.clock.call_later(BOOT_SECONDS, self._register, name, rack)
         for name, used_at in list(self._last_used.items()):
-            if any(pod["spec"].get("nodeName") == name for pod in pods):
+            if not self._sim.get("nodes", name):
+                del self._last_used[name]
+            elif any(pod["spec"].get("nodeName") == name for pod in pods):
                 self._last_used[name] = self._sim.now
             elif self._sim.now > used_at + IDLE_SECONDS:
                 del self._last_used[name]

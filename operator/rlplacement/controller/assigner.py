@@ -148,6 +148,10 @@ class Assigner:
         pause = max(_GATED_SECONDS if decision.waiting else _WANTING_SECONDS, took / _SEARCHING_SHARE)
         inputs = search.inputs - ({UNASSIGNED} if search.placement in decision.table.assignments else set())
         is_over = has_changed and search.kind != "plan"
+        has_new_room = decision.relocations and not (last and last.decision.relocations)
+        if has_new_room and (plan := self._last.get(("plan", search.placement))):
+            # A job stands still while its pod is replaced, so sizing must first try that room for a new pod.
+            plan.inputs -= {observed.version_of(search.placement)}
         self._last[search[:2]] = _LastSearch(
             inputs, replace(decision, table=SlotTable()), 0 if is_over else time.time() + pause
         )

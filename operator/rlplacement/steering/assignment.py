@@ -45,8 +45,8 @@ def assign(
         (waiting,) = found.builder.waiting
         return Decision(observed.table, (waiting,), sizing=SizingReport("CannotSize", waiting.message))
     sizing = planner.new_pods.report(found)
-    if found.is_refused and observed.pods_to_evacuate(placement):
-        # With no room to move to, the job stays on the nodes that are at risk.
+    if must_stay := found.is_refused and bool(observed.pods_to_evacuate(placement)):
+        # With no room to move to, the job stays on the nodes that are at risk, and goes on wanting pods.
         cannot_move = SizingReport("DoesNotFit", f"the job cannot leave the nodes at risk: {sizing.message}")
         found = planner.best_plan(evacuate=False)
         sizing = planner.new_pods.report(found)
@@ -60,7 +60,7 @@ def assign(
         return replace(found.builder.build(), sizing=sizing)
     if isinstance(refusal := found.planned.outcome, Refusal):
         return replace(_refuse(planner, found.builder, refusal).build(), sizing=sizing)
-    is_complete = found.planned.is_complete
+    is_complete = found.planned.is_complete and not must_stay
     was_sent = _store(found, placement, observed, is_complete=is_complete)
     # Sizing first takes back the pods that a complete plan does not use. The rest are sent after that.
     if was_sent and not (is_complete and observed.placements[placement].is_sized):

@@ -70,14 +70,23 @@ def review_request(observed: Observed, table: SlotTable) -> tuple[SlotTable, lis
     if request.cause != cause or now > request.since + _ASK_AGAIN_HOURS * 3600:
         fresh = request._replace(cause=cause, since=now, rounds=1)
         return replace(table, node_request=fresh if request.is_open else None), []
-    nodes = [observed.held_nodes[uid] for uid in pods if uid in observed.held_nodes]
+    if request.nodes_at_risk and observed.nodes.keys().isdisjoint(request.nodes_at_risk):
+        request = request._replace(given_up_because="", nodes_at_risk=())
+    nodes = {uid: observed.held_nodes[uid] for uid in pods if uid in observed.held_nodes}
     if len(nodes) != request.came:
         request = request._replace(came=len(nodes), came_at=now)
-    if not (problem := request.is_open and _why_give_up(observed, request, set(nodes))):
+    if not (problem := request.is_open and _why_give_up(observed, request, set(nodes.values()))):
         return replace(table, node_request=request), []
-    advice = f"nodes will be asked for again in {_ASK_AGAIN_HOURS} hours, or after an edit"
-    event = ClusterEvent("GaveNodesBack", f"{problem}; their pods are evicted, and {advice}")
-    return replace(table, node_request=NodeRequest(cause, now, given_up_because=problem)), [event]
+    at_risk = sorted({node for uid, node in nodes.items() if _is_at_risk(observed, node, observed.pods[uid])})
+    again = f"in {_ASK_AGAIN_HOURS} hours, or after an edit"
+    if at_risk:
+        problem = f"the pods took nodes that are at risk ({some(at_risk)}) in place of new ones"
+        again = f"once the autoscaler has removed those, {again}"
+    message = f"{problem}; their pods are evicted, and nodes will be asked for again {again}"
+    request = NodeRequest(
+        cause, now, rounds=request.rounds, given_up_because=problem, nodes_at_risk=tuple(at_risk)
+    )
+    return replace(table, node_request=request), [ClusterEvent("GaveNodesBack", message)]
 
 
 def pods_to_let_through(observed: Observed) -> list[Pod]:
@@ -126,6 +135,14 @@ def _cause(observed: Observed) -> str:
         at_risk = len(observed.pods_to_evacuate(name))
         parts.append(f"{observed.version_of(name)} {len(state.broken)} {at_risk}")
     return " ".join(parts)
+
+
+def _is_at_risk(observed: Observed, node: str, pod: Pod) -> bool:
+    """The scheduler knows nothing of most risks, and under Karpenter no pod can be kept off such a node."""
+    state, group = observed.placements.get(pod.steered_for or ""), observed.groups.get(pod.group)
+    if state and node in state.avoided_nodes:
+        return True
+    return bool(group and node in observed.nodes and group.shape.rules.rejects(observed.nodes[node]))
 
 
 def _why_give_up(observed: Observed, request: NodeRequest, nodes: set[str]) -> str | None:

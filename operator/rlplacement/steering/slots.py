@@ -81,6 +81,8 @@ class NodeRequest(NamedTuple):
     came: int = 0
     came_at: float = 0
     given_up_because: str = ""
+    # The nodes at risk that the pods took in place of new ones. It asks again once these have gone.
+    nodes_at_risk: tuple[str, ...] = ()
 
     @property
     def is_open(self) -> bool:
@@ -168,7 +170,8 @@ def decode_table(spec: Mapping[str, Any]) -> SlotTable:
             for name, row in dict(data.get("assignments", {})).items()
         }
         if row := data.get("nodeRequest"):
-            table = replace(table, node_request=NodeRequest(*row)._replace(pods=tuple(row[2])))
+            request = NodeRequest(*(tuple(each) if isinstance(each, list) else each for each in row))
+            table = replace(table, node_request=request)
         return replace(table, assignments=assignments).with_slots(Slot(*row) for row in data["slots"])
     except (LookupError, TypeError, ValueError) as error:
         raise UnreadableFormat(f"the stored slots are damaged: {error}") from None

@@ -4,6 +4,7 @@ from itertools import count, repeat
 
 import pytest
 
+from rlplacement.api import names
 from tests.simulation.elastic.jobs import (
     TRAIN,
     cordon,
@@ -99,13 +100,30 @@ def test_a_lost_node_is_made_up_for(simulate, group):
     }
 
 
-def test_a_drain_with_no_room_gets_a_node_to_move_to(simulate):
+@pytest.mark.parametrize(("kind", "group"), [("nodes", "sized"), ("rlplacements", "steered")])
+def test_a_job_asks_again_once_karpenter_has_removed_an_avoided_node_that_its_pod_took(simulate, kind, group):
+    sim = simulate()
+    autoscaler = NodeAutoscaler(sim, repeat("r0"), is_karpenter=True)
+    sim.apply(ray_cluster(GROUPS[group]), job(2)).wait_for()
+    cluster, node = sim.cluster(), autoscaler.added[0]
+    sim.patch(kind, node if kind == "nodes" else "job", {"metadata": {"annotations": {names.AVOID: node}}})
+    cluster.delete_pod(cluster.pod_on(node))
+    sim.run_until(lambda: f"at risk ({node})" in dict(cluster.events()).get("GaveNodesBack", ""), every=10)
+    sim.wait_for(timeout=IDLE_SECONDS + 150)
+    assert (hosts_in_use(cluster), len(autoscaler.added)) == (set(autoscaler.added[1:]), 5)
+
+
+@pytest.mark.parametrize("planning_seconds", [0, 1, 6])
+def test_a_drain_with_no_room_gets_a_node_to_move_to(simulate, planning_seconds):
     sim, cluster, before = start(simulate, (4,), sized(), job(2, repair={"evacuate": True}))
+    sim.planning_seconds["default"], sim.kubelets.termination_seconds = planning_seconds, 14
     autoscaler, reasons = NodeAutoscaler(sim, repeat("r0")), ready_reasons(sim)
     cordon(sim, node := before["rollout-0"]["hosts"][0])
     sim.run_until(lambda: len(cluster.nodes_of()) == 5, 120)
     assert (cluster.groups(), set(reasons)) == (before, {"Reserved"})
     leave(sim, cluster, node)
+    # The group's new pod ran before it moved, and only the pod that asked for the node was replaced.
+    assert ("Repairing" in reasons, cluster.deleted_slots()) == (False, [None])
     assert_at_rest_on(sim, 4)
     assert set(autoscaler.added) == hosts_in_use(cluster) - set(gpu_nodes(sim)[:4])
 
