@@ -51,6 +51,7 @@ from rlplacement.controller.turns import Turns
 from rlplacement.controller.usage import Usage
 from rlplacement.controller.writer import write_slots
 from rlplacement.runtime.kube import KubeError
+from rlplacement.steering.node_requests import pods_done_asking
 from rlplacement.steering.observed import PlacementState, WaitingPods, WaitReason
 from rlplacement.steering.pod_moves import cannot_evict, leaving_pods
 from rlplacement.steering.searches import needed_searches
@@ -188,7 +189,7 @@ class _ClusterReconciler:
 
         # 2. Store what follows from that with no planning, and clear the slots that are on dead nodes.
         update = reconcile_slots(observed)
-        await pods.force_out(update.pods_on_dead_nodes)
+        await pods.delete(update.pods_on_dead_nodes, force=True)
         if update.table != observed.table:
             stored = await write_slots(clients.kube, self._cache, cluster, update.table, stored)
             observed = replace(observed, table=update.table)
@@ -197,6 +198,7 @@ class _ClusterReconciler:
         resized = await sizer.resize(cluster, observed)
         waiting = await pods.lift_gates(observed)
         self._unevictable = await pods.evict(leaving_pods(observed))
+        await pods.delete(pods_done_asking(observed))
 
         # 4. Assign nodes to the pods that have none, and to those that are still to be added.
         needed = await clients.subprocesses.in_thread(cluster.namespace, needed_searches, observed)

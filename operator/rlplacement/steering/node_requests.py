@@ -3,7 +3,7 @@
 Autoscalers act only on pods that the scheduler has refused, and never on gated ones. So the pods that find no
 node are let through their gates, with no slot, and kept off the nodes that exist. Such a pod only asks for a
 node and holds it. Steering goes on planning with it as if it were gated. Once it has been given a slot it is
-evicted, and KubeRay's replacement goes to the slot's node.
+deleted, and KubeRay's replacement goes to the slot's node.
 """
 
 from collections.abc import Iterable, Mapping
@@ -55,11 +55,8 @@ def review_request(observed: Observed, table: SlotTable) -> tuple[SlotTable, lis
         return table, []
     now, cause = observed.now, _cause(observed)
     wanting = {name for name, each in observed.placements.items() if not each.has_ended}
-    pods = tuple(
-        pod.uid
-        for pod in observed.unsent_pods
-        if pod.uid in request.pods and (pod.steered_for in wanting or not pod.steered_for)
-    )
+    unsent = {pod.uid for pod in observed.unsent_pods if pod.steered_for in wanting or not pod.steered_for}
+    pods = tuple(uid for uid in request.pods if uid in unsent)
     lacking = observed.placements_lacking_pods & wanting
     sized = {
         n: count
@@ -82,7 +79,7 @@ def review_request(observed: Observed, table: SlotTable) -> tuple[SlotTable, lis
     if at_risk:
         problem = f"the pods took nodes that are at risk ({some(at_risk)}) in place of new ones"
         again = f"once the autoscaler has removed those, {again}"
-    message = f"{problem}; their pods are evicted, and nodes will be asked for again {again}"
+    message = f"{problem}; their pods are deleted, and nodes will be asked for again {again}"
     request = NodeRequest(
         cause, now, rounds=request.rounds, given_up_because=problem, nodes_at_risk=tuple(at_risk)
     )
@@ -114,18 +111,18 @@ def hostnames_to_keep_off(observed: Observed, pod: Pod) -> list[str]:
     return sorted(each[HOSTNAME_KEY] for each in labels if HOSTNAME_KEY in each)
 
 
-def pods_done_asking(observed: Observed) -> set[str]:
-    """The UIDs of those whose request is over, and of those that hold a node which a slot is waiting for."""
-    request, awaited = (
-        observed.table.node_request,
-        {slot.node for slot in observed.empty_slots if slot.id in observed.table.assigned},
-    )
-    asking = set(request.pods if request else ())
-    return {
-        uid
-        for uid, pod in observed.pods.items()
-        if pod.asks_for_node and (uid not in asking or observed.held_nodes.get(uid) in awaited)
-    }
+def pods_done_asking(observed: Observed) -> list[Pod]:
+    """Those whose request is over, and those that hold a node which a slot is waiting for.
+
+    No plan ever used them, so they are deleted. A disruption budget would keep the job from starting.
+    """
+    table = observed.table
+    if not (pods := [pod for pod in observed.pods.values() if pod.asks_for_node and not pod.terminating]):
+        return []
+    asking = set(table.node_request.pods if table.node_request else ())
+    awaited = {slot.node for slot in observed.empty_slots if slot.id in table.assigned}
+    awaited |= {slot.node for slot in table.slots.values() if (p := observed.occupant(slot)) and not p.node}
+    return [pod for pod in pods if pod.uid not in asking or observed.held_nodes.get(pod.uid) in awaited]
 
 
 def _cause(observed: Observed) -> str:

@@ -6,7 +6,6 @@ The move is stored in the slots before any pod is evicted. KubeRay then makes ne
 from collections.abc import Iterable, Mapping
 
 from rlplacement.api.spelling import some
-from rlplacement.steering.node_requests import pods_done_asking
 from rlplacement.steering.observed import ClusterEvent, Observed
 from rlplacement.steering.slots import Slot, SlotTable
 from rlplacement.topology.objects import Pod
@@ -52,7 +51,7 @@ def with_whole_replicas(observed: Observed, slots: Iterable[Slot]) -> list[Slot]
 def leaving_pods(observed: Observed) -> list[Pod]:
     """A silent pod's move is not stored, so that it stays if it comes back before it could be evicted."""
     uids = {slot.pod for slot in observed.table.slots.values() if slot.leaving} | observed.silent_pods
-    pods = map(observed.pods.get, sorted(uids | pods_done_asking(observed)))
+    pods = map(observed.pods.get, sorted(uids))
     return [pod for pod in pods if pod and not pod.terminating]
 
 

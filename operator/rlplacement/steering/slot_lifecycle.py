@@ -185,7 +185,8 @@ def _retry_unschedulable_pods(observed: Observed) -> tuple[SlotTable, list[Clust
     table, now = observed.table, observed.now
     refused: dict[str, list[Slot]] = {}
     for slot, pod in overdue_pods(observed):
-        if pod.uid in observed.unschedulable:
+        # A pod that only asked for the node is on its way out.
+        if pod.uid in observed.unschedulable and slot.node not in observed.held_nodes.values():
             refused.setdefault(observed.retry_key(slot, pod), []).append(slot)
     events = []
     for key, slots in refused.items():

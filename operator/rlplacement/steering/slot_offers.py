@@ -40,8 +40,10 @@ def _offer_in_group(observed: Observed, group: str, pods: Sequence[Pod]) -> list
         numbers = [slots[0].replica for slots in vacancies]
         inherited = _inherit_numbers(replicas, [n for n in numbers if not _stays(observed, known[n], size)])
     else:
-        # KubeRay treats these pods one by one, so any of them can fill any vacancy.
+        # KubeRay treats these pods one by one, so any of them can fill any vacancy. The most urgent goes to
+        # one that holds a new node, as it would otherwise have to wait for that pod to leave the node too.
         vacant = [slot for slots in vacancies for slot in slots]
+        pods = sorted(pods, key=lambda pod: pod.uid not in observed.held_nodes)
         members = [PodInSlot(slot, pod) for slot, pod in zip(vacant, pods, strict=False)]
         rest = pods[len(members) :]
         incomplete = len(rest) % size if observed.pods_to_come(group) else 0

@@ -52,6 +52,27 @@ def test_a_job_starts_on_a_pool_that_is_at_zero(simulate, group, is_karpenter):
     assert len(autoscaler.added) == 4
 
 
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_disruption_budget_does_not_keep_a_job_from_starting_on_new_nodes(simulate, group):
+    sim = simulate()
+    NodeAutoscaler(sim, repeat("r0"))
+    sim.api.max_unavailable = 0
+    sim.apply(ray_cluster(GROUPS[group]), job(2)).wait_for(timeout=120)
+
+
+@pytest.mark.parametrize("lost", [0, 4])
+@pytest.mark.parametrize("group", GROUPS)
+def test_nothing_is_written_while_nodes_are_awaited(simulate, group, lost):
+    sim = simulate(nodes(lost))
+    put_in_cloud(sim)
+    sim.apply(ray_cluster(GROUPS[group]), job(2)).run(30)
+    for name in gpu_nodes(sim):
+        sim.fail_node(name)
+    since = sim.run(300).now
+    written = [call.path for call in sim.run(60).network.calls(since, write=True)]
+    assert [path for path in written if "history" not in path] == []
+
+
 def test_karpenter_adds_to_the_nodes_that_it_has_made(simulate):
     sim = simulate()
     autoscaler = NodeAutoscaler(sim, repeat("r0"), is_karpenter=True)
@@ -98,6 +119,22 @@ def test_a_lost_node_is_made_up_for(simulate, group):
     assert {key: each["id"] for key, each in cluster.groups().items()} == {
         k: v["id"] for k, v in before.items()
     }
+
+
+@pytest.mark.parametrize("first_lost", ["train-0", "rollout-1"])
+@pytest.mark.parametrize("group", GROUPS)
+def test_the_trainer_gets_the_only_node_that_comes_whichever_pod_it_came_for(simulate, group, first_lost):
+    sim = simulate(nodes(4))
+    sim.apply(ray_cluster(GROUPS[group]), job(2)).wait_for()
+    cluster, sim.kubelets.termination_seconds = sim.cluster(), 25
+    before = cluster.groups()
+    NodeAutoscaler(sim, ["r0"])
+    for key in sorted(["train-0", "rollout-1"], key=lambda each: each != first_lost):
+        sim.fail_node(before[key]["hosts"][0])
+        sim.run(3)
+    sim.run_until(lambda: cluster.groups()["train-0"]["state"] != "CREATED")
+    sim.run_until(lambda: cluster.groups()["train-0"]["state"] == "CREATED", 200)
+    assert "SteeringAgain" not in dict(cluster.events())
 
 
 @pytest.mark.parametrize(("kind", "group"), [("nodes", "sized"), ("rlplacements", "steered")])

@@ -135,11 +135,11 @@ class ClusterPods:
         await for_each(pods, evict_one)
         return refused
 
-    async def force_out(self, pods: Iterable[Pod]) -> None:
-        """This is only for the pods of a dead node, whose end no kubelet will ever confirm."""
+    async def delete(self, pods: Iterable[Pod], *, force: bool = False) -> None:
+        """This is only for pods that can have no work. On a dead node, no kubelet confirms a pod's end."""
 
         async def delete_one(pod: Pod) -> None:
-            options = {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": 0}
+            options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
             try:
                 await self._kube.request("DELETE", self._path(pod), body=options)
             except KubeError as error:
