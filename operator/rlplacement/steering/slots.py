@@ -170,7 +170,8 @@ def decode_table(spec: Mapping[str, Any]) -> SlotTable:
             for name, row in dict(data.get("assignments", {})).items()
         }
         if row := data.get("nodeRequest"):
-            request = NodeRequest(*(tuple(each) if isinstance(each, list) else each for each in row))
+            request = NodeRequest(*row)
+            request = request._replace(pods=tuple(request.pods), nodes_at_risk=tuple(request.nodes_at_risk))
             table = replace(table, node_request=request)
         return replace(table, assignments=assignments).with_slots(Slot(*row) for row in data["slots"])
     except (LookupError, TypeError, ValueError) as error:
