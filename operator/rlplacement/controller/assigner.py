@@ -23,9 +23,10 @@ from rlplacement.controller.writer import write_slots
 from rlplacement.planner.refusal.wording import held_by
 from rlplacement.runtime.kube import KubeError
 from rlplacement.steering.decision import Decision
-from rlplacement.steering.observed import ClusterEvent, Observed, WaitingPods, WaitReason, pods_of
+from rlplacement.steering.observed import Observed, pods_of
 from rlplacement.steering.pod_shapes import PodDetails, shapes_of
 from rlplacement.steering.relocation import relocate
+from rlplacement.steering.reports import ClusterEvent, WaitingPods, WaitReason
 from rlplacement.steering.searches import UNASSIGNED, NeededSearches, Search, lost_its_room, run_search
 from rlplacement.steering.sizing.report import NOT_JUDGED_YET, SizingReport
 from rlplacement.steering.slots import SlotTable

@@ -52,8 +52,9 @@ from rlplacement.controller.usage import Usage
 from rlplacement.controller.writer import write_slots
 from rlplacement.runtime.kube import KubeError
 from rlplacement.steering.node_requests import pods_done_asking
-from rlplacement.steering.observed import PlacementState, WaitingPods, WaitReason
+from rlplacement.steering.observed import PlacementState
 from rlplacement.steering.pod_moves import cannot_evict, leaving_pods
+from rlplacement.steering.reports import WaitingPods, WaitReason
 from rlplacement.steering.searches import needed_searches
 from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.steering.slot_lifecycle import is_at_rest, reconcile_slots

@@ -15,9 +15,10 @@ from rlplacement.planner.inputs.pools import gpus_for
 from rlplacement.planner.refusal.wording import held_by_others
 from rlplacement.steering.batches import Batch
 from rlplacement.steering.decision import Decision, DecisionBuilder
-from rlplacement.steering.observed import Observed, PodInSlot, WaitingPods, pods_of
+from rlplacement.steering.observed import Observed, PodInSlot, pods_of
 from rlplacement.steering.pod_planning import PlanOnPods, plan_on_pods
 from rlplacement.steering.pod_shapes import PodDetails, read_shapes
+from rlplacement.steering.reports import WaitingPods
 from rlplacement.steering.sizing.new_pods import NewPods
 from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.steering.slot_offers import offer_slots

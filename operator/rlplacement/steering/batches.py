@@ -11,7 +11,8 @@ from rlplacement.api import names
 from rlplacement.api.spelling import counted
 from rlplacement.planner.pods.constraints import connected_sets
 from rlplacement.steering.constraints import constraints_of_plans, slots_by_replica
-from rlplacement.steering.observed import Observed, PodInSlot, WaitingPods, WaitReason, pods_of
+from rlplacement.steering.observed import Observed, PodInSlot, pods_of
+from rlplacement.steering.reports import WaitingPods, WaitReason
 from rlplacement.steering.slot_lifecycle import why_slot_is_taken
 from rlplacement.steering.slot_offers import offer_slots
 from rlplacement.steering.slots import Slot

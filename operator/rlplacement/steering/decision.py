@@ -19,9 +19,10 @@ from rlplacement.steering.constraints import (
     nodes_of_unsteered_hosts,
     replica_constraints,
 )
-from rlplacement.steering.observed import ClusterEvent, PodInSlot, WaitingPods, pods_of
+from rlplacement.steering.observed import PodInSlot, pods_of
 from rlplacement.steering.pod_moves import start_move
 from rlplacement.steering.pod_shapes import PodShapes
+from rlplacement.steering.reports import ClusterEvent, WaitingPods
 from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.steering.slot_lifecycle import promised_room
 from rlplacement.steering.slots import Slot, SlotTable

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rlplacement.api.spelling import counted, some
-from rlplacement.steering.observed import ClusterEvent, Observed
+from rlplacement.steering.observed import Observed
+from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.slots import NodeRequest, SlotTable
 from rlplacement.topology.levels import domains_of
 from rlplacement.topology.objects import Pod

@@ -1,10 +1,10 @@
-"""All that is known of one RayCluster's pods, slots and nodes, and the values that describe what waits."""
+"""All that is known of one RayCluster's pods, slots and nodes, and what follows from that."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.record import Pin, Reservation, groups_on
@@ -79,34 +79,6 @@ class RayPoll(NamedTuple):
     busy_pods: frozenset[str] | None = None
     # The names of the pods of the live Ray nodes, or None unless all of those are known.
     live_pods: frozenset[str] | None = None
-
-
-WaitReason = Literal["WaitingForPods", "WaitingForPlacement", "WaitingForSlot", "CannotSteer", "DoesNotFit"]
-
-
-class WaitingPods(NamedTuple):
-    """Pods that stay gated for now, and why."""
-
-    reason: WaitReason
-    message: str
-    pods: tuple[Pod, ...]
-
-
-class ClusterEvent(NamedTuple):
-    """Something that steering did or gave up, to be posted as an Event on the RayCluster."""
-
-    reason: Literal[
-        "Steered",
-        "SteeringAgain",
-        "SteeringGaveUp",
-        "MovingPods",
-        "CannotEvict",
-        "ReplacingPod",
-        "TakingOverSlot",
-        "Resized",
-        "GaveNodesBack",
-    ]
-    message: str
 
 
 class PodInSlot(NamedTuple):

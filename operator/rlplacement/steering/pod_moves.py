@@ -6,7 +6,8 @@ The move is stored in the slots before any pod is evicted. KubeRay then makes ne
 from collections.abc import Iterable, Mapping
 
 from rlplacement.api.spelling import some
-from rlplacement.steering.observed import ClusterEvent, Observed
+from rlplacement.steering.observed import Observed
+from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.slots import Slot, SlotTable
 from rlplacement.topology.objects import Pod
 

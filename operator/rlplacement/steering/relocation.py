@@ -11,8 +11,9 @@ from rlplacement.api.spelling import some
 from rlplacement.steering.batches import Batch
 from rlplacement.steering.decision import Decision, DecisionBuilder
 from rlplacement.steering.idle_pods import is_idle
-from rlplacement.steering.observed import ClusterEvent, Observed, PodInSlot
+from rlplacement.steering.observed import Observed, PodInSlot
 from rlplacement.steering.pod_moves import cannot_evict, start_move, with_whole_replicas
+from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.slots import Slot
 from rlplacement.steering.without_plan import find_nodes_with_moves
 from rlplacement.topology.levels import label_value

@@ -9,9 +9,10 @@ from rlplacement.steering.assignment import assign
 from rlplacement.steering.batches import Batch, batches_without_plan, classify_gated_pods
 from rlplacement.steering.decision import Decision, DecisionBuilder
 from rlplacement.steering.node_requests import may_have_autoscaler, update_request
-from rlplacement.steering.observed import Observed, WaitingPods
+from rlplacement.steering.observed import Observed
 from rlplacement.steering.pod_shapes import PodDetails, read_shapes
 from rlplacement.steering.relocation import find_relocations, may_leave, pods_to_relocate
+from rlplacement.steering.reports import WaitingPods
 from rlplacement.steering.sizing.on_new_nodes import pods_on_new_nodes
 from rlplacement.steering.slot_lifecycle import promised_room
 from rlplacement.steering.slots import SlotTable

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from rlplacement.api import names
 from rlplacement.steering.gate_patch import slot_in_annotations
 from rlplacement.steering.node_requests import review_request
-from rlplacement.steering.observed import ClusterEvent, Observed, PodInSlot, PodLoss
+from rlplacement.steering.observed import Observed, PodInSlot, PodLoss
 from rlplacement.steering.pod_moves import start_move, withdraw_needless_moves
+from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.slots import Slot, SlotTable, placement_retry_key
 from rlplacement.steering.takeover import abandoned_slots, take_over_slots
 from rlplacement.topology.capacity import NodeUse

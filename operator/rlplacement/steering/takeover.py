@@ -5,8 +5,9 @@ A Ray node's labels cannot change. So an idle pod is deleted, and its replacemen
 
 from rlplacement.api.spelling import some
 from rlplacement.steering.idle_pods import is_idle, unplanned_replicas
-from rlplacement.steering.observed import ClusterEvent, Observed
+from rlplacement.steering.observed import Observed
 from rlplacement.steering.pod_moves import start_move
+from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.slots import Slot, SlotTable
 from rlplacement.topology.objects import Pod
 

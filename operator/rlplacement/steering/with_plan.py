@@ -9,14 +9,9 @@ from rlplacement.planner.pods.planning import PodPlan
 from rlplacement.steering.batches import Batch, batches_without_plan, why_not_plan_yet
 from rlplacement.steering.decision import DecisionBuilder
 from rlplacement.steering.idle_pods import is_idle, unplanned_replicas
-from rlplacement.steering.observed import (
-    ClusterEvent,
-    Observed,
-    PodInSlot,
-    WaitingPods,
-    pods_of,
-)
+from rlplacement.steering.observed import Observed, PodInSlot, pods_of
 from rlplacement.steering.pod_planning import plan_on_pods
+from rlplacement.steering.reports import ClusterEvent, WaitingPods
 from rlplacement.steering.slot_lifecycle import MAX_RETRIES
 from rlplacement.steering.slots import placement_retry_key
 from rlplacement.steering.without_plan import send_without_plan

@@ -11,8 +11,9 @@ from rlplacement.planner.pods.node_search import find_nodes
 from rlplacement.steering.batches import Batch
 from rlplacement.steering.constraints import host_keys
 from rlplacement.steering.decision import DecisionBuilder
-from rlplacement.steering.observed import ClusterEvent, Observed, PodInSlot, WaitingPods, pods_of
+from rlplacement.steering.observed import Observed, PodInSlot, pods_of
 from rlplacement.steering.pod_moves import with_whole_replicas
+from rlplacement.steering.reports import ClusterEvent, WaitingPods
 from rlplacement.steering.slot_lifecycle import MAX_RETRIES
 from rlplacement.steering.slots import Slot
 from rlplacement.topology.inventory import build_host

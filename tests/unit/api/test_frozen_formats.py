@@ -90,6 +90,11 @@ def test_slots_of_format_1_with_a_request_for_nodes_open_whole():
     )
 
 
+def test_slots_of_format_1_with_a_request_that_took_nodes_at_risk_open_whole():
+    table = decode_table(json.loads((HERE / "slots-format-1-nodes-at-risk.json").read_text()))
+    assert table.node_request == NodeRequest("uid-1/1/0 gpu=9 0 0", 5, rounds=1, nodes_at_risk=("a1", "a2"))
+
+
 def test_what_sizing_asked_for_in_format_1_opens_whole():
     cluster = RayCluster(
         namespace="", name="", uid="", sized='{"format":1,"groups":{"gpu":{"replicas":3,"floor":1}}}'

@@ -10,7 +10,7 @@ from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.status import Event, ReadyCondition
 from rlplacement.controller.writer import RAY_CLUSTER, post_event
-from rlplacement.steering.observed import ClusterEvent, WaitingPods, WaitReason
+from rlplacement.steering.reports import ClusterEvent, WaitingPods, WaitReason
 from rlplacement.topology.objects import Pod
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,8 @@ from rlplacement.controller.quota import MAX_POD_LIST_MIB
 from rlplacement.runtime.kube import PODS, Json, KubeError
 from rlplacement.steering.gate_patch import ask_for_node_patch, lift_gate_patch
 from rlplacement.steering.node_requests import hostnames_to_keep_off, pods_to_let_through
-from rlplacement.steering.observed import Observed, WaitingPods
+from rlplacement.steering.observed import Observed
+from rlplacement.steering.reports import WaitingPods
 from rlplacement.topology.objects import Pod, RayCluster
 from rlplacement.topology.pod_affinity import FixedPod
 from rlplacement.topology.pods import BOUND_AND_UNFINISHED

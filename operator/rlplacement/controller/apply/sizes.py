@@ -13,7 +13,8 @@ from rlplacement.controller import metrics
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.objects import read_cluster
 from rlplacement.runtime.kube import RAY_CLUSTERS, KubeError
-from rlplacement.steering.observed import ClusterEvent, Observed
+from rlplacement.steering.observed import Observed
+from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.sizing.report import DISABLED, SizingReport
 from rlplacement.steering.sizing.resizing import (
     Resize,
