@@ -104,7 +104,7 @@ def join_with_pods(
         elif pod.terminating:
             leaving = _SHUTTING_DOWN
         elif pod.asks_for_node:
-            # It has no slot, and is evicted as soon as steering wants its node.
+            # It has no slot, and is deleted as soon as steering wants its node.
             leaving = _ASKS_FOR_NODE
         is_gone = pod is None and last.pod is not None
         joined.append(JoinedNode(ray, pod or last.pod, node or last.node, leaving, is_gone))

@@ -137,7 +137,7 @@ class ClusterPods:
         return refused
 
     async def delete(self, pods: Iterable[Pod], *, force: bool = False) -> None:
-        """This is only for pods that can have no work. On a dead node, no kubelet confirms a pod's end."""
+        """This is only for pods that hold no live bundle. On a dead node, no kubelet confirms a pod's end."""
 
         async def delete_one(pod: Pod) -> None:
             options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
