@@ -24,7 +24,9 @@ ENGINE = {
 }
 # Not being root also keeps every test from starting the local back end.
 AS_A_USER = """
-import os, pathlib, runpy, sys
+import os, pathlib, runpy, signal, sys
+# A shell starts background jobs with SIGINT ignored, and their children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.geteuid = lambda: 1000
 from e2e.cluster import kind
 kind.machine.INOTIFY = pathlib.Path(os.environ["MACHINE"]).parent
