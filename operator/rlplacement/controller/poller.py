@@ -349,7 +349,9 @@ class Poller:
         pods_nodes |= cache.nodes_amended_for(cluster)
         # Objects that are still the same ones compare at once.
         if (inputs := (nodes, self._pod_names, pods, pods_nodes, cluster)) != self._hosts_made_from:
-            joined = join_with_pods(nodes, self._pod_names, pods, pods_nodes, self._joined)
+            joined = join_with_pods(
+                nodes, self._pod_names, pods, pods_nodes, self._joined, cluster.workers_to_delete
+            )
             earlier = zip(self._joined, self._hosts.all, strict=True)
             found = await self._clients.subprocesses.in_thread(
                 cluster.namespace, live_hosts, joined, cluster, self._clients.settings.levels, earlier

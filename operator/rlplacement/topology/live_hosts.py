@@ -1,7 +1,7 @@
 """Joins Ray's nodes with their pods and Kubernetes nodes, and chooses the label that pins each."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -85,6 +85,7 @@ def join_with_pods(
     pods: Sequence[Pod],
     nodes: Mapping[str, Node],
     before: Sequence[JoinedNode],
+    workers_to_delete: Collection[str] = (),
 ) -> tuple[JoinedNode, ...]:
     """Ray takes a while to notice a dead node; until then it keeps the topology that it had `before`."""
     by_name = {pod.name: pod for pod in pods}
@@ -101,7 +102,7 @@ def join_with_pods(
         leaving = None
         if pod is None or node is None:
             leaving = _NO_POD
-        elif pod.terminating:
+        elif pod.terminating or pod.name in workers_to_delete:
             leaving = _SHUTTING_DOWN
         elif pod.asks_for_node:
             # It has no slot, and is deleted as soon as steering wants its node.

@@ -5,7 +5,7 @@ import pytest
 from rlplacement.controller import proposal
 from rlplacement.steering import pod_planning
 from rlplacement.steering.slots import decode_table
-from tests.simulation.elastic.jobs import hosts_in_use, job, start
+from tests.simulation.elastic.jobs import cordon, end_actors, hosts_in_use, job, moves, start
 from tests.simulation.manifests import component, nodes, placement, ray_cluster, sized, workers
 
 
@@ -125,3 +125,26 @@ def test_a_refusal_names_those_who_hold_the_gpus_only_within_its_namespace(simul
     message = sim.apply(ray_cluster(group), job(2)).wait_for(reason="DoesNotFit")
     assert " and RayCluster default/neighbour holds 4 GPUs" in message
     assert ("; work in other namespaces holds 8 GPUs" in message, "others/" in message) == (True, False)
+
+
+@pytest.mark.parametrize("cause", ["a drain", "a scale", "a lost node"])
+def test_no_group_goes_onto_a_pod_that_kuberay_has_been_told_to_delete(simulate, cause):
+    sim, cluster, _ = start(simulate, (7,), sized(), job(3, 1, repair={"evacuate": True}))
+    sim.kuberay.stall_after(0)
+    sim.scale(2)
+    end_actors(cluster, "rollout-2")
+    sim.wait_for_replicas(2)
+    (group,) = sim.run(20).get("rayclusters", "ray")["spec"]["workerGroupSpecs"]
+    (name,) = group["scaleStrategy"]["workersToDelete"]
+    leaving, trainer = sim.get("pods", name)["spec"]["nodeName"], min(cluster.machines_of("train"))
+    if cause == "a scale":
+        sim.scale(3)
+    elif cause == "a drain":
+        cordon(sim, trainer)
+    else:
+        sim.fail_node(trainer)
+    for _ in range(80):
+        end_actors(cluster, *(key for key, due in moves(cluster).items() if due))
+        assert leaving not in hosts_in_use(sim.run(2).cluster())
+    sim.kuberay.resume()
+    sim.wait_for_replicas(3 if cause == "a scale" else 2)
