@@ -4,7 +4,7 @@ import pytest
 
 from tests.simulation.manifests import component, node, nodes, placement, ray_cluster, workers
 
-SMALL = component("train", gpu=2)
+SMALL, WHOLE = component("train", gpu=2), component("train", gpu=4)
 FAST = {"matchLabels": {"fast": "yes"}}
 APPLY_JOB = {"method": "POST", "path": "/api/jobs/", "skip": 1}
 
@@ -94,6 +94,47 @@ def test_an_edit_that_was_stored_but_never_applied_does_not_cost_the_old_groups(
     sim.run(200)
     assert "the plan of generation 1 stays in force" in sim.condition()["message"]
     assert (cluster.groups(), cluster.actors()) == before
+
+
+def engines(replicas):
+    return component("rollout", gpu=4, replicas=replicas)
+
+
+def shrink_and_lose_the_leader(simulate, *smaller):
+    """Returns the call that would have removed groups, whose hosts no new plan would choose."""
+    sim, cluster = reserved(simulate, 5, WHOLE)
+    for each in cluster.ray_workers():
+        if each.machine in ("r0-h1", "r0-h2"):
+            cluster.ray.start_actor(each.machine, {"GPU": 4}, node=each)
+    sim.apply(placement(WHOLE, engines(2))).wait_for()
+    cluster.ray.kill_actor("r0-h1")
+    cluster.ray.kill_actor("r0-h2")
+    cluster.start_actors()
+    held = sim.network.before(lambda _: sim.controller.kill(), job="apply")
+    sim.apply(placement(WHOLE, *smaller)).run_until(lambda: held.call)
+    return sim, cluster, held.call
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+@pytest.mark.parametrize("smaller", [[engines(1)], []], ids=["a replica less", "a component less"])
+def test_an_edit_that_never_reached_ray_removes_no_group_that_the_next_one_wants(simulate, smaller, replicas):
+    sim, cluster, _ = shrink_and_lose_the_leader(simulate, *smaller)
+    groups, actors = cluster.groups(), cluster.actors()
+    sim.apply(placement(WHOLE, engines(replicas))).start_controller()
+    sim.wait_for()
+    assert (len(groups), len(cluster.groups())) == (3, 1 + replicas)
+    assert (groups.items() <= cluster.groups().items(), cluster.actors()) == (True, actors)
+
+
+@pytest.mark.parametrize("writes", range(5))
+def test_the_latest_spec_is_reached_whenever_the_edit_before_it_arrives_in_ray(simulate, writes):
+    sim, cluster, late = shrink_and_lose_the_leader(simulate, engines(1))
+    delivery = sim.network.after(lambda _: late.deliver(), write=True, skip=writes)
+    sim.apply(placement(WHOLE, engines(2))).start_controller()
+    sim.run_until(lambda: delivery.call)
+    sim.run(60)
+    groups = {key: each["id"] for key, each in cluster.groups().items() if each["state"] == "CREATED"}
+    assert (sim.is_ready(), len(groups), cluster.ray.published("job")["groups"]) == (True, 3, groups)
 
 
 def steered_on_slow_nodes(simulate, pods, job):

@@ -65,10 +65,10 @@ def _propose(
         # The RLPlan was deleted or restored from a backup.
         held = _recover_from_ray(published, survey) or held
     health = assess_health(placement.uid, held, survey.groups, ray.hosts.all, levels) if held else None
-    # If an edit was stored but its job never finished, the plan that drivers still use must be the one to
-    # fall back on. Otherwise a second failure would remove its healthy groups.
-    unfinished = health and health.missing and published and _is_of_later_edit(health.reservation, published)
-    if unfinished and published and (in_force := _recover_from_ray(published, survey)):
+    # If an edit was stored but its job never finished, the next attempt and the next edit must start from the
+    # plan that drivers still use. Otherwise they would remove its healthy groups.
+    starts_anew = health and (health.missing or purpose == "spec")
+    if starts_anew and held and published and (in_force := _before_unfinished_edit(held, published, survey)):
         return NoProposal(None, in_force)
     if health and purpose != "spec":
         spec, generation = health.reservation.spec, health.reservation.generation
@@ -144,9 +144,14 @@ def _missing_bundles(health: Health, live_hosts: Collection[str]) -> list[Resour
     return [(name, bundle_resources(b)) for b in bundles if (name := plan.hosts[b.host].name) in live_hosts]
 
 
-def _is_of_later_edit(stored: Reservation, published: Published) -> bool:
+def _before_unfinished_edit(stored: Reservation, published: Published, survey: Survey) -> Reservation | None:
     """An edit that needs no new plan keeps the revision, and so has nothing to leave unfinished."""
-    return published.generation < stored.generation and published.revision < stored.revision
+    is_later = published.generation < stored.generation and published.revision < stored.revision
+    if not (is_later and (in_force := _recover_from_ray(published, survey))):
+        return None
+    # The published value has only the names of the spares, which are too little to recover them from.
+    in_use = {host.name for host in in_force.plan.hosts}
+    return replace(in_force, spares=tuple(each for each in stored.spares if each.host.name not in in_use))
 
 
 def _why_edit_waits(observed: ObservedPlacement, health: Health, proposal: Proposal) -> NoProposal | None:

@@ -176,3 +176,15 @@ def test_a_trainer_moves_to_another_rack_one_pod_at_a_time_if_its_budget_says_so
     sim.wait_for(reason="Repairing")
     sim.wait_for(timeout=60)
     assert {host.split("-")[0] for host in cluster.groups()["train-0"]["hosts"]} == {"r1"}
+
+
+@pytest.mark.parametrize("group", [sized(), workers(replicas=6)], ids=["sized", "unsteered"])
+def test_undoing_a_scale_that_never_reached_ray_keeps_the_engines_and_the_spare(simulate, group):
+    sim, cluster, before = start(simulate, (8,), group, job(3, repair=SPARES))
+    # The first write asks for a survey, and the second would remove the engines.
+    held = sim.run(20).network.before(lambda _: sim.controller.kill(), target="dashboard", write=True, skip=1)
+    sim.scale(1)
+    sim.run_until(lambda: held.call)
+    sim.scale(3)
+    sim.start_controller()
+    assert (sim.run(120).is_ready(), cluster.groups()) == (True, before)
