@@ -6,7 +6,7 @@ import pytest
 
 from e2e import kube, kuberay
 from e2e.autoscaling import karpenter
-from e2e.elastic.jobs import job, sized_group
+from e2e.elastic.jobs import job, scale, sized_group
 from e2e.placements import message
 from rlplacement.api import names
 
@@ -19,19 +19,29 @@ def start_job(namespace):
     kube.apply(kuberay.ray_cluster("ray", group), job(2), namespace=namespace)
 
 
-def test_a_sized_job_gets_the_nodes_that_it_needs_and_no_more(operator, namespace, tmp_path):
-    def steered_nodes():
-        pods = kuberay.pods("ray", namespace, "worker")
-        steered = [pod for pod in pods if names.SLOT_ANNOTATION in pod["metadata"]["annotations"]]
-        nodes = {pod["spec"].get("nodeName") for pod in steered} - {None}
-        return len(nodes) == len(pods) == 4 and nodes
+def wait_for_steered_pods(namespace, made, pods, gone=frozenset()):
+    """Waits until the job has so many pods, steered to a node each, and then sees that nothing changes."""
 
+    def steered_nodes():
+        workers = kuberay.pods("ray", namespace, "worker")
+        steered = [pod for pod in workers if names.SLOT_ANNOTATION in pod["metadata"]["annotations"]]
+        nodes = {pod["spec"].get("nodeName") for pod in steered} - {None} - gone
+        return len(nodes) == len(workers) == pods and nodes
+
+    nodes = kube.wait_until(steered_nodes, f"{pods} steered pods on new nodes")
+    with pytest.raises(TimeoutError):
+        kube.wait_until(lambda: not steered_nodes() == nodes == set(made) - gone, "any change", timeout=60)
+    return nodes
+
+
+def test_a_sized_job_gets_the_nodes_that_its_start_a_scale_and_a_loss_need(operator, namespace, tmp_path):
     with karpenter.running(tmp_path, repeat("new")) as made:
         start_job(namespace)
-        nodes = kube.wait_until(steered_nodes, "four steered pods on new nodes")
-        with pytest.raises(TimeoutError):
-            kube.wait_until(lambda: steered_nodes() != nodes or len(made) > 4, "any change", timeout=60)
-        assert nodes == set(made)
+        wait_for_steered_pods(namespace, made, 4)
+        scale(namespace, 3)
+        lost = min(wait_for_steered_pods(namespace, made, 5))
+        kube.delete("node", lost)
+        wait_for_steered_pods(namespace, made, 5, gone={lost})
         kube.delete("rlp", "job", namespace)
         kube.wait_until(lambda: not karpenter.nodes(), "the nodes to go with the placement")
 
