@@ -25,9 +25,7 @@ def take_free_gpus(ray):
     ]
 
 
-@pytest.mark.parametrize(
-    "new", [component("other", gpu=2), component("train", gpu=4)], ids=["beside", "over"]
-)
+@pytest.mark.parametrize("new", [component("other", gpu=2), WHOLE], ids=["beside", "over"])
 def test_a_rolled_back_edit_keeps_the_old_groups_and_their_actors(simulate, new):
     sim, cluster = reserved(simulate, 1, SMALL)
     before, taken = (cluster.groups(), cluster.actors()), []
@@ -89,7 +87,7 @@ def test_an_edit_that_was_stored_but_never_applied_does_not_cost_the_old_groups(
             sim.clock.call_later(60, sim.planning_errors.clear)
 
     sim.network.before(crash_and_lose_the_room, **APPLY_JOB)
-    sim.apply(placement(component("train", gpu=4)))
+    sim.apply(placement(WHOLE))
     sim.wait_for(reason="DoesNotFit")
     sim.run(200)
     assert "the plan of generation 1 stays in force" in sim.condition()["message"]

@@ -145,7 +145,8 @@ def _missing_bundles(health: Health, live_hosts: Collection[str]) -> list[Resour
 
 
 def _before_unfinished_edit(stored: Reservation, published: Published, survey: Survey) -> Reservation | None:
-    """An edit that needs no new plan keeps the revision, and so has nothing to leave unfinished."""
+    """The reservation that drivers still use, if `stored` is of an edit that they were never told of."""
+    # An edit that needs no new plan keeps the revision, and so has nothing to leave unfinished.
     is_later = published.generation < stored.generation and published.revision < stored.revision
     if not (is_later and (in_force := _recover_from_ray(published, survey))):
         return None
