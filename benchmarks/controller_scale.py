@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import re
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from benchmarks.on_cluster import rerun_on_cluster
+from benchmarks.processes import PeakMemory
 from e2e import controllers, faults, install, kube, kuberay
 from e2e.chaos.world import api_proxy
 from e2e.cluster import lifecycle
@@ -63,38 +62,11 @@ def peak_mib_after_start(controller):
 
 
 def peak_mib(pid, seconds):
-    """Waits this long, and returns a process's own peak plus the most that its descendants held meanwhile.
-
-    Descendants count by their proportional set size, since they share pages with each other and with it.
-    """
-    descendants_kib, deadline = 0, time.monotonic() + seconds
+    memory, deadline = PeakMemory(pid), time.monotonic() + seconds
     while time.monotonic() < deadline:
-        descendants_kib = max(descendants_kib, sum(map(pss_kib, descendants(pid))))
+        memory.sample()
         time.sleep(SAMPLE_SECONDS)
-    return (read_kib(f"/proc/{pid}/status", "VmHWM") + descendants_kib) / 1024
-
-
-def descendants(pid):
-    parents = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        # A process may end at any moment.
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
-    found, generation = set(), {pid}
-    while generation := {child for child, parent in parents.items() if parent in generation}:
-        found |= generation
-    return found
-
-
-def pss_kib(pid):
-    try:
-        return read_kib(f"/proc/{pid}/smaps_rollup", "Pss")
-    except (FileNotFoundError, ProcessLookupError):
-        return 0
-
-
-def read_kib(path, field):
-    return int(re.search(rf"^{field}:\s+(\d+) kB", Path(path).read_text(), re.M)[1])
+    return memory.mib
 
 
 def reserve(ray):

@@ -1,171 +1,170 @@
-"""The leader's CPU time over the life of sized jobs: their start, rest, one more engine and a lost node.
+"""The leader's CPU time and memory over the life of sized jobs: their start, rest, a scale and a lost node.
 
-It runs in the simulation, as one machine cannot run a Ray head for each of 200 jobs. Only the controller's
-own code is counted, planning included, and not the stand-ins for Kubernetes and Ray. The peak memory is that
-of the whole process, and so an upper bound.
+The API server, KubeRay, the scheduler, the webhook and the controller with its child processes are real.
+The kubelets and Ray are `stand_ins`. Only the time to heal beside a slow plan comes from the simulation,
+where a plan can be made to take any time.
 """
 
 import argparse
 import asyncio
 import contextlib
-import resource
 import sys
+import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from unittest.mock import patch
 
-from rlplacement.controller.app import collect_garbage_less_often
-from tests.simulation.manifests import SYSTEM_NODE, component, nodes, placement, ray_cluster, sized
-from tests.simulation.network import Network
+from benchmarks.on_cluster import rerun_on_cluster
+from benchmarks.processes import PeakMemory, cpu_seconds
+from benchmarks.stand_ins import stand_ins
+from e2e import controllers, faults, install, kuberay
+from e2e.cluster import lifecycle
+from e2e.placements import component, placement
+from e2e.steering.clusters import POOL_KEY, idle_cluster, idle_namespace, pool_nodes
+from rlplacement.api import names
+from rlplacement.api.status import condition_of
+from rlplacement.runtime.kube import PLACEMENTS, RAY_CLUSTERS, Kube
+from tests.simulation import manifests
 from tests.simulation.simulation import Simulation
 
 FEW_JOBS, MANY_JOBS, MANY_JOBS_TARGET = 20, 200, 12
 HOSTS, SMALL_CHANGE_TARGET = 2000, 0.2
 HEALING_TARGET, MEMORY_TARGET_MIB = 1.2, 400
 HOSTS_PER_RACK = 18
+# The cache is checked against the API server once in this time.
 REST_SECONDS = 60
-IN_RACK = {"required": "rack"}
-# Besides its tasks, the controller has these callbacks on the simulation's event loop.
-CONTROLLER_CALLBACKS = ("Clock.run_in_executor.<locals>.run", "_Watch._deliver")
+REST = f"{REST_SECONDS} s of rest"
+# Our Ray jobs are deleted within this time of a change.
+SETTLE_SECONDS = 20
+POOL, HEADS = "life", "life-heads"
+_DEADLINE_SECONDS = 1200
+_SAMPLE_SECONDS = 0.5
 
 
-class ControllerTime:
-    def __init__(self):
-        self.seconds = 0.0
+def job(name, cluster, train_hosts, engines):
+    train = component("train", workers=4 * train_hosts, gpu=1, segments=[{"size": 8, "required": "rack"}])
+    rollout = component("rollout", replicas=engines, minReplicas=1, workers=4, gpu=1)
+    return placement(name, cluster, train, rollout, scale={"component": "rollout"})
+
+
+def sized_cluster(name):
+    group = kuberay.worker_group(replicas=0, annotations={names.STEER: name, names.SIZED_BY: name})
+    cluster = idle_cluster(name, POOL, group | {"maxReplicas": 10_000})
+    cluster["spec"]["headGroupSpec"]["template"]["spec"]["nodeSelector"] = {POOL_KEY: HEADS}
+    return cluster
+
+
+def nodes_for(hosts):
+    """A tenth of them stay free."""
+    for_heads = faults.fake_node(HEADS, {POOL_KEY: HEADS}, gpus=0, cpus=1000, memory="4Ti")
+    for_heads["status"]["allocatable"]["pods"] = "1000"
+    return [for_heads, *pool_nodes(POOL, *[HOSTS_PER_RACK] * -(-hosts * 11 // (10 * HOSTS_PER_RACK)))]
+
+
+class Run:
+    """One controller process, with the jobs of one namespace."""
+
+    def __init__(self, controller, kube, objects, kubelets):
+        self.kube, self.objects, self.kubelets = kube, objects, kubelets
+        self.namespace, self._pid = controller.lease_namespace, controller.process.pid
+        self.costs, self.memory = {}, PeakMemory(self._pid)
 
     @contextlib.contextmanager
-    def counting(self):
-        run, carry = asyncio.Handle._run, Network.carry
+    def timing(self, name):
+        before, began = cpu_seconds(self._pid), time.monotonic()
+        yield
+        self.costs[name] = cpu_seconds(self._pid) - before
+        print(f"  {name}: {self.costs[name]:.2f} s of CPU in {time.monotonic() - began:.0f} s", flush=True)
 
-        def run_and_count(handle):
-            callback = handle._callback
-            is_task = isinstance(getattr(callback, "__self__", None), asyncio.Task)
-            if is_task or getattr(callback, "__qualname__", "") in CONTROLLER_CALLBACKS:
-                return self._timed(+1, run, handle)
-            return run(handle)
+    async def wait_until(self, check):
+        async with asyncio.timeout(_DEADLINE_SECONDS):
+            while not check():
+                self.memory.sample()
+                await asyncio.sleep(_SAMPLE_SECONDS)
 
-        def carry_for_free(network, call):
-            deliver = call.deliver
-            call.deliver = lambda: self._timed(-1, deliver)
-            return carry(network, call)
+    async def start(self, jobs, train_hosts, engines):
+        with self.timing("start"):
+            for name in jobs:
+                await self.kube.create(RAY_CLUSTERS.path(self.namespace), sized_cluster(name))
+                await self.kube.create(PLACEMENTS.path(self.namespace), job(name, name, train_hosts, engines))
+            await self.wait_until(lambda: all(self.is_complete(name, engines) for name in jobs))
+        await asyncio.sleep(SETTLE_SECONDS)
 
-        with (
-            patch.object(asyncio.Handle, "_run", run_and_count),
-            patch.object(Network, "carry", carry_for_free),
-        ):
-            yield self
+    async def rest(self):
+        with self.timing(REST):
+            await asyncio.sleep(REST_SECONDS)
 
-    def of(self, action):
-        before = self.seconds
-        action()
-        return self.seconds - before
-
-    def _timed(self, sign, function, *arguments):
-        began = time.process_time()
-        try:
-            return function(*arguments)
-        finally:
-            self.seconds += sign * (time.process_time() - began)
+    def is_complete(self, name, engines):
+        found = self.objects.get("rlplacements", self.namespace, name) or {}
+        status = found.get("status", {})
+        return condition_of(status, "Ready").get("status") == "True" and status["replicas"] == engines
 
 
-def job(name, train_hosts, engines):
-    train = component("train", workers=4 * train_hosts, gpu=1, segments=[{"size": 8, **IN_RACK}])
-    rollout = component("rollout", replicas=engines, minReplicas=1, workers=4, gpu=1)
-    spec = placement(train, rollout, name=name, clusterRef={"name": name}, scale={"component": "rollout"})
-    return ray_cluster(sized(by=name, most=10_000), name=name), spec
-
-
-def simulation(hosts):
-    """A tenth of its nodes stay free."""
-    racks = -(-hosts * 11 // (10 * HOSTS_PER_RACK))
-    sim = Simulation(nodes(*[HOSTS_PER_RACK] * racks))
-    room_for_heads = {"status": {"allocatable": {"cpu": "1000", "memory": "4Ti", "pods": "1000"}}}
-    sim.patch("nodes", SYSTEM_NODE, room_for_heads, subresource="status")
-    return contextlib.closing(sim.run(5))
-
-
-def is_complete(sim, name, engines):
-    return sim.is_ready(name) and sim.get("rlplacements", name)["status"]["replicas"] == engines
-
-
-def many_jobs(cpu, count):
+async def many_jobs(run, hosts):
     """Each job has four hosts, and a RayCluster of its own."""
-    with simulation(4 * count) as sim:
-        names = [f"job-{index}" for index in range(count)]
-
-        def start():
-            for name in names:
-                sim.apply(*job(name, 2, 2))
-            sim.run_until(lambda: all(is_complete(sim, name, 2) for name in names), 600, every=5)
-
-        started = cpu.of(start)
-        sim.run(REST_SECONDS)
-        return started, cpu.of(lambda: sim.run(REST_SECONDS))
+    await run.start([f"job-{index}" for index in range(hosts // 4)], 2, 2)
+    await run.rest()
 
 
-def large_job(cpu, hosts):
+async def large_job(run, hosts):
     engines = hosts // 2
-    with simulation(hosts) as sim:
+    await run.start(["job"], hosts - engines, engines)
+    with run.timing("one more engine"):
+        scale = {"spec": {"replicas": engines + 1}}
+        await run.kube.patch(f"{PLACEMENTS.path(run.namespace, 'job')}/scale", scale)
+        await run.wait_until(lambda: run.is_complete("job", engines + 1))
+    await asyncio.sleep(SETTLE_SECONDS)
+    (ray,) = run.kubelets.rays.values()
+    trainer = next(group for group in ray.live_groups() if "/train-" in group.name)
+    with run.timing("a lost node"):
+        run.kubelets.fail_node(ray.nodes[trainer.nodes[0]].machine)
+        await run.wait_until(lambda: not run.is_complete("job", engines + 1))
+        await run.wait_until(lambda: run.is_complete("job", engines + 1))
+    await asyncio.sleep(SETTLE_SECONDS)
+    await run.rest()
 
-        def wait_for(count):
-            sim.run_until(lambda: is_complete(sim, "job", count), 600, every=2)
 
-        def start():
-            sim.apply(*job("job", hosts - engines, engines))
-            wait_for(engines)
+def measure(scenario, hosts):
+    """Returns the scenario's costs, and the peak memory in MiB."""
 
-        def add_an_engine():
-            sim.scale(engines + 1)
-            wait_for(engines + 1)
+    async def run_scenario(controller):
+        async with Kube() as kube, stand_ins(kube, controller.lease_namespace) as (objects, kubelets):
+            await scenario(run := Run(controller, kube, objects, kubelets), hosts)
+            return run.costs, run.memory.mib
 
-        def lose_a_node():
-            sim.fail_node(min(sim.cluster("job").machines_of("train")))
-            sim.wait_for(reason="Repairing")
-            wait_for(engines + 1)
-
-        costs = {}
-        for name, action in (
-            ("start", start),
-            ("one more engine", add_an_engine),
-            ("a lost node", lose_a_node),
-        ):
-            costs[name] = cpu.of(action)
-            sim.run(REST_SECONDS)
-        return costs | {f"{REST_SECONDS} s of rest": cpu.of(lambda: sim.run(REST_SECONDS))}
+    print(f"{scenario.__name__} on {hosts} hosts", flush=True)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(faults.fake_nodes(nodes_for(hosts)))
+        namespace = stack.enter_context(idle_namespace())
+        controller = stack.enter_context(controllers.LocalController(folder, namespace))
+        controller.start()
+        controller.wait_until_leading()
+        measured = asyncio.run(run_scenario(controller))
+        assert not controller.logged_bugs(), controller.logged_bugs()[0]
+        return measured
 
 
 def seconds_to_heal(*, beside_a_plan):
     """The simulated time from a pod's deletion until its job is Ready again."""
-    with simulation(8) as sim:
-        sim.apply(*job("job", 2, 1)).wait_for()
+    with contextlib.closing(Simulation(manifests.nodes(HOSTS_PER_RACK))) as sim:
+        sim.apply(manifests.ray_cluster(manifests.sized()), job("job", "ray", 2, 1)).wait_for()
         if beside_a_plan:
             sim.planning_seconds["default", "guest"] = 500
-            sim.apply(placement(component("env"), name="guest", clusterRef={"name": "job"}))
-        cluster, began = sim.run(20).cluster("job"), sim.now
+            sim.apply(placement("guest", "ray", component("env", gpu=0)))
+        cluster, began = sim.run(20).cluster(), sim.now
         cluster.delete_pod(cluster.pods()[0])
         sim.wait_for(reason="Repairing")
         sim.wait_for(timeout=600)
         return sim.now - began
 
 
-def _measure(scenario, size):
-    # The controller's process does the same as it starts.
-    collect_garbage_less_often()
-    with ControllerTime().counting() as cpu:
-        return scenario(cpu, size), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
-def measure(scenario, size):
-    """Returns the scenario's costs and the peak memory in MiB, from a process of its own."""
-    with ProcessPoolExecutor(1) as pool:
-        return pool.submit(_measure, scenario, size).result()
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, nargs=2, default=(FEW_JOBS, MANY_JOBS))
     parser.add_argument("--hosts", type=int, default=HOSTS)
+    parser.add_argument("--only", choices=("many_jobs", "large_job"))
     arguments, missed = parser.parse_args(), []
+    if not lifecycle.is_connected():
+        return rerun_on_cluster(__spec__.name)
 
     def report(text, value, target):
         print(f"{text}: {value:.2f} (at most {target:g})", flush=True)
@@ -173,21 +172,22 @@ def main() -> int:
 
     alone, beside = (seconds_to_heal(beside_a_plan=each) for each in (False, True))
     report(
-        f"healing in {beside:.1f} s beside a plan, and {alone:.1f} s alone", beside / alone, HEALING_TARGET
+        f"Healing in {beside:.1f} s beside a plan, and {alone:.1f} s alone", beside / alone, HEALING_TARGET
     )
-
-    few, many = arguments.jobs
-    (small, _), (large, memory) = measure(many_jobs, few), measure(many_jobs, many)
-    target = MANY_JOBS_TARGET * (many / few) / (MANY_JOBS / FEW_JOBS)
-    for name, one, other in zip(("start", f"{REST_SECONDS} s of rest"), small, large, strict=True):
-        report(f"{name}: {other:.2f} s for {many} jobs, and {one:.2f} s for {few}", other / one, target)
-    report(f"MiB for {many} jobs", memory, MEMORY_TARGET_MIB)
-
-    costs, memory = measure(large_job, arguments.hosts)
-    print(f"{arguments.hosts} hosts:", ", ".join(f"{name} {each:.2f} s" for name, each in costs.items()))
-    for name in ("one more engine", "a lost node"):
-        report(f"{name}, against the start", costs[name] / costs["start"], SMALL_CHANGE_TARGET)
-    report(f"MiB for {arguments.hosts} hosts", memory, MEMORY_TARGET_MIB)
+    install.install_operator()
+    with controllers.installed_controller_stopped():
+        if arguments.only != "large_job":
+            few, many = arguments.jobs
+            (small, _), (large, memory) = measure(many_jobs, 4 * few), measure(many_jobs, 4 * many)
+            target = MANY_JOBS_TARGET * (many / few) / (MANY_JOBS / FEW_JOBS)
+            for name in ("start", REST):
+                report(f"{many} jobs against {few}, {name}", large[name] / small[name], target)
+            report(f"MiB for {many} jobs", memory, MEMORY_TARGET_MIB)
+        if arguments.only != "many_jobs":
+            costs, memory = measure(large_job, arguments.hosts)
+            for name in ("one more engine", "a lost node"):
+                report(f"Against the start, {name}", costs[name] / costs["start"], SMALL_CHANGE_TARGET)
+            report(f"MiB for {arguments.hosts} hosts", memory, MEMORY_TARGET_MIB)
     return int(any(missed))
 
 

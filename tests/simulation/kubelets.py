@@ -29,7 +29,8 @@ class _Process:
 
 
 class Kubelets:
-    def __init__(self, clock, random, api):
+    def __init__(self, clock, random, api, network="10.1"):
+        """Pods get addresses that begin with `network`."""
         self._clock, self._random, self._api = clock, random, api
         # How long a pod takes to end once it is deleted.
         self.termination_seconds = 2
@@ -43,7 +44,7 @@ class Kubelets:
         self._processes, self._busy = {}, set()
         # By node name, when its kubelet fell silent.
         self._silent_since = {}
-        self._addresses = (f"10.1.{number // 250}.{number % 250 + 1}" for number in count())
+        self._addresses = (f"{network}.{number // 250}.{number % 250 + 1}" for number in count())
         self._sync_soon = clock.debounced(0.1, self._sync)
         api.watchers.append(self._on_change)
 

@@ -35,7 +35,7 @@ class Session:
         address, path = _URL.fullmatch(url).groups()
         ray = self._ray_at(address)
         body = json if data is None else data
-        deliver = partial(_serve, ray, method, path, params or {}, headers or {}, body)
+        deliver = partial(serve, ray, method, path, params or {}, headers or {}, body)
         call = Call(self._caller, "dashboard", method, path, body, deliver, ray and ray.name)
         try:
             status, reply = await self._network.carry(call)
@@ -52,7 +52,7 @@ class Session:
         yield SimpleNamespace(status=status, content=SimpleNamespace(iter_any=chunks))
 
 
-def _serve(ray, method, path, params, headers, body):
+def serve(ray, method, path, params, headers, body):
     if ray is None or not ray.running:
         raise Disturbed("down")
     if not ray.token and "X-Ray-Authorization" in headers:

@@ -4,7 +4,7 @@ Resources are plain sums, so fractions of GPUs are not packed per device as they
 """
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -77,7 +77,7 @@ class Ray:
         # Each is called with a change and what has changed. The changes are "node added", "group created",
         # "group placed", "group removed" and "key written".
         self.watchers = []
-        self._pids = count(1000)
+        self._pids, self._with_label = count(1000), defaultdict(list)
         self._schedule_soon = self.clock.debounced(0.03, self._schedule)
 
     def new_id(self, digits):
@@ -92,6 +92,8 @@ class Ray:
             node_id, address, pod["metadata"]["name"], pod["spec"]["nodeName"], labels, total, head
         )
         self.nodes[node_id] = node
+        for label in labels.items():
+            self._with_label[label].append(node)
         self._changed("node added", node)
         return node
 
@@ -188,10 +190,12 @@ class Ray:
                 actor.state, actor.node, actor.pid = "RESTARTING" if actor.group else "DEAD", "", 0
 
     def _schedule(self):
-        for state in ("RESCHEDULING", "PENDING"):
-            for group in self.groups.values():
-                if group.state == state:
-                    self._place(group)
+        waiting = [
+            g for state in ("RESCHEDULING", "PENDING") for g in self.groups.values() if g.state == state
+        ]
+        free = self.available() if waiting else {}
+        for group in waiting:
+            self._place(group, free)
         for actor in self.actors.values():
             if (
                 actor.state in ("PENDING_CREATION", "RESTARTING")
@@ -204,21 +208,25 @@ class Ray:
                     next(self._pids),
                 )
 
-    def _place(self, group):
-        """The bundles that have no node get one all together, or not at all."""
-        free, nodes = self.available(), list(group.nodes)
+    def _place(self, group, free):
+        """The bundles that have no node get one all together, or not at all. They take it from `free`."""
+        nodes, taken = list(group.nodes), defaultdict(Counter)
         for index, (bundle, selector) in enumerate(zip(group.bundles, group.selectors, strict=True)):
             if nodes[index]:
                 continue
             fitting = [
                 node.id
-                for node in self.live_nodes()
-                if node.running and selector.items() <= node.labels.items()
-                if all(free[node.id][name] + _ROUNDING >= amount for name, amount in bundle.items())
+                for node in (self._with_label[min(selector.items())] if selector else self.nodes.values())
+                if node.alive and node.running and selector.items() <= node.labels.items()
+                if all(
+                    free[node.id][n] - taken[node.id][n] + _ROUNDING >= amount for n, amount in bundle.items()
+                )
             ]
             if not fitting:
                 return
             nodes[index] = self.random.choice(fitting)
-            free[nodes[index]].subtract(bundle)
+            taken[nodes[index]].update(bundle)
+        for node, amounts in taken.items():
+            free[node].subtract(amounts)
         group.state, group.nodes = "CREATED", nodes
         self._changed("group placed", group)
