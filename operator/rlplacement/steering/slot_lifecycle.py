@@ -167,16 +167,15 @@ def _forget_finished_retries(observed: Observed) -> SlotTable:
 
 
 def _forget_outdated_assignments(observed: Observed) -> SlotTable:
-    """An assignment ends once it is reserved, or if the pods that it waits for will not come."""
+    """An assignment ends once it is reserved, if its new pods will not come, or if it has lost a pod."""
     table = observed.table
+    silent = {s.id for s in map(table.by_pod.get, observed.silent_pods) if s and observed.occupant(s)}
     for name, assignment in observed.table.assignments.items():
-        is_wanted = name in observed.placements_lacking_pods and assignment.made_for == observed.version_of(
-            name
-        )
+        is_wanted = name in observed.placements_lacking_pods
+        is_current = is_wanted and assignment.made_for == observed.version_of(name)
         since = min((slot.since for slot in observed.unfilled_slots(name)), default=None)
-        if not is_wanted or (
-            since and (not observed.may_add_pods(name) or observed.now > since + PROMISE_SECONDS)
-        ):
+        is_in_vain = since and (not observed.may_add_pods(name) or observed.now > since + PROMISE_SECONDS)
+        if not is_current or is_in_vain or not silent.isdisjoint(assignment.hosts):
             table = table.without_assignment(name)
     return table
 

@@ -121,8 +121,10 @@ def test_a_silent_nodes_pod_is_replaced_before_kubernetes_notices_and_its_group_
 
 
 @pytest.mark.parametrize("max_unavailable", [None, 0])
-def test_a_silent_pod_is_not_counted_on_for_the_engine_that_gave_way(simulate, max_unavailable):
-    sim, cluster, before = start(simulate, (PODS + 1,), sized(), job(2, least=1))
+@pytest.mark.parametrize("repair", [EVACUATE, {}], ids=str)
+def test_a_silent_pod_is_not_counted_on_for_the_engine_that_gave_way(simulate, repair, max_unavailable):
+    """With `evacuate`, the standby job makes the repair so quick that it is over before the pod is silent."""
+    sim, cluster, before = start(simulate, (PODS + 1,), sized(), job(2, least=1, repair=repair))
     sim.api.max_unavailable, node = max_unavailable, before["train-0"]["hosts"][0]
     ray_node = next(each for each in cluster.ray_workers() if each.machine == node)
     sim.fail_node(node)
