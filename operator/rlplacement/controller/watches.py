@@ -56,6 +56,13 @@ class _Watch:
         )
 
 
+class _NoDiffBase(kopf.AnnotationsDiffBaseStorage):
+    """kopf would copy each object twice at every event, for a comparison that only change handlers use."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 class Watches:
     def __init__(self, cache: Cache, kube: Kube, settings: Settings) -> None:
         self._kube, self._settings = kube, settings
@@ -186,6 +193,7 @@ class Watches:
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True
+        settings.persistence.diffbase_storage = _NoDiffBase()
         settings.watching.server_timeout = 300
         settings.watching.client_timeout = 330
         settings.watching.connect_timeout = 10
