@@ -40,7 +40,7 @@ class _RealClock:
 
 
 class WatchedObjects:
-    """Has what the kubelets use of the simulation's `ApiServer`. Writes show here at once, and are sent later."""
+    """Stands in for the simulation's `ApiServer`. Writes show here at once, and are sent later."""
 
     def __init__(self, kube):
         self._kube, self._objects, self._writes = kube, defaultdict(dict), asyncio.Queue()

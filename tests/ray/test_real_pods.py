@@ -10,7 +10,6 @@ from rlplacement.reservation.dashboard import Dashboard, RayError, open_session
 from rlplacement.reservation.jobs import run_job
 from rlplacement.reservation.orders import survey_order
 from rlplacement.topology.kuberay import shape_of_pod
-from rlplacement.topology.ray_state import Survey
 from tests.ray.containers import joining_flags, run_containers
 from tests.raylab import RayLab
 from tests.unit.webhook.forms import BASH, GENERATED, OVERWRITE, Form
@@ -57,7 +56,7 @@ def test_the_resources_that_are_read_from_a_pod_are_those_that_ray_reports(lab):
 
 async def test_under_uv_run_a_job_uploads_no_working_directory(lab):
     async with open_session() as session:
-        await run_job(Dashboard(session, lab.dashboard_url), survey_order("", "", deadline=120), Survey)
+        await run_job(Dashboard(session, lab.dashboard_url), survey_order("", "", deadline=120))
     (config,) = lab.run("""
         import json, ray
         from ray.core.generated.gcs_pb2 import JobTableData

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
+from rlplacement.api.packing import unpack
 from rlplacement.api.progress import MAX_INTERRUPTIONS, MAX_NODES, Interruption, Progress, report_id
 from rlplacement.controller.history.loop import fetch_report
 from rlplacement.reservation.dashboard import Dashboard, open_session
 from rlplacement.reservation.jobs import run_job
 from rlplacement.reservation.orders import survey_order
-from rlplacement.topology.ray_state import Survey
 from tests.ray_versions import OLDEST_RAY, python_with_ray
 from tests.raylab import RayLab
 
@@ -47,7 +47,7 @@ def test_a_report_from_a_worker_node_is_read_over_http(version, token):
             (seconds,) = lab.run(DRIVER, env={"NAME": NAME, "REPORT": LARGEST.model_dump_json()})
             print(f"a report takes {seconds * 1000:.2f} ms")
             # The first job that is submitted makes Ray look for jobs to recover.
-            assert len((await run_job(dashboard, survey_order("", "", deadline=60), Survey)).nodes) == 2
+            assert len(unpack(await run_job(dashboard, survey_order("", "", deadline=60)))["nodes"]) == 2
             assert await fetch_report(dashboard, NAME) == LARGEST
             assert (await fetch_report(dashboard, "other")).state == "Starting"
 

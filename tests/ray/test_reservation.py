@@ -15,7 +15,7 @@ from rlplacement.controller.poller import Poller
 from rlplacement.controller.subprocesses import Subprocesses
 from rlplacement.planner import plan
 from rlplacement.reservation import dashboard as dashboard_module
-from rlplacement.reservation.dashboard import Dashboard, open_session
+from rlplacement.reservation.dashboard import Dashboard, open_session, unpack_result
 from rlplacement.reservation.jobs import run_job
 from rlplacement.reservation.orders import OrderResult, apply_order, pin_plan, release_order, survey_order
 from rlplacement.runtime.settings import Settings
@@ -45,7 +45,10 @@ class Sender:
 
     def __init__(self, dashboard):
         self.dashboard, self.uid = dashboard, str(uuid.uuid4())
-        self.run = partial(run_job, dashboard)
+        self.run_job = partial(run_job, dashboard)
+
+    async def run(self, order, result):
+        return unpack_result(result.model_validate, await self.run_job(order))
 
     async def survey(self):
         return await self.run(survey_order("job", self.uid, deadline=120), Survey)
@@ -143,7 +146,7 @@ async def test_a_standby_job_carries_out_the_orders_until_it_is_no_longer_wanted
     # Until the standby job runs, each order has a job of its own.
     while "RUNNING" not in {status for name, status in our_jobs().items() if name not in earlier}:
         await asyncio.sleep(0.2)
-    sender.run = poller.run_job
+    sender.run_job = poller._run_job
     await sender.plan()
     assert (await sender.apply(2, message=secrets.token_hex(150_000))).outcome == "done"
     assert await sender.apply(1) == OrderResult(outcome="overtaken", sequence=2)

@@ -5,11 +5,10 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from rlplacement.api.memory import bytes_in_memory
 from rlplacement.controller import metrics
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients, connect
@@ -19,13 +18,13 @@ from rlplacement.controller.quota import KeptAnswers
 from rlplacement.controller.ray_view import Hosts, Outage, RayView
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.reservation.cleaner import JobCleaner
-from rlplacement.reservation.dashboard import MAX_ROWS, Dashboard, Listing, RayError
-from rlplacement.reservation.jobs import Result, longest_job_seconds, run_job
-from rlplacement.reservation.orders import Order, survey_order
+from rlplacement.reservation.dashboard import MAX_ROWS, Dashboard, Listing, RayError, groups_in_survey
+from rlplacement.reservation.jobs import longest_job_seconds, run_job
+from rlplacement.reservation.orders import Order, OrderResult, survey_order
 from rlplacement.reservation.standby import StandbyJob
 from rlplacement.topology.live_hosts import JoinedNode, join_with_pods, live_hosts, starting_pods
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
-from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode, Survey
+from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode
 from rlplacement.version import OLDEST_RAY
 
 log = logging.getLogger(__name__)
@@ -43,10 +42,20 @@ _EAGER_POLL_SECONDS = 1
 # While nothing changes, listing groups takes at most this share of the dashboard's time.
 _LISTING_SHARE = 0.1
 _LONGEST_LISTING_PAUSE_SECONDS = 60
+# However often a cluster changes, it is looked at no faster than this.
+PODS_PER_SECOND = 2000
 
 
 class _UnsupportedRay(Exception):
     pass
+
+
+class Surveyed(NamedTuple):
+    actors: Listing[RayActor]
+    # The leader has no use for the survey itself, so only the planning process unpacks it.
+    packed: str
+    # A plan is outdated once `Poller.reservations` has risen above this.
+    reservations: int
 
 
 class Pollers:
@@ -91,7 +100,8 @@ class Pollers:
         if isinstance(changed, RayCluster):
             self.refresh(key)
         is_notice = isinstance(changed, RLPlan) and changed.holds_notices
-        if key in self._pollers and (is_notice or isinstance(changed, Pod | Node)):
+        may_be_host = isinstance(changed, Pod) and changed.node is not None
+        if key in self._pollers and (is_notice or may_be_host or isinstance(changed, Node)):
             self.queue.add(key)
 
     async def _poll(self, key: ClusterKey) -> float | None:
@@ -111,7 +121,11 @@ class Pollers:
         else:
             self._after_poll(key, type(view) is not type(before))
         changed_at = view.workers_changed_at if isinstance(view, RayView) else view.since
-        incomplete = isinstance(view, Outage) or view.hosts.workers != cluster.desired_workers
+        bound = [pod for pod in self._clients.cache.pods_of(cluster) if pod.node]
+        if isinstance(view, Outage):
+            incomplete = any(pod.head for pod in bound)
+        else:
+            incomplete = view.hosts.workers != sum(not pod.head for pod in bound)
         is_changing = incomplete and time.time() - changed_at < settings.settle_timeout_seconds
         # A large cluster takes long to poll, and gets a longer pause.
         fair_pause = (time.monotonic() - began) / _LISTING_SHARE
@@ -122,7 +136,10 @@ class Pollers:
             pauses.append(max(_EAGER_POLL_SECONDS, fair_pause))
         if poller.actors_wanted_by.get(EVACUATION):
             pauses += [_EAGER_POLL_SECONDS, max(_EVACUATION_POLL_SECONDS, fair_pause)]
-        return min(pauses)
+        # Each poll costs time for every pod, so a large cluster's changes are taken together.
+        rest = 0 if poller.outdated else min(*pauses, len(bound) / PODS_PER_SECOND)
+        await asyncio.sleep(rest)
+        return min(pauses) - rest
 
 
 class Poller:
@@ -135,7 +152,7 @@ class Poller:
         self.actors_wanted_by: dict[str, bool] = {}
         # While this is set, polls come more often and a standby job carries out the orders.
         self.wants_quick_moves = False
-        # Placements take turns to run a Ray job. A plan is outdated if the count has risen since its survey.
+        # Placements take turns to run a Ray job, and count the plans that they reserve.
         self.turn, self.reservations = asyncio.Lock(), 0
         self.cleaner = JobCleaner()
         self._standby = StandbyJob(on_abandon=self.cleaner.expect_jobs)
@@ -168,35 +185,31 @@ class Poller:
         assert self._dashboard is not None, "no poll has succeeded yet"
         return self._dashboard
 
-    async def run_job(self, order: Order, result: type[Result]) -> Result:
+    async def carry_out(self, order: Order) -> OrderResult:
+        return await self.dashboard.read_result(await self._run_job(order), OrderResult.model_validate)
+
+    @contextlib.asynccontextmanager
+    async def survey(self, name: str, uid: str) -> AsyncIterator[Surveyed]:
+        """What it yields counts towards the namespace's memory until the block ends."""
+        order = survey_order(name, uid, deadline=self._clients.settings.reserve_timeout_seconds)
+        try:
+            async with self.turn:
+                # Actors are listed first, so that one which ends in between makes the caller try again.
+                actors = self._keep(f"survey for {uid}", await self.dashboard.actors())
+                packed, reservations = await self._run_job(order), self.reservations
+            self.answers.add(f"survey for {uid}", actors.size + len(packed))
+            yield Surveyed(actors, packed, reservations)
+        finally:
+            self.answers.drop(f"survey for {uid}")
+
+    async def _run_job(self, order: Order) -> str:
         metrics.RAY_JOBS.labels(order["action"]).inc()
         self.cleaner.expect_jobs()
         self._jobs_running += 1
         try:
-            quick = await self._standby.run(self.dashboard, order, result)
-            return quick or await run_job(self.dashboard, order, result)
+            return await self._standby.run(self.dashboard, order) or await run_job(self.dashboard, order)
         finally:
             self._jobs_running -= 1
-
-    @contextlib.contextmanager
-    def surveying(self, uid: str) -> Iterator[None]:
-        """A survey for this placement counts towards the namespace's memory until the block ends."""
-        try:
-            yield
-        finally:
-            self.answers.drop(f"actors for {uid}", f"survey for {uid}")
-
-    async def survey(self, namespace: str, order: Order) -> tuple[Listing[RayActor], Survey]:
-        # Actors are listed first, so that one which ends in between makes the caller try again.
-        actors = self._keep(f"actors for {order['uid']}", await self.dashboard.actors())
-        return actors, await self._run_survey(f"survey for {order['uid']}", namespace, order)
-
-    async def _run_survey(self, question: str, namespace: str, order: Order) -> Survey:
-        survey = await self.run_job(order, Survey)
-        self.answers.add(
-            question, await self._clients.subprocesses.in_thread(namespace, bytes_in_memory, survey)
-        )
-        return survey
 
     def _keep(self, question: str, listed: Listing[T]) -> Listing[T]:
         self.answers.add(question, listed.size)
@@ -264,7 +277,7 @@ class Poller:
             raise _UnsupportedRay(f"the cluster has {MAX_ROWS:,} Ray nodes or more; Ray's API lists no more")
         if not nodes.complete:
             raise RayError("Ray's list of nodes is incomplete")
-        groups = await self._groups_with_bundles(cluster.namespace)
+        groups = await self._groups_with_bundles()
         hosts = await self._live_hosts(cluster, nodes.rows)
         actors = await self.dashboard.actors() if with_actors else Listing[RayActor]((), complete=True)
         self._keep("actors", actors)
@@ -319,13 +332,14 @@ class Poller:
         self._nodes = self._keep("nodes", await self.dashboard.nodes(self._nodes))
         return self._nodes
 
-    async def _groups_with_bundles(self, namespace: str) -> tuple[RayGroup, ...]:
+    async def _groups_with_bundles(self) -> tuple[RayGroup, ...]:
         if self._states(self._brief_groups.rows) != self._groups_made_from:
             listed = self._keep("bundles", await self.dashboard.groups(detail=True))
             groups = listed.rows
             if not listed.complete:
                 order = survey_order("", "", deadline=self._clients.settings.reserve_timeout_seconds)
-                groups = (await self._run_survey("bundles", namespace, order)).groups
+                surveyed = await self.dashboard.read_result(await self._run_job(order), groups_in_survey)
+                groups = self._keep("bundles", surveyed).rows
             # A group may have changed its state between the two lists.
             listed_last = groups if listed.complete else self._brief_groups.rows
             self._groups, self._holders = groups, {node for group in groups for node in group.nodes}

@@ -15,6 +15,7 @@ from rlplacement.api.published import Published, decode_nodes, read_published
 from rlplacement.api.record import Move, Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import some
+from rlplacement.controller.decide import Replan
 from rlplacement.controller.evacuation_proposal import propose_evacuation
 from rlplacement.controller.health import Health, assess_health
 from rlplacement.controller.moves import groups_without_actors
@@ -32,10 +33,30 @@ from rlplacement.planner.checker import violations
 from rlplacement.planner.inputs.replica_counts import at_wanted_size, keeps_healthy_groups
 from rlplacement.planner.pods.autoscaling import min_replicas_advice
 from rlplacement.planner.refusal.wording import held_by_others
+from rlplacement.reservation.dashboard import RayError, unpack_result
 from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.levels import label_value
-from rlplacement.topology.ray_resources import SIZED_BY_ANOTHER, ResourceUse, bundle_resources, free_inventory
+from rlplacement.topology.ray_resources import (
+    SIZED_BY_ANOTHER,
+    ResourceUse,
+    bundle_resources,
+    free_inventory,
+    has_unexplained_use,
+)
 from rlplacement.topology.ray_state import Survey
+
+
+def propose_on_survey(
+    observed: ObservedPlacement, step: Replan, packed_survey: str
+) -> tuple[Proposal | NoProposal, int, bool]:
+    """Also returns the sequence number of the placement's last order, and `has_unexplained_use`."""
+    survey = unpack_result(Survey.model_validate, packed_survey)
+    if survey.sequence is None:
+        raise RayError("Ray has this placement's UID on record as deleted")
+    observed = replace(observed, ray=replace(observed.view, groups=survey.groups))
+    outcome = propose(observed, step.purpose, survey, take_from_broken=not step.grace_ends_at)
+    is_unexplained = isinstance(outcome, NoProposal) and has_unexplained_use(survey, observed.view.actors)
+    return outcome, survey.sequence, is_unexplained
 
 
 def propose(

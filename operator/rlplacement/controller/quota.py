@@ -48,9 +48,8 @@ class KeptAnswers:
         self._latest[question] = size
         self._largest[question] = self._largest.get(question, 0) + growth
 
-    def drop(self, *questions: str) -> None:
-        for question in questions:
-            self._latest.pop(question, None)
+    def drop(self, question: str) -> None:
+        self._latest.pop(question, None)
 
     def forget_earlier(self) -> None:
         self._largest = dict(self._latest)

@@ -42,7 +42,7 @@ from rlplacement.controller.observer import (
     record_in,
     spec_to_follow,
 )
-from rlplacement.controller.poller import EVACUATION, REFUSAL, STEERING, Poller, Pollers
+from rlplacement.controller.poller import EVACUATION, PODS_PER_SECOND, REFUSAL, STEERING, Poller, Pollers
 from rlplacement.controller.queue import Tasks, WorkQueue, log_failure
 from rlplacement.controller.racks import Racks
 from rlplacement.controller.ray_view import Outage, RayView
@@ -64,7 +64,6 @@ from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 _CHECK_SECONDS = 1
 _RETRY_SECONDS = 4
 _CONFLICT_SECONDS = 0.2
-_PODS_PER_SECOND = 2000
 
 
 class Reconciler:
@@ -146,9 +145,9 @@ class _ClusterReconciler:
         self._placement_states = states
         if (began := time.time()) >= self._steer_at:
             pods = len(self._cache.pods_of(self._key))
-            self._steer_at, self._rested_at = math.inf, began + pods / _PODS_PER_SECOND
+            self._steer_at, self._rested_at = math.inf, began + pods / PODS_PER_SECOND
             pause = await self._try_to_steer(poller)
-            self._steer_at = min(self._steer_at, began + max(pause, pods / _PODS_PER_SECOND * 5))
+            self._steer_at = min(self._steer_at, began + max(pause, pods / PODS_PER_SECOND * 5))
         # The view may not show what the last job did. The end of the next poll then brings us back.
         if not (poller and poller.outdated):
             await self._place(poller)

@@ -2,9 +2,10 @@
 
 Whoever owns the cluster controls what answers here. So no redirect is followed, replies are capped and
 validated, and an error repeats no reply but the last line of a failed job. JSON can take many times its
-size in memory, so a reply that is large or compressed is not read in the caller's process.
+size in memory, so a reply that is large, or unpacks to a large one, is not read in the caller's process.
 """
 
+import contextlib
 import hashlib
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -15,16 +16,20 @@ from typing import Any, Generic, TypeVar, cast
 import aiohttp
 
 from rlplacement.api.memory import bytes_in_memory
+from rlplacement.api.packing import MAX_UNPACKED, unpack
 from rlplacement.reservation.script import owner_of
-from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode
+from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode, Survey
 
 # Ray's API returns no more rows than this.
 MAX_ROWS = 10_000
 _MAX_REPLY_BYTES = 48 * 2**20
 _SMALL_REPLY_BYTES = 128 * 2**10
 _REQUEST_SECONDS = 20
+# The calls of one poll or one job share a connection. One that is older may lead to a head that has died.
+_KEEP_ALIVE_SECONDS = 0.5
 # An actor passes through these in this order, so one that moves on between two lists is in the later one.
 _LIVE_STATES = ("DEPENDENCIES_UNREADY", "PENDING_CREATION", "RESTARTING", "ALIVE")
+_NONSENSE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 T = TypeVar("T")
 
@@ -53,7 +58,7 @@ class Listing(Generic[T]):
 
 def open_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
         headers={"Accept-Encoding": "identity", "User-Agent": "rlplacement"},
@@ -121,11 +126,16 @@ class Dashboard:
         *,
         params: Mapping[str, str] | None = None,
         body: object = None,
-        compressed: bool = False,
     ) -> T:
-        """`read` picks the JSON apart, and must be picklable. `compressed` says that it unpacks a part."""
-        parse = partial(_parse, path, read)
-        result: T = await self._fetch(method, path, parse, params=params, body=body, compressed=compressed)
+        """`read` picks the JSON apart, and must be picklable."""
+        result: T = await self._fetch(method, path, partial(_parse, path, read), params=params, body=body)
+        return result
+
+    async def read_result(self, packed: str, read: Callable[[Any], T]) -> T:
+        """Does what `unpack_result` does, but in this process only if the result is small once unpacked."""
+        with contextlib.suppress(RayError):
+            return unpack_result(read, packed, _SMALL_REPLY_BYTES)
+        result: T = await self.read_large_reply(partial(unpack_result, read), _as_stream(packed.encode()))
         return result
 
     async def _fetch(
@@ -136,7 +146,6 @@ class Dashboard:
         *,
         params: Mapping[str, str] | None,
         body: object = None,
-        compressed: bool = False,
     ) -> Any:
         payload: dict[str, Any] = {"data": body} if isinstance(body, bytes) else {"json": body}
         headers = {"X-Ray-Authorization": f"Bearer {self.token}"} if self.token else {}
@@ -151,7 +160,7 @@ class Dashboard:
                 chunks, start = aiter(response.content.iter_any()), bytearray()
                 while len(start) <= _SMALL_REPLY_BYTES and (chunk := await anext(chunks, None)):
                     start += chunk
-                if len(start) <= _SMALL_REPLY_BYTES and not compressed:
+                if len(start) <= _SMALL_REPLY_BYTES:
                     return parse(bytes(start))
                 return await self.read_large_reply(parse, _capped(path, bytes(start), chunks))
         except TimeoutError:
@@ -186,10 +195,22 @@ async def _capped(path: str, start: bytes, rest: AsyncIterator[bytes]) -> AsyncI
         size += len(chunk)
 
 
+async def _as_stream(whole: bytes) -> AsyncIterator[bytes]:
+    yield whole
+
+
+def unpack_result(read: Callable[[Any], T], packed: str | bytes, most_bytes: int = MAX_UNPACKED) -> T:
+    """Reads what one of our Ray jobs has printed."""
+    try:
+        return read(unpack(packed, most_bytes))
+    except _NONSENSE:
+        raise RayError("the result of a Ray job makes no sense") from None
+
+
 def _parse(path: str, read: Callable[[Any], T], reply: bytes) -> T:
     try:
         return read(json.loads(reply) if reply else None)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except _NONSENSE:
         raise RayError(f"the dashboard's answer to {path} makes no sense") from None
 
 
@@ -221,6 +242,11 @@ def _listing(kind: str, read_row: Callable[[Any], T], reply: Any) -> Listing[T]:
     )
     read = tuple(map(read_row, rows))
     return Listing(read, complete, bytes_in_memory(read))
+
+
+def groups_in_survey(result: Any) -> Listing[RayGroup]:
+    groups = Survey.model_validate(result).groups
+    return Listing(groups, True, bytes_in_memory(groups))
 
 
 def _node(row: Any) -> RayNode:

@@ -10,11 +10,9 @@ import zlib
 from collections.abc import AsyncIterator
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel
-
-from rlplacement.api.packing import pack, unpack
+from rlplacement.api.packing import pack
 from rlplacement.reservation import script
 from rlplacement.reservation.dashboard import Dashboard, RayError
 from rlplacement.reservation.orders import Order
@@ -25,11 +23,11 @@ FINISHED = ("SUCCEEDED", "FAILED", "STOPPED")
 _MAX_INLINE_BYTES = 60_000
 # This is the time that a job gets to start and to submit its groups.
 _SLACK_SECONDS = 90
+# Ray starts two Python processes for a job, one after the other, so none is over sooner.
+_SHORTEST_JOB_SECONDS = 1
 # If the head runs under `uv run`, Ray would otherwise upload its working directory for each of our jobs.
 _RUN_PYTHON = 'exec env RAY_ENABLE_UV_RUN_RUNTIME_ENV=0 "$(command -v python || command -v python3)"'
 _LOADER = "import base64,sys,zlib;exec(zlib.decompress(base64.b64decode(sys.argv[1])));main(sys.argv[2])"
-
-Result = TypeVar("Result", bound=BaseModel)
 
 
 def longest_job_seconds(deadline: float) -> float:
@@ -37,11 +35,13 @@ def longest_job_seconds(deadline: float) -> float:
     return 2 * deadline + _SLACK_SECONDS
 
 
-async def run_job(dashboard: Dashboard, order: Order, result: type[Result]) -> Result:
+async def run_job(dashboard: Dashboard, order: Order) -> str:
+    """Returns the job's result as it was printed, for `unpack_result`."""
     job_id = JOB_PREFIX + uuid.uuid4().hex
     await submit(dashboard, job_id, order)
+    await asyncio.sleep(_SHORTEST_JOB_SECONDS)
     async for has_ended in watch_job(dashboard, job_id, order):
-        if has_ended and (found := await fetch_result(dashboard, job_id, result)):
+        if has_ended and (found := await fetch_result(dashboard, job_id)):
             return found
     raise RayError(f"the log of the {order['action']} job has no result")
 
@@ -92,12 +92,10 @@ async def job_status(dashboard: Dashboard, job_id: str) -> tuple[str, str]:
     return await dashboard.call("GET", f"/api/jobs/{job_id}", _read_status)
 
 
-async def fetch_result(
-    dashboard: Dashboard, job_id: str, result: type[Result], order_id: str = ""
-) -> Result | None:
+async def fetch_result(dashboard: Dashboard, job_id: str, order_id: str = "") -> str | None:
     """Returns None if the job has not printed the whole result yet."""
-    read = partial(_read_result, result, order_id + script.RESULT_MARK)
-    return await dashboard.call("GET", f"/api/jobs/{job_id}/logs", read, compressed=True)
+    read = partial(_find_result, order_id + script.RESULT_MARK)
+    return await dashboard.call("GET", f"/api/jobs/{job_id}/logs", read)
 
 
 @cache
@@ -105,10 +103,10 @@ def _packed_script() -> str:
     return base64.b64encode(zlib.compress(Path(script.__file__).read_bytes(), 9)).decode()
 
 
-def _read_result(result: type[Result], mark: str, reply: Any) -> Result | None:
+def _find_result(mark: str, reply: Any) -> str | None:
     _, found, rest = reply["logs"].rpartition(mark)
     line, is_whole, _ = rest.partition("\n")
-    return result.model_validate(unpack(line.split()[0])) if found and is_whole else None
+    return str(line.split()[0]) if found and is_whole else None
 
 
 def _read_status(job: Any) -> tuple[str, str]:

@@ -47,7 +47,7 @@ class StandbyJob:
         except RayError as error:
             log.warning("could not keep a standby job running: %s", error)
 
-    async def run(self, dashboard: Dashboard, order: Order, result: type[jobs.Result]) -> jobs.Result | None:
+    async def run(self, dashboard: Dashboard, order: Order) -> str | None:
         """Returns None if no standby job has taken the order."""
         job_id, order_id = self.job_id, uuid.uuid4().hex
         if job_id is None or self._is_busy:
@@ -59,7 +59,7 @@ class StandbyJob:
             if status == "RUNNING":
                 await jobs.upload(dashboard, job_id, await asyncio.to_thread(pack, {**order, "id": order_id}))
                 async for _ in jobs.watch_job(dashboard, job_id, order):
-                    if found := await jobs.fetch_result(dashboard, job_id, result, order_id):
+                    if found := await jobs.fetch_result(dashboard, job_id, order_id):
                         return found
         except RayError:
             # The job may still be at work on this order, and would then hold up the next.

@@ -33,6 +33,9 @@ class Dashboard:
         self.listings += not detail
         return Listing(tuple(self.held), complete=True)
 
+    async def read_result(self, *_):
+        return None
+
     async def pod_names(self):
         return dict.fromkeys(self.node_ids, "")
 
@@ -88,6 +91,6 @@ async def test_what_a_job_did_is_seen_at_once(ray, monkeypatch):
 
     monkeypatch.setattr(module, "run_job", release)
     await ray.look()
-    await ray.poller.run_job({"action": "release"}, None)
+    await ray.poller.carry_out({"action": "release"})
     ray.poller.refreshes += 1
     assert await ray.look() == []

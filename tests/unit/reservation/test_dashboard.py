@@ -11,9 +11,9 @@ from aiohttp.test_utils import TestServer as Server
 
 from rlplacement.api.packing import pack
 from rlplacement.controller.subprocesses import Subprocesses
-from rlplacement.reservation import dashboard, script
+from rlplacement.reservation import dashboard
 from rlplacement.reservation.dashboard import Dashboard, RayError, open_session
-from rlplacement.reservation.jobs import run_job
+from rlplacement.reservation.orders import OrderResult
 from rlplacement.topology.ray_state import Survey
 
 
@@ -82,17 +82,26 @@ async def test_replies_are_capped_and_the_token_is_never_shown(monkeypatch):
 
 async def test_a_small_reply_that_unpacks_to_a_huge_one_is_not_read_in_this_process():
     packed, subprocesses = pack([[]] * 900_000), Subprocesses(memory_mib=512)
-    job = {"status": "SUCCEEDED", "message": "", "logs": f"{script.RESULT_MARK}{packed}\n"}
     await subprocesses.start()
-    async with answering(data=job) as (ray, _):
+    async with answering(data={}) as (ray, _):
+        ray = replace(ray, read_large_reply=partial(subprocesses.read, "a"))
         tracemalloc.start()
         with pytest.raises(RayError, match="makes no sense"):
-            await run_job(
-                replace(ray, read_large_reply=partial(subprocesses.read, "a")),
-                {"action": "survey", "deadline": 1},
-                Survey,
-            )
+            await ray.read_result(packed, Survey.model_validate)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     # Reading it takes over 50 MiB.
     assert (len(packed) < 4000, peak < 10 * 2**20) == (True, True)
+
+
+@pytest.mark.parametrize(("groups", "processes"), [(10, 0), (50_000, 1)])
+async def test_only_a_result_that_is_large_once_unpacked_costs_a_process(groups, processes):
+    started, result = [], OrderResult(outcome="rolledBack", pending=["train-0"] * groups)
+
+    async def read_large_reply(parse, chunks):
+        started.append(parse)
+        return await dashboard.read_in_this_process(parse, chunks)
+
+    ray = Dashboard(None, "", None, read_large_reply)
+    assert await ray.read_result(pack(result.model_dump()), OrderResult.model_validate) == result
+    assert len(started) == processes

@@ -28,8 +28,8 @@ from rlplacement.controller.decide import (
 from rlplacement.controller.moves import for_drivers
 from rlplacement.controller.observed import MENDING, FailedAttempt, JobFailure, ObservedPlacement, Purpose
 from rlplacement.controller.pinning import Proposal
-from rlplacement.controller.poller import Poller
-from rlplacement.controller.proposal import propose
+from rlplacement.controller.poller import Poller, Surveyed
+from rlplacement.controller.proposal import propose_on_survey
 from rlplacement.controller.queue import backoff_seconds
 from rlplacement.controller.quota import check_room_for_plan
 from rlplacement.controller.ray_view import RayView
@@ -37,9 +37,8 @@ from rlplacement.controller.status import RESERVED, Event, ReadyCondition, build
 from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
 from rlplacement.controller.writer import Writer
 from rlplacement.reservation.dashboard import RayError
-from rlplacement.reservation.orders import OrderResult, apply_order, release_order, survey_order
+from rlplacement.reservation.orders import OrderResult, apply_order, release_order
 from rlplacement.runtime.kube import KubeError
-from rlplacement.topology.ray_resources import has_unexplained_use
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +69,6 @@ class StepRunner:
     ) -> None:
         self._clients, self._poller_if_any, self.observed, self._retries = clients, poller, observed, retries
         self._writer = Writer(clients.kube, clients.cache, observed.placement, observed.stored_plan)
-        self._surveyed_after = 0
         self._deadline = clients.settings.reserve_timeout_seconds
 
     async def run(self, step: KubernetesStep) -> None:
@@ -123,8 +121,9 @@ class StepRunner:
                 case Publish():
                     await self._publish(step)
                 case Replan():
-                    with self._poller.surveying(self.observed.placement.uid):
-                        await self._replan(step)
+                    placement = self.observed.placement
+                    async with self._poller.survey(placement.name, placement.uid) as surveyed:
+                        await self._replan(step, surveyed)
         except WorkOutdated:
             log.info(
                 "stopped planning, as the placement or its cluster has changed", extra=self._writer.log_fields
@@ -155,7 +154,7 @@ class StepRunner:
         if not self._retries.released:
             order = release_order([self.observed.placement.uid], deadline=self._deadline)
             async with self._poller.turn:
-                await self._poller.run_job(order, OrderResult)
+                await self._poller.carry_out(order)
             self._retries.released = True
             log.info("released the groups", extra=self._writer.log_fields)
         await self._writer.remove_finalizer()
@@ -169,27 +168,22 @@ class StepRunner:
             replace(stored, reservation=step.record.reservation, announced=step.record.announced)
         )
 
-    async def _replan(self, step: Replan) -> None:
-        placement, ray = self.observed.placement, self.observed.view
-        order = survey_order(placement.name, placement.uid, deadline=self._deadline)
-        async with self._poller.turn:
-            actors, survey = await self._poller.survey(placement.namespace, order)
-            self._surveyed_after = self._poller.reservations
-        if survey.sequence is None:
-            raise RayError("Ray has this placement's UID on record as deleted")
-        record = replace(self.observed.record, sequence=max(self.observed.record.sequence, survey.sequence))
+    async def _replan(self, step: Replan, surveyed: Surveyed) -> None:
+        placement, ray, actors = self.observed.placement, self.observed.view, surveyed.actors
         ray = replace(
             ray, actors=actors.rows, has_all_actors=actors.complete, complete=ray.complete and actors.complete
         )
-        self.observed = replace(self.observed, record=record, ray=ray)
+        self.observed = replace(self.observed, ray=ray)
         try:
             with metrics.PLANNING_SECONDS.time():
                 # The survey has the groups too, so the poller's need not travel to the child process.
-                lean = replace(self.observed, ray=replace(ray, groups=survey.groups), stored_plan=None)
-                work = partial(propose, lean, step.purpose, survey, take_from_broken=not step.grace_ends_at)
-                outcome = await self._clients.subprocesses.plan(
-                    placement.namespace, work, self._plan_is_outdated
+                lean = replace(self.observed, ray=replace(ray, groups=()), stored_plan=None)
+                work = partial(propose_on_survey, lean, step, surveyed.packed)
+                outcome, sequence, has_unexplained_use = await self._clients.subprocesses.plan(
+                    placement.namespace, work, partial(self._plan_is_outdated, surveyed)
                 )
+            record = replace(self.observed.record, sequence=max(self.observed.record.sequence, sequence))
+            self.observed = replace(self.observed, record=record)
             if to_store := outcome.reservation if isinstance(outcome, Proposal) else outcome.in_force:
                 await self._check_room_for(to_store, step.purpose)
         except OverLimit as error:
@@ -198,7 +192,7 @@ class StepRunner:
             return
         if isinstance(outcome, Proposal):
             async with self._poller.turn:
-                if self._poller.reservations != self._surveyed_after:
+                if self._poller.reservations != surveyed.reservations:
                     raise WorkOutdated
                 self._poller.reservations += 1
                 await self._reserve(step, outcome)
@@ -207,7 +201,7 @@ class StepRunner:
             record = await self._store_due_moves(outcome.due, outcome.refusal)
         if outcome.refusal:
             metrics.REFUSALS.inc(step.purpose in ("spec", "repair"))
-            retry = not ray.complete or has_unexplained_use(survey, ray.actors)
+            retry = not ray.complete or has_unexplained_use
             self._record_failed_attempt(
                 step.purpose, outcome.refusal, retry=retry, not_after=step.grace_ends_at
             )
@@ -237,12 +231,12 @@ class StepRunner:
             self._retries.failed_attempts.pop("spec", None)
         return record
 
-    def _plan_is_outdated(self) -> bool:
+    def _plan_is_outdated(self, surveyed: Surveyed) -> bool:
         """It is once another placement has reserved, or this one was edited, deleted or made anew."""
         planned = self.observed.placement
         latest = self._clients.cache.placements.get(planned.namespace, planned.name)
         is_same = latest is not None and (latest.uid, latest.generation) == (planned.uid, planned.generation)
-        return not is_same or self._poller.reservations != self._surveyed_after
+        return not is_same or self._poller.reservations != surveyed.reservations
 
     async def _reserve(self, step: Replan, proposal: Proposal) -> None:
         reservation, old = proposal.reservation, self.observed.record
@@ -320,7 +314,7 @@ class StepRunner:
             keep_running=self.observed.hosts_to_keep_running(reservation),
         )
         order = await self._clients.subprocesses.in_thread(placement.namespace, build_order)
-        result = await self._poller.run_job(order, OrderResult)
+        result = await self._poller.carry_out(order)
         if result.outcome == "overtaken":
             # Either another controller did that, and then this write fails, or the stored number was lost.
             await self._writer.store(replace(record, sequence=max(record.sequence, result.sequence or 0)))

@@ -10,7 +10,7 @@ from rlplacement.controller.poller import Poller
 from rlplacement.controller.queue import backoff_seconds
 from rlplacement.controller.ray_view import RayView
 from rlplacement.reservation.dashboard import RayError
-from rlplacement.reservation.orders import OrderResult, release_order
+from rlplacement.reservation.orders import release_order
 from rlplacement.runtime.kube import PLACEMENTS, PLANS
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Sweeper:
         try:
             order = release_order(uids, deadline=self._clients.settings.reserve_timeout_seconds)
             async with poller.turn:
-                await poller.run_job(order, OrderResult)
+                await poller.carry_out(order)
         except RayError as error:
             log.warning("could not sweep the groups of deleted placements: %s", error)
         else:
