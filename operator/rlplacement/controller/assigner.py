@@ -202,7 +202,7 @@ class Assigner:
         table = decision.table.with_chosen_at(observed.now, time.time())
         # An `await` between the recount above and this would let two clusters take one node.
         with self._usage.storing(cluster, table):
-            await write_slots(self._clients.kube, self._cache, cluster, table, stored)
+            await write_slots(self._clients, cluster, table, stored)
         self._usage.expire()
         self._racks.note_change(chosen)
         return decision

@@ -41,6 +41,7 @@ from rlplacement.topology.risk import (
 )
 
 T = TypeVar("T")
+Written = Record | SlotTable | None
 
 _OUR_KEYS = ("ray.io/", f"{names.GROUP}/")
 _MAX_FAILURE = 300
@@ -97,7 +98,7 @@ class RLPlan(Object):
     owner_uid: str | None
     raw_spec: Json
     # What we wrote ourselves needs no decoding.
-    written: Record | SlotTable | None = field(default=None, compare=False)
+    written: Written = field(default=None, compare=False)
 
     @cached_property
     def record(self) -> Record | UnreadableFormat:
@@ -226,7 +227,7 @@ def read_placement(body: Json, levels: tuple[str, ...]) -> Placement:
     )
 
 
-def read_rlplan(body: Json, written: Record | SlotTable | None = None) -> RLPlan:
+def read_rlplan(body: Json, written: Written = None) -> RLPlan:
     return RLPlan(
         **_identity(body), owner_uid=_controller_uid(body), raw_spec=body.get("spec") or {}, written=written
     )

@@ -146,7 +146,7 @@ class Observer:
             placement_names={each.uid: each.name for each in cache.placements_about(cluster)}
             if cluster
             else {},
-            unbound_workers=self._unbound_workers(cluster) if cluster else 0,
+            unbound_workers=self._unbound_workers(cluster, ray) if cluster else 0,
         )
 
     def _about_latest_spec(
@@ -174,7 +174,9 @@ class Observer:
             last = self.healths[placement.uid] = inputs, health
         return last[1]
 
-    def _unbound_workers(self, cluster: RayCluster) -> int:
+    def _unbound_workers(self, cluster: RayCluster, ray: RayView | Outage | None) -> int:
+        if not isinstance(ray, RayView) or ray.hosts.workers >= cluster.desired_workers:
+            return 0
         pods = [pod for pod in self._cache.pods_of(cluster) if not (pod.head or pod.terminating)]
         refused = max(0, cluster.desired_workers - len(pods)) if cluster.cannot_create_workers else 0
         return refused + sum(pod.node is None or pod.asks_for_node for pod in pods)

@@ -83,10 +83,15 @@ class Reconciler:
             each.reporter.close()
 
     def on_change(self, changed: Object) -> None:
-        if node := changed.node if isinstance(changed, Pod) else isinstance(changed, Node) and changed.name:
+        node = (
+            changed.name if isinstance(changed, Node) else changed.node if isinstance(changed, Pod) else None
+        )
+        if node:
             self.racks.note_change([node])
         for key in clusters_affected_by(changed, self.clients.cache):
             self.pollers.on_change(key, changed)
+            if node:
+                self._of(key).unchecked_nodes.add(node)
             if isinstance(changed, Pod):
                 self._of(key).observer.note_change(changed)
             # The pass sees for itself whether a placement or its record has changed for steering.
@@ -123,6 +128,7 @@ class _ClusterReconciler:
         # cluster the changes of a moment are taken together, as each look costs time for every pod.
         self._steer_at = self._rested_at = 0.0
         self._placement_states: list[PlacementState] = []
+        self.unchecked_nodes = {pod.node for pod in self._cache.pods_of(key) if pod.node}
         # By pod UID, why each pod that is to leave could not be evicted.
         self._unevictable: dict[str, str] = {}
         # By placement name.
@@ -159,7 +165,7 @@ class _ClusterReconciler:
         if (cluster := self._cache.cluster(self._key)) is None:
             return await self._give_up("WaitingForPods", "no RayCluster owns them")
         try:
-            pause = await update_notices(self._clients, cluster)
+            pause = await update_notices(self._clients, cluster, self.unchecked_nodes)
             if not is_steered(cluster, self._clients):
                 self._reports = {}
                 await self.reporter.report((), (), time.time())
@@ -191,7 +197,7 @@ class _ClusterReconciler:
         update = reconcile_slots(observed)
         await pods.delete(update.pods_on_dead_nodes, force=True)
         if update.table != observed.table:
-            stored = await write_slots(clients.kube, self._cache, cluster, update.table, stored)
+            stored = await write_slots(clients, cluster, update.table, stored)
             observed = replace(observed, table=update.table)
 
         # 3. Apply what is stored: the groups' sizes, the gates and the evictions.

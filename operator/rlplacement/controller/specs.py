@@ -4,8 +4,7 @@ The unit of work is a name in a namespace, which a RayJob, a RayCluster and a pl
 Only a placement that this loop made is ever overwritten or deleted.
 """
 
-import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,18 +16,15 @@ from rlplacement.controller.objects import Placement, RayJob, read_placement
 from rlplacement.controller.queue import WorkQueue
 from rlplacement.controller.scale import ScaledSpec, with_scale_filled, with_scale_kept
 from rlplacement.controller.status import Event
-from rlplacement.controller.writer import post_event
+from rlplacement.controller.writer import kind_of, post_event, reference_to
 from rlplacement.planner import validate
 from rlplacement.runtime.kube import PLACEMENTS, RAY_CLUSTERS, RAY_JOBS, Json, KubeError
 from rlplacement.topology.objects import Object, RayCluster
-
-log = logging.getLogger(__name__)
 
 Owner = RayJob | RayCluster
 
 # No event tells us when a quota or a policy that refused a write has changed.
 _REFUSED_RETRY_SECONDS = 60
-_MAX_MESSAGE = 1024
 
 
 class _Key(NamedTuple):
@@ -71,7 +67,7 @@ class SpecController:
 
         for about in filter(None, (*owners, placement)):
             if (warning := warnings.get(about.uid)) and warning != memory.warned.get(about.uid):
-                await self._post(about, warning)
+                await post_event(self._kube, about, warning)
         memory.warned = warnings
         if not annotated and not warnings:
             del self._memories[key]
@@ -120,7 +116,7 @@ class SpecController:
             spec: AnnotatedSpec | InvalidSpec
             try:
                 spec = await self._clients.subprocesses.in_thread(
-                    owner.namespace, read, text, _type_of(owner)[1], owner.name
+                    owner.namespace, read, text, kind_of(owner), owner.name
                 )
             except InvalidSpec as error:
                 spec = InvalidSpec(error.path, error.problem)
@@ -130,12 +126,11 @@ class SpecController:
     async def _create(self, owner: Owner, annotated: AnnotatedSpec) -> None:
         if not await self._is_current(owner):
             return
-        wanted, (api_version, kind) = with_scale_kept(annotated.raw, None), _type_of(owner)
-        reference = {"apiVersion": api_version, "kind": kind, "name": owner.name, "uid": owner.uid}
+        wanted = with_scale_kept(annotated.raw, None)
         metadata: Json = {
             "name": owner.name,
             "labels": {names.FROM_ANNOTATION_LABEL: "true"},
-            "ownerReferences": [reference | {"controller": True}],
+            "ownerReferences": [reference_to(owner) | {"controller": True}],
         }
         if wanted.filled_replicas:
             metadata["annotations"] = {names.FILLED_REPLICAS_ANNOTATION: wanted.filled_replicas}
@@ -146,7 +141,9 @@ class SpecController:
             "spec": wanted.spec,
         }
         self._remember(await self._kube.create(PLACEMENTS.path(owner.namespace), body))
-        await self._post(owner, Event("Normal", "PlacementCreated", f"made the {names.KIND} {owner.name}"))
+        await post_event(
+            self._kube, owner, Event("Normal", "PlacementCreated", f"made the {names.KIND} {owner.name}")
+        )
 
     async def _update(self, placement: Placement, owner: Owner, annotated: AnnotatedSpec) -> None:
         stored = _stored(placement)
@@ -160,8 +157,10 @@ class SpecController:
         if unchanged:
             await self._patch(placement, wanted._replace(spec=stored.spec))
         elif await self._is_current(owner) and await self._patch(placement, wanted):
-            source = f"the annotation {names.PLACEMENT_ANNOTATION} of {_type_of(owner)[1]} {owner.name}"
-            await self._post(placement, Event("Normal", "SpecReplaced", f"the spec was set from {source}"))
+            source = f"the annotation {names.PLACEMENT_ANNOTATION} of {kind_of(owner)} {owner.name}"
+            await post_event(
+                self._kube, placement, Event("Normal", "SpecReplaced", f"the spec was set from {source}")
+            )
 
     async def _fill_scale(self, placement: Placement) -> Event | None:
         if placement.annotated_owner_uid or placement.deleted is not None:
@@ -207,21 +206,6 @@ class SpecController:
             and placement_annotation(live["metadata"]) == owner.placement_annotation
         )
 
-    async def _post(self, about: Owner | Placement, event: Event) -> None:
-        log.info(
-            event.message,
-            extra={"reason": event.reason, "namespace": about.namespace, "placement": about.name},
-        )
-        await post_event(
-            self._kube, about, _type_of(about), replace(event, message=event.message[:_MAX_MESSAGE])
-        )
-
-
-def _type_of(found: Owner | Placement) -> tuple[str, str]:
-    if isinstance(found, Placement):
-        return names.API_VERSION, names.KIND
-    return RAY_JOBS.api_version, "RayJob" if isinstance(found, RayJob) else "RayCluster"
-
 
 def _stored(placement: Placement) -> ScaledSpec:
     return ScaledSpec(placement.raw_spec, placement.filled_replicas)
@@ -229,14 +213,14 @@ def _stored(placement: Placement) -> ScaledSpec:
 
 def _outlived_its_owner(placement: Placement, owner: Owner) -> bool:
     """Whether it was made for an earlier object of this kind and name, and awaits the garbage collector."""
-    same_reference = placement.cluster_ref == (_type_of(owner)[1], owner.name)
+    same_reference = placement.cluster_ref == (kind_of(owner), owner.name)
     return same_reference and placement.annotated_owner_uid not in (None, owner.uid)
 
 
 def _name_taken(owner: Owner) -> Event:
     message = (
         f"the annotation {names.PLACEMENT_ANNOTATION} is not used, as the {names.KIND} {owner.name} "
-        f"was not made from it; delete that placement, or give this {_type_of(owner)[1]} another name"
+        f"was not made from it; delete that placement, or give this {kind_of(owner)} another name"
     )
     return Event("Warning", "PlacementNameTaken", message)
 

@@ -8,37 +8,50 @@ from rlplacement.api import names
 from rlplacement.api.record import Record, encode_record
 from rlplacement.api.status import condition_of
 from rlplacement.controller import metrics
-from rlplacement.controller.cache import Cache
-from rlplacement.controller.objects import Placement, RLPlan, read_placement, read_rlplan
+from rlplacement.controller.clients import Clients
+from rlplacement.controller.objects import Placement, RayJob, RLPlan, Written, read_placement, read_rlplan
 from rlplacement.controller.status import Event, events_for, timestamp
-from rlplacement.runtime.kube import EVENTS, PLACEMENTS, PLANS, RAY_CLUSTERS, Json, Kube, KubeError
+from rlplacement.runtime.kube import EVENTS, PLACEMENTS, PLANS, RAY_CLUSTERS, RAY_JOBS, Json, Kube, KubeError
 from rlplacement.steering.slots import SlotTable, encode_table
-from rlplacement.topology.objects import Object
+from rlplacement.topology.objects import Object, Pod, RayCluster
 
 log = logging.getLogger(__name__)
 
-# An object's `apiVersion` and `kind`.
-TypeMeta = tuple[str, str]
+_TYPES: dict[type[Object], tuple[str, str]] = {
+    Placement: (names.API_VERSION, names.KIND),
+    RayCluster: (RAY_CLUSTERS.api_version, "RayCluster"),
+    RayJob: (RAY_JOBS.api_version, "RayJob"),
+    Pod: ("v1", "Pod"),
+}
+_MAX_EVENT_MESSAGE = 4096
 
-_PLACEMENT = (names.API_VERSION, names.KIND)
-RAY_CLUSTER = (RAY_CLUSTERS.api_version, "RayCluster")
+
+def kind_of(found: Object) -> str:
+    return _TYPES[type(found)][1]
+
+
+def reference_to(found: Object) -> Json:
+    return {
+        "apiVersion": _TYPES[type(found)][0],
+        "kind": kind_of(found),
+        "name": found.name,
+        "uid": found.uid,
+    }
+
+
+def log_fields(about: Object) -> dict[str, str]:
+    return {
+        "namespace": about.namespace,
+        "cluster" if isinstance(about, RayCluster) else "placement": about.name,
+    }
 
 
 async def write_plan(
-    kube: Kube,
-    cache: Cache,
-    name: str,
-    spec: Json,
-    owner: Object,
-    owner_type: TypeMeta,
-    over: RLPlan | None,
-    written: Record | SlotTable | None = None,
+    clients: Clients, name: str, spec: Json, owner: Object, over: RLPlan | None, written: Written = None
 ) -> RLPlan:
     """Fails with 409 unless `over` is still what is stored. `written` saves decoding the spec again."""
-    metadata: Json = {
-        "name": name,
-        "ownerReferences": [{**_reference(owner, owner_type), "controller": True}],
-    }
+    kube, cache = clients.kube, clients.cache
+    metadata: Json = {"name": name, "ownerReferences": [reference_to(owner) | {"controller": True}]}
     body = {"apiVersion": names.API_VERSION, "kind": names.PLAN_KIND, "metadata": metadata, "spec": spec}
     if over is None:
         answer = await kube.create(PLANS.path(owner.namespace), body)
@@ -56,22 +69,24 @@ async def write_plan(
     return stored
 
 
-async def write_slots(
-    kube: Kube, cache: Cache, cluster: Object, table: SlotTable, over: RLPlan | None
-) -> RLPlan:
-    name = names.slot_table_name(cluster.uid)
-    return await write_plan(kube, cache, name, encode_table(table), cluster, RAY_CLUSTER, over, table)
+async def write_slots(clients: Clients, cluster: Object, table: SlotTable, over: RLPlan | None) -> RLPlan:
+    return await write_plan(
+        clients, names.slot_table_name(cluster.uid), encode_table(table), cluster, over, table
+    )
 
 
-async def post_event(kube: Kube, about: Object, about_type: TypeMeta, event: Event) -> None:
+async def post_event(kube: Kube, about: Object, event: Event) -> None:
     """Events are for people, so a failure to post one stops nothing."""
+    # An Event on a pod only repeats one on its cluster.
+    if not isinstance(about, Pod):
+        log.info(event.message, extra={"reason": event.reason, **log_fields(about)})
     now = timestamp(time.time())
     body = {
         "metadata": {"generateName": f"{about.name[:200].rstrip('.-')}-"},
-        "involvedObject": {**_reference(about, about_type), "namespace": about.namespace},
+        "involvedObject": reference_to(about) | {"namespace": about.namespace},
         "type": event.type,
         "reason": event.reason,
-        "message": event.message,
+        "message": event.message[:_MAX_EVENT_MESSAGE],
         "source": {"component": "rlplacement"},
         "firstTimestamp": now,
         "lastTimestamp": now,
@@ -83,16 +98,12 @@ async def post_event(kube: Kube, about: Object, about_type: TypeMeta, event: Eve
         log.warning("could not post an Event: %s", error)
 
 
-def _reference(to: Object, type_meta: TypeMeta) -> Json:
-    return {"apiVersion": type_meta[0], "kind": type_meta[1], "name": to.name, "uid": to.uid}
-
-
 class Writer:
     """Writes about one placement for one step. Only its own writes move the versions that it expects."""
 
-    def __init__(self, kube: Kube, cache: Cache, placement: Placement, stored: RLPlan | None) -> None:
-        self._kube, self._cache, self._stored = kube, cache, stored
-        self.placement = placement
+    def __init__(self, clients: Clients, placement: Placement, stored: RLPlan | None) -> None:
+        self._clients, self._kube, self._cache = clients, clients.kube, clients.cache
+        self.placement, self._stored = placement, stored
 
     async def add_finalizer(self) -> None:
         await self._set_finalizers([*self.placement.finalizers, names.FINALIZER])
@@ -110,15 +121,12 @@ class Writer:
             await self.post(event)
 
     async def post(self, event: Event) -> None:
-        log.info(event.message, extra={"reason": event.reason, **self.log_fields})
-        await post_event(self._kube, self.placement, _PLACEMENT, event)
+        await post_event(self._kube, self.placement, event)
 
     async def leave_plan_to(self, cluster: Object) -> None:
         """Makes the cluster the plan's owner, so that a later leader sees that there are groups to sweep."""
         if stored := self._stored:
-            await write_plan(
-                self._kube, self._cache, stored.name, stored.raw_spec, cluster, RAY_CLUSTER, stored
-            )
+            await write_plan(self._clients, stored.name, stored.raw_spec, cluster, stored)
 
     async def store(self, record: Record) -> None:
         placement, stored = self.placement, self._stored
@@ -127,20 +135,8 @@ class Writer:
             # An earlier placement of this name left it, and the garbage collector has not come yet.
             await self._kube.delete(path, uid=stored.uid)
             stored = None
-        self._stored = await write_plan(
-            self._kube,
-            self._cache,
-            placement.name,
-            encode_record(record),
-            placement,
-            _PLACEMENT,
-            stored,
-            record,
-        )
-
-    @property
-    def log_fields(self) -> dict[str, str]:
-        return {"namespace": self.placement.namespace, "placement": self.placement.name}
+        spec = encode_record(record)
+        self._stored = await write_plan(self._clients, placement.name, spec, placement, stored, record)
 
     async def _set_finalizers(self, finalizers: list[str]) -> None:
         await self._patch("", {"op": "add", "path": "/metadata/finalizers", "value": finalizers})

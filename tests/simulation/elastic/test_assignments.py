@@ -148,3 +148,17 @@ def test_no_group_goes_onto_a_pod_that_kuberay_has_been_told_to_delete(simulate,
         assert leaving not in hosts_in_use(sim.run(2).cluster())
     sim.kuberay.resume()
     sim.wait_for_replicas(3 if cause == "a scale" else 2)
+
+
+def test_no_group_goes_onto_a_pod_that_is_named_for_deletion_while_the_plan_is_made(simulate):
+    sim, cluster, _ = start(simulate, (6,), workers(replicas=6), job(2))
+    sim.kuberay.stall_after(0)
+    sim.planning_seconds["default"] = 20
+    sim.scale(3)
+    sim.run(10)
+    leaving, staying = sorted({each.machine for each in cluster.ray_workers()} - hosts_in_use(cluster))
+    strategy = {"workersToDelete": [cluster.pod_on(leaving)["metadata"]["name"]]}
+    path = "/spec/workerGroupSpecs/0/scaleStrategy"
+    sim.patch("rayclusters", "ray", [{"op": "add", "path": path, "value": strategy}])
+    sim.wait_for_replicas(3, timeout=300)
+    assert hosts_in_use(cluster) & {leaving, staying} == {staying}

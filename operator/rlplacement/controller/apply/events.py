@@ -1,6 +1,5 @@
 """Says why pods stay gated: in Events on them and on their cluster, and in their placement's status."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,11 +8,9 @@ from rlplacement.controller.apply.pods import for_each
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.status import Event, ReadyCondition
-from rlplacement.controller.writer import RAY_CLUSTER, post_event
+from rlplacement.controller.writer import post_event
 from rlplacement.steering.reports import ClusterEvent, WaitingPods, WaitReason
 from rlplacement.topology.objects import Pod
-
-log = logging.getLogger(__name__)
 
 # Most waits are over in a moment, so one is reported only after it has lasted this long.
 _REPORT_AFTER_SECONDS: dict[WaitReason, float] = {
@@ -26,7 +23,6 @@ _REPORT_AFTER_SECONDS: dict[WaitReason, float] = {
 # The API server keeps an Event for an hour.
 _REPEAT_SECONDS = 1800
 _REWORD_SECONDS = 30
-_MAX_MESSAGE = 4096
 
 
 class _Reported(NamedTuple):
@@ -79,7 +75,7 @@ class Reporter:
         count = f"{len(waiting.pods)} pods stay" if len(waiting.pods) > 1 else "1 pod stays"
         await self._post_on_cluster(waiting.reason, f"{count} gated: {waiting.message}")
         event = _event(waiting.reason, waiting.message)
-        await for_each(pods, lambda pod: post_event(self._kube, pod, ("v1", "Pod"), event))
+        await for_each(pods, lambda pod: post_event(self._kube, pod, event))
 
     def _is_news(self, pod: Pod, waiting: WaitingPods, now: float) -> bool:
         last = self._reported.get(pod.uid)
@@ -91,10 +87,7 @@ class Reporter:
 
     async def _post_on_cluster(self, reason: str, message: str) -> None:
         if cluster := self._cache.cluster(self._key):
-            log.info(
-                message, extra={"reason": reason, "namespace": cluster.namespace, "cluster": cluster.name}
-            )
-            await post_event(self._kube, cluster, RAY_CLUSTER, _event(reason, message))
+            await post_event(self._kube, cluster, _event(reason, message))
 
 
 def _conditions_by_placement(waiting: Iterable[WaitingPods]) -> dict[str, ReadyCondition]:
@@ -119,4 +112,4 @@ def _merge_by_message(waiting: Iterable[WaitingPods]) -> list[WaitingPods]:
 
 def _event(reason: str, message: str) -> Event:
     usual = reason in ("Steered", "Resized", "WaitingForPods", "WaitingForSlot")
-    return Event("Normal" if usual else "Warning", reason, message[:_MAX_MESSAGE])
+    return Event("Normal" if usual else "Warning", reason, message)

@@ -11,6 +11,7 @@ from rlplacement.api.record import Move, Record, Reservation
 from rlplacement.api.spelling import some
 from rlplacement.controller import metrics
 from rlplacement.controller.at_risk import hosts_at_risk
+from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.decide import (
     AddFinalizer,
@@ -35,7 +36,7 @@ from rlplacement.controller.quota import check_room_for_plan
 from rlplacement.controller.ray_view import RayView
 from rlplacement.controller.status import RESERVED, Event, ReadyCondition, build_status
 from rlplacement.controller.subprocesses import OverLimit, WorkOutdated
-from rlplacement.controller.writer import Writer
+from rlplacement.controller.writer import Writer, log_fields
 from rlplacement.reservation.dashboard import RayError
 from rlplacement.reservation.orders import OrderResult, apply_order, release_order
 from rlplacement.runtime.kube import KubeError
@@ -68,8 +69,11 @@ class StepRunner:
         self, clients: Clients, poller: Poller | None, observed: ObservedPlacement, retries: RetryState
     ) -> None:
         self._clients, self._poller_if_any, self.observed, self._retries = clients, poller, observed, retries
-        self._writer = Writer(clients.kube, clients.cache, observed.placement, observed.stored_plan)
-        self._deadline = clients.settings.reserve_timeout_seconds
+        self._writer = Writer(clients, observed.placement, observed.stored_plan)
+        self._deadline, self._log_fields = (
+            clients.settings.reserve_timeout_seconds,
+            log_fields(observed.placement),
+        )
 
     async def run(self, step: KubernetesStep) -> None:
         match step:
@@ -125,12 +129,10 @@ class StepRunner:
                     async with self._poller.survey(placement.name, placement.uid) as surveyed:
                         await self._replan(step, surveyed)
         except WorkOutdated:
-            log.info(
-                "stopped planning, as the placement or its cluster has changed", extra=self._writer.log_fields
-            )
+            log.info("stopped planning, as the placement or its cluster has changed", extra=self._log_fields)
         except RayError as error:
             self._record_job_failure(ReadyCondition("RayUnreachable", str(error)))
-            log.warning("a Ray job failed: %s", error, extra=self._writer.log_fields)
+            log.warning("a Ray job failed: %s", error, extra=self._log_fields)
         except Exception as error:
             # A pause lets the cluster's other placements have their turn.
             if not (isinstance(error, KubeError) and error.retryable):
@@ -156,7 +158,7 @@ class StepRunner:
             async with self._poller.turn:
                 await self._poller.carry_out(order)
             self._retries.released = True
-            log.info("released the groups", extra=self._writer.log_fields)
+            log.info("released the groups", extra=self._log_fields)
         await self._writer.remove_finalizer()
 
     async def _publish(self, step: Publish) -> None:
@@ -192,7 +194,7 @@ class StepRunner:
             return
         if isinstance(outcome, Proposal):
             async with self._poller.turn:
-                if self._poller.reservations != surveyed.reservations:
+                if self._plan_is_outdated(surveyed):
                     raise WorkOutdated
                 self._poller.reservations += 1
                 await self._reserve(step, outcome)
@@ -232,11 +234,14 @@ class StepRunner:
         return record
 
     def _plan_is_outdated(self, surveyed: Surveyed) -> bool:
-        """It is once another placement has reserved, or this one was edited, deleted or made anew."""
-        planned = self.observed.placement
-        latest = self._clients.cache.placements.get(planned.namespace, planned.name)
+        """It is after an edit, another placement's reservation, or a new name in `workersToDelete`."""
+        cache, planned, cluster = self._clients.cache, self.observed.placement, self.observed.cluster
+        latest = cache.placements.get(planned.namespace, planned.name)
         is_same = latest is not None and (latest.uid, latest.generation) == (planned.uid, planned.generation)
-        return not is_same or self._poller.reservations != surveyed.reservations
+        leaving = (
+            cache.cluster(ClusterKey.of(cluster)) or cluster
+        ).workers_to_delete - cluster.workers_to_delete
+        return not is_same or bool(leaving) or self._poller.reservations != surveyed.reservations
 
     async def _reserve(self, step: Replan, proposal: Proposal) -> None:
         reservation, old = proposal.reservation, self.observed.record
@@ -270,7 +275,7 @@ class StepRunner:
                     Event("Normal", "Evacuated", f"moved or gave up {some(sorted(changed))}")
                 )
             counts = {"revision": reservation.revision, "new_groups": len(proposal.create)}
-            log.info("reserved", extra={**counts, **self._writer.log_fields})
+            log.info("reserved", extra={**counts, **self._log_fields})
             return
         metrics.ROLLBACKS.inc()
         rolled_back = ReadyCondition("Reserving", f"{result.describe_rollback()}; will try again")

@@ -99,9 +99,8 @@ class HistoryController:
             write_at = state.written_at + (_STEP_WRITE_PAUSE_SECONDS if only_steps else _WRITE_PAUSE_SECONDS)
             if sample.time < write_at:
                 return min(pause, write_at - sample.time)
-            name, kind = names.history_name(placement.uid), (names.API_VERSION, names.KIND)
-            spec = encode_history(state.history)
-            written = await write_plan(self._clients.kube, self._cache, name, spec, placement, kind, stored)
+            name, spec = names.history_name(placement.uid), encode_history(state.history)
+            written = await write_plan(self._clients, name, spec, placement, stored)
             state.version, state.written_at = written.version, sample.time
         return pause if sample.phase == "Running" or (state.history and state.history.is_unsettled) else None
 
