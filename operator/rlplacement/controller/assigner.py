@@ -23,6 +23,7 @@ from rlplacement.controller.writer import write_slots
 from rlplacement.planner.refusal.wording import held_by
 from rlplacement.runtime.kube import KubeError
 from rlplacement.steering.decision import Decision
+from rlplacement.steering.demand import awaits_assigned_pods, version_of
 from rlplacement.steering.observed import Observed, pods_of
 from rlplacement.steering.pod_shapes import PodDetails, shapes_of
 from rlplacement.steering.relocation import relocate
@@ -79,7 +80,7 @@ class Assigner:
         for (kind, name), last in list(self._last.items()):
             if name and name not in observed.placements:
                 del self._last[kind, name]
-            elif kind == "plan" and observed.awaits_assigned_pods(name):
+            elif kind == "plan" and awaits_assigned_pods(observed, name):
                 last.repeat_at = observed.now + _UNRESERVED_SECONDS
 
         def is_due(search: Search) -> bool:
@@ -152,7 +153,7 @@ class Assigner:
         has_new_room = decision.relocations and not (last and last.decision.relocations)
         if has_new_room and (plan := self._last.get(("plan", search.placement))):
             # A job stands still while its pod is replaced, so sizing must first try that room for a new pod.
-            plan.inputs -= {observed.version_of(search.placement)}
+            plan.inputs -= {version_of(observed, search.placement)}
         self._last[search[:2]] = _LastSearch(
             inputs, replace(decision, table=SlotTable()), 0 if is_over else time.time() + pause
         )

@@ -108,6 +108,8 @@ class Cache:
         self.plans = Store[RLPlan](self._notify, lambda plan: [ClusterKey.owning(plan), *plan.nodes])
         # All clusters share this until a node changes. It is then replaced, and never changed in place.
         self._node_bodies: dict[str, Json] | None = None
+        # By cluster UID. Only pods change all the time, so any other change empties this.
+        self._amended_nodes: dict[str, dict[str, Node]] = {}
 
     def cluster(self, key: ClusterKey) -> RayCluster | None:
         return next(iter(self.clusters.find(key)), None)
@@ -177,6 +179,8 @@ class Cache:
         its labels away while it restarts. The next key of the level would then put the node in another rack,
         and healthy groups would be rebuilt.
         """
+        if cluster.uid in self._amended_nodes:
+            return self._amended_nodes[cluster.uid]
         known, nodes = self.nodes.within(""), dict[str, Node]()
         for reservation in self._reservations_on(cluster):
             for name, labels in reservation.node_labels.items():
@@ -187,6 +191,7 @@ class Cache:
             for notice in stored.notices.notices:
                 if node := nodes.get(notice.node) or known.get(notice.node):
                     nodes[node.name] = replace(node, body=with_notices(node.body, [notice]))
+        self._amended_nodes[cluster.uid] = nodes
         return nodes
 
     def _reservations_on(self, cluster: RayCluster) -> Iterator[Reservation]:
@@ -205,5 +210,7 @@ class Cache:
     def _notify(self, changed: Object) -> None:
         if isinstance(changed, Node):
             self._node_bodies = None
+        if not isinstance(changed, Pod):
+            self._amended_nodes = {}
         for listener in self._listeners:
             listener(changed)

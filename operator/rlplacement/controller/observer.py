@@ -272,7 +272,7 @@ def observe_pods(
 
 def _summarise(view: RayView, placement_uids: set[str]) -> RayPoll:
     """The groups of these placements are left out, because their stored plans are more up to date."""
-    pod_names, busy_pods = {host.ray.id: host.pod_name for host in view.hosts.all}, None
+    pod_names, busy_pods = view.hosts.pod_names, None
     uses = use_in_ray((group for group in view.groups if group.owner not in placement_uids), view.actors)
     if view.has_all_actors and view.nodes_with_tasks is not None:
         busy = {node for group in view.groups for node in group.nodes} | {actor.node for actor in view.actors}
@@ -282,7 +282,7 @@ def _summarise(view: RayView, placement_uids: set[str]) -> RayPoll:
             busy_pods = frozenset(filter(None, map(pod_names.get, busy)))
     return RayPoll(
         view.polled_at,
-        frozenset(slot for host in view.hosts.all if (slot := host.ray.labels.get(names.SLOT_ID))),
+        view.hosts.slots,
         [(pod, amounts) for node, amounts in uses if (pod := pod_names.get(node))],
         busy_pods,
         frozenset(filter(None, pod_names.values())) if all(pod_names.values()) else None,

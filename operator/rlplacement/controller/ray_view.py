@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from rlplacement.api import names
 from rlplacement.api.record import Pin
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.controller.status import ReadyCondition
@@ -61,6 +62,16 @@ class Hosts:
     @cached_property
     def nodes(self) -> frozenset[str]:
         return frozenset(host.node for host in self.all)
+
+    @cached_property
+    def pod_names(self) -> dict[str, str | None]:
+        """By Ray node id."""
+        return {host.ray.id: host.pod_name for host in self.all}
+
+    @cached_property
+    def slots(self) -> frozenset[str]:
+        """The values of the hosts' `slot-id` labels."""
+        return frozenset(slot for host in self.all if (slot := host.ray.labels.get(names.SLOT_ID)))
 
     @cached_property
     def published_digest(self) -> str:

@@ -146,7 +146,9 @@ class Dashboard:
         *,
         params: Mapping[str, str] | None,
         body: object = None,
+        last: Listing[Any] | None = None,
     ) -> Any:
+        """Returns `last` itself if the reply is the same, as it mostly is, which saves reading it again."""
         payload: dict[str, Any] = {"data": body} if isinstance(body, bytes) else {"json": body}
         headers = {"X-Ray-Authorization": f"Bearer {self.token}"} if self.token else {}
         try:
@@ -158,8 +160,12 @@ class Dashboard:
                         f"the dashboard answered {path} with HTTP {response.status}", response.status
                     )
                 chunks, start = aiter(response.content.iter_any()), bytearray()
-                while len(start) <= _SMALL_REPLY_BYTES and (chunk := await anext(chunks, None)):
+                # A reply that is no larger than what was kept of the last one can be held for a moment.
+                most = max(_SMALL_REPLY_BYTES, min(last.size, _MAX_REPLY_BYTES) if last else 0)
+                while len(start) <= most and (chunk := await anext(chunks, None)):
                     start += chunk
+                if last and len(start) <= most and _digest(start) == last.digest:
+                    return last
                 if len(start) <= _SMALL_REPLY_BYTES:
                     return parse(bytes(start))
                 return await self.read_large_reply(parse, _capped(path, bytes(start), chunks))
@@ -177,12 +183,11 @@ class Dashboard:
         *,
         detail: bool,
     ) -> Listing[T]:
-        """Returns `last` itself if the reply is the same, as it mostly is, which saves reading it again."""
         params = dict(zip(("filter_keys", "filter_predicates", "filter_values"), test, strict=True))
         params |= {"limit": str(MAX_ROWS), "detail": str(int(detail))}
         path = f"/api/v0/{kind}"
-        parse = partial(_parse_if_new, path, partial(_listing, kind, read_row), last.digest if last else b"")
-        return cast(Listing[T], await self._fetch("GET", path, parse, params=params) or last)
+        parse = partial(_parse_listing, path, partial(_listing, kind, read_row))
+        return cast(Listing[T], await self._fetch("GET", path, parse, params=params, last=last))
 
 
 async def _capped(path: str, start: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -214,11 +219,12 @@ def _parse(path: str, read: Callable[[Any], T], reply: bytes) -> T:
         raise RayError(f"the dashboard's answer to {path} makes no sense") from None
 
 
-def _parse_if_new(
-    path: str, read: Callable[[Any], Listing[T]], last: bytes, reply: bytes
-) -> Listing[T] | None:
-    digest = hashlib.blake2b(reply).digest()
-    return None if digest == last else replace(_parse(path, read, reply), digest=digest)
+def _parse_listing(path: str, read: Callable[[Any], Listing[T]], reply: bytes) -> Listing[T]:
+    return replace(_parse(path, read, reply), digest=_digest(reply))
+
+
+def _digest(reply: bytes | bytearray) -> bytes:
+    return hashlib.sha256(reply).digest()
 
 
 def _identity(reply: Any) -> tuple[str, str]:

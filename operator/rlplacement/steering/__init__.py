@@ -13,6 +13,7 @@
 4. What is stored in the table of `slots` is then applied: by `sizing`, by the `gate_patch`, and by evictions.
 
 Pods that find no node make a node autoscaler add some, through `node_requests`.
+`demand` says which placements lack pods.
 A running pod is replaced only through `pod_moves`, and `idle_pods` says which ones nothing runs on.
 A pod is *sent* to a node once its slot names that node. Then its gate is *lifted*, and it is *bound*.
 """

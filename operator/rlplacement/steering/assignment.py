@@ -15,6 +15,7 @@ from rlplacement.planner.inputs.pools import gpus_for
 from rlplacement.planner.refusal.wording import held_by_others
 from rlplacement.steering.batches import Batch
 from rlplacement.steering.decision import Decision, DecisionBuilder
+from rlplacement.steering.demand import lacks_pods_despite_edit, may_add_pods, version_of
 from rlplacement.steering.observed import Observed, PodInSlot, pods_of
 from rlplacement.steering.pod_planning import PlanOnPods, plan_on_pods
 from rlplacement.steering.pod_shapes import PodDetails, read_shapes
@@ -74,7 +75,7 @@ def _refuse(planner: "_Planner", builder: DecisionBuilder, refusal: Refusal) -> 
     observed, placement = planner.observed, planner.placement
     if start_over(builder, placement, planner.members):
         return builder
-    in_force = planner.best_plan(without_edit=True) if observed.lacks_pods_despite_edit(placement) else None
+    in_force = planner.best_plan(without_edit=True) if lacks_pods_despite_edit(observed, placement) else None
     if in_force and not in_force.is_refused:
         builder = in_force.builder
         _store(in_force, placement, observed, is_complete=False)
@@ -113,7 +114,7 @@ class _Planner:
                 explain=explain and not without_edit,
             )
 
-        if not self.observed.may_add_pods(self.placement):
+        if not may_add_pods(self.observed, self.placement):
             return plan({}, None, explain=True)
         # The planner does not know that a running pod is cheaper than a new one, so those go first.
         best = plan(None, None, explain=False) if self._running_pods_could_help(spec) else None
@@ -177,7 +178,7 @@ def _store(found: PlanOnPods, placement: str, observed: Observed, *, is_complete
     has_ranks = is_complete and not observed.pods_to_evacuate(placement)
     hosts = tuple(sorted([*running.values(), *planned.nodes]))
     plan = encode_plan(_on_slots(found, running)) if has_ranks else ""
-    assignments = {placement: Assignment(observed.version_of(placement), hosts, is_complete, plan)}
+    assignments = {placement: Assignment(version_of(observed, placement), hosts, is_complete, plan)}
     builder.table = replace(builder.table, assignments={**builder.table.assignments, **assignments})
     return all_exist
 

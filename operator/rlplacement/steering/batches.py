@@ -11,10 +11,11 @@ from rlplacement.api import names
 from rlplacement.api.spelling import counted
 from rlplacement.planner.pods.constraints import connected_sets
 from rlplacement.steering.constraints import constraints_of_plans, slots_by_replica
+from rlplacement.steering.demand import awaits_replacements, placements_lacking_pods
 from rlplacement.steering.observed import Observed, PodInSlot, pods_of
 from rlplacement.steering.reports import WaitingPods, WaitReason
 from rlplacement.steering.slot_lifecycle import why_slot_is_taken
-from rlplacement.steering.slot_offers import offer_slots
+from rlplacement.steering.slot_offers import offer_slots, urgency_of_slots
 from rlplacement.steering.slots import Slot
 from rlplacement.topology.kuberay import unknown_level
 
@@ -50,9 +51,10 @@ class GatedPods:
 def classify_gated_pods(observed: Observed) -> GatedPods:
     table, gated = observed.table, observed.unsent_pods
     # A placement that is sized may need pods that do not exist yet, so it is planned even on none.
-    sized = (name for name in observed.placements_lacking_pods if observed.placements[name].is_sized)
+    lacking = placements_lacking_pods(observed)
+    sized = (name for name in lacking if observed.placements[name].is_sized)
     by_placement: dict[str | None, list[PodInSlot]] = defaultdict(list)
-    by_placement |= {name: [] for name in sized if not observed.awaits_replacements(name)}
+    by_placement |= {name: [] for name in sized if not awaits_replacements(observed, name)}
     if not gated and not by_placement:
         return GatedPods(observed)
     is_in_use = observed.reservations or table.assignments
@@ -68,7 +70,7 @@ def classify_gated_pods(observed: Observed) -> GatedPods:
         WaitingPods("WaitingForPods", "the rest of their replica does not exist yet", tuple(incomplete))
     ]
     for each in members:
-        by_placement[each.pod.steered_for if _needs_new_plan(observed, each) else None].append(each)
+        by_placement[each.pod.steered_for if _needs_new_plan(observed, each, lacking) else None].append(each)
     batches = batches_without_plan(observed, by_placement.pop(None, []))
     # The placements are in the order of their age, and the oldest goes first.
     for name in filter(None, dict.fromkeys([*observed.placements, *by_placement])):
@@ -124,7 +126,7 @@ def _more_pods_are_coming(observed: Observed) -> bool:
     )
 
 
-def _needs_new_plan(observed: Observed, member: PodInSlot) -> bool:
+def _needs_new_plan(observed: Observed, member: PodInSlot, lacking: set[str]) -> bool:
     placement = observed.placements.get(member.pod.steered_for or "")
     if placement is None or isinstance(placement.spec, str):
         # A replacement does not wait for a placement that has been deleted or made invalid.
@@ -132,7 +134,7 @@ def _needs_new_plan(observed: Observed, member: PodInSlot) -> bool:
     # The pods of a KubeRay replica get their nodes together.
     replica = observed.table.replicas.get(member.slot.replica_id, ()) if member.pod.replica_name else ()
     is_replacement = any(map(observed.has_bundles, (member.slot, *replica)))
-    if is_replacement or member.pod.steered_for not in observed.placements_lacking_pods:
+    if is_replacement or member.pod.steered_for not in lacking:
         return False
     # A pod that a complete assignment does not use is only a spare.
     assignment = observed.table.assignments.get(member.pod.steered_for or "")
@@ -156,7 +158,8 @@ def batches_without_plan(observed: Observed, members: Sequence[PodInSlot]) -> li
     for each in members:
         together[related[each.slot.id]].append(each)
     batches = [Batch(tuple(members), slots) for slots, members in together.items()]
-    return sorted(batches, key=lambda b: (observed.urgency(slot for slot, _ in b.members), -len(b.members)))
+    urgency = urgency_of_slots(observed)
+    return sorted(batches, key=lambda b: (urgency(slot for slot, _ in b.members), -len(b.members)))
 
 
 def _pod_obstacle(observed: Observed, batch: Batch) -> _Obstacle | None:

@@ -3,30 +3,29 @@
 from collections import defaultdict
 from collections.abc import Collection
 
+from rlplacement.api import names
 from rlplacement.steering.observed import Observed
 from rlplacement.topology.objects import Pod
 
 
-def _running_replicas(observed: Observed, group: str) -> list[list[Pod]]:
-    """A group's pods that are past the gate, by replica, since KubeRay deletes a replica as a whole."""
+def unplanned_replicas(observed: Observed, group: str) -> list[list[Pod]]:
+    """The replicas past the gate of which no stored plan or assignment uses a pod, newest first.
+
+    KubeRay deletes a replica as a whole.
+    """
+    table, pins = observed.table, (spare.pin for each in observed.reservations for spare in each.spares)
+    spares = (table.by_label.get(value) for label, value in pins if label == names.SLOT_ID)
+    planned = {slot.pod for slot in (*spares, *map(table.slots.get, table.assigned)) if slot}
+    planned |= observed.pods_in_plans
+    if all(pod.head for uid, pod in observed.pods.items() if uid not in planned):
+        return []
     replicas: dict[str, list[Pod]] = defaultdict(list)
     for pod in observed.pods.values():
-        slot = observed.table.by_pod.get(pod.uid)
+        slot = table.by_pod.get(pod.uid)
         if pod.group == group and not (pod.head or pod.terminating) and (slot or not pod.gated):
             replicas[pod.replica_name or (slot.replica_id if slot else pod.uid)].append(pod)
-    return list(replicas.values())
-
-
-def unplanned_replicas(observed: Observed, group: str) -> list[list[Pod]]:
-    """The running replicas of which no stored plan or assignment uses a pod, newest first."""
-
-    def is_planned(pod: Pod) -> bool:
-        slot = observed.table.by_pod.get(pod.uid)
-        is_assigned = (slot.id if slot else pod.name) in observed.table.assigned
-        return is_assigned or observed.is_in_a_plan(pod) or (slot is not None and observed.is_spare(slot))
-
-    replicas = (each for each in _running_replicas(observed, group) if not any(map(is_planned, each)))
-    return sorted(replicas, key=lambda pods: (pods[0].created, pods[0].name), reverse=True)
+    found = (r for r in replicas.values() if not any(p.uid in planned or p.name in table.assigned for p in r))
+    return sorted(found, key=lambda pods: (pods[0].created, pods[0].name), reverse=True)
 
 
 def is_idle(observed: Observed, replica: Collection[Pod]) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rlplacement.api.spelling import counted, some
+from rlplacement.steering.demand import placements_lacking_pods, version_of
 from rlplacement.steering.observed import Observed
 from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.slots import NodeRequest, SlotTable
@@ -58,7 +59,7 @@ def review_request(observed: Observed, table: SlotTable) -> tuple[SlotTable, lis
     wanting = {name for name, each in observed.placements.items() if not each.has_ended}
     unsent = {pod.uid for pod in observed.unsent_pods if pod.steered_for in wanting or not pod.steered_for}
     pods = tuple(uid for uid in request.pods if uid in unsent)
-    lacking = observed.placements_lacking_pods & wanting
+    lacking = placements_lacking_pods(observed) & wanting
     sized = {
         n: count
         for n, count in request.sized.items()
@@ -131,7 +132,7 @@ def _cause(observed: Observed) -> str:
     parts = [f"{name}={group.replicas}" for name, group in observed.groups.items() if not group.sized_by]
     for name, state in observed.placements.items():
         at_risk = len(observed.pods_to_evacuate(name))
-        parts.append(f"{observed.version_of(name)} {len(state.broken)} {at_risk}")
+        parts.append(f"{version_of(observed, name)} {len(state.broken)} {at_risk}")
     return " ".join(parts)
 
 

@@ -1,4 +1,4 @@
-"""All that is known of one RayCluster's pods, slots and nodes, and what follows from that."""
+"""All that is known of one RayCluster's pods, slots and nodes, and which slots are therefore vacant."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rlplacement.api import names
-from rlplacement.api.record import Pin, Reservation, groups_on
+from rlplacement.api.record import Reservation
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.replicas.shortfall import shortfall_of
-from rlplacement.steering.slots import Slot, SlotTable, placement_retry_key
+from rlplacement.steering.slots import Slot, SlotTable
 from rlplacement.topology.capacity import NodeUse
 from rlplacement.topology.devices import DeviceCounter
 from rlplacement.topology.hosts import pinned_hosts
@@ -147,25 +147,6 @@ class Observed:
         """The `slot-id` labels of the slots that have bundles."""
         return {value for each in self.reservations for label, value in each.pins if label == names.SLOT_ID}
 
-    @cached_property
-    def _hosts_without_slots(self) -> set[str]:
-        return set[str]().union(*(pinned_hosts(each)[1] for each in self.reservations))
-
-    @cached_property
-    def _spare_pins(self) -> set[Pin]:
-        return {spare.pin for each in self.reservations for spare in each.spares}
-
-    @cached_property
-    def _trainer_pins(self) -> set[Pin]:
-        return {
-            each.pins[host]
-            for each in self.reservations
-            for component in each.plan.components
-            if component.role == "Train"
-            for host in set(component.rows.column("host").cells())
-            if host is not None
-        }
-
     @property
     def has_recent_poll(self) -> bool:
         return self.ray is not None and self.now - self.ray.began_at < _MAX_POLL_AGE_SECONDS
@@ -204,24 +185,13 @@ class Observed:
         """Whether a placement has pinned bundles to this slot."""
         return label_value(slot.id) in self.pinned_slots
 
-    def is_in_a_plan(self, pod: Pod) -> bool:
-        """A pod that escaped the gate has no slot. Its host in a plan is named after it or its node."""
-        slot = self.table.by_pod.get(pod.uid)
-        return bool(slot and self.has_bundles(slot)) or not self._hosts_without_slots.isdisjoint(
-            (pod.name, pod.node)
-        )
-
-    def is_spare(self, slot: Slot) -> bool:
-        return (names.SLOT_ID, label_value(slot.id)) in self._spare_pins
-
-    def urgency(self, slots: Iterable[Slot]) -> int:
-        """Where there is room for only some pods, those of the slots with the lowest value get it."""
-        return min(map(self._urgency_of, slots))
-
-    def _urgency_of(self, slot: Slot) -> int:
-        if self.has_bundles(slot):
-            return 0 if (names.SLOT_ID, label_value(slot.id)) in self._trainer_pins else 1
-        return 2 if slot.id in self.table.assigned else 3
+    @cached_property
+    def pods_in_plans(self) -> set[str]:
+        """By UID. A pod that escaped the gate has no slot, so its host is named after it or its node."""
+        found = {slot.pod for label, slot in self.table.by_label.items() if label in self.pinned_slots}
+        if hosts := set[str]().union(*(pinned_hosts(each)[1] for each in self.reservations)):
+            found |= {uid for uid, pod in self.pods.items() if pod.name in hosts or pod.node in hosts}
+        return found
 
     def pods_to_evacuate(self, placement: str) -> list[Pod]:
         """The worker pods on nodes that the placement wants to leave, and the rest of their replicas."""
@@ -230,9 +200,8 @@ class Observed:
             return []
         at_risk = {
             pod.replica_key
-            for pod in self._bound_workers
-            if notices_of(node := self.nodes[pod.node or ""])
-            and risk_of(node, pod=pod.name, placement=placement)
+            for pod in self._workers_with_notices
+            if risk_of(self.nodes[pod.node or ""], pod=pod.name, placement=placement)
         }
         return [pod for pod in self._bound_workers if pod.replica_key in at_risk] if at_risk else []
 
@@ -243,34 +212,8 @@ class Observed:
         ]
 
     @cached_property
-    def placements_lacking_pods(self) -> set[str]:
-        """These could use more pods: for their latest spec, for surplus or spares, or to leave a node."""
-        return {n for n, each in self.placements.items() if not each.is_complete or self._must_move(n)}
-
-    def lacks_pods_despite_edit(self, placement: str) -> bool:
-        """Whether an edit is pending, and the plan in force could use more pods meanwhile."""
-        state = self.placements[placement]
-        if state.reservation is None or state.up_to_date:
-            return False
-        return not state.without_edit().is_complete or self._must_move(placement)
-
-    def _must_move(self, placement: str) -> bool:
-        is_at_risk = any(map(self.is_in_a_plan, self.pods_to_evacuate(placement)))
-        sizers = (self.groups[self.table.slots[each].group].sized_by for each in self.given_up_slots)
-        return is_at_risk or placement in sizers or bool(self.groups_to_rebuild(placement))
-
-    def groups_to_rebuild(self, placement: str) -> set[str]:
-        """The keys of a sized job's broken groups that no replacement in the same slot is going to mend.
-
-        They are on a pod that has no slot, or have not healed in time, as when a node is in another rack now.
-        """
-        state = self.placements[placement]
-        spec, held = state.spec, state.reservation
-        if not (state.broken and held and state.is_sized and isinstance(spec, PlacementSpec)):
-            return set()
-        slotless = groups_on(held.plan, {at for at, pin in enumerate(held.pins) if pin[0] != names.SLOT_ID})
-        overdue = {k for k, at in state.broken.items() if self.now >= at + spec.repair.grace_period_seconds}
-        return overdue | (slotless & state.broken.keys()) if spec.repair.replan else set()
+    def _workers_with_notices(self) -> list[Pod]:
+        return [pod for pod in self._bound_workers if notices_of(self.nodes[pod.node or ""])]
 
     def _sizer_of(self, group_name: str) -> str | None:
         """The placement that can have a pod of this group replaced before the pod has ended, if any.
@@ -349,43 +292,6 @@ class Observed:
     def groups_sized_by(self, placement: str) -> dict[str, WorkerGroup]:
         return {name: group for name, group in self.groups.items() if group.sized_by == placement}
 
-    def awaits_replacements(self, placement: str) -> bool:
-        """Whether a sized group has lost a pod. Until that has a node, the size stays as it is."""
-        return any(map(self.vacant_slots, self.groups_sized_by(placement)))
-
-    def may_add_pods(self, placement: str) -> bool:
-        can_grow = self.placements[placement].is_sized and not self.cannot_create_workers
-        return can_grow and not self.awaits_replacements(placement)
-
-    def knows_pods_of(self, placement: str) -> bool:
-        """Whether the stored plan or assignment has all pods that the placement is going to use."""
-        state, assignment = self.placements[placement], self.table.assignments.get(placement)
-        if isinstance(state.spec, str) or self.awaits_replacements(placement):
-            return False
-        if placement not in self.placements_lacking_pods:
-            return True
-        # The pods that a quota refuses stay asked for, so that they come once it is raised.
-        return assignment is not None and (assignment.is_complete or not self.cannot_create_workers)
-
-    def version_of(self, placement: str) -> str:
-        """This changes with each edit and each new plan, either of which ends an assignment."""
-        limits = (f"{name}={group.max_replicas}" for name, group in self.groups_sized_by(placement).items())
-        state = self.placements[placement]
-        revision = state.reservation.revision if state.reservation else 0
-        return " ".join([f"{state.uid}/{state.generation}/{revision}", *limits])
-
-    def unfilled_slots(self, placement: str) -> list[Slot]:
-        """The slots to which the placement's assignment has given nodes, and which wait for new pods."""
-        assignment = self.table.assignments.get(placement)
-        hosts = set(assignment.hosts if assignment and self.empty_slots else ())
-        return [slot for slot in self.empty_slots if slot.id in hosts and not self.has_bundles(slot)]
-
-    def awaits_assigned_pods(self, placement: str) -> bool:
-        """Whether the placement will have all that it wants once the pods of its assignment have started."""
-        assignment, live = self.table.assignments.get(placement), self.ray.live_slots if self.ray else ()
-        hosts = assignment.hosts if assignment and assignment.is_complete else ()
-        return any(each in self.table.slots and label_value(each) not in live for each in hosts)
-
     @cached_property
     def unsent_pods(self) -> list[Pod]:
         """The gated pods that have not been given a node."""
@@ -394,6 +300,12 @@ class Observed:
 
     def pods_without_slots(self, group: str) -> list[Pod]:
         return [pod for pod in self.unsent_pods if pod.group == group]
+
+    def unfilled_slots(self, placement: str) -> list[Slot]:
+        """The slots to which the placement's assignment has given nodes, and which wait for new pods."""
+        assignment = self.table.assignments.get(placement)
+        hosts = set(assignment.hosts if assignment and self.empty_slots else ())
+        return [slot for slot in self.empty_slots if slot.id in hosts and not self.has_bundles(slot)]
 
     def occupant(self, slot: Slot) -> Pod | None:
         """The slot's pod, unless it is terminating or about to be deleted."""
@@ -408,10 +320,3 @@ class Observed:
         ):
             return 0
         return max(0, missing - self.count_replaced_early(group))
-
-    def retry_key(self, slot: Slot, pod: Pod) -> str:
-        """A retry counts against the pod's placement until that is reserved, and then against its replica."""
-        placement = self.placements.get(pod.steered_for or "")
-        if pod.steered_for and placement and not placement.reservation:
-            return placement_retry_key(pod.steered_for)
-        return slot.replica_id

@@ -10,6 +10,7 @@ from rlplacement.planner import Previous, Refusal
 from rlplacement.planner.inputs.replica_counts import keeps_healthy_groups
 from rlplacement.planner.pods.planning import PodPlan, plan_pods
 from rlplacement.steering.decision import DecisionBuilder
+from rlplacement.steering.demand import groups_to_rebuild
 from rlplacement.steering.observed import (
     PlacementState,
     PodInSlot,
@@ -74,7 +75,7 @@ def plan_on_pods(
             running=running,
             placed=builder.placed_except(members),
             same_domain=builder.asked_by_pods(members),
-            previous=previous or _plan_in_force(state, running, observed.groups_to_rebuild(placement)),
+            previous=previous or _plan_in_force(state, running, groups_to_rebuild(observed, placement)),
             explain=explain,
         )
 

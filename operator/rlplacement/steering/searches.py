@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from rlplacement.steering.assignment import assign
 from rlplacement.steering.batches import Batch, batches_without_plan, classify_gated_pods
 from rlplacement.steering.decision import Decision, DecisionBuilder
+from rlplacement.steering.demand import may_add_pods, version_of
 from rlplacement.steering.node_requests import may_have_autoscaler, update_request
 from rlplacement.steering.observed import Observed
 from rlplacement.steering.pod_shapes import PodDetails, read_shapes
@@ -53,19 +54,19 @@ def needed_searches(observed: Observed) -> NeededSearches:
     gated = classify_gated_pods(observed)
     observed, found = gated.observed, []
     if replacing := tuple(batch for batch in gated.batches if not batch.plan_for):
-        versions = map(observed.version_of, observed.placements)
+        versions = (version_of(observed, name) for name in observed.placements)
         found.append(Search("replace", "", replacing, frozenset([*_pods_in(replacing), *versions])))
     for name in observed.placements:
         if at_risk := tuple(batches_without_plan(observed, pods_to_relocate(observed, name))):
             ready = (slot.id for slot in observed.table.slots.values() if may_leave(observed, name, slot))
-            inputs = [*_pods_in(at_risk), *ready, observed.version_of(name)]
+            inputs = [*_pods_in(at_risk), *ready, version_of(observed, name)]
             found.append(Search("relocate", name, at_risk, frozenset(inputs)))
     for batch in sorted(gated.batches, key=lambda batch: not batch.is_assigned):
         if name := batch.plan_for or "":
             state = observed.placements[name]
             inputs = [*_pods_in([batch]), *(pod.uid for pod in observed.pods_to_evacuate(name))]
-            inputs += [observed.version_of(name), (state.uid, state.generation), state.avoided_nodes]
-            inputs += [observed.may_add_pods(name)]
+            inputs += [version_of(observed, name), (state.uid, state.generation), state.avoided_nodes]
+            inputs += [may_add_pods(observed, name)]
             inputs += [] if name in observed.table.assignments else [UNASSIGNED]
             found.append(Search("fill" if batch.is_assigned else "plan", name, (batch,), frozenset(inputs)))
     return NeededSearches(observed, found, gated.waiting)
@@ -92,7 +93,7 @@ def _ask_for_nodes(search: Search, observed: Observed, details: PodDetails, deci
         needed = None if observed.given_up_slots else pods_on_new_nodes(observed, search.placement, details)
         if needed is None:
             refused = []
-        elif lacks_room and observed.may_add_pods(search.placement):
+        elif lacks_room and may_add_pods(observed, search.placement):
             leaving = Counter(pod.group for pod in observed.pods_to_evacuate(search.placement))
             assigned = Counter(slot.group for slot in observed.unfilled_slots(search.placement))
             for name in sized:

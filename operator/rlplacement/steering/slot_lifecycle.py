@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
+from rlplacement.steering.demand import may_add_pods, placements_lacking_pods, version_of
 from rlplacement.steering.gate_patch import slot_in_annotations
 from rlplacement.steering.node_requests import review_request
 from rlplacement.steering.observed import Observed, PodInSlot, PodLoss
@@ -171,10 +172,10 @@ def _forget_outdated_assignments(observed: Observed) -> SlotTable:
     table = observed.table
     silent = {s.id for s in map(table.by_pod.get, observed.silent_pods) if s and observed.occupant(s)}
     for name, assignment in observed.table.assignments.items():
-        is_wanted = name in observed.placements_lacking_pods
-        is_current = is_wanted and assignment.made_for == observed.version_of(name)
+        is_wanted = name in placements_lacking_pods(observed)
+        is_current = is_wanted and assignment.made_for == version_of(observed, name)
         since = min((slot.since for slot in observed.unfilled_slots(name)), default=None)
-        is_in_vain = since and (not observed.may_add_pods(name) or observed.now > since + PROMISE_SECONDS)
+        is_in_vain = since and (not may_add_pods(observed, name) or observed.now > since + PROMISE_SECONDS)
         if not is_current or is_in_vain or not silent.isdisjoint(assignment.hosts):
             table = table.without_assignment(name)
     return table
@@ -187,7 +188,7 @@ def _retry_unschedulable_pods(observed: Observed) -> tuple[SlotTable, list[Clust
     for slot, pod in overdue_pods(observed):
         # A pod that only asked for the node is on its way out.
         if pod.uid in observed.unschedulable and slot.node not in observed.held_nodes.values():
-            refused.setdefault(observed.retry_key(slot, pod), []).append(slot)
+            refused.setdefault(_retry_key(observed, slot, pod), []).append(slot)
     events = []
     for key, slots in refused.items():
         first, retries = slots[0], table.retries.get(key, 0)
@@ -206,6 +207,12 @@ def _retry_unschedulable_pods(observed: Observed) -> tuple[SlotTable, list[Clust
         avoided |= {slot.node: now + AVOID_NODE_SECONDS for slot in slots}
         table = replace(start_move(observed, table, slots).with_retry([key]), avoided_nodes=avoided)
     return table, events
+
+
+def _retry_key(observed: Observed, slot: Slot, pod: Pod) -> str:
+    """A retry counts against the pod's placement until that is reserved, and then against its replica."""
+    placement = observed.placements.get(name := pod.steered_for or "")
+    return placement_retry_key(name) if placement and not placement.reservation else slot.replica_id
 
 
 def _is_steered(observed: Observed, pod: Pod) -> bool:

@@ -1,12 +1,14 @@
 """Offers each gated pod a slot: a vacant one of its worker group if there is one, and otherwise a new one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 
 from rlplacement.api import names
+from rlplacement.api.rows import NONE
 from rlplacement.steering.observed import Observed, PodInSlot
 from rlplacement.steering.slots import Slot, whole_number
+from rlplacement.topology.levels import label_value
 from rlplacement.topology.objects import Pod
 
 
@@ -24,14 +26,33 @@ def offer_slots(observed: Observed, gated: Sequence[Pod]) -> tuple[list[PodInSlo
     return members, [pod for pod in gated if pod.uid not in offered]
 
 
+def urgency_of_slots(observed: Observed) -> Callable[[Iterable[Slot]], int]:
+    """Where there is room for only some pods, those of the slots with the lowest value get it."""
+    of_trainers = {
+        each.pins[host]
+        for each in observed.reservations
+        for component in each.plan.components
+        if component.role == "Train"
+        for host in set(component.rows.column("host").numbers) - {NONE}
+    }
+
+    def urgency(slot: Slot) -> int:
+        if observed.has_bundles(slot):
+            return 0 if (names.SLOT_ID, label_value(slot.id)) in of_trainers else 1
+        return 2 if slot.id in observed.table.assigned else 3
+
+    return lambda slots: min(map(urgency, slots))
+
+
 def _offer_in_group(observed: Observed, group: str, pods: Sequence[Pod]) -> list[PodInSlot]:
     size = observed.groups[group].shape.hosts_per_replica if group in observed.groups else 1
     known = {slots[0].replica: slots for slots in observed.table.replicas.values() if slots[0].group == group}
     empty = {slot.id for slot in observed.empty_slots} - observed.given_up_slots
+    urgency = urgency_of_slots(observed)
     # The vacant slots that bundles are waiting for are filled first, starting with a trainer's.
     vacancies = sorted(
         (vacant for slots in known.values() if (vacant := [slot for slot in slots if slot.id in empty])),
-        key=lambda slots: (observed.urgency(slots), slots[0].replica),
+        key=lambda slots: (urgency(slots), slots[0].replica),
     )
     if any(pod.replica_name for pod in pods):
         members = [each for pod in pods if (each := _beside_its_replica(observed, pod))]

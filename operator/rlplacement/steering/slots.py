@@ -55,7 +55,7 @@ def placement_retry_key(placement: str) -> str:
 class Assignment(NamedTuple):
     """Where a placement's next plan goes. It is stored before its new pods exist, until it is reserved."""
 
-    # See `Observed.version_of`.
+    # See `demand.version_of`.
     made_for: str
     # The ids of the slots that it uses, and the names of such pods as have none. Each slot has its node.
     hosts: tuple[str, ...]
@@ -93,7 +93,7 @@ class NodeRequest(NamedTuple):
 class SlotTable:
     # The key is the slot's id.
     slots: Mapping[str, Slot] = field(default_factory=dict)
-    # How often pods were deleted to be sent elsewhere, by `Observed.retry_key`.
+    # How often pods were deleted to be sent elsewhere, by replica id or `placement_retry_key`.
     retries: Mapping[str, int] = field(default_factory=dict)
     # For each node on which the scheduler refused a pod, the time until which it is left out.
     avoided_nodes: Mapping[str, float] = field(default_factory=dict)

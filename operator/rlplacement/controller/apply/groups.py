@@ -234,14 +234,15 @@ class StepRunner:
         return record
 
     def _plan_is_outdated(self, surveyed: Surveyed) -> bool:
-        """It is after an edit, another placement's reservation, or a new name in `workersToDelete`."""
+        """It is after an edit, another placement's reservation, or if KubeRay is told to delete a host."""
         cache, planned, cluster = self._clients.cache, self.observed.placement, self.observed.cluster
         latest = cache.placements.get(planned.namespace, planned.name)
         is_same = latest is not None and (latest.uid, latest.generation) == (planned.uid, planned.generation)
-        leaving = (
+        named = (
             cache.cluster(ClusterKey.of(cluster)) or cluster
         ).workers_to_delete - cluster.workers_to_delete
-        return not is_same or bool(leaving) or self._poller.reservations != surveyed.reservations
+        has_its_hosts = named.isdisjoint(self.observed.view.hosts.pod_names.values())
+        return not (is_same and has_its_hosts and self._poller.reservations == surveyed.reservations)
 
     async def _reserve(self, step: Replan, proposal: Proposal) -> None:
         reservation, old = proposal.reservation, self.observed.record

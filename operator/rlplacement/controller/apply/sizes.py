@@ -13,6 +13,7 @@ from rlplacement.controller import metrics
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.objects import read_cluster
 from rlplacement.runtime.kube import RAY_CLUSTERS, KubeError
+from rlplacement.steering.demand import knows_pods_of, placements_lacking_pods
 from rlplacement.steering.observed import Observed
 from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.sizing.report import DISABLED, SizingReport
@@ -79,7 +80,7 @@ class Sizer:
         for name, group in observed.groups.items():
             placement = observed.placements.get(group.sized_by or "")
             if placement and placement.is_sized:
-                may_shrink = observed.knows_pods_of(group.sized_by or "")
+                may_shrink = knows_pods_of(observed, group.sized_by or "")
                 resizes.append(resize_group(observed, cluster, group, may_shrink=may_shrink))
             elif name in asked and _has_ended(observed, group) and not self.why_not_size(cluster, [group]):
                 resize = resize_group(observed, cluster, group, may_shrink=True)
@@ -123,7 +124,7 @@ class Sizer:
             return SizingReport("CannotSize", f"KubeRay cannot create a worker pod; {advice}")
         if not isinstance(observed.placements[placement].spec, PlacementSpec):
             return SizingReport("CannotSize", "the spec is not valid")
-        if placement not in observed.placements_lacking_pods and observed.knows_pods_of(placement):
+        if placement not in placements_lacking_pods(observed) and knows_pods_of(observed, placement):
             planned = SizingReport("Sized")
         if planned is None:
             return SizingReport("Sizing", "pods are being created or deleted, or a lost one has no node yet")
