@@ -268,9 +268,12 @@ class Poller:
     async def _read(self, cluster: RayCluster, *, may_remove_pods: bool) -> RayView | ReadyCondition:
         began, with_actors = time.time(), may_remove_pods or any(self.actors_wanted_by.values())
         starting = starting_pods(self._clients.cache.pods_of(cluster), self._clients.cache.nodes.within(""))
-        version, session = await self.dashboard.identity()
-        _check_version(version)
+        last, known_nodes = self.view, self._nodes
+        session = last.session if isinstance(last, RayView) else await self._check_identity()
         nodes = await self._list_nodes_and_groups()
+        # A head that has restarted is a new node.
+        if isinstance(last, RayView) and nodes is not known_nodes:
+            session = await self._check_identity()
         if not nodes.rows:
             return ReadyCondition("WaitingForCluster", f"RayCluster {cluster.name} is starting")
         if not nodes.complete and len(nodes.rows) >= MAX_ROWS:
@@ -302,6 +305,16 @@ class Poller:
             may_remove_pods,
             starting,
         )
+
+    async def _check_identity(self) -> str:
+        """Returns the name of Ray's session, if its version is supported."""
+        version, session = await self.dashboard.identity()
+        if (match := re.match(r"(\d{1,4})\.(\d{1,4})", version)) is None:
+            raise RayError("the dashboard's answer to /api/version makes no sense")
+        if (int(match[1]), int(match[2])) < OLDEST_RAY:
+            oldest = ".".join(map(str, OLDEST_RAY))
+            raise _UnsupportedRay(f"the cluster runs Ray {match[0]}; {oldest} or later is needed")
+        return session
 
     async def _nodes_with_tasks(self) -> frozenset[str] | None:
         """Without this list no idle pod is removed, but all else goes on."""
@@ -373,12 +386,3 @@ class Poller:
             self._hosts = self._hosts if found == self._hosts.all else Hosts(found)
             self._joined, self._hosts_made_from = joined, inputs
         return self._hosts
-
-
-def _check_version(version: str) -> None:
-    match = re.match(r"(\d{1,4})\.(\d{1,4})", version)
-    if match is None:
-        raise RayError("the dashboard's answer to /api/version makes no sense")
-    if (int(match[1]), int(match[2])) < OLDEST_RAY:
-        oldest = ".".join(map(str, OLDEST_RAY))
-        raise _UnsupportedRay(f"the cluster runs Ray {match[0]}; {oldest} or later is needed")

@@ -64,6 +64,8 @@ from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 _CHECK_SECONDS = 1
 _RETRY_SECONDS = 4
 _CONFLICT_SECONDS = 0.2
+# An assignment whose pods never come is given up after some minutes.
+_ASSIGNMENT_SECONDS = 30
 
 
 class Reconciler:
@@ -232,8 +234,9 @@ class _ClusterReconciler:
         self._pollers.want_actors(self._key, STEERING, needs_actors)
         if waiting or needs_actors or self._unevictable or not is_at_rest(observed):
             return _CHECK_SECONDS
-        is_unsettled = update.table.assignments or any(each.broken for each in observed.placements.values())
-        return _RETRY_SECONDS if needed.searches or sizer.is_held_up or is_unsettled else math.inf
+        if needed.searches or sizer.is_held_up or any(each.broken for each in observed.placements.values()):
+            return _RETRY_SECONDS
+        return _ASSIGNMENT_SECONDS if update.table.assignments else math.inf
 
     async def _give_up(self, reason: WaitReason, message: str) -> float:
         """Says why no pod can be steered. A placement must hear of it, or it would wait to be sized."""

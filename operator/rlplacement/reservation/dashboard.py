@@ -25,8 +25,6 @@ MAX_ROWS = 10_000
 _MAX_REPLY_BYTES = 48 * 2**20
 _SMALL_REPLY_BYTES = 128 * 2**10
 _REQUEST_SECONDS = 20
-# The calls of one poll or one job share a connection. One that is older may lead to a head that has died.
-_KEEP_ALIVE_SECONDS = 0.5
 # An actor passes through these in this order, so one that moves on between two lists is in the later one.
 _LIVE_STATES = ("DEPENDENCIES_UNREADY", "PENDING_CREATION", "RESTARTING", "ALIVE")
 _NONSENSE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -58,7 +56,7 @@ class Listing(Generic[T]):
 
 def open_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+        connector=aiohttp.TCPConnector(limit=0),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
         headers={"Accept-Encoding": "identity", "User-Agent": "rlplacement"},

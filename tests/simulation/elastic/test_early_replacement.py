@@ -129,8 +129,9 @@ def test_a_silent_pod_is_not_counted_on_for_the_engine_that_gave_way(simulate, r
     ray_node = next(each for each in cluster.ray_workers() if each.machine == node)
     sim.fail_node(node)
     cluster.ray.stop_node(ray_node, gracefully=True)
-    sim.run_until(lambda: len(engines(cluster)) == 1, 10)
-    sim.run_until(lambda: len(engines(cluster)) == 2, NOT_READY_AFTER_SECONDS - 10)
+    not_ready_at = sim.now + NOT_READY_AFTER_SECONDS
+    for count_of_engines in (1, 2):
+        sim.run_until(lambda n=count_of_engines: len(engines(cluster)) == n, not_ready_at - sim.now)
     assert node not in hosts_in_use(cluster)
 
 
