@@ -203,3 +203,8 @@ def test_more_exclusive_pools_than_domains_are_refused_with_proof():
     pools = [{"name": f"p{index}", "exclusive": "block"} for index in range(9)]
     parts = [component(pool["name"], workers=8, gpu=1, pool=pool["name"]) for pool in pools]
     assert refused(job(*parts, strategy="Manual", pools=pools), grid(blocks=8, racks=16, hosts=18)).proved
+
+
+def test_a_remedy_on_a_large_full_cluster_asks_for_no_more_than_is_needed():
+    refusal = refused(job(engines("large", 200, 40), engines("other", 79, 48)), nvl72(278))
+    assert "add 10 hosts with 4 free GPUs each in 1 new rack" in refusal.reason

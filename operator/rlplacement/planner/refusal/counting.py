@@ -74,21 +74,14 @@ class Counting:
                     return TooFew(resource, depth, size, needed, held)
         return None
 
-    def needs_patterns(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> bool:
-        return any(self._unlike_sizes(spec, new))
-
     def cannot_be_packed(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> bool:
-        """A closer look, for unlike sizes that share racks. It takes a linear program."""
+        """A closer look, by a linear program. Where each size divides the next, `too_few` is exact."""
         return any(
-            cannot_hold(each.domains, each.pieces, self._budget) for each in self._unlike_sizes(spec, new)
+            cannot_hold(domains, pieces, self._budget)
+            for resource, depth, pieces, domains in self._levels(spec, new)
+            if resource == GPU and depth < self._tree.host_depth
+            if any(larger % size for size, larger in pairwise(sorted(pieces)))
         )
-
-    def _unlike_sizes(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> Iterator[_Level]:
-        """Leaves out the levels at which each size divides the next, since `too_few` is exact there."""
-        for level in self._levels(spec, new):
-            is_unlike = any(larger % size for size, larger in pairwise(sorted(level.pieces)))
-            if is_unlike and level.resource == GPU and level.depth < self._tree.host_depth:
-                yield level
 
     def _levels(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> Iterator[_Level]:
         tree = self._tree

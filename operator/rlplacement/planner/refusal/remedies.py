@@ -33,8 +33,6 @@ _LEAST_WORK, _MOST_WORK = 450_000, 1_200_000
 _WORK_FOR_MORE = 300_000
 # Below this work for a plan, planning a change is quicker than asking a linear program about it.
 _CHEAP_PLAN = 20_000
-# Above this work there may be only one plan to spend, so a change that needs tight packing gets a margin.
-_COSTLY_PLAN, _MARGIN = 120_000, 0.015
 _MOST_NEW_HOSTS = 32_768
 # A change is named only if the search was in doubt about at most this share of its size, or this many steps.
 _DOUBTFUL_SHARE, _DOUBTFUL_STEPS = 0.03, 24
@@ -172,8 +170,6 @@ class Remedies:
             low = first_passing(low, steps, lambda step: not cannot(*change(step)), self._budget)
         # All the steps before this one are proved not to fit.
         proved = low
-        if self._plan_work > _COSTLY_PLAN and low < steps and self._counting.needs_patterns(*change(low)):
-            low = min(steps - 1, low + int(_MARGIN * size))
 
         def is_planned(step: int) -> bool:
             nonlocal proved
