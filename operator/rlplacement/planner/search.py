@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from rlplacement.planner.budget import Budget, easy_plan
-from rlplacement.planner.exact.stages import solve_briefly, solve_exactly
+from rlplacement.planner.budget import Budget
+from rlplacement.planner.exact.stages import solve_exactly
 from rlplacement.planner.greedy.attempts import Attempts
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.patterns.pieces import bin_depth
@@ -53,8 +53,7 @@ def find_any(request: PlanRequest, budget: Budget) -> tuple[Assignment | None, b
     attempts = Attempts(problem)
     if found := attempts.first(budget.part(0.1)):
         return found, False
-    found, is_impossible = _pack(problem, attempts, None, budget)
-    return (found, is_impossible) if found or is_impossible else solve_briefly(problem, budget)
+    return _pack(problem, attempts, None, budget)
 
 
 def _problem(request: PlanRequest, preferences: Preferences, budget: Budget) -> Problem:
@@ -81,10 +80,7 @@ def _search(request: PlanRequest, budget: Budget) -> SearchResult:
     # If this assignment moves and breaks nothing avoidable, one that breaks a preference cannot beat it.
     if found.assignment and found.assignment.cost[: BROKEN + 1] == (0, 0, unavoidably_broken(request)):
         return found._replace(fewest_domains=fewest_by_capacity(request)[1:])
-    found = _cheapest(_problem(request, "preferred", budget), found.assignment, budget)
-    if found.assignment or found.proved or budget.is_spent:
-        return found
-    return SearchResult(*find_any(request, budget), found.fewest_domains)
+    return _cheapest(_problem(request, "preferred", budget), found.assignment, budget)
 
 
 def _cheapest(problem: Problem, known: Assignment | None, budget: Budget) -> SearchResult:
@@ -96,9 +92,6 @@ def _cheapest(problem: Problem, known: Assignment | None, budget: Budget) -> Sea
         best, is_impossible = _pack(problem, attempts, best, budget)
         if is_impossible:
             return SearchResult(None, True, problem.job_domains[1:])
-        if best is None and budget.left > easy_plan(problem.request.spec, len(problem.tree.hosts)):
-            # Patterns leave out some rules, such as exclusive blocks, so another order may do better.
-            best = attempts.best(budget.part(0.5), persists=True)
     elif _may_pack_closer(problem, best):
         best = _better(best, pack_closer(problem, best, budget.part(0.5)))
     proved = bool(best and problem.at_bound(best.cost))

@@ -23,7 +23,6 @@ pytestmark = pytest.mark.slow
 def _only_patterns(monkeypatch):
     monkeypatch.setattr(Attempts, "_run", lambda *_, **__: None)
     monkeypatch.setattr(search, "solve_exactly", lambda _problem, best, _budget: (best, False))
-    monkeypatch.setattr(search, "solve_briefly", lambda *_: (None, False))
     monkeypatch.setattr(Remedies, "find", lambda *_, **__: [])
 
 

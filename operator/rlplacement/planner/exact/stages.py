@@ -14,7 +14,6 @@ _Result = tuple[Assignment | None, bool]
 
 
 class _Effort(NamedTuple):
-    variables: int
     # For one term, this limits the branch-and-bound nodes times the square of the variables.
     branches: int
     # This is the share of the plan's budget for all terms together. No term is begun once it is spent.
@@ -23,9 +22,9 @@ class _Effort(NamedTuple):
 
 # On a cluster of up to this many hosts a proof is nearly always in reach, and worth the whole budget.
 _SMALL_CLUSTER = 48
-_THOROUGH = _Effort(variables=3_600, branches=3 * 10**8, share=1)
-_BRIEF = _Effort(variables=3_600, branches=3 * 10**7, share=0.4)
-_TRIAL = _Effort(variables=600, branches=10**6, share=1)
+_THOROUGH = _Effort(branches=3 * 10**8, share=1)
+_BRIEF = _Effort(branches=3 * 10**7, share=0.4)
+_MOST_VARIABLES = 3_600
 _MOST_UNITS = 4_096
 # The tightest fit comes last in the cost, so it is sought only if the other terms took little work.
 _WORK_BEFORE_SLACK = 300_000
@@ -35,10 +34,10 @@ _BRANCHES_FOR_SLACK = 10
 class _Solver:
     def __init__(self, problem: Problem, zero_terms: int, effort: _Effort, budget: Budget) -> None:
         # A host needs two variables at least, unless a previous plan keeps the units off it.
-        too_wide = not problem.units.has_old_hosts and 2 * problem.eligible_hosts > effort.variables
+        too_wide = not problem.units.has_old_hosts and 2 * problem.eligible_hosts > _MOST_VARIABLES
         if too_wide or budget.is_spent or problem.units.count > _MOST_UNITS:
             raise TooLarge
-        self._problem, self._program = problem, Program(effort.variables)
+        self._problem, self._program = problem, Program(_MOST_VARIABLES)
         self._formulation = Formulation(self._program, problem, zero_terms)
         self._branches = max(1, effort.branches // self._program.size**2)
         self._budget = budget.part(effort.share)
@@ -68,15 +67,6 @@ class _Solver:
             tighter = self.solve(self._formulation.slack(), None, _BRANCHES_FOR_SLACK)[0]
             best = tighter if tighter and tighter.key < best.key else best
         return best, proved
-
-
-def solve_briefly(problem: Problem, budget: Budget) -> _Result:
-    """Looks for any assignment, with little work."""
-    try:
-        found, proved = _Solver(problem, int(problem.request.repair), _TRIAL, budget).solve([], None)
-    except TooLarge:
-        return None, False
-    return found, proved and found is None
 
 
 def solve_exactly(problem: Problem, best: Assignment | None, budget: Budget) -> _Result:

@@ -47,27 +47,26 @@ class Attempts:
         self._best: Assignment | None = None
         self._failed_shape: NodeShape | None = None
         self.scopes = self._scopes()
-        self._untried = islice(self._attempts(), _MOST_ATTEMPTS)
 
     def first(self, budget: Budget) -> Assignment | None:
         """Returns the first assignment that a few attempts find."""
-        for attempt in islice(self._untried, _QUICK_ATTEMPTS):
+        for attempt in islice(self._attempts(), _QUICK_ATTEMPTS):
             # A shortlist only saves domains.
             if (found := self._run(attempt._replace(has_shortlist=False), budget)) or budget.is_spent:
                 return found
         return None
 
-    def best(self, budget: Budget, *, persists: bool = False) -> Assignment | None:
-        """Goes on from the last call. It soon gives up on a job that does not fit, unless it `persists`."""
+    def best(self, budget: Budget) -> Assignment | None:
+        """Returns the best assignment found. It soon gives up on a job that does not fit."""
         # An easy plan makes one attempt too, so the first does not count against the budget for a hard one.
-        work, charged = 0, budget if persists else Budget(budget.left)
-        for attempt in self._untried:
+        work, charged = 0, Budget(budget.left)
+        for attempt in islice(self._attempts(), _MOST_ATTEMPTS):
             before = charged.left
             found = self._run(attempt, charged, finishes=charged is not budget)
             work, charged = work + before - charged.left, budget
             if found and (self._best is None or found.key < self._best.key):
                 self._best = found
-            if budget.is_spent or ((self._best or not persists) and self._will_do(work)):
+            if budget.is_spent or self._will_do(work):
                 break
         return self._best
 
