@@ -47,5 +47,5 @@ class Refusal:
     reason: str
     # True means that no plan exists. False means only that the search found none.
     proved: bool
-    # If this is true, the reason has no more than the cause, if that, and `planning.explained` adds the rest.
+    # Whether the reason has only the cause. `refusal.explanation` completes such a reason, or an empty one.
     is_brief: bool = False

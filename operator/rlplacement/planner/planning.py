@@ -25,7 +25,7 @@ from rlplacement.planner.outcome import Previous, Refusal
 from rlplacement.planner.problem.bounds import fewest_by_capacity
 from rlplacement.planner.problem.cost import Assignment
 from rlplacement.planner.refusal.counting import Counting
-from rlplacement.planner.refusal.explanation import refuse
+from rlplacement.planner.refusal.explanation import explained
 from rlplacement.planner.refusal.remedies import fits
 from rlplacement.planner.refusal.shortage import Shortages
 from rlplacement.planner.search import SearchResult, fewest_target_hosts
@@ -34,24 +34,14 @@ from rlplacement.topology.inventory import Inventory
 
 
 def plan(
-    spec: PlacementSpec,
-    inventory: Inventory,
-    previous: Previous | None = None,
-    *,
-    explain: bool = True,
-    budget: Budget | None = None,
+    spec: PlacementSpec, inventory: Inventory, previous: Previous | None, budget: Budget
 ) -> Plan | Refusal:
-    """Returns the best plan found, or a refusal. Raises InvalidSpec if the spec contradicts itself.
-
-    A refusal's remedies cost more plans, so a caller that will not show them turns `explain` off. A caller
-    that plans several times for one answer gives all of its calls the same `budget`.
-    """
+    """Returns the best plan found, or a refusal that may be brief. Raises InvalidSpec for a bad spec."""
     validate(spec, inventory.levels)
-    budget = budget or Budget.for_job(spec, len(inventory.hosts))
     if spec.strategy == "RayDefault":
         outcome = _plan_ray_default(spec, inventory, previous, budget)
     else:
-        outcome = _plan(spec, inventory, previous, spec, budget, explain=explain)
+        outcome = _plan(spec, inventory, previous, spec, budget)
     if isinstance(outcome, Plan) and (problems := violations(spec, inventory, outcome, previous)):
         raise AssertionError(f"the planner made an invalid plan: {'; '.join(problems[:3])}")
     return outcome
@@ -60,21 +50,9 @@ def plan(
 def has_plan(spec: PlacementSpec, inventory: Inventory, previous: Previous | None, budget: Budget) -> bool:
     """Says whether a brief search finds any plan. It spends no work on making that a good one."""
     if spec.strategy == "RayDefault":
-        return isinstance(plan(spec, inventory, previous, explain=False, budget=budget), Plan)
+        return isinstance(plan(spec, inventory, previous, budget), Plan)
     tree = usable_tree(spec, inventory)
     return not Counting(tree, budget).too_few(spec) and fits(spec, tree, previous, budget)[0]
-
-
-def explained(
-    refusal: Refusal, spec: PlacementSpec, inventory: Inventory, previous: Previous | None, budget: Budget
-) -> Refusal:
-    """Gives its reason to a refusal that `plan` made with `explain` off."""
-    if refusal.reason and not refusal.is_brief:
-        return refusal
-    tree = usable_tree(spec, inventory)
-    return refuse(
-        spec, inventory, tree, previous, budget, proved=refusal.proved, generated=False, cause=refusal.reason
-    )
 
 
 def _plan(
@@ -83,22 +61,12 @@ def _plan(
     previous: Previous | None,
     original: PlacementSpec,
     budget: Budget,
-    *,
-    explain: bool = True,
 ) -> Plan | Refusal:
     """`original` is the spec as the user wrote it. Under RayDefault, `spec` is only a part of it."""
-    tree, generated = usable_tree(spec, inventory), original.strategy == "RayDefault"
-
-    def refusal(*, proved: bool, cause: str = "") -> Refusal:
-        if not explain:
-            return Refusal(cause, proved, is_brief=True)
-        return refuse(
-            spec, inventory, tree, previous, budget, proved=proved, generated=generated, cause=cause
-        )
-
+    tree = usable_tree(spec, inventory)
     # These two checks come first because PlanRequest allocates memory for each GPU of the job.
     if Counting(tree, budget).too_few(spec):
-        return refusal(proved=True)
+        return Refusal("", proved=True)
     if excess := exceeded_limit(original, {}):
         return Refusal(f"{excess}.", proved=True)
     try:
@@ -106,9 +74,9 @@ def _plan(
     except TooManyUnitTypes as error:
         return Refusal(str(error), proved=False)
     if assignment is None:
-        return refusal(proved=proved)
+        return Refusal("", proved)
     if reason := across_makers(request, assignment):
-        return refusal(proved=False, cause=reason)
+        return Refusal(reason, proved=False, is_brief=True)
     # No `perHostOf` worker has been created yet, and only now is their number known.
     if excess := exceeded_limit(original, assignment.host_counts()):
         return Refusal(f"{excess}.", proved=bool(exceeded_limit(original, fewest_target_hosts(request))))
@@ -179,14 +147,11 @@ def _plan_ray_default(
     spec: PlacementSpec, inventory: Inventory, previous: Previous | None, budget: Budget
 ) -> Plan | Refusal:
     relaxed, hosts = ray_default.unconstrained(spec), ray_default.with_a_node_for_each_host(inventory)
-    if Shortages(relaxed, tree := usable_tree(spec, hosts)).find():
-        return refuse(relaxed, hosts, tree, None, budget, proved=True, generated=True)
-    buffers = ray_default.part_to_plan(relaxed)
-    outcome = (
-        _plan(buffers, hosts, Previous(previous.plan) if previous else None, spec, budget)
-        if buffers
-        else None
-    )
+    if Shortages(relaxed, usable_tree(spec, hosts)).find():
+        return explained(Refusal("", proved=True), relaxed, hosts, None, budget, generated=True)
+    if (buffers := ray_default.part_to_plan(relaxed)) is None:
+        return ray_default.complete_plan(spec, inventory, None)
+    outcome = _plan(buffers, hosts, previous and Previous(previous.plan), spec, budget)
     if isinstance(outcome, Refusal):
-        return Refusal(outcome.reason, proved=False)
+        return Refusal(explained(outcome, buffers, hosts, None, budget, generated=True).reason, proved=False)
     return ray_default.complete_plan(spec, inventory, outcome)

@@ -82,9 +82,7 @@ def fillings(
         inventory = Inventory(pods.capacity.level_names, tuple(_hosts(spec, pods, racks, may_share)))
         if inventory not in tried:
             tried.append(inventory)
-            filled = planning.plan(
-                _for_filling(spec), inventory, previous, explain=False, budget=budget.part(0.3)
-            )
+            filled = planning.plan(_for_filling(spec), inventory, previous, budget.part(0.3))
             yield from [filled] if isinstance(filled, Plan) else ()
 
 

@@ -22,11 +22,11 @@ from rlplacement.planner.budget import Budget, easy_plan, first_passing
 from rlplacement.planner.inputs.replica_counts import at_wanted_size
 from rlplacement.planner.inputs.resources import GPU, total_need
 from rlplacement.planner.outcome import Previous, Refusal
-from rlplacement.planner.planning import explained
 from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain
 from rlplacement.planner.pods.filling import PodsToPlace
 from rlplacement.planner.pods.node_search import find_nodes
 from rlplacement.planner.pods.packing import fewest_domains, packings
+from rlplacement.planner.refusal.explanation import explained
 from rlplacement.planner.replicas.numbering import with_only
 from rlplacement.planner.replicas.room import ReplicaStates
 from rlplacement.planner.replicas.shortfall import Shortfall, shortfall

@@ -8,6 +8,7 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.inputs.request import usable_tree
 from rlplacement.planner.inputs.resources import HeldResources, total_need
 from rlplacement.planner.outcome import Previous, Refusal, groups_of_replicas
 from rlplacement.planner.refusal.counting import Counting
@@ -19,24 +20,25 @@ from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.nodes import RAY_ACCELERATORS
 
 
-def refuse(
+def explained(
+    refusal: Refusal,
     spec: PlacementSpec,
     inventory: Inventory,
-    tree: DomainTree,
     previous: Previous | None,
     budget: Budget,
     *,
-    proved: bool,
-    generated: bool,
-    cause: str = "",
+    generated: bool = False,
 ) -> Refusal:
-    """`generated` says that RayDefault wrote the spec's constraints. The caller may know the `cause`."""
+    """Completes a brief refusal. `generated` says that RayDefault wrote the spec's constraints."""
+    if refusal.reason and not refusal.is_brief:
+        return refusal
+    tree, proved = usable_tree(spec, inventory), refusal.proved
     shortages = Shortages(spec, tree)
     shortage = shortages.find()
     if shortage is not None:
         proved, text = True, shortage.text
-    elif cause:
-        text = cause
+    elif refusal.reason:
+        text = refusal.reason
     elif previous and previous.repair:
         shortage = _short_of_repair(spec, tree, previous)
         broken = previous.broken & {previous.plan.groups[at].key for at in previous.groups_in_use()}

@@ -34,21 +34,17 @@ def plan_replicas(
     inventory: Inventory,
     previous: Previous | None,
     budget: Budget,
-    *,
-    explain: bool = False,
 ) -> Plan | Refusal:
     """Plans exactly these replicas. Those of the previous plan that are not among them are given up."""
     fixed, before = with_only(spec, replicas, previous)
     if fixed is None:
         return Refusal("the job cannot run without the replicas that would be left out.", proved=True)
-    *better, last = inventories_to_try(inventory, before)
-    for each in better:
-        outcome = planning.plan(fixed, each, before, explain=False, budget=budget.part(SHARE_OF_BUDGET))
-        if isinstance(outcome, Plan):
+    inventories = inventories_to_try(inventory, before)
+    for hosts in inventories:
+        share = budget if hosts is inventories[-1] else budget.part(SHARE_OF_BUDGET)
+        if isinstance(outcome := planning.plan(fixed, hosts, before, share), Plan):
             break
     else:
-        outcome = planning.plan(fixed, last, before, explain=explain, budget=budget)
-    if isinstance(outcome, Refusal):
         return outcome
     planned = {each.name: each for each in outcome.components}
     components = (

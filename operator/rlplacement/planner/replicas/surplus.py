@@ -13,6 +13,7 @@ from rlplacement.planner.budget import Budget, first_passing
 from rlplacement.planner.inputs.replica_counts import at_wanted_size
 from rlplacement.planner.inputs.request import InventoryWithTrees
 from rlplacement.planner.outcome import Previous, Refusal, Replica
+from rlplacement.planner.refusal.explanation import explained
 from rlplacement.planner.replicas.numbering import (
     SHARE_OF_BUDGET,
     plan_replicas,
@@ -21,6 +22,7 @@ from rlplacement.planner.replicas.numbering import (
 )
 from rlplacement.planner.replicas.room import ReplicaStates, RoomCount
 from rlplacement.planner.replicas.spares import without_spares
+from rlplacement.planner.replicas.unusable_hosts import inventories_to_try
 from rlplacement.planner.validation import validate
 from rlplacement.topology.fabrics import in_domains_of
 from rlplacement.topology.inventory import Inventory
@@ -36,24 +38,25 @@ def plan(
 ) -> Plan | Refusal:
     """Returns the best plan found, or a refusal if the replicas that are needed do not fit.
 
-    Raises InvalidSpec if the spec contradicts itself. `explain` and `budget` are as in `planning.plan`.
+    Raises InvalidSpec if the spec contradicts itself. A refusal's remedies cost more plans, so a caller that
+    will not show them turns `explain` off. One that plans several times for one answer shares a `budget`.
     """
-    if previous is None and not (spec.scale or spec.can_start_smaller):
-        return planning.plan(spec, inventory, explain=explain, budget=budget)
     validate(spec, inventory.levels)
     budget = budget or Budget.for_job(at_wanted_size(spec), len(inventory.hosts))
     planned: Sequence[PlannedHost] = ()
     if previous and previous.repair:
         inventory, planned = in_domains_of(previous.plan, inventory), previous.plan.hosts
     inventory = InventoryWithTrees(inventory.levels, inventory.hosts, inventory.left_out, planned)
-    states = ReplicaStates(spec, inventory, previous)
-    if not spec.can_start_smaller:
-        everyone = [*states.healthy, *states.to_mend]
-        return plan_replicas(spec, everyone, inventory, previous, budget, explain=explain)
-    outcome = _SurplusPlanner(spec, inventory, previous, states, budget).plan()
+    if spec.can_start_smaller:
+        outcome = _SurplusPlanner(spec, inventory, previous, budget).plan()
+    elif previous or spec.scale:
+        needed = ReplicaStates(spec, inventory, previous).needed
+        outcome = plan_replicas(spec, needed, inventory, previous, budget)
+    else:
+        outcome = planning.plan(spec, inventory, None, budget)
     if isinstance(outcome, Refusal) and explain:
         fixed, before = needed_part(spec, inventory, previous)
-        return planning.explained(outcome, fixed, inventory, before, budget)
+        return explained(outcome, fixed, inventories_to_try(inventory, before)[-1], before, budget)
     return outcome
 
 
@@ -68,28 +71,23 @@ def needed_part(
 
 class _SurplusPlanner:
     def __init__(
-        self,
-        spec: PlacementSpec,
-        inventory: Inventory,
-        previous: Previous | None,
-        states: ReplicaStates,
-        budget: Budget,
+        self, spec: PlacementSpec, inventory: Inventory, previous: Previous | None, budget: Budget
     ) -> None:
         self._spec, self._inventory, self._previous = spec, inventory, previous
-        self._states, self._budget = states, budget
+        self._states, self._budget = ReplicaStates(spec, inventory, previous), budget
         self._broken = previous.broken if previous else frozenset()
+        # An edit had better use spares, or else give up surplus, than rebuild a healthy group.
+        self._untouched = previous and replace(previous, repair=True)
 
     def plan(self) -> Plan | Refusal:
         spec, states, previous = self._spec, self._states, self._previous
         beside_spares = without_spares(spec, self._inventory, previous.plan if previous else None)
-        # An edit had better use spares, or else give up surplus, than rebuild a healthy group.
-        untouched = previous and replace(previous, repair=True)
         count = RoomCount(spec, beside_spares, previous.plan if previous else None)
         surplus = [*states.broken_surplus, *states.new_surplus]
         everyone = [*states.healthy, *states.to_mend, *surplus]
         whole = None
         if surplus and count.may_fit(everyone, self._broken):
-            whole = self._attempt(everyone, beside_spares, untouched)
+            whole = self._attempt(everyone, beside_spares, self._untouched)
             if isinstance(whole, Plan) and not whole.broken_preferences:
                 return whole
         plan = self._place_what_is_needed(beside_spares, count)
@@ -109,9 +107,8 @@ class _SurplusPlanner:
         return replace(self._plan_again_with_more(grown, beside_spares, count), optimal=False)
 
     def _place_what_is_needed(self, beside_spares: Inventory, count: RoomCount) -> Plan | Refusal:
-        states, previous = self._states, self._previous
+        states, previous, untouched = self._states, self._previous, self._untouched
         surplus, replicas = states.surplus_to_give_up, {*states.healthy, *states.to_mend}
-        untouched = previous and replace(previous, repair=True)
 
         def plan_without(given_up: Collection[Replica], before: Previous | None) -> Plan | Refusal:
             return self._attempt(replicas.difference(given_up), self._inventory, before)
@@ -143,7 +140,7 @@ class _SurplusPlanner:
 
     def _plan_again_with_more(self, plan: Plan, inventory: Inventory, count: RoomCount) -> Plan:
         """The best plan for some of the replicas can leave gaps that are of no use to the others."""
-        states, untouched = self._states, self._previous and replace(self._previous, repair=True)
+        states, untouched = self._states, self._untouched
 
         def attempt(replicas: Collection[Replica]) -> Plan | Refusal:
             outcome, allowed = self._attempt(replicas, inventory, untouched), len(plan.broken_preferences)
