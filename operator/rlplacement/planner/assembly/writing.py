@@ -1,11 +1,10 @@
 """Writes an assignment out as a plan, and adds the `perHostOf` replicas that the search left out."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress
 
 import numpy as np
 
-from rlplacement.api.plan import Plan, PlannedComponent, PlannedHost, PlannedWorker, split_into_groups
+from rlplacement.api.plan import Plan, PlannedComponent, PlannedWorker, split_into_groups
 from rlplacement.api.ranges import format_parts
 from rlplacement.api.rows import Column, Rows
 from rlplacement.api.spec import Component
@@ -65,11 +64,9 @@ class PlanWriter:
             done[name] = planned_component(each.spec, each.usage, workers)
         in_order = bundles.rows(ids[np.argsort(groups[ids], kind="stable")], hosts)
         keys = sorted(first_bundles, key=first_bundles.__getitem__)
-        used = compress(zip(tree.hosts, tree.paths, strict=True), is_used.tolist())
         return Plan(
             levels=tree.levels[:-1],
-            # This takes a third of the time that calling the class does.
-            hosts=tuple([tuple.__new__(PlannedHost, (host.name, host.node, path)) for host, path in used]),
+            hosts=tree.planned_hosts(np.flatnonzero(is_used)),
             groups=split_into_groups(in_order, keys, np.bincount(groups[ids]).tolist()),
             components=tuple(done[each.name] for each in self._request.spec.components),
             optimal=optimal,

@@ -6,7 +6,7 @@ Hosts and domains share one numbering, in which hosts come first and those of on
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from itertools import chain, count, groupby
+from itertools import chain, count, groupby, islice
 from operator import attrgetter
 
 import numpy as np
@@ -33,13 +33,25 @@ class DomainTree:
         self.levels, self.host_depth = (*levels, HOST_LEVEL), len(levels) + 1
         others = {host.name: host for host in hosts} if planned else {}
         found = [others.pop(host.name, None) for host in planned]
-        runs = [*_by_path(filter(None, found)), *_by_path_and_name(others.values() if planned else hosts)]
+        # A host that is still where the plan has it keeps its entry there.
+        kept = [
+            old
+            if host and host.node == old.node and host.domains == old.domains
+            else host and PlannedHost(host.name, host.node, host.domains)
+            for host, old in zip(found, planned, strict=True)
+        ]
+        # A plan's hosts share one tuple for each rack, so theirs are far quicker to compare.
+        runs = _by_path(filter(None, found), filter(None, kept))
+        runs += _by_path_and_name(list(others.values() if planned else hosts))
         ranks = _label_ranks([path for path, _ in runs], len(levels))
         order, sizes = np.lexsort(ranks[::-1]), as_array([len(own) for _, own in runs])
         # This keeps the last question and answer of `numbers_of`.
-        self._planned = planned, np.full(len(planned) + 1, -1)
-        if len(at := np.flatnonzero(list(map(bool, found)))):
-            self._planned[1][at] = order.argsort().repeat(sizes).argsort(kind="stable").argsort()[: len(at)]
+        self._planned = planned, (numbers := np.full(len(planned) + 1, -1))
+        if len(at := np.flatnonzero(np.fromiter(found, bool))):
+            numbers[at] = order.argsort().repeat(sizes).argsort(kind="stable").argsort()[: len(at)]
+        # For each host, its position among `_entries`. A host that has none gets the last, which is None.
+        self._entries, self._entry_of = [*kept, None], np.full(sizes.sum(), -1)
+        self._entry_of[numbers[at]] = at
         runs = [runs[at] for at in order.tolist()]
         self.hosts = list(chain(*(own for _, own in runs)))
         # The hosts with equal labels share one tuple here, which a plan's readers compare quickly.
@@ -72,6 +84,15 @@ class DomainTree:
             numbers = {host.name: at for at, host in enumerate(self.hosts)}
             self._planned = hosts, as_array([*(numbers.get(host.name, -1) for host in hosts), -1])
         return self._planned[1]
+
+    def planned_hosts(self, numbers: Numbers) -> tuple[PlannedHost, ...]:
+        """Lists these hosts as a plan does. A repair writes only those that are new to it."""
+        hosts, paths, entries, new = self.hosts, self.paths, self._entries, tuple.__new__
+        pairs = zip(numbers.tolist(), self._entry_of[numbers].tolist(), strict=True)
+        # This takes a third of the time that calling the class does.
+        return tuple(
+            [entries[old] or new(PlannedHost, (hosts[n].name, hosts[n].node, paths[n])) for n, old in pairs]
+        )
 
     @cached_property
     def gpu_kinds(self) -> list[GpuKind]:
@@ -126,13 +147,15 @@ class DomainTree:
         return self._spread_keys[depth]
 
 
-def _by_path(hosts: Iterable[Host]) -> list[tuple[Domains, list[Host]]]:
-    return [(path, list(same)) for path, same in groupby(hosts, attrgetter("domains"))]
+def _by_path(hosts: Iterable[Host], places: Iterable[Host | PlannedHost]) -> list[tuple[Domains, list[Host]]]:
+    """Cuts the hosts into runs with equal domains, which it reads from `places`."""
+    rest, runs = iter(hosts), groupby(places, attrgetter("domains"))
+    return [(path, list(islice(rest, len(list(same))))) for path, same in runs]
 
 
-def _by_path_and_name(hosts: Iterable[Host]) -> Iterable[tuple[Domains, list[Host]]]:
+def _by_path_and_name(hosts: list[Host]) -> Iterable[tuple[Domains, list[Host]]]:
     by_path: dict[Domains, list[Host]] = {}
-    for path, same in _by_path(hosts):
+    for path, same in _by_path(hosts, hosts):
         by_path.setdefault(path, []).extend(same)
     # `sort` asks for the key of each host once and in order, so the keys can be made in one go.
     keys = iter(_natural_keys([host.name for own in by_path.values() for host in own]))

@@ -5,15 +5,13 @@ also has one of the resource "pool" for each pool with `gpusPerHost`, as it can 
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from copy import copy
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rlplacement.api.plan import Plan
 from rlplacement.api.spec import Component, PlacementSpec
-from rlplacement.planner.inputs.bulk import LARGEST, Numbers, as_amounts, as_array
+from rlplacement.planner.inputs.bulk import LARGEST, Numbers, as_amounts
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.pools import (
     STEPS,
@@ -47,13 +45,6 @@ class Resource(NamedTuple):
 
 
 GPU = Resource("gpu")
-# For each kind of resource that bundles hold, its field there, and how to count it given the resource's name.
-_BUNDLE_FIELDS: dict[str, tuple[str, Callable[[Any, str], int]]] = {
-    "gpu": ("gpus", lambda gpus, _: len(gpus)),
-    "cpu": ("cpu", lambda cpu, _: in_steps(cpu)),
-    "memory": ("memory", lambda memory, _: memory),
-    "custom": ("custom", lambda custom, name: in_steps(dict(custom).get(name, 0))),
-}
 
 
 def resources_of(spec: PlacementSpec) -> list[Resource]:
@@ -87,30 +78,6 @@ def free_in(tree: DomainTree, resource: Resource, spec: PlacementSpec) -> Number
         tree.free[key] = free_on(tree.hosts, resource, spec)
     is_vast = any(resource.asked_by(each) * worker_count(each) >= 2**56 for each in spec.components)
     return tree.free[key].astype(object) if is_vast else tree.free[key]
-
-
-class HeldResources:
-    """What the groups of a plan hold on the hosts of a tree."""
-
-    def __init__(self, spec: PlacementSpec, tree: DomainTree, plan: Plan) -> None:
-        self._spec, self._tree, self._plan = spec, tree, plan
-        self._hosts = tree.numbers_of(plan.hosts)[plan.bundles.column("host").numbers]
-        self._groups = np.arange(len(plan.groups)).repeat([len(group.bundles) for group in plan.groups])
-
-    def tree_beside(self, groups: Collection[int]) -> DomainTree:
-        """A copy of the tree in which `free_in` gives what these groups leave, whatever the hosts say."""
-        is_chosen = np.bincount(as_array(list(groups)), minlength=len(self._plan.groups)) > 0
-        chosen, left = (is_chosen[self._groups] & (self._hosts >= 0)).nonzero()[0], copy(self._tree)
-        left.free = {}
-        for resource in (each for each in resources_of(self._spec) if each.kind in _BUNDLE_FIELDS):
-            field, amount_of = _BUNDLE_FIELDS[resource.kind]
-            numbers, values = self._plan.bundles.column(field)
-            amounts = as_amounts([amount_of(each, resource.name) for each in values or ()])
-            free = free_in(self._tree, resource, self._spec)
-            free = free.astype(np.result_type(free, amounts))
-            np.subtract.at(free, self._hosts.take(chosen), amounts.take(np.take(numbers, chosen)))
-            left.free[resource, False] = free.clip(0)
-        return left
 
 
 def total_need(spec: PlacementSpec, resource: Resource) -> int:

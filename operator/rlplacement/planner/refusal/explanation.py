@@ -8,8 +8,9 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.inputs.held import tree_beside
 from rlplacement.planner.inputs.request import usable_tree
-from rlplacement.planner.inputs.resources import HeldResources, total_need
+from rlplacement.planner.inputs.resources import total_need
 from rlplacement.planner.outcome import Previous, Refusal, groups_of_replicas
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.edits import changed
@@ -86,7 +87,7 @@ def _short_of_repair(spec: PlacementSpec, tree: DomainTree, previous: Previous) 
         for each in spec.components
         if not each.per_host_of and (missing := each.replicas - staying[each.name]) > 0
     ]
-    rest = HeldResources(spec, tree, plan).tree_beside(healthy)
+    rest = tree_beside(healthy, plan, spec, tree)
     return next(Shortages(changed(spec, components=tuple(components)), rest).of_components(), None)
 
 

@@ -14,6 +14,7 @@ from rlplacement.api.plan import Plan
 from rlplacement.api.selector import Selector
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.planner.budget import Budget
+from rlplacement.planner.inputs.held import held_on
 from rlplacement.planner.inputs.pools import final_targets
 from rlplacement.planner.inputs.replica_counts import at_wanted_size, tied_replicas
 from rlplacement.planner.outcome import Previous, Refusal, Replica, groups_of_replicas
@@ -21,7 +22,6 @@ from rlplacement.planner.replicas.numbering import SHARE_OF_BUDGET, plan_replica
 from rlplacement.planner.replicas.room import ReplicaStates, RoomCount
 from rlplacement.topology.fabrics import in_domains_of
 from rlplacement.topology.inventory import Host, Inventory, build_host
-from rlplacement.topology.ray_resources import bundle_resources, total_by_host
 
 # One call tries no more sets of replicas than this. If it mends any, the next call goes on from there.
 _MAX_SETS_TRIED = 16
@@ -116,6 +116,8 @@ class _Mender:
 
     def _stand_ins(self, keys: Collection[str]) -> list[Host]:
         """Replaces the hosts that these groups have lost. Their `perHostOf` replicas get room too."""
+        if not keys:
+            return []
         plan, live = self._previous.plan, {host.name for host in self._inventory.hosts}
         lost = {position for position, host in enumerate(plan.hosts) if host.name not in live}
         groups = {position for position, group in enumerate(plan.groups) if group.key in keys}
@@ -128,10 +130,7 @@ class _Mender:
         staying = {(name, host) for name, host, group in on_lost_hosts if group in groups}
         targets = final_targets(self._spec)
         groups |= {group for name, host, group in on_lost_hosts if (targets.get(name), host) in staying}
-        bundles = (
-            bundle for group in sorted(groups) for bundle in plan.groups[group].bundles if bundle.host in lost
-        )
-        room = total_by_host((plan.hosts[bundle.host].name, bundle_resources(bundle)) for bundle in bundles)
+        room = held_on({plan.hosts[position].name for position in lost}, plan, groups)
         labels: dict[int | None, dict[str, str]] = defaultdict(dict)
         selectors = {each.name: each.node_selector for each in self._spec.components}
         for name, host, group in on_lost_hosts:

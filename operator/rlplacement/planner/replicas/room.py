@@ -15,10 +15,10 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import natural_order
 from rlplacement.planner.budget import Budget, first_passing
 from rlplacement.planner.inputs.bulk import distinct
+from rlplacement.planner.inputs.held import tree_beside
 from rlplacement.planner.inputs.pools import overlapping, pool_usages
 from rlplacement.planner.inputs.replica_counts import tied_replicas
 from rlplacement.planner.inputs.request import usable_tree
-from rlplacement.planner.inputs.resources import HeldResources
 from rlplacement.planner.outcome import Previous, Refusal, Replica, groups_of_replicas
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.edits import changed
@@ -160,12 +160,11 @@ class RoomCount:
     """Rules out sets of replicas by what a plan's groups leave free, far more quickly than a search."""
 
     def __init__(self, spec: PlacementSpec, inventory: Inventory, plan: Plan | None) -> None:
-        self._spec, self._tree = spec, usable_tree(spec, inventory)
+        self._spec, self._plan, self._tree = spec, plan, usable_tree(spec, inventory)
         shared = overlapping(pool_usages(spec))
         self._counted = [c for c in spec.components if not c.per_host_of and c.name not in shared]
         self._groups = groups_of_replicas(plan) if plan else {}
         self._keys = [group.key for group in plan.groups] if plan else []
-        self._held = plan and HeldResources(spec, self._tree, plan)
 
     def may_fit(self, replicas: Collection[Replica], broken: Collection[str] = ()) -> bool:
         """Those of the replicas that have groups, none of them `broken`, stay where they are."""
@@ -177,7 +176,8 @@ class RoomCount:
         ]
         if not components or self._spec.strategy == "RayDefault":
             return True
-        tree = self._held.tree_beside(set().union(*staying.values())) if self._held else self._tree
+        groups = set[int]().union(*staying.values())
+        tree = tree_beside(groups, self._plan, self._spec, self._tree) if self._plan else self._tree
         return not Counting(tree, Budget(0)).too_few(
             changed(self._spec, components=tuple(components), pools=())
         )

@@ -50,8 +50,8 @@ def plan(
     if spec.can_start_smaller:
         outcome = _SurplusPlanner(spec, inventory, previous, budget).plan()
     elif previous or spec.scale:
-        needed = ReplicaStates(spec, inventory, previous).needed
-        outcome = plan_replicas(spec, needed, inventory, previous, budget)
+        states = ReplicaStates(spec, inventory, previous)
+        outcome = plan_replicas(spec, [*states.healthy, *states.to_mend], inventory, previous, budget)
     else:
         outcome = planning.plan(spec, inventory, None, budget)
     if isinstance(outcome, Refusal) and explain:
@@ -91,7 +91,7 @@ class _SurplusPlanner:
             if isinstance(whole, Plan) and not whole.broken_preferences:
                 return whole
         plan = self._place_what_is_needed(beside_spares, count)
-        if isinstance(plan, Refusal):
+        if isinstance(plan, Refusal) or (not surplus and replicas_in(spec, plan).issuperset(everyone)):
             return plan
         if spec.repair.spare_hosts_per:
             # A broken surplus replica may take the spares of its own domain, and a new one none.
@@ -102,8 +102,6 @@ class _SurplusPlanner:
         grown = self._add(plan, more, without_spares(spec, self._inventory, plan))
         if isinstance(whole, Plan) and len(whole.broken_preferences) <= len(grown.broken_preferences):
             return whole
-        if not surplus and replicas_in(spec, plan).issuperset(everyone):
-            return plan
         return replace(self._plan_again_with_more(grown, beside_spares, count), optimal=False)
 
     def _place_what_is_needed(self, beside_spares: Inventory, count: RoomCount) -> Plan | Refusal:
@@ -117,14 +115,16 @@ class _SurplusPlanner:
             return count.may_fit(replicas.difference(given_up), self._broken)
 
         # The spares of other domains come last in a repair, as there may be no room to make them up.
-        outcome: Plan | Refusal | None = None
         if beside_spares is not self._inventory:
-            outcome = self._attempt(replicas, beside_spares, untouched) if may_fit_without(()) else None
+            if may_fit_without(()) and isinstance(
+                outcome := self._attempt(replicas, beside_spares, untouched), Plan
+            ):
+                return outcome
             count = RoomCount(self._spec, self._inventory, previous.plan if previous else None)
-        if not isinstance(outcome, Plan) and (surplus or previous == untouched):
+        if surplus or previous == untouched:
             outcome = states.give_up_fewest(surplus, partial(plan_without, before=untouched), may_fit_without)
-        if outcome is not None and (isinstance(outcome, Plan) or previous == untouched):
-            return outcome
+            if isinstance(outcome, Plan) or previous == untouched:
+                return outcome
         return states.give_up_fewest(surplus, partial(plan_without, before=previous), lambda _: True)
 
     def _add(self, plan: Plan, more: Sequence[Replica], inventory: Inventory) -> Plan:
