@@ -148,16 +148,12 @@ class Attempts:
         return [tree.hosts_in(domain) for size, domain in ranked if size >= self._problem.total]
 
     def _scopes(self) -> list[range]:
-        """Lists where to confine the job: the shortlist's domain, then others, then the whole cluster."""
+        """Lists where to confine the job: the tightest domains, the roomiest ones, then the whole cluster."""
         required, preferred = self._request.required, self._request.preferred
         scopes: list[range] = []
         for depth in dict.fromkeys((max(required, preferred), required)):
             if self._problem.job_domains[depth] == 1:
                 domains = self._domains_that_fit(depth)
-                if len(domains) > 1:
-                    shortlist = self._shortlist(ClusterState(self._units), self._tree.all_hosts).tolist()
-                    ends = shortlist[:1] + shortlist[-1:]
-                    domains.sort(key=lambda hosts: not all(host in hosts for host in ends))
                 few = domains[:_SCOPES_PER_LEVEL] + domains[::-1][:_SCOPES_PER_LEVEL]
                 scopes += few + (domains if depth == required else [])
         return list(dict.fromkeys(scopes))
