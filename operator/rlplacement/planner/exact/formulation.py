@@ -232,10 +232,10 @@ class Formulation:
                 self.objectives[BROKEN] += [(each, 1) for each in extras]
                 self.objectives[UNEVEN] += [(each, others) for others, each in enumerate(extras, 1)]
 
-    def _replicas_by_key(self, index: int) -> dict[int | None, Terms]:
+    def _replicas_by_key(self, index: int) -> dict[int, Terms]:
         """Returns the expression for the number of a spread's replicas in each of its domains."""
         spread, tree = self._units.rules.spreads[index], self._tree
-        present: dict[int | None, Terms] = {}
+        present: dict[int, Terms] = {}
         named: dict[ReplicaId, list[NodeBatch]] = {}
         for batch in self._batches:
             for replica_id in self._units.replica_ids[batch.nodes[0][0]]:
@@ -248,14 +248,12 @@ class Formulation:
                     count = batch.present(domain) if isinstance(batch, PieceBatch) else batch.amount[domain]
                     present.setdefault(spread.keys[tree.hosts_in(domain).start], []).extend(count)
         for batches in named.values():
-            for key, domains in self._by_key(batches, spread.depth, spread.keys).items():
+            for key, domains in self._by_key(batches, spread.depth).items():
                 present.setdefault(key, []).append((self._used_flag(batches, domains), 1))
         return present
 
-    def _by_key(
-        self, batches: Sequence[NodeBatch], depth: int, keys: Sequence[int | None]
-    ) -> dict[int | None, list[int]]:
-        by_key: dict[int | None, list[int]] = {}
+    def _by_key(self, batches: Sequence[NodeBatch], depth: int) -> dict[int, list[int]]:
+        keys, by_key = self._tree.spread_keys(depth).data, dict[int, list[int]]()
         for domain in sorted({domain for batch in batches for domain in batch.domains(depth)}):
             by_key.setdefault(keys[self._tree.hosts_in(domain).start], []).append(domain)
         return by_key
@@ -264,7 +262,7 @@ class Formulation:
         for index, exclusion in enumerate(self._units.rules.exclusions):
             inside = [batch for batch in self._batches if (index, True) in batch.unit_type.exclusions]
             outside = [batch for batch in self._batches if (index, False) in batch.unit_type.exclusions]
-            for domains in self._by_key(inside, exclusion.depth, exclusion.keys).values():
+            for domains in self._by_key(inside, exclusion.depth).values():
                 self._program.at_most([(self._used_flag(side, domains), 1) for side in (inside, outside)], 1)
 
     def _add_host_limits(self) -> None:

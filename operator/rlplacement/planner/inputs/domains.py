@@ -20,6 +20,8 @@ from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.levels import Domains
 
+# The spread key of a host that has no label for the level.
+UNLABELLED = -1
 # Below this, numpy takes longer to start than Python does to finish.
 _MANY_NAMES = 32
 
@@ -69,7 +71,7 @@ class DomainTree:
         self.domain_of: list[Sequence[int]] = [row.data for row in self.domain_array]
         # `resources.free_in` keeps here what each host has free, for all the searches on this tree.
         self.free: dict[object, Numbers] = {}
-        self._spread_keys: dict[int, list[int | None]] = {}
+        self._spread_keys: dict[int, Numbers] = {}
 
     def hosts_in(self, domain: int) -> range:
         hosts = len(self.hosts)
@@ -134,16 +136,18 @@ class DomainTree:
         results = {each: selector.matches(host.labels) for each, host in distinct.items()}
         return [results[each] for each in values]
 
-    def spread_keys(self, depth: int) -> list[int | None]:
-        """Returns a key for each host, or None if it has no label. Hosts are apart if their keys differ."""
+    def spread_keys(self, depth: int) -> Numbers:
+        """Returns a key for each host. Hosts are apart if their keys differ, and neither is UNLABELLED."""
         if depth not in self._spread_keys:
             if depth == self.host_depth:
                 # Two hosts on one Kubernetes node fail together, so they are not apart.
                 first: dict[str, int] = {}
-                self._spread_keys[depth] = [first.setdefault(h.node, at) for at, h in enumerate(self.hosts)]
+                keys = as_array([first.setdefault(host.node, at) for at, host in enumerate(self.hosts)])
             else:
-                pairs = zip(self.hosts, self.domain_of[depth], strict=True)
-                self._spread_keys[depth] = [at if host.domains[depth - 1] else None for host, at in pairs]
+                keys = np.where(
+                    [bool(path[depth - 1]) for path in self.paths], self.domain_array[depth], UNLABELLED
+                )
+            self._spread_keys[depth] = keys
         return self._spread_keys[depth]
 
 
@@ -201,13 +205,3 @@ def _natural_keys(names: Sequence[str]) -> Sequence[str]:
     keys = wide[is_kept][1:-1].tobytes().decode("utf-16-le").split("\0")
     # Names that differ only in leading zeros have the same key so far.
     return keys if is_kept.all() or len(set(keys)) == len(keys) else list(map(natural_order, names))
-
-
-def known_path(path: Domains, depth: int) -> Domains | None:
-    """A host with no label at this depth takes its next narrower domain in place of the missing one."""
-    if depth == 0:
-        return ()
-    for end in range(depth, len(path) + 1):
-        if path[end - 1]:
-            return path[:end]
-    return None

@@ -214,7 +214,7 @@ def unavoidably_broken(request: PlanRequest) -> int:
     tree, broken = request.tree, int(fewest_by_capacity(request)[request.preferred] > 1)
     for each in request.components.values():
         if each.spec.spread and (level := each.spec.spread.preferred):
-            broken += max(0, each.spec.replicas - len(set(tree.spread_keys(tree.depth_of(level)))))
+            broken += max(0, each.spec.replicas - len(np.unique(tree.spread_keys(tree.depth_of(level)))))
     return broken
 
 

@@ -1,7 +1,6 @@
 """Tracks what the cluster has left while units are being placed. Every change can be undone."""
 
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import or_
@@ -34,11 +33,9 @@ class ClusterState:
         # For each `perHostOf` component and host, the units of its target there.
         self._target_units = np.zeros((len(rules.per_host_demands), len(tree.hosts)), np.int64)
         # For each spread and domain, the units of each replica there.
-        self._replicas: list[dict[int | None, dict[int, int]]] = [{} for _ in rules.spreads]
-        # For each exclusive pool and domain, the units there that are (True) or are not (False) of the pool.
-        self._pool_units: Counter[tuple[int, int | None, bool]] = Counter()
-        # For each depth and domain, a bit for each of those counts that is not 0, to test all pools at once.
-        self._pool_bits: dict[int, dict[int | None, int]] = {each.depth: {} for each in rules.exclusions}
+        self._replicas: list[dict[int, dict[int, int]]] = [{} for _ in rules.spreads]
+        # For each exclusive pool, the units in each domain that are not (row 0) and are (row 1) of the pool.
+        self._pool_units = np.zeros((len(rules.exclusions), 2, tree.domain_count), np.int64)
         # For each host limit, the units that it counts on each host, and the hosts in use in each domain.
         self._limited = np.zeros((len(rules.host_limits), tree.domain_count), np.int64)
         self._log: list[tuple[Numbers, Numbers, int]] = []
@@ -56,13 +53,8 @@ class ClusterState:
         self, unit_type: UnitType, hosts: Numbers, ids: Sequence[ReplicaId] = (), most: int = UNLIMITED
     ) -> Numbers:
         counts = self.allowed_capacities(unit_type, hosts)
-        conflicts: dict[int, int] = {}
         for index, in_pool in unit_type.exclusions:
-            depth = self._rules.exclusions[index].depth
-            conflicts[depth] = conflicts.get(depth, 0) | _pool_bit(index, not in_pool)
-        for depth, bits in conflicts.items():
-            keys, present = self._tree.spread_keys(depth), self._pool_bits[depth]
-            counts[[present.get(keys[host], 0) & bits > 0 for host in hosts.tolist()]] = 0
+            counts[self._pool_units[index, 1 - in_pool][self._rules.exclusions[index].keys[hosts]] > 0] = 0
         if ids:
             counts[self._are_barred(ids, hosts.tolist(), most)] = 0
         for index in unit_type.host_limits:
@@ -105,7 +97,7 @@ class ClusterState:
         domains = self._tree.domain_array[limit.depth, hosts[largest_first]]
         counts[largest_first[in_use[domains] + count_earlier(domains) >= limit.hosts]] = 0
 
-    def replica_counts(self, spread: int, keys: Iterable[int | None]) -> list[int]:
+    def replica_counts(self, spread: int, keys: Iterable[int]) -> list[int]:
         """Returns how many replicas of this spread each of these domains holds."""
         return [len(self._replicas[spread].get(key, ())) for key in keys]
 
@@ -175,8 +167,8 @@ class ClusterState:
             if (depth := rules.host_limits[index].depth) < self._tree.host_depth:
                 changed = _crossing_zero(self._limited[index], hosts, sign)
                 np.add.at(self._limited[index], self._tree.domain_array[depth, changed], sign)
-        for host, count in Counter(hosts.tolist()).items() if unit_type.exclusions else ():
-            self._count_pools(unit_type, host, count * sign)
+        for index, in_pool in unit_type.exclusions:
+            np.add.at(self._pool_units[index, int(in_pool)], rules.exclusions[index].keys[hosts], sign)
         if not is_claimed and self._units.replica_ids[units[0]]:
             for unit, own in self._by_replicas(zip(units.tolist(), hosts.tolist(), strict=True)):
                 self._count_replicas(self._units.replica_ids[unit], own, sign)
@@ -190,24 +182,12 @@ class ClusterState:
         np.subtract.at(self.left, domains, demand[0] * sign)
         return domains
 
-    def _count_pools(self, unit_type: UnitType, host: int, count: int) -> None:
-        rules = self._rules
-        for index, in_pool in unit_type.exclusions:
-            key, bits = rules.exclusions[index].keys[host], self._pool_bits[rules.exclusions[index].depth]
-            self._pool_units[index, key, in_pool] += count
-            if self._pool_units[index, key, in_pool] in (0, count):
-                bits[key] = bits.get(key, 0) ^ _pool_bit(index, in_pool)
-
     def _count_replicas(self, ids: Sequence[ReplicaId], hosts: Sequence[int], sign: int) -> None:
         for spread, replica in ids:
             for key in map(self._rules.spreads[spread].keys.__getitem__, hosts):
                 present = self._replicas[spread].setdefault(key, {})
                 if count := present.pop(replica, 0) + sign:
                     present[replica] = count
-
-
-def _pool_bit(exclusion: int, in_pool: bool) -> int:
-    return 1 << 2 * exclusion + in_pool
 
 
 def _crossing_zero(counts: Numbers, hosts: Numbers, change: int) -> Numbers:

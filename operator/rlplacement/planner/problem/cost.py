@@ -61,8 +61,7 @@ def evaluate(request: PlanRequest, hosts: WorkerHosts) -> Assignment:
         spans += [len(replicas) + np.count_nonzero(each[:, 1:] != each[:, :-1]) for each in levels]
         broken += _broken_preferences(request, component.spec, hosts)
         if component.spec.spread and (apart := component.spec.spread.preferred):
-            of_host = np.array([-1 if key is None else key for key in tree.spread_keys(tree.depth_of(apart))])
-            keys = np.sort(of_host[replicas])
+            keys = np.sort(tree.spread_keys(tree.depth_of(apart))[replicas])
             counts = np.unique(keys[np.diff(keys, prepend=-2) != 0], return_counts=True)[1]
             extra = int(counts.sum()) - len(counts)
             text = f"{name}: {extra} of {len(replicas)} replicas join another in a {apart}"

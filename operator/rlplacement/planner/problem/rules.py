@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from rlplacement.planner.inputs.bulk import Numbers
+from rlplacement.planner.inputs.domains import UNLABELLED
 from rlplacement.planner.inputs.pools import exclusive_pools
 from rlplacement.planner.inputs.request import PlanRequest
 from rlplacement.planner.inputs.resources import Demand, Resource
@@ -20,7 +22,7 @@ class Spread(NamedTuple):
     replicas: int
     depth: int
     required: bool
-    keys: Sequence[int | None]
+    keys: Sequence[int]
 
 
 class Exclusion(NamedTuple):
@@ -28,7 +30,7 @@ class Exclusion(NamedTuple):
 
     pool: str
     depth: int
-    keys: Sequence[int | None]
+    keys: Numbers
 
 
 class HostLimit(NamedTuple):
@@ -59,7 +61,7 @@ class Rules:
         self._request = request
         spec, tree, depth = request.spec, request.tree, request.tree.depth_of
         self.spreads = [
-            Spread(name, component.spec.replicas, depth(level), required, tree.spread_keys(depth(level)))
+            Spread(name, component.spec.replicas, depth(level), required, tree.spread_keys(depth(level)).data)
             for name, component in request.components.items()
             if (spread := component.spec.spread)
             for level, required in ((spread.required, True), (spread.preferred, False))
@@ -100,17 +102,17 @@ class Rules:
         for kinds in (key for key, count in counts.items() if count and isinstance(key, frozenset)):
             tests.append([host.gpu_kind.is_among(kinds) for host in self._request.tree.hosts])
         limits = tuple(at for at, each in enumerate(self.host_limits) if each.pool in limited)
-        allowed = np.all(tests, axis=0) if tests else None
+        allowed = np.array(tests, bool).min(axis=0) if tests else None
         return UnitType(workers, demand, allowed, tuple(per_host), tuple(exclusions), limits)
 
     def _host_tests(
         self, names: Sequence[str], exclusions: Sequence[tuple[int, bool]]
-    ) -> Iterator[list[bool]]:
+    ) -> Iterator[ArrayLike]:
         positions = {at for at, _ in exclusions}
         # A unit that is both inside and outside an exclusive pool can go nowhere.
         if len(positions) < len(exclusions):
             yield [False] * len(self._request.tree.hosts)
-        labelled = list({self.exclusions[at].depth: self.exclusions[at].keys for at in positions}.values())
-        labelled += [each.keys for each in self.spreads if each.required and each.component in names]
-        yield from ([key is not None for key in keys] for keys in labelled)
+        depths = {self.exclusions[at].depth for at in positions}
+        depths |= {each.depth for each in self.spreads if each.required and each.component in names}
+        yield from (self._request.tree.spread_keys(depth) != UNLABELLED for depth in depths)
         yield from (self._selected[name] for name in names if name in self._selected)

@@ -5,18 +5,19 @@ A job that passes may still not fit, as selectors, spreads and `near` are left o
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.summary import closest_domain
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs import pools
 from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.inputs.bundle_table import rank_constraints
-from rlplacement.planner.inputs.domains import DomainTree, known_path
+from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.resources import GPU, Resource, free_in, free_on, resources_of, total_need
 from rlplacement.planner.patterns.packer import cannot_hold
 from rlplacement.topology.inventory import Host
@@ -27,10 +28,10 @@ _MOST_SIZES = 8
 
 
 class NewHosts(NamedTuple):
-    """Hosts to add to the cluster: a copy of `template` in each of these places."""
+    """Hosts to add to the cluster: a copy of `template` in each of these places, so many times."""
 
     template: Host
-    paths: Sequence[Domains]
+    paths: Counter[Domains]
 
 
 class TooFew(NamedTuple):
@@ -58,7 +59,7 @@ class Counting:
     def __init__(self, tree: DomainTree, budget: Budget) -> None:
         self._tree, self._budget = tree, budget
         self._sums: dict[object, tuple[Numbers, Counter[int]]] = {}
-        self._positions: dict[int, dict[Domains | None, int]] = {}
+        self._positions: dict[int, dict[Hashable, int]] = {}
 
     def too_few(self, spec: PlacementSpec, new: Sequence[NewHosts] = ()) -> TooFew | None:
         for resource in resources_of(spec):
@@ -130,26 +131,25 @@ class Counting:
         sums, domains = self._sums[key]
         if not new:
             return domains
-        domains, added = domains.copy(), Counter[Domains]()
+        domains, added = domains.copy(), Counter[Hashable]()
         for template, paths in new:
-            self._budget.charge(len(paths) // 8)
+            self._budget.charge(paths.total() // 8)
             amount = int(free_on([template], resource, spec)[0]) // step * step
-            for path, count in Counter(paths).items() if 0 < depth < tree.host_depth else [((), len(paths))]:
-                if depth < tree.host_depth and (known := known_path(path, depth)) is not None:
-                    added[known] += count * amount
-                else:
-                    # A host that has no label is a domain of its own.
+            for path, count in paths.items() if 0 < depth < tree.host_depth else [((), paths.total())]:
+                if (known := _domain_of(path, depth)) == "":
                     domains[amount] += count
+                else:
+                    added[known] += count * amount
+        if added and depth not in self._positions:
+            firsts = (tree.paths[tree.hosts_in(each).start] for each in tree.domains_at(depth))
+            self._positions[depth] = {_domain_of(path, depth): at for at, path in enumerate(firsts)}
         for known, amount in added.items():
-            before = int(sums[self._positions_at(depth)[known]]) if known in self._positions_at(depth) else 0
+            before = int(sums[self._positions[depth][known]]) if known in self._positions[depth] else 0
             domains[before] -= bool(before)
             domains[before + amount] += 1
         return +domains
 
-    def _positions_at(self, depth: int) -> dict[Domains | None, int]:
-        if depth not in self._positions:
-            firsts = (
-                self._tree.hosts[self._tree.hosts_in(each).start] for each in self._tree.domains_at(depth)
-            )
-            self._positions[depth] = {known_path(host.domains, depth): at for at, host in enumerate(firsts)}
-        return self._positions[depth]
+
+def _domain_of(path: Domains, depth: int) -> Hashable:
+    """It is an empty name if a host with these labels is a domain of its own."""
+    return closest_domain("", path, depth - 1) if depth else ()

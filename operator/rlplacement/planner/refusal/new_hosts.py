@@ -3,17 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import chain, count, repeat
+from dataclasses import fields, replace
+from itertools import chain, count, groupby, repeat
+from operator import attrgetter
 
 from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.planner.inputs.bundle_table import rank_constraints
-from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.inputs.domains import UNLABELLED, DomainTree
 from rlplacement.planner.inputs.pools import STEPS, gpus_for, in_steps
 from rlplacement.planner.inputs.resources import GPU, Resource, total_need
 from rlplacement.planner.refusal.counting import NewHosts
 from rlplacement.planner.refusal.wording import quantity
+from rlplacement.topology.gpu_kinds import GpuKind
 from rlplacement.topology.inventory import Host, Inventory
 from rlplacement.topology.levels import Domains
 
@@ -27,11 +29,19 @@ class Additions:
         self, spec: PlacementSpec, tree: DomainTree, hosts: Sequence[Host], neediest: Component
     ) -> None:
         self._spec, self._tree = spec, tree
-        kinds = Counter(host.gpu_kind for host in hosts if host.gpus and neediest.resources.gpu)
-        self.template = max(hosts, key=lambda h: (h.gpus * bool(kinds), kinds[h.gpu_kind], h.cpu, h.memory))
-        self._size, self._racks = self.template.gpus or 1, Counter[Domains]()
-        for host in hosts:
-            self._racks[host.domains] += host.gpus if self.template.gpus else 1
+        kinds, self._racks = Counter[GpuKind](), Counter[Domains]()
+        # Most hosts are like the one before them, so only the first of each run is looked at.
+        runs = groupby(hosts, attrgetter("domains", "gpus", "gpu_kind", "cpu", "memory"))
+        firsts = [(next(same), 1 + len(list(same))) for _, same in runs]
+        for host, times in firsts:
+            kinds[host.gpu_kind] += times * bool(host.gpus and neediest.resources.gpu)
+        has_gpus = any(kinds.values())
+        self.template = max(
+            (h for h, _ in firsts), key=lambda h: (h.gpus * has_gpus, kinds[h.gpu_kind], h.cpu, h.memory)
+        )
+        self._size = self.template.gpus or 1
+        for host, times in firsts:
+            self._racks[host.domains] += times * (host.gpus if self.template.gpus else 1)
         [(self._largest, full)] = self._racks.most_common(1)
         # A host beyond the job's `maxHostsPer` for racks would be of no use.
         caps = spec.topology.max_hosts_per if spec.topology else {}
@@ -55,9 +65,9 @@ class Additions:
 
     def hosts_in(self, paths: Sequence[Domains]) -> list[NewHosts]:
         """Returns a copy of the template in each of these places, and any hosts that go with new racks."""
-        added = [NewHosts(self.template, paths)]
-        if self._cpu_hosts and (racks := [path for path in dict.fromkeys(paths) if path not in self._racks]):
-            added.append(NewHosts(self._cpu_hosts[0], racks * len(self._cpu_hosts)))
+        added = [NewHosts(self.template, Counter(paths))]
+        if self._cpu_hosts and (racks := [path for path in added[0].paths if path not in self._racks]):
+            added.append(NewHosts(self._cpu_hosts[0], Counter(racks * len(self._cpu_hosts))))
         return added
 
     def _racks_for_spreads(self) -> Iterator[Domains]:
@@ -70,7 +80,7 @@ class Additions:
             rules = [size for size, _, at in rank_constraints(each) if tree.depth_of(at.required) > depth]
             piece = max(rules, default=1)
             racks = math.ceil(each.workers // piece / max(1, self._full // max(1, gpus_for(each, piece))))
-            for n in range(each.replicas - len(set(tree.spread_keys(depth)) - {None})):
+            for n in range(each.replicas - len(set(tree.spread_keys(depth).data) - {UNLABELLED})):
                 wider = (*self._largest[: depth - 1], *[f"new {n}"] * (len(self._largest) - depth))
                 yield from ((*wider, f"new {each.name} {rack}") for rack in range(racks))
 
@@ -86,17 +96,21 @@ class Additions:
 
 
 def with_hosts(inventory: Inventory, new: Sequence[NewHosts]) -> Inventory:
-    places = enumerate((template, path) for template, paths in new for path in paths)
-    added = (replace(template, name=f"new {n}", node=f"new {n}", domains=at) for n, (template, at) in places)
-    return replace(inventory, hosts=(*inventory.hosts, *added))
+    hosts = list(inventory.hosts)
+    for template, paths in new:
+        # This takes a third of the time that `replace` does.
+        rest = [getattr(template, each.name) for each in fields(Host)[3:]]
+        for number, path in enumerate(paths.elements(), len(hosts) - len(inventory.hosts)):
+            hosts.append(Host(f"new {number}", f"new {number}", path, *rest))
+    return replace(inventory, hosts=tuple(hosts))
 
 
 def describe(new: Sequence[NewHosts], tree: DomainTree) -> str:
-    paths, first = set(new[0].paths), new[0].paths[0]
+    paths, first = set(new[0].paths), next(iter(new[0].paths))
     text = f"add {' and '.join(_in_words(each, tree) for each in new)}"
     if not first or not first[-1]:
         return text
-    level, present = tree.levels[-2], {host.domains for host in tree.hosts}
+    level, present = tree.levels[-2], set(tree.paths)
     known = paths & present
     where = f"to {level} {min(known)[-1]}" if len(known) == 1 else f"to {len(known)} {level}s"
     places = [where] if known else []
@@ -112,4 +126,4 @@ def _in_words(new: NewHosts, tree: DomainTree) -> str:
     cpus = quantity(Resource("cpu"), in_steps(new.template.cpu), "free")
     each = counted(new.template.gpus, "free GPU") if new.template.gpus else cpus
     each += f" ({new.template.gpu_kind})" if new.template.gpus and len(tree.gpu_kinds) > 1 else ""
-    return f"{counted(len(new.paths), 'host')} with {each}{' each' if len(new.paths) > 1 else ''}"
+    return f"{counted(new.paths.total(), 'host')} with {each}{' each' if new.paths.total() > 1 else ''}"

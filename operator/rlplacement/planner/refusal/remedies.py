@@ -141,7 +141,9 @@ class Remedies:
 
     def _more_hosts(self) -> str | None:
         neediest = max(self._suspects, key=lambda each: (each.resources.gpu > 0, worker_count(each)))
-        hosts = [self._tree.hosts[at] for at in Shortages(self._spec, self._tree).eligible_hosts(neediest)[0]]
+        hosts = [
+            self._tree.hosts[at] for at in Shortages(self._spec, self._tree).eligible_hosts(neediest)[0].data
+        ]
         if not hosts:
             return None
         additions = new_hosts.Additions(self._spec, self._tree, hosts, neediest)
@@ -162,9 +164,9 @@ class Remedies:
 
     def _first_step(self, steps: int, change: Callable[[int], _Change], size: int) -> int | None:
         """Returns the first of these ever larger changes that fits. `size` is the whole that they change."""
-        if not steps or self._budget.is_spent or not self._counts_fit(change(steps - 1)):
+        if self._budget.is_spent:
             return None
-        low = first_passing(0, steps - 1, lambda step: self._counts_fit(change(step)), Budget(1))
+        low = first_passing(0, steps, lambda step: self._counts_fit(change(step)), Budget(1))
         if self._plan_work > _CHEAP_PLAN:
             cannot = self._counting.cannot_be_packed
             low = first_passing(low, steps, lambda step: not cannot(*change(step)), self._budget)

@@ -5,19 +5,20 @@ Each finding is plain arithmetic on one component or on the job's totals, so it 
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress
+from itertools import chain
 from operator import gt
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlplacement.api.names import HOST_LEVEL
 from rlplacement.api.spec import Component, PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.planner.inputs import pools
-from rlplacement.planner.inputs.bulk import Numbers, as_array
+from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.inputs.bundle_table import rank_constraints
-from rlplacement.planner.inputs.domains import DomainTree
+from rlplacement.planner.inputs.domains import UNLABELLED, DomainTree
 from rlplacement.planner.inputs.pools import gpus_filled, gpus_reserved, worker_count
 from rlplacement.planner.inputs.resources import GPU, Resource, free_in, resources_of, total_need
 from rlplacement.planner.refusal.wording import listed, number, quantity, the_best
@@ -55,7 +56,7 @@ class Shortages:
 
     def of_components(self) -> Iterator[Shortage]:
         for component in self._spec.components:
-            hosts = as_array(self.eligible_hosts(component)[0])
+            hosts = self.eligible_hosts(component)[0]
             findings = chain(self._capacity_short(component, hosts), self._spread_short(component, hosts))
             if text := next(findings, None):
                 yield Shortage(text, component)
@@ -66,27 +67,28 @@ class Shortages:
             return Shortage(f"{own.text}. In all, {totals.text}", own.component)
         return own or totals or next(chain(self._pools_short(), self._job_short()), None)
 
-    def eligible_hosts(self, component: Component) -> tuple[list[int], Counter[str]]:
+    def eligible_hosts(self, component: Component) -> tuple[Numbers, Counter[str]]:
         """Returns the hosts that a component may use, and the number left out for each cause."""
-        hosts, left_out = list(self._tree.all_hosts), Counter[str]()
+        tree, is_eligible, left_out = self._tree, np.ones(len(self._tree.hosts), bool), Counter[str]()
 
-        def keep(cause: str, kept: list[int]) -> None:
-            if len(kept) < len(hosts):
-                left_out[cause] += len(hosts) - len(kept)
-                hosts[:] = kept
+        def keep(cause: str, passes: NDArray[np.bool_]) -> None:
+            left_out[cause] += int((is_eligible & ~passes).sum())
+            is_eligible[~passes] = False
 
         if selector := component.node_selector:
-            matching = list(compress(hosts, self._tree.matching(selector)))
-            keep(f"not matching the nodeSelector of {component.name}", matching)
+            keep(
+                f"not matching the nodeSelector of {component.name}", np.array(tree.matching(selector), bool)
+            )
         needs = [(component.spread.required, f"the spread of {component.name}")] if component.spread else []
         if self._usages[component.name].pool:
             exclusive = pools.exclusive_pools(self._spec)
             needs += [(level, f"the exclusive pool {pool}") for pool, level in exclusive.items()]
         for level, asker in needs:
             if level:
-                keys = self._tree.spread_keys(self._tree.depth_of(level))
-                keep(f"with no {level} label for {asker}", [host for host in hosts if keys[host] is not None])
-        return hosts, left_out
+                keep(
+                    f"with no {level} label for {asker}", tree.spread_keys(tree.depth_of(level)) != UNLABELLED
+                )
+        return np.flatnonzero(is_eligible), left_out
 
     def _breakdown(self, resource: Resource) -> str:
         needs = {
@@ -169,7 +171,7 @@ class Shortages:
         if not (component.spread and (level := component.spread.required)):
             return
         tree, asked = self._tree, [each for each in self.free if _need(each, component, 1)]
-        keys, sums = tree.spread_keys(tree.depth_of(level)), Counter[int | None]()
+        keys, sums = tree.spread_keys(tree.depth_of(level)).data, Counter[int]()
         capacities = self._worker_capacities(component, asked, hosts).tolist()
         for host in hosts.tolist():
             sums[keys[host]] += capacities[host]
