@@ -8,7 +8,7 @@ from rlplacement.planner.pods.planning import plan_pods
 from rlplacement.topology.capacity import NodeCapacity
 from rlplacement.topology.hosts import PlacedPod, host_of_pod
 from rlplacement.topology.levels import DEFAULT_LEVELS
-from tests.clusters import component, grid, job, node
+from tests.clusters import component, grid, host, inventory, job, node
 from tests.planning.pods import FEATURES, PodCase, planted, pods_of, shape, small
 from tests.planning.verdicts import OPTIMAL, REFUSED, WORSE, tally, verdict
 
@@ -63,3 +63,18 @@ def test_planning_takes_only_the_room_of_the_pods_that_get_nodes():
     nodes = plan_pods(case.spec, pods, capacity).nodes
     taken = sum(4 - capacity.free(name)["nvidia.com/gpu"] for name in capacity.nodes)
     assert taken == sum(pod.shape.ray.gpus for pod in pods if pod.id in nodes) >= 192
+
+
+def test_a_job_with_too_few_pods_for_its_surplus_still_takes_the_fewest_blocks():
+    free = [[4, 4, 4, 2], [2, 2, 2, 4], [4, 4, 4], [4, 4, 4, 4]]
+    hosts = (
+        host(f"r{rack}-n{at}", gpus, block=f"b{rack // 3}", rack=f"r{rack}")
+        for rack, own in enumerate(free)
+        for at, gpus in enumerate(own)
+    )
+    spec = job(
+        component("train", workers=8, gpu=1, segments=[{"size": 4, "required": "host"}], topology=RACK),
+        component("rollout", replicas=3, minReplicas=1, workers=6, gpu=1, topology=RACK),
+    )
+    made = PodCase(spec, inventory(*hosts), pods_of(shape("gpu", 4, 6), optional=True), []).plan().outcome
+    assert (len(made.components[1].replica_numbers), domains_spanned(made)["block"]) == (2, 1)

@@ -133,7 +133,7 @@ class _PodPlanner:
         is_refused = isinstance(best.outcome, Refusal)
         # A replan that is complete cannot be bettered, and packing would cost it three more plans.
         if not (packed or best).is_complete or not (packs_first or self._previous):
-            packed = self._packed(seeks_surplus=is_refused)
+            packed = self._packed(seeks_surplus=is_refused or not self._previous)
         if packed:
             best = packed if is_refused else min(best, packed, key=self._cost)
         return self._with_bounds(best)
