@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from rlplacement.api.plan import Plan
 
@@ -25,6 +26,11 @@ class Previous:
     replicas: Mapping[str, Sequence[int]] = field(default_factory=dict)
     # The names of the hosts that are kept as spares, which a plan on pods goes on using if it can.
     spares: frozenset[str] = frozenset()
+
+    @cached_property
+    def broken_groups(self) -> list[int]:
+        """The positions of the broken groups."""
+        return [at for at, (key, _) in enumerate(self.plan.groups) if key in self.broken]
 
     def groups_in_use(self) -> set[int]:
         """The positions of the groups that have a worker of a replica that is not given up."""

@@ -191,3 +191,20 @@ def test_a_job_leaves_ray_default_for_a_spec_with_surplus():
     before = planned(job(rollout(3), strategy="RayDefault"), racks([2, 2, 2]))
     after = planned(job(rollout(3, minReplicas=1)), racks([2, 2]), Previous(before))
     assert len(after.groups) == 2
+
+
+def test_a_repair_lists_each_host_where_it_is_today():
+    spec, cluster = job(rollout(3, workers=4)), racks([4, 4, 4], [4])
+    before = planned(spec, cluster)
+    stays, renamed, moved, spare = cluster.hosts
+    today = inventory(stays, replace(renamed, node="other"), replace(moved, domains=spare.domains))
+    after = planned(spec, today, repair(before, renamed.name, moved.name))
+    assert list(after.hosts) == [(each.name, each.node, each.domains) for each in today.hosts]
+
+
+def test_a_cordoned_host_keeps_its_group_and_takes_no_other():
+    spec = job(rollout(2))
+    before = planned(spec, racks([2], [2]))
+    cordoned = replace(host("r0-h0", 4), takes_new_groups=False)
+    after = planned(spec, inventory(cordoned, host("new", 2, rack="r2")), repair(before, "r1-h0"))
+    assert sketch(after) == {"rollout": "r0-h0*2 | new*2"}

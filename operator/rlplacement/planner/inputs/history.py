@@ -6,7 +6,7 @@ import numpy as np
 
 from rlplacement.api.rows import NONE
 from rlplacement.api.spec import Component, Layout
-from rlplacement.planner.inputs.bulk import Numbers, distinct
+from rlplacement.planner.inputs.bulk import Numbers, as_array, distinct
 from rlplacement.planner.inputs.bundle_table import BundleTable
 from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.outcome import Previous
@@ -33,7 +33,7 @@ class History:
         }
         self.groups = {name: self.read(name, "group", at) for name, at in self.positions.items()}
         # For each group, its ranks if it is healthy and stays as it is unless one of them moves, or else 0.
-        self.keepable = self._keepable(previous.broken, layout)
+        self.keepable = self._keepable(previous.broken_groups, layout)
 
     def read(self, name: str, field: str, positions: Numbers | slice = slice(-1)) -> Numbers:
         """Returns a field of the workers that a component had at these positions, by default of all."""
@@ -42,13 +42,15 @@ class History:
 
     def _positions(self, component: Component, replicas: Sequence[int]) -> Numbers:
         old = self.components.get(component.name)
-        size, before = (old.replica_size, old.replica_numbers) if old else (0, ())
-        starts = {number: at * size for at, number in enumerate(before)}
-        firsts = np.array([starts.get(number, ABSENT) for number in replicas])[:, None]
+        size, had = (old.replica_size, old.replica_numbers) if old else (0, ())
+        # The old numbers rise. A replica whose number is not among them is new.
+        numbers = as_array(replicas)
+        at = (before := np.append(np.asarray(had, np.int64), ABSENT))[:-1].searchsorted(numbers)
+        firsts = np.where(before[at] == numbers, at * size, ABSENT)[:, None]
         ranks = np.arange(component.workers)
         return np.where((firsts != ABSENT) & (ranks < size), firsts + ranks, ABSENT).ravel()
 
-    def _keepable(self, broken: frozenset[str], layout: Layout) -> Numbers:
+    def _keepable(self, broken: Sequence[int], layout: Layout) -> Numbers:
         # The first count is that of ABSENT, which goes last in the result.
         ranks, present = np.zeros((2, len(self.plan.groups) + 1), np.int64)
         per_host = {each.spec.name: each.spec.resources for each in self._table.per_host}
@@ -58,9 +60,8 @@ class History:
             if (now := self._table.components.get(name)) and now.spec.resources == old.resources:
                 live = self.groups[name][self.hosts[name] != ABSENT]
                 present += np.bincount(live + 1, minlength=len(ranks))
-        lost = [at for at, group in enumerate(self.plan.groups) if group.key in broken]
         keepable = np.append(np.where(present == ranks, ranks, 0)[1:], 0)
-        keepable[[*lost, *self._regrouped(layout)]] = 0
+        keepable[[*broken, *self._regrouped(layout)]] = 0
         return keepable
 
     def _regrouped(self, layout: Layout) -> list[int]:

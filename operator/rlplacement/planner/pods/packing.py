@@ -50,7 +50,7 @@ def packings(
 
 def fewest_domains(plan: Plan, pods: PodsToPlace) -> dict[str, int]:
     """For each level, how many domains this plan's GPUs take at least, wherever the pods go."""
-    gpus = sum(len(bundle.gpus) for group in plan.groups for bundle in group.bundles)
+    gpus = sum(map(len, plan.bundles.column("gpus").cells()))
     tree = DomainTree(plan.levels, _nodes_as_hosts(pods))
     free = as_amounts([host.gpus for host in tree.hosts])
     offers = [tree.sums_at(at, free).tolist() for at in range(1, tree.host_depth)]

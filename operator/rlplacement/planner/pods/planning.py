@@ -338,7 +338,9 @@ class _PodPlanner:
         for rack in list(stand_in_racks.values())[: len(replicas)]:
             nodes |= {pod.id: node for pod, node in zip(replicas.pop(), rack, strict=False)}
         # Whole replicas go into each domain, narrowest first. What remains goes to parts of replicas.
-        for depth in reversed(range(-1, self._capacity.node_depth + 1)):
+        # A single pod is whole anywhere, and looking up domains would cost a pass over all nodes.
+        narrowest = self._capacity.node_depth if any(len(each) > 1 for each in replicas) else -1
+        for depth in range(narrowest, -2, -1):
             domains, left = self._capacity.split_by_domain(left, depth) if depth >= 0 else [left], []
             for domain in domains:
                 while domain and replicas:

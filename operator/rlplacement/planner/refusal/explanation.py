@@ -78,7 +78,7 @@ def _other_accelerators(spec: PlacementSpec, tree: DomainTree) -> Iterator[str]:
 def _short_of_repair(spec: PlacementSpec, tree: DomainTree, previous: Previous) -> Shortage | None:
     """Finds what the wholly broken replicas are short of, on what the healthy groups leave free."""
     plan = previous.plan
-    healthy = {at for at in previous.groups_in_use() if plan.groups[at].key not in previous.broken}
+    healthy = previous.groups_in_use().difference(previous.broken_groups)
     staying = Counter(
         name for (name, _), own in groups_of_replicas(plan).items() if not healthy.isdisjoint(own)
     )

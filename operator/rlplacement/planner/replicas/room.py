@@ -63,10 +63,8 @@ class ReplicaStates:
     def _broken_numbers(self, name: str) -> list[int]:
         if not (previous := self._previous) or not previous.broken or name not in self._old:
             return []
-        # The last is for a worker with no group.
-        is_broken = np.array([*(key in previous.broken for key, _ in previous.plan.groups), False])
         replicas, groups = (np.asarray(self._old[name].rows.column(f).numbers) for f in ("replica", "group"))
-        return list(distinct(replicas[is_broken[groups]]).tolist())
+        return list(distinct(replicas[np.isin(groups, previous.broken_groups)]).tolist())
 
     @property
     def needed(self) -> set[Replica]:

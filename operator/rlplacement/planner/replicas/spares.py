@@ -11,7 +11,7 @@ from rlplacement.api.spelling import natural_order
 from rlplacement.topology.gpu_kinds import UNKNOWN_KIND
 from rlplacement.topology.inventory import ROUNDING_ERROR, Host, Inventory
 from rlplacement.topology.levels import Domains
-from rlplacement.topology.ray_resources import bundle_resources, total_by_host
+from rlplacement.topology.ray_resources import resources_of_bundles, total_by_host
 
 
 class SpareHost(NamedTuple):
@@ -56,11 +56,11 @@ def choose_spares(
     """A spare must be able to replace the busiest host of its domain. The `current` ones stay if they can."""
     if not spec.repair.spare_hosts_per:
         return []
-    bundles = (bundle for group in plan.groups for bundle in group.bundles)
-    loads = total_by_host((plan.hosts[each.host].name, bundle_resources(each)) for each in bundles)
+    names = (plan.hosts[at].name for at in plan.bundles.column("host").numbers)
+    loads = total_by_host(zip(names, resources_of_bundles(plan), strict=True))
     selectors = defaultdict(list)
     for asked, planned in zip(spec.components, plan.components, strict=True):
-        for position in {worker.host or 0 for worker in planned.workers} if asked.node_selector else ():
+        for position in set(planned.rows.column("host").numbers) if asked.node_selector else ():
             selectors[plan.hosts[position].name].append(asked.node_selector)
     kinds = {host.name: host.gpu_kind for host in inventory.hosts}
     busy_nodes = {host.node for host in plan.hosts}

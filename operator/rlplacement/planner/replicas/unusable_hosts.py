@@ -13,11 +13,10 @@ def inventories_to_try(inventory: Inventory, previous: Previous | None) -> list[
 
     A broken group leaves its room there only if it fits elsewhere, as that is better than staying broken.
     """
-    unusable = {host.name for host in inventory.hosts if not host.takes_new_groups} if previous else ()
-    if previous is None or not unusable:
+    if previous is None or not (unusable := {h.name for h in inventory.hosts if not h.takes_new_groups}):
         return [inventory]
     plan, staying = previous.plan, previous.groups_in_use()
-    healthy = {at for at in staying if plan.groups[at].key not in previous.broken}
+    healthy = staying.difference(previous.broken_groups)
     strict, lenient = (held_on(unusable, plan, groups) for groups in (healthy, staying))
     return [
         _with_room_for(held, inventory) for held in ([lenient] if strict == lenient else [strict, lenient])
