@@ -1,6 +1,5 @@
 """Decides which workers share each pending pod, by planning as if the pods were already close together."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,18 +39,6 @@ class PodsToPlace:
     @property
     def pending(self) -> list[PendingPod]:
         return [pod for alike in self.by_shape for pod in alike]
-
-    @property
-    def shapes_compete(self) -> bool:
-        """Whether some node has GPUs for unlike pods, and not for all of those at once."""
-        shapes = [alike[0].shape for alike in self.by_shape if alike[0].shape.ray.gpus]
-        if all(each.is_like(shapes[0]) for each in shapes):
-            return False
-        wanted = Counter[str]()
-        for alike in self.by_shape:
-            room, gpus = self.capacity.room_for(alike[0].shape), alike[0].shape.ray.gpus
-            wanted.update({node: min(pods, len(alike)) * gpus for node, pods in room.items()})
-        return any(wanted[node] > gpus for node, gpus in self.free_gpus.items())
 
     @cached_property
     def free_gpus(self) -> dict[str, int]:

@@ -2,8 +2,7 @@
 
 With one shape and enough pods, a plan on every pod that could run is the whole problem, and its hosts go to
 the real pods. Where shapes compete for GPUs, or the pods' numbers or `replica-within` stand in the way,
-`packing` finds nodes for exactly the pods that there are. The way that suits the input goes first, and the
-other runs only if it might do better.
+`packing` also finds nodes for exactly the pods that there are, and the better plan is taken.
 """
 
 from collections import Counter, defaultdict
@@ -118,36 +117,28 @@ class _PodPlanner:
         self._packing_budget = Budget.for_job(
             at_wanted_size(spec), len(pods.pending) + len(pods.capacity.nodes)
         )
-        # The plans on packed pods, by the number of surplus replicas that the pods were packed for.
-        self._packings: dict[int, list[PodPlan]] = {}
 
     def plan(self) -> PodPlan:
-        pods, may_pack = self._pods, self._spec.strategy != "RayDefault"
-        packs_first = may_pack and not self._previous and pods.shapes_compete
-        packed = self._packed(seeks_surplus=False) if packs_first else None
-        if packed and packed.is_complete and _is_at_bound(packed := self._with_bounds(packed)):
-            return packed
+        pods = self._pods
         best = self._plan_on_candidates(pods.by_shape, pods.placed, pods.running, self._budget)
-        if not (may_pack and pods.pending) or best.is_final:
+        if best.is_final or not pods.pending or self._spec.strategy == "RayDefault":
             return best
         is_refused = isinstance(best.outcome, Refusal)
         # A replan that is complete cannot be bettered, and packing would cost it three more plans.
-        if not (packed or best).is_complete or not (packs_first or self._previous):
-            packed = self._packed(seeks_surplus=is_refused or not self._previous)
-        if packed:
+        is_settled = self._previous and best.is_complete
+        if not is_settled and (packed := self._packed(seeks_surplus=is_refused or not self._previous)):
             best = packed if is_refused else min(best, packed, key=self._cost)
-        return self._with_bounds(best)
-
-    def _with_bounds(self, planned: PodPlan) -> PodPlan:
-        """A plan's own claims hold only for the hosts that it was offered."""
-        if isinstance(plan := planned.outcome, Plan):
-            plan = replace(plan, optimal=False, fewest_domains=fewest_domains(plan, self._pods))
-        return replace(planned, outcome=plan)
+        # A plan's own claims hold only for the hosts that it was offered.
+        if isinstance(plan := best.outcome, Plan):
+            plan = replace(plan, optimal=False, fewest_domains=fewest_domains(plan, pods))
+        return replace(best, outcome=plan)
 
     def _packed(self, *, seeks_surplus: bool) -> PodPlan | None:
         """Packs the pods for all replicas, or else for those that are needed, and seeks more if asked to."""
         running = Inventory(self._capacity.level_names, tuple(self._pods.running))
-        states, found = ReplicaStates(self._spec, running, self._previous), self._packings
+        states = ReplicaStates(self._spec, running, self._previous)
+        # The plans on packed pods, by the number of surplus replicas that the pods were packed for.
+        found: dict[int, list[PodPlan]] = {}
         more = [*states.surplus_to_give_up[::-1], *states.broken_surplus, *states.new_surplus]
 
         def fails(size: int) -> bool:
@@ -372,14 +363,6 @@ def _taken(capacity: NodeCapacity, pods: Sequence[PendingPod], nodes: NodeOfPod)
     _take(capacity, pods, nodes)
     yield
     _take(capacity, pods, nodes, -1)
-
-
-def _is_at_bound(planned: PodPlan) -> bool:
-    """Hosts are left out, since pods that are packed have been given their workers to save those."""
-    plan = planned.outcome
-    assert isinstance(plan, Plan)
-    spanned = domains_spanned(plan)
-    return not plan.broken_preferences and all(spanned[at] == plan.fewest_domains[at] for at in plan.levels)
 
 
 def _hosts_by_importance(spec: PlacementSpec, found: Plan, spares: Sequence[SpareHost]) -> dict[str, int]:
