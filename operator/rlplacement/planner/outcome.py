@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from rlplacement.api.plan import Plan
 
@@ -26,6 +27,11 @@ class Previous:
     # The names of the hosts that are kept as spares, which a plan on pods goes on using if it can.
     spares: frozenset[str] = frozenset()
 
+    @cached_property
+    def broken_groups(self) -> list[int]:
+        """The positions of the broken groups."""
+        return [at for at, (key, _) in enumerate(self.plan.groups) if key in self.broken]
+
     def groups_in_use(self) -> set[int]:
         """The positions of the groups that have a worker of a replica that is not given up."""
         numbers = {name: set(own) for name, own in self.replicas.items()}
@@ -47,5 +53,5 @@ class Refusal:
     reason: str
     # True means that no plan exists. False means only that the search found none.
     proved: bool
-    # If this is true, the reason has no more than the cause, if that, and `planning.explained` adds the rest.
+    # Whether the reason has only the cause. `refusal.explanation` completes such a reason, or an empty one.
     is_brief: bool = False

@@ -5,18 +5,19 @@ A job that passes may still not fit, as selectors, spreads and `near` are left o
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.summary import closest_domain
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs import pools
 from rlplacement.planner.inputs.bulk import Numbers
 from rlplacement.planner.inputs.bundle_table import rank_constraints
-from rlplacement.planner.inputs.domains import DomainTree, known_path
+from rlplacement.planner.inputs.domains import DomainTree
 from rlplacement.planner.inputs.resources import GPU, Resource, free_in, free_on, resources_of, total_need
 from rlplacement.planner.patterns.packer import cannot_hold
 from rlplacement.topology.inventory import Host
@@ -27,10 +28,10 @@ _MOST_SIZES = 8
 
 
 class NewHosts(NamedTuple):
-    """Hosts to add to the cluster: a copy of `template` in each of these places."""
+    """Hosts to add to the cluster: a copy of `template` in each of these places, so many times."""
 
     template: Host
-    paths: Sequence[Domains]
+    paths: Counter[Domains]
 
 
 class TooFew(NamedTuple):
@@ -58,7 +59,7 @@ class Counting:
     def __init__(self, tree: DomainTree, budget: Budget) -> None:
         self._tree, self._budget = tree, budget
         self._sums: dict[object, tuple[Numbers, Counter[int]]] = {}
-        self._positions: dict[int, dict[Domains | None, int]] = {}
+        self._positions: dict[int, dict[Hashable, int]] = {}
 
     def too_few(self, spec: PlacementSpec, new: Sequence[NewHosts] = ()) -> TooFew | None:
         for resource in resources_of(spec):
@@ -74,21 +75,14 @@ class Counting:
                     return TooFew(resource, depth, size, needed, held)
         return None
 
-    def needs_patterns(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> bool:
-        return any(self._unlike_sizes(spec, new))
-
     def cannot_be_packed(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> bool:
-        """A closer look, for unlike sizes that share racks. It takes a linear program."""
+        """A closer look, by a linear program. Where each size divides the next, `too_few` is exact."""
         return any(
-            cannot_hold(each.domains, each.pieces, self._budget) for each in self._unlike_sizes(spec, new)
+            cannot_hold(domains, pieces, self._budget)
+            for resource, depth, pieces, domains in self._levels(spec, new)
+            if resource == GPU and depth < self._tree.host_depth
+            if any(larger % size for size, larger in pairwise(sorted(pieces)))
         )
-
-    def _unlike_sizes(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> Iterator[_Level]:
-        """Leaves out the levels at which each size divides the next, since `too_few` is exact there."""
-        for level in self._levels(spec, new):
-            is_unlike = any(larger % size for size, larger in pairwise(sorted(level.pieces)))
-            if is_unlike and level.resource == GPU and level.depth < self._tree.host_depth:
-                yield level
 
     def _levels(self, spec: PlacementSpec, new: Sequence[NewHosts]) -> Iterator[_Level]:
         tree = self._tree
@@ -137,26 +131,25 @@ class Counting:
         sums, domains = self._sums[key]
         if not new:
             return domains
-        domains, added = domains.copy(), Counter[Domains]()
+        domains, added = domains.copy(), Counter[Hashable]()
         for template, paths in new:
-            self._budget.charge(len(paths) // 8)
+            self._budget.charge(paths.total() // 8)
             amount = int(free_on([template], resource, spec)[0]) // step * step
-            for path, count in Counter(paths).items() if 0 < depth < tree.host_depth else [((), len(paths))]:
-                if depth < tree.host_depth and (known := known_path(path, depth)) is not None:
-                    added[known] += count * amount
-                else:
-                    # A host that has no label is a domain of its own.
+            for path, count in paths.items() if 0 < depth < tree.host_depth else [((), paths.total())]:
+                if (known := _domain_of(path, depth)) == "":
                     domains[amount] += count
+                else:
+                    added[known] += count * amount
+        if added and depth not in self._positions:
+            firsts = (tree.paths[tree.hosts_in(each).start] for each in tree.domains_at(depth))
+            self._positions[depth] = {_domain_of(path, depth): at for at, path in enumerate(firsts)}
         for known, amount in added.items():
-            before = int(sums[self._positions_at(depth)[known]]) if known in self._positions_at(depth) else 0
+            before = int(sums[self._positions[depth][known]]) if known in self._positions[depth] else 0
             domains[before] -= bool(before)
             domains[before + amount] += 1
         return +domains
 
-    def _positions_at(self, depth: int) -> dict[Domains | None, int]:
-        if depth not in self._positions:
-            firsts = (
-                self._tree.hosts[self._tree.hosts_in(each).start] for each in self._tree.domains_at(depth)
-            )
-            self._positions[depth] = {known_path(host.domains, depth): at for at, host in enumerate(firsts)}
-        return self._positions[depth]
+
+def _domain_of(path: Domains, depth: int) -> Hashable:
+    """It is an empty name if a host with these labels is a domain of its own."""
+    return closest_domain("", path, depth - 1) if depth else ()

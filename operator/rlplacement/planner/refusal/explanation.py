@@ -8,7 +8,9 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import counted
 from rlplacement.planner.budget import Budget
 from rlplacement.planner.inputs.domains import DomainTree
-from rlplacement.planner.inputs.resources import HeldResources, total_need
+from rlplacement.planner.inputs.held import tree_beside
+from rlplacement.planner.inputs.request import usable_tree
+from rlplacement.planner.inputs.resources import total_need
 from rlplacement.planner.outcome import Previous, Refusal, groups_of_replicas
 from rlplacement.planner.refusal.counting import Counting
 from rlplacement.planner.refusal.edits import changed
@@ -19,24 +21,25 @@ from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.nodes import RAY_ACCELERATORS
 
 
-def refuse(
+def explained(
+    refusal: Refusal,
     spec: PlacementSpec,
     inventory: Inventory,
-    tree: DomainTree,
     previous: Previous | None,
     budget: Budget,
     *,
-    proved: bool,
-    generated: bool,
-    cause: str = "",
+    generated: bool = False,
 ) -> Refusal:
-    """`generated` says that RayDefault wrote the spec's constraints. The caller may know the `cause`."""
+    """Completes a brief refusal. `generated` says that RayDefault wrote the spec's constraints."""
+    if refusal.reason and not refusal.is_brief:
+        return refusal
+    tree, proved = usable_tree(spec, inventory), refusal.proved
     shortages = Shortages(spec, tree)
     shortage = shortages.find()
     if shortage is not None:
         proved, text = True, shortage.text
-    elif cause:
-        text = cause
+    elif refusal.reason:
+        text = refusal.reason
     elif previous and previous.repair:
         shortage = _short_of_repair(spec, tree, previous)
         broken = previous.broken & {previous.plan.groups[at].key for at in previous.groups_in_use()}
@@ -75,7 +78,7 @@ def _other_accelerators(spec: PlacementSpec, tree: DomainTree) -> Iterator[str]:
 def _short_of_repair(spec: PlacementSpec, tree: DomainTree, previous: Previous) -> Shortage | None:
     """Finds what the wholly broken replicas are short of, on what the healthy groups leave free."""
     plan = previous.plan
-    healthy = {at for at in previous.groups_in_use() if plan.groups[at].key not in previous.broken}
+    healthy = previous.groups_in_use().difference(previous.broken_groups)
     staying = Counter(
         name for (name, _), own in groups_of_replicas(plan).items() if not healthy.isdisjoint(own)
     )
@@ -84,7 +87,7 @@ def _short_of_repair(spec: PlacementSpec, tree: DomainTree, previous: Previous) 
         for each in spec.components
         if not each.per_host_of and (missing := each.replicas - staying[each.name]) > 0
     ]
-    rest = HeldResources(spec, tree, plan).tree_beside(healthy)
+    rest = tree_beside(healthy, plan, spec, tree)
     return next(Shortages(changed(spec, components=tuple(components)), rest).of_components(), None)
 
 

@@ -33,8 +33,6 @@ _LEAST_WORK, _MOST_WORK = 450_000, 1_200_000
 _WORK_FOR_MORE = 300_000
 # Below this work for a plan, planning a change is quicker than asking a linear program about it.
 _CHEAP_PLAN = 20_000
-# Above this work there may be only one plan to spend, so a change that needs tight packing gets a margin.
-_COSTLY_PLAN, _MARGIN = 120_000, 0.015
 _MOST_NEW_HOSTS = 32_768
 # A change is named only if the search was in doubt about at most this share of its size, or this many steps.
 _DOUBTFUL_SHARE, _DOUBTFUL_STEPS = 0.03, 24
@@ -143,7 +141,9 @@ class Remedies:
 
     def _more_hosts(self) -> str | None:
         neediest = max(self._suspects, key=lambda each: (each.resources.gpu > 0, worker_count(each)))
-        hosts = [self._tree.hosts[at] for at in Shortages(self._spec, self._tree).eligible_hosts(neediest)[0]]
+        hosts = [
+            self._tree.hosts[at] for at in Shortages(self._spec, self._tree).eligible_hosts(neediest)[0].data
+        ]
         if not hosts:
             return None
         additions = new_hosts.Additions(self._spec, self._tree, hosts, neediest)
@@ -164,16 +164,14 @@ class Remedies:
 
     def _first_step(self, steps: int, change: Callable[[int], _Change], size: int) -> int | None:
         """Returns the first of these ever larger changes that fits. `size` is the whole that they change."""
-        if not steps or self._budget.is_spent or not self._counts_fit(change(steps - 1)):
+        if self._budget.is_spent:
             return None
-        low = first_passing(0, steps - 1, lambda step: self._counts_fit(change(step)), Budget(1))
+        low = first_passing(0, steps, lambda step: self._counts_fit(change(step)), Budget(1))
         if self._plan_work > _CHEAP_PLAN:
             cannot = self._counting.cannot_be_packed
             low = first_passing(low, steps, lambda step: not cannot(*change(step)), self._budget)
         # All the steps before this one are proved not to fit.
         proved = low
-        if self._plan_work > _COSTLY_PLAN and low < steps and self._counting.needs_patterns(*change(low)):
-            low = min(steps - 1, low + int(_MARGIN * size))
 
         def is_planned(step: int) -> bool:
             nonlocal proved
