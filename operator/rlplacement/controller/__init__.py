@@ -3,7 +3,8 @@
 running      app starts everything, lease elects the leader, and queue runs each loop
              subprocesses do the planning, so that no tenant can stall the leader
              quota caps the memory that the leader gives to one namespace
-reading      watches fills the cache with Kubernetes objects, and poller keeps a ray_view of each cluster
+reading      watches fills the cache with Kubernetes objects, and a poller keeps a ray_view of each cluster
+             pollers decides when each of those asks Ray
 reconciler   takes each Ray cluster through these stages:
              observe  observer gathers its targets, their health in Ray and the notices about their nodes
              assign   assigner chooses nodes for pods, in turns with other clusters and given their usage

@@ -1,4 +1,4 @@
-"""Polls each Ray cluster over HTTP. The reconciler reads the latest view."""
+"""Everything that is asked of one Ray cluster over HTTP. The reconciler reads the latest view."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,10 @@ import logging
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 from rlplacement.controller import metrics
-from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients, connect
-from rlplacement.controller.objects import RLPlan
-from rlplacement.controller.queue import WorkQueue
 from rlplacement.controller.quota import KeptAnswers
 from rlplacement.controller.ray_view import Hosts, Outage, RayView
 from rlplacement.controller.status import ReadyCondition
@@ -23,7 +19,7 @@ from rlplacement.reservation.jobs import longest_job_seconds, run_job
 from rlplacement.reservation.orders import Order, OrderResult, survey_order
 from rlplacement.reservation.standby import StandbyJob
 from rlplacement.topology.live_hosts import JoinedNode, join_with_pods, live_hosts, starting_pods
-from rlplacement.topology.objects import Node, Object, Pod, RayCluster
+from rlplacement.topology.objects import RayCluster
 from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode
 from rlplacement.version import OLDEST_RAY
 
@@ -36,14 +32,9 @@ EVACUATION = "evacuation"
 # This asks for tasks too, as steering removes only pods on which nothing runs.
 STEERING = "steering"
 REFUSAL = "refusal"
-_EVACUATION_POLL_SECONDS = 0.25
-# Polls come this often for quick moves, and for a while after a change, when a node is likely to join.
-_EAGER_POLL_SECONDS = 1
 # While nothing changes, listing groups takes at most this share of the dashboard's time.
-_LISTING_SHARE = 0.1
+LISTING_SHARE = 0.1
 _LONGEST_LISTING_PAUSE_SECONDS = 60
-# However often a cluster changes, it is looked at no faster than this.
-PODS_PER_SECOND = 2000
 
 
 class _UnsupportedRay(Exception):
@@ -56,90 +47,6 @@ class Surveyed(NamedTuple):
     packed: str
     # A plan is outdated once `Poller.reservations` has risen above this.
     reservations: int
-
-
-class Pollers:
-    """Runs one poller for each cluster that the reconciler has asked for."""
-
-    def __init__(self, clients: Clients, after_poll: Callable[[ClusterKey, bool], None]) -> None:
-        """`after_poll` is also told whether the poll has changed what is known of the pods."""
-        self._clients, self._after_poll = clients, after_poll
-        self._pollers: dict[ClusterKey, Poller] = {}
-        self.queue = WorkQueue[ClusterKey](self._poll)
-
-    def get(self, key: ClusterKey) -> "Poller | None":
-        return self._pollers.get(key)
-
-    def start(self, key: ClusterKey) -> "Poller":
-        if key not in self._pollers:
-            self._pollers[key] = Poller(self._clients, partial(self._bytes_kept_for, key.namespace))
-            self.queue.add(key)
-        return self._pollers[key]
-
-    def _bytes_kept_for(self, namespace: str) -> int:
-        return sum(each.answers.total for key, each in self._pollers.items() if key.namespace == namespace)
-
-    def stop(self, key: ClusterKey) -> None:
-        self._pollers.pop(key, None)
-
-    def refresh(self, key: ClusterKey) -> None:
-        """Polls again now. The view counts as outdated until a poll that begins after this call has ended."""
-        if poller := self._pollers.get(key):
-            poller.refreshes += 1
-            self.queue.add(key)
-
-    def want_actors(self, key: ClusterKey, purpose: str, wanted: bool) -> None:
-        """Actors are listed for as long as they are wanted for any purpose, starting now."""
-        if poller := self._pollers.get(key):
-            if wanted and not poller.actors_wanted_by.get(purpose):
-                self.queue.add(key)
-            poller.actors_wanted_by[purpose] = wanted
-
-    def on_change(self, key: ClusterKey, changed: Object) -> None:
-        """Hosts are made from pods, nodes and notices, so a change to one of those brings a poll."""
-        if isinstance(changed, RayCluster):
-            self.refresh(key)
-        is_notice = isinstance(changed, RLPlan) and changed.holds_notices
-        may_be_host = isinstance(changed, Pod) and changed.node is not None
-        if key in self._pollers and (is_notice or may_be_host or isinstance(changed, Node)):
-            self.queue.add(key)
-
-    async def _poll(self, key: ClusterKey) -> float | None:
-        poller, cluster, settings = (
-            self._pollers.get(key),
-            self._clients.cache.cluster(key),
-            self._clients.settings,
-        )
-        if poller is None or cluster is None:
-            return None
-        began, before = time.monotonic(), poller.view
-        view = await poller.poll(cluster)
-        if isinstance(before, RayView) and isinstance(view, RayView):
-            self._after_poll(
-                key, view.hosts is not before.hosts or view.is_for_steering > before.is_for_steering
-            )
-        else:
-            self._after_poll(key, type(view) is not type(before))
-        changed_at = view.workers_changed_at if isinstance(view, RayView) else view.since
-        bound = [pod for pod in self._clients.cache.pods_of(cluster) if pod.node]
-        if isinstance(view, Outage):
-            incomplete = any(pod.head for pod in bound)
-        else:
-            incomplete = view.hosts.workers != sum(not pod.head for pod in bound)
-        is_changing = incomplete and time.time() - changed_at < settings.settle_timeout_seconds
-        # A large cluster takes long to poll, and gets a longer pause.
-        fair_pause = (time.monotonic() - began) / _LISTING_SHARE
-        pauses = [settings.poll_interval_seconds]
-        if is_changing:
-            pauses.append(_EAGER_POLL_SECONDS)
-        if poller.wants_quick_moves:
-            pauses.append(max(_EAGER_POLL_SECONDS, fair_pause))
-        if poller.actors_wanted_by.get(EVACUATION):
-            pauses += [_EAGER_POLL_SECONDS, max(_EVACUATION_POLL_SECONDS, fair_pause)]
-        # Each poll costs time for every pod, so a large cluster's changes are taken together.
-        rest = 0 if poller.outdated else min(*pauses, len(bound) / PODS_PER_SECOND)
-        await asyncio.sleep(rest)
-        return min(pauses) - rest
 
 
 class Poller:
@@ -338,7 +245,7 @@ class Poller:
         self._brief_groups = self._keep(
             "groups", await self.dashboard.groups(self._brief_groups, detail=False)
         )
-        pause = min((time.monotonic() - began) / _LISTING_SHARE, _LONGEST_LISTING_PAUSE_SECONDS)
+        pause = min((time.monotonic() - began) / LISTING_SHARE, _LONGEST_LISTING_PAUSE_SECONDS)
         healing = any(group.owner and group.state != "CREATED" for group in self._brief_groups.rows)
         # Groups that a running job is creating are pending too, but the job's end brings a refresh.
         self._list_groups_at = 0 if healing and not self._jobs_running else began + pause

@@ -42,7 +42,8 @@ from rlplacement.controller.observer import (
     record_in,
     spec_to_follow,
 )
-from rlplacement.controller.poller import EVACUATION, PODS_PER_SECOND, REFUSAL, STEERING, Poller, Pollers
+from rlplacement.controller.poller import EVACUATION, REFUSAL, STEERING, Poller
+from rlplacement.controller.pollers import PODS_PER_SECOND, Pollers
 from rlplacement.controller.queue import Tasks, WorkQueue, log_failure
 from rlplacement.controller.racks import Racks
 from rlplacement.controller.ray_view import Outage, RayView

@@ -50,7 +50,7 @@ def ray(monkeypatch):
 
     monkeypatch.setattr(module, "connect", connect)
     # However quick a listing is, it now earns the longest pause.
-    monkeypatch.setattr(module, "_LISTING_SHARE", 1e-12)
+    monkeypatch.setattr(module, "LISTING_SHARE", 1e-12)
     labels = {"ray.io/node-type": "head"}
     cache.pods.put(
         Pod(

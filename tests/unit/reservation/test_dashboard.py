@@ -94,14 +94,29 @@ async def test_a_small_reply_that_unpacks_to_a_huge_one_is_not_read_in_this_proc
     assert (len(packed) < 4000, peak < 10 * 2**20) == (True, True)
 
 
-@pytest.mark.parametrize(("groups", "processes"), [(10, 0), (50_000, 1)])
-async def test_only_a_result_that_is_large_once_unpacked_costs_a_process(groups, processes):
-    started, result = [], OrderResult(outcome="rolledBack", pending=["train-0"] * groups)
+def counting_large_replies(ray):
+    started = []
 
     async def read_large_reply(parse, chunks):
         started.append(parse)
         return await dashboard.read_in_this_process(parse, chunks)
 
-    ray = Dashboard(None, "", None, read_large_reply)
+    return replace(ray, read_large_reply=read_large_reply), started
+
+
+@pytest.mark.parametrize(("groups", "processes"), [(10, 0), (50_000, 1)])
+async def test_only_a_result_that_is_large_once_unpacked_costs_a_process(groups, processes):
+    ray, started = counting_large_replies(Dashboard(None, ""))
+    result = OrderResult(outcome="rolledBack", pending=["train-0"] * groups)
     assert await ray.read_result(pack(result.model_dump()), OrderResult.model_validate) == result
     assert len(started) == processes
+
+
+async def test_a_large_list_costs_a_process_only_when_it_has_changed():
+    rows = [{"placement_group_id": str(n), "name": "g", "state": "CREATED"} for n in range(5000)]
+    async with answering(data=listing(result=rows)) as (ray, _):
+        ray, started = counting_large_replies(ray)
+        first = await ray.groups(detail=False)
+        assert (await ray.groups(first, detail=False) is first, len(started)) == (True, 1)
+        rows[-1]["state"] = "PENDING"
+        assert ((await ray.groups(first, detail=False)).rows[-1].state, len(started)) == ("PENDING", 2)
