@@ -17,7 +17,7 @@ from rlplacement.topology.levels import DEFAULT_LEVELS
 from tests.clusters import grid, inventory, node, without
 from tests.planning.pods import pods_of, shape
 
-ROUNDS = 3
+ROUNDS = 9
 # The most fresh plans that a change may cost.
 TARGETS = {"Room to spare": 1, "Full": 5, "Pods": 0.2}
 
