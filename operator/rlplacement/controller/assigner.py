@@ -98,6 +98,10 @@ class Assigner:
                 if left := tuple(pod for pod in pods if pod.uid in uids):
                     yield WaitingPods(reason, message, left)
 
+    def unevictable(self, needed: NeededSearches) -> frozenset[str]:
+        lasts = (self._last[each[:2]] for each in needed.searches if each[:2] in self._last)
+        return frozenset().union(*(each.decision.unevictable for each in lasts))
+
     def take_events(self) -> list[ClusterEvent]:
         events, self._events = self._events, []
         return events

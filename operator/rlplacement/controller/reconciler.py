@@ -132,8 +132,8 @@ class _ClusterReconciler:
         self._steer_at = self._rested_at = 0.0
         self._placement_states: list[PlacementState] = []
         self.unchecked_nodes = {pod.node for pod in self._cache.pods_of(key) if pod.node}
-        # By pod UID, why each pod that is to leave could not be evicted.
-        self._unevictable: dict[str, str] = {}
+        # The UIDs of the pods that should leave, and whose evictions were refused, if only in a dry run.
+        self._unevictable = frozenset[str]()
         # By placement name.
         self._reports: dict[str, SteeringReport] = {}
         # By placement UID, what has failed, and the step that is running with what it was decided from.
@@ -194,7 +194,7 @@ class _ClusterReconciler:
 
         # 1. Observe the pods, their slots and their nodes.
         observed = await self.observer.cluster(cluster, stored, ray, partial(sizer.why_not_size, cluster))
-        observed = replace(observed, unevictable=frozenset(self._unevictable))
+        observed = replace(observed, unevictable=self._unevictable)
 
         # 2. Store what follows from that with no planning, and clear the slots that are on dead nodes.
         update = reconcile_slots(observed)
@@ -206,7 +206,7 @@ class _ClusterReconciler:
         # 3. Apply what is stored: the groups' sizes, the gates and the evictions.
         resized = await sizer.resize(cluster, observed)
         waiting = await pods.lift_gates(observed)
-        self._unevictable = await pods.evict(leaving_pods(observed))
+        refusals = await pods.evict(leaving_pods(observed))
         await pods.delete(pods_done_asking(observed))
 
         # 4. Assign nodes to the pods that have none, and to those that are still to be added.
@@ -222,7 +222,8 @@ class _ClusterReconciler:
         # 5. Report.
         waiting += [*needed.waiting, *assigner.refusals(needed)]
         events = [*update.events, *resized.events, *assigner.take_events()]
-        events += cannot_evict(observed, self._unevictable)
+        events += cannot_evict(observed, refusals)
+        self._unevictable = assigner.unevictable(needed).union(refusals)
         why_gated = await self.reporter.report(waiting, events, observed.now)
         self._reports = {}
         for placement in observed.placements:
@@ -233,7 +234,7 @@ class _ClusterReconciler:
         needs_actors = assigner.needs_actors(needed, is_planning=(self._key, "plan") in self._tasks)
         needs_actors |= resized.waits_for_idle_pods or update.awaits_idle_pod
         self._pollers.want_actors(self._key, STEERING, needs_actors)
-        if waiting or needs_actors or self._unevictable or not is_at_rest(observed):
+        if waiting or needs_actors or refusals or not is_at_rest(observed):
             return _CHECK_SECONDS
         if needed.searches or sizer.is_held_up or any(each.broken for each in observed.placements.values()):
             return _RETRY_SECONDS

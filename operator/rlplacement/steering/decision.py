@@ -44,6 +44,8 @@ class Decision:
     sizing: SizingReport | None = None
     # Each has the new nodes, by slot id, of pods at risk that must be replaced together.
     relocations: tuple[Mapping[str, str], ...] = ()
+    # The UIDs of the pods at risk that have other nodes to go to, but may not be evicted.
+    unevictable: frozenset[str] = frozenset()
 
     def noting(self, note: str) -> "Decision":
         """Adds to the end of each message about a lack of room."""

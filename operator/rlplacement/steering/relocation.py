@@ -70,4 +70,4 @@ def relocate(observed: Observed, placement: str, found: Decision, refusals: Mapp
         message = f"replacing the pods of slot {some(sorted(nodes))}, to leave a node at risk"
         events.append(ClusterEvent("MovingPods", message))
     table = start_move(observed, observed.table, map(slots.__getitem__, nodes), nodes)
-    return Decision(table, events=tuple(events), relocations=allowed)
+    return Decision(table, events=tuple(events), relocations=allowed, unevictable=frozenset(refusals))

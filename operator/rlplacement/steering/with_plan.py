@@ -43,14 +43,17 @@ def send_for_pending_edits(builder: DecisionBuilder, batches: Sequence[Batch]) -
 def send_unused_pods(
     builder: DecisionBuilder, placement: str, left: Sequence[PodInSlot], planned: PodPlan
 ) -> None:
-    """Pods that could become a missing replica stay gated, as they could not move when room appears."""
+    """Pods that could become a missing replica stay gated, as they could not move when room appears.
+
+    They do not while an eviction is refused, since a gated pod uses up the job's disruption budget.
+    """
     spec = builder.observed.placements[placement].spec
     assert isinstance(spec, PlacementSpec)
     lacking = {each.component for each in planned.shortfall.replicas} if planned.shortfall else set()
     smallest = min(
         (gpus_for(each, each.workers) for each in spec.components if each.name in lacking), default=0
     )
-    if left and planned.shortfall:
+    if left and planned.shortfall and not builder.observed.unevictable:
         unused = [*left, *_idle_pods(builder.observed, placement)]
         if sum(builder.shapes[pod.uid].ray.gpus for _, pod in unused) >= smallest:
             message = f"there is no room for more: {planned.shortfall}"

@@ -9,11 +9,12 @@ from tests.simulation.elastic.jobs import (
     engines,
     hosts_in_use,
     job,
+    leave,
     ready_reasons,
     start,
     summary,
 )
-from tests.simulation.manifests import RACK_KEY, node, sized, workers
+from tests.simulation.manifests import RACK_KEY, node, nodes, ray_cluster, sized, workers
 
 
 @pytest.mark.parametrize("edit", [{"scale": {"replicas": 3}}, {"repair": {"gracePeriodSeconds": 5}}])
@@ -188,3 +189,16 @@ def test_undoing_a_scale_that_never_reached_ray_keeps_the_engines_and_the_spare(
     sim.scale(3)
     sim.start_controller()
     assert (sim.run(120).is_ready(), cluster.groups()) == (True, before)
+
+
+def test_a_pod_that_waits_for_room_does_not_use_up_the_budget_that_a_drain_needs(simulate):
+    """No rack has room for a spare, so two of the pods wait at their gates."""
+    sim = simulate(nodes(2, 1, 1, 1, 1))
+    spec = job(1, repair=SPARES | {"evacuate": True})
+    cluster = sim.apply(ray_cluster(workers(replicas=5, steer="job")), spec).cluster()
+    sim.wait_for()
+    assert sim.run(30).cluster().why_gated()[0] == "DoesNotFit"
+    sim.api.max_unavailable = 1
+    cordon(sim, drained := min(cluster.machines_of("rollout")))
+    leave(sim, cluster, drained)
+    sim.run_until(lambda: drained not in cluster.nodes_of().values(), 90)
