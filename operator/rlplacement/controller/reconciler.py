@@ -86,10 +86,7 @@ class Reconciler:
             each.reporter.close()
 
     def on_change(self, changed: Object) -> None:
-        node = (
-            changed.name if isinstance(changed, Node) else changed.node if isinstance(changed, Pod) else None
-        )
-        if node:
+        if node := changed.node if isinstance(changed, Pod) else isinstance(changed, Node) and changed.name:
             self.racks.note_change([node])
         for key in clusters_affected_by(changed, self.clients.cache):
             self.pollers.on_change(key, changed)
@@ -131,6 +128,7 @@ class _ClusterReconciler:
         # cluster the changes of a moment are taken together, as each look costs time for every pod.
         self._steer_at = self._rested_at = 0.0
         self._placement_states: list[PlacementState] = []
+        # These nodes have changed, or their pods have, since the notices were last brought up to date.
         self.unchecked_nodes = {pod.node for pod in self._cache.pods_of(key) if pod.node}
         # The UIDs of the pods that should leave, and whose evictions were refused, if only in a dry run.
         self._unevictable = frozenset[str]()

@@ -70,10 +70,8 @@ class StepRunner:
     ) -> None:
         self._clients, self._poller_if_any, self.observed, self._retries = clients, poller, observed, retries
         self._writer = Writer(clients, observed.placement, observed.stored_plan)
-        self._deadline, self._log_fields = (
-            clients.settings.reserve_timeout_seconds,
-            log_fields(observed.placement),
-        )
+        self._deadline = clients.settings.reserve_timeout_seconds
+        self._log_fields = log_fields(observed.placement)
 
     async def run(self, step: KubernetesStep) -> None:
         match step:
@@ -194,7 +192,7 @@ class StepRunner:
             return
         if isinstance(outcome, Proposal):
             async with self._poller.turn:
-                if self._plan_is_outdated(surveyed):
+                if self._may_have_lost_room(surveyed):
                     raise WorkOutdated
                 self._poller.reservations += 1
                 await self._reserve(step, outcome)
@@ -234,15 +232,19 @@ class StepRunner:
         return record
 
     def _plan_is_outdated(self, surveyed: Surveyed) -> bool:
-        """It is after an edit, another placement's reservation, or if KubeRay is told to delete a host."""
-        cache, planned, cluster = self._clients.cache, self.observed.placement, self.observed.cluster
-        latest = cache.placements.get(planned.namespace, planned.name)
+        """It is once it may have lost its room, or the placement was edited, deleted or made anew."""
+        planned = self.observed.placement
+        latest = self._clients.cache.placements.get(planned.namespace, planned.name)
         is_same = latest is not None and (latest.uid, latest.generation) == (planned.uid, planned.generation)
-        named = (
-            cache.cluster(ClusterKey.of(cluster)) or cluster
-        ).workers_to_delete - cluster.workers_to_delete
-        has_its_hosts = named.isdisjoint(self.observed.view.hosts.pod_names.values())
-        return not (is_same and has_its_hosts and self._poller.reservations == surveyed.reservations)
+        return not is_same or self._may_have_lost_room(surveyed)
+
+    def _may_have_lost_room(self, surveyed: Surveyed) -> bool:
+        """Whether another placement has reserved meanwhile, or KubeRay has been told to delete a host."""
+        before = self.observed.cluster
+        latest = self._clients.cache.cluster(ClusterKey.of(before)) or before
+        named = latest.workers_to_delete - before.workers_to_delete
+        loses_a_host = not named.isdisjoint(self.observed.view.hosts.pod_names.values())
+        return loses_a_host or self._poller.reservations != surveyed.reservations
 
     async def _reserve(self, step: Replan, proposal: Proposal) -> None:
         reservation, old = proposal.reservation, self.observed.record
