@@ -7,17 +7,17 @@ from typing import Any
 
 from rlplacement.api.errors import UnreadableFormat
 
-MAX_UNPACKED = 256 * 2**20
+_MAX_UNPACKED = 256 * 2**20
 
 
 def pack(value: object) -> str:
     return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":")).encode())).decode()
 
 
-def unpack(text: str | bytes, most_bytes: int = MAX_UNPACKED) -> Any:
+def unpack(text: str | bytes, most_bytes: int | None = None) -> Any:
     try:
         inflater = zlib.decompressobj()
-        data = inflater.decompress(base64.b64decode(text, validate=True), most_bytes)
+        data = inflater.decompress(base64.b64decode(text, validate=True), most_bytes or _MAX_UNPACKED)
         if not inflater.eof:
             raise ValueError("it is cut short or too large")
         return json.loads(data)

@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar, cast
 import aiohttp
 
 from rlplacement.api.memory import bytes_in_memory
-from rlplacement.api.packing import MAX_UNPACKED, unpack
+from rlplacement.api.packing import unpack
 from rlplacement.reservation.script import owner_of
 from rlplacement.topology.ray_state import RayActor, RayGroup, RayNode, Survey
 
@@ -202,7 +202,7 @@ async def _as_stream(whole: bytes) -> AsyncIterator[bytes]:
     yield whole
 
 
-def unpack_result(read: Callable[[Any], T], packed: str | bytes, most_bytes: int = MAX_UNPACKED) -> T:
+def unpack_result(read: Callable[[Any], T], packed: str | bytes, most_bytes: int | None = None) -> T:
     """Reads what one of our Ray jobs has printed."""
     try:
         return read(unpack(packed, most_bytes))
