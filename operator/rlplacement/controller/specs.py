@@ -4,7 +4,7 @@ The unit of work is a name in a namespace, which a RayJob, a RayCluster and a pl
 Only a placement that this loop made is ever overwritten or deleted.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ Owner = RayJob | RayCluster
 
 # No event tells us when a quota or a policy that refused a write has changed.
 _REFUSED_RETRY_SECONDS = 60
+# A warning may quote the annotation, which the tenant wrote.
+_MAX_MESSAGE = 1024
 
 
 class _Key(NamedTuple):
@@ -67,7 +69,7 @@ class SpecController:
 
         for about in filter(None, (*owners, placement)):
             if (warning := warnings.get(about.uid)) and warning != memory.warned.get(about.uid):
-                await post_event(self._kube, about, warning)
+                await post_event(self._kube, about, replace(warning, message=warning.message[:_MAX_MESSAGE]))
         memory.warned = warnings
         if not annotated and not warnings:
             del self._memories[key]
