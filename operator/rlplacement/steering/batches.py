@@ -11,7 +11,7 @@ from rlplacement.api import names
 from rlplacement.api.spelling import counted
 from rlplacement.planner.pods.constraints import connected_sets
 from rlplacement.steering.constraints import constraints_of_plans, slots_by_replica
-from rlplacement.steering.demand import awaits_replacements, placements_lacking_pods
+from rlplacement.steering.demand import awaits_replacements, lacks_pods
 from rlplacement.steering.observed import Observed, PodInSlot, pods_of
 from rlplacement.steering.reports import WaitingPods, WaitReason
 from rlplacement.steering.slot_lifecycle import why_slot_is_taken
@@ -51,7 +51,7 @@ class GatedPods:
 def classify_gated_pods(observed: Observed) -> GatedPods:
     table, gated = observed.table, observed.unsent_pods
     # A placement that is sized may need pods that do not exist yet, so it is planned even on none.
-    lacking = placements_lacking_pods(observed)
+    lacking = {name for name in observed.placements if lacks_pods(observed, name)}
     sized = (name for name in lacking if observed.placements[name].is_sized)
     by_placement: dict[str | None, list[PodInSlot]] = defaultdict(list)
     by_placement |= {name: [] for name in sized if not awaits_replacements(observed, name)}

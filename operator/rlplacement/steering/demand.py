@@ -6,9 +6,10 @@ from rlplacement.api.spec import PlacementSpec
 from rlplacement.steering.observed import Observed
 
 
-def placements_lacking_pods(observed: Observed) -> set[str]:
-    """These could use more pods: for their latest spec, for surplus or spares, or to leave a node."""
-    return {n for n, each in observed.placements.items() if not each.is_complete or _must_move(observed, n)}
+def lacks_pods(observed: Observed, placement: str) -> bool:
+    """Whether it could use more pods: for its latest spec, for surplus or spares, or to leave a node."""
+    state = observed.placements.get(placement)
+    return state is not None and (not state.is_complete or _must_move(observed, placement))
 
 
 def lacks_pods_despite_edit(observed: Observed, placement: str) -> bool:
@@ -55,7 +56,7 @@ def knows_pods_of(observed: Observed, placement: str) -> bool:
     """Whether the stored plan or assignment has all pods that the placement is going to use."""
     if isinstance(observed.placements[placement].spec, str) or awaits_replacements(observed, placement):
         return False
-    if placement not in placements_lacking_pods(observed):
+    if not lacks_pods(observed, placement):
         return True
     # The pods that a quota refuses stay asked for, so that they come once it is raised.
     assignment = observed.table.assignments.get(placement)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rlplacement.api.spelling import counted, some
-from rlplacement.steering.demand import placements_lacking_pods, version_of
+from rlplacement.steering.demand import lacks_pods, version_of
 from rlplacement.steering.observed import Observed
 from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.slots import NodeRequest, SlotTable
@@ -59,7 +59,7 @@ def review_request(observed: Observed, table: SlotTable) -> tuple[SlotTable, lis
     wanting = {name for name, each in observed.placements.items() if not each.has_ended}
     unsent = {pod.uid for pod in observed.unsent_pods if pod.steered_for in wanting or not pod.steered_for}
     pods = tuple(uid for uid in request.pods if uid in unsent)
-    lacking = placements_lacking_pods(observed) & wanting
+    lacking = {name for name in wanting if lacks_pods(observed, name)}
     sized = {
         n: count
         for n, count in request.sized.items()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
-from rlplacement.steering.demand import may_add_pods, placements_lacking_pods, version_of
+from rlplacement.steering.demand import lacks_pods, may_add_pods, version_of
 from rlplacement.steering.gate_patch import slot_in_annotations
 from rlplacement.steering.node_requests import review_request
 from rlplacement.steering.observed import Observed, PodInSlot, PodLoss
@@ -172,8 +172,7 @@ def _forget_outdated_assignments(observed: Observed) -> SlotTable:
     table = observed.table
     silent = {s.id for s in map(table.by_pod.get, observed.silent_pods) if s and observed.occupant(s)}
     for name, assignment in observed.table.assignments.items():
-        is_wanted = name in placements_lacking_pods(observed)
-        is_current = is_wanted and assignment.made_for == version_of(observed, name)
+        is_current = lacks_pods(observed, name) and assignment.made_for == version_of(observed, name)
         since = min((slot.since for slot in observed.unfilled_slots(name)), default=None)
         is_in_vain = since and (not may_add_pods(observed, name) or observed.now > since + PROMISE_SECONDS)
         if not is_current or is_in_vain or not silent.isdisjoint(assignment.hosts):

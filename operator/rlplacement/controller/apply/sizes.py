@@ -13,7 +13,7 @@ from rlplacement.controller import metrics
 from rlplacement.controller.clients import Clients
 from rlplacement.controller.objects import read_cluster
 from rlplacement.runtime.kube import RAY_CLUSTERS, KubeError
-from rlplacement.steering.demand import knows_pods_of, placements_lacking_pods
+from rlplacement.steering.demand import knows_pods_of, lacks_pods
 from rlplacement.steering.observed import Observed
 from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.sizing.report import DISABLED, SizingReport
@@ -124,7 +124,7 @@ class Sizer:
             return SizingReport("CannotSize", f"KubeRay cannot create a worker pod; {advice}")
         if not isinstance(observed.placements[placement].spec, PlacementSpec):
             return SizingReport("CannotSize", "the spec is not valid")
-        if placement not in placements_lacking_pods(observed) and knows_pods_of(observed, placement):
+        if not lacks_pods(observed, placement) and knows_pods_of(observed, placement):
             planned = SizingReport("Sized")
         if planned is None:
             return SizingReport("Sizing", "pods are being created or deleted, or a lost one has no node yet")
