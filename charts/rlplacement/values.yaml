@@ -132,7 +132,7 @@ controller:
   # How long a deleted placement waits for a Ray cluster that can't be reached.
   # @schema {type: number, exclusiveMinimum: 0}
   releaseTimeoutSeconds: 120
-  # How often Ray is asked for the state of the groups.
+  # How often Ray is asked for its nodes and groups. At rest, every fourth poll lists the groups.
   # @schema {type: number, exclusiveMinimum: 0}
   pollIntervalSeconds: 5
   # The memory that all planning may use at once, in MiB. Keep it well under the container's limit.

@@ -120,3 +120,27 @@ def test_a_leader_that_finds_another_digest_publishes_once_and_changes_nothing(s
 
     assert (cluster.groups(), sim.condition()) == (groups, ready)
     assert cluster.ray.published("job") == published | {"sequence": published["sequence"] + 1}
+
+
+def test_a_cluster_at_rest_is_asked_for_little_but_its_nodes(sim):
+    sim.apply(placement(TRAIN)).wait_for()
+    since = sim.run(120).now
+    sim.run(120)
+    nodes, groups, reports = (
+        len(sim.network.calls(since, target="dashboard", path=path))
+        for path in ("/v0/nodes", "/v0/placement_groups", "/api/jobs/")
+    )
+    assert 22 <= nodes <= 24
+    assert 5 <= groups <= 6
+    assert 3 <= reports <= 4
+
+
+@pytest.mark.parametrize("rest", range(60, 80, 3))
+def test_a_group_that_somebody_removes_from_a_cluster_at_rest_comes_back(sim, rest):
+    sim.apply(placement(TRAIN)).wait_for()
+    cluster = sim.run(rest).cluster()
+    (group,) = cluster.ray.live_groups()
+    cluster.ray.remove_group(group)
+    sim.wait_for(reason="Repairing", timeout=22)
+    sim.wait_for(timeout=15)
+    assert cluster.groups()["train-0"]["state"] == "CREATED"

@@ -114,6 +114,11 @@ class ObservedPlacement:
         return self.placement.is_ready and (damaged or any(host.risk for host in self.view.hosts.all))
 
     @property
+    def awaits_something(self) -> bool:
+        """Whether a placement that is Ready still has work ahead, for which time alone may bring the cue."""
+        return bool(self.failed_attempts or self.moves.to_store or (self.health and self.health.shortfall))
+
+    @property
     def awaits_workers(self) -> bool:
         """Whether more workers are on their way. An evacuation waits for them before it gives anything up."""
         waited = self.now - self.view.workers_changed_at

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -35,6 +36,8 @@ REFUSAL = "refusal"
 # While nothing changes, listing groups takes at most this share of the dashboard's time.
 LISTING_SHARE = 0.1
 _LONGEST_LISTING_PAUSE_SECONDS = 60
+# Unless a node is lost, a group changes only if somebody removes it. So at rest, few polls list the groups.
+_POLLS_PER_LISTING_AT_REST = 4
 
 
 class _UnsupportedRay(Exception):
@@ -59,6 +62,8 @@ class Poller:
         self.actors_wanted_by: dict[str, bool] = {}
         # While this is set, polls come more often and a standby job carries out the orders.
         self.wants_quick_moves = False
+        # This is set while every placement is Ready, and none waits for room or for time to pass.
+        self.is_at_rest = False
         # Placements take turns to run a Ray job, and count the plans that they reserve.
         self.turn, self.reservations = asyncio.Lock(), 0
         self.cleaner = JobCleaner()
@@ -75,7 +80,8 @@ class Poller:
         self._brief_groups = Listing[RayGroup]((), complete=True)
         # The ids of the Ray nodes on which the groups have their bundles.
         self._holders: set[str] = set()
-        self._nodes, self._list_groups_at = Listing[RayNode]((), complete=True), 0.0
+        self._nodes = Listing[RayNode]((), complete=True)
+        self._groups_listed_at = self._list_groups_at = 0.0
         self._worker_counts, self._workers_changed_at = (-1, -1), 0.0
 
     @property
@@ -125,7 +131,7 @@ class Poller:
     async def poll(self, cluster: RayCluster) -> RayView | Outage:
         refreshes = self.refreshes
         if self.outdated:
-            self._list_groups_at = 0
+            self._groups_listed_at = self._list_groups_at = -math.inf
             # A list that is cut off may not show what has changed.
             self._groups_made_from = self._groups_made_from if self._brief_groups.complete else None
         try:
@@ -177,7 +183,7 @@ class Poller:
         starting = starting_pods(self._clients.cache.pods_of(cluster), self._clients.cache.nodes.within(""))
         last, known_nodes = self.view, self._nodes
         session = last.session if isinstance(last, RayView) else await self._check_identity()
-        nodes = await self._list_nodes_and_groups()
+        nodes = await self._list_nodes_and_groups(is_resting=self.is_at_rest and not with_actors)
         # A head that has restarted is a new node.
         if isinstance(last, RayView) and nodes is not known_nodes:
             session = await self._check_identity()
@@ -211,6 +217,7 @@ class Poller:
             nodes_with_tasks,
             may_remove_pods,
             starting,
+            self._groups_listed_at,
         )
 
     async def _check_identity(self) -> str:
@@ -232,16 +239,17 @@ class Poller:
             return None
         return frozenset(listed.rows) if listed.complete else None
 
-    async def _list_nodes_and_groups(self) -> Listing[RayNode]:
+    async def _list_nodes_and_groups(self, *, is_resting: bool) -> Listing[RayNode]:
         """To list groups, the head converts every bundle that it knows, including removed ones.
 
         That takes seconds for a large job, so the last list is used for a while unless a node has changed.
         """
-        if time.monotonic() < self._list_groups_at:
+        rest = _POLLS_PER_LISTING_AT_REST * self._clients.settings.poll_interval_seconds if is_resting else 0
+        if time.monotonic() < max(self._list_groups_at, self._groups_listed_at + rest):
             self._nodes = self._keep("nodes", await self.dashboard.nodes(self._nodes))
             if self._states(self._brief_groups.rows) == self._groups_made_from:
                 return self._nodes
-        began = time.monotonic()
+        began = self._groups_listed_at = time.monotonic()
         self._brief_groups = self._keep(
             "groups", await self.dashboard.groups(self._brief_groups, detail=False)
         )

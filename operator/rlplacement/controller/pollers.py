@@ -76,7 +76,8 @@ class Pollers:
         concerns_pods = type(view) is not type(before)
         if isinstance(before, RayView) and isinstance(view, RayView):
             concerns_pods = view.hosts is not before.hosts or view.is_for_steering > before.is_for_steering
-        self._after_poll(key, concerns_pods)
+        if not (poller.is_at_rest and view == before):
+            self._after_poll(key, concerns_pods)
 
         settings, bound = self._clients.settings, [p for p in self._clients.cache.pods_of(cluster) if p.node]
         # A large cluster takes long to poll, and gets a longer pause.

@@ -91,7 +91,8 @@ class RayView:
     groups: tuple[RayGroup, ...]
     # When the number of live or of desired workers last changed.
     workers_changed_at: float
-    polled_at: float = 0
+    # Two views are equal if the second has shown nothing new.
+    polled_at: float = field(default=0, compare=False)
     # Actors are listed only while something depends on them, such as a placement that waits for room.
     actors: tuple[RayActor, ...] = ()
     has_all_actors: bool = False
@@ -103,6 +104,8 @@ class RayView:
     is_for_steering: bool = False
     # By each pin that could select it, when a worker pod that was visibly starting before the poll was made.
     starting_pods: Mapping[Pin, float] = field(default_factory=dict)
+    # Not every poll lists the groups.
+    groups_listed_at: float = 0
 
 
 @dataclass(frozen=True)

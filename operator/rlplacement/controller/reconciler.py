@@ -30,7 +30,7 @@ from rlplacement.controller.apply.sweeps import Sweeper
 from rlplacement.controller.assigner import Assigner
 from rlplacement.controller.cache import ClusterKey
 from rlplacement.controller.clients import Clients
-from rlplacement.controller.decide import JobStep, decide, may_start, urgency
+from rlplacement.controller.decide import JobStep, UpdateStatus, decide, may_start, urgency
 from rlplacement.controller.notices import update_notices
 from rlplacement.controller.objects import Placement, RLPlan
 from rlplacement.controller.observed import ObservedPlacement, SteeringReport
@@ -47,6 +47,7 @@ from rlplacement.controller.pollers import PODS_PER_SECOND, Pollers
 from rlplacement.controller.queue import Tasks, WorkQueue, log_failure
 from rlplacement.controller.racks import Racks
 from rlplacement.controller.ray_view import Outage, RayView
+from rlplacement.controller.status import RESERVED
 from rlplacement.controller.targets import Target, clusters_affected_by, placements_of
 from rlplacement.controller.turns import Turns
 from rlplacement.controller.usage import Usage
@@ -145,7 +146,8 @@ class _ClusterReconciler:
     async def reconcile(self) -> float:
         """Returns the seconds until the next pass."""
         placements = placements_of(self._key, self._cache)
-        poller = self._poller_if_needed(placements)
+        if poller := self._poller_if_needed(placements):
+            poller.is_at_rest = False
         states = [placement_state(self._cache, each) for each, _ in placements if each.deleted is None]
         if states != self._placement_states:
             self._steer_at = min(self._steer_at, self._rested_at)
@@ -254,7 +256,7 @@ class _ClusterReconciler:
         # A job that ends during this pass leaves the view outdated, so the pass must not start its successor.
         running, is_sweeping = dict(self._running), (self._key, "sweep") in self._tasks
         due: list[tuple[JobStep, StepRunner]] = []
-        failure, has_due_moves = None, False
+        failure, has_due_moves, at_rest = None, False, 0
         for placement, target in placements:
             try:
                 # 6. Observe the placement's groups, and advance its moves.
@@ -272,6 +274,7 @@ class _ClusterReconciler:
                     due.append((step, runner))
                 else:
                     await runner.run(step)
+                    at_rest += step == UpdateStatus(RESERVED) and not observed.awaits_something
             except Exception as error:
                 if isinstance(error, KubeError) and error.retryable:
                     raise
@@ -289,6 +292,7 @@ class _ClusterReconciler:
                     self._running[runner.observed.placement.uid] = step, runner.observed
                     self._start_job(runner.observed.placement.uid, partial(runner.run_job, step))
             self._watch_for_room()
+            poller.is_at_rest = 0 < at_rest == len(placements)
         if failure:
             raise failure
 

@@ -35,7 +35,8 @@ log = logging.getLogger(__name__)
 _WRITE_PAUSE_SECONDS = 2
 # A new step or checkpoint alone is stored no more often than this.
 _STEP_WRITE_PAUSE_SECONDS = 30
-_FETCH_PAUSE_SECONDS = 1
+# The longer a job has run with no launcher, the less often a report is looked for.
+_FETCH_PAUSE_SECONDS, _LONGEST_FETCH_PAUSE_SECONDS = 1, 30
 # The largest report that `Progress` allows has about 85,000 characters.
 _MAX_REPORT_LENGTH = 100_000
 
@@ -111,7 +112,9 @@ class HistoryController:
             return None
         # The last report of a job that has just ended is fetched at once, as its cluster may be about to go.
         is_running = self._phase(placement) == "Running"
-        if is_running and time.time() < state.fetched_at + _FETCH_PAUSE_SECONDS:
+        unreported = 0 if state.history.progress else state.fetched_at - state.history.began
+        pause = min(max(_FETCH_PAUSE_SECONDS, unreported / 2), _LONGEST_FETCH_PAUSE_SECONDS)
+        if is_running and time.time() < state.fetched_at + pause:
             return None
         state.fetched_at = time.time()
         return await fetch_report(poller.dashboard, placement.name)
