@@ -17,7 +17,7 @@ from rlplacement.controller.clients import Clients
 from rlplacement.controller.usage import Usage
 from rlplacement.steering.observed import Observed
 from rlplacement.topology.capacity import NodeCapacity, NodeUse
-from rlplacement.topology.gpu_kinds import GpuKind, gpu_kind_of_node
+from rlplacement.topology.gpu_kinds import GpuKind
 from rlplacement.topology.inventory import ROUNDING_ERROR
 from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.levels import Level
@@ -100,7 +100,7 @@ def _room_by_node(
         name: _NodeRoom(
             tuple(capacity.domain(name, depth) for depth in range(len(levels))),
             tuple(capacity.sort_key(name)[0]),
-            gpu_kind_of_node(capacity.nodes[name]),
+            capacity.gpu_kinds[name],
             pods,
         )
         for name, pods in capacity.room_for(shape).items()

@@ -120,7 +120,7 @@ class _ClusterReconciler:
 
     def __init__(self, shared: Reconciler, key: ClusterKey) -> None:
         self._clients = clients = shared.clients
-        self._key, self._cache = key, clients.cache
+        self._key, self._cache, self._usage = key, clients.cache, shared.usage
         self._queue, self._tasks, self._pollers = shared.queue, shared.tasks, shared.pollers
         self.observer, self.reporter = Observer(clients), Reporter(clients, key)
         self._assigner = Assigner(clients, shared.usage, shared.racks, shared.turns)
@@ -290,7 +290,10 @@ class _ClusterReconciler:
             for step, runner in sorted(due, key=lambda each: urgency(each[0])):
                 if may_start(step, (each for each, _ in (running | self._running).values())):
                     self._running[runner.observed.placement.uid] = step, runner.observed
-                    self._start_job(runner.observed.placement.uid, partial(runner.run_job, step))
+                    self._start_job(
+                        runner.observed.placement.uid,
+                        partial(runner.run_job, step, self._usage.device_catalog),
+                    )
             self._watch_for_room()
             poller.is_at_rest = 0 < at_rest == len(placements)
         if failure:

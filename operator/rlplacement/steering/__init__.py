@@ -8,7 +8,7 @@
    batches that can get nodes now. A batch starts whole or not at all.
 3. `searches` lists the searches for nodes that are needed. Each ends in a `decision`, which is stored:
    - `assignment` plans a placement (`pod_planning`, `with_plan`), also on pods that do not exist yet;
-   - `without_plan` needs no new plan, and only keeps the `constraints` of the stored ones;
+   - `without_plan` needs no new plan, and only keeps the `constraints` of the stored ones, and `like_gpus`;
    - `relocation` finds other nodes for pods at risk.
 4. What is stored in the table of `slots` is then applied: by `sizing`, by the `gate_patch`, and by evictions.
 

@@ -121,6 +121,17 @@ def latest_selectors(observed: Observed, members: Sequence[PodInSlot]) -> dict[s
     }
 
 
+def hosts_of_gpu_replicas(observed: Observed) -> Iterable[list[str]]:
+    """For each planned replica that has GPUs, the keys of its hosts."""
+    found: dict[tuple[int, str, int], list[str]] = defaultdict(list)
+    for number, reservation in enumerate(observed.reservations):
+        keys = host_keys(observed, reservation)
+        for component in (each for each in reservation.plan.components if each.resources.gpu):
+            for host, replica in _replicas_on_hosts(component):
+                found[number, component.name, replica].append(keys[host])
+    return found.values()
+
+
 def _selectors_by_host(
     spec: PlacementSpec, plan: Plan, keys: Sequence[str]
 ) -> Iterator[tuple[str, Selector]]:

@@ -8,12 +8,13 @@ from itertools import count
 
 from rlplacement.api.selector import Selector
 from rlplacement.api.spelling import counted, some
-from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain
+from rlplacement.planner.pods.constraints import PendingPod, PodConstraints, SameDomain, connected_sets
 from rlplacement.steering.batches import Batch
 from rlplacement.steering.constraints import (
     STRICTEST_FIRST,
     constraints_of_plans,
     host_keys,
+    hosts_of_gpu_replicas,
     latest_selectors,
     nodes_of_escaped_pods,
     nodes_of_unsteered_hosts,
@@ -115,6 +116,11 @@ class DecisionBuilder:
         """By placement, the keys of the hosts of its plan."""
         reserved = ((name, each.reservation) for name, each in sorted(self.observed.placements.items()))
         return {name: set(host_keys(self.observed, own)) for name, own in reserved if own}
+
+    @cached_property
+    def slots_sharing_replicas(self) -> dict[str, frozenset[str]]:
+        """By slot id, the slots that should have GPUs of one kind, because replicas tie them together."""
+        return connected_sets(hosts_of_gpu_replicas(self.observed))
 
     def asked_by_pods(self, members: Iterable[PodInSlot]) -> list[SameDomain]:
         """The slots that must share a domain whatever the plan, for `replica-within` or a pod affinity."""

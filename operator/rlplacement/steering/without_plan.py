@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import nlargest
-from itertools import starmap
+from itertools import product, starmap
 
 from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import some
@@ -11,6 +11,7 @@ from rlplacement.planner.pods.node_search import find_nodes
 from rlplacement.steering.batches import Batch
 from rlplacement.steering.constraints import host_keys
 from rlplacement.steering.decision import DecisionBuilder
+from rlplacement.steering.like_gpus import gpu_kinds_to_try
 from rlplacement.steering.observed import Observed, PodInSlot, pods_of
 from rlplacement.steering.pod_moves import with_whole_replicas
 from rlplacement.steering.reports import ClusterEvent, WaitingPods
@@ -105,7 +106,8 @@ def _find_nodes(builder: DecisionBuilder, members: Sequence[PodInSlot]) -> dict[
     selectors = builder.latest_selectors
     if any(selectors[pod.id] != attempts[0].selectors.get(pod.id, []) for pod in pods):
         attempts = [*(each.with_selectors(selectors) for each in attempts), *attempts]
-    for constraints in attempts:
+    for kinds, constraints in product(gpu_kinds_to_try(builder, members), attempts):
+        pods = [pod._replace(gpu_kinds=kinds.get(pod.id, pod.gpu_kinds)) for pod in pods]
         if nodes := find_nodes(pods, placed, constraints, builder.capacity):
             if not has_bundles or _misplaced(builder, {**placed, **nodes}) <= _misplaced(builder, placed):
                 return nodes
@@ -214,6 +216,8 @@ def _explain_refusal(builder: DecisionBuilder, batch: Batch, obstacle: str | Non
     message = f"there is no room for {_name_slots([each.slot for each in batch.members])}"
     if shared or builder.observed.has_bundles(slot):
         message += " that keeps the required constraints" + (f", down to one {shared[-1]}" if shared else "")
+    if len({kind.maker for kind in capacity.gpu_kinds.values()} - {""}) > 1:
+        message += ", with each replica on the GPUs of one maker"
     if obstacle:
         message += f"; {obstacle}"
     elif len(batch.related_slots) > len(batch.members):

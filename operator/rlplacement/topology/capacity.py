@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rlplacement.api.spelling import natural_order
 from rlplacement.api.summary import closest_domain
+from rlplacement.topology.gpu_kinds import GpuKind, gpu_kind_of_node
 from rlplacement.topology.kuberay import PodShape
 from rlplacement.topology.levels import RACK_LEVEL, Level, domains_of, once_for_each_rack
 from rlplacement.topology.pods import ONE_PER_NODE, Amounts, amounts_of, pods_that_fit, short_of
@@ -86,6 +87,10 @@ class NodeCapacity:
     @cached_property
     def sorted_nodes(self) -> list[str]:
         return sorted(self.nodes, key=self.sort_key)
+
+    @cached_property
+    def gpu_kinds(self) -> dict[str, GpuKind]:
+        return {name: gpu_kind_of_node(node) for name, node in self.nodes.items()}
 
     @cached_property
     def _domain_keys(self) -> dict[str, tuple[Hashable, ...]]:

@@ -41,6 +41,11 @@ class GpuKind(NamedTuple):
     def is_among(self, kinds: "GpuKinds") -> bool:
         return self in kinds or self == UNKNOWN_KIND
 
+    def completed_by(self, other: "GpuKind") -> "GpuKind":
+        return GpuKind(
+            self.maker or other.maker, self.model or other.model, self.is_sliced or other.is_sliced
+        )
+
     def __str__(self) -> str:
         return f"{'slices of ' if self.is_sliced else ''}{self.model or self.maker or 'GPUs'}"
 
@@ -58,11 +63,7 @@ def gpu_kind(labels: Mapping[str, str], allocatable: Mapping[str, Any]) -> GpuKi
 def gpu_kind_of_node(node: Mapping[str, Any]) -> GpuKind:
     status = node.get("status") or {}
     kind = gpu_kind(node["metadata"].get("labels") or {}, status.get("allocatable") or {})
-    if not isinstance(claimed := status.get(KIND_OF_DEVICES), GpuKind):
-        return kind
-    return GpuKind(
-        kind.maker or claimed.maker, kind.model or claimed.model, kind.is_sliced or claimed.is_sliced
-    )
+    return kind.completed_by(claimed) if isinstance(claimed := status.get(KIND_OF_DEVICES), GpuKind) else kind
 
 
 def gpu_kind_of_devices(driver: str, devices: Sequence[Mapping[str, Any]]) -> GpuKind | None:

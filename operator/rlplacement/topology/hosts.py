@@ -84,7 +84,7 @@ def host_of_pod(pod: PlacedPod, capacity: NodeCapacity, free: RayAmounts | None 
     if pod.replica_rack:
         domains = domains_of(labels, capacity.levels, replica=pod.replica_rack)
     free, group = (_offered_to_ray(pod, capacity), pod.shape.group) if free is None else (free, "")
-    kind = gpu_kind_of_node(capacity.nodes[pod.node])
+    kind = capacity.gpu_kinds[pod.node]
     return build_host(
         pod.name, pod.node, domains, free, labels, head=pod.shape.head, worker_group=group, gpu_kind=kind
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.record import Pin
-from rlplacement.topology.gpu_kinds import RAY_MODEL_KEY, UNKNOWN_KIND, GpuKind, gpu_kind_of_node
+from rlplacement.topology.gpu_kinds import RAY_MODEL_KEY, UNKNOWN_KIND, GpuKind, gpu_kind, gpu_kind_of_node
 from rlplacement.topology.inventory import Host, RayAmounts, build_host
 from rlplacement.topology.levels import Domains, Level, domains_of, label_value, replica_rack
 from rlplacement.topology.node_rules import BUILT_IN_TAINTS, NodeRules
@@ -59,6 +59,19 @@ class LiveHost:
             self,
             unusable_because=self.unusable_because or AVOIDED_BY_PLACEMENT,
             risk=risk_in(self.notices, pod=self.pod_name, placement=placement),
+        )
+
+    @property
+    def may_claim_gpus(self) -> bool:
+        """Whether it has GPUs that no device plugin offers, so that only a ResourceSlice has their kind."""
+        return bool(self.ray.total.get("GPU")) and not self.gpu_kind.maker
+
+    def with_claimed_gpus(self, kinds: Mapping[str, GpuKind]) -> "LiveHost":
+        """`kinds` is by node. It spells a model as the nodes' labels do, which Ray does not."""
+        if not (self.may_claim_gpus and (claimed := kinds.get(self.node))):
+            return self
+        return replace(
+            self, gpu_kind=gpu_kind(self.labels, {}).completed_by(claimed).completed_by(self.gpu_kind)
         )
 
     def with_resources(self, free: RayAmounts) -> Host:

@@ -88,3 +88,28 @@ def test_devices_are_not_listed_for_pods_without_claims(simulate):
     sim.api.refused_kinds["deviceclasses"] = 500
     launch(sim, placement(train()), steered())
     assert sim.reason() == "Reserved"
+
+
+@pytest.mark.parametrize("steer", [None, "job"])
+@pytest.mark.parametrize(
+    ("driver", "attributes"),
+    [
+        (GPU_CLASS, {"productName": {"string": "NVIDIA A10"}}),
+        (GPU_CLASS, {"type": {"string": "mig"}}),
+        ("gpu.amd.com", {}),
+    ],
+)
+def test_plans_and_repairs_keep_a_replica_on_claimed_gpus_of_one_kind(simulate, driver, attributes, steer):
+    """Only a ResourceSlice says that r0-h0, which would be anyone's first choice, has other GPUs."""
+    sim, whole = simulate(nodes(4, gpus=0)), {"productName": {"string": "NVIDIA H200"}}
+    sim.apply(devices.device_class(GPU_CLASS) | {"spec": {}}, devices.template("gpus", GPU_CLASS, 4))
+    sim.apply(*(devices.devices_on(f"r0-h{at}", GPU_CLASS, 4, attributes=whole) for at in (1, 2, 3)))
+    sim.apply(devices.devices_on("r0-h0", driver, 4, attributes=whole | attributes))
+    group = with_claims(workers(replicas=4, steer=steer, spec=pod_spec(0, cpu=40)), "gpus")
+    sim.apply(ray_cluster(group | {"rayStartParams": {"num-gpus": "4"}}))
+    sim.apply(placement(component("train", workers=8, gpu=1), repair={"gracePeriodSeconds": 0})).wait_for()
+    used = sim.cluster().machines_of("train")
+    assert "r0-h0" not in used
+    sim.fail_node(lost := max(used))
+    sim.run_until(lambda: lost not in sim.cluster().machines_of("train") and sim.is_ready())
+    assert "r0-h0" not in sim.cluster().machines_of("train")

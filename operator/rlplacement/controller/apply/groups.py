@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -40,6 +40,7 @@ from rlplacement.controller.writer import Writer, log_fields
 from rlplacement.reservation.dashboard import RayError
 from rlplacement.reservation.orders import OrderResult, apply_order, release_order
 from rlplacement.runtime.kube import KubeError
+from rlplacement.topology.device_catalog import DeviceCatalog
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +116,7 @@ class StepRunner:
         if same_plan and old and new and new.broken.keys() - new.missing - old.broken.keys():
             await self.report_before(decide(self.observed))
 
-    async def run_job(self, step: JobStep) -> None:
+    async def run_job(self, step: JobStep, list_devices: Callable[[], Awaitable[DeviceCatalog]]) -> None:
         try:
             match step:
                 case ReleaseGroups():
@@ -123,7 +124,11 @@ class StepRunner:
                 case Publish():
                     await self._publish(step)
                 case Replan():
-                    placement = self.observed.placement
+                    placement, hosts = self.observed.placement, self.observed.view.hosts
+                    if any(host.may_claim_gpus for host in hosts.all):
+                        kinds = (await list_devices()).gpu_kinds
+                        hosts = replace(hosts, all=tuple(host.with_claimed_gpus(kinds) for host in hosts.all))
+                        self.observed = replace(self.observed, ray=replace(self.observed.view, hosts=hosts))
                     async with self._poller.survey(placement.name, placement.uid) as surveyed:
                         await self._replan(step, surveyed)
         except WorkOutdated:

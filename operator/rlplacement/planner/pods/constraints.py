@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from rlplacement.api.plan import Plan, PlannedComponent
 from rlplacement.api.selector import Selector
 from rlplacement.api.spec import Component, Levels
+from rlplacement.topology.gpu_kinds import GpuKinds
 from rlplacement.topology.kuberay import PodShape
 
 _Member = TypeVar("_Member")
@@ -26,6 +27,8 @@ class PendingPod(NamedTuple):
     replica_rack: str | None = None
     # If the plan needs no pod of its replica, an optional pod needs no node either.
     optional: bool = False
+    # `find_nodes` keeps the pod to nodes with these kinds of GPU, unless there are none.
+    gpu_kinds: GpuKinds = frozenset()
 
 
 class SameDomain(NamedTuple):

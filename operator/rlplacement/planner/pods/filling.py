@@ -17,7 +17,7 @@ from rlplacement.planner.outcome import Previous
 from rlplacement.planner.pods.constraints import PendingPod, SameDomain
 from rlplacement.planner.refusal.edits import changed
 from rlplacement.topology.capacity import NodeCapacity
-from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, gpu_kind_of_node
+from rlplacement.topology.gpu_kinds import UNKNOWN_KIND
 from rlplacement.topology.hosts import PlacedPod, host_of_pod
 from rlplacement.topology.inventory import Host, Inventory
 from rlplacement.topology.nodes import is_gpu_resource
@@ -107,7 +107,7 @@ def _hosts(
         room = capacity.room_for(shape := alike[0].shape)
         if not (nodes := [node for node in room if room[node]]):
             continue
-        kinds = {gpu_kind_of_node(capacity.nodes[node]) for node in nodes}
+        kinds = {capacity.gpu_kinds[node] for node in nodes}
         model = host_of_pod(PlacedPod("", nodes[0], shape), capacity)
         model = replace(model, gpu_kind=kinds.pop() if len(kinds) == 1 else UNKNOWN_KIND)
         users = (each for each in spec.components if may_share or _fills(each, shape.ray.gpus))

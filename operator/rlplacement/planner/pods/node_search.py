@@ -105,7 +105,7 @@ class _NodeSearch:
         for around_near in self._around(pod, pod.near, scope):
             for domain in self._around(pod, last, around_near):
                 roomy = sorted(filter(room.get, capacity.nodes_in(domain)), key=room.__getitem__)
-                if node := next((node for node in roomy if self._allows(pod.id, node)), None):
+                if node := next((node for node in roomy if self._allows(pod, node)), None):
                     capacity.take(node, pod.shape.requests)
                     self._count_against_limits(pod.id, node, 1)
                     self.chosen.append((pod, node))
@@ -126,9 +126,11 @@ class _NodeSearch:
             if capacity.room_in_domains(pod.shape, each.depth)[capacity.domain(each.node, each.depth)]:
                 yield each
 
-    def _allows(self, pod_id: str, node: str) -> bool:
-        selectors = self._constraints.selectors.get(pod_id, ())
-        limits = self._constraints.limits.get(pod_id, ())
+    def _allows(self, pod: PendingPod, node: str) -> bool:
+        if pod.gpu_kinds and not self._capacity.gpu_kinds[node].is_among(pod.gpu_kinds):
+            return False
+        selectors = self._constraints.selectors.get(pod.id, ())
+        limits = self._constraints.limits.get(pod.id, ())
         return all(each.matches(self._capacity.labels(node)) for each in selectors) and all(
             self._stays_within(limit, node) for limit in limits
         )

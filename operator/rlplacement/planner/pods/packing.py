@@ -24,7 +24,6 @@ from rlplacement.planner.pods.constraints import PendingPod
 from rlplacement.planner.pods.filling import MADE_UP, PodsToPlace, fillings, selecting
 from rlplacement.planner.problem.bounds import fewest
 from rlplacement.planner.refusal.edits import changed
-from rlplacement.topology.gpu_kinds import gpu_kind_of_node
 from rlplacement.topology.inventory import Host
 from rlplacement.topology.pods import pods_that_fit
 
@@ -128,7 +127,7 @@ def _nodes_as_hosts(pods: PodsToPlace) -> Iterator[Host]:
                 **capacity.labels(node),
                 **{f"{MADE_UP}{at}": "" for at, room in enumerate(rooms) if room},
             },
-            gpu_kind=gpu_kind_of_node(capacity.nodes[node]),
+            gpu_kind=capacity.gpu_kinds[node],
         )
 
 
