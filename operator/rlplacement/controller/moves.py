@@ -3,6 +3,8 @@
 Announced   The group is on a node at risk. Drivers are told the deadline, and work on.
 Due         There is room for it, so drivers should save their work and end its actors.
 Ready       They have, or the deadline has passed. The group is now rebuilt, or its pods are replaced.
+
+A move begins as Due if its cause is an edit, or a pod that must move to heal another group.
 """
 
 import math
@@ -100,27 +102,35 @@ def advance_moves(
     policy: Repair,
     pending_edit: int | None,
     replaceable_slots: Collection[str] | None,
+    slots_to_vacate: Collection[str],
     settings: Settings,
     now: float,
 ) -> Moves:
     """Withdraws the moves whose cause or room has gone, and sees which are ready.
 
-    `replaceable_slots` is None while other nodes are being sought for the pods at risk.
+    The two sets of slots are those of the `SteeringReport`. Healing comes before an evacuation.
     """
     at_risk, ends = _groups_at_risk(health, ray, policy, settings, now)
     if replaceable_slots is None:
         replaceable_slots = {slot for each in stored for slot in each.slots}
+    replaceable_slots = slots_to_vacate or (replaceable_slots if at_risk or health.broken else ())
     replaceable = {
         key: own
-        for key, slots in (health.reservation.slots_by_group if at_risk and replaceable_slots else {}).items()
+        for key, slots in (health.reservation.slots_by_group if replaceable_slots else {}).items()
         if key not in health.broken and (own := tuple(each for each in slots if each in replaceable_slots))
     }
-    due = [each for each in stored if each.reason == "Edited" and each.generation == pending_edit]
+    notice_seconds, evacuations = settings.notice_length(policy.notice_seconds), dict[str, Move]()
     healthy = {group.key for group in health.reservation.plan.groups if at_risk} - health.broken.keys()
     for move in (each for each in stored if each.reason == "Evacuated" and each.phase != "Announced"):
         if move.group in (replaceable if move.slots else healthy):
             deadline = min(move.deadline, ends.get(move.group, math.inf))
-            due.append(move._replace(deadline=deadline, slots=move.slots and replaceable[move.group]))
+            slots = move.slots and replaceable[move.group]
+            evacuations[move.group] = move._replace(deadline=deadline, slots=slots)
+    for key, slots in replaceable.items() if slots_to_vacate else ():
+        move = evacuations.get(key) or Move("Evacuated", key, now + notice_seconds)
+        evacuations[key] = move._replace(slots=slots)
+    due = [each for each in stored if each.reason == "Edited" and each.generation == pending_edit]
+    due += evacuations.values()
     left = groups_without_actors(uid, health, ray) | health.broken.keys() if due else set()
     # A pod is replaced only once all of the groups on it may go.
     vacated = {each.group for each in due if each.slots and (each.group in left or now >= each.deadline)}
@@ -130,9 +140,7 @@ def advance_moves(
         is_ready = (move.group in left or now >= move.deadline) and in_use.isdisjoint(move.slots)
         return move._replace(phase="Ready" if is_ready else "Due")
 
-    return Moves(
-        tuple(map(advance, due)), at_risk, replaceable, settings.notice_length(policy.notice_seconds)
-    )
+    return Moves(tuple(map(advance, due)), at_risk, replaceable, notice_seconds)
 
 
 def _groups_at_risk(

@@ -37,6 +37,8 @@ class SteeringReport(NamedTuple):
     is_planning: bool = False
     # The `slot-id` labels of the pods at risk for which other nodes were found, or None during the search.
     replaceable_slots: frozenset[str] | None = frozenset()
+    # Those of the pods that must move to heal a group, and that wait for drivers to leave the other groups.
+    slots_to_vacate: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

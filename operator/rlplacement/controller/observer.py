@@ -125,6 +125,7 @@ class Observer:
                 policy=with_notice_for(spec.repair, cache.history_of(placement)),
                 pending_edit=None if is_over else placement.generation,
                 replaceable_slots=steering.replaceable_slots,
+                slots_to_vacate=steering.slots_to_vacate if spec.repair.evacuate else (),
                 settings=settings,
                 now=time.time(),
             )

@@ -55,11 +55,12 @@ from rlplacement.controller.writer import write_slots
 from rlplacement.runtime.kube import KubeError
 from rlplacement.steering.node_requests import pods_done_asking
 from rlplacement.steering.observed import PlacementState
-from rlplacement.steering.pod_moves import cannot_evict, leaving_pods
+from rlplacement.steering.pod_moves import cannot_evict, leaving_pods, pods_awaiting_notice
 from rlplacement.steering.reports import WaitingPods, WaitReason
 from rlplacement.steering.searches import needed_searches
 from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.steering.slot_lifecycle import is_at_rest, reconcile_slots
+from rlplacement.topology.levels import label_value
 from rlplacement.topology.objects import Node, Object, Pod, RayCluster
 
 # No event tells us of Ray's nodes or of the passing of time, so whatever waits for them checks again.
@@ -207,6 +208,11 @@ class _ClusterReconciler:
         resized = await sizer.resize(cluster, observed)
         waiting = await pods.lift_gates(observed)
         refusals = await pods.evict(leaving_pods(observed))
+        # Drivers are asked to leave a pod only if its disruption budget would then let it go.
+        refusals |= await pods.evict(in_use := pods_awaiting_notice(observed), dry_run=True)
+        to_vacate = frozenset(
+            label_value(observed.table.by_pod[p.uid].id) for p in in_use if p.uid not in refusals
+        )
         await pods.delete(pods_done_asking(observed))
 
         # 4. Assign nodes to the pods that have none, and to those that are still to be added.
@@ -229,12 +235,14 @@ class _ClusterReconciler:
         for placement in observed.placements:
             found = assigner.report(needed, placement)
             sizing = sizer.report(cluster, observed, placement, found.sizing)
-            self._reports[placement] = found._replace(sizing=sizing, why_gated=why_gated.get(placement))
+            self._reports[placement] = found._replace(
+                sizing=sizing, why_gated=why_gated.get(placement), slots_to_vacate=to_vacate
+            )
 
         needs_actors = assigner.needs_actors(needed, is_planning=(self._key, "plan") in self._tasks)
         needs_actors |= resized.waits_for_idle_pods or update.awaits_idle_pod
         self._pollers.want_actors(self._key, STEERING, needs_actors)
-        if waiting or needs_actors or refusals or not is_at_rest(observed):
+        if waiting or needs_actors or refusals or in_use or not is_at_rest(observed):
             return _CHECK_SECONDS
         if needed.searches or sizer.is_held_up or any(each.broken for each in observed.placements.values()):
             return _RETRY_SECONDS

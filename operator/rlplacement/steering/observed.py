@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rlplacement.api import names
 from rlplacement.api.record import Reservation
-from rlplacement.api.spec import PlacementSpec
+from rlplacement.api.spec import PlacementSpec, Repair
 from rlplacement.planner.replicas.shortfall import shortfall_of
 from rlplacement.steering.slots import Slot, SlotTable
 from rlplacement.topology.capacity import NodeUse
@@ -54,6 +54,12 @@ class PlacementState:
     def is_complete(self) -> bool:
         """Whether the latest spec is reserved with all of its surplus replicas and spares."""
         return self.up_to_date and self.reservation is not None and not shortfall_of(self.reservation)
+
+    @property
+    def repair(self) -> Repair:
+        """The latest policy, or after an invalid edit that of the plan in force."""
+        spec = self.spec if isinstance(self.spec, PlacementSpec) else self.without_edit().spec
+        return spec.repair if isinstance(spec, PlacementSpec) else Repair()
 
     def without_edit(self) -> "PlacementState":
         """The placement as it runs while its latest spec is refused."""

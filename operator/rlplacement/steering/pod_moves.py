@@ -50,10 +50,29 @@ def with_whole_replicas(observed: Observed, slots: Iterable[Slot]) -> list[Slot]
 
 
 def leaving_pods(observed: Observed) -> list[Pod]:
-    """A silent pod's move is not stored, so that it stays if it comes back before it could be evicted."""
-    uids = {slot.pod for slot in observed.table.slots.values() if slot.leaving} | observed.silent_pods
-    pods = map(observed.pods.get, sorted(uids))
+    """The pods to evict now. A silent pod's move is not stored, so that it stays if it comes back in time."""
+    uids = {slot.pod for slot in observed.table.slots.values() if slot.leaving}
+    uids -= {pod.uid for pod in pods_awaiting_notice(observed)}
+    pods = map(observed.pods.get, sorted(uids | observed.silent_pods))
     return [pod for pod in pods if pod and not pod.terminating]
+
+
+def pods_awaiting_notice(observed: Observed) -> list[Pod]:
+    """A pod that moves to heal one group may also hold a healthy one, whose driver must first leave it."""
+    leaving = {
+        label: pod
+        for label, slot in observed.table.by_label.items()
+        if slot.leaving and (pod := observed.pods.get(slot.pod)) and pod.node and not pod.terminating
+    }
+    in_use = {
+        leaving[slot].replica_key
+        for state in (observed.placements.values() if leaving else ())
+        if state.reservation and state.repair.evacuate
+        for key, slots in state.reservation.slots_by_group.items()
+        for slot in slots
+        if slot in leaving and key not in state.broken and slot not in state.vacated_slots
+    }
+    return [pod for pod in leaving.values() if pod.replica_key in in_use]
 
 
 def cannot_evict(observed: Observed, refusals: Mapping[str, str]) -> list[ClusterEvent]:

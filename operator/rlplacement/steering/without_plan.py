@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from heapq import nlargest
 from itertools import product, starmap
 
-from rlplacement.api.spec import PlacementSpec
 from rlplacement.api.spelling import some
 from rlplacement.planner.checker import misplaced_groups
 from rlplacement.planner.pods.node_search import find_nodes
@@ -156,14 +155,18 @@ def _may_be_repaired_at_once(builder: DecisionBuilder, batch: Batch) -> bool:
 def _why_not_move_running_pods(builder: DecisionBuilder, batch: Batch) -> str | None:
     observed = builder.observed
     for name, slots in builder.planned_slots.items():
-        placement = observed.placements[name]
-        if (reservation := placement.reservation) and not slots.isdisjoint(batch.related_slots):
-            spec = placement.spec if isinstance(placement.spec, PlacementSpec) else reservation.spec
-            if not spec.repair.replan:
-                return f"no running pod is moved, as spec.repair.replan of {name} is false"
+        if not (observed.placements[name].repair.replan or slots.isdisjoint(batch.related_slots)):
+            return f"no running pod is moved, as spec.repair.replan of {name} is false"
     if any(observed.table.retries.get(slot.replica_id, 0) >= MAX_RETRIES for slot, _ in batch.members):
         return f"no running pod is moved again after {MAX_RETRIES} retries"
     return None
+
+
+def _bystanders(builder: DecisionBuilder, batch: Batch) -> dict[str, str]:
+    """By slot id, a placement that has groups there and none in the batch. Its pods never move for this."""
+    own = {each.slot.id for each in batch.members}
+    others = ((name, slots) for name, slots in builder.planned_slots.items() if own.isdisjoint(slots))
+    return {slot: name for name, slots in others for slot in slots}
 
 
 def _running_pods_to_move(builder: DecisionBuilder, batch: Batch) -> Iterator[list[PodInSlot]]:
@@ -171,14 +174,14 @@ def _running_pods_to_move(builder: DecisionBuilder, batch: Batch) -> Iterator[li
     # Healthy replicas are never moved just to keep the whole job together.
     observed, required = builder.observed, builder.required_of_parts
     own = {each.slot.id for each in batch.members}
-    tried: set[str] = set()
+    tried, bystanders = set[str](), _bystanders(builder, batch)
     for depth in reversed(range(-1, len(observed.levels) + 1)):
         related = {other for slot in own for other in required.sharing_domain_with(slot, depth) or ()}
         related = (related if depth >= 0 else set(batch.related_slots)) - own
         known = filter(None, map(observed.table.slots.get, related))
         running = sorted(slot for slot in known if observed.occupant(slot))
         slots = [slot for slot in with_whole_replicas(observed, running) if slot.pod in observed.pods]
-        if (ids := {slot.id for slot in slots}) != tried:
+        if (ids := {slot.id for slot in slots}) != tried and ids.isdisjoint(bystanders):
             tried = ids
             yield [PodInSlot(slot, observed.pods[slot.pod]) for slot in slots]
 
@@ -220,6 +223,8 @@ def _explain_refusal(builder: DecisionBuilder, batch: Batch, obstacle: str | Non
         message += ", with each replica on the GPUs of one maker"
     if obstacle:
         message += f"; {obstacle}"
+    elif others := {name for key, name in _bystanders(builder, batch).items() if key in batch.related_slots}:
+        message += f"; no pod is moved that also holds a group of {some(sorted(others))}"
     elif len(batch.related_slots) > len(batch.members):
         message += ", even if the rest of its segment or replica moves too"
     return message + left_out
