@@ -1,6 +1,6 @@
 """Plans the next step of an evacuation: it moves the groups that are ready, or finds room for the others."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from dataclasses import replace
 
 from rlplacement.api.plan import Plan
@@ -11,6 +11,7 @@ from rlplacement.controller.observed import ObservedPlacement
 from rlplacement.controller.pinning import NoProposal, Proposal, proposal_for
 from rlplacement.controller.status import ReadyCondition
 from rlplacement.planner import Previous, Refusal, mend, plan
+from rlplacement.planner.like_gpus import mixes_gpus_anew
 from rlplacement.topology.inventory import Inventory
 from rlplacement.topology.ray_resources import bundle_resources, total_by_host
 
@@ -31,7 +32,7 @@ def propose_evacuation(
             due, planned = {key: each for key, each in due.items() if each.slots}, set()
     if lacking := moves.at_risk.keys() - due.keys():
         proposal = _move(observed, health, inventory, lacking | (planned & moves.at_risk.keys()))
-        if proposal and not (observed.awaits_workers and _gives_up_replicas(health, proposal)):
+        if proposal and not _awaits_better_room(observed, health, proposal, lacking):
             due = moves.make_due(proposal.ended_groups(health), observed.now) | due
     # Replacing a pod takes longest, so it is the last resort.
     if not observed.awaits_workers and all(each.slots for each in due.values()):
@@ -73,6 +74,15 @@ def _move(
     )
 
 
-def _gives_up_replicas(health: Health, proposal: Proposal) -> bool:
-    after = count_replicas(proposal.reservation.spec, proposal.reservation.plan)
-    return any(new.placed < old.placed for old, new in zip(health.replicas, after, strict=True))
+def _awaits_better_room(
+    observed: ObservedPlacement, health: Health, proposal: Proposal, lacking: Set[str]
+) -> bool:
+    """Pods that are on their way are better than giving up replicas, and any new pod than mixing GPUs."""
+    new = proposal.reservation
+    if mixes_gpus_anew(health.reservation.plan, new.plan):
+        may_replace = (
+            observed.steering.replaceable_slots is None or lacking <= observed.moves.replaceable.keys()
+        )
+        return observed.awaits_workers or may_replace
+    pairs = zip(health.replicas, count_replicas(new.spec, new.plan), strict=True)
+    return observed.awaits_workers and any(after.placed < before.placed for before, after in pairs)

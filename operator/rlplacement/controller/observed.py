@@ -151,10 +151,9 @@ class ObservedPlacement:
         inputs = [self.view.hosts.planning_digest, limits, sorted(self.health.broken if self.health else ())]
         if purpose == "evacuation":
             ready = [each.group for each in self.moves.due if each.phase == "Ready"]
+            awaited = self.awaits_workers, self.steering.replaceable_slots is None
             stages = self.moves.at_risk, ready, self.moves.replaceable
-            return digest(
-                [inputs, [sorted(keys) for keys in stages], self.awaits_workers, self.record.revision]
-            )
+            return digest([inputs, [sorted(keys) for keys in stages], awaited, self.record.revision])
         return digest(inputs)
 
     def resource_holders(self) -> frozenset[str]:

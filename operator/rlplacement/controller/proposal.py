@@ -31,6 +31,7 @@ from rlplacement.controller.status import ReadyCondition
 from rlplacement.planner import Previous, Refusal, mend, plan
 from rlplacement.planner.checker import violations
 from rlplacement.planner.inputs.replica_counts import at_wanted_size, keeps_healthy_groups
+from rlplacement.planner.like_gpus import mixes_gpus_anew
 from rlplacement.planner.pods.autoscaling import min_replicas_advice
 from rlplacement.planner.refusal.wording import held_by_others
 from rlplacement.reservation.dashboard import RayError, unpack_result
@@ -54,16 +55,19 @@ def propose_on_survey(
     if survey.sequence is None:
         raise RayError("Ray has this placement's UID on record as deleted")
     observed = replace(observed, ray=replace(observed.view, groups=survey.groups))
-    outcome = propose(observed, step.purpose, survey, take_from_broken=not step.grace_ends_at)
+    outcome = propose(observed, step.purpose, survey, may_heal=bool(step.grace_ends_at))
     is_unexplained = isinstance(outcome, NoProposal) and has_unexplained_use(survey, observed.view.actors)
     return outcome, survey.sequence, is_unexplained
 
 
 def propose(
-    observed: ObservedPlacement, purpose: Purpose, survey: Survey, *, take_from_broken: bool = True
+    observed: ObservedPlacement, purpose: Purpose, survey: Survey, *, may_heal: bool = False
 ) -> Proposal | NoProposal:
-    """A node that has just failed is used only if the job would otherwise lack more."""
-    attempt = partial(_propose, observed, purpose, survey, take_from_broken=take_from_broken)
+    """A node that has just failed is used only if the job would otherwise lack more.
+
+    With `may_heal`, the grace period of the broken groups has not ended.
+    """
+    attempt = partial(_propose, observed, purpose, survey, may_heal=may_heal)
     anywhere = attempt(frozenset())
     if not (isinstance(anywhere, Proposal) and observed.just_failed & anywhere.nodes_of_new_groups):
         return anywhere
@@ -77,7 +81,7 @@ def _propose(
     survey: Survey,
     left_out: frozenset[str],
     *,
-    take_from_broken: bool,
+    may_heal: bool,
 ) -> Proposal | NoProposal:
     ray, placement, levels = observed.view, observed.placement, observed.settings.levels
     published = _published_by(placement.uid, survey)
@@ -134,12 +138,15 @@ def _propose(
     except InvalidSpec as error:
         return NoProposal(ReadyCondition("InvalidSpec", str(error)), fallback)
     if isinstance(outcome, Refusal) and purpose == "repair" and previous and previous.repair:
-        outcome = mend(spec, inventory, previous, take_from_broken=take_from_broken) or outcome
+        outcome = mend(spec, inventory, previous, take_from_broken=not may_heal) or outcome
     if isinstance(outcome, Refusal):
         advice = min_replicas_advice(spec, inventory, previous, observed.cluster)
         return NoProposal(
             ReadyCondition("DoesNotFit", _explain(outcome, observed, purpose, survey, advice)), fallback
         )
+    if may_heal and previous and mixes_gpus_anew(previous.plan, outcome):
+        # A replica would run at the pace of its slowest GPU for good, to save a moment's wait.
+        return NoProposal(ReadyCondition("DoesNotFit", "the room at hand has unlike GPUs"), fallback)
 
     revision = max(observed.record.revision, held.revision if held else 0) + 1
     broken = previous.broken if previous else frozenset()

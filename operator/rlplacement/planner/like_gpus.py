@@ -11,6 +11,7 @@ from itertools import chain, groupby, product, repeat
 from operator import attrgetter
 from typing import NamedTuple
 
+from rlplacement.api.plan import Plan
 from rlplacement.api.spec import Component
 from rlplacement.planner.budget import Budget, easy_plan
 from rlplacement.planner.inputs.bulk import Numbers
@@ -22,6 +23,8 @@ from rlplacement.planner.refusal.shortage import Shortages
 from rlplacement.planner.refusal.wording import listed
 from rlplacement.planner.search import SearchResult, search
 from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKinds
+
+_NOT_ALIKE = "are not on whole GPUs of one kind"
 
 
 class Misfit(NamedTuple):
@@ -71,6 +74,14 @@ def across_makers(request: PlanRequest, assignment: Assignment) -> str | None:
             offers = listed(f"{free[maker]:,} free of {maker}" for maker in each.makers)
             return f"a replica of {each.component} needs GPUs of one maker, and fits only across {offers}"
     return None
+
+
+def mixes_gpus_anew(old: Plan, new: Plan) -> bool:
+    """Whether the new plan has a component on unlike GPUs that the old one had not."""
+    before, after = (
+        {t.partition(":")[0] for t in p.broken_preferences if _NOT_ALIKE in t} for p in (old, new)
+    )
+    return not after <= before
 
 
 def _kinds_of_replicas(request: PlanRequest, name: str, hosts: Numbers) -> list[GpuKinds]:
@@ -180,4 +191,4 @@ def _in_words(request: PlanRequest, assignment: Assignment) -> Iterator[str]:
         misfits = list(same)
         kinds = listed(sorted({str(kind) for each in misfits for kind in each.kinds}), most=4)
         share = f"{len(misfits)} of {request.components[name].spec.replicas} replicas"
-        yield f"{name}: {share} are not on whole GPUs of one kind, but on {kinds}"
+        yield f"{name}: {share} {_NOT_ALIKE}, but on {kinds}"

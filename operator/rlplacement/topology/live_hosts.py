@@ -197,7 +197,7 @@ def with_whole_replicas_at_risk(hosts: Sequence[LiveHost]) -> tuple[LiveHost, ..
     shared: dict[str | None, Risk] = {}
     at_risk = sorted((h.risk.since, h.risk.ends_at, h.node, h.replica_name or "") for h in hosts if h.risk)
     for since, ends_at, node, name in at_risk:
-        first = shared.get(name, Risk(f"in one KubeRay replica with {node}", since))
+        first = shared.get(name, Risk(f"in one KubeRay replica with a pod on {node}", since))
         shared[name] = replace(first, ends_at=min(first.ends_at, ends_at))
     return tuple(
         replace(host, risk=risk, unusable_because=host.unusable_because or "in a KubeRay replica at risk")

@@ -173,7 +173,7 @@ def test_an_idle_pod_is_held_while_the_rest_of_its_replica_has_groups(simulate, 
     actors = cluster.actors()
     drain = Drain(sim, node)
     assert (moves(sim.run(60).cluster()), cluster.actors()) == ({"train-0": True}, actors)
-    assert f"is in one KubeRay replica with {node}" in sim.condition(kind="AtRisk")["message"]
+    assert f"is in one KubeRay replica with a pod on {node}" in sim.condition(kind="AtRisk")["message"]
     leave(sim, cluster, node)
     assert drain.wait() < EVACUATE["noticeSeconds"]
 

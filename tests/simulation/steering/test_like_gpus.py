@@ -85,3 +85,42 @@ def test_a_replica_is_never_mended_across_makers(simulate):
     sim.apply(devices.devices_on("other", "gpu.amd.com", 4)).fail_node("old-1")
     assert "with each replica on the GPUs of one maker" in sim.run(120).cluster().why_gated()[1]
     assert nodes_after_leaving(sim.apply(node("far", 0, rack="r1")), "old-1") == {"old-0", "far"}
+
+
+def beside_an_engine_on_unlike_gpus(simulate, group, **repair):
+    """The engine is surplus, so its pod is the room that is nearest at hand."""
+    engine = component("rollout", replicas=1, minReplicas=0, workers=4, gpu=1)
+    sim = simulate([node("old-0", labels=H100), node("old-1", labels=H100), node("unlike", labels=A100)])
+    sim.apply(ray_cluster(group), placement(TRAIN, engine, repair=repair)).wait_for_replicas(2)
+    return sim
+
+
+THREE_PODS = pytest.mark.parametrize(
+    "group", [workers(replicas=3, steer="job"), sized()], ids=["fixed", "sized"]
+)
+
+
+@THREE_PODS
+@pytest.mark.parametrize("event", ["pod deleted", "node lost", "node cordoned"])
+def test_a_new_pod_on_like_gpus_is_awaited_although_unlike_ones_are_at_hand(simulate, group, event):
+    sim = beside_an_engine_on_unlike_gpus(simulate, group, evacuate=event == "node cordoned")
+    cluster = sim.apply(node("far", rack="r1", labels=H100)).run(5).cluster()
+    engine = cluster.groups()["rollout-0"]
+    if event == "pod deleted":
+        cluster.delete_pod(cluster.pod_on("old-1"))
+    elif event == "node lost":
+        sim.fail_node("old-1")
+    else:
+        sim.patch("nodes", "old-1", {"spec": {"unschedulable": True}})
+    assert sim.run(90).is_ready()
+    assert cluster.machines_of("train") == {"old-0", "old-1" if event == "pod deleted" else "far"}
+    assert cluster.groups()["rollout-0"] == engine
+
+
+@THREE_PODS
+@pytest.mark.parametrize("evacuate", [False, True])
+def test_unlike_gpus_at_hand_are_taken_if_no_like_ones_come(simulate, group, evacuate):
+    sim = beside_an_engine_on_unlike_gpus(simulate, group, evacuate=evacuate, gracePeriodSeconds=60)
+    sim.patch("nodes", "old-1", {"spec": {"unschedulable": True}}) if evacuate else sim.fail_node("old-1")
+    assert sim.run(30 if evacuate else 100).is_ready()
+    assert sim.cluster().machines_of("train") == {"old-0", "unlike"}
