@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from itertools import count
 
 from rlplacement.api.ranges import format_ranges
@@ -21,7 +22,7 @@ def tiny(seed, plain=False):
         sets = same_host_sets(spec)
         enough = sum(gpus for _, gpus in sets) <= sum(each.gpus for each in hosts)
         if enough and len(sets) > 1 and len(hosts) ** len(sets) <= _MOST_ASSIGNMENTS:
-            return spec, inventory(*hosts)
+            return spec, inventory(*(hosts if plain else _sharing_nodes(draw, hosts)))
     raise AssertionError
 
 
@@ -33,6 +34,12 @@ def _host(draw, index, plain):
         fields["custom"] = {"disk": draw.choice([0, 1, 2, 4])}
     cpu, memory = draw.choice([2, 3, 4, 16, 16]), draw.choice([4, 8, 64]) * GIB
     return host(f"h{index}", draw.choice([0, 1, 2, 2, 3, 4, 4, 8]), cpu=cpu, memory=memory, **place, **fields)
+
+
+def _sharing_nodes(draw, hosts):
+    """Some hosts of one rack are pods on one Kubernetes node, and so are not apart."""
+    first = {}
+    return [replace(h, node=first.setdefault(h.domains, h.node)) if draw.random() < 0.6 else h for h in hosts]
 
 
 def _packing(draw):

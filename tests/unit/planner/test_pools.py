@@ -3,7 +3,7 @@
 import pytest
 
 from rlplacement.planner import Previous, Refusal, plan
-from tests.clusters import GIB, component, grid, host, inventory, job, racks
+from tests.clusters import GIB, component, grid, host, inventory, job, racks, without
 from tests.unit.planner.reading import (
     HOST,
     RACK,
@@ -110,6 +110,18 @@ def test_an_exclusive_pool_has_its_racks_to_itself():
     parts = component("train", workers=4, gpu=1), component("rollout", workers=2, gpu=1)
     spec = job(*parts, pools=[{"name": "train", "exclusive": "rack"}])
     assert sketch(planned(spec, racks([4, 4], [2]))) == {"train": "r0-h0*4", "rollout": "r1-h0*2"}
+
+
+@pytest.mark.parametrize("exclusive", ["train", "rollout"])
+def test_a_pool_that_is_exclusive_by_host_keeps_others_off_the_pods_beside_its_own(exclusive):
+    """The trainer cannot use the small pod on its node, which would save the engine a rack."""
+    train = component("train", workers=4, gpu=1, topology=HOST)
+    spec = job(
+        train, component("rollout", workers=2, gpu=1), pools=[{"name": exclusive, "exclusive": "host"}]
+    )
+    cluster = inventory(host("large", 4, node="n"), host("beside", 2, node="n"), host("far", 2, rack="r1"))
+    assert sketch(planned(spec, cluster)) == {"train": "large*4", "rollout": "far*2"}
+    assert refused(spec, without(cluster, "far")).proved
 
 
 def test_fractional_replicas_that_must_be_apart_each_start_a_gpu():

@@ -262,7 +262,7 @@ class Formulation:
         for index, exclusion in enumerate(self._units.rules.exclusions):
             inside = [batch for batch in self._batches if (index, True) in batch.unit_type.exclusions]
             outside = [batch for batch in self._batches if (index, False) in batch.unit_type.exclusions]
-            for domains in self._by_key(inside, exclusion.depth).values():
+            for domains in self._by_key([*inside, *outside], exclusion.depth).values():
                 self._program.at_most([(self._used_flag(side, domains), 1) for side in (inside, outside)], 1)
 
     def _add_host_limits(self) -> None:
