@@ -1,6 +1,6 @@
 import pytest
 
-from tests.simulation.elastic.jobs import TRAIN, engines, job, summary
+from tests.simulation.elastic.jobs import SPARES, TRAIN, engines, hosts_in_use, job, spares, summary
 from tests.simulation.manifests import (
     component,
     node,
@@ -212,3 +212,15 @@ def test_without_sizing_an_idle_pod_takes_over_the_slot_that_kuberay_emptied(sim
     sim.wait_for(reason="Repairing")
     sim.wait_for(timeout=90)
     assert (cluster.groups()["train-0"], len(cluster.pods())) == (group, 2)
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_a_spare_of_the_larger_of_two_shapes_is_made_up_again(simulate, lost):
+    groups = sized("large", spec=pod_spec(8, 24)), sized("small", spec=pod_spec(2, 6))
+    sim = simulate(nodes(*[5] * 6, gpus=8)).apply(ray_cluster(*groups), job(1, repair=SPARES))
+    sim.wait_for()
+    assert summary(sim.run(30), "Degraded") == ("False", "Healthy")
+    used = sorted(hosts_in_use(sim.cluster()))
+    sim.fail_node(used[lost % len(used)])
+    assert summary(sim.run(90), "Degraded") == ("False", "Healthy")
+    assert len(spares(sim.cluster())) == 1

@@ -49,8 +49,11 @@ class NewPods:
             observed.nodes.values(), observed.levels, [*used, *observed.use_of_bound_pods()]
         )
         leaving = Counter(pod.group for pod in observed.pods_to_evacuate(self._placement) if evacuate)
-        offers = []
-        for pods in pods_to_offer(spec, self._shapes, capacity):
+        offers, (*first, most) = [], pods_to_offer(spec, self._shapes, capacity)
+        if spec.repair.spare_hosts_per and observed.placements[self._placement].reservation:
+            # A spare needs a pod of one shape in one domain, whose room the other shapes may be offered.
+            first += [dict.fromkeys(most, 0) | {name: count} for name, count in most.items()]
+        for pods in (*first, most):
             offer = {}
             for name, group in self._groups.items():
                 size, room = (
