@@ -80,8 +80,9 @@ def assert_comes_to_rest(world):
 class Invariants:
     """Makes `sim.run` raise at the very change that breaks one."""
 
-    def __init__(self, world):
+    def __init__(self, world, *, trainer_needs_one_rack=True):
         self._sim, self._cluster = world.sim, world.cluster
+        self._trainer_needs_one_rack = trainer_needs_one_rack
         # By Ray session and placement UID, the sequence number that was last published.
         self._sequences = {}
         self._sim.api.watchers.append(self._on_object)
@@ -118,7 +119,7 @@ class Invariants:
 
     def _check_trainer_is_in_one_rack(self, ray):
         for group in ray.live_groups():
-            if "/train-0/" in group.name:
+            if "/train-0/" in group.name and self._trainer_needs_one_rack:
                 # A node's name starts with the rack that it really stands in.
                 racks = {ray.nodes[node].machine.split("-")[0] for node in group.nodes if node}
                 assert len(racks) <= 1 or not self._sim.is_ready("job"), f"Ready with the trainer in {racks}"
