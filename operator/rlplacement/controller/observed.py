@@ -116,8 +116,8 @@ class ObservedPlacement:
         return self.placement.is_ready and (damaged or any(host.risk for host in self.view.hosts.all))
 
     @property
-    def awaits_something(self) -> bool:
-        """Whether a placement that is Ready still has work ahead, for which time alone may bring the cue."""
+    def has_unfinished_work(self) -> bool:
+        """Whether a move, a retry or a lack of surplus or spares is open, although the job may be Ready."""
         return bool(self.failed_attempts or self.moves.to_store or (self.health and self.health.shortfall))
 
     @property

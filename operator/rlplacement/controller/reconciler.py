@@ -282,7 +282,7 @@ class _ClusterReconciler:
                     due.append((step, runner))
                 else:
                     await runner.run(step)
-                    at_rest += step == UpdateStatus(RESERVED) and not observed.awaits_something
+                    at_rest += step == UpdateStatus(RESERVED) and not observed.has_unfinished_work
             except Exception as error:
                 if isinstance(error, KubeError) and error.retryable:
                     raise

@@ -28,6 +28,7 @@ from rlplacement.steering.sizing.report import SizingReport
 from rlplacement.steering.slot_lifecycle import promised_room
 from rlplacement.steering.slots import Slot, SlotTable
 from rlplacement.topology.capacity import NodeCapacity, NodeUse
+from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKinds
 from rlplacement.topology.levels import replica_rack
 from rlplacement.topology.objects import Pod
 from rlplacement.topology.pods import Amounts
@@ -116,6 +117,10 @@ class DecisionBuilder:
         """By placement, the keys of the hosts of its plan."""
         reserved = ((name, each.reservation) for name, each in sorted(self.observed.placements.items()))
         return {name: set(host_keys(self.observed, own)) for name, own in reserved if own}
+
+    @cached_property
+    def gpu_kinds(self) -> GpuKinds:
+        return frozenset(self.capacity.gpu_kinds.values()) - {UNKNOWN_KIND}
 
     @cached_property
     def slots_sharing_replicas(self) -> dict[str, frozenset[str]]:

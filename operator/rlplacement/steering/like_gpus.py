@@ -1,17 +1,16 @@
 """Keeps a replica on GPUs of one kind when some of its pods get other nodes, as a plan would."""
 
-from collections import Counter
 from collections.abc import Sequence, Set
 
 from rlplacement.steering.decision import DecisionBuilder
 from rlplacement.steering.observed import Observed, PodInSlot
-from rlplacement.topology.gpu_kinds import UNKNOWN_KIND, GpuKind, GpuKinds
+from rlplacement.topology.gpu_kinds import GpuKinds
 from rlplacement.topology.kuberay import PodShape
 
 
 def gpu_kinds_to_try(builder: DecisionBuilder, members: Sequence[PodInSlot]) -> list[dict[str, GpuKinds]]:
     """Lists the kinds of GPU that the slots may have, by slot id, from the best choice to the last resort."""
-    if len(set(builder.capacity.gpu_kinds.values()) - {UNKNOWN_KIND}) < 2:
+    if not builder.observed.reservations or len(builder.gpu_kinds) < 2:
         return [{}]
     replicas, moving = builder.slots_sharing_replicas, {slot.id for slot, _ in members}
     shapes = {replicas[slot.id]: builder.shapes[pod.uid] for slot, pod in members if slot.id in replicas}
@@ -40,20 +39,18 @@ def _choices(
 
     The last resort is to mix the kinds of one maker. No process group can join two makers.
     """
-    kind_of, room = builder.capacity.gpu_kinds, builder.capacity.room_for(shape)
-    everything = set(kind_of.values()) - {UNKNOWN_KIND}
+    everything, kind_of = builder.gpu_kinds, builder.capacity.gpu_kinds
+    room = builder.capacity.room_for(shape)
     old = {key: slot.node for key in replica if (slot := builder.table.slots.get(key))}
     # A slot that has no pod just now stays too, if its next pod can return to the node.
     nodes = {key: node for key, node in old.items() if node in room} | {
         key: builder.placed[key] for key in replica if key in builder.placed
     }
     staying = {node for key, node in nodes.items() if key not in moving} - leaving
-    if kept := frozenset(everything.intersection(map(kind_of.get, staying))):
+    if kept := everything.intersection(map(kind_of.get, staying)):
         alike = [kept]
     else:
-        had, pods = set(map(kind_of.get, old.values())), Counter[GpuKind]()
-        for node, count in room.items():
-            pods[kind_of[node]] += count
+        had, pods = set(map(kind_of.get, old.values())), builder.capacity.room_by_gpu_kind(shape)
         order = sorted(everything, key=lambda k: (pods[k] < len(replica), k not in had, k.is_sliced, k))
         alike = [frozenset([kind]) for kind in order]
     makers = [{kind.maker for kind in kinds} for kinds in alike]

@@ -219,7 +219,7 @@ def _explain_refusal(builder: DecisionBuilder, batch: Batch, obstacle: str | Non
     message = f"there is no room for {_name_slots([each.slot for each in batch.members])}"
     if shared or builder.observed.has_bundles(slot):
         message += " that keeps the required constraints" + (f", down to one {shared[-1]}" if shared else "")
-    if len({kind.maker for kind in capacity.gpu_kinds.values()} - {""}) > 1:
+    if len({kind.maker for kind in builder.gpu_kinds} - {""}) > 1:
         message += ", with each replica on the GPUs of one maker"
     if obstacle:
         message += f"; {obstacle}"

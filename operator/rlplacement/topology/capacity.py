@@ -39,6 +39,7 @@ class _Room:
     on_node: dict[str, int]
     # By depth and then by `NodeCapacity.domain`. A depth is added when it is first asked for.
     in_domain: dict[int, Counter[Hashable]] = field(default_factory=dict)
+    by_gpu_kind: Counter[GpuKind] | None = None
     # This is forgotten whenever resources are taken.
     description: str | None = None
 
@@ -157,6 +158,8 @@ class NodeCapacity:
                 room.on_node[node] += change
                 for depth, sums in room.in_domain.items():
                     sums[self.domain(node, depth)] += change
+                if room.by_gpu_kind is not None:
+                    room.by_gpu_kind[self.gpu_kinds[node]] += change
 
     def give_back(self, node: str, amounts: Amounts, times: int = 1) -> None:
         self.take(node, amounts, -times)
@@ -187,6 +190,15 @@ class NodeCapacity:
             for node, pods in on_node.items():
                 known[depth][self.domain(node, depth)] += pods
         return known[depth]
+
+    def room_by_gpu_kind(self, shape: PodShape) -> Counter[GpuKind]:
+        """Sums `room_for` by the nodes' kind of GPU. The mapping follows later changes."""
+        on_node, room = self.room_for(shape), self._rooms[id(shape)]
+        if room.by_gpu_kind is None:
+            room.by_gpu_kind = Counter()
+            for node, pods in on_node.items():
+                room.by_gpu_kind[self.gpu_kinds[node]] += pods
+        return room.by_gpu_kind
 
     def nodes_without_room(self, *shapes: PodShape) -> Counter[str]:
         """Counts the nodes that can take none of these pods, by what stops the first of them."""
