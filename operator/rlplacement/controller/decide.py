@@ -273,7 +273,9 @@ def _decide_repair(
     delay, grace_ends_at = _why_not_repair_yet(observed, health)
     if health.is_enough and not failed and (grace_ends_at or not delay):
         return Replan("repair", when_healthy, when_healthy)
-    if not failed and (not delay or (grace_ends_at and health.has_room_at_hand)):
+    # Pods are replaced only if there is no room at hand. What turns up now would be a surplus replica's.
+    is_awaited = health.broken.keys() <= observed.moves.evacuations.keys()
+    if not failed and (not delay or (grace_ends_at and health.has_room_at_hand and not is_awaited)):
         # The grace period is worth reporting only once the room at hand has proved too little.
         condition = delay if delay and "repair" in observed.failed_attempts else planning
         return Replan("repair", condition, when_healthy, grace_ends_at)

@@ -122,7 +122,10 @@ def advance_moves(
     notice_seconds, evacuations = settings.notice_length(policy.notice_seconds), dict[str, Move]()
     healthy = {group.key for group in health.reservation.plan.groups if at_risk} - health.broken.keys()
     for move in (each for each in stored if each.reason == "Evacuated" and each.phase != "Announced"):
-        if move.group in (replaceable if move.slots else healthy):
+        if move.slots and move.phase == "Ready" and move.group in health.broken:
+            # Its pods are being replaced, and it lasts until they have healed the group.
+            evacuations[move.group] = move
+        elif move.group in (replaceable if move.slots else healthy):
             deadline = min(move.deadline, ends.get(move.group, math.inf))
             slots = move.slots and replaceable[move.group]
             evacuations[move.group] = move._replace(deadline=deadline, slots=slots)

@@ -2,6 +2,9 @@
 
 import pytest
 
+from rlplacement.api import names
+from tests.simulation import manifests
+from tests.simulation.cluster_view import annotation
 from tests.simulation.drains import Drain
 from tests.simulation.elastic.jobs import (
     SPARES,
@@ -17,7 +20,7 @@ from tests.simulation.elastic.jobs import (
     start,
     summary,
 )
-from tests.simulation.manifests import component, placement, sized, workers
+from tests.simulation.manifests import component, nodes, placement, ray_cluster, sized, workers
 
 EVACUATE = {"evacuate": True, "noticeSeconds": 200}
 
@@ -184,3 +187,27 @@ def test_a_surplus_engine_with_nowhere_to_go_is_given_up_after_its_notice(simula
     assert (moves(sim.run(20).cluster()), engines(cluster)) == ({"rollout-1": True}, [0, 1, 2])
     leave(sim, cluster, node)
     assert engines(cluster) == [0, 2]
+
+
+def test_a_surplus_engine_stays_while_the_trainers_new_pods_start_one_after_the_other(simulate):
+    """The trainer would fit on the first new pod and on the engine's, which has had no notice."""
+    sim = simulate(nodes(2, gpus=8))
+    sim.apply(ray_cluster(workers(replicas=3, steer="job")), job(1, 0, repair=EVACUATE)).wait_for_replicas(1)
+    cluster = sim.apply(manifests.node("free", 8)).cluster()
+    cluster.start_actors()
+    engine, (drained,) = cluster.groups()["rollout-0"], cluster.machines_of("train")
+    sim.scheduler.pause()
+    cordon(sim, drained)
+    sim.run_until(lambda: moves(cluster) == {"train-0": True})
+    end_actors(cluster, "train-0")
+
+    def sent():
+        return [
+            p for p in cluster.pods() if not (p["spec"].get("nodeName") or p["spec"].get("schedulingGates"))
+        ]
+
+    sim.run_until(lambda: len(sent()) == 2)
+    sim.scheduler.bind(first := sent()[0], annotation(first, names.NODE_ANNOTATION))
+    sim.run(30).scheduler.resume()
+    leave(sim, cluster, drained)
+    assert cluster.groups()["rollout-0"] == engine
