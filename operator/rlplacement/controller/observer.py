@@ -287,4 +287,5 @@ def _summarise(view: RayView, placement_uids: set[str]) -> RayPoll:
         [(pod, amounts) for node, amounts in uses if (pod := pod_names.get(node))],
         busy_pods,
         frozenset(filter(None, pod_names.values())) if all(pod_names.values()) else None,
+        view.workers_changed_at,
     )

@@ -244,7 +244,11 @@ class _ClusterReconciler:
         self._pollers.want_actors(self._key, STEERING, needs_actors)
         if waiting or needs_actors or refusals or in_use or not is_at_rest(observed):
             return _CHECK_SECONDS
-        if needed.searches or sizer.is_held_up or any(each.broken for each in observed.placements.values()):
+        # Time alone ends a grace period, and the patience with pods that were never gated.
+        stalled = (
+            each.broken or (each.is_stalled and not each.is_sized) for each in observed.placements.values()
+        )
+        if needed.searches or sizer.is_held_up or any(stalled):
             return _RETRY_SECONDS
         return _ASSIGNMENT_SECONDS if update.table.assignments else math.inf
 

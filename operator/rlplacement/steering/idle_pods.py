@@ -7,6 +7,9 @@ from rlplacement.api import names
 from rlplacement.steering.observed import Observed
 from rlplacement.topology.objects import Pod
 
+# A placement has tried every running pod this long after its grace period.
+_PLANNING_SECONDS = 60
+
 
 def unplanned_replicas(observed: Observed, group: str) -> list[list[Pod]]:
     """The replicas past the gate of which no stored plan or assignment uses a pod, newest first.
@@ -32,3 +35,24 @@ def is_idle(observed: Observed, replica: Collection[Pod]) -> bool:
     """Whether Ray has just shown that these pods hold no group, actor or task, whoever's they are."""
     busy = observed.ray.busy_pods if observed.ray and observed.has_recent_poll else None
     return busy is not None and not any(pod.name in busy for pod in replica)
+
+
+def escaped_replicas(observed: Observed) -> list[list[Pod]]:
+    """The replicas that were created while the webhook was down, and that a stalled job has no use for.
+
+    They had no gate, so they may run anywhere. Sizing replaces those of its own groups.
+    """
+    if observed.ray is None:
+        return []
+    found = []
+    for name, group in observed.groups.items():
+        state = observed.placements.get(group.steered_for or "")
+        if state is None or not state.is_stalled or (group.sized_by and state.is_sized):
+            continue
+        wait = state.repair.grace_period_seconds + _PLANNING_SECONDS
+        if observed.now >= observed.ray.workers_changed_at + wait:
+            replicas = unplanned_replicas(observed, name)
+            found += [
+                each for each in replicas if all(p.ready and p.uid not in observed.table.by_pod for p in each)
+            ]
+    return found

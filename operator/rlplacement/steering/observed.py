@@ -56,6 +56,12 @@ class PlacementState:
         return self.up_to_date and self.reservation is not None and not shortfall_of(self.reservation)
 
     @property
+    def is_stalled(self) -> bool:
+        """Whether the job should run, and has no groups or broken ones."""
+        is_wanted = isinstance(self.spec, PlacementSpec) and not self.has_ended
+        return is_wanted and (self.reservation is None or bool(self.broken))
+
+    @property
     def repair(self) -> Repair:
         """The latest policy, or after an invalid edit that of the plan in force."""
         spec = self.spec if isinstance(self.spec, PlacementSpec) else self.without_edit().spec
@@ -85,6 +91,8 @@ class RayPoll(NamedTuple):
     busy_pods: frozenset[str] | None = None
     # The names of the pods of the live Ray nodes, or None unless all of those are known.
     live_pods: frozenset[str] | None = None
+    # When the number of live or of desired workers last changed.
+    workers_changed_at: float = 0
 
 
 class PodInSlot(NamedTuple):

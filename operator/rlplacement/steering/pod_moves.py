@@ -6,6 +6,7 @@ The move is stored in the slots before any pod is evicted. KubeRay then makes ne
 from collections.abc import Iterable, Mapping
 
 from rlplacement.api.spelling import some
+from rlplacement.steering.idle_pods import escaped_replicas, is_idle
 from rlplacement.steering.observed import Observed
 from rlplacement.steering.reports import ClusterEvent
 from rlplacement.steering.slots import Slot, SlotTable
@@ -50,9 +51,14 @@ def with_whole_replicas(observed: Observed, slots: Iterable[Slot]) -> list[Slot]
 
 
 def leaving_pods(observed: Observed) -> list[Pod]:
-    """The pods to evict now. A silent pod's move is not stored, so that it stays if it comes back in time."""
+    """The pods to evict now.
+
+    The move of an escaped pod has no slot to be stored in. That of a silent pod is not stored either, so
+    that the pod stays if it comes back in time.
+    """
     uids = {slot.pod for slot in observed.table.slots.values() if slot.leaving}
     uids -= {pod.uid for pod in pods_awaiting_notice(observed)}
+    uids |= {pod.uid for each in escaped_replicas(observed) if is_idle(observed, each) for pod in each}
     pods = map(observed.pods.get, sorted(uids | observed.silent_pods))
     return [pod for pod in pods if pod and not pod.terminating]
 

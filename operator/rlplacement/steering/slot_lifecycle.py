@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rlplacement.api import names
+from rlplacement.api.spelling import some
 from rlplacement.steering.demand import lacks_pods, may_add_pods, version_of
 from rlplacement.steering.gate_patch import slot_in_annotations
+from rlplacement.steering.idle_pods import escaped_replicas, is_idle
 from rlplacement.steering.node_requests import review_request
 from rlplacement.steering.observed import Observed, PodInSlot, PodLoss
 from rlplacement.steering.pod_moves import start_move, withdraw_needless_moves
@@ -33,7 +35,7 @@ class SlotUpdate:
     # No kubelet will ever confirm the end of these pods, and KubeRay replaces none until it is gone.
     pods_on_dead_nodes: tuple[Pod, ...]
     events: tuple[ClusterEvent, ...]
-    # Whether a slot could be taken over, if Ray showed a pod to be idle.
+    # Whether a pod would be replaced if Ray showed it to be idle.
     awaits_idle_pod: bool
 
 
@@ -65,6 +67,10 @@ def reconcile_slots(observed: Observed) -> SlotUpdate:
         if not pod.terminating:
             message = f"Ray has lost {pod.name}, and node {pod.node} has said nothing of it; evicting the pod"
             events.append(ClusterEvent("ReplacingPod", message))
+    escaped = escaped_replicas(observed)
+    if idle := sorted(pod.name for each in escaped if is_idle(observed, each) for pod in each):
+        message = f"evicting {some(idle)}, which started with no gate and which the job cannot use"
+        events.append(ClusterEvent("ReplacingPod", message))
     # A pod that the scheduler has refused has an Event of its own.
     ignored = [
         each for each in overdue_pods(observed, PROMISE_SECONDS) if each.pod.uid not in observed.unschedulable
@@ -72,7 +78,7 @@ def reconcile_slots(observed: Observed) -> SlotUpdate:
     for slot, pod in ignored[:1]:
         message = f"{pod.name} is still not bound to {slot.node} after {PROMISE_SECONDS} s"
         events.append(ClusterEvent("SteeringGaveUp", f"{message}; other clusters may now take that room"))
-    return SlotUpdate(table, tuple(dead), tuple(events), bool(abandoned))
+    return SlotUpdate(table, tuple(dead), tuple(events), bool(abandoned or escaped))
 
 
 def why_slot_is_taken(observed: Observed, slot: Slot) -> str | None:

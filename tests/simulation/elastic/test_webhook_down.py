@@ -86,3 +86,40 @@ def test_a_pod_with_no_slot_stays_while_ray_runs_on_although_its_node_is_not_rea
     before = cluster.groups()
     sim.fail_node(before["rollout-0"]["hosts"][0], pods_survive=True)
     assert (sim.run(200).cluster().groups(), cluster.deleted_slots()) == (before, [])
+
+
+@pytest.mark.parametrize("replan", [True, False])
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_an_idle_pod_that_escaped_to_the_wrong_rack_is_replaced(simulate, replan, is_busy):
+    sim, cluster, before = start(
+        simulate, (4,), workers(replicas=4, steer="job"), job(2, repair={"replan": replan})
+    )
+    sim.apply(*nodes(0, 1))
+    sim.webhook.up = False
+    cluster.delete_pod(cluster.pod_on(node := before["train-0"]["hosts"][0]))
+    sim.occupy(node)
+    (escaped,) = sim.run_until(lambda: [each for each in cluster.ray_workers() if each.machine == "r1-h0"])
+    sim.webhook.up = True
+    sim.vacate()
+    if is_busy:
+        cluster.ray.start_actor("theirs", {"CPU": 1}, node=escaped)
+        assert (sim.run(600).is_ready(), escaped.running) == (False, True)
+        cluster.ray.kill_actor("theirs")
+    sim.wait_for(reason="Repairing" if not (replan and is_busy) else "DoesNotFit")
+    sim.wait_for(timeout=220)
+    assert cluster.groups() == before
+    assert "ReplacingPod" in dict(cluster.events())
+
+
+def test_a_job_starts_although_all_of_its_pods_escaped_to_the_wrong_racks(simulate):
+    sim = simulate(nodes(1, 1, 1, 1))
+    sim.webhook.up = False
+    sim.apply(ray_cluster(workers(replicas=4, steer="job")), job(2)).wait_for(reason="DoesNotFit")
+    sim.webhook.up = True
+    sim.apply(*nodes(0, 0, 0, 0, 2)).wait_for(timeout=220)
+    assert sim.cluster().machines_of("train") == {"r4-h0", "r4-h1"}
+
+
+def test_the_idle_pods_of_a_job_that_runs_stay_although_they_escaped(simulate):
+    sim, cluster = start_with_the_webhook_down(simulate, workers(replicas=6, steer="job"))
+    assert (sim.run(600).is_ready(), cluster.deleted_slots()) == (True, [])
