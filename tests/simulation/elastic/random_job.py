@@ -104,12 +104,15 @@ class DrivenJob:
             own = {node.id for node in ray.live_nodes() if node.pod == pod["metadata"]["name"]}
             on_it = [each for each in ray.live_groups() if own.intersection(each.nodes)]
             # Without `evacuate`, a pod that moves to heal one group takes its other groups along.
-            may_go = not self.evacuates and any(each.state != "CREATED" for each in on_it)
+            is_healing = self.shares_pods and any(each.state != "CREATED" for each in on_it)
+            may_go = is_healing and not self.evacuates
             if not may_go and any(self._is_at_work(ray, each) for each in on_it):
                 self.sim.clock.fail(AssertionError(f"{pod['metadata']['name']} was deleted while at work"))
 
 
 class RandomJob(DrivenJob):
+    shares_pods = False
+
     def __init__(self, simulate, seed):
         super().__init__(simulate, seed)
         sim, choice = self.sim, self.random.choice

@@ -53,6 +53,8 @@ def random_spec(random, evacuates):
 
 
 class AnyJob(DrivenJob):
+    shares_pods = True
+
     def __init__(self, simulate, seed):
         super().__init__(simulate, seed, trainer_needs_one_rack=False)
         sim, choice = self.sim, self.random.choice
